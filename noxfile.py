@@ -1,0 +1,123 @@
+"""The project's tasks. `python3 noxfile.py` checks everything; `-l` lists the sessions.
+
+It needs only Python. Its tools go into `.venv/`, and are installed again only when
+`pyproject.toml` or the lists below change.
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / "bin" / "python"
+
+PRODUCT = ["torch==2.13.0", "numpy", "--editable", "."]
+TOOLS = [
+    "--editable",
+    ".[lightning,transformers]",
+    "coverage",
+    "hypothesis",
+    "import-linter~=2.18",
+    "mypy~=2.5.0",
+    "psutil",
+    "pytest",
+    "pytest-xdist",
+    "ruff~=0.17.8",
+    "torchdata",
+]
+
+
+def install(name, requirements):
+    stamp = VENV / f"{name}.installed"
+    wanted = repr(requirements) + (ROOT / "pyproject.toml").read_text()
+    digest = hashlib.sha256(wanted.encode()).hexdigest()
+    if stamp.exists() and stamp.read_text() == digest:
+        return
+    print(f"Installing the {name} into {VENV}", flush=True)
+    if subprocess.call([PYTHON, "-m", "pip", "install", "--quiet", *requirements], cwd=ROOT):
+        sys.exit(f"pip could not install the {name}: see its message above.")
+    stamp.write_text(digest)
+
+
+def run_nox_from_venv():
+    if sys.version_info < (3, 10):  # noqa: UP036 - this file is run by whatever Python is at hand
+        sys.exit("resil needs Python 3.10 or newer.")
+    if not (VENV / "bin" / "pip").exists() and subprocess.call(
+        [sys.executable, "-m", "venv", VENV]
+    ):
+        sys.exit(f"Could not create {VENV}: see the message above.")
+    install("runner", ["nox"])
+    os.execv(PYTHON, [PYTHON, "-m", "nox", "--noxfile", ROOT / "noxfile.py", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    run_nox_from_venv()
+
+import nox  # noqa: E402 - not there until the lines above have run
+
+nox.options.sessions = ["lint", "types", "tests"]
+nox.options.default_venv_backend = "none"
+
+
+def prepare(session, tools=True):
+    if not PYTHON.exists():
+        session.error("Run this as `python3 noxfile.py`, which sets up .venv.")
+    install("product", PRODUCT)
+    if tools:
+        install("tools", [*PRODUCT, *TOOLS])
+    session.env["PATH"] = f"{VENV / 'bin'}{os.pathsep}{os.environ['PATH']}"
+
+
+def loopback_only():
+    """A command prefix that leaves only the loopback network, where the system allows that.
+
+    torch's store asks DNS about each connection, and a slow answer stalls it for seconds.
+    """
+    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
+    prefix = ["unshare", "--net", *as_root, "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    if shutil.which("unshare") and not subprocess.call(
+        [*prefix, "true"], stderr=subprocess.DEVNULL
+    ):
+        return prefix
+    return []
+
+
+@nox.session
+def lint(session):
+    """Check style and the packages' layering."""
+    prepare(session)
+    session.run(PYTHON, "-m", "ruff", "check", ".")
+    session.run(PYTHON, "-m", "ruff", "format", "--check", ".")
+    session.run(VENV / "bin" / "lint-imports")
+
+
+@nox.session
+def types(session):
+    """Check the source with mypy."""
+    prepare(session)
+    session.run(PYTHON, "-m", "mypy", "--strict")
+
+
+@nox.session
+def tests(session):
+    """Run the tests. Arguments after `--` go to pytest."""
+    prepare(session)
+    session.run(*loopback_only(), PYTHON, "-m", "pytest", "-n", "auto", *session.posargs)
+
+
+@nox.session
+def demo(session):
+    """Train a small GPT, kill a rank, and watch training carry on."""
+    prepare(session, tools=False)
+    session.run(*loopback_only(), PYTHON, "docs/examples/demo.py")
+
+
+@nox.session
+def bench(session):
+    """Measure resil beside its peers. Name suites after `--` to run only those."""
+    prepare(session)
+    session.run(*loopback_only(), PYTHON, "tests/benchmarks/run.py", *session.posargs)

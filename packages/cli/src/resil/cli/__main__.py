@@ -1,0 +1,3 @@
+from resil.cli import main
+
+main()

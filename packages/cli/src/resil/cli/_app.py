@@ -1,0 +1,58 @@
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from resil.cli._launch import launch
+from resil.cli._torchrun_syntax import ScriptCommand
+from resil.core import ExitStatus, ResilError, UsageError
+
+# Plain help: rendering it with rich takes longer than all the rest of `resil --help`.
+app = typer.Typer(
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command(cls=ScriptCommand, context_settings={"allow_interspersed_args": False})(launch)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"resil {version('resil')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _resil(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Keep PyTorch training alive through crashes, hangs and preemptions."""
+
+
+def main() -> NoReturn:
+    _fill_closed_streams()
+    try:
+        status = app(sys.argv[1:] or ["--help"], prog_name="resil", standalone_mode=False)
+    except typer.TyperException as error:
+        _fail(error.format_message(), error.exit_code)
+    except ResilError as error:
+        _fail(str(error), ExitStatus.USAGE if isinstance(error, UsageError) else 1)
+    sys.exit(status)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"resil: {message}", file=sys.stderr)
+    sys.exit(status)
+
+
+def _fill_closed_streams() -> None:
+    """Or the first file that we open would be taken for stdout."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)

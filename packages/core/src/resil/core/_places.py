@@ -1,0 +1,28 @@
+"""Pick, from a Python stack, the line that a user would want to be shown."""
+
+import os
+import re
+from collections.abc import Sequence
+
+Place = tuple[str, int, str]  # file, line, function
+
+_LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|/src/resil/")
+
+
+def is_library(file: str) -> bool:
+    return bool(_LIBRARY.search(file))
+
+
+def users_frame(outermost_first: Sequence[Place]) -> Place | None:
+    """The innermost frame in the user's own code; failing that, the innermost of all."""
+    frames = [frame for frame in outermost_first if not is_library(frame[0])] or outermost_first
+    return frames[-1] if frames else None
+
+
+def describe_place(place: Place) -> str:
+    file, line, function = place
+    return f"{short_path(file)}:{line} in {function}"
+
+
+def short_path(path: str | os.PathLike[str]) -> str:
+    return os.fspath(path).removeprefix(os.getcwd() + os.sep)

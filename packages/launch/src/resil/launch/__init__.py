@@ -1,0 +1,53 @@
+"""Start, watch and restart the workers of a job. See docs/controller.md."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from resil.launch._collective import CollectiveController
+    from resil.launch._console import ConsoleHandler
+    from resil.launch._controller import Controller
+    from resil.launch._entrypoint import Entrypoint
+    from resil.launch._job import Container, Job, Pod, PodInfo
+    from resil.launch._master import InMemoryMaster, Master
+    from resil.launch._options import LaunchOptions, OutputOptions
+    from resil.launch._status import ContainerStatus
+
+# Imported on first use, because every worker imports this package on its way to `_inside`.
+_HOMES = {
+    "CollectiveController": "_collective",
+    "ConsoleHandler": "_console",
+    "Container": "_job",
+    "ContainerStatus": "_status",
+    "Controller": "_controller",
+    "Entrypoint": "_entrypoint",
+    "InMemoryMaster": "_master",
+    "Job": "_job",
+    "LaunchOptions": "_options",
+    "Master": "_master",
+    "OutputOptions": "_options",
+    "Pod": "_job",
+    "PodInfo": "_job",
+}
+
+__all__ = [
+    "CollectiveController",
+    "ConsoleHandler",
+    "Container",
+    "ContainerStatus",
+    "Controller",
+    "Entrypoint",
+    "InMemoryMaster",
+    "Job",
+    "LaunchOptions",
+    "Master",
+    "OutputOptions",
+    "Pod",
+    "PodInfo",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,86 @@
+"""The few process controls that the standard library lacks."""
+
+import ctypes
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _prctl(option: int, argument: int | bytes) -> None:
+    value = ctypes.c_ulong(argument) if isinstance(argument, int) else argument
+    zero = ctypes.c_ulong(0)
+    if ctypes.CDLL(None, use_errno=True).prctl(option, value, zero, zero, zero):
+        raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
+
+
+def adopt_orphans() -> None:
+    """Become the parent of every descendant whose own parent dies, whatever its session."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with(parent: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # it died before we asked
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def rename_process(name: str) -> str:
+    """Set the name that `top` shows, and return the old one."""
+    old = read_proc("self/comm").strip()
+    _prctl(_PR_SET_NAME, name.encode())
+    return old
+
+
+@contextmanager
+def signals_blocked() -> Iterator[None]:
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+def read_proc(path: str) -> str:
+    """A file under /proc; empty if its process has gone."""
+    with suppress(OSError), open(f"/proc/{path}", errors="replace") as file:
+        return file.read()
+    return ""
+
+
+class Process(NamedTuple):
+    pid: int
+    state: str
+    parent: int
+    group: int
+
+
+def process(pid: int) -> Process | None:
+    fields = read_proc(f"{pid}/stat").rpartition(")")[2].split()  # the name may hold anything
+    return Process(pid, fields[0], int(fields[1]), int(fields[2])) if fields else None
+
+
+def processes() -> list[Process]:
+    found = (process(int(entry)) for entry in os.listdir("/proc") if entry.isdecimal())
+    return [each for each in found if each]
+
+
+def own_children() -> list[int]:
+    """Children of this single-threaded process, zombies included."""
+    pid = os.getpid()
+    listing = f"{pid}/task/{pid}/children"
+    if os.path.exists(f"/proc/{listing}"):  # a kernel option; far quicker than the search
+        return [int(child) for child in read_proc(listing).split()]
+    return [each.pid for each in processes() if each.parent == pid]
+
+
+def catches(pid: int, signum: int) -> bool:
+    for line in read_proc(f"{pid}/status").splitlines():
+        if line.startswith("SigCgt:"):
+            return bool(int(line.split()[1], 16) >> (signum - 1) & 1)
+    return False

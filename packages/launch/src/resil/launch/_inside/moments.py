@@ -1,0 +1,46 @@
+"""Find, in a module's source, import-time calls whose answer differs from start to start.
+
+Python reports no event for reading the clock or the pid, and tracing every call would double
+the time of the imports. So this reads the user's own modules instead.
+"""
+
+import ast
+import os
+import re
+import warnings
+
+from resil.launch._inside.prelude import is_main_guard, run_at_import
+
+_OF_THE_MOMENT = re.compile(
+    r"""
+    (.*\.)?(
+        (time|time_ns|monotonic|perf_counter|now|utcnow|today|localtime|gmtime|ctime
+         |default_rng|Random|RandomState|seed)\(\)
+      | (getpid|urandom|uuid1|uuid4|token_hex|mkdtemp|mkstemp|TemporaryDirectory
+         |listdir|scandir|iterdir|glob|iglob|rglob|getmtime|getsize)\(.*
+    )
+    | (time\.strftime|os\.walk)\(.*
+    """,
+    re.VERBOSE,
+)
+
+
+def depends_on_the_moment(path: str) -> str | None:
+    try:
+        with open(path, "rb") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            body = ast.parse(file.read()).body
+    except (OSError, SyntaxError, ValueError):
+        return None  # generated code under a made-up file name
+    functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
+    pending = [statement for statement in body if not is_main_guard(statement)]
+    while pending:
+        for call in run_at_import(pending.pop()):
+            if not isinstance(call, ast.Call):
+                continue
+            name = ast.unparse(call.func)
+            if _OF_THE_MOMENT.fullmatch(f"{name}({'_' if call.args or call.keywords else ''})"):
+                return f"calls {name}() at {os.path.relpath(path)}:{call.lineno}"
+            if function := functions.pop(name, None):
+                pending.extend(function.body)
+    return None

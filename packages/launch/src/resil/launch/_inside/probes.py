@@ -1,0 +1,78 @@
+"""Tell the launcher what an unchanged script is doing."""
+
+import functools
+import signal
+import sys
+import time
+from types import FrameType
+from typing import Any
+
+from resil.core._link import Link
+from resil.launch._inside.after_import import after_import
+
+_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
+
+
+def install(link: Link) -> None:
+    after_import("torch.optim.optimizer", lambda module: _StepCounter(link).hook_into(module))
+    for package in _LIGHTNING:
+        after_import(package, lambda _: _report_lightnings_handler(link))
+
+
+class _StepCounter:
+    """Counts one step for each iteration, however many optimizers it steps or wraps."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._innermost = False
+        self._stepped: set[int] = set()  # optimizers, in this iteration
+
+    def hook_into(self, module: Any) -> None:
+        self._torch = sys.modules["torch"]
+        module.register_optimizer_step_pre_hook(self._before)
+        module.register_optimizer_step_post_hook(self._after)
+
+    def _before(self, optimizer: object, args: object, kwargs: object) -> None:
+        if not self._torch.compiler.is_compiling():
+            self._innermost = True
+
+    def _after(self, optimizer: object, args: object, kwargs: object) -> None:
+        # Traced into a compiled graph, a write to shared memory would break that graph.
+        if self._torch.compiler.is_compiling() or not self._innermost:
+            return
+        self._innermost = False
+        if id(optimizer) in self._stepped:
+            self._stepped.clear()
+        elif _is_filling_empty_state(sys._getframe()):
+            return
+        if not self._stepped:
+            self._count()
+        self._stepped.add(id(optimizer))
+
+    def _count(self) -> None:
+        self._link.pulse.count_step()
+        if self._link.pulse.steps == 1:
+            self._link.tell("first_step", at=time.monotonic())
+
+
+def _is_filling_empty_state(frame: FrameType | None) -> bool:
+    """torch's state-dict helpers step an optimizer that has no state yet; that is not training."""
+    while frame:
+        if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _report_lightnings_handler(link: Link) -> None:
+    """Lightning's SIGTERM handler runs a collective, so it is of no use once a rank is lost."""
+    install_handler = signal.signal
+
+    @functools.wraps(install_handler)
+    def reporting(signalnum: int, handler: Any) -> Any:
+        earlier = install_handler(signalnum, handler)
+        if signalnum == signal.SIGTERM:
+            link.tell("lightning_handler", active=type(handler).__module__.startswith(_LIGHTNING))
+        return earlier
+
+    signal.signal = reporting  # type: ignore[assignment]

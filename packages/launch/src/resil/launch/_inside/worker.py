@@ -1,0 +1,116 @@
+"""A Python worker: runs the user's script, and reports to the launcher on its behalf."""
+
+import importlib
+import os
+import re
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from resil.core._link import Link, launcher_link
+from resil.launch._inside import failure, prelude, probes, script
+from resil.launch._inside.after_import import after_import
+from resil.launch._inside.template import OPTIMIZER_IMPORT
+from resil.launch._inside.warmer import Warmer
+
+_READ_BY_OPTIMIZER_IMPORT = re.compile(r"(TORCHDYNAMO|TORCHINDUCTOR|TORCH_COMPILE|TORCH_LOGS)\w*")
+
+
+def main(
+    *,
+    is_module: bool,
+    preload: list[str],
+    warm: bool,
+    will_restart: bool,
+    arguments_change: bool,
+    coverage: bool,
+) -> None:
+    link = launcher_link()
+    if link is None:
+        sys.exit("resil: PYTHON_EXEC must pass its open descriptors and environment on to Python")
+    target, *arguments = sys.argv[1:]
+    namespace = script.enter(target, is_module, arguments)
+    probes.install(link)
+    if coverage:
+        importlib.import_module("coverage").Coverage(data_suffix=True, auto_data=True).start()
+    warmer = (
+        Warmer(link, will_restart=will_restart, arguments_change=arguments_change) if warm else None
+    )
+    _Worker(link, namespace, warmer, will_restart).run(target, is_module, preload)
+
+
+class _Worker:
+    def __init__(
+        self, link: Link, namespace: dict[str, Any], warmer: Warmer | None, will_restart: bool
+    ) -> None:
+        self._link = link
+        self._namespace = namespace
+        self._warmer = warmer
+        self._will_restart = will_restart
+        self._before_script = False
+
+    def run(self, target: str, is_module: bool, preload: list[str]) -> None:
+        pid = os.getpid()
+        try:
+            try:
+                rest = self._run_imports(target, is_module, preload)
+            finally:
+                if self._warmer:
+                    self._warmer.close()
+                pid = os.getpid()  # we may be a fork by now
+            exec(rest, self._namespace)
+        except BaseException as error:
+            if os.getpid() == pid:  # not in a child that the script forked
+                failure.report(self._link, error, before_script=self._before_script)
+            if isinstance(error, script.NotFoundError):
+                print(f"{sys.executable}: {error}", file=sys.stderr)
+                raise SystemExit(error.status) from None
+            failure.hide_our_frames_when_printed()
+            raise
+
+    def _run_imports(self, target: str, is_module: bool, preload: list[str]) -> Any:
+        try:
+            with self._step(f"loading {target}"):  # -m imports the module's packages
+                program = script.load(target, is_module, self._namespace)
+        except (script.NotFoundError, SyntaxError):
+            self._before_script = True
+            raise
+        if not (self._warmer or preload):
+            return program.code
+        parts = prelude.split(program)
+        name = os.path.basename(program.code.co_filename)
+        for statement in parts.prelude:
+            with self._step(f"{name}:{statement.line}"):
+                exec(statement.code, self._namespace)
+        self._before_script = True
+        for module in preload:
+            with self._step(f"--preload {module}"):
+                importlib.import_module(module)
+        self._before_script = False
+        if self._warmer and self._warmer.active:
+            if self._will_restart:
+                self._widen_template(self._warmer, name, parts)
+            self._warmer.finish()
+        return parts.rest
+
+    def _widen_template(self, warmer: Warmer, name: str, parts: prelude.Split) -> None:
+        """Add what every training script imports later, and say what else would help."""
+        if parts.blocking_line:
+            warmer.remark(
+                f"{name}:{parts.blocking_line} is not an import, so restarts repeat the imports "
+                "below it; move them up, or name them with --preload"
+            )
+        if "torch" not in sys.modules:
+            advice = "torch is imported late, so restarts repeat that; add --preload torch"
+            after_import("torch", lambda _: warmer.remark(advice))
+        elif late := next(filter(_READ_BY_OPTIMIZER_IMPORT.fullmatch, parts.strings_in_rest), None):
+            warmer.remark(
+                f"{name} may set {late} after its imports, so restarts repeat the import of "
+                f"{OPTIMIZER_IMPORT}; set it above them"
+            )
+        else:
+            with warmer.step(OPTIMIZER_IMPORT):
+                importlib.import_module(OPTIMIZER_IMPORT)
+
+    def _step(self, label: str) -> AbstractContextManager[None]:
+        return self._warmer.step(label) if self._warmer else nullcontext()

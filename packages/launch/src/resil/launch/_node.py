@@ -1,0 +1,247 @@
+"""The machinery that runs containers on this node, kept from one attempt to the next."""
+
+import importlib.util
+import logging
+import os
+import shutil
+import signal
+import sys
+import termios
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+
+from resil.core import ResilError
+from resil.core._durations import format_duration
+from resil.core._events import EventWriter
+from resil.core._wire import Message
+from resil.launch._console import console
+from resil.launch._entrypoint import command_line, python_executable
+from resil.launch._job import Container
+from resil.launch._loop import Loop
+from resil.launch._options import LaunchOptions
+from resil.launch._parents import BOOT_FILE, Keeper, boot_environment
+from resil.launch._relay import Relay
+from resil.launch._routes import STDERR, STDOUT, Route, Router
+from resil.launch._run_folder import RunFolder
+from resil.launch._secrets import mask_command
+from resil.launch._slot import Slot
+from resil.launch._status import ContainerStatus
+from resil.launch._stop_signals import StopSignals
+from resil.launch._store import Listener, Store
+
+_log = logging.getLogger("resil.launch")
+
+_STEP_EVENT_INTERVAL_S = 10.0
+
+
+class Node:
+    def __init__(
+        self, options: LaunchOptions, folder: RunFolder, listener: Listener, events: EventWriter
+    ) -> None:
+        self._options = options
+        self._folder = folder
+        self._events = events
+        self._router = Router(options.output, options.role, folder)
+        self._slots: dict[str, Slot] = {}
+        self._said: set[str] = set()
+        self._attempt = 0
+        self._recorded_steps = 0
+        self._stepping = False
+        self.active: list[Slot] = []
+        self.failed_at: float | None = None  # when the attempt before this one went wrong
+        with ExitStack() as undo:
+            undo.callback(_flush_consoles)
+            _restore_terminal_later(undo)
+            self.loop = Loop()
+            undo.callback(self.loop.close)
+            self.signals = StopSignals(self.loop, options, events)
+            self._relay = Relay()
+            undo.callback(self._relay.close)
+            self._keeper = Keeper(self.loop, self._on_exit)
+            self._store = Store(listener, self.loop, self._start_store_host)
+            undo.callback(self._shut_down)
+            self._undo = undo.pop_all()
+        self.loop.on_signal(signal.SIGWINCH, self._on_resize)
+        if signal.getsignal(signal.SIGTSTP) != signal.SIG_IGN:
+            self.loop.on_signal(signal.SIGTSTP, self._suspend)
+        self.loop.after(_STEP_EVENT_INTERVAL_S, self._record_steps_regularly)
+
+    def close(self) -> None:
+        self._undo.close()
+
+    @property
+    def statuses(self) -> list[ContainerStatus]:
+        """Raises ResilError if the job can no longer be supervised."""
+        if self._keeper.gone:
+            raise ResilError("resil's keeper process was killed, and the workers with it")
+        for slot in self.active:
+            slot.notice_lost_template()
+        return [slot.status for slot in self.active]
+
+    def start(self, containers: Sequence[Container], attempt: int, *, is_init: bool) -> None:
+        self._attempt, self._recorded_steps, self._stepping = attempt, 0, False
+        self._store.renew()
+        self.active = [self._slot_for(container) for container in containers]
+        for index, (slot, container) in enumerate(zip(self.active, containers, strict=True)):
+            env = {**os.environ, **container.env}
+            if is_init:
+                route = Route(files=(container.log,) if container.log else ())
+                routes: Mapping[int, Route] = {STDOUT: route, STDERR: route}
+                env.pop("TORCHELASTIC_ERROR_FILE", None)
+            else:
+                routes = self._router.routes(container, index, attempt)
+                error_file = self._router.new_error_file(container, index, attempt)
+                env["TORCHELASTIC_ERROR_FILE"] = str(error_file or "")
+            slot.begin_start(container, env, routes)
+        for slot in self.active:
+            slot.finish_start()
+        for slot in self.active:
+            status, command = slot.status, mask_command(command_line(slot.container.entrypoint))
+            _log.debug("started %s (pid %d): %s", status.name, status.pid, command)
+            self._write(
+                "start", container=status.name, pid=status.pid, warm=status.warm, command=command
+            )
+            if not status.warm:
+                self._folder.record_environment(status.name, slot.env)
+
+    def clean_up(self) -> list[ContainerStatus]:
+        """Kill what the attempt has left, and complete its statuses."""
+        for slot in self.active:
+            slot.read_reports()
+        templates = [slot.template.pid for slot in self._slots.values() if slot.template]
+        if self._store.host_pid is None:
+            self._store.close()  # a host that is still importing torch is swept too
+        if survivors := self._keeper.sweep([*templates, self._store.host_pid or 0]):
+            _log.warning("pids %s outlived SIGKILL; they may be stuck in a driver", survivors)
+        self._relay.drain()
+        self._record_steps()
+        for slot in self.active:
+            slot.read_reports()
+            slot.collect()
+            status = slot.status
+            self._write(
+                "exit", container=status.name, returncode=status.returncode, steps=status.steps
+            )
+        return [slot.status for slot in self.active]
+
+    def pass_on_error_file(self, name: str) -> None:
+        """As torchrun does, for whoever started the launcher."""
+        target = os.environ.get("TORCHELASTIC_ERROR_FILE")
+        if target and name in self._slots:
+            with suppress(OSError, KeyError):
+                shutil.copyfile(self._slots[name].env["TORCHELASTIC_ERROR_FILE"], target)
+
+    def _slot_for(self, container: Container) -> Slot:
+        name = container.name
+        if name not in self._slots:
+            self._slots[name] = Slot(
+                name, self._options, self.loop, self._keeper, self._relay, self._on_report
+            )
+            if container.log and self._options.output.log_overwrite:
+                with suppress(OSError):
+                    os.truncate(container.log, 0)
+        return self._slots[name]
+
+    def _write(self, event: str, **fields: object) -> None:
+        self._events.write(event, attempt=self._attempt, **fields)
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            _log.info("%s", text)
+
+    def _on_exit(self, pid: int, returncode: int) -> None:
+        for slot in self.active:
+            slot.note_exit(pid, returncode)
+
+    def _on_report(self, slot: Slot, report: Message) -> None:
+        match report["kind"]:
+            case "remark":
+                self._say_once(report["text"])
+            case "cold_start":
+                self._say_once(f"attempt {self._attempt} starts cold: {report['reason']}")
+            case "notice" | "agreed_stop" as kind:
+                self._write(f"worker_{kind}", container=slot.status.name)
+            case "first_step" if not self._stepping:
+                self._stepping = True
+                self._on_first_step(slot, report["at"])
+
+    def _on_first_step(self, slot: Slot, at: float) -> None:
+        recovery_s = None if self.failed_at is None else at - self.failed_at
+        self._write("first_step", recovery_s=recovery_s)
+        if recovery_s is not None:
+            kind = "warm" if all(each.status.warm for each in self.active) else "cold"
+            took = format_duration(recovery_s)
+            _log.info("training again %s after the failure (%s start)", took, kind)
+        if not self._options.max_restarts:  # they were only there to fork the store's host
+            for each in self.active:
+                each.drop_template()
+
+    def _start_store_host(self, wire_fd: int) -> None:
+        for slot in self.active:
+            slot.read_reports()  # a worker offers its template before it connects
+            if slot.template and slot.template.has_torch and not slot.status.warm:
+                slot.template.send("host_store", [wire_fd])
+                return
+        env = {**os.environ, **boot_environment("store_host", wire_fd=3)}
+        has_torch = importlib.util.find_spec("torch") is not None
+        python = sys.executable if has_torch else python_executable()
+        self._keeper.request_spawn([python, BOOT_FILE], env, {3: wire_fd}, quiet=True)
+
+    def _record_steps_regularly(self) -> None:
+        self._record_steps()
+        self.loop.after(_STEP_EVENT_INTERVAL_S, self._record_steps_regularly)
+
+    def _record_steps(self) -> None:
+        steps = max((slot.pulse.steps for slot in self.active), default=0)
+        if steps != self._recorded_steps:
+            self._recorded_steps = steps
+            self._write("steps", steps=steps)
+
+    def _on_resize(self, signum: int) -> None:
+        for slot in self.active:
+            slot.copy_window_size()
+            if slot.status.running:
+                slot.signal_quietly(signum, whole_group=True)
+
+    def _suspend(self, signum: int) -> None:
+        """Ctrl-Z reaches the launcher alone, as the workers have sessions of their own."""
+        running = [slot for slot in self.active if slot.status.running]
+        for slot in running:
+            slot.signal_quietly(signal.SIGSTOP, whole_group=True)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        for slot in running:
+            slot.signal_quietly(signal.SIGCONT, whole_group=True)
+
+    def _shut_down(self) -> None:
+        if self._keeper.gone:  # so its sweep falls to us, as far as process groups reach
+            for slot in self.active:
+                slot.signal_quietly(signal.SIGKILL, whole_group=True)
+        self._store.close()
+        for slot in self._slots.values():
+            slot.close()
+        if not self._keeper.shut_down():
+            _log.warning("gave up waiting for the job's last processes to die")
+
+
+def _flush_consoles() -> None:
+    if not console(STDOUT).flush():
+        _log.warning("stdout is not being read; the rest of the output is in the logs")
+    console(STDERR).flush()
+
+
+def _restore_terminal_later(undo: ExitStack) -> None:
+    """A worker that is killed at a prompt leaves the terminal with no echo."""
+
+    def in_foreground() -> bool:
+        return os.tcgetpgrp(0) == os.getpgrp()
+
+    def restore() -> None:
+        with suppress(OSError, termios.error):
+            if in_foreground():
+                termios.tcsetattr(0, termios.TCSANOW, modes)
+
+    with suppress(OSError, termios.error):
+        if in_foreground():
+            modes = termios.tcgetattr(0)
+            undo.callback(restore)

@@ -1,0 +1,47 @@
+"""Mask secrets in what the launcher itself writes down."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+
+MASK = "***"
+
+_SECRET_NAME = re.compile(
+    r"secret|passw|passphrase|credential|apikey|webhook|authorization|connection.?string"
+    r"|(^|[^a-z])(\w*token|keys?|pass|pwd(?<=.pwd)|auth|pat|jwt|cookie|dsn|private)($|[^a-z])",
+    re.IGNORECASE,
+)
+_URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
+_KNOWN_TOKEN = re.compile(r"\b(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-|AKIA)[\w-]{16,}")
+_VALUE = r"""("[^"]*"|'[^']*'|(Bearer |Basic )?[^\s&;,"']+)"""
+_NAMED_VALUE = re.compile(rf"""(?<![\w.-])([\w.-]+)(=|"?: ?| +(?!-))(?={_VALUE})""")
+
+
+def mask_environment(env: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: MASK if _SECRET_NAME.search(name) else mask_text(value)
+        for name, value in sorted(env.items())
+    }
+
+
+def mask_command(words: Sequence[str]) -> str:
+    masked = []
+    for before, word in zip(["", *words], words, strict=False):
+        name, equals, _ = word.partition("=")
+        if re.fullmatch(r"-[\w.-]+", before) and _SECRET_NAME.search(before):
+            masked.append(word if word.startswith("--") else MASK)
+        elif equals and re.fullmatch(r"[+\w.-]+", name) and _SECRET_NAME.search(name):
+            masked.append(f"{name}={MASK}")
+        else:
+            masked.append(mask_text(word))
+    return shlex.join(masked)
+
+
+def mask_text(text: str) -> str:
+    """Logins in URLs, well-known token formats, and `key=value` or `--key value` in a line."""
+    text = _KNOWN_TOKEN.sub(MASK, _URL_LOGIN.sub(MASK, text))
+    for match in reversed(list(_NAMED_VALUE.finditer(text))):
+        name, separator = match[1], match[2]
+        if _SECRET_NAME.search(name) and (separator.strip() or name.startswith("-")):
+            text = text[: match.start(3)] + MASK + text[match.end(3) :]
+    return text

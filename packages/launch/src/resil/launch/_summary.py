@@ -1,0 +1,86 @@
+"""The "Root cause" text."""
+
+import signal
+from collections import defaultdict
+
+from resil.core._places import describe_place, short_path
+from resil.core._signal_names import signal_name
+from resil.launch._status import ContainerStatus
+from resil.launch._verdict import Verdict
+
+_TAIL_LINES = 8
+_LONGEST_LINE = 200
+
+
+def summarize(verdict: Verdict, oom_kills: int | None) -> str:
+    """`oom_kills` is how far the cgroup's count rose during the attempt, if it can be read."""
+    cause = verdict.cause
+    assert cause is not None
+    lines = [f"Root cause: {headline(cause)}"]
+    if cause.returncode == -signal.SIGKILL:
+        lines.append(f"  {_who_killed(cause, oom_kills)}")
+    if cause.log_tail:
+        lines.append(f"  The end of {short_path(cause.log) if cause.log else 'its output'}:")
+        lines += [f"    | {_clip(line)}" for line in cause.log_tail[-_TAIL_LINES:]]
+    fates = defaultdict(list)
+    for follower in verdict.followers:
+        if fate := _fate(follower):
+            fates[fate].append(follower.name)
+    lines += [f"  Followed: {name_list(names)} ({fate})" for fate, names in fates.items()]
+    return "\n".join(lines)
+
+
+def headline(status: ContainerStatus) -> str:
+    return f"{name_list([status.name])} {_what_happened(status)}"
+
+
+def name_list(names: list[str]) -> str:
+    """["rank-0", "rank-2"] reads "ranks 0, 2"."""
+    if not all(name.startswith("rank-") for name in names):
+        return ", ".join(names)
+    numbers = ", ".join(name.removeprefix("rank-") for name in names)
+    return f"rank {numbers}" if len(names) == 1 else f"ranks {numbers}"
+
+
+def _what_happened(status: ContainerStatus) -> str:
+    if raised := status.raised:
+        where = f" at {describe_place(raised.place)}" if raised.place else ""
+        message = _clip(raised.message.strip().partition("\n")[0])
+        if raised.type == "SystemExit":
+            said = "" if message == str(raised.returncode) else f": {message}"
+            return f"exited with status {raised.returncode}{where}{said}"
+        if raised.type == "NotFoundError" and raised.before_script:
+            return f"could not start: {message}"
+        return f"raised {raised.type}{where}" + (f": {message}" if message else "")
+    if (status.returncode or 0) < 0:
+        return f"was killed by {signal_name(-(status.returncode or 0))}"
+    if status.returncode == 0:
+        return "exited with status 0 while the others still needed it"
+    return f"exited with status {status.returncode}"
+
+
+def _who_killed(status: ContainerStatus, oom_kills: int | None) -> str:
+    if status.ended_by_us:
+        return "It did not exit within the grace, so resil sent it SIGKILL."
+    if oom_kills:
+        return (
+            f"resil did not send it. The cgroup's out-of-memory count rose by {oom_kills}: "
+            "the job ran out of host memory."
+        )
+    count = "cannot be read" if oom_kills is None else "did not rise"
+    return (
+        f"resil did not send it. The cgroup's out-of-memory count {count}; "
+        "if no one killed it, suspect host memory (see dmesg)."
+    )
+
+
+def _fate(status: ContainerStatus) -> str | None:
+    if status.is_victim:
+        return "lost the connection to a peer" if status.lost_peer else "timed out on a peer"
+    if status.signals_sent and not status.raised:
+        return "stopped by resil"
+    return None if status.returncode == 0 else _what_happened(status)
+
+
+def _clip(line: str) -> str:
+    return line if len(line) <= _LONGEST_LINE else line[: _LONGEST_LINE - 3] + "..."

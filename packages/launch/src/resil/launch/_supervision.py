@@ -1,0 +1,125 @@
+"""Watch one attempt, and bring it to an end: signal, wait, SIGKILL."""
+
+import logging
+import signal
+import time
+from collections.abc import Callable
+
+from resil.core import ExitStatus, ResilError
+from resil.core._durations import format_duration
+from resil.launch._inside import linux
+from resil.launch._inside.keeper import SWEEP_TIMEOUT_S
+from resil.launch._node import Node
+from resil.launch._slot import Slot
+from resil.launch._summary import name_list
+from resil.launch._verdict import own_failures
+
+_log = logging.getLogger("resil.launch")
+
+# A victim can fail while the culprit is still in its `finally` blocks.
+_CULPRIT_WAIT_S = 5.0
+# Slurm signals the processes of a job one by one, and may reach a worker before the launcher.
+_NOTICE_WAIT_S = 0.25
+_GROUP_POLL_S = 0.05
+
+
+def watch(node: Node, grace_s: float) -> None:
+    """Return when all containers have ended, one has failed, or the job must stop."""
+
+    def wait(condition: Callable[[], object], timeout_s: float | None) -> bool:
+        return node.loop.wait_for(
+            lambda: condition() or node.signals.request or _all_ended(node), timeout_s
+        )
+
+    def troubled() -> bool:
+        return any(status.went_wrong_at is not None for status in node.statuses)
+
+    def some_stopped() -> bool:
+        return any(status.returncode == ExitStatus.STOPPED for status in node.statuses)
+
+    wait(lambda: troubled() or some_stopped(), None)  # training takes as long as it takes
+    # One rank has stopped of its own accord. The others may be saving, so no signal yet.
+    if not wait(troubled, grace_s):
+        waited = format_duration(grace_s)
+        node.signals.ask(signal.SIGTERM, f"a rank exited 75, and others still ran {waited} later")
+    if any(status.lost_peer for status in node.statuses):
+        wait(lambda: _culprit_is_known(node), min(grace_s, _CULPRIT_WAIT_S))
+    if any(status.returncode == -signal.SIGTERM for status in node.statuses):
+        node.loop.wait_for(lambda: node.signals.request, _NOTICE_WAIT_S)
+
+
+def stop(node: Node, grace_s: float) -> None:
+    """Return when no container is running."""
+    request = node.signals.request
+    asked = [slot for slot in node.active if slot.status.running]
+    _kill_those_who_cannot_save(node)
+    for slot in asked:
+        status = slot.status
+        on_its_way_out = status.raised and not status.is_victim  # let its exit handlers run
+        if not status.signals_sent and not on_its_way_out:
+            _ask_to_stop(slot, request.signum if request else signal.SIGTERM)
+
+    def settled() -> bool:
+        _kill_those_who_cannot_save(node)
+        return node.signals.hurry or _all_ended(node)
+
+    deadline = time.monotonic() + grace_s
+    in_time = node.loop.wait_for(settled, grace_s)
+    # A shell dies at once, while the Python that it started is still saving.
+    shells = [slot for slot in asked if not slot.is_python]
+    while in_time and not node.signals.hurry and any(slot.group() for slot in shells):
+        in_time = time.monotonic() < deadline
+        node.loop.run_once(time.monotonic() + _GROUP_POLL_S)
+
+    late = [s for s in asked if s.status.running or (s in shells and s.group())]
+    if late and not in_time:
+        names = name_list([slot.status.name for slot in late])
+        _log.warning("waited %s (--grace) for %s; sending SIGKILL", format_duration(grace_s), names)
+    for slot in late:
+        slot.send_signal(signal.SIGKILL, whole_group=True)
+    if not node.loop.wait_for(lambda: _all_ended(node), SWEEP_TIMEOUT_S):
+        names = name_list([status.name for status in node.statuses if status.running])
+        raise ResilError(
+            f"waited {SWEEP_TIMEOUT_S:g} s for {names} to die of SIGKILL; "
+            "a driver or a file system on this machine is stuck"
+        )
+
+
+def _all_ended(node: Node) -> bool:
+    return not any(status.running for status in node.statuses)
+
+
+def _culprit_is_known(node: Node) -> bool:
+    statuses = node.statuses
+    return (
+        bool(own_failures(statuses))
+        or any(status.returncode == 0 for status in statuses)
+        or all(status.went_wrong_at is not None for status in statuses)
+    )
+
+
+def _kill_those_who_cannot_save(node: Node) -> None:
+    """With a rank lost they would take SIGTERM for a notice, and wait for that rank in vain."""
+    statuses = node.statuses
+    if not any(s.went_wrong_at is not None or s.ended_by_us for s in statuses):
+        return
+    for slot in node.active:
+        status = slot.status
+        unharmed = status.running and not status.raised
+        if unharmed and status.needs_every_rank and signal.SIGKILL not in status.signals_sent:
+            slot.send_signal(signal.SIGKILL, whole_group=True)
+
+
+def _ask_to_stop(slot: Slot, wanted: int) -> None:
+    status = slot.status
+    listeners = [status.pid] if slot.is_python else slot.group()
+    if status.handler_signals:  # it saves, even for Ctrl-C
+        signum = wanted if wanted in status.handler_signals else status.handler_signals[0]
+    elif wanted != signal.SIGABRT and any(linux.catches(pid, wanted) for pid in listeners):
+        signum = wanted  # not SIGABRT, which only faulthandler catches, to dump core
+    else:
+        signum = signal.SIGTERM
+    # A worker that handles the signal still needs its loader workers.
+    handles_it = slot.is_python and linux.catches(status.pid, signum)
+    slot.send_signal(signum, whole_group=not handles_it)
+    slot.signal_quietly(signal.SIGCONT, whole_group=True)  # a stopped process cannot react
