@@ -33,7 +33,8 @@ TOOLS = [
 
 def install(name, requirements):
     stamp = VENV / f"{name}.installed"
-    wanted = repr(requirements) + (ROOT / "pyproject.toml").read_text()
+    project = (ROOT / "pyproject.toml").read_text() if "--editable" in requirements else ""
+    wanted = repr(requirements) + project
     digest = hashlib.sha256(wanted.encode()).hexdigest()
     if stamp.exists() and stamp.read_text() == digest:
         return

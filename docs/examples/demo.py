@@ -27,7 +27,8 @@ def main(folder):
     job = subprocess.Popen(
         [sys.executable, "-m", "resil.cli", "launch", *options, script, "--steps", str(STEPS)],
         cwd=folder,
-        env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},  # two ranks, however many GPUs there are
+        # Two ranks on the CPU, whatever GPUs there are, and none of c10d's remarks on DNS.
+        env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "TORCH_CPP_LOG_LEVEL": "ERROR"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -4,6 +4,7 @@ import logging
 import os
 from functools import cached_property
 
+from resil.core._signal_names import signal_name
 from resil.launch._controller import Controller
 from resil.launch._devices import Placement, place_workers
 
@@ -50,6 +51,10 @@ class CollectiveController(Controller):
             "TORCHELASTIC_RESTART_COUNT": job.attempt,
             "TORCHELASTIC_MAX_RESTARTS": self.options.max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": True,
+            "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(
+                map(signal_name, self.options.signals_to_handle)
+            )
+            or "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
         }
         defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
         if workers > 1:  # or each would start a thread for every core

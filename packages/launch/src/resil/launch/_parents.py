@@ -43,7 +43,8 @@ class Parent:
     def send(self, kind: str, fds: Sequence[int] = (), **fields: object) -> None:
         self._reply = None
         try:
-            self._wire.send(kind, fds, **fields)
+            if not self.gone:
+                self._wire.send(kind, fds, **fields)
         except OSError:
             self.close()
 

@@ -14,7 +14,7 @@ _SECRET_NAME = re.compile(
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _KNOWN_TOKEN = re.compile(r"\b(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-|AKIA)[\w-]{16,}")
 _VALUE = r"""("[^"]*"|'[^']*'|(Bearer |Basic )?[^\s&;,"']+)"""
-_NAMED_VALUE = re.compile(rf"""(?<![\w.-])([\w.-]+)(=|"?: ?| +(?!-))(?={_VALUE})""")
+_NAMED_VALUE = re.compile(rf"""(?<![\w.-])([\w.-]+)(=|": ?| +(?!-))(?={_VALUE})""")
 
 
 def mask_environment(env: Mapping[str, str]) -> dict[str, str]:

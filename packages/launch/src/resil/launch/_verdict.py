@@ -1,5 +1,6 @@
 """How an attempt ended, and whose fault it was: pure functions of the containers' statuses."""
 
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -56,8 +57,12 @@ def root_cause(statuses: Sequence[ContainerStatus]) -> ContainerStatus | None:
 
 def judge(statuses: Sequence[ContainerStatus], request: StopRequest | None) -> Verdict:
     progressed = any(s.steps for s in statuses)
-    stopped = any(s.agreed_stop or s.returncode == ExitStatus.STOPPED for s in statuses)
-    warned = stopped or bool(request) or any(s.heard_notice for s in statuses)
+    # What a rank makes of the SIGTERM that follows another's failure is no notice.
+    unprompted = [s for s in statuses if request or signal.SIGTERM not in s.signals_sent]
+    stopped = any(s.agreed_stop for s in statuses) or any(
+        s.returncode == ExitStatus.STOPPED for s in unprompted
+    )
+    warned = stopped or bool(request) or any(s.heard_notice for s in unprompted)
     failures = [s for s in _wrong(statuses) if not (warned and _explained_by_stop(s, request))]
     if failures:
         cause = root_cause(failures if warned else statuses) or failures[0]

@@ -43,21 +43,23 @@ class Generators:
     def __init__(self) -> None:
         self._fresh: dict[str, _State] = {}
         self._seeded: set[str] = set()
-        for name in ("random", "numpy.random", "torch.random"):
+        for name in ("random", "numpy.random", "torch"):
             self._note_fresh_state(name)
 
     def _note_fresh_state(self, name: str) -> None:
         after_import(name, lambda _: self._fresh.update({name: _state(name)}))
 
-    def hazard(self) -> str | None:
-        """Call after each import. Numbers drawn with no seed would differ in a cold start."""
+    def review(self) -> bool:
+        """Call after each import. True if numbers have been drawn with no seed."""
+        drawn = False
         for name, fresh in self._fresh.items():
             if name in self._seeded or (now := _state(name)) == fresh:
                 continue
-            if now[0] == fresh[0] or (name != "torch.random" and _follows_from(fresh[0], now[0])):
-                return f"draws unseeded numbers from {name}"
-            self._seeded.add(name)
-        return None
+            if now[0] == fresh[0] or (name != "torch" and _follows_from(fresh[0], now[0])):
+                drawn = True
+            else:
+                self._seeded.add(name)
+        return drawn
 
     def capture(self) -> object:
         """What a fork destroys."""
@@ -70,5 +72,5 @@ class Generators:
         unseeded = self._fresh.keys() - self._seeded
         if "numpy.random" in unseeded:
             sys.modules["numpy.random"].seed()
-        if "torch.random" in unseeded:
-            sys.modules["torch.random"].default_generator.seed()
+        if "torch" in unseeded:
+            sys.modules["torch"].default_generator.seed()

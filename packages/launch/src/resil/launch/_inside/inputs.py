@@ -68,13 +68,14 @@ class Inputs:
         self._watching = False  # an audit hook cannot be removed
         self._undo.close()
 
-    def hazard(self) -> str | None:
+    def hazard(self, unseeded_draws: bool) -> str | None:
         """Call after each import."""
         modules, self._new_modules = self._new_modules, []
         # Taken only now, because imports often look for a folder and then make it.
         self._tested = {path: _stamp(path) is not None for path in self._tested}
         self._watching = False
-        found = self._hazard or next(filter(None, map(depends_on_the_moment, modules)), None)
+        findings = (depends_on_the_moment(module, unseeded_draws) for module in modules)
+        found = self._hazard or next(filter(None, findings), None)
         self._watching = True
         return found
 

@@ -23,9 +23,11 @@ _OF_THE_MOMENT = re.compile(
     """,
     re.VERBOSE,
 )
+# Libraries draw numbers at import too, for ids; only the user's own draws are a concern.
+_DRAW = re.compile(r"(?!.*seed)(.*rand.*|.*(choice|shuffle|sample|uniform)|.*nn\.[A-Z]\w*)")
 
 
-def depends_on_the_moment(path: str) -> str | None:
+def depends_on_the_moment(path: str, unseeded_draws: bool) -> str | None:
     try:
         with open(path, "rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -39,7 +41,8 @@ def depends_on_the_moment(path: str) -> str | None:
             if not isinstance(call, ast.Call):
                 continue
             name = ast.unparse(call.func)
-            if _OF_THE_MOMENT.fullmatch(f"{name}({'_' if call.args or call.keywords else ''})"):
+            shape = f"{name}({'_' if call.args or call.keywords else ''})"
+            if _OF_THE_MOMENT.fullmatch(shape) or (unseeded_draws and _DRAW.fullmatch(name)):
                 return f"calls {name}() at {os.path.relpath(path)}:{call.lineno}"
             if function := functions.pop(name, None):
                 pending.extend(function.body)

@@ -109,10 +109,11 @@ def _compile(script: Script, body: list[ast.stmt], start: int, end: int) -> Code
     part = body[start:end]
     if start and part and isinstance(part[0], ast.Expr):
         part.insert(0, ast.copy_location(ast.Pass(), part[0]))  # or a string would be __doc__
-    return compile(
+    code: CodeType = compile(
         ast.Module(part, type_ignores=[]),
         script.code.co_filename,
         "exec",
         flags=script.code.co_flags & _FUTURE_FLAGS,
         dont_inherit=True,
     )
+    return code

@@ -75,4 +75,4 @@ def _report_lightnings_handler(link: Link) -> None:
             link.tell("lightning_handler", active=type(handler).__module__.startswith(_LIGHTNING))
         return earlier
 
-    signal.signal = reporting  # type: ignore[assignment]
+    signal.signal = reporting

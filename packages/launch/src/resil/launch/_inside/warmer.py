@@ -59,12 +59,8 @@ class Warmer:
         self._unsaved_s += time.monotonic() - began
         for tid in hazards.native_threads():
             self._thread_origins.setdefault(tid, label)
-        found = (
-            self._hazards.find(self._our_fds())
-            or self._inputs.hazard()
-            or self._generators.hazard()
-        )
-        if found:
+        unseeded_draws = self._generators.review()
+        if found := self._hazards.find(self._our_fds()) or self._inputs.hazard(unseeded_draws):
             self._give_up(f"{label} {found}")
 
     def finish(self) -> None:
@@ -138,7 +134,7 @@ class Warmer:
 
     def _give_up(self, reason: str) -> None:
         effect = "repeat the imports from there on" if self._spare else "will be cold"
-        self.remark(f"{reason}, so restarts {effect}; move that into a function to avoid it")
+        self.remark(f"{reason}, so restarts {effect}; do that after the other imports")
         self._offer_spare(complete=False)
 
     def _offer_spare(self, complete: bool) -> None:

@@ -1,0 +1,137 @@
+"""Our options beside torchrun's, and wrong usage."""
+
+import socket
+
+import pytest
+import typer.main
+
+from harness import BIN
+from resil.cli._app import app
+
+
+def test_every_option_of_the_installed_torchrun_is_ours_too():
+    from torch.distributed.run import get_args_parser
+
+    command = typer.main.get_command(app).commands["launch"]
+    ours = {name: option for option in command.params for name in option.opts}
+    # None stands for "not given", which these must tell from torchrun's default.
+    unset = {
+        "nproc_per_node": "1",
+        "rdzv_id": "none",
+        "monitor_interval": 0.1,
+        "start_method": "spawn",
+        "master_addr": "127.0.0.1",
+        "signals_to_handle": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+    }
+    actions = [a for a in get_args_parser()._actions if a.option_strings and a.dest != "help"]
+    assert len(actions) > 25
+    for action in actions:
+        for spelling in action.option_strings:
+            option = ours[spelling.replace("_", "-")]
+            assert option.is_flag == (action.nargs == 0), spelling
+            assert option.envvar == f"PET_{action.dest.upper()}"
+            default = unset.get(action.dest) if option.default is None else option.default
+            assert (default or None) == (action.default or None), spelling
+
+
+def dry_run(work, *args, **kwargs):
+    work.script("pass")
+    return work.launch("--dry-run", *args, **kwargs).expect(0)
+
+
+def test_underscores_abbreviations_and_the_scripts_own_arguments(work):
+    options = ["--nproc_per", "2", "--nnode=1", "--role", "--a_b", "-r=0", "--rdzv_id=my_id"]
+    output = dry_run(work, *options, "train.py", "--max_restarts", "--", "-h")
+    assert "train.py --max_restarts -- -h\n" in output
+    for line in (" WORLD_SIZE=2", "ROLE_NAME=--a_b", "RUN_ID=my_id", "MAX_RESTARTS=0"):
+        assert f"{line}\n" in output
+
+
+def test_pet_variables(work):
+    env = {"PET_NPROC_PER_NODE": "3", "PET_MODULE": "1", "PET_NO_PYTHON": "0", "PET_ROLE": "x"}
+    output = dry_run(work, "--role=typed", "train", env=env)
+    assert "rank-2: " in output
+    assert " -m train\n" in output
+    assert "ROLE_NAME=typed" in output
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--monitor-interval=5",
+        "--start-method=fork",
+        "--event-log-handler=console",
+        "--logs-specs=mine",
+        "--rdzv-conf=timeout=9",
+        "--rdzv-backend=etcd",
+        "--rdzv-endpoint=host:1 --rdzv-backend=c10d",
+        "--master-port=1234 --standalone",
+        "--duplicate-stdout-filters=x",
+        "--shutdown-timeout=1 --grace=2",
+    ],
+)
+def test_an_option_with_no_meaning_says_so_once(work, options):
+    output = dry_run(work, "--nproc-per-node=2", *options.split(), "train.py")
+    assert output.count(f"{options.partition('=')[0]} has no effect") == 1
+
+
+def test_a_given_port_is_used_or_found_busy(work):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert "already in use" in work.launch(f"--master-port={port}", "kit.py").expect(2)
+    output = dry_run(work, f"--rdzv-endpoint=node7:{port}", "train.py")
+    assert f"MASTER_PORT={port}" in output
+    assert "using 127.0.0.1, not node7" in output
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("trian.py", "no such script: trian.py; did you mean train.py?"),
+        ("", "Missing argument"),
+        ("--nproc-per-node 0 train.py", "--nproc-per-node must be from 1"),
+        ("--nproc-per-node 99999999 train.py", "--nproc-per-node must be from 1"),
+        ("--nproc-per-node 1.5 train.py", "takes a number"),
+        ("--nproc-per-node gpu train.py", "no such device"),
+        ("--devices 7 train.py", "there is no GPU 7"),
+        ("--devices cuda:0 train.py", "as in 0,2"),
+        ("--time-limit soon train.py", "--time-limit: 'soon' is not a duration"),
+        ("--grace -1 train.py", "--grace: '-1' is not a duration"),
+        ("--nnodes 2 train.py", "one node"),
+        ("--nnodes 1:4 train.py", "one node"),
+        ("--max-restarts many train.py", "--max-restarts"),
+        ("--max-restarts -1 train.py", "0 or more"),
+        ("--restart-mode hot train.py", "warm or cold"),
+        ("--tee 4 train.py", "--tee takes"),
+        ("--signals-to-handle SIGKILL train.py", "cannot be caught"),
+        ("--resume-args x train.py", "go together"),
+        ("--resume-args ' --resume-if x train.py", "no closing quotation"),
+        ("-m train.py", "drop -m"),
+        ("-m --no-python train", "give only one"),
+        ("--no-python train.py", "chmod +x"),
+        ("--no-python no-such-command", "no such command"),
+        ("--log-dir train.py train.py", "is a file"),
+        ("--max-restrats 1 train.py", "--max-restarts"),
+    ],
+)
+def test_wrong_usage_is_one_line_and_starts_nothing(work, args, message):
+    work.script("mark('started')")
+    output = work.launch(*args.split(), env={"CUDA_VISIBLE_DEVICES": ""}).expect(2)
+    assert message in output
+    assert len(output.splitlines()) == 1
+    assert not (work / "run").exists()
+    assert not (work / "started").exists()
+
+
+def test_help_is_short_with_the_everyday_options_first(work):
+    output = work.start(BIN / "resil", "launch", "--help").expect(0)
+    assert len(output.splitlines()) < 55
+    assert output.index("--nproc-per-node") < output.index("--resume-args") < output.index("--tee")
+
+
+def test_the_launcher_never_imports_torch(work):
+    work.script("pass")
+    job = work.python("-X", "importtime", "-m", "resil.cli", "launch", "train.py")
+    imported = {line.rpartition("|")[2].strip() for line in job.expect(0).splitlines()}
+    assert "resil.launch._node" in imported
+    assert "torch" not in imported
