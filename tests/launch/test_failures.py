@@ -57,8 +57,10 @@ def test_the_culprit_is_named_when_its_victim_exits_first(work):
         step()
     finally:
         if rank() == 1:
-            del model
-            dist.destroy_process_group()
+            import psutil, socket
+            for connection in psutil.Process().net_connections():  # as the group's teardown does
+                if connection.raddr:
+                    socket.socket(fileno=os.dup(connection.fd)).shutdown(socket.SHUT_RDWR)
             await_mark("victim-failed")
         else:
             import atexit
