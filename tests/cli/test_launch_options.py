@@ -107,6 +107,7 @@ def test_a_given_port_is_used_or_found_busy(work):
         ("--resume-args x train.py", "go together"),
         ("--resume-args ' --resume-if x train.py", "no closing quotation"),
         ("-m train.py", "drop -m"),
+        ("-m nowhere.train", "no such module: nowhere"),
         ("-m --no-python train", "give only one"),
         ("--no-python train.py", "chmod +x"),
         ("--no-python no-such-command", "no such command"),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from resil.launch import ContainerStatus, LaunchOptions
 from resil.launch._oom import oom_kill_count
 from resil.launch._restart import GiveUp, decide
-from resil.launch._secrets import mask_environment, mask_text
+from resil.launch._secrets import mask_environment, mask_message, mask_text
 from resil.launch._status import Raised
 from resil.launch._summary import summarize
 from resil.launch._verdict import StopRequest, judge
@@ -41,6 +41,7 @@ def victim(at=2):
         ([rank(-15), victim()], NOTICE, 75),
         ([rank(-15), victim()], None, 143),
         ([rank(0), rank(1, "disk full")], NOTICE, 1),
+        ([rank(1, "upload failed: Connection reset by peer")], NOTICE, 1),
         ([rank(-2, "interrupted"), victim()], CTRL_C, 130),
         ([rank(3, at=0), rank(-2)], CTRL_C, 3),
     ],
@@ -87,6 +88,12 @@ def test_out_of_memory_count(tmp_path, membership, file):
         (tmp_path / path).write_text(text)
     assert oom_kill_count(tmp_path) == 3
     assert "ran out of host memory" in summarize(judge([rank(-9)], None), oom_kills=1)
+
+
+def test_a_workers_message_keeps_all_but_real_secrets(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "hunter2")
+    message = "pad_token=0 key=lr: hunter2 refused at https://host/x?X-Amz-Signature=ab&v=1"
+    assert mask_message(message) == message.replace("hunter2", "***").replace("=ab", "=***")
 
 
 def test_secrets_are_masked_and_their_look_alikes_are_not():

@@ -159,6 +159,7 @@ def test_lightnings_own_handler_is_not_given_the_grace(work):
     [
         ("sys.exit(42)", ["--fatal-exit-codes=3,42"], 42, "42 is one of --fatal-exit-codes"),
         ("def broken(:", [], 1, "SyntaxError at train.py:2"),
+        ("import not_installed", [], 1, "could not even start"),
         ("pass", ["--preload=no_such_module"], 1, "could not even start"),
         ("pass", ["--init=rm train.py"], 2, "can't open file"),
     ],
@@ -170,8 +171,8 @@ def test_what_cannot_work_is_not_restarted(work, text, options, status, reason):
 
 
 def test_a_missing_module_is_not_restarted(work):
-    output = work.launch("--max-restarts=5", "-m", "nowhere.train").expect(1)
-    assert "could not start: No module named nowhere.train" in output
+    output = work.launch("--max-restarts=5", "-m", "json.nowhere").expect(1)
+    assert "could not start: No module named json.nowhere" in output
     assert "Traceback" not in output
     assert len(work.events("attempt")) == 1
 
@@ -210,6 +211,24 @@ def test_one_step_is_counted_for_each_iteration_and_none_for_loading_state(work)
     )
     work.launch("--max-restarts=3", "train.py").expect(1)
     assert [event["steps"] for event in work.events("exit")] == [0, 5, 5, 5]
+
+
+def test_a_compiled_optimizer_step_is_not_taken_for_a_lack_of_progress(work):
+    work.write("out/1.pt", ""), work.write("out/2.pt", "")
+    work.script(
+        """
+        import torch
+        weight = torch.zeros(1, requires_grad=True)
+        weight.grad = torch.ones(1)
+        optimizer = torch.optim.SGD([weight], lr=1.0)
+        step = torch.compile(lambda: optimizer.step(), backend="eager")
+        step(), step()
+        assert weight.item() == -2
+        os._exit(attempt() == 0)
+        """
+    )
+    resume = ["--resume-args={checkpoint}", "--resume-if=out/*.pt"]
+    assert "going back" not in work.launch("--max-restarts=1", *resume, "train.py").expect(0)
 
 
 def test_record_error_files(work):

@@ -73,7 +73,7 @@ FLOOD = "for _ in range(30_000): print('x' * 999)\nready()\nsys.exit(not attempt
 def test_a_reader_that_never_reads_blocks_nothing(work):
     work.script(FLOOD)
     pipe = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    work.launch("--max-restarts=1", "train.py", **pipe).expect(0)
+    work.launch("--max-restarts=1", "--grace=2", "train.py", **pipe).expect(0)
     assert (work / "run/rank-0.log").stat().st_size == 60_000_000
 
 

@@ -47,7 +47,7 @@ INTROSPECT = """
     print(gc.isenabled(), gc.get_threshold(), threading.active_count(), sys.gettrace())
     deliberate = (signal.SIGUSR1, signal.SIGUSR2)
     print([signal.getsignal(s) for s in sorted(signal.valid_signals()) if s not in deliberate])
-    print(signal.pthread_sigmask(signal.SIG_BLOCK, []), open("/proc/self/comm").read())
+    print(signal.pthread_sigmask(signal.SIG_BLOCK, []), open("/proc/self/comm").read(6))
     print([name for name in os.environ if "NVML" in name or name == "RESIL_BOOT"])
 """
 
@@ -80,6 +80,7 @@ def test_folders_archives_and_bytecode_run_as_python_runs_them(work):
         ("sys.exit(7)", 7),
         ("sys.exit('a message')", 1),
         ("sys.exit()", 0),
+        ("sys.exit(256)", 0),
         ("raise KeyboardInterrupt", -2),
         ("os.kill(os.getpid(), 15)", -15),
         ("sys.excepthook = lambda *e: print('hook', e[2].tb_lineno, e[2].tb_next)\n1 / 0", 1),
@@ -236,13 +237,50 @@ def test_an_edit_between_attempts_takes_effect(work, edited):
     assert work.warm_starts() == [False, False, True]
 
 
-def test_a_file_that_an_import_looked_for_has_appeared(work):
-    work.write("settings.py", "import os\nRESUME = os.path.exists('model.pt')")
-    work.script(
-        "import settings\nprint(settings.RESUME)\nmark('model.pt')\nsys.exit(not attempt())"
-    )
+@pytest.mark.parametrize(
+    "look",
+    [
+        "import os\nFOUND = os.path.exists('extra.py')",
+        "import pathlib\nFOUND = pathlib.Path('extra.py').is_file()",
+        "import os\ntry: FOUND = os.path.getsize('extra.py') == 0\nexcept OSError: FOUND = False",
+        "try:\n    import extra\n    FOUND = True\nexcept ImportError:\n    FOUND = False",
+    ],
+)
+def test_a_file_that_an_import_looked_for_has_appeared(work, look):
+    work.write("settings.py", look)
+    work.script("import settings\nprint(settings.FOUND)\nmark('extra.py')\nsys.exit(not attempt())")
     work.launch("--max-restarts=1", "train.py").expect(0)
     assert (work / "run/rank-0.log").read_text() == "False\nTrue\n"
+
+
+def test_a_log_that_was_rotated_is_opened_again(work):
+    work.write("logs.py", "log = open('train.log', 'a', buffering=1)")
+    work.script(
+        """
+        import logs
+        print(attempt(), file=logs.log)
+        if attempt() == 0:
+            os.rename("train.log", "train.log.1")
+            sys.exit(1)
+        """
+    )
+    work.launch("--max-restarts=1", "train.py").expect(0)
+    assert (work / "train.log").read_text() == "1\n"
+
+
+def test_what_the_imports_bind_and_set_is_not_resils(work):
+    work.write(
+        "train.py",
+        """
+        import os, pickle
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+        from os.path import isfile
+        from once import die_once
+        die_once()
+        print(pickle.dumps(isfile), os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"])
+        """,
+    )
+    compare(work, "train.py")
 
 
 def test_python_exec_may_be_an_interpreter_without_resil(work):

@@ -69,6 +69,14 @@ def test_a_worker_with_no_handler_is_stopped_not_failed(work):
     assert "Root cause" not in job.expect(75)
 
 
+def test_a_notice_while_the_devices_are_being_counted(work):
+    work.script("idle()")
+    job = work.launch("--nproc-per-node=auto", "train.py")
+    job.until(psutil.Process(job.pid).children, "the child that asks torch")
+    job.signal(signal.SIGUSR1)
+    job.expect(75)
+
+
 def test_time_limit(work):
     work.script("idle()")
     assert "time limit of 0.5 s" in work.launch("--time-limit=0.5s", "train.py").expect(75)

@@ -58,7 +58,9 @@ HAZARDS = {
     "makes shared memory": "import mmap\nshared = mmap.mmap(-1, 10)",
     "sets an alarm": "import signal\nsignal.alarm(999)",
     "reads TORCHELASTIC_RESTART_COUNT": "import os\nN = os.getenv('TORCHELASTIC_RESTART_COUNT')",
-    "reads sys.argv": "import argparse\nARGS = argparse.ArgumentParser().parse_known_args()",
+    "lists the folder .": "import glob\nclass C:\n    f = lambda _: glob.glob('*')\nC().f()",
+    "which --resume-args changes": "import sys\nsys.argv += ['--more']",
+    "uses sys.argv": "import argparse\nARGS = argparse.ArgumentParser().parse_known_args()",
     "calls os.getpid() at risky.py:2": "import os\nPID = os.getpid()",
     "calls time.time()": "import time\ndef f():\n    return time.time()\nclass C:\n    T = f()",
     "calls random.randint()": "import random\nSEED = random.randint(0, 999)",
@@ -125,18 +127,22 @@ def test_imports_below_other_code_are_named_and_preload_keeps_them_warm(work):
     assert runs_of(work, "slow") == 3
 
 
-def test_compiler_settings_made_after_the_imports_still_count(work):
+@pytest.mark.parametrize("first", ["", "import risky"])
+def test_compiler_settings_made_after_the_imports_still_count(work, first):
+    work.write("risky.py", "file = open('out.txt', 'w')")
+    work.write("util.py", "import os\ndef setup(): os.environ['TORCH_COMPILE_DISABLE'] = '1'")
     work.script(
-        """
-        import torch
-        def main():
-            os.environ["TORCH_COMPILE_DISABLE"] = "1"
-            import torch._dynamo
-            assert torch._dynamo.config.disable
-        main()
+        f"""
+        import torch, util
+        {first}
+        util.setup()
+        torch.optim.SGD([torch.zeros(1)]).step()
+        assert torch._dynamo.config.disable
+        os._exit(attempt() == 0)
         """
     )
-    assert "may set TORCH_COMPILE_DISABLE" in work.launch("--max-restarts=1", "train.py").expect(0)
+    work.launch("--max-restarts=1", "train.py").expect(0)
+    assert work.warm_starts() == [False, True]
 
 
 def test_cold_mode_repeats_everything(work):

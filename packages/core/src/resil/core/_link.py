@@ -18,6 +18,7 @@ PULSE_FD = 241
 
 Report = Literal[
     "first_step",
+    "steps_hidden",  # the optimizer's step is compiled, so its hook no longer runs
     "raised",  # the script is ending with an exception or a non-zero status
     "handler",  # resil's signal handler was entered (with its "signals") or left (with none)
     "lightning_handler",  # Lightning's own SIGTERM handler was installed or removed

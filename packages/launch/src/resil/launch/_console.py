@@ -42,14 +42,14 @@ class Console:
             line = f"{text}\n" if self._at_line_start else f"\n{text}\n"
             self._enqueue(line.encode(errors="backslashreplace"))
 
-    def flush(self) -> bool:
-        """False if the reader stalled first."""
+    def flush(self, stall_s: float = _STALL_S) -> bool:
+        """False if the reader first took nothing for that long."""
         with self._changed:
-            return self._wait_for_reader(lambda: not self._buffered)
+            return self._wait_for_reader(lambda: not self._buffered, max(stall_s, _STALL_S))
 
-    def _wait_for_reader(self, done: Callable[[], bool]) -> bool:
+    def _wait_for_reader(self, done: Callable[[], bool], stall_s: float = _STALL_S) -> bool:
         while not done():
-            patience_s = self._moved_at + _STALL_S - time.monotonic()
+            patience_s = self._moved_at + stall_s - time.monotonic()
             if patience_s <= 0:
                 return False
             self._changed.wait(patience_s)

@@ -9,6 +9,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from resil.core import ExitStatus, UsageError
@@ -16,17 +17,19 @@ from resil.core._durations import format_duration
 from resil.core._events import EventWriter
 from resil.core._link import RUN_DIR_VARIABLE
 from resil.core._places import short_path
+from resil.core._signal_names import signal_name
 from resil.launch import _supervision
 from resil.launch._entrypoint import Entrypoint, check_runnable, command_line
 from resil.launch._job import Container, Job, Pod, PodInfo
 from resil.launch._master import InMemoryMaster, Master
-from resil.launch._node import Node
+from resil.launch._node import Node, check_descriptor_limit
 from resil.launch._oom import oom_kill_count
 from resil.launch._options import LaunchOptions
 from resil.launch._restart import GiveUp, decide
 from resil.launch._resume import ResumePoint
 from resil.launch._run_folder import RunFolder, copying_messages_to
-from resil.launch._secrets import mask_command, mask_environment, mask_text
+from resil.launch._secrets import mask_command, mask_environment, mask_message
+from resil.launch._stop_signals import noting_notices
 from resil.launch._store import Listener
 from resil.launch._summary import headline, summarize
 from resil.launch._verdict import Verdict, judge
@@ -95,10 +98,11 @@ class Controller(ABC):
         taken = {"pod", *(each.name for each in (*self.pod.containers, *self.pod.init_containers))}
         if name in taken or not re.fullmatch(r"\w[\w.-]*", name):
             raise UsageError(f"{name!r} cannot name a container; use a new name that suits a file")
+        given = {variable: str(value) for variable, value in (env or {}).items()}
         container = Container(
             name=name,
             entrypoint=command if isinstance(command, Entrypoint) else Entrypoint.command(*command),
-            env={"POD_NAME": self.pod.name, RUN_DIR_VARIABLE: str(self.run_dir), **(env or {})},
+            env={"POD_NAME": self.pod.name, RUN_DIR_VARIABLE: str(self.run_dir), **given},
             log=self.run_dir / log if log else self._folder.log_path(name),
             cpus=cpus,
         )
@@ -138,8 +142,11 @@ class Controller(ABC):
         Raises UsageError, having started nothing, if it cannot be run as described.
         """
         try:
+            early_notices = self._resources.enter_context(noting_notices())
             self._prepare()
             self._open()
+            for signum in early_notices[:1]:
+                self._node.signals.ask(signum, f"got {signal_name(signum)}")
             status = self._run_init_containers() or self._run_attempts()
             self._events.write("end", status=int(status))
             return int(status)
@@ -165,6 +172,7 @@ class Controller(ABC):
         self._resources.callback(self._listener.socket.close)
         self.build_job()
         self._rebuild_pod()
+        check_descriptor_limit(len(self.pod.containers))
         # An init container may be what fetches the script.
         for container in self.pod.init_containers[:1] or self.pod.containers:
             check_runnable(container.entrypoint)
@@ -213,20 +221,23 @@ class Controller(ABC):
         node = self._node
         failures: list[Verdict] = []
         while (verdict := self._attempt()).cause:
+            cause = verdict.cause
+            if self._resume and self._resume.has_moved_on():
+                verdict = replace(verdict, progressed=True)
             failures.append(verdict)
             decision = decide(failures, self.options)
-            if self._resume and not verdict.progressed and not verdict.after_notice:
+            if self._resume and verdict.progressed is False and not verdict.after_notice:
                 self._resume.died_before_progress(will_restart=not isinstance(decision, GiveUp))
             if isinstance(decision, GiveUp):
                 _log.error("not restarting: %s", decision.reason)
-                node.pass_on_error_file(verdict.cause.name)
+                node.pass_on_error_file(cause.name)
                 return verdict.exit_status
             pause = f" in {format_duration(decision.delay_s)}" if decision.delay_s else ""
             _log.info("restart %d of %d%s", len(failures), self.options.max_restarts, pause)
             node.loop.wait_for(lambda: node.signals.request, decision.delay_s)
             if node.signals.request:
                 return node.signals.request.exit_status
-            node.failed_at = verdict.cause.went_wrong_at or verdict.cause.ended_at
+            node.failed_at = cause.went_wrong_at or cause.ended_at
             self.build_job()
             self._rebuild_pod()
         if verdict.exit_status == ExitStatus.STOPPED:
@@ -252,13 +263,13 @@ class Controller(ABC):
 
     def _explain(self, verdict: Verdict, oom_kills: int | None) -> None:
         assert verdict.cause is not None
-        _log.error("%s", mask_text(summarize(verdict, oom_kills)))
+        _log.error("%s", mask_message(summarize(verdict, oom_kills)))
         self._events.write(
             "failure",
             attempt=self.job.attempt,
             container=verdict.cause.name,
             status=verdict.exit_status,
-            cause=mask_text(headline(verdict.cause)),
+            cause=mask_message(headline(verdict.cause)),
             oom_kills=oom_kills,
         )
 

@@ -88,7 +88,7 @@ def _numa_cpus(
 def _ask_torch(question: str, env: dict[str, str] | None = None, **details: object) -> Any:
     """Only torch knows what MIG, ROCm or a plug-in backend will show the workers."""
     what = "--numa-binding" if question == "numa" else "counting the devices"
-    order = boot_environment("survey", question=question, **details)
+    order = boot_environment("survey", launcher=os.getpid(), question=question, **details)
     try:
         result = subprocess.run(
             [python_executable(), BOOT_FILE],

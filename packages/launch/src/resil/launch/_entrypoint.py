@@ -6,6 +6,8 @@ import shutil
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from typing import Literal
 
 from resil.core import UsageError
@@ -71,6 +73,12 @@ def check_runnable(entrypoint: Entrypoint) -> None:
     if entrypoint.kind == "module":
         if target.endswith(".py") or os.sep in target or not all(target.split(".")):
             raise UsageError(f"-m takes a module's name, as in pkg.train; drop -m to run {target}")
+        package = target.partition(".")[0]
+        ours = python_executable() == sys.executable  # another interpreter has other packages
+        if ours and not (PathFinder.find_spec(package, [os.getcwd()]) or find_spec(package)):
+            raise UsageError(
+                f"no such module: {package}; install it, or run from its parent folder"
+            )
     elif not os.path.exists(target):
         hint = "; add --no-python to run that command" if shutil.which(target) else ""
         raise UsageError(f"no such script: {target}{hint or _suggestion(target)}")

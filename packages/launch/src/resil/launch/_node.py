@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import resource
 import shutil
 import signal
 import sys
@@ -10,9 +11,10 @@ import termios
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 
-from resil.core import ResilError
+from resil.core import ResilError, UsageError
 from resil.core._durations import format_duration
 from resil.core._events import EventWriter
+from resil.core._link import PULSE_FD
 from resil.core._wire import Message
 from resil.launch._console import console
 from resil.launch._entrypoint import command_line, python_executable
@@ -32,6 +34,7 @@ from resil.launch._store import Listener, Store
 _log = logging.getLogger("resil.launch")
 
 _STEP_EVENT_INTERVAL_S = 10.0
+_DESCRIPTORS_PER_SLOT = 14
 
 
 class Node:
@@ -50,7 +53,7 @@ class Node:
         self.active: list[Slot] = []
         self.failed_at: float | None = None  # when the attempt before this one went wrong
         with ExitStack() as undo:
-            undo.callback(_flush_consoles)
+            undo.callback(_flush_consoles, options.grace_s)
             _restore_terminal_later(undo)
             self.loop = Loop()
             undo.callback(self.loop.close)
@@ -224,10 +227,18 @@ class Node:
             _log.warning("gave up waiting for the job's last processes to die")
 
 
-def _flush_consoles() -> None:
-    if not console(STDOUT).flush():
-        _log.warning("stdout is not being read; the rest of the output is in the logs")
-    console(STDERR).flush()
+def check_descriptor_limit(containers: int) -> None:
+    needed = max(PULSE_FD + 15, _DESCRIPTORS_PER_SLOT * (containers + 2))
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if 0 <= limit < needed:
+        raise UsageError(f"the limit on open files is {limit}; raise it with ulimit -n {needed}")
+
+
+def _flush_consoles(grace_s: float) -> None:
+    """Nothing is left to supervise, so a reader such as `less` may take its time."""
+    if False in [console(stream).flush(grace_s) for stream in (STDOUT, STDERR)]:
+        waited = format_duration(grace_s)
+        _log.warning("waited %s (--grace) for the output to be read; it is in the logs", waited)
 
 
 def _restore_terminal_later(undo: ExitStack) -> None:

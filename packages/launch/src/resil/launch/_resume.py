@@ -19,12 +19,18 @@ class ResumePoint:
     def __init__(self, pattern: str) -> None:
         self._pattern = os.path.expanduser(pattern)
         self._chosen: _Match | None = None
+        self._newest_then: list[_Match] = []
         self._suspect: _Match | None = None  # stays passed over until it is rewritten
 
     def choose(self) -> str | None:
         matches = self._matches()
+        self._newest_then = matches[:1]
         self._chosen = next((m for m in matches if m != self._suspect), next(iter(matches), None))
         return self._chosen.path if self._chosen else None
+
+    def has_moved_on(self) -> bool:
+        """A match has been written since the last choice: progress, however it was made."""
+        return self._matches()[:1] != self._newest_then
 
     def died_before_progress(self, will_restart: bool) -> None:
         """A crash during a save leaves a torn file as the newest. Two in a row are unlikely,

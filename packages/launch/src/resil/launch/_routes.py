@@ -33,6 +33,11 @@ class Router:
         self._role = role
         self._folder = folder
         self._log_dir: Path | None = None
+        if options.log_overwrite:
+            for stream in _NAMES.values():
+                for earlier in folder.path.glob(f"attempt_*/**/*{stream}.log"):
+                    with suppress(OSError):
+                        earlier.unlink()
         if options.log_dir and str(options.log_dir) != os.devnull:
             name = re.sub(r"[^\w.-]", "_", folder.run_id)[:100]
             self._log_dir = Path(options.log_dir, f"{name}_{os.urandom(4).hex()}").absolute()

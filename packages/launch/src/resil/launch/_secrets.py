@@ -1,10 +1,12 @@
 """Mask secrets in what the launcher itself writes down."""
 
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
 
 MASK = "***"
+_SHORTEST_SECRET = 6
 
 _SECRET_NAME = re.compile(
     r"secret|passw|passphrase|credential|apikey|webhook|authorization|connection.?string"
@@ -12,6 +14,7 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
+_URL_SECRET = re.compile(r"([?&][\w-]*(?:token|key|secret|sig|signature)=)[^&\s'\"]+", re.I)
 _KNOWN_TOKEN = re.compile(r"\b(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-|AKIA)[\w-]{16,}")
 _VALUE = r"""("[^"]*"|'[^']*'|(Bearer |Basic )?[^\s&;,"']+)"""
 _NAMED_VALUE = re.compile(rf"""(?<![\w.-])([\w.-]+)(=|": ?| +(?!-))(?={_VALUE})""")
@@ -35,6 +38,14 @@ def mask_command(words: Sequence[str]) -> str:
         else:
             masked.append(mask_text(word))
     return shlex.join(masked)
+
+
+def mask_message(text: str) -> str:
+    """For a worker's own words, where `pad_token=0` is no secret: mask what is known to be one."""
+    for name, value in os.environ.items():
+        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name):
+            text = text.replace(value, MASK)
+    return _KNOWN_TOKEN.sub(MASK, _URL_SECRET.sub(rf"\1{MASK}", _URL_LOGIN.sub(MASK, text)))
 
 
 def mask_text(text: str) -> str:

@@ -74,7 +74,9 @@ class Slot:
         self.container = container
         self.env = {**env, LINK_VARIABLE: link_identity(self._workers_channel_fd)}
         self.status = ContainerStatus(
-            name=container.name, log=(container.log and str(container.log)) or None
+            name=container.name,
+            steps_are_hidden=not self.is_python,
+            log=(container.log and str(container.log)) or None,
         )
         self._early_exits.clear()
         self.pulse.reset()
@@ -160,11 +162,12 @@ class Slot:
     def _apply(self, report: Message) -> None:
         status = self.status
         match report["kind"]:
+            case "steps_hidden":
+                status.steps_are_hidden = True
             case "first_step":
-                status.first_step_at = report["at"]
                 if self.template and self.template.has_torch and not self.template.complete:
                     self.template.complete = True
-                    self.template.send("warm_up")
+                    self.template.send("warm_up", settings=report["settings"])
             case "raised" if report["returncode"] != ExitStatus.STOPPED:
                 fields = {key: report[key] for key in Raised.__dataclass_fields__}
                 fields["place"] = report["place"] and tuple(report["place"])

@@ -8,12 +8,12 @@ from resil.core import ExitStatus
 from resil.core._exit_status import shell_status
 from resil.core._places import Place
 
-# What gloo, NCCL and the store say when another rank has gone, or never turned up.
+# What gloo, NCCL and the store say when another rank has gone, or never turned up. A bare
+# "Connection reset by peer" is not enough: that may be the script's own upload.
 _PEER_GONE = re.compile(
-    r"Connection (closed|reset) by (remote )?peer|gloo.*(Read|Write|writev) error"
-    r"|gloo.*(Broken pipe|Connection refused|Socket closed)|connectFullMesh failed"
-    r"|ncclRemoteError|remote process exited|DistNetworkError",
-    re.IGNORECASE,
+    r"(gloo/transport|NCCL).*(Connection (closed|reset|refused)|Broken pipe|Socket closed"
+    r"|(Read|Write|writev) error|remote process exited)"
+    r"|connectFullMesh failed|ncclRemoteError|DistNetworkError"
 )
 _PEER_LATE = re.compile(
     r"Timed out waiting \d+ms for (recv|send)|collective operation timeout|DistStoreError"
@@ -37,7 +37,7 @@ class ContainerStatus:
     pid: int = 0
     warm: bool = False
     steps: int = 0
-    first_step_at: float | None = None
+    steps_are_hidden: bool = False  # it is no Python, or its optimizer step is compiled
 
     returncode: int | None = None
     ended_at: float | None = None

@@ -2,7 +2,10 @@
 
 import logging
 import signal
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from resil.core._durations import format_duration
 from resil.core._events import EventWriter
@@ -14,6 +17,18 @@ from resil.launch._verdict import StopRequest
 _log = logging.getLogger("resil.launch")
 
 _ALWAYS_HANDLED = (*NOTICE_SIGNALS, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGABRT)
+
+
+@contextmanager
+def noting_notices() -> Iterator[list[int]]:
+    """For the seconds that counting the GPUs can take, before there is a loop to hear them."""
+    heard: list[int] = []
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            for signum in NOTICE_SIGNALS:
+                earlier = signal.signal(signum, lambda number, _: heard.append(number))
+                undo.callback(signal.signal, signum, earlier or signal.SIG_DFL)
+        yield heard
 
 
 class StopSignals:

@@ -35,7 +35,7 @@ class Verdict:
     exit_status: int
     cause: ContainerStatus | None = None
     followers: Sequence[ContainerStatus] = ()
-    progressed: bool = False
+    progressed: bool | None = False  # None if we could not see
     after_notice: bool = False
 
 
@@ -56,7 +56,8 @@ def root_cause(statuses: Sequence[ContainerStatus]) -> ContainerStatus | None:
 
 
 def judge(statuses: Sequence[ContainerStatus], request: StopRequest | None) -> Verdict:
-    progressed = any(s.steps for s in statuses)
+    hidden = any(s.steps_are_hidden for s in statuses)
+    progressed = any(s.steps for s in statuses) or (None if hidden else False)
     # What a rank makes of the SIGTERM that follows another's failure is no notice.
     unprompted = [s for s in statuses if request or signal.SIGTERM not in s.signals_sent]
     stopped = any(s.agreed_stop for s in statuses) or any(

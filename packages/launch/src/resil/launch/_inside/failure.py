@@ -18,9 +18,9 @@ def report(link: Link, error: BaseException, *, before_script: bool) -> None:
     """Tell the launcher now: exit handlers may take long, and the rank's victims will not."""
     returncode = 1
     if isinstance(error, SystemExit):
-        if not error.code:
-            return
         returncode = error.code & 0xFF if isinstance(error.code, int) else 1
+        if error.code is None or returncode == 0:
+            return
         error = error.__context__ or error  # Hydra and others catch, print and exit
     frames = traceback.extract_tb(_without_our_frames(error.__traceback__))
     place = users_frame([(f.filename, f.lineno or 0, f.name) for f in frames])

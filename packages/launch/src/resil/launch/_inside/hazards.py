@@ -48,6 +48,9 @@ class Hazards:
         readers = filter(_is_read_only_file, self._new_fds(our_fds))
         return {fd: os.lseek(fd, 0, os.SEEK_CUR) for fd in readers}
 
+    def open_files(self, our_fds: Collection[int]) -> list[str]:
+        return [name for name in self._new_fds(our_fds).values() if name.startswith("/")]
+
     def has_logs_open(self, our_fds: Collection[int]) -> bool:
         return not all(map(_is_read_only_file, self._new_fds(our_fds)))
 

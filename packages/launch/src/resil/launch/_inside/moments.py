@@ -16,10 +16,9 @@ _OF_THE_MOMENT = re.compile(
     (.*\.)?(
         (time|time_ns|monotonic|perf_counter|now|utcnow|today|localtime|gmtime|ctime
          |default_rng|Random|RandomState|seed)\(\)
-      | (getpid|urandom|uuid1|uuid4|token_hex|mkdtemp|mkstemp|TemporaryDirectory
-         |listdir|scandir|iterdir|glob|iglob|rglob|getmtime|getsize)\(.*
+      | (getpid|urandom|uuid1|uuid4|token_hex|mkdtemp|mkstemp|TemporaryDirectory)\(.*
     )
-    | (time\.strftime|os\.walk)\(.*
+    | time\.strftime\(.*
     """,
     re.VERBOSE,
 )
@@ -35,6 +34,10 @@ def depends_on_the_moment(path: str, unseeded_draws: bool) -> str | None:
     except (OSError, SyntaxError, ValueError):
         return None  # generated code under a made-up file name
     functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
+    for owner in (node for node in body if isinstance(node, ast.ClassDef)):
+        for method in owner.body:
+            if isinstance(method, ast.FunctionDef) and method.name.endswith("init__"):
+                functions[owner.name] = method
     pending = [statement for statement in body if not is_main_guard(statement)]
     while pending:
         for call in run_at_import(pending.pop()):

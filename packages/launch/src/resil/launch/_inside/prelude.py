@@ -41,14 +41,13 @@ class Statement(NamedTuple):
 class Split(NamedTuple):
     prelude: list[Statement]
     rest: CodeType
-    strings_in_rest: list[str]
     # The line that ended the prelude, when imports follow it.
     blocking_line: int | None
 
 
 def split(script: Script) -> Split:
     if script.source is None:
-        return Split([], script.code, [], None)
+        return Split([], script.code, None)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # compiling the whole script has shown them once
         body = ast.parse(script.source).body
@@ -58,7 +57,6 @@ def split(script: Script) -> Split:
         return Split(
             [Statement(body[i].lineno, _compile(script, body, i, i + 1)) for i in range(end)],
             _compile(script, body, end, len(body)),
-            _strings(body[end:]),
             body[harmless].lineno if blocked else None,
         )
 
@@ -98,11 +96,6 @@ def _is_worth_keeping(statement: ast.stmt) -> bool:
         )
         for node in run_at_import(statement)
     )
-
-
-def _strings(statements: list[ast.stmt]) -> list[str]:
-    constants = (n for s in statements for n in ast.walk(s) if isinstance(n, ast.Constant))
-    return [constant.value for constant in constants if isinstance(constant.value, str)]
 
 
 def _compile(script: Script, body: list[ast.stmt], start: int, end: int) -> CodeType:

@@ -7,7 +7,8 @@ import time
 from types import FrameType
 from typing import Any
 
-from resil.core._link import Link
+from resil.core._link import Link, launcher_link
+from resil.launch._inside import dynamo
 from resil.launch._inside.after_import import after_import
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
@@ -15,6 +16,8 @@ _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 
 def install(link: Link) -> None:
     after_import("torch.optim.optimizer", lambda module: _StepCounter(link).hook_into(module))
+    # The compiler calls a function that is marked so while it traces, and leaves it out.
+    after_import(dynamo.MODULE, lambda module: module.assume_constant_result(_report_compiled_step))
     for package in _LIGHTNING:
         after_import(package, lambda _: _report_lightnings_handler(link))
 
@@ -38,7 +41,10 @@ class _StepCounter:
 
     def _after(self, optimizer: object, args: object, kwargs: object) -> None:
         # Traced into a compiled graph, a write to shared memory would break that graph.
-        if self._torch.compiler.is_compiling() or not self._innermost:
+        if self._torch.compiler.is_compiling():
+            _report_compiled_step()
+            return
+        if not self._innermost:
             return
         self._innermost = False
         if id(optimizer) in self._stepped:
@@ -52,7 +58,12 @@ class _StepCounter:
     def _count(self) -> None:
         self._link.pulse.count_step()
         if self._link.pulse.steps == 1:
-            self._link.tell("first_step", at=time.monotonic())
+            self._link.tell("first_step", at=time.monotonic(), settings=dynamo.settings())
+
+
+def _report_compiled_step() -> None:
+    if link := launcher_link():
+        link.tell("steps_hidden")
 
 
 def _is_filling_empty_state(frame: FrameType | None) -> bool:

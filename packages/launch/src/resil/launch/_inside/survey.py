@@ -1,11 +1,17 @@
 """Answer one question about the devices, on stdout, for a launcher that does not import torch."""
 
 import json
+import signal
 import sys
 from typing import Any
 
+from resil.core._signal_names import NOTICE_SIGNALS
+from resil.launch._inside import linux
 
-def main(question: str, **details: Any) -> None:
+
+def main(launcher: int, question: str, **details: Any) -> None:
+    linux.die_with(launcher)
+    signal.pthread_sigmask(signal.SIG_BLOCK, NOTICE_SIGNALS)  # Slurm signals every process
     answer = _count(**details) if question == "count" else _numa_cpus(**details)
     sys.stdout.write(f"\n{json.dumps(answer)}\n")
 

@@ -10,10 +10,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from resil.core._wire import Message, Wire
-from resil.launch._inside import linux, store_host
+from resil.launch._inside import dynamo, linux, store_host
 
-# Building an optimizer imports this, which takes as long as torch itself.
-OPTIMIZER_IMPORT = "torch._dynamo"
 _FORK_TIMEOUT_S = 60.0
 
 
@@ -80,7 +78,8 @@ def _serve(wire: Wire, changed_input: Callable[[], str | None]) -> Message:
         wire.send("hello", pid=template)
         while request := wire.receive(None):
             if request["kind"] == "warm_up":
-                importlib.import_module(OPTIMIZER_IMPORT)
+                if request["settings"] == dynamo.settings():
+                    importlib.import_module(dynamo.MODULE)
             elif request["kind"] == "host_store":
                 if _fork_detached():
                     wire.close()

@@ -41,10 +41,10 @@ class Warmer:
         self._thread_origins: dict[str, str] = {}
         self._hazards = hazards.Hazards()
         self._generators = Generators()
-        self._inputs = Inputs(arguments_change)
         self._undo = ExitStack()
-        self._undo.callback(self._inputs.close)
         self._prepare_for_imports()
+        self._inputs = Inputs(arguments_change)
+        self._undo.callback(self._inputs.close)
         self.active = True
 
     @contextmanager
@@ -75,6 +75,9 @@ class Warmer:
         self._undo.close()
         self._drop_spare()
 
+    def users_modules(self) -> list[str]:
+        return [path for path in self._inputs.files if path.endswith(".py")]
+
     def remark(self, text: str) -> None:
         if self._will_restart:
             self._link.tell("remark", text=text)
@@ -82,7 +85,12 @@ class Warmer:
     def _prepare_for_imports(self) -> None:
         if _NVML_CHECK not in os.environ:
             os.environ[_NVML_CHECK] = "1"
-            self._undo.callback(os.environ.pop, _NVML_CHECK, None)
+
+            @self._undo.callback
+            def withdraw_unless_the_script_wants_it() -> None:
+                if _NVML_CHECK not in self._inputs.variables_used:
+                    os.environ.pop(_NVML_CHECK, None)
+
         usual = gc.get_threshold()
         gc.set_threshold(_IMPORT_GC_THRESHOLD)
 
@@ -100,6 +108,7 @@ class Warmer:
     def _renew_spare(self) -> None:
         _flush_files(everywhere=self._hazards.has_logs_open(self._our_fds()))
         positions = self._hazards.read_positions(self._our_fds())
+        self._inputs.note_open_files(self._hazards.open_files(self._our_fds()))
         generator_state = self._generators.capture()
         gc.freeze()  # or the collector would write to, and so copy, every shared page
         older, self._spare = self._spare, None

@@ -2,18 +2,14 @@
 
 import importlib
 import os
-import re
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from resil.core._link import Link, launcher_link
-from resil.launch._inside import failure, prelude, probes, script
+from resil.launch._inside import dynamo, failure, prelude, probes, script
 from resil.launch._inside.after_import import after_import
-from resil.launch._inside.template import OPTIMIZER_IMPORT
 from resil.launch._inside.warmer import Warmer
-
-_READ_BY_OPTIMIZER_IMPORT = re.compile(r"(TORCHDYNAMO|TORCHINDUCTOR|TORCH_COMPILE|TORCH_LOGS)\w*")
 
 
 def main(
@@ -79,9 +75,13 @@ class _Worker:
             return program.code
         parts = prelude.split(program)
         name = os.path.basename(program.code.co_filename)
-        for statement in parts.prelude:
-            with self._step(f"{name}:{statement.line}"):
-                exec(statement.code, self._namespace)
+        try:
+            for statement in parts.prelude:
+                with self._step(f"{name}:{statement.line}"):
+                    exec(statement.code, self._namespace)
+        except (ModuleNotFoundError, SyntaxError):
+            self._before_script = True
+            raise
         self._before_script = True
         for module in preload:
             with self._step(f"--preload {module}"):
@@ -103,14 +103,14 @@ class _Worker:
         if "torch" not in sys.modules:
             advice = "torch is imported late, so restarts repeat that; add --preload torch"
             after_import("torch", lambda _: warmer.remark(advice))
-        elif late := next(filter(_READ_BY_OPTIMIZER_IMPORT.fullmatch, parts.strings_in_rest), None):
+        elif late := dynamo.setting_still_to_come(warmer.users_modules()):
             warmer.remark(
-                f"{name} may set {late} after its imports, so restarts repeat the import of "
-                f"{OPTIMIZER_IMPORT}; set it above them"
+                f"the script may set {late} after its imports, so restarts repeat the import of "
+                f"{dynamo.MODULE}; set it above them"
             )
         else:
-            with warmer.step(OPTIMIZER_IMPORT):
-                importlib.import_module(OPTIMIZER_IMPORT)
+            with warmer.step(dynamo.MODULE):
+                importlib.import_module(dynamo.MODULE)
 
     def _step(self, label: str) -> AbstractContextManager[None]:
         return self._warmer.step(label) if self._warmer else nullcontext()
