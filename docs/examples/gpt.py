@@ -1,5 +1,7 @@
 """A character-level GPT, trained with DDP. Plain PyTorch: torchrun runs it too.
 
+It resumes from its checkpoint after a crash, and on SIGTERM to any rank it saves and stops.
+
 resil launch --nproc-per-node 2 --max-restarts 3 docs/examples/gpt.py [--text FILE]
 """
 
@@ -12,6 +14,8 @@ import torch
 import torch.distributed as dist
 from gpt_model import GPT, Corpus
 from torch.nn.parallel import DistributedDataParallel
+
+from resil.signals import DistributedSignalHandler
 
 
 def parse_args():
@@ -52,30 +56,34 @@ def main():
     if checkpoint.exists():
         state = torch.load(checkpoint, map_location=device)
         model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
+        optimizer.load_state_dict(state["adam"])
         step = state["step"]
         if rank == 0:
             print(f"resumed at step {step}")
 
     parallel = DistributedDataParallel(model)
     losses, began = [], time.monotonic()
-    while step < args.steps:
-        # The step picks the batch, so a resumed run sees the data that an unbroken one would.
-        inputs, targets = corpus.batch(seed=step * world_size + rank)
-        loss = parallel(inputs.to(device), targets.to(device))
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        step += 1
-        losses.append(loss.item())
-        if rank == 0 and step % args.log_every == 0:
-            mean, elapsed = sum(losses) / len(losses), time.monotonic() - began
-            print(f"step {step:4d}  loss {mean:.3f}  {elapsed:5.1f} s")
-            losses.clear()
-        if rank == 0 and (step % args.save_every == 0 or step == args.steps):
-            save(checkpoint, model=model.state_dict(), optimizer=optimizer.state_dict(), step=step)
-
-    dist.barrier()
+    with DistributedSignalHandler() as signals:
+        while step < args.steps:
+            # The step picks the batch, so a resumed run sees the data that an unbroken one would.
+            inputs, targets = corpus.batch(seed=step * world_size + rank)
+            loss = parallel(inputs.to(device), targets.to(device))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            step += 1
+            losses.append(loss.item())
+            if rank == 0 and step % args.log_every == 0:
+                mean, elapsed = sum(losses) / len(losses), time.monotonic() - began
+                print(f"step {step:4d}  loss {mean:.3f}  {elapsed:5.1f} s")
+                losses.clear()
+            stop = signals.should_stop()
+            if rank == 0 and (stop or step % args.save_every == 0 or step == args.steps):
+                save(checkpoint, step=step, model=model.state_dict(), adam=optimizer.state_dict())
+            if stop:
+                print(f"rank {rank} stopped at step {step}")
+                break
+        dist.barrier()  # no rank leaves while rank 0 is saving
     dist.destroy_process_group()
 
 

@@ -31,3 +31,9 @@ def sync(path: Path) -> None:
         os.fsync(fd)
     finally:
         os.close(fd)
+
+
+def sync_tree(path: Path) -> None:
+    """Make a file or a folder that someone else wrote durable, with its name."""
+    for each in (*path.rglob("*"), path, path.parent):
+        sync(each)

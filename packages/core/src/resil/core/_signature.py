@@ -1,0 +1,22 @@
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+
+_LENGTH = 12
+
+
+def signature(script: str | os.PathLike[str], args: Sequence[str]) -> str:
+    """A short name for an experiment, which stays the same in every release.
+
+    Two spellings of the script's path are the same, and so are `--lr 1` and `--lr=1`. Order
+    counts, because a later argument can override an earlier one.
+    """
+    words: list[str] = []
+    for arg in args:
+        name, equals, value = arg.partition("=")
+        # `--a=--b` gives --a a value, while `--a --b` is two options; after `--` all is literal.
+        is_pair = name.startswith("--") and equals and not value.startswith("--")
+        words += [name, value] if is_pair and "--" not in words else [arg]
+    text = json.dumps([os.path.realpath(script), *words])
+    return hashlib.sha256(text.encode()).hexdigest()[:_LENGTH]

@@ -1,0 +1,9 @@
+"""Turn a warning to any rank into one stop that all ranks agree on. See docs/preemption.md.
+
+The framework callbacks are in `resil.signals.lightning` and `resil.signals.transformers`.
+"""
+
+from resil.signals._agreement import AgreementError
+from resil.signals._handler import DistributedSignalHandler
+
+__all__ = ["AgreementError", "DistributedSignalHandler"]

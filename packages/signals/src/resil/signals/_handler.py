@@ -1,0 +1,180 @@
+import os
+import signal
+import threading
+from collections.abc import Iterable
+from contextlib import ExitStack
+from queue import SimpleQueue
+from types import FrameType, TracebackType
+from typing import Any
+
+from resil.core import UsageError, all_gather_item, parse_duration
+from resil.core._collectives import has_process_group
+from resil.core._durations import Duration
+from resil.core._link import Report, launcher_link
+from resil.core._signal_names import catchable_signal
+from resil.signals import _children
+from resil.signals._agreement import Gate
+from resil.signals._negotiator import Cue, Negotiator
+
+Signals = int | str | Iterable[int | str]
+
+_entered: list["DistributedSignalHandler"] = []
+
+
+class DistributedSignalHandler:
+    """Notes a signal to any rank, so that all ranks can stop at one step.
+
+    Every rank enters it, in the main thread, and calls `should_stop()` at the same places.
+
+    Args:
+        sig: one signal or several, by number or name.
+        deadline: act as if signalled, this long after entering.
+        timeout: how long `should_stop()` waits for the other ranks, once there is a notice.
+    """
+
+    def __init__(
+        self,
+        sig: Signals = signal.SIGTERM,
+        *,
+        deadline: Duration | None = None,
+        timeout: Duration = 60,
+    ) -> None:
+        several = isinstance(sig, Iterable) and not isinstance(sig, str)
+        given: Any = sig if several else [sig]
+        self._signals = tuple(dict.fromkeys(map(catchable_signal, given)))
+        if not self._signals:
+            raise UsageError("sig names no signal; leave it out for SIGTERM")
+        self._deadline_s = None if deadline is None else parse_duration(deadline)
+        self._timeout_s = parse_duration(timeout)
+        self.sig = self._signals if several else self._signals[0]
+        self.original_handler: Any = None  # that of the first signal
+        self.released = False
+        self._pid: int | None = None
+        self._reset()
+
+    def __enter__(self) -> "DistributedSignalHandler":
+        if threading.current_thread() is not threading.main_thread():
+            raise RuntimeError(
+                "Python handles signals only in the main thread; enter DistributedSignalHandler "
+                f"there, not in {threading.current_thread().name}"
+            )
+        if self._pid is not None:
+            if not self.released:
+                raise RuntimeError("this DistributedSignalHandler is already entered")
+            self._reset()
+        with ExitStack() as undo:
+            displaced = {}
+            for signum in self._signals:
+                displaced[signum] = earlier = signal.signal(signum, self._on_signal)
+                undo.callback(signal.signal, signum, signal.SIG_DFL if earlier is None else earlier)
+            self.original_handler = displaced[self._signals[0]]
+            undo.callback(_children.guard(displaced))
+            if self._deadline_s is not None:
+                timer = threading.Timer(self._deadline_s, self.request_stop)
+                timer.daemon = True
+                timer.start()
+                undo.callback(timer.cancel)
+            _entered.append(self)
+            undo.callback(_report_handlers)
+            undo.callback(_entered.remove, self)
+            _report_handlers()
+            self._find_peers()
+            self._undo = undo.pop_all()
+        self._pid, self.released = os.getpid(), False
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._release(failing=kind is not None and not issubclass(kind, SystemExit))
+
+    def release(self) -> bool:
+        """Put the earlier handlers back. False if there was nothing to release."""
+        return self._release(failing=False)
+
+    def request_stop(self) -> None:
+        """Act as if this rank had been signalled. Any thread or signal handler may call it."""
+        self._noticed = self._gate.closed = True
+        self._cues.put("notice")  # unlike a lock, this is safe in a signal handler
+
+    def should_stop(self) -> bool:
+        """Call once a step. It turns True on every rank at the same call, and stays True.
+
+        Raises AgreementError if, after a notice, a rank does not answer within the timeout.
+        """
+        gate = self._gate
+        if self._alone:
+            self._find_peers()
+        gate.calls += 1
+        return gate.closed and self._decide()
+
+    def signals_received(self) -> list[bool]:
+        """Which ranks have had the signal. This is a collective."""
+        received = [self._signalled]
+        if has_process_group():
+            import torch
+
+            received = [bool(flag) for flag in all_gather_item(int(self._signalled), torch.int32)]
+        if any(received):
+            self._tell_once("agreed_stop")  # all ranks know now, and will act on it
+        return received
+
+    def _reset(self) -> None:
+        self._gate = Gate()
+        self._cues: SimpleQueue[Cue] = SimpleQueue()
+        self._negotiator: Negotiator | None = None
+        self._alone = True
+        self._signalled = self._noticed = self._stopped = False
+        self._told: set[Report] = set()
+
+    def _on_signal(self, signum: int, frame: FrameType | None) -> None:
+        self._signalled = True
+        self.request_stop()
+
+    def _find_peers(self) -> None:
+        if self._stopped or self not in _entered or not has_process_group():
+            return
+        import torch.distributed as dist
+
+        self._alone = False
+        if dist.get_world_size() > 1:
+            self._negotiator = Negotiator(self._gate, self._cues, self._timeout_s)
+
+    def _decide(self) -> bool:
+        if self._stopped or self.released:
+            return self._stopped
+        if self._noticed:
+            self._tell_once("notice")
+        self._gate.waiting = True
+        if self._negotiator is None or self._gate.calls >= self._negotiator.stop_call():
+            self._stopped = True
+            self._tell_once("agreed_stop")
+        return self._stopped
+
+    def _release(self, failing: bool) -> bool:
+        if self.released or self._pid is None:
+            return False
+        self.released = True
+        if self._pid != os.getpid():  # a fork, whose handlers were put back at its birth
+            return True
+        with self._undo:
+            if self._noticed:
+                self._tell_once("notice")
+            if self._alone and not failing:
+                self._find_peers()  # or the others would wait for our pledge
+            if self._negotiator:
+                self._negotiator.leave(linger=not failing)
+        return True
+
+    def _tell_once(self, report: Report) -> None:
+        if report not in self._told and (link := launcher_link()):
+            self._told.add(report)
+            link.tell(report)
+
+
+def _report_handlers() -> None:
+    if link := launcher_link():
+        link.tell("handler", signals=[signum for each in _entered for signum in each._signals])

@@ -1,0 +1,182 @@
+"""All that resil needs of Lightning's internals. tests/signals/test_lightning.py pins it.
+
+Lightning has no hook that can choose the checkpoint, none at the end of an iteration, and no
+way to leave signals alone. Its loops also resume wrongly in ways that lose or repeat data.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+Checkpoint = dict[str, Any]
+
+
+class Loops:
+    """Changes one Trainer, for one `fit`."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._fit = trainer.fit_loop
+        self._epoch = trainer.fit_loop.epoch_loop
+        self._undo = ExitStack()
+
+    def restore(self) -> None:
+        self._undo.close()
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """`wrapper` gets the original method, and then its arguments."""
+        original = getattr(owner, name)
+        if name in vars(owner):
+            self._undo.callback(setattr, owner, name, original)
+        else:
+            self._undo.callback(delattr, owner, name)
+        setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+    def _wrap_once(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        def once(original: Any, *args: Any, **kwargs: Any) -> Any:
+            setattr(owner, name, original)
+            return wrapper(original, *args, **kwargs)
+
+        self.wrap(owner, name, once)
+
+    def keep_lightnings_handlers_out(self) -> None:
+        self.wrap(self._trainer._signal_connector, "register_signal_handlers", lambda _: None)
+
+    def resume_from(self, path: str) -> None:
+        def resume_start(original: Any, given: Any = None, weights_only: Any = None) -> None:
+            # Hyperparameters can be any objects, and this run wrote the file itself.
+            original(path, weights_only=bool(weights_only))
+
+        self._wrap_once(self._trainer._checkpoint_connector, "resume_start", resume_start)
+
+    def after_each_iteration(self, callback: Callable[[], None]) -> None:
+        """After the module's own hooks, the logging, and any validation."""
+
+        def on_advance_end(original: Any, *args: Any) -> None:
+            original(*args)
+            callback()
+
+        self.wrap(self._epoch, "on_advance_end", on_advance_end)
+
+    def position(self, *, redo_validation: bool) -> dict[str, Any]:
+        """What `carry_on_from` needs beyond Lightning's own counters."""
+        batches = self._epoch.batch_progress.total
+        in_batch_hooks = batches.completed < batches.processed
+        validating = self._trainer.validating
+        metrics = self._trainer.callback_metrics.items()
+        return {
+            "iteration_is_open": in_batch_hooks or validating,
+            "validation_was_cut": validating and redo_validation,
+            "validated": validating and not redo_validation,
+            "metrics": {name: float(value) for name, value in metrics if _is_scalar(value)},
+        }
+
+    def carry_on_from(self, position: dict[str, Any]) -> None:
+        """Put the loops where they were, in place of Lightning's own restart logic. That can
+        skip an epoch, a validation or a plateau scheduler, or shuffle as for epoch 0."""
+
+        max_steps = self._epoch.max_steps
+
+        def run(original: Any) -> None:
+            if position["validation_was_cut"] and self._trainer.global_step == max_steps:
+                self._epoch.max_steps += 1  # until the loop is entered, for its last validation
+            original()
+
+        def reset(original: Any) -> None:
+            torch.set_grad_enabled(True)
+            metrics = {name: torch.tensor(value) for name, value in position["metrics"].items()}
+            self._trainer.callback_metrics.update(metrics)  # for the schedulers that watch one
+            self._place_loops(position, max_steps)
+
+        self.wrap(self._fit, "_load_combined_loader_states", self._load_loaders)
+        self._wrap_once(self._fit, "reset", reset)
+        self._wrap_once(self._fit, "run", run)
+
+    @property
+    def is_accumulating(self) -> bool:
+        return bool(self._trainer.lightning_module.automatic_optimization) and bool(
+            self._fit._should_accumulate()
+        )
+
+    @property
+    def is_last_batch(self) -> bool:
+        return bool(self._epoch._num_ready_batches_reached())
+
+    @property
+    def batches_done(self) -> int:
+        """In this epoch."""
+        return 0 if self.is_last_batch else int(self._epoch.batch_progress.current.processed)
+
+    @property
+    def loaders_are_stateful(self) -> bool:
+        return all(
+            hasattr(each, "load_state_dict") for each in self._fit._combined_loader.flattened
+        )
+
+    @property
+    def loader_runs_ahead(self) -> bool:
+        """Lightning fetches one batch early from a loader that has no length."""
+        return bool(getattr(self._fit._data_fetcher, "batches", None)) and self.loaders_are_stateful
+
+    def loader_states(self) -> Any:
+        return self._fit._combined_loader._state_dicts()
+
+    @property
+    def own_children(self) -> list[Any]:
+        """The ranks that Lightning started from this process."""
+        return list(getattr(self._trainer.strategy.launcher, "procs", ()))
+
+    def _load_loaders(self, original: Any) -> None:
+        for loader in self._fit._combined_loader.flattened:
+            for owner in (loader, getattr(loader, "batch_sampler", None)):
+                sampler: Any = getattr(owner, "sampler", None)
+                if hasattr(sampler, "set_epoch"):  # Lightning does this after the first iter()
+                    sampler.set_epoch(self._fit.epoch_progress.current.processed)
+        if self._fit._combined_loader_states_to_load:
+            self._fit._restarting = True
+        original()
+
+    def _place_loops(self, position: dict[str, Any], max_steps: int) -> None:
+        fit, epoch = self._fit, self._epoch
+        for loop in (fit, epoch, epoch.val_loop):
+            loop.on_iteration_done()  # clears every mark of a restart
+        epochs = fit.epoch_progress.total
+        mid_epoch = epochs.started > epochs.processed
+        if epochs.processed > epochs.completed and self.is_last_batch:
+            epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        for counts in (epochs, fit.epoch_progress.current):
+            counts.completed = counts.processed
+            counts.ready = counts.started = counts.processed + mid_epoch
+        for counts in (epoch.batch_progress.total, epoch.batch_progress.current):
+            counts.ready = counts.started = counts.completed = counts.processed
+        if mid_epoch:
+            fit._restart_stage = sys.modules[type(fit).__module__].RestartStage.RESTARTED_MID_EPOCH
+            self._wrap_once(epoch, "reset", lambda _: None)
+
+        def on_run_start(original: Any, fetcher: Any) -> None:
+            # At an epoch's end a loader with a length needs a new iterator. One without has run
+            # out, so the first iterator is already the next epoch's.
+            epoch._restarting = mid_epoch or bool(getattr(fetcher, "batches", None))
+            original(fetcher)
+            epoch._restarting = False
+            epoch.max_steps = max_steps
+            if mid_epoch and position["iteration_is_open"]:
+                epoch._skip_next_val = position["validated"]
+                epoch.on_advance_end(fetcher)
+
+        self._wrap_once(epoch, "on_run_start", on_run_start)
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() == 1
+
+
+def stored_loader_states(checkpoint: Checkpoint) -> Any:
+    return checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader")
+
+
+def store_loader_states(checkpoint: Checkpoint, states: Any) -> None:
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = states

@@ -1,0 +1,69 @@
+"""Tell a whole checkpoint of Hugging Face's `Trainer` from one that was cut off."""
+
+import json
+import logging
+import os
+import re
+import zipfile
+from pathlib import Path
+
+_log = logging.getLogger("resil.signals")
+
+# Each line is one thing that a resume needs, in the forms that the Trainer's strategies write.
+_NEEDED = (
+    ("trainer_state.json",),  # written last
+    ("*.safetensors", "*model*.bin", "pytorch_model_fsdp*", "global_step*"),
+    ("*optimizer*", "global_step*"),
+    ("rng_state*.pth",),
+)
+_LONGEST_HEADER = 100 << 20  # safetensors' own limit
+
+
+def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
+    """The newest whole checkpoint, or None. Pass it to `train(resume_from_checkpoint=...)`."""
+    folders = {
+        int(step[1]): folder
+        for folder in Path(output_dir).glob("checkpoint-*")
+        if (step := re.fullmatch(r"checkpoint-(\d+)", folder.name))
+    }
+    for _, folder in sorted(folders.items(), reverse=True):
+        if not (flaw := _flaw(folder)):
+            return str(folder)
+        _log.warning("passing over %s: %s", folder, flaw)
+    return None
+
+
+def _flaw(folder: Path) -> str | None:
+    if (folder / "checkpoint-is-incomplete.txt").exists():
+        return "the Trainer marked it as incomplete"
+    for forms in _NEEDED:
+        if not any(any(folder.glob(form)) for form in forms):
+            return f"it has no {forms[0]}"
+    # Ranks write their generators with no barrier, so these can lag behind the state file.
+    if ranks := len(list(folder.glob("rng_state_*.pth"))):
+        for name in (f"rng_state_{rank}.pth" for rank in range(max(ranks, 2))):
+            if not (folder / name).exists():
+                return f"it has no {name}"
+    # A save over an older folder of the same step leaves that one's state file in place.
+    return next((f"{file.name} is cut off" for file in folder.iterdir() if _is_cut_off(file)), None)
+
+
+def _is_cut_off(file: Path) -> bool:
+    try:
+        if file.suffix == ".json":
+            json.loads(file.read_bytes())
+        elif file.suffix in (".pt", ".pth", ".bin"):
+            return not zipfile.is_zipfile(file)  # a zip file's index is at its end
+        elif file.suffix == ".safetensors":
+            return file.stat().st_size < _safetensors_size(file)
+    except (OSError, ValueError):
+        return True
+    return False
+
+
+def _safetensors_size(file: Path) -> int:
+    with file.open("rb") as stream:
+        header_size = int.from_bytes(stream.read(8), "little")
+        header = json.loads(stream.read(min(header_size, _LONGEST_HEADER)))
+    ends = (entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
+    return 8 + header_size + int(max(ends, default=0))
