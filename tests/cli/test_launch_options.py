@@ -97,6 +97,8 @@ def test_a_given_port_is_used_or_found_busy(work):
         ("--devices cuda:0 train.py", "as in 0,2"),
         ("--time-limit soon train.py", "--time-limit: 'soon' is not a duration"),
         ("--grace -1 train.py", "--grace: '-1' is not a duration"),
+        ("--hang-timeout often train.py", "--hang-timeout: 'often' is not a duration"),
+        ("--hang-timeout 0 train.py", "must be above 0"),
         ("--nnodes 2 train.py", "one node"),
         ("--nnodes 1:4 train.py", "one node"),
         ("--max-restarts many train.py", "--max-restarts"),

@@ -86,7 +86,9 @@ PUBLIC = {
     "read_events signature",
     "signals": "AgreementError DistributedSignalHandler",
     "launch": "CollectiveController ConsoleHandler Container ContainerStatus Controller Entrypoint "
-    "InMemoryMaster Job LaunchOptions Master OutputOptions Pod PodInfo",
+    "InMemoryMaster Job LaunchOptions Master OutputOptions Pod PodInfo live_stacks",
+    "timers": "FileTimerClient FileTimerRequest FileTimerServer configure expires heartbeat "
+    "section",
     "cli": "main",
 }
 

@@ -59,7 +59,7 @@ def test_nccl(fake_group, monkeypatch, config, local_rank, device):
     assert get_device(local_rank) == torch.device(device)
 
 
-@pytest.mark.parametrize("package", ["resil.core", "resil.signals"])
+@pytest.mark.parametrize("package", ["resil.core", "resil.signals", "resil.timers"])
 def test_importing_does_not_import_torch(package):
     check = f"import sys, {package}; sys.exit('torch' in sys.modules)"
     assert subprocess.call([sys.executable, "-c", check]) == 0

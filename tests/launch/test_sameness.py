@@ -45,7 +45,7 @@ INTROSPECT = """
     print(pickle.loads(pickle.dumps(Mine)), type(sys.argv))
     print(type(os.environ), os.path.exists.__code__.co_filename)
     print(gc.isenabled(), gc.get_threshold(), threading.active_count(), sys.gettrace())
-    deliberate = (signal.SIGUSR1, signal.SIGUSR2)
+    deliberate = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG)
     print([signal.getsignal(s) for s in sorted(signal.valid_signals()) if s not in deliberate])
     print(signal.pthread_sigmask(signal.SIG_BLOCK, []), open("/proc/self/comm").read(6))
     print([name for name in os.environ if "NVML" in name or name == "RESIL_BOOT"])

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 EVERYDAY = "Everyday"
 RESTART = "Restarting"
+HANGS = "Hangs"
 STOP = "Stopping"
 PROGRAM = "What to run, and where"
 OUTPUT = "Output"
@@ -70,6 +71,13 @@ def launch(
     restart_repeated_errors: Annotated[bool, ours(
         RESTART, "--restart-repeated-errors", None,
         "Go on after the same exception three times.")] = False,
+
+    hang_timeout: Annotated[Text, ours(
+        HANGS, "--hang-timeout", "5m|auto", "Restart after this long with no step.")] = None,
+    startup_timeout: Annotated[Text, ours(
+        HANGS, "--startup-timeout", "20m", "The limit before the first step.")] = None,
+    teardown_timeout: Annotated[Text, ours(
+        HANGS, "--teardown-timeout", "5m", "The limit once a rank has finished.")] = None,
 
     time_limit: Annotated[Text, ours(
         STOP, "--time-limit", "90m", "Send the workers a notice at this time.")] = None,
@@ -154,6 +162,7 @@ def launch(
     entrypoint = _entrypoint(script, script_args or [], module, no_python, run_path)
     torchrun.ignore("the workers are not Python", preload=entrypoint.kind == "command" and preload)
     grace = grace or shutdown_timeout or os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT") or "30"
+    hang_timeout_s, learn_hang_timeout = values.hang_timeout(hang_timeout)
     options = LaunchOptions(
         entrypoint=entrypoint,
         nproc_per_node=values.worker_count(nproc_per_node),
@@ -169,6 +178,10 @@ def launch(
         restart_repeated_errors=restart_repeated_errors,
         resume_args=values.words("--resume-args", resume_args),
         resume_if=resume_if,
+        hang_timeout_s=hang_timeout_s,
+        learn_hang_timeout=learn_hang_timeout,
+        startup_timeout_s=values.optional_duration("--startup-timeout", startup_timeout),
+        teardown_timeout_s=values.optional_duration("--teardown-timeout", teardown_timeout),
         grace_s=values.duration("--grace", grace),
         time_limit_s=values.optional_duration("--time-limit", time_limit),
         signals_to_handle=torchrun.stop_signals(signals_to_handle),

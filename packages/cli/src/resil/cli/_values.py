@@ -20,6 +20,14 @@ def optional_duration(flag: str, text: str | None) -> float | None:
     return None if text is None else duration(flag, text)
 
 
+def hang_timeout(text: str | None) -> tuple[float | None, bool]:
+    """The limit, and whether it is only the least of a learnt one: `5m`, `auto` or `auto:10s`."""
+    word, colon, least = (text or "").partition(":")
+    if word.lower() != "auto":
+        return optional_duration("--hang-timeout", text), False
+    return optional_duration("--hang-timeout", least if colon else None), True
+
+
 def integers(flag: str, text: str | None, example: str) -> list[int]:
     if not text:
         return []

@@ -21,7 +21,8 @@ def users_frame(outermost_first: Sequence[Place]) -> Place | None:
 
 def describe_place(place: Place) -> str:
     file, line, function = place
-    return f"{short_path(file)}:{line} in {function}"
+    in_package = file.rpartition("-packages/")[2]
+    return f"{short_path(in_package)}:{line} in {function}"
 
 
 def short_path(path: str | os.PathLike[str]) -> str:

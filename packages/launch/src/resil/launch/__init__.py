@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from resil.launch._console import ConsoleHandler
     from resil.launch._controller import Controller
     from resil.launch._entrypoint import Entrypoint
+    from resil.launch._inquiry import live_stacks
     from resil.launch._job import Container, Job, Pod, PodInfo
     from resil.launch._master import InMemoryMaster, Master
     from resil.launch._options import LaunchOptions, OutputOptions
@@ -28,6 +29,7 @@ _HOMES = {
     "OutputOptions": "_options",
     "Pod": "_job",
     "PodInfo": "_job",
+    "live_stacks": "_inquiry",
 }
 
 __all__ = [
@@ -44,6 +46,7 @@ __all__ = [
     "OutputOptions",
     "Pod",
     "PodInfo",
+    "live_stacks",
 ]
 
 

@@ -188,7 +188,13 @@ class Controller(ABC):
         self._resources.callback(self._events.close)
         self._node = Node(self.options, self._folder, self._listener, self._events)
         self._resources.callback(self._node.close)
-        self._events.write("launch", run_id=self.job.id, pod=self.pod.name, pid=os.getpid())
+        self._events.write(
+            "launch",
+            run_id=self.job.id,
+            pod=self.pod.name,
+            pid=os.getpid(),
+            socket=self._node.inquiries.name,
+        )
         if self._folder.writable:
             _log.info("logs are in %s", short_path(self.run_dir))
 

@@ -7,8 +7,9 @@ import selectors
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 _LONGEST_SLEEP_S = 3600.0  # epoll's timeout overflows after 24 days
 
@@ -25,6 +26,8 @@ class Loop:
         self._undo.callback(os.close, self._signalled)
         self._undo.callback(os.close, wakeup)
         self.on_readable(self._signalled, self._dispatch_signals)
+        self._wakeup = wakeup
+        self._from_threads: deque[Callable[[], None]] = deque()
         self._hears_signals = threading.current_thread() is threading.main_thread()
         if self._hears_signals:
             earlier = signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -46,6 +49,11 @@ class Loop:
             self._signal_callbacks[signum] = callback
             earlier = signal.signal(signum, lambda *_: None)  # the wakeup pipe takes the note
             self._undo.callback(signal.signal, signum, earlier or signal.SIG_DFL)
+
+    def call_from_thread(self, callback: Callable[[], None]) -> None:
+        self._from_threads.append(callback)
+        with suppress(BlockingIOError):
+            os.write(self._wakeup, b"\0")  # no signal has this number
 
     def after(self, delay_s: float, callback: Callable[[], None]) -> None:
         entry = (time.monotonic() + delay_s, next(self._timer_order), callback)
@@ -73,3 +81,5 @@ class Loop:
         for signum in os.read(self._signalled, 4096):
             if callback := self._signal_callbacks.get(signum):
                 callback(signum)
+        while self._from_threads:
+            self._from_threads.popleft()()

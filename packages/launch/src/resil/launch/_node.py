@@ -18,6 +18,8 @@ from resil.core._link import PULSE_FD
 from resil.core._wire import Message
 from resil.launch._console import console
 from resil.launch._entrypoint import command_line, python_executable
+from resil.launch._hangs import HangWatch
+from resil.launch._inquiry import InquiryDesk
 from resil.launch._job import Container
 from resil.launch._loop import Loop
 from resil.launch._options import LaunchOptions
@@ -25,16 +27,21 @@ from resil.launch._parents import BOOT_FILE, Keeper, boot_environment
 from resil.launch._relay import Relay
 from resil.launch._routes import STDERR, STDOUT, Route, Router
 from resil.launch._run_folder import RunFolder
+from resil.launch._sampling import take_stacks
 from resil.launch._secrets import mask_command
 from resil.launch._slot import Slot
+from resil.launch._stacks import describe
 from resil.launch._status import ContainerStatus
 from resil.launch._stop_signals import StopSignals
 from resil.launch._store import Listener, Store
+from resil.launch._timer_service import TimerService
+from resil.timers import FileTimerRequest
+from resil.timers._client import TIMER_FILE_VARIABLE
 
 _log = logging.getLogger("resil.launch")
 
 _STEP_EVENT_INTERVAL_S = 10.0
-_DESCRIPTORS_PER_SLOT = 14
+_DESCRIPTORS_PER_SLOT = 16
 
 
 class Node:
@@ -63,6 +70,11 @@ class Node:
             self._keeper = Keeper(self.loop, self._on_exit)
             self._store = Store(listener, self.loop, self._start_store_host)
             undo.callback(self._shut_down)
+            self.hangs = HangWatch(options, self.loop, events)
+            self._timers = TimerService(self.loop, self._is_worker, self._on_timer_expiry)
+            undo.callback(self._timers.stop)
+            self.inquiries = InquiryDesk(self.loop, self._describe_stacks)
+            undo.callback(self.inquiries.close)
             self._undo = undo.pop_all()
         self.loop.on_signal(signal.SIGWINCH, self._on_resize)
         if signal.getsignal(signal.SIGTSTP) != signal.SIG_IGN:
@@ -86,7 +98,7 @@ class Node:
         self._store.renew()
         self.active = [self._slot_for(container) for container in containers]
         for index, (slot, container) in enumerate(zip(self.active, containers, strict=True)):
-            env = {**os.environ, **container.env}
+            env = {**os.environ, TIMER_FILE_VARIABLE: self._timers.path, **container.env}
             if is_init:
                 route = Route(files=(container.log,) if container.log else ())
                 routes: Mapping[int, Route] = {STDOUT: route, STDERR: route}
@@ -98,6 +110,8 @@ class Node:
             slot.begin_start(container, env, routes)
         for slot in self.active:
             slot.finish_start()
+        if not is_init:
+            self.hangs.begin(self.active)
         for slot in self.active:
             status, command = slot.status, mask_command(command_line(slot.container.entrypoint))
             _log.debug("started %s (pid %d): %s", status.name, status.pid, command)
@@ -161,6 +175,12 @@ class Node:
         match report["kind"]:
             case "remark":
                 self._say_once(report["text"])
+            case "steps_hidden":
+                self.hangs.steps_became_hidden()
+                self._say_once(
+                    "optimizer.step is compiled, so steps cannot be seen; for hang detection, "
+                    "call resil.timers.heartbeat() in the loop"
+                )
             case "cold_start":
                 self._say_once(f"attempt {self._attempt} starts cold: {report['reason']}")
             case "notice" | "agreed_stop" as kind:
@@ -168,6 +188,17 @@ class Node:
             case "first_step" if not self._stepping:
                 self._stepping = True
                 self._on_first_step(slot, report["at"])
+
+    def _is_worker(self, pid: int) -> bool:
+        return any(slot.status.pid == pid and slot.status.running for slot in self.active)
+
+    def _on_timer_expiry(self, request: FileTimerRequest) -> None:
+        for slot in self.active:
+            if slot.status.pid == request.worker_pid and slot.status.running:
+                self.hangs.timer_expired(slot, request.scope_id)
+
+    def _describe_stacks(self) -> str:
+        return describe(take_stacks(self.active)) or "no worker is running at the moment"
 
     def _on_first_step(self, slot: Slot, at: float) -> None:
         recovery_s = None if self.failed_at is None else at - self.failed_at

@@ -45,6 +45,11 @@ class LaunchOptions:
     resume_args: Sequence[str] = ()
     resume_if: str | None = None
 
+    hang_timeout_s: float | None = None
+    learn_hang_timeout: bool = False  # `auto`; then `hang_timeout_s` is the least that it can be
+    startup_timeout_s: float | None = None
+    teardown_timeout_s: float | None = None
+
     grace_s: float = 30.0
     time_limit_s: float | None = None
     signals_to_handle: Collection[int] = ()
@@ -91,10 +96,14 @@ class LaunchOptions:
             "--resume-args '--resume {checkpoint}' --resume-if 'out/*.pt'",
         )
         _require(self.grace_s >= 0, "--grace must be 0 or more")
-        _require(
-            self.time_limit_s is None or self.time_limit_s > 0,
-            "--time-limit must be above 0; leave it out for no limit",
-        )
+        limits = {
+            "--time-limit": self.time_limit_s,
+            "--hang-timeout": self.hang_timeout_s,
+            "--startup-timeout": self.startup_timeout_s,
+            "--teardown-timeout": self.teardown_timeout_s,
+        }
+        for flag, limit_s in limits.items():
+            _require(limit_s is None or limit_s > 0, f"{flag} must be above 0, or left out")
         _require(
             0 <= self.master_port < 65536,
             f"--master-port must be from 0 to 65535, not {self.master_port}",

@@ -27,6 +27,8 @@ def decide(failures: Sequence[Verdict], options: LaunchOptions) -> Restart | Giv
     raised = latest.cause.raised if latest.cause else None
     if latest.after_notice:
         return GiveUp("the job had been told to stop")
+    if latest.cause and latest.cause.hang and latest.cause.hang.at_teardown:
+        return GiveUp("training had ended")
     if raised and raised.before_script:
         return GiveUp("the script could not even start")
     if raised and raised.type == "BdbQuit":

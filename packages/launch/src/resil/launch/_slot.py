@@ -1,5 +1,6 @@
 """A container's place on this node: its pipes, its template, and the process now running in it."""
 
+import fcntl
 import json
 import logging
 import os
@@ -12,11 +13,12 @@ from pathlib import Path
 from resil.core import ExitStatus
 from resil.core._link import CHANNEL_FD, LINK_VARIABLE, PULSE_FD, link_identity
 from resil.core._pulse import Pulse
-from resil.core._wire import Message, Wire
+from resil.core._wire import Message, Wire, anonymous_file
 from resil.launch._console import console
 from resil.launch._entrypoint import command_line, sets_shell_traps
 from resil.launch._inside import linux
 from resil.launch._inside.inputs import PER_ATTEMPT_VARIABLES
+from resil.launch._inside.stack_dump import STACKS_FD
 from resil.launch._job import Container
 from resil.launch._loop import Loop
 from resil.launch._options import LaunchOptions
@@ -52,6 +54,8 @@ class Slot:
         self._on_report = on_report
         self._channel, self._workers_channel_fd = Wire.pair()
         self.pulse, self._pulse_fd = Pulse.create()
+        self.stacks_fd = anonymous_file("resil-stacks")
+        fcntl.fcntl(self.stacks_fd, fcntl.F_SETFL, os.O_APPEND)  # so that we can empty it
         self._tail = Tail()
         self._streams: dict[int, Stream] = {}
         self._early_exits: dict[int, int] = {}
@@ -66,6 +70,7 @@ class Slot:
         self.pulse.close()
         os.close(self._workers_channel_fd)
         os.close(self._pulse_fd)
+        os.close(self.stacks_fd)
 
     def begin_start(
         self, container: Container, env: Mapping[str, str], routes: Mapping[int, Route]
@@ -232,6 +237,7 @@ class Slot:
             )
         fds = {number: stream.write_fd for number, stream in self._streams.items()}
         fds |= {CHANNEL_FD: self._workers_channel_fd, PULSE_FD: self._pulse_fd}
+        fds[STACKS_FD] = self.stacks_fd
         # Slurm sends its warning to every process, and an uncaught one kills. But a shell
         # cannot trap a signal that was ignored when it started.
         ignored = [] if sets_shell_traps(entrypoint) else [signal.SIGUSR1, signal.SIGUSR2]

@@ -31,6 +31,16 @@ class Raised:
     before_script: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class Hang:
+    at: float
+    reason: str
+    place: Place | None
+    stacks: str  # of all ranks, grouped, as text
+    at_teardown: bool = False
+    all_waiting: bool = False  # every rank was in a collective, so this one is only the rarest
+
+
 @dataclass(kw_only=True)
 class ContainerStatus:
     name: str
@@ -42,6 +52,7 @@ class ContainerStatus:
     returncode: int | None = None
     ended_at: float | None = None
     raised: Raised | None = None
+    hang: Hang | None = None
     log: str | None = None
     log_tail: list[str] = field(default_factory=list)
 
@@ -75,6 +86,8 @@ class ContainerStatus:
     def went_wrong_at(self) -> float | None:
         if self.raised:
             return self.raised.at
+        if self.hang:
+            return self.hang.at
         fine = self.returncode in (0, ExitStatus.STOPPED) or self.ended_by_us
         return None if fine else self.ended_at
 

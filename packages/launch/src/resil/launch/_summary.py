@@ -1,10 +1,12 @@
 """The "Root cause" text."""
 
 import signal
+import textwrap
 from collections import defaultdict
 
 from resil.core._places import describe_place, short_path
 from resil.core._signal_names import signal_name
+from resil.launch._names import name_list
 from resil.launch._status import ContainerStatus
 from resil.launch._verdict import Verdict
 
@@ -17,7 +19,12 @@ def summarize(verdict: Verdict, oom_kills: int | None) -> str:
     cause = verdict.cause
     assert cause is not None
     lines = [f"Root cause: {headline(cause)}"]
-    if cause.returncode == -signal.SIGKILL:
+    if hang := cause.hang:
+        lines.append(f"  resil sent it SIGKILL: {hang.reason}.")
+        if hang.all_waiting:
+            lines.append("  Every rank was waiting for another: is their data or code uneven?")
+        lines.append(textwrap.indent(hang.stacks, "  "))
+    elif cause.returncode == -signal.SIGKILL:
         lines.append(f"  {_who_killed(cause, oom_kills)}")
     if cause.log_tail:
         lines.append(f"  The end of {short_path(cause.log) if cause.log else 'its output'}:")
@@ -34,15 +41,10 @@ def headline(status: ContainerStatus) -> str:
     return f"{name_list([status.name])} {_what_happened(status)}"
 
 
-def name_list(names: list[str]) -> str:
-    """["rank-0", "rank-2"] reads "ranks 0, 2"."""
-    if not all(name.startswith("rank-") for name in names):
-        return ", ".join(names)
-    numbers = ", ".join(name.removeprefix("rank-") for name in names)
-    return f"rank {numbers}" if len(names) == 1 else f"ranks {numbers}"
-
-
 def _what_happened(status: ContainerStatus) -> str:
+    if hang := status.hang:
+        where = f" at {describe_place(hang.place)}" if hang.place else ""
+        return f"hung{' in teardown' if hang.at_teardown else ''}{where}"
     if raised := status.raised:
         where = f" at {describe_place(raised.place)}" if raised.place else ""
         message = _clip(raised.message.strip().partition("\n")[0])
@@ -76,7 +78,9 @@ def _who_killed(status: ContainerStatus, oom_kills: int | None) -> str:
 
 def _fate(status: ContainerStatus) -> str | None:
     if status.is_victim:
-        return "lost the connection to a peer" if status.lost_peer else "timed out on a peer"
+        return (
+            "lost the connection to a peer" if status.lost_peer else "timed out waiting for a peer"
+        )
     if status.signals_sent and not status.raised:
         return "stopped by resil"
     return None if status.returncode == 0 else _what_happened(status)

@@ -9,9 +9,9 @@ from resil.core import ExitStatus, ResilError
 from resil.core._durations import format_duration
 from resil.launch._inside import linux
 from resil.launch._inside.keeper import SWEEP_TIMEOUT_S
+from resil.launch._names import name_list
 from resil.launch._node import Node
 from resil.launch._slot import Slot
-from resil.launch._summary import name_list
 from resil.launch._verdict import own_failures
 
 _log = logging.getLogger("resil.launch")
@@ -42,6 +42,10 @@ def watch(node: Node, grace_s: float) -> None:
     if not wait(troubled, grace_s):
         waited = format_duration(grace_s)
         node.signals.ask(signal.SIGTERM, f"a rank exited 75, and others still ran {waited} later")
+    timed_out = any(status.is_victim and not status.lost_peer for status in node.statuses)
+    if timed_out and not own_failures(node.statuses) and not node.signals.request:
+        node.hangs.blame_whoever_kept_them_waiting()
+    node.hangs.end()
     if any(status.lost_peer for status in node.statuses):
         wait(lambda: _culprit_is_known(node), min(grace_s, _CULPRIT_WAIT_S))
     if any(status.returncode == -signal.SIGTERM for status in node.statuses):

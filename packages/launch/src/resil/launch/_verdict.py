@@ -85,7 +85,7 @@ def _wrong(statuses: Sequence[ContainerStatus]) -> list[ContainerStatus]:
 
 
 def _after_our_signal(status: ContainerStatus) -> bool:
-    if status.first_signalled_at is None:
+    if status.first_signalled_at is None or status.hang:
         return False
     if status.raised:
         return status.first_signalled_at < status.raised.at

@@ -18,11 +18,13 @@ from resil.core._places import short_path
 from resil.signals import _lightning_loops as loops
 from resil.signals._handler import DistributedSignalHandler
 from resil.signals._run_index import FORMAT_VERSION, RunIndex
+from resil.timers import heartbeat, section
 
 _log = logging.getLogger("resil.signals")
 
 _CHECKPOINT_KEY = "resil"
 _CHILD_EXIT_S = 30.0
+_SAVE_LIMIT = "30m"
 
 
 class Fit:
@@ -93,6 +95,8 @@ class Fit:
         self._poll_in_validation()
 
     def at_validation_batch(self) -> None:
+        if self.has_advanced:  # before that, start-up has no limit to renew
+            heartbeat()
         self._validation_polls -= 1
         if self._validation_polls > 0:
             self._poll_in_validation()
@@ -157,7 +161,8 @@ class Fit:
     def _save_and_list(self, save: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
         self._saving_to = os.fspath(filepath)
         try:
-            save(filepath, *args, **kwargs)
+            with section("save", _SAVE_LIMIT):
+                save(filepath, *args, **kwargs)
         finally:
             self._saving_to = None
 

@@ -25,6 +25,7 @@ except ImportError as error:
     ) from error
 
 from resil.signals._lightning_fit import Fit
+from resil.timers import heartbeat
 
 __all__ = ["PreemptionCallback"]
 
@@ -100,6 +101,7 @@ class PreemptionCallback(Callback):
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if self._fit:
             self._fit.has_advanced = True
+            heartbeat()  # a batch that only accumulates gradients is progress too
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:

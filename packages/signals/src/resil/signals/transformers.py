@@ -11,6 +11,7 @@ from resil.core._atomic import sync_tree
 from resil.core._collectives import has_process_group
 from resil.signals._handler import DistributedSignalHandler, Signals
 from resil.signals._trainer_checkpoints import last_checkpoint
+from resil.timers import heartbeat
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -49,6 +50,8 @@ class PreemptionCallback(TrainerCallback):
             control.should_evaluate = False  # it would come before the save
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step > self._first_step:  # before that, start-up has no limit to renew
+            heartbeat()
         trainer = _training_trainer() if self._training and self._handler.should_stop() else None
         if trainer is None:
             return

@@ -18,7 +18,6 @@ from resil.core._wire import Message, Wire
 from resil.launch._inside import linux
 
 SWEEP_TIMEOUT_S = 60.0  # a killed process that holds a GPU's memory can take this long to go
-_ABOVE_ALL_TARGETS = 242
 
 
 def main(wire_fd: int) -> None:
@@ -112,9 +111,8 @@ def _become(request: Message, keeper: int, failure_fd: int) -> NoReturn:
         linux.die_with(keeper)
         if request["cpus"]:
             os.sched_setaffinity(0, request["cpus"])
-        moved = [
-            fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, _ABOVE_ALL_TARGETS) for fd in request["fds"]
-        ]
+        above_all = max(request["fd_numbers"]) + 1
+        moved = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, above_all) for fd in request["fds"]]
         for fd, target in zip(moved, request["fd_numbers"], strict=True):
             os.dup2(fd, target)
         for signum in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):  # Python changed these

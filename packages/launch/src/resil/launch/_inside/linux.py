@@ -79,6 +79,20 @@ def own_children() -> list[int]:
     return [each.pid for each in processes() if each.parent == pid]
 
 
+def io_bytes(pid: int) -> int:
+    """Read and written so far, through any kind of file."""
+    counts = dict(line.split(": ") for line in read_proc(f"{pid}/io").splitlines())
+    return int(counts.get("rchar", 0)) + int(counts.get("wchar", 0))
+
+
+def signal_main_thread(pid: int, signum: int) -> None:
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "tgkill"):
+        libc.tgkill(pid, pid, int(signum))
+    else:  # before glibc 2.30; the kernel prefers the main thread anyway
+        os.kill(pid, signum)
+
+
 def catches(pid: int, signum: int) -> bool:
     for line in read_proc(f"{pid}/status").splitlines():
         if line.startswith("SigCgt:"):

@@ -6,16 +6,19 @@ import sys
 import time
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from resil.core._link import Link, launcher_link
-from resil.launch._inside import dynamo
+from resil.launch._inside import dynamo, stack_dump
 from resil.launch._inside.after_import import after_import
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 
 
 def install(link: Link) -> None:
-    after_import("torch.optim.optimizer", lambda module: _StepCounter(link).hook_into(module))
+    counter = _StepCounter(link)
+    after_import("torch.optim.optimizer", counter.hook_into)
+    after_import("torch.amp.grad_scaler", counter.hook_into_scaler)
     # The compiler calls a function that is marked so while it traces, and leaves it out.
     after_import(dynamo.MODULE, lambda module: module.assume_constant_result(_report_compiled_step))
     for package in _LIGHTNING:
@@ -34,6 +37,21 @@ class _StepCounter:
         self._torch = sys.modules["torch"]
         module.register_optimizer_step_pre_hook(self._before)
         module.register_optimizer_step_post_hook(self._after)
+
+    def hook_into_scaler(self, module: Any) -> None:
+        """A scaler that finds an overflow skips the optimizer, and its hook. The loop went on."""
+        update = module.GradScaler.update
+        steps_at_update: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+
+        @functools.wraps(update)
+        def counting(scaler: Any, *args: Any, **kwargs: Any) -> None:
+            update(scaler, *args, **kwargs)
+            if scaler.is_enabled() and not sys.modules["torch"].compiler.is_compiling():
+                if steps_at_update.get(scaler, 0) == self._link.pulse.steps:
+                    self._count()
+                steps_at_update[scaler] = self._link.pulse.steps
+
+        module.GradScaler.update = counting
 
     def _before(self, optimizer: object, args: object, kwargs: object) -> None:
         if not self._torch.compiler.is_compiling():
@@ -84,6 +102,8 @@ def _report_lightnings_handler(link: Link) -> None:
         earlier = install_handler(signalnum, handler)
         if signalnum == signal.SIGTERM:
             link.tell("lightning_handler", active=type(handler).__module__.startswith(_LIGHTNING))
+        elif signalnum == stack_dump.FORCED_SIGNAL:  # after a fit, it resets every signal
+            stack_dump.install_forced()
         return earlier
 
     signal.signal = reporting

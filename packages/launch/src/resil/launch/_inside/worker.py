@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from resil.core._link import Link, launcher_link
-from resil.launch._inside import dynamo, failure, prelude, probes, script
+from resil.launch._inside import dynamo, failure, prelude, probes, script, stack_dump
 from resil.launch._inside.after_import import after_import
 from resil.launch._inside.warmer import Warmer
 
@@ -27,6 +27,7 @@ def main(
     target, *arguments = sys.argv[1:]
     namespace = script.enter(target, is_module, arguments)
     probes.install(link)
+    stack_dump.install()
     if coverage:
         importlib.import_module("coverage").Coverage(data_suffix=True, auto_data=True).start()
     warmer = (
@@ -63,6 +64,9 @@ class _Worker:
                 raise SystemExit(error.status) from None
             failure.hide_our_frames_when_printed()
             raise
+        finally:
+            if os.getpid() == pid:
+                self._link.pulse.mark_exiting()
 
     def _run_imports(self, target: str, is_module: bool, preload: list[str]) -> Any:
         try:

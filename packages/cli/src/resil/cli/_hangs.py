@@ -1,0 +1,72 @@
+"""`resil stacks` and `resil timer-server`."""
+
+import json
+import signal
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from resil.cli._logging import show_messages
+from resil.core._signal_names import NOTICE_SIGNALS, signal_name
+
+if TYPE_CHECKING:
+    from resil.timers import FileTimerRequest
+
+
+def stacks(
+    run: Annotated[
+        str | None, typer.Argument(metavar="RUN", help="A run folder. Default: the latest.")
+    ] = None,
+) -> None:
+    """Show where each rank of a live job is."""
+    from resil.launch import live_stacks
+
+    print(live_stacks(run))
+
+
+def timer_server(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="The named pipe to make.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Log JSON lines.")] = False,
+) -> None:
+    """Signal processes whose timers expire."""
+    from resil.launch import ConsoleHandler
+    from resil.launch._console import console
+    from resil.timers import FileTimerServer
+
+    stops = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT}
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        stops.add(signal.SIGHUP)
+    # Before any thread starts, so that all inherit it. Slurm's warnings are not for us.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*stops, *NOTICE_SIGNALS})
+    show_messages(ConsoleHandler())
+    output = console(1)  # a reader that stalls must not stall the watchdog
+
+    def log_event(name: str, request: "FileTimerRequest | None") -> None:
+        details = {"skipped": server.skipped} if name == "watchdog stopped" else {}
+        line = _as_json(name, request, details) if as_json else _as_text(name, request, details)
+        output.write_output(f"{line}\n".encode())
+
+    server = FileTimerServer(path, log_event=log_event)
+    server.start()
+    signal.sigwait(stops)
+    server.stop()
+    output.flush()
+
+
+def _as_json(name: str, request: "FileTimerRequest | None", details: dict[str, int]) -> str:
+    fields = json.loads(request.to_json()) if request else {}
+    return json.dumps({"version": 1, "time": time.time(), "event": name, **fields, **details})
+
+
+def _as_text(name: str, request: "FileTimerRequest | None", details: dict[str, int]) -> str:
+    parts = [f"{count} lines {what}" for what, count in details.items()]
+    if request:
+        parts += [f"pid {request.worker_pid}", f"scope {request.scope_id!a}"]
+        if name == "set timer":
+            parts.append(f"in {request.expiration_time - time.time():.1f} s")
+        if request.signal > 0:
+            parts.append(signal_name(request.signal))
+    return (
+        f"{time.strftime('%Y-%m-%d %H:%M:%S')} {name}" + (": " if parts else "") + ", ".join(parts)
+    )

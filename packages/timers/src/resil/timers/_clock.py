@@ -1,0 +1,42 @@
+"""A clock that stands still while this process is suspended, and the sleep that notices that."""
+
+import ctypes
+import errno
+import math
+import select
+import time
+from collections.abc import Iterable
+
+_TOO_LATE_S = 1.0
+_EVENT_BYTES = 16
+
+
+class RunningClock:
+    """`scontrol suspend` and Ctrl-Z stop the workers with us, and the monotonic clock runs on."""
+
+    def __init__(self, wakes_for: Iterable[int]) -> None:
+        self._epoll = select.epoll()
+        for fd in wakes_for:
+            self._epoll.register(fd, select.EPOLLIN)
+        # Linux fails this call with EINTR after a stop, even with all signals blocked (see
+        # signal(7)). Python's own wrapper would hide that by trying again.
+        self._epoll_wait = ctypes.CDLL(None, use_errno=True).epoll_wait
+        self._event = ctypes.create_string_buffer(_EVENT_BYTES)
+        self.suspended_s = 0.0
+
+    def now(self) -> float:
+        return time.monotonic() - self.suspended_s
+
+    def sleep(self, timeout_s: float | None) -> None:
+        """Until a descriptor is readable. Call it with all signals blocked."""
+        began = time.monotonic()
+        timeout_ms = -1 if timeout_s is None else math.ceil(max(timeout_s, 0) * 1000)
+        result = self._epoll_wait(self._epoll.fileno(), self._event, 1, timeout_ms)
+        stopped = result < 0 and ctypes.get_errno() == errno.EINTR
+        slept_s = time.monotonic() - began
+        # When the stop began is unknown. Counting none of this sleep errs towards a late kill.
+        if stopped or (timeout_s is not None and slept_s > max(timeout_s, 0) + _TOO_LATE_S):
+            self.suspended_s += slept_s
+
+    def close(self) -> None:
+        self._epoll.close()

@@ -1,0 +1,83 @@
+"""A timer request, and its form on the pipe. The format is torch's."""
+
+import json
+import math
+import select
+import signal as signals
+from dataclasses import dataclass, field
+from json.encoder import encode_basestring_ascii
+
+VERSION = 1
+LONGEST_LINE = select.PIPE_BUF  # a longer write could be mixed with another process's
+
+_OPENING = b'{"version"'
+
+
+@dataclass
+class FileTimerRequest:
+    """`expiration_time` is Unix time; a negative one releases the timer.
+
+    On expiry the worker gets `signal`. One of 0 or less only reports.
+    """
+
+    worker_pid: int
+    scope_id: str
+    expiration_time: float
+    signal: int = 0
+    version: int = field(default=VERSION, init=False)
+
+    def to_json(self) -> str:
+        return encode(self.worker_pid, self.scope_id, self.expiration_time, self.signal)
+
+
+def encode(pid: int, scope_id: str, expiration_time: float, signal: int) -> str:
+    """What `json.dumps` would give, in a fifth of the time."""
+    when = expiration_time if type(expiration_time) is int else float(expiration_time)
+    return (
+        f'{{"version": {VERSION}, "pid": {pid:d}, "scope_id": {encode_basestring_ascii(scope_id)}, '
+        f'"expiration_time": {when!r}, "signal": {signal:d}}}'
+    )
+
+
+class Parser:
+    """Cuts a byte stream into requests. No input can make it raise, or grow without bound."""
+
+    def __init__(self) -> None:
+        self.bad_lines = 0
+        self._pending = b""
+
+    def feed(self, data: bytes) -> list[FileTimerRequest]:
+        *lines, pending = (self._pending + data).split(b"\n")
+        self._pending = pending[-LONGEST_LINE:]
+        requests = []
+        for line in lines:
+            request = _decode(line)
+            if request is None:
+                self.bad_lines += 1
+                # Garbage with no newline sticks to the next line. If that is a release,
+                # losing it would kill a healthy worker.
+                start = line.rfind(_OPENING)
+                request = _decode(line[start:]) if start > 0 else None
+            if request:
+                requests.append(request)
+        return requests
+
+
+def _decode(line: bytes) -> FileTimerRequest | None:
+    if len(line) > LONGEST_LINE:
+        return None
+    try:
+        fields = json.loads(line.decode())
+        pid, scope_id, signal = fields["pid"], fields["scope_id"], fields["signal"]
+        when = fields["expiration_time"]
+        valid = (
+            fields["version"] == VERSION
+            and type(pid) is type(signal) is int
+            and type(scope_id) is str
+            and type(when) in (int, float)
+            and math.isfinite(when)
+            and signal < signals.NSIG
+        )
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        return None
+    return FileTimerRequest(pid, scope_id, when, signal) if valid else None
