@@ -13,7 +13,7 @@ MINUTES = 30
 
 
 def train():
-    """It never calls heartbeat() or section(). Each validation is far longer than any gap so far."""
+    """With no heartbeat() or section(), and with validations that outlast the learnt limit."""
     import torch
     import torch.distributed as dist
 

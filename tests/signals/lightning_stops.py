@@ -12,7 +12,7 @@ import warnings
 
 import lightning
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
@@ -29,6 +29,8 @@ CASES = {
     "no_validation": {"limit_val_batches": 0, "plugins": AsyncCheckpointIO},
     "stream": {"limit_val_batches": 0},
     "stateless": {},
+    "scheduled": {"max_epochs": 2, "limit_val_batches": 0},
+    "manual": {"max_epochs": 2, "limit_val_batches": 0},
 }
 
 
@@ -62,7 +64,7 @@ class Steps(Logger):
         self.trace = trace
 
     def log_metrics(self, metrics, step=None):
-        if "loss" in metrics:
+        if "loss_step" in metrics:
             self.trace["logged"].append(step)
 
     def log_hyperparams(self, params):
@@ -74,6 +76,7 @@ class Model(lightning.LightningModule):
         super().__init__()
         self.case, self.trace, self.at_point = case, trace, at_point
         self.weight = torch.nn.Parameter(torch.ones(()))
+        self.automatic_optimization = case != "manual"
         self.register_buffer("hooks_run", torch.zeros(()))
 
     def train_dataloader(self):
@@ -91,8 +94,22 @@ class Model(lightning.LightningModule):
         seen = None if self.case == "stateless" else batch.item()
         rate = self.optimizers().param_groups[0]["lr"]
         self.trace["batches"].append((self.current_epoch, self.global_step, index, seen, rate))
-        self.log("loss", 1.0)
-        return (self.weight - (seen or 0)) ** 2
+        self.log("loss", 1.0, on_step=True, on_epoch=True, batch_size=1)
+        self.outputs.append(index)
+        loss = (self.weight - (seen or 0)) ** 2
+        if self.automatic_optimization:
+            return loss
+        self.manual_backward(loss)
+        if index in (2, 4):
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+        return None
+
+    def configure_callbacks(self):
+        return [GradientAccumulationScheduler({0: 3})] if self.case == "scheduled" else []
+
+    def on_train_epoch_start(self):
+        self.outputs = []
 
     def on_train_batch_end(self, *args):
         self.hooks_run += 1
@@ -111,6 +128,7 @@ class Model(lightning.LightningModule):
     def on_train_epoch_end(self):
         self.at_point()
         self.trace["epochs"].append(self.current_epoch)
+        max(self.outputs)  # as torch.stack would, this raises if there are none
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.5)
@@ -119,7 +137,7 @@ class Model(lightning.LightningModule):
         return [optimizer], [
             {"scheduler": schedulers.ExponentialLR(optimizer, 0.9), "interval": "step"},
             {"scheduler": schedulers.ExponentialLR(optimizer, 0.8), "interval": "epoch"},
-            {"scheduler": plateau, "monitor": "loss", "strict": False},
+            {"scheduler": plateau, "monitor": "loss_epoch"},
         ]
 
 

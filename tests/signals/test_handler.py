@@ -54,6 +54,7 @@ def test_deadline_and_request_stop():
     with DistributedSignalHandler(deadline="1h") as handler, ThreadPoolExecutor() as pool:
         assert not handler.should_stop()
         pool.submit(handler.request_stop).result()
+        assert handler.signals_received() == [True]
         assert handler.should_stop()
 
 

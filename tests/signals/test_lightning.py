@@ -57,7 +57,7 @@ def steps(work):
 
 
 @pytest.mark.parametrize(
-    "cases", ["plain stateless", "accumulating stream", "by_steps no_validation"]
+    "cases", ["plain stateless", "accumulating stream", "by_steps no_validation scheduled manual"]
 )
 def test_a_notice_at_any_point_changes_nothing(work, cases):
     assert "all the same" in work.python(STOPS, "notices", 1, *cases.split()).expect(0)
@@ -155,6 +155,54 @@ def test_experiments_that_share_a_folder_and_an_explicit_checkpoint(work):
     """
     )
     work.python("train.py").expect(0)
+
+
+def test_the_best_checkpoint_is_remembered_and_a_finished_run_stays_finished(work):
+    work.script(
+        FIT
+        + """
+    import itertools, resil.signals.lightning as module
+    def each(model):
+        model.log("score", float(model.global_step))
+        notice_at(4)(model)
+    for start in range(3):
+        module._fits = itertools.count()  # as in a new process
+        best = ModelCheckpoint(monitor="score", every_n_train_steps=2, save_weights_only=True)
+        try:
+            fit(each, [best])
+        except SystemExit:
+            assert start == 0
+        assert best.best_model_score == 1
+    """
+    )
+    work.python("train.py").expect(0)
+    assert steps(work) == list(range(12))
+
+
+def test_array_tasks_are_separate_runs_and_one_run_cannot_be_started_twice(work):
+    each = "lambda _: (mark(os.environ['SLURM_ARRAY_TASK_ID']), await_mark('go'))"
+    work.script(FIT + f"    fit({each})")
+    tasks = [work.python("train.py", env={"SLURM_ARRAY_TASK_ID": task}) for task in "12"]
+    tasks[0].await_mark("1"), tasks[1].await_mark("2")
+    twin = work.python("train.py", env={"SLURM_ARRAY_TASK_ID": "1"})
+    assert "is already running" in twin.expect(1)
+    work.write("go", "")
+    assert not any("resuming" in task.expect(0) for task in tasks)
+
+
+def test_a_notice_in_a_later_stage_is_not_swallowed(work):
+    work.script(
+        """
+        from lightning import Trainer
+        from lightning.pytorch.demos.boring_classes import BoringModel
+        from resil.signals.lightning import PreemptionCallback
+        class Model(BoringModel):
+            def on_test_start(self):
+                signal.raise_signal(signal.SIGTERM)
+        Trainer(accelerator="cpu", callbacks=[PreemptionCallback()]).test(Model())
+        """
+    )
+    work.python("train.py").expect(-signal.SIGTERM)
 
 
 def test_it_wins_over_lightnings_slurm_handlers(work):

@@ -110,13 +110,18 @@ def test_loader_workers(work, method):
     assert not any(is_alive(worker.pid) for worker in workers)
 
 
-def test_a_loader_worker_still_obeys_its_parent(work):
+def test_a_loader_worker_still_obeys_its_parent_and_can_end_its_own_children(work):
     work.script(
         """
-        import multiprocessing, torch
+        import multiprocessing, subprocess, torch
         from resil.signals import DistributedSignalHandler
+        def decode(batch):
+            child = subprocess.Popen(["sleep", "5"])
+            child.terminate()
+            return child.wait()
         with DistributedSignalHandler():
-            batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
+            batches = iter(torch.utils.data.DataLoader([1], num_workers=1, collate_fn=decode))
+            assert next(batches) == -signal.SIGTERM
             (worker,) = multiprocessing.active_children()
             worker.terminate()
             worker.join()
@@ -192,7 +197,7 @@ def test_a_loop_that_reaches_its_end_first_exits_0(work):
         with DistributedSignalHandler() as signals:
             assert not signals.should_stop()
             ready()
-            while not signals._signalled:
+            while not signals._noticed:
                 time.sleep(0.01)
         """
     )

@@ -26,8 +26,8 @@ TRAIN = """
         data = [{"input_ids": row, "labels": row} for row in torch.randint(16, (40, 4))]
         args = TrainingArguments(
             folder, max_steps=9, per_device_train_batch_size=2, gradient_accumulation_steps=2,
-            save_steps=100, eval_strategy="steps", eval_steps=6, use_cpu=True, disable_tqdm=True,
-            report_to=[], learning_rate=0.01,
+            save_steps=100, eval_strategy="steps", eval_steps=3, use_cpu=True, disable_tqdm=True,
+            report_to=[], save_only_model=not os.path.exists("out"), learning_rate=0.01,
         )
         callbacks = [PreemptionCallback(), *callbacks]
         trainer = Trainer(model, args, train_dataset=data, eval_dataset=data, callbacks=callbacks)
@@ -39,7 +39,7 @@ TRAIN = """
     elif len(sys.argv) > 1:
         train("out", Notice("on_prediction_step", 6))
     else:
-        train("out")
+        train("out", Notice("on_prediction_step", 9))  # the last evaluation runs to its end
 """
 
 
@@ -53,7 +53,7 @@ def test_stops_in_a_step_and_in_an_evaluation_and_ends_with_the_same_weights(wor
 
     start("train.py").expect(75)
     assert last_checkpoint(work / "out").endswith(("checkpoint-3", "checkpoint-4"))
-    assert "eval_loss" not in start("train.py", "again").expect(75)
+    start("train.py", "again").expect(75)
     assert last_checkpoint(work / "out").endswith("checkpoint-6")
     start("train.py").expect(0)
     unbroken, resumed = (

@@ -8,6 +8,7 @@ import functools
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Callable, Collection
@@ -82,8 +83,21 @@ def _run_shielded(signals: Collection[signal.Signals], parent: int) -> None:
 
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     threading.Thread(target=end_when_the_parent_asks, name="resil-shield", daemon=True).start()
+    _unblock_in_own_children(signals)
     process = multiprocessing.current_process()
     type(process).run(process)
+
+
+def _unblock_in_own_children(signals: Collection[signal.Signals]) -> None:
+    """Such as a dataset's ffmpeg, which would inherit the mask and could not be terminated."""
+    os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, signals))
+    popen: Callable[..., None] = subprocess.Popen.__init__
+
+    @functools.wraps(popen)
+    def popen_with_fork_hooks(*args: Any, preexec_fn: Any = None, **kwargs: Any) -> None:
+        popen(*args, preexec_fn=preexec_fn or int, **kwargs)  # they run only if there is one
+
+    subprocess.Popen.__init__ = popen_with_fork_hooks  # type: ignore[method-assign]
 
 
 def _block() -> None:

@@ -112,12 +112,12 @@ class DistributedSignalHandler:
         return gate.closed and self._decide()
 
     def signals_received(self) -> list[bool]:
-        """Which ranks have had the signal. This is a collective."""
-        received = [self._signalled]
+        """Which ranks have had the signal, or a request to stop. This is a collective."""
+        received = [self._noticed]
         if has_process_group():
             import torch
 
-            received = [bool(flag) for flag in all_gather_item(int(self._signalled), torch.int32)]
+            received = [bool(flag) for flag in all_gather_item(int(self._noticed), torch.int32)]
         if any(received):
             self._tell_once("agreed_stop")  # all ranks know now, and will act on it
         return received
@@ -127,11 +127,10 @@ class DistributedSignalHandler:
         self._cues: SimpleQueue[Cue] = SimpleQueue()
         self._negotiator: Negotiator | None = None
         self._alone = True
-        self._signalled = self._noticed = self._stopped = False
+        self._noticed = self._stopped = False
         self._told: set[Report] = set()
 
     def _on_signal(self, signum: int, frame: FrameType | None) -> None:
-        self._signalled = True
         self.request_stop()
 
     def _find_peers(self) -> None:

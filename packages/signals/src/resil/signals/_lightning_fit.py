@@ -48,6 +48,7 @@ class Fit:
         home = run_home / f"fit-{ordinal}"
         if trainer.is_global_zero:
             self._index = RunIndex(home)
+            self._index.lock()
             if entry := self._index.newest_whole():
                 newest = entry.path
                 _log.warning(
@@ -63,10 +64,13 @@ class Fit:
             self._loops.resume_from(newest)
         self._loops.keep_lightnings_handlers_out()
         self._loops.after_each_iteration(self._at_iteration_end)
+        self._loops.before_each_epoch(self._at_epoch_start)
         self._loops.wrap(trainer, "save_checkpoint", self._save_and_list)
 
     def end(self, error: BaseException | None) -> None:
         self._loops.restore()
+        if self._index:
+            self._index.close()
         self._handler.__exit__(type(error) if error else None, error, None)
 
     def warn_of_repeated_data(self) -> None:
@@ -74,15 +78,19 @@ class Fit:
         if done and self._resumed and self._index and not self._loops.loaders_are_stateful:
             _log.warning(
                 "the training loader has no state_dict, so this epoch starts its data again: up to "
-                "%d batches are repeated in place of its last ones. torchdata's "
-                "StatefulDataLoader carries on exactly",
+                "%d batches are repeated. torchdata's StatefulDataLoader carries on exactly",
                 done,
             )
 
-    def at_epoch_start(self) -> None:
+    def _at_epoch_start(self) -> None:
         self._earlier_loader_states = None
         if self._handler.should_stop():
             self._stop()
+
+    def at_batch_end(self) -> None:
+        self.has_advanced = True
+        self._loops.note_batch()
+        heartbeat()  # a batch that only accumulates gradients is progress too
 
     def at_validation_start(self) -> None:
         trainer = self._trainer
@@ -105,9 +113,7 @@ class Fit:
         """Or the same command would redo the steps since the last checkpoint."""
         trainer = self._trainer
         last_step = self._index.last_step if self._index else None
-        outdated = last_step is not None and (
-            last_step < trainer.global_step or trainer.should_stop
-        )
+        outdated = last_step != trainer.global_step or trainer.should_stop
         if trainer.strategy.broadcast(outdated) and self.has_advanced:
             self._save()
 
@@ -122,7 +128,8 @@ class Fit:
         if (states := loops.stored_loader_states(checkpoint)) and has_process_group():
             ours["loaders"] = [None] * trainer.world_size
             dist.all_gather_object(ours["loaders"], states)
-        if self._index and self._saving_to:
+        # A save in the middle of a batch has a loader that is already past that batch.
+        if self._index and self._saving_to and not self._loops.is_mid_batch:
             try:
                 self._index.add(self._saving_to, token, trainer.global_step)
             except OSError as error:
@@ -138,6 +145,10 @@ class Fit:
             self._loops.carry_on_from(ours["position"])
         if self._resumed and ours.get("stopped_early"):
             self._trainer.should_stop = True
+        # In a new folder, named by a logger's version or the clock, they would forget their best.
+        for saver in self._trainer.checkpoint_callbacks if self._resumed else ():
+            if folder := checkpoint.get("callbacks", {}).get(saver.state_key, {}).get("dirpath"):
+                saver.dirpath = folder
 
     def _poll_in_validation(self) -> None:
         # Gradients are not in a checkpoint, so a validation amid their accumulation runs on.
@@ -149,10 +160,9 @@ class Fit:
         self.has_advanced = True
         if not self._handler.should_stop():
             return
-        trainer, at = self._trainer, self._loops
-        finishing = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        at = self._loops
         # An epoch's last hooks should still see its metrics, so they come before the stop.
-        at_boundary = not (at.is_accumulating or at.is_last_batch or finishing)
+        at_boundary = not (at.is_accumulating or at.is_last_batch or at.is_finishing)
         if at_boundary and (self._earlier_loader_states or not at.loader_runs_ahead):
             self._stop()
         # A loader that runs a batch ahead is now where the next iteration's checkpoint needs it.

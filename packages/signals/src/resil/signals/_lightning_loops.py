@@ -4,6 +4,7 @@ Lightning has no hook that can choose the checkpoint, none at the end of an iter
 way to leave signals alone. Its loops also resume wrongly in ways that lose or repeat data.
 """
 
+import logging
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,7 +12,11 @@ from typing import Any
 
 import torch
 
+_log = logging.getLogger("resil.signals")
+
 Checkpoint = dict[str, Any]
+
+_LONGEST_ACCUMULATION = 64  # batches; a module may also step optimizers that Lightning never sees
 
 
 class Loops:
@@ -22,6 +27,8 @@ class Loops:
         self._fit = trainer.fit_loop
         self._epoch = trainer.fit_loop.epoch_loop
         self._undo = ExitStack()
+        self._last_step = 0
+        self._batches_since_a_step = 0
 
     def restore(self) -> None:
         self._undo.close()
@@ -61,17 +68,30 @@ class Loops:
 
         self.wrap(self._epoch, "on_advance_end", on_advance_end)
 
+    def before_each_epoch(self, callback: Callable[[], None]) -> None:
+        """Before any callback's `on_train_epoch_start`, so that a resume repeats none."""
+
+        def on_advance_start(original: Any) -> None:
+            if not self._fit.restarted_mid_epoch:
+                callback()
+            original()
+
+        self.wrap(self._fit, "on_advance_start", on_advance_start)
+
     def position(self, *, redo_validation: bool) -> dict[str, Any]:
         """What `carry_on_from` needs beyond Lightning's own counters."""
         batches = self._epoch.batch_progress.total
         in_batch_hooks = batches.completed < batches.processed
         validating = self._trainer.validating
-        metrics = self._trainer.callback_metrics.items()
+        metrics = dict(self._trainer.callback_metrics)
+        if (in_batch_hooks or validating) and (self.is_last_batch or self.is_finishing):
+            # The epoch's averages, for the hooks that will end it with no batch behind them.
+            metrics |= self._epoch._results.metrics(on_step=False)["callback"]
         return {
             "iteration_is_open": in_batch_hooks or validating,
             "validation_was_cut": validating and redo_validation,
             "validated": validating and not redo_validation,
-            "metrics": {name: float(value) for name, value in metrics if _is_scalar(value)},
+            "metrics": {name: float(value) for name, value in metrics.items() if _is_scalar(value)},
         }
 
     def carry_on_from(self, position: dict[str, Any]) -> None:
@@ -81,8 +101,9 @@ class Loops:
         max_steps = self._epoch.max_steps
 
         def run(original: Any) -> None:
-            if position["validation_was_cut"] and self._trainer.global_step == max_steps:
-                self._epoch.max_steps += 1  # until the loop is entered, for its last validation
+            if position["validation_was_cut"] and 0 <= max_steps <= self._trainer.global_step:
+                # Only until the loop is entered, for its last validation.
+                self._epoch.max_steps = self._trainer.global_step + 1
             original()
 
         def reset(original: Any) -> None:
@@ -97,8 +118,26 @@ class Loops:
 
     @property
     def is_accumulating(self) -> bool:
-        return bool(self._trainer.lightning_module.automatic_optimization) and bool(
-            self._fit._should_accumulate()
+        if self._trainer.lightning_module.automatic_optimization:
+            return bool(self._fit._should_accumulate())
+        # A module that steps by itself has no schedule to read.
+        return 0 < self._batches_since_a_step < _LONGEST_ACCUMULATION
+
+    @property
+    def is_finishing(self) -> bool:
+        trainer = self._trainer
+        out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
+        return bool(out_of_steps or (trainer.should_stop and self._fit._can_stop_early))
+
+    @property
+    def is_mid_batch(self) -> bool:
+        batches = self._epoch.batch_progress.total
+        return bool(batches.ready > batches.processed)
+
+    def note_batch(self) -> None:
+        step, self._last_step = self._last_step, self._trainer.global_step
+        self._batches_since_a_step = (
+            0 if step != self._last_step else self._batches_since_a_step + 1
         )
 
     @property
@@ -143,6 +182,7 @@ class Loops:
         fit, epoch = self._fit, self._epoch
         for loop in (fit, epoch, epoch.val_loop):
             loop.on_iteration_done()  # clears every mark of a restart
+        self._last_step = self._trainer.global_step
         epochs = fit.epoch_progress.total
         mid_epoch = epochs.started > epochs.processed
         if epochs.processed > epochs.completed and self.is_last_batch:
@@ -163,11 +203,33 @@ class Loops:
             original(fetcher)
             epoch._restarting = False
             epoch.max_steps = max_steps
+            if mid_epoch:
+                self._restore_what_the_epochs_start_sets()
             if mid_epoch and position["iteration_is_open"]:
                 epoch._skip_next_val = position["validated"]
                 epoch.on_advance_end(fetcher)
 
         self._wrap_once(epoch, "on_run_start", on_run_start)
+
+    def _restore_what_the_epochs_start_sets(self) -> None:
+        """It is in no checkpoint. Other callbacks' hooks are left out: they must not run twice."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        for callback in trainer.callbacks:
+            if any(k.__name__ == "GradientAccumulationScheduler" for k in type(callback).__mro__):
+                callback.on_train_epoch_start(trainer, module)
+        module._current_fx_name = "on_train_epoch_start"  # so that it may call self.log
+        module.on_train_epoch_start()
+        module._current_fx_name = None
+        if self.is_last_batch or self.is_finishing:
+            self._wrap_once(module, "on_train_epoch_end", _forgiving)
+
+
+def _forgiving(hook: Callable[[], None]) -> None:
+    """A hook that averages outputs which died with the last process would fail every resume."""
+    try:
+        hook()
+    except (ArithmeticError, LookupError, RuntimeError, ValueError) as error:
+        _log.warning("on_train_epoch_end saw no batch since the resume, and raised %r", error)
 
 
 def _is_scalar(value: object) -> bool:

@@ -4,6 +4,7 @@ A path alone proves nothing: the save may have been cut off, or another experime
 written the same name since. So each checkpoint holds a random token, which the index knows.
 """
 
+import fcntl
 import json
 import logging
 import os
@@ -39,6 +40,26 @@ class RunIndex:
         self.home = home
         self._file = home / "index.json"
         self._entries = self._read()
+        self._lock: int | None = None
+
+    def lock(self) -> None:
+        """Two copies of one command would resume from, and delete, each other's checkpoints."""
+        try:
+            self.home.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.home / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, forks lack it
+        except BlockingIOError:
+            raise ResilError(
+                f"the run in {self.home.parent} is already running; give each experiment its own "
+                "arguments or dirpath"
+            ) from None
+        except OSError as error:
+            _log.warning("cannot lock %s (%s); saves may fail", self.home, error.strerror)
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
 
     @property
     def last_step(self) -> int | None:

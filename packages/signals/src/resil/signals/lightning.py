@@ -25,7 +25,7 @@ except ImportError as error:
     ) from error
 
 from resil.signals._lightning_fit import Fit
-from resil.timers import heartbeat
+from resil.signals._lightning_loops import Loops
 
 __all__ = ["PreemptionCallback"]
 
@@ -57,6 +57,7 @@ class PreemptionCallback(Callback):
         default = _START_FOLDER / ".resil" / "lightning"
         self._root = Path(dirpath).expanduser().absolute() if dirpath else default
         self._fit: Fit | None = None
+        self._other_stage: Loops | None = None
         self._interrupted = False
         self._supported = True
 
@@ -72,6 +73,9 @@ class PreemptionCallback(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit" or trainer.fast_dev_run:
+            # Nothing to save. But Lightning's handler would hang the ranks, or exit 0.
+            self._other_stage = Loops(trainer)
+            self._other_stage.keep_lightnings_handlers_out()
             return
         self._interrupted = False
         self._supported = threading.current_thread() is threading.main_thread()
@@ -81,11 +85,12 @@ class PreemptionCallback(Callback):
         else:
             _log.warning("fit runs outside the main thread, so no notice will be heard")
         self._fit = Fit(trainer, handler)
-        self._fit.begin(self._root / _SIGNATURE, next(_fits))
+        # The tasks of a Slurm array share one command line.
+        run = "-".join(filter(None, [_SIGNATURE, os.environ.get("SLURM_ARRAY_TASK_ID")]))
+        self._fit.begin(self._root / run, next(_fits))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit":
-            self._end(None)
+        self._end(None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._end(exception)
@@ -94,14 +99,9 @@ class PreemptionCallback(Callback):
         if self._fit:
             self._fit.warn_of_repeated_data()
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit:
-            self._fit.at_epoch_start()
-
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if self._fit:
-            self._fit.has_advanced = True
-            heartbeat()  # a batch that only accumulates gradients is progress too
+            self._fit.at_batch_end()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
@@ -128,7 +128,10 @@ class PreemptionCallback(Callback):
             self._fit.adopt(checkpoint)
 
     def _end(self, error: BaseException | None) -> None:
-        if self._fit:
+        if self._other_stage:
+            self._other_stage.restore()
+            self._other_stage = None
+        elif self._fit:
             self._interrupted = self._fit.interrupted
             self._fit.end(error)
             self._fit = None

@@ -48,14 +48,17 @@ class PreemptionCallback(TrainerCallback):
         if self._handler.should_stop() and state.global_step < state.max_steps:
             self._interrupted = control.should_save = True
             control.should_evaluate = False  # it would come before the save
+            args.save_only_model = False
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step > self._first_step:  # before that, start-up has no limit to renew
             heartbeat()
-        trainer = _training_trainer() if self._training and self._handler.should_stop() else None
+        # A resume would skip the last evaluation, and could then delete the last weights as worse.
+        can_stop = self._training and state.global_step < state.max_steps
+        trainer = _training_trainer() if can_stop and self._handler.should_stop() else None
         if trainer is None:
             return
-        self._interrupted = True
+        self._interrupted, args.save_only_model = True, False
         if state.global_step > self._first_step:
             # Private, but `control.should_save` is read only when the evaluation is over.
             trainer._save_checkpoint(trainer.model_wrapped, None)
