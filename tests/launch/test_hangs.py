@@ -68,6 +68,42 @@ def test_each_kind_of_hang_is_named_and_recovered_from(work):
     assert "the limit is 2 s" in output
 
 
+@pytest.mark.parametrize("limit", ["1", "auto:1"])
+def test_a_stopped_rank_is_killed_though_taking_its_stack_lets_it_run(work, limit):
+    work.script(BEATS + "    beat_for(0.3)\n    ready()\n    while True: heartbeat()")
+    job = work.launch(f"--hang-timeout={limit}", "train.py")
+    os.kill(job.await_ready(1)[0], signal.SIGSTOP)
+    assert "stopped by a signal" in job.expect(137)
+
+
+def test_a_rank_that_waits_on_a_work_handle_is_not_blamed(work):
+    work.script(
+        DDP
+        + """
+    train(1)
+    rank() and time.sleep(999)
+    dist.all_reduce(torch.zeros(1), async_op=True).wait()
+    """
+    )
+    assert "Root cause: rank 1 hung" in work.launch(TWO, "--hang-timeout=2", "train.py").expect(137)
+
+
+def test_batches_and_every_optimizers_steps_are_progress(work):
+    """This is also the test of our wrapper around the loader's private iterator class."""
+    work.script(
+        """
+        import torch
+        optimizers = [torch.optim.SGD([torch.zeros(1)]) for _ in range(15)]
+        for optimizer in optimizers:
+            optimizer.step()
+            time.sleep(0.2)
+        for batch in torch.utils.data.DataLoader(range(15)):
+            time.sleep(0.2)  # as a GPU's validation waits, always at one line
+        """
+    )
+    work.launch("--hang-timeout=2", "train.py").expect(0)
+
+
 def test_who_hung(work):
     work.script(DDP + "    train(5, lambda step: (step, rank()) == (3, 1) and idle(), timeout_s=3)")
     output = work.launch(TWO, "train.py").expect(137)
@@ -175,9 +211,24 @@ def test_a_rank_in_the_debugger_is_not_hung(work):
     """
     )
     job = work.launch(TWO, "--hang-timeout=1", "train.py", kind=OnTerminal)
-    job.await_output("expired, but a rank is in the debugger")
+    job.await_output("expired, but a rank has been in the debugger")
     job.type("continue\n")
     job.expect(0)
+
+
+def test_a_rank_under_a_tracer_is_left_alone(work):
+    work.script(
+        BEATS
+        + """
+    import ctypes, subprocess
+    ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1), 0, 0, 0)  # PR_SET_PTRACER: any
+    beat_for(0.3)
+    attach = f"assert __import__('ctypes').CDLL(None).ptrace(16, {os.getpid()}, 0, 0) == 0"
+    detach = attach.replace("16", "17", 1)
+    subprocess.run([sys.executable, "-c", f"{attach}; import time; time.sleep(3); {detach}"])
+    """
+    )
+    work.launch("--hang-timeout=1.5", "train.py").expect(0)
 
 
 def test_a_suspended_job_is_not_hung(work):

@@ -33,8 +33,10 @@ def test_auto_is_generous_until_it_has_learnt_and_keeps_what_it_learnt():
 def test_with_no_flag_nothing_is_fatal():
     options = LaunchOptions()
     after = attempt(options, Limit(options), *[1] * 20)
-    stalls = [after(10**4), after(10**4, ending=True), after(0, section=Section(1, "save", 0))]
-    assert [(stall.overdue, stall.fatal) for stall in stalls] == [(True, False)] * 3
+    stalls = [after(100), after(100, ending=True), after(200, ending=True)]
+    stalls.append(after(200, section=Section(1, "save", 0)))
+    assert [stall.overdue for stall in stalls] == [True, False, True, True]
+    assert not any(stall.fatal for stall in stalls)
 
 
 def test_an_outer_section_keeps_its_own_deadline_and_its_time_is_not_learnt():
@@ -46,6 +48,21 @@ def test_an_outer_section_keeps_its_own_deadline_and_its_time_is_not_learnt():
     assert not after(900, section=inner).overdue
     assert after(1001, section=outer).overdue
     assert (after(1002).silent_s, limit.seconds) == (0, 60)
+
+
+def test_teardown_counts_from_its_own_beginning():
+    options = LaunchOptions(teardown_timeout_s=3)
+    after = attempt(options, Limit(options))
+    assert after(100) is None
+    assert [after(now, ending=True).overdue for now in (101, 103, 104)] == [False, False, True]
+
+
+def test_a_section_during_start_up_is_not_charged_to_it():
+    options = LaunchOptions(startup_timeout_s=3)
+    after = attempt(options, Limit(options))
+    load = Section(1, "load", 60)
+    assert [after(now, section=load).fatal for now in (0, 50)] == [True, True]
+    assert [after(now).overdue for now in (51, 54)] == [False, True]
 
 
 def test_a_loop_that_polls_is_not_moving():

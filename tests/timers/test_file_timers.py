@@ -224,7 +224,7 @@ def test_wrong_requests(work, server, monkeypatch):
     with pytest.raises(UsageError, match="cannot expire at nan"):
         client.acquire("step", float("nan"))
     monkeypatch.delenv("TORCHELASTIC_TIMER_FILE", raising=False)
-    with pytest.raises(RuntimeError, match="no timer client"), expires(1):
+    with pytest.raises(RuntimeError, match="no timer client"), expires(-1):
         pass
 
 
@@ -311,6 +311,32 @@ def test_the_timer_server_command(work, sleeper, signum):
     assert {"event": "kill worker process", "pid": process.pid}.items() <= logged[3].items()
     assert {"event": "watchdog stopped", "skipped": 1}.items() <= logged[-1].items()
     assert not (work / "pipe").exists()
+
+
+def test_a_suspension_is_noticed_by_a_busy_server_too(work):
+    work.script(
+        """
+        from resil.timers import expires
+        for attempt in range(4):
+            with expires(1.5):
+                mark(f"inside-{attempt}")
+                while not os.path.exists(f"go-{attempt}"):
+                    with expires("1h"):
+                        pass
+        """
+    )
+    server = work.start(BIN / "resil", "timer-server", "pipe")
+    server.await_output("watchdog started")
+    job = work.python("train.py", env={"TORCHELASTIC_TIMER_FILE": "pipe"})
+    for attempt in range(4):
+        job.await_mark(f"inside-{attempt}")
+        server.signal(signal.SIGSTOP), job.signal(signal.SIGSTOP)
+        time.sleep(1.7)  # the fault itself
+        server.signal(signal.SIGCONT), job.signal(signal.SIGCONT)
+        work.write(f"go-{attempt}", "")
+    status = job.wait()
+    server.signal(signal.SIGTERM)
+    assert (status, server.wait()) == (0, 0)
 
 
 @pytest.mark.parametrize("suspended_s", [1.5, 3])

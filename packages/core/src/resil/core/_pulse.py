@@ -14,8 +14,10 @@ from typing import NamedTuple
 from resil.core._wire import anonymous_file
 
 _SIZE = mmap.PAGESIZE
-_STEPS, _BEATS, _EXITING, _SECTIONS_ENTERED, _SECTION, _SECTION_LIMIT = range(6)
+_STEPS, _BEATS, _BATCHES, _EXITING, _SECTIONS_ENTERED, _SECTION, _SECTION_LIMIT = range(7)
 _NAME = slice(64, 192)
+
+DEBUGGER_SECTION = "<debugger>"
 
 
 class Section(NamedTuple):
@@ -29,6 +31,7 @@ class Reading(NamedTuple):
     sections_entered: int = 0
     section: Section | None = None
     exiting: bool = False
+    batches: int = 0
 
 
 class Pulse:
@@ -57,6 +60,10 @@ class Pulse:
     def beat(self) -> None:
         self._numbers[_BEATS] += 1
 
+    def count_batch(self) -> None:
+        """Unlike a beat, this does not end start-up: the first step is still to come."""
+        self._numbers[_BATCHES] += 1
+
     def mark_exiting(self) -> None:
         self._numbers[_EXITING] = 1
 
@@ -77,8 +84,8 @@ class Pulse:
         number, limit_s = int(numbers[_SECTION]), numbers[_SECTION_LIMIT]
         name = self._memory[_NAME].rstrip(b"\0").decode(errors="ignore")
         section = Section(number, name, limit_s) if 0 < number == numbers[_SECTION] else None
-        entered = int(numbers[_SECTIONS_ENTERED])
-        return Reading(int(numbers[_BEATS]), entered, section, bool(numbers[_EXITING]))
+        beats, entered, batches = (int(numbers[i]) for i in (_BEATS, _SECTIONS_ENTERED, _BATCHES))
+        return Reading(beats, entered, section, bool(numbers[_EXITING]), batches)
 
     def reset(self) -> None:
         self._memory[:] = bytes(_SIZE)

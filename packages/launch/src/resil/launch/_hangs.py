@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from resil.core._durations import format_duration
 from resil.core._events import EventWriter
 from resil.core._places import describe_place
+from resil.core._pulse import DEBUGGER_SECTION
 from resil.launch import _stacks
 from resil.launch._inside import linux
 from resil.launch._loop import Loop
@@ -37,7 +38,7 @@ class HangWatch:
         self._tick_s = _TICK_S if can_kill else _LAZY_TICK_S
         self._slots: Sequence[Slot] = ()
         self._silent_s = 0.0
-        self._warned = False
+        self._warned = self._blamed = self._debugged = False
         self._ticked_at = time.monotonic()
         loop.after(self._tick_s, self._tick)
 
@@ -45,6 +46,7 @@ class HangWatch:
         self._slots = slots
         self._patience = Patience(self._options, self._limit)
         self._now = 0.0
+        self._blamed = self._debugged = False
         self._ticked_at = time.monotonic()
         self._forget_stall()
 
@@ -57,10 +59,12 @@ class HangWatch:
 
     def timer_expired(self, slot: Slot, scope: str) -> None:
         """Ranks that wait for a hung one time out too, and one of them may be the first."""
+        if self._blamed:
+            return
         stacks = take_stacks(self._slots or [slot])
-        if any(stack.in_debugger for stack in stacks.values()):
-            _log.info("the timer %r expired, but a rank is in the debugger", scope)
-        elif stacks and not any(each.status.hang for each in self._slots):
+        if self._debugged or any(stack.in_debugger for stack in stacks.values()):
+            _log.info("the timer %r expired, but a rank has been in the debugger", scope)
+        elif stacks:
             name = slot.status.name
             suspect = name if name in stacks and not stacks[name].in_collective else None
             self._blame(self._slots or [slot], stacks, f"the timer {scope!r} expired", suspect)
@@ -87,6 +91,9 @@ class HangWatch:
             not slot.status.running or slot.status.agreed_stop or readings[slot.status.name].exiting
             for slot in self._slots
         )
+        if any(r.section and r.section.name == DEBUGGER_SECTION for r in readings.values()):
+            self._debugged = True
+            self._patience.excuse(self._now)
         stall = self._patience.observe(self._now, readings, ending)
         if stall is None or stall.silent_s < self._silent_s:
             self._forget_stall()
@@ -106,23 +113,30 @@ class HangWatch:
         self._warned = False
 
     def _sample(self, running: Sequence[Slot], stall: Stall) -> None:
-        """Spread over the second half of the limit, so that looking does not delay the kill."""
-        due_at = max(stall.limit_s * 0.4, self._sampled_at + stall.limit_s / 2 / SAMPLES)
+        """Spread over the second half of the limit, so that looking does not delay a kill. A
+        mere warning can wait, and a job that asked for nothing is disturbed less."""
+        first_at = stall.limit_s * (0.4 if stall.fatal else 1.0)
+        due_at = max(first_at, self._sampled_at + stall.limit_s / 2 / SAMPLES)
         if stall.silent_s >= due_at:
             self._sampled_at = stall.silent_s
-            stacks = take_stacks(running)
+            stacks = take_stacks(running, wake=False)
             if any(stack.in_debugger for stack in stacks.values()):
                 self._patience.excuse(self._now)
             # A save can spend minutes in one call, but it keeps writing.
-            written = {s.status.name: linux.io_bytes(s.status.pid) // _IO_BYTES for s in running}
+            written = {
+                slot.status.name: sum(map(linux.io_bytes, slot.group())) // _IO_BYTES
+                for slot in running
+            }
             self._movement.add({name: (stack, written[name]) for name, stack in stacks.items()})
 
     def _act(self, running: Sequence[Slot], stall: Stall) -> None:
         readings = [slot.pulse.read() for slot in running]
         stacks = take_stacks(running)
-        if not stacks or readings != [slot.pulse.read() for slot in running]:
+        stopped = [stack for stack in stacks.values() if stack.stopped]  # which we let run
+        if not stopped and readings != [slot.pulse.read() for slot in running]:
             return  # it moved at the last moment
-        if any(stack.in_debugger for stack in stacks.values()):
+        suspended = len(stopped) == len(stacks) > 1
+        if suspended or any(stack.in_debugger for stack in stacks.values()):
             self._patience.excuse(self._now)
             return
         in_section = stall.container in stacks and not stacks[str(stall.container)].in_collective
@@ -167,5 +181,6 @@ class HangWatch:
         )
         self._events.write("hang", container=name, reason=reason)
         slot.send_signal(signal.SIGKILL, whole_group=True)
+        self._blamed = True
         self.end()
         return hang

@@ -7,7 +7,6 @@ import resource
 import shutil
 import signal
 import sys
-import termios
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 
@@ -16,7 +15,6 @@ from resil.core._durations import format_duration
 from resil.core._events import EventWriter
 from resil.core._link import PULSE_FD
 from resil.core._wire import Message
-from resil.launch._console import console
 from resil.launch._entrypoint import command_line, python_executable
 from resil.launch._hangs import HangWatch
 from resil.launch._inquiry import InquiryDesk
@@ -34,6 +32,7 @@ from resil.launch._stacks import describe
 from resil.launch._status import ContainerStatus
 from resil.launch._stop_signals import StopSignals
 from resil.launch._store import Listener, Store
+from resil.launch._terminal import flush_consoles, restore_terminal_later
 from resil.launch._timer_service import TimerService
 from resil.timers import FileTimerRequest
 from resil.timers._client import TIMER_FILE_VARIABLE
@@ -60,8 +59,8 @@ class Node:
         self.active: list[Slot] = []
         self.failed_at: float | None = None  # when the attempt before this one went wrong
         with ExitStack() as undo:
-            undo.callback(_flush_consoles, options.grace_s)
-            _restore_terminal_later(undo)
+            undo.callback(flush_consoles, options.grace_s)
+            restore_terminal_later(undo)
             self.loop = Loop()
             undo.callback(self.loop.close)
             self.signals = StopSignals(self.loop, options, events)
@@ -187,7 +186,7 @@ class Node:
                 self._write(f"worker_{kind}", container=slot.status.name)
             case "first_step" if not self._stepping:
                 self._stepping = True
-                self._on_first_step(slot, report["at"])
+                self._on_first_step(report["at"])
 
     def _is_worker(self, pid: int) -> bool:
         return any(slot.status.pid == pid and slot.status.running for slot in self.active)
@@ -200,7 +199,7 @@ class Node:
     def _describe_stacks(self) -> str:
         return describe(take_stacks(self.active)) or "no worker is running at the moment"
 
-    def _on_first_step(self, slot: Slot, at: float) -> None:
+    def _on_first_step(self, at: float) -> None:
         recovery_s = None if self.failed_at is None else at - self.failed_at
         self._write("first_step", recovery_s=recovery_s)
         if recovery_s is not None:
@@ -263,27 +262,3 @@ def check_descriptor_limit(containers: int) -> None:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if 0 <= limit < needed:
         raise UsageError(f"the limit on open files is {limit}; raise it with ulimit -n {needed}")
-
-
-def _flush_consoles(grace_s: float) -> None:
-    """Nothing is left to supervise, so a reader such as `less` may take its time."""
-    if False in [console(stream).flush(grace_s) for stream in (STDOUT, STDERR)]:
-        waited = format_duration(grace_s)
-        _log.warning("waited %s (--grace) for the output to be read; it is in the logs", waited)
-
-
-def _restore_terminal_later(undo: ExitStack) -> None:
-    """A worker that is killed at a prompt leaves the terminal with no echo."""
-
-    def in_foreground() -> bool:
-        return os.tcgetpgrp(0) == os.getpgrp()
-
-    def restore() -> None:
-        with suppress(OSError, termios.error):
-            if in_foreground():
-                termios.tcsetattr(0, termios.TCSANOW, modes)
-
-    with suppress(OSError, termios.error):
-        if in_foreground():
-            modes = termios.tcgetattr(0)
-            undo.callback(restore)

@@ -86,7 +86,8 @@ class Patience:
         self._seen: dict[str, Reading] = {}
         self._beating = False
         self._was_beating = False
-        self._active_at = 0.0
+        self._ending = False
+        self._active_at = self._observed_at = 0.0
         self._sections_began: dict[tuple[str, int], float] = {}
 
     def excuse(self, now: float) -> None:
@@ -106,20 +107,24 @@ class Patience:
             self._limit.learn(now - self._active_at, beats)
         self._beating |= beats > 0
         in_sections = {name: r.section for name, r in readings.items() if r.section}
-        # Before the first heartbeat nothing restarts the clock: start-up has one limit in all.
-        if (self._beating or ending) and (readings != before or in_sections):
+        elapsed_s, self._observed_at = now - self._observed_at, now
+        began_ending, self._ending = ending and not self._ending, ending
+        if began_ending or ((self._beating or ending) and (readings != before or in_sections)):
             self._active_at = now
+        elif in_sections:  # start-up has one limit in all, less the time in sections
+            self._active_at += elapsed_s
+        phase = self._phase_stall(now - self._active_at, ending)
         if in_sections:
             stalls = []
             for name, section in in_sections.items():
                 began = self._sections_began.setdefault((name, section.number), now)
-                fatal = self._limit.kills
+                fatal = self._limit.kills or bool(phase and phase.fatal)
                 stalls.append(
                     Stall("section", now - began, section.limit_s, fatal, False, name, section.name)
                 )
             return max(stalls, key=lambda stall: stall.silent_s - stall.limit_s)
         self._sections_began.clear()
-        return self._phase_stall(now - self._active_at, ending)
+        return phase
 
     def _phase_stall(self, silent_s: float, ending: bool) -> Stall | None:
         options, limit = self._options, self._limit

@@ -1,5 +1,6 @@
 """Take the Python stacks of running workers. `_inside/stack_dump.py` is the other end."""
 
+import linecache
 import os
 import re
 import signal
@@ -7,7 +8,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from resil.core._places import Place
+from resil.core._places import Place, is_library
 from resil.launch._inside import linux
 from resil.launch._inside.stack_dump import FORCED_SIGNAL, GENTLE_SIGNAL
 from resil.launch._slot import Slot
@@ -22,11 +23,13 @@ _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _OUR_FOLDER = os.path.join("resil", "launch", "_inside", "")
 
 
-def take_stacks(slots: Sequence[Slot]) -> dict[str, Stack]:
-    """By container name, for those that are running. They are left as they were."""
-    running = [slot for slot in slots if slot.status.running]
-    stopped = [slot for slot in running if _state(slot) in ("T", "t")]
-    for slot in running:
+def take_stacks(slots: Sequence[Slot], *, wake: bool = True) -> dict[str, Stack]:
+    """By container name, for those that are running. To give its stack, a stopped process must
+    run for some milliseconds; without `wake` it gives none."""
+    states = {slot: _state(slot) for slot in slots if slot.status.running}
+    stopped = [slot for slot, state in states.items() if state == "T"]
+    running = [s for s, state in states.items() if state != "t" and (wake or state != "T")]
+    for slot in states:
         os.ftruncate(slot.stacks_fd, 0)
     _await_dumps(
         _ask([slot for slot in running if slot not in stopped], GENTLE_SIGNAL), _GENTLE_WAIT_S
@@ -42,7 +45,14 @@ def take_stacks(slots: Sequence[Slot]) -> dict[str, Stack]:
     _await_dumps(asked, _FORCED_WAIT_S)
     for slot in woken:
         slot.signal_quietly(signal.SIGSTOP, whole_group=False)
-    return {slot.status.name: Stack(_parse(_dump(slot)), slot in stopped) for slot in running}
+    return {slot.status.name: _stack(slot, state) for slot, state in states.items()}
+
+
+def _stack(slot: Slot, state: str | None) -> Stack:
+    frames = _parse(_dump(slot))
+    in_own_code = frames and not is_library(frames[-1][0])
+    line = linecache.getline(*frames[-1][:2]) if in_own_code else ""
+    return Stack(frames, stopped=state == "T", traced=state == "t", line=line)
 
 
 def _state(slot: Slot) -> str | None:

@@ -11,12 +11,16 @@ from resil.launch._names import name_list
 _DEBUGGER = re.compile(r"/(bdb|pdb)\.py$|/(ipdb|pudb|debugpy|_pydevd_bundle)/")
 # A backward pass is here because DDP waits for its all-reduce in it.
 _WAITS_FOR_PEERS = re.compile(r"/torch/(distributed/|nn/parallel/|autograd/|cuda/)")
+# These are C code, so the innermost frame is the caller's.
+_WAITING_CALL = re.compile(r"\.(wait|item|tolist|cpu|synchronize)\(\)")
 _SHOWN_FRAMES = 10
 
 
 class Stack(NamedTuple):
     frames: tuple[Place, ...]  # the outermost first; empty if it could not be taken
     stopped: bool = False
+    traced: bool = False  # held by gdb or the like
+    line: str = ""  # the innermost frame's source
 
     @property
     def place(self) -> Place | None:
@@ -24,13 +28,13 @@ class Stack(NamedTuple):
 
     @property
     def in_debugger(self) -> bool:
-        return any(_DEBUGGER.search(file) for file, _, _ in self.frames)
+        return self.traced or any(_DEBUGGER.search(file) for file, _, _ in self.frames)
 
     @property
     def in_collective(self) -> bool:
         innermost = self.frames[-1][0] if self.frames else ""
         in_torch = _WAITS_FOR_PEERS.search(innermost) and "/checkpoint/" not in innermost
-        return bool(in_torch) and not self.stopped
+        return bool(in_torch or _WAITING_CALL.search(self.line)) and not self.stopped
 
 
 def groups(stacks: Mapping[str, Stack]) -> list[tuple[Stack, list[str]]]:

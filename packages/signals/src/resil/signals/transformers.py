@@ -45,6 +45,7 @@ class PreemptionCallback(TrainerCallback):
         self._training, self._interrupted, self._first_step = True, False, state.global_step
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        heartbeat()  # for an optimizer whose step is compiled
         if self._handler.should_stop() and state.global_step < state.max_steps:
             self._interrupted = control.should_save = True
             control.should_evaluate = False  # it would come before the save

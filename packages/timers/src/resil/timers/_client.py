@@ -108,7 +108,8 @@ def expires(
     """
     caller = sys._getframe(1)
     scope = scope or f"{caller.f_code.co_filename}#{caller.f_lineno}"
-    return _timed(parse_duration(after), scope, client)
+    overdue = isinstance(after, int | float) and after < 0  # as from `deadline - time.time()`
+    return _timed(0.0 if overdue else parse_duration(after), scope, client)
 
 
 @contextmanager

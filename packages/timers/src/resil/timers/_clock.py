@@ -7,7 +7,7 @@ import select
 import time
 from collections.abc import Iterable
 
-_TOO_LATE_S = 1.0
+_TOO_LATE_S = 0.25
 _EVENT_BYTES = 16
 
 
@@ -23,20 +23,31 @@ class RunningClock:
         self._epoll_wait = ctypes.CDLL(None, use_errno=True).epoll_wait
         self._event = ctypes.create_string_buffer(_EVENT_BYTES)
         self.suspended_s = 0.0
+        self._awake_at: tuple[float, float] | None = None
 
     def now(self) -> float:
         return time.monotonic() - self.suspended_s
 
-    def sleep(self, timeout_s: float | None) -> None:
-        """Until a descriptor is readable. Call it with all signals blocked."""
+    def notice_gap(self) -> None:
+        """Time in which the sleeping thread was awake, yet did not run, was a suspension too."""
+        earlier, self._awake_at = self._awake_at, (time.monotonic(), time.thread_time())
+        if earlier:
+            gap_s = (self._awake_at[0] - earlier[0]) - (self._awake_at[1] - earlier[1])
+            self.suspended_s += gap_s if gap_s > _TOO_LATE_S else 0.0
+
+    def sleep(self, timeout_s: float | None) -> bool:
+        """Until a descriptor is readable, which returns True. Call it with all signals blocked."""
+        self.notice_gap()
         began = time.monotonic()
         timeout_ms = -1 if timeout_s is None else math.ceil(max(timeout_s, 0) * 1000)
         result = self._epoll_wait(self._epoll.fileno(), self._event, 1, timeout_ms)
         stopped = result < 0 and ctypes.get_errno() == errno.EINTR
-        slept_s = time.monotonic() - began
+        self._awake_at = (time.monotonic(), time.thread_time())
+        slept_s = self._awake_at[0] - began
         # When the stop began is unknown. Counting none of this sleep errs towards a late kill.
         if stopped or (timeout_s is not None and slept_s > max(timeout_s, 0) + _TOO_LATE_S):
             self.suspended_s += slept_s
+        return bool(result > 0)
 
     def close(self) -> None:
         self._epoll.close()

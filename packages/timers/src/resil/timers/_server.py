@@ -20,6 +20,7 @@ LogEvent = Callable[[str, FileTimerRequest | None], None]
 
 _PID_LIMIT = 1 << 22  # Linux's PID_MAX_LIMIT
 _STOP_TIMEOUT_S = 10.0
+_BUSY_SLEEP_S = 0.1
 
 
 class FileTimerServer:
@@ -91,7 +92,7 @@ class FileTimerServer:
             undo.callback(os.close, self._wake)
             self._clock = RunningClock(wakes_for=[self._fifo.fd, woken])
             undo.callback(self._clock.close)
-            self._stopping = False
+            self._stopping, self._suspended_at_last_read_s = False, 0.0
             self._emit("watchdog started", None)
             self._thread = threading.Thread(
                 target=self._watch,
@@ -161,29 +162,36 @@ class FileTimerServer:
 
     def _watch(self, clock: RunningClock, woken: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        busy = False
         while not self._stopping:
             with self._lock:
                 timer = self._table.earliest()
-            suspended_s = clock.suspended_s
-            clock.sleep(timer and min(timer.deadline - clock.now(), self._longest_sleep_s))
+            # A stop that comes together with a request shows only as a sleep that ran over.
+            # So after a request, when more are likely, the next sleep is short.
+            longest_s = _BUSY_SLEEP_S if busy else self._longest_sleep_s
+            idle = longest_s if busy else None
+            busy = clock.sleep(min(timer.deadline - clock.now(), longest_s) if timer else idle)
             with suppress(BlockingIOError):
                 os.read(woken, 4096)
             if not self._stopping:
-                self._enforce(late_s=clock.suspended_s - suspended_s)
+                self._enforce(clock.notice_gap)
 
-    def _enforce(self, late_s: float = 0.0) -> None:
-        """`late_s` is how long the requests in the pipe may have lain there, with all suspended."""
+    def _enforce(self, notice_gap: Callable[[], None] = lambda: None) -> None:
         with self._lock:
             while True:
                 # The time first, and then the pipe: any release sent by then is sure to be read.
+                notice_gap()
                 now = self._now()
-                if self._clock:
+                if clock := self._clock:
+                    # Requests that lay in the pipe during a suspension get that time back too.
+                    late_s = clock.suspended_s - self._suspended_at_last_read_s
+                    self._suspended_at_last_read_s = clock.suspended_s
                     self._register(self._parser.feed(self._fifo.read()), late_s)
-                    late_s = 0.0
                 if self._parser.bad_lines:
                     self._warn_once("skipping lines that are not timer requests")
                 timer = self._table.earliest()
-                if timer is None or timer.deadline > now:
+                notice_gap()
+                if timer is None or timer.deadline > min(now, self._now()):
                     return
                 self._expire(timer.request.worker_pid, now)
 
@@ -192,15 +200,13 @@ class FileTimerServer:
         own_pid = os.getpid()
         for request in requests:
             pid, when = request.worker_pid, request.expiration_time
-            # Only a request that is already overdue can be from before the suspension.
-            overdue_s = late_s if late_s and when < time.time() else 0.0
             if not 0 < pid <= _PID_LIMIT or pid == own_pid:
                 self._refused += 1
                 self._warn_once("refusing timers for the server's own pid, or for none")
             elif when < 0:
                 if self._table.release(pid, request.scope_id):
                     self._emit("clear timer", request)
-            elif self._table.set(request, when + unix_to_ours + overdue_s):
+            elif self._table.set(request, when + unix_to_ours + late_s):
                 self._emit("set timer", request)
             else:
                 self._refused += 1

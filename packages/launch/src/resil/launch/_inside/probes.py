@@ -1,6 +1,7 @@
 """Tell the launcher what an unchanged script is doing."""
 
 import functools
+import math
 import signal
 import sys
 import time
@@ -9,6 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from resil.core._link import Link, launcher_link
+from resil.core._pulse import DEBUGGER_SECTION
 from resil.launch._inside import dynamo, stack_dump
 from resil.launch._inside.after_import import after_import
 
@@ -21,6 +23,8 @@ def install(link: Link) -> None:
     after_import("torch.amp.grad_scaler", counter.hook_into_scaler)
     # The compiler calls a function that is marked so while it traces, and leaves it out.
     after_import(dynamo.MODULE, lambda module: module.assume_constant_result(_report_compiled_step))
+    after_import("torch.utils.data.dataloader", lambda module: _count_batches(link, module))
+    after_import("pdb", lambda module: _report_prompts(link, module))
     for package in _LIGHTNING:
         after_import(package, lambda _: _report_lightnings_handler(link))
 
@@ -69,7 +73,9 @@ class _StepCounter:
             self._stepped.clear()
         elif _is_filling_empty_state(sys._getframe()):
             return
-        if not self._stepped:
+        if self._stepped:
+            self._link.pulse.beat()
+        else:
             self._count()
         self._stepped.add(id(optimizer))
 
@@ -91,6 +97,34 @@ def _is_filling_empty_state(frame: FrameType | None) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def _count_batches(link: Link, module: Any) -> None:
+    """A validation on a GPU waits at one line nearly all the time; only its batches show that
+    it moves. The class is private, but torch has no hook here."""
+    iterator = getattr(module, "_BaseDataLoaderIter", None)
+    if iterator is None:
+        return
+    fetch = iterator.__next__
+
+    @functools.wraps(fetch)
+    def counting(loader: object) -> object:
+        batch = fetch(loader)
+        link.pulse.count_batch()
+        return batch
+
+    iterator.__next__ = counting
+
+
+def _report_prompts(link: Link, module: Any) -> None:
+    interact = module.Pdb.interaction
+
+    @functools.wraps(interact)
+    def reporting(*args: Any, **kwargs: Any) -> Any:
+        with link.pulse.in_section(DEBUGGER_SECTION, math.inf):
+            return interact(*args, **kwargs)
+
+    module.Pdb.interaction = reporting
 
 
 def _report_lightnings_handler(link: Link) -> None:
