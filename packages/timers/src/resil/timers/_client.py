@@ -1,8 +1,8 @@
+import fcntl
 import math
 import os
 import select
 import signal as signals
-import stat
 import sys
 import time
 from collections.abc import Iterator
@@ -38,6 +38,7 @@ class FileTimerClient:
         if not isinstance(signal, int) or signal >= signals.NSIG:
             raise UsageError(f"{signal!r} is not a signal's number; use signal.SIGKILL, or 0")
         self._path = os.path.abspath(file_path)
+        self._raw_path = os.fsencode(self._path)
         self.signal = signal
 
     def acquire(self, scope_id: str, expiration_time: float) -> None:
@@ -59,15 +60,18 @@ class FileTimerClient:
                 "pipe delivers whole; shorten its scope"
             )
         try:
-            fd = os.open(self._path, _OPEN_FLAGS)
+            fd = os.open(self._raw_path, _OPEN_FLAGS)
         except OSError as error:
             raise BrokenPipeError(
                 f"no timer server is reading {self._path} ({error.strerror}); "
                 "start one with `resil timer-server`"
             ) from None
         try:
-            if not stat.S_ISFIFO(os.fstat(fd).st_mode):
-                raise BrokenPipeError(f"{self._path} is not a timer server's pipe; check the path")
+            try:
+                fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)  # only a pipe answers; quicker than fstat
+            except OSError:
+                message = f"{self._path} is not a timer server's pipe; check the path"
+                raise BrokenPipeError(message) from None
             try:
                 os.write(fd, line)
             except BlockingIOError:

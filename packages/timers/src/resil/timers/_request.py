@@ -10,6 +10,7 @@ from json.encoder import encode_basestring_ascii
 VERSION = 1
 LONGEST_LINE = select.PIPE_BUF  # a longer write could be mixed with another process's
 
+_LINE = '{"version": 1, "pid": %d, "scope_id": %s, "expiration_time": %r, "signal": %d}'
 _OPENING = b'{"version"'
 
 
@@ -31,12 +32,9 @@ class FileTimerRequest:
 
 
 def encode(pid: int, scope_id: str, expiration_time: float, signal: int) -> str:
-    """What `json.dumps` would give, in a fifth of the time."""
+    """What `json.dumps` would give, but quicker."""
     when = expiration_time if type(expiration_time) is int else float(expiration_time)
-    return (
-        f'{{"version": {VERSION}, "pid": {pid:d}, "scope_id": {encode_basestring_ascii(scope_id)}, '
-        f'"expiration_time": {when!r}, "signal": {signal:d}}}'
-    )
+    return _LINE % (pid, encode_basestring_ascii(scope_id), when, signal)
 
 
 class Parser:

@@ -21,6 +21,8 @@ LogEvent = Callable[[str, FileTimerRequest | None], None]
 _PID_LIMIT = 1 << 22  # Linux's PID_MAX_LIMIT
 _STOP_TIMEOUT_S = 10.0
 _BUSY_SLEEP_S = 0.1
+# Waking us is half the cost of a request. In this pause, more can arrive without it.
+_GATHER_S = 0.001
 
 
 class FileTimerServer:
@@ -164,6 +166,8 @@ class FileTimerServer:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         busy = False
         while not self._stopping:
+            if busy:
+                time.sleep(_GATHER_S)
             with self._lock:
                 timer = self._table.earliest()
             # A stop that comes together with a request shows only as a sleep that ran over.
