@@ -38,7 +38,6 @@ class _StepCounter:
         self._stepped: set[int] = set()  # optimizers, in this iteration
 
     def hook_into(self, module: Any) -> None:
-        self._torch = sys.modules["torch"]
         module.register_optimizer_step_pre_hook(self._before)
         module.register_optimizer_step_post_hook(self._after)
 
@@ -58,12 +57,11 @@ class _StepCounter:
         module.GradScaler.update = counting
 
     def _before(self, optimizer: object, args: object, kwargs: object) -> None:
-        if not self._torch.compiler.is_compiling():
-            self._innermost = True
+        self._innermost = True
 
     def _after(self, optimizer: object, args: object, kwargs: object) -> None:
         # Traced into a compiled graph, a write to shared memory would break that graph.
-        if self._torch.compiler.is_compiling():
+        if sys.modules["torch"].compiler.is_compiling():
             _report_compiled_step()
             return
         if not self._innermost:
