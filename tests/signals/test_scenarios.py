@@ -233,7 +233,9 @@ def test_while_nothing_happens_the_store_is_left_alone(work):
                     assert not signals.should_stop()
                     time.sleep(0.001)
                 quiet = 0 < before == bytes_acknowledged()
+            ready()
             if rank() == 1:
+                await_mark("ready-0-0")  # or rank 0 would be counting the notice's traffic
                 signal.raise_signal(signal.SIGTERM)
             assert signals.signals_received() == [False, True]
         """
