@@ -27,7 +27,6 @@ TOOLS = [
     "pytest",
     "pytest-xdist",
     "ruff~=0.17.8",
-    "torchdata",
 ]
 
 

@@ -1,4 +1,4 @@
-"""Train gpt.py under `resil launch`, SIGKILL a rank half-way, and watch training carry on."""
+"""Train gpt.py under `resil launch`, SIGKILL a rank half-way, and compare with an unbroken run."""
 
 import os
 import re
@@ -8,6 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+
+from resil.checkpoint import export_checkpoint, list_checkpoints
 from resil.core import read_events
 
 STEPS, KILL_AFTER_STEP = 400, 200
@@ -20,10 +23,12 @@ def kill_rank_1(run_dir):
     os.kill(pid, signal.SIGKILL)
 
 
-def main(folder):
+def train(folder, kill):
+    """Returns the final weights."""
+    folder.mkdir()
     script = Path(__file__).resolve().with_name("gpt.py")
     options = ["--nproc-per-node", "2", "--max-restarts", "3", "--run-dir", "run"]
-    print(f">>> resil launch {' '.join(options)} gpt.py\n")
+    print(f">>> resil launch {' '.join(options)} gpt.py", flush=True)
     job = subprocess.Popen(
         [sys.executable, "-m", "resil.cli", "launch", *options, script, "--steps", str(STEPS)],
         cwd=folder,
@@ -33,21 +38,30 @@ def main(folder):
         stderr=subprocess.STDOUT,
         text=True,
     )
-    losses = {}
+    output, killed = [], False
     for line in job.stdout:
-        print(line, end="", flush=True)
-        if logged := re.match(r"step +(\d+) +loss ([\d.]+)", line):
-            step = int(logged[1])
-            if step == KILL_AFTER_STEP and step not in losses:
+        output.append(line)
+        if kill:
+            print(line, end="", flush=True)
+            if re.match(rf"step +{KILL_AFTER_STEP} ", line) and not killed:
+                killed = True
                 kill_rank_1(folder / "run")
-            losses[step] = float(logged[2])
     if job.wait() != 0:
-        sys.exit(f"The demo failed: resil launch exited {job.returncode}.")
-    recovery_s = max(event.get("recovery_s") or 0 for event in read_events(folder / "run"))
-    print(
-        f"\nTraining again {recovery_s:.2f} s after the kill. The loss was "
-        f"{losses[KILL_AFTER_STEP]:.2f} then, and {losses[STEPS]:.2f} at the end."
-    )
+        sys.exit(f"{''.join(output[-20:])}The demo failed: resil launch exited {job.returncode}.")
+    export_checkpoint(list_checkpoints(folder / "out")[-1], folder / "gpt.pt")
+    return torch.load(folder / "gpt.pt")["model"]
+
+
+def main(folder):
+    weights = train(folder / "killed", kill=True)
+    events = read_events(folder / "killed" / "run")
+    recovery_s = max(event.get("recovery_s") or 0 for event in events)
+    print(f"\nTraining again {recovery_s:.2f} s after the kill. Now the same with no kill:\n")
+    unbroken = train(folder / "unbroken", kill=False)
+    if different := [name for name in weights if not torch.equal(weights[name], unbroken[name])]:
+        sys.exit(f"The demo failed: the two runs differ in {', '.join(different)}.")
+    count = sum(tensor.numel() for tensor in weights.values())
+    print(f"\nAll {count:,} weights of the killed run equal the unbroken run's, bit for bit.")
 
 
 if __name__ == "__main__":

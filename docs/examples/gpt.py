@@ -1,6 +1,4 @@
-"""A character-level GPT, trained with DDP. Plain PyTorch: torchrun runs it too.
-
-It resumes from its checkpoint after a crash, and on SIGTERM to any rank it saves and stops.
+"""A character-level GPT, trained with DDP. It ends with the same bits however it is interrupted.
 
 resil launch --nproc-per-node 2 --max-restarts 3 docs/examples/gpt.py [--text FILE]
 """
@@ -8,38 +6,32 @@ resil launch --nproc-per-node 2 --max-restarts 3 docs/examples/gpt.py [--text FI
 import argparse
 import os
 import time
+import warnings
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from gpt_model import GPT, Corpus
+from gpt_model import BATCH, GPT, Corpus
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
 
+from resil.checkpoint import Checkpointer, Epochs
 from resil.signals import DistributedSignalHandler
 
 
 def parse_args():
     parser = argparse.ArgumentParser(description="Train a small character-level GPT.")
     parser.add_argument("--text", type=Path, help="default: the text of Python's own help topics")
-    parser.add_argument("--out", type=Path, default=Path("out"), help="folder for the checkpoint")
+    parser.add_argument("--out", type=Path, default=Path("out"), help="folder for checkpoints")
     parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--save-every", type=int, default=10)
+    parser.add_argument("--save-every", type=int, default=150)
     parser.add_argument("--log-every", type=int, default=25)
     return parser.parse_args()
 
 
-def save(path, **state):
-    """Write beside the old checkpoint and rename, so that a crash leaves one of them whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".partial")
-    with draft.open("wb") as file:
-        torch.save(state, file)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-
-
 def main():
+    warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata 0.11 calls it
     args = parse_args()
     corpus = Corpus.load(args.text)
     on_gpu = torch.cuda.is_available()
@@ -47,43 +39,39 @@ def main():
     if on_gpu:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo")
-    rank, world_size = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
 
-    torch.manual_seed(0)
-    model = GPT(len(corpus.alphabet)).to(device)
+    torch.manual_seed(rank)
+    # With three ranks or more, DDP's buckets would round a resumed run's first step differently.
+    model = DistributedDataParallel(
+        GPT(len(corpus.alphabet)).to(device), find_unused_parameters=dist.get_world_size() > 2
+    )
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    checkpoint, step = args.out / "gpt.pt", 0
-    if checkpoint.exists():
-        state = torch.load(checkpoint, map_location=device)
-        model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["adam"])
-        step = state["step"]
-        if rank == 0:
-            print(f"resumed at step {step}")
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=20)
+    windows = corpus.windows()
+    data = Epochs(StatefulDataLoader(windows, BATCH, sampler=DistributedSampler(windows)))
 
-    parallel = DistributedDataParallel(model)
-    losses, began = [], time.monotonic()
-    with DistributedSignalHandler() as signals:
-        while step < args.steps:
-            # The step picks the batch, so a resumed run sees the data that an unbroken one would.
-            inputs, targets = corpus.batch(seed=step * world_size + rank)
-            loss = parallel(inputs.to(device), targets.to(device))
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": data}
+    batches, losses, began = data.batches(), [], time.monotonic()
+    with DistributedSignalHandler() as signals, Checkpointer(args.out, state) as checkpoints:
+        for step in range(checkpoints.restore() + 1, args.steps + 1):
+            loss = model(next(batches).to(device))
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            step += 1
+            scheduler.step()
+            checkpoints.snapshot(step)
             losses.append(loss.item())
             if rank == 0 and step % args.log_every == 0:
                 mean, elapsed = sum(losses) / len(losses), time.monotonic() - began
                 print(f"step {step:4d}  loss {mean:.3f}  {elapsed:5.1f} s")
                 losses.clear()
             stop = signals.should_stop()
-            if rank == 0 and (stop or step % args.save_every == 0 or step == args.steps):
-                save(checkpoint, step=step, model=model.state_dict(), adam=optimizer.state_dict())
+            if stop or step % args.save_every == 0 or step == args.steps:
+                checkpoints.save(step)
             if stop:
                 print(f"rank {rank} stopped at step {step}")
                 break
-        dist.barrier()  # no rank leaves while rank 0 is saving
     dist.destroy_process_group()
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import lightning
 import torch
-from gpt_model import BATCH, CONTEXT, GPT, Corpus
+from gpt_model import BATCH, GPT, Corpus
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -22,7 +22,7 @@ class LitGPT(lightning.LightningModule):
         self.gpt = GPT(alphabet_size)
 
     def training_step(self, windows):
-        loss = self.gpt(windows[:, :-1], windows[:, 1:])
+        loss = self.gpt(windows)
         if (self.global_step + 1) % 25 == 0:
             self.print(f"step {self.global_step + 1:4d}  loss {loss.item():.3f}")
         return loss
@@ -40,7 +40,6 @@ def main():
 
     lightning.seed_everything(0)
     corpus = Corpus.load(args.text)
-    windows = corpus.tokens.unfold(0, CONTEXT + 1, CONTEXT)
     trainer = lightning.Trainer(
         callbacks=[PreemptionCallback(), ModelCheckpoint(args.out, every_n_train_steps=10)],
         devices=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
@@ -49,7 +48,9 @@ def main():
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(LitGPT(len(corpus.alphabet)), StatefulDataLoader(windows, batch_size=BATCH))
+    trainer.fit(
+        LitGPT(len(corpus.alphabet)), StatefulDataLoader(corpus.windows(), batch_size=BATCH)
+    )
 
 
 if __name__ == "__main__":

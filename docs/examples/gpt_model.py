@@ -31,11 +31,9 @@ class Corpus:
             sys.exit(f"--text {path} is too short; it needs more than {CONTEXT + 1} characters")
         return cls(text)
 
-    def batch(self, seed):
-        generator = torch.Generator().manual_seed(seed)
-        starts = torch.randint(len(self.tokens) - CONTEXT - 1, (BATCH, 1), generator=generator)
-        windows = self.tokens[starts + torch.arange(CONTEXT + 1)]
-        return windows[:, :-1], windows[:, 1:]
+    def windows(self):
+        """The dataset: each row is a context and the character after it."""
+        return self.tokens.unfold(0, CONTEXT + 1, CONTEXT)
 
 
 class Block(nn.Module):
@@ -45,7 +43,11 @@ class Block(nn.Module):
         self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.merge = nn.Linear(width, width)
         self.think = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+            nn.LayerNorm(width),
+            nn.Linear(width, 4 * width),
+            nn.GELU(),
+            nn.Linear(4 * width, width),
+            nn.Dropout(0.05),
         )
 
     def forward(self, x):
@@ -63,7 +65,8 @@ class GPT(nn.Module):
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
         self.predict = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, alphabet_size))
 
-    def forward(self, inputs, targets):
+    def forward(self, windows):
         """The loss of predicting each next character."""
+        inputs, targets = windows[:, :-1], windows[:, 1:]
         logits = self.predict(self.blocks(self.characters(inputs) + self.positions))
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())

@@ -24,6 +24,7 @@ def train():
 
     dist.init_process_group("gloo")
     corpus = Corpus.load(None)
+    windows = corpus.windows()
     model = GPT(len(corpus.alphabet))
     parallel = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -31,7 +32,7 @@ def train():
     with DistributedSignalHandler() as signals:
         for step in range(1, 10**9):
             optimizer.zero_grad()
-            parallel(*corpus.batch(2 * step + dist.get_rank())).backward()
+            parallel(windows[torch.randint(len(windows), (16,))]).backward()
             optimizer.step()
             if signals.should_stop():
                 break
@@ -39,7 +40,7 @@ def train():
                 end = time.monotonic() + (validations_s.pop(0) if validations_s else 20)
                 with torch.no_grad():
                     while time.monotonic() < end:
-                        model(*corpus.batch(step))
+                        model(windows[:16])
                 with open("model.pt", "wb") as file:
                     torch.save([model.state_dict(), ballast], file)
                     os.fsync(file.fileno())

@@ -89,6 +89,8 @@ PUBLIC = {
     "InMemoryMaster Job LaunchOptions Master OutputOptions Pod PodInfo live_stacks",
     "timers": "FileTimerClient FileTimerRequest FileTimerServer configure expires heartbeat "
     "section",
+    "checkpoint": "CheckpointError Checkpointer Epochs StoredCheckpoint export_checkpoint "
+    "list_checkpoints",
     "cli": "main",
 }
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from resil.core._memory import oom_kill_count
 from resil.launch import ContainerStatus, LaunchOptions
-from resil.launch._oom import oom_kill_count
 from resil.launch._restart import GiveUp, decide
 from resil.launch._secrets import mask_environment, mask_message, mask_text
 from resil.launch._status import Raised

@@ -6,6 +6,7 @@ Run as a script, alone or on several ranks, so that one import serves hundreds o
 import itertools
 import logging
 import os
+import random
 import signal
 import sys
 import warnings
@@ -96,7 +97,9 @@ class Model(lightning.LightningModule):
         self.trace["batches"].append((self.current_epoch, self.global_step, index, seen, rate))
         self.log("loss", 1.0, on_step=True, on_epoch=True, batch_size=1)
         self.outputs.append(index)
-        loss = (self.weight - (seen or 0)) ** 2
+        # Lightning starts an unsized loader's next pass at another moment after a resume.
+        noise = 0 if self.case == "stream" else torch.rand(()) + random.random()
+        loss = (self.weight - (seen or 0) - noise) ** 2
         if self.automatic_optimization:
             return loss
         self.manual_backward(loss)
@@ -110,6 +113,7 @@ class Model(lightning.LightningModule):
 
     def on_train_epoch_start(self):
         self.outputs = []
+        torch.rand(())
 
     def on_train_batch_end(self, *args):
         self.hooks_run += 1
@@ -119,6 +123,7 @@ class Model(lightning.LightningModule):
 
     def validation_step(self, batch, index):
         self.at_point(fatal=index < 3)
+        torch.rand(())
         self.validated.append(batch.item())
 
     def on_validation_end(self):
@@ -154,6 +159,7 @@ def run(case, folder, faults, checkpointing=None):
                 if point % WORLD == RANK:
                     signal.raise_signal(signal.SIGTERM)
 
+        lightning.seed_everything(RANK, verbose=False)
         resil.signals.lightning._fits = itertools.count()  # as in a new process
         options = {"max_epochs": 3, **CASES[case]}
         if "plugins" in options:

@@ -33,8 +33,8 @@ FIT = """
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=1)
     def fit(each=lambda model: None, more=(), ckpt_path=None, dirpath=None, validation=None,
-            **options):
-        callback, model = PreemptionCallback(dirpath=dirpath), Model(each)
+            every=None, **options):
+        callback, model = PreemptionCallback(dirpath=dirpath, save_every=every), Model(each)
         options = {"max_steps": 12, "devices": 1, "enable_checkpointing": bool(more), **options}
         trainer = lightning.Trainer(
             callbacks=[callback, *more], accelerator="cpu", enable_progress_bar=False,
@@ -112,6 +112,25 @@ def test_a_restart_after_a_crash_passes_over_a_torn_checkpoint(work):
     output = work.launch("--nproc-per-node=2", "--max-restarts=1", "train.py").expect(0)
     assert "step=6.ckpt: it is cut off" in output
     assert steps(work) == [*range(7), *range(3, 12)]
+
+
+def test_saves_on_a_timer_are_staged_beside_their_target(work):
+    work.script(
+        FIT
+        + """
+    import tempfile
+    def each(model):
+        tempfile.tempdir = "/proc/none"
+        time.sleep(0.02 * (1 + model.global_rank))
+        if (attempt(), model.global_step, model.global_rank) == (0, 8, 1):
+            os.kill(os.getpid(), signal.SIGKILL)
+    fit(each, every="0.01s", devices=2, strategy="ddp")
+    """
+    )
+    output = work.launch("--nproc-per-node=2", "--max-restarts=1", "train.py").expect(0)
+    assert "(step 8)" in output
+    assert "finished with weight -12.0" in output
+    assert len(list((work / ".resil").rglob("*step-*"))) == 1
 
 
 def test_a_long_validation_is_interrupted(work):

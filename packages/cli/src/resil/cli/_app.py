@@ -4,6 +4,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from resil.cli._checkpoints import checkpoints
 from resil.cli._hangs import stacks, timer_server
 from resil.cli._launch import launch
 from resil.cli._torchrun_syntax import ScriptCommand
@@ -16,6 +17,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command(cls=ScriptCommand, context_settings={"allow_interspersed_args": False})(launch)
+app.command()(checkpoints)
 app.command()(stacks)
 app.command()(timer_server)
 

@@ -1,13 +1,18 @@
 """A worker's link to its launcher: two inherited descriptors, named in the environment."""
 
+import logging
 import os
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cache
-from typing import Literal
+from pathlib import Path
+from typing import Literal, NamedTuple
 
+from resil.core._events import EventWriter
 from resil.core._pulse import Pulse
 from resil.core._wire import Wire
+
+_log = logging.getLogger("resil.core")
 
 RUN_DIR_VARIABLE = "RESIL_RUN_DIR"
 LINK_VARIABLE = "RESIL_LINK"
@@ -15,6 +20,8 @@ LINK_VARIABLE = "RESIL_LINK"
 # Clear of the numbers that shell scripts redirect, and of bash's own 255.
 CHANNEL_FD = 240
 PULSE_FD = 241
+
+_REPLY_TIMEOUT_S = 60.0
 
 Report = Literal[
     "first_step",
@@ -26,6 +33,8 @@ Report = Literal[
     "agreed_stop",  # a should_stop() returned True
     "template",  # here is a process to fork later workers from
     "remark",  # something for the user to read once, however many ranks say it
+    "event",  # for the run's record
+    "borrow",  # memory that outlives the worker; the reply goes to the wire that is attached
 ]
 
 
@@ -34,6 +43,11 @@ def link_identity(channel_fd: int) -> str:
     so the number alone might name one of its own files."""
     status = os.fstat(channel_fd)
     return f"{status.st_dev}:{status.st_ino}"
+
+
+class Loan(NamedTuple):
+    fds: list[int]
+    last_error: str | None  # names the exception that ended the attempt before, if one did
 
 
 class Link:
@@ -46,6 +60,17 @@ class Link:
         with suppress(OSError):
             self._channel.send(report, fds, **fields)
 
+    def borrow_memory(self, purpose: str, count: int) -> Loan | None:
+        """Files in memory. A later worker in our place gets the same ones for the same purpose."""
+        ours, theirs = Wire.pair()
+        self.tell("borrow", [theirs], purpose=purpose, count=count)
+        os.close(theirs)
+        with closing(ours), suppress(EOFError):
+            if reply := ours.receive(_REPLY_TIMEOUT_S):
+                return Loan(reply["fds"], reply["last_error"])
+        _log.warning("the launcher gave no memory for snapshots within %g s", _REPLY_TIMEOUT_S)
+        return None
+
 
 @cache
 def launcher_link() -> Link | None:
@@ -54,3 +79,12 @@ def launcher_link() -> Link | None:
         if os.environ.get(LINK_VARIABLE) == link_identity(CHANNEL_FD):
             return Link()
     return None
+
+
+def record_event(event: str, **fields: object) -> None:
+    """Add to the run's record from a worker: through the launcher, or else by itself."""
+    if link := launcher_link():
+        link.tell("event", name=event, fields=fields)
+    elif run_dir := os.environ.get(RUN_DIR_VARIABLE):
+        with closing(EventWriter(Path(run_dir), "worker")) as events:
+            events.write(event, **fields)

@@ -1,7 +1,8 @@
 """Start, watch and restart the workers of a job. See docs/controller.md."""
 
-import importlib
 from typing import TYPE_CHECKING
+
+from resil.core._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from resil.launch._collective import CollectiveController
@@ -49,8 +50,4 @@ __all__ = [
     "live_stacks",
 ]
 
-
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = lazy_exports(__name__, _HOMES)

@@ -16,6 +16,7 @@ from resil.core import ExitStatus, UsageError
 from resil.core._durations import format_duration
 from resil.core._events import EventWriter
 from resil.core._link import RUN_DIR_VARIABLE
+from resil.core._memory import oom_kill_count
 from resil.core._places import short_path
 from resil.core._signal_names import signal_name
 from resil.launch import _supervision
@@ -23,9 +24,8 @@ from resil.launch._entrypoint import Entrypoint, check_runnable, command_line
 from resil.launch._job import Container, Job, Pod, PodInfo
 from resil.launch._master import InMemoryMaster, Master
 from resil.launch._node import Node, check_descriptor_limit
-from resil.launch._oom import oom_kill_count
 from resil.launch._options import LaunchOptions
-from resil.launch._restart import GiveUp, decide
+from resil.launch._restart import GiveUp, decide, error_identity
 from resil.launch._resume import ResumePoint
 from resil.launch._run_folder import RunFolder, copying_messages_to
 from resil.launch._secrets import mask_command, mask_environment, mask_message
@@ -244,6 +244,7 @@ class Controller(ABC):
             if node.signals.request:
                 return node.signals.request.exit_status
             node.failed_at = cause.went_wrong_at or cause.ended_at
+            node.last_error = error_identity(verdict)
             self.build_job()
             self._rebuild_pod()
         if verdict.exit_status == ExitStatus.STOPPED:

@@ -8,13 +8,13 @@ import shutil
 import signal
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 from resil.core import ResilError, UsageError
 from resil.core._durations import format_duration
 from resil.core._events import EventWriter
 from resil.core._link import PULSE_FD
-from resil.core._wire import Message
+from resil.core._wire import Message, Wire
 from resil.launch._entrypoint import command_line, python_executable
 from resil.launch._hangs import HangWatch
 from resil.launch._inquiry import InquiryDesk
@@ -40,7 +40,7 @@ from resil.timers._client import TIMER_FILE_VARIABLE
 _log = logging.getLogger("resil.launch")
 
 _STEP_EVENT_INTERVAL_S = 10.0
-_DESCRIPTORS_PER_SLOT = 16
+_DESCRIPTORS_PER_SLOT = 22
 
 
 class Node:
@@ -58,6 +58,7 @@ class Node:
         self._stepping = False
         self.active: list[Slot] = []
         self.failed_at: float | None = None  # when the attempt before this one went wrong
+        self.last_error: str | None = None  # the exception that ended it, if one did
         with ExitStack() as undo:
             undo.callback(flush_consoles, options.grace_s)
             restore_terminal_later(undo)
@@ -174,6 +175,12 @@ class Node:
         match report["kind"]:
             case "remark":
                 self._say_once(report["text"])
+            case "event":
+                self._write(report["name"], **report["fields"])
+            case "borrow":
+                with closing(Wire(report["fds"][0])) as reply, suppress(OSError):
+                    files = slot.loans.lend(report["purpose"], report["count"])
+                    reply.send("loan", files, last_error=self.last_error)
             case "steps_hidden":
                 self.hangs.steps_became_hidden()
                 self._say_once(

@@ -1,6 +1,7 @@
 """Whether to try again after a failure: a pure function of the attempts so far."""
 
 import re
+import zlib
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
@@ -50,7 +51,7 @@ def decide(failures: Sequence[Verdict], options: LaunchOptions) -> Restart | Giv
 
 def _is_stuck(failures: Sequence[Verdict]) -> bool:
     recent = failures[-_REPEATS_TO_GIVE_UP:]
-    errors = {_error_identity(verdict) for verdict in recent}
+    errors = {error_identity(verdict) for verdict in recent}
     return (
         len(recent) == _REPEATS_TO_GIVE_UP
         and len(errors) == 1
@@ -59,9 +60,11 @@ def _is_stuck(failures: Sequence[Verdict]) -> bool:
     )
 
 
-def _error_identity(verdict: Verdict) -> object:
+def error_identity(verdict: Verdict) -> str | None:
+    """A short name for the exception that was the root cause, if one was."""
     raised = verdict.cause.raised if verdict.cause else None
     if raised is None or raised.type == "SystemExit":
         return None
     # Addresses, ports and byte counts vary between two failures of one kind.
-    return raised.type, raised.place, re.sub(r"0x[0-9a-f]+|[\d.]+", "#", raised.message)
+    kind = raised.type, raised.place, re.sub(r"0x[0-9a-f]+|[\d.]+", "#", raised.message)
+    return f"{zlib.crc32(ascii(kind).encode()):08x}"

@@ -20,6 +20,7 @@ from resil.launch._inside import linux
 from resil.launch._inside.inputs import PER_ATTEMPT_VARIABLES
 from resil.launch._inside.stack_dump import STACKS_FD
 from resil.launch._job import Container
+from resil.launch._loans import Loans
 from resil.launch._loop import Loop
 from resil.launch._options import LaunchOptions
 from resil.launch._parents import BOOT_FILE, Keeper, Parent, SpawnError, boot_environment
@@ -59,6 +60,7 @@ class Slot:
         self._tail = Tail()
         self._streams: dict[int, Stream] = {}
         self._early_exits: dict[int, int] = {}
+        self.loans = Loans()
         self.template: Template | None = None
         self.status = ContainerStatus(name=name, returncode=0)
         loop.on_readable(self._channel.fileno(), self.read_reports)
@@ -68,6 +70,7 @@ class Slot:
         self._loop.forget(self._channel.fileno())
         self._channel.close()
         self.pulse.close()
+        self.loans.close()
         os.close(self._workers_channel_fd)
         os.close(self._pulse_fd)
         os.close(self.stacks_fd)

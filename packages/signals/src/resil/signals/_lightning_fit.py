@@ -12,11 +12,13 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from resil.checkpoint._generators import global_states, set_global_states
 from resil.core import ExitStatus, all_gather_item
 from resil.core._collectives import has_process_group
 from resil.core._places import short_path
 from resil.signals import _lightning_loops as loops
 from resil.signals._handler import DistributedSignalHandler
+from resil.signals._lightning_saves import SaveTimer, plain_writer, save_atomically
 from resil.signals._run_index import FORMAT_VERSION, RunIndex
 from resil.timers import heartbeat, section
 
@@ -31,7 +33,9 @@ class Fit:
     """All ranks call each method at the same points. It stops only where Lightning can resume:
     after an optimizer step, at the start of an epoch, or in a validation, which is then redone."""
 
-    def __init__(self, trainer: Any, handler: DistributedSignalHandler) -> None:
+    def __init__(
+        self, trainer: Any, handler: DistributedSignalHandler, save_every_s: float | None
+    ) -> None:
         self._trainer = trainer
         self._handler = handler
         self._loops = loops.Loops(trainer)
@@ -40,6 +44,8 @@ class Fit:
         self._saving_to: str | None = None
         self._validation_polls = 0.0
         self._earlier_loader_states: Any = None
+        self._timer = SaveTimer(save_every_s, trainer.strategy.broadcast) if save_every_s else None
+        self._generators_before_validation: Any = None
         self.has_advanced = False
         self.interrupted = False
 
@@ -66,6 +72,9 @@ class Fit:
         self._loops.after_each_iteration(self._at_iteration_end)
         self._loops.before_each_epoch(self._at_epoch_start)
         self._loops.wrap(trainer, "save_checkpoint", self._save_and_list)
+        self._loops.before_each_validation(self._note_generators)
+        if (writer := plain_writer(trainer.strategy.checkpoint_io)) is not None:
+            self._loops.wrap(writer, "save_checkpoint", save_atomically)
 
     def end(self, error: BaseException | None) -> None:
         self._loops.restore()
@@ -86,6 +95,7 @@ class Fit:
         self._earlier_loader_states = None
         if self._handler.should_stop():
             self._stop()
+        self._save_if_due()
 
     def at_batch_end(self) -> None:
         self.has_advanced = True
@@ -128,6 +138,11 @@ class Fit:
         if (states := loops.stored_loader_states(checkpoint)) and has_process_group():
             ours["loaders"] = [None] * trainer.world_size
             dist.all_gather_object(ours["loaders"], states)
+        redone = self.interrupted and trainer.validating
+        ours["generators"] = [self._generators_before_validation if redone else global_states()]
+        if has_process_group():
+            mine, ours["generators"] = ours["generators"][0], [None] * trainer.world_size
+            dist.all_gather_object(ours["generators"], mine)
         # A save in the middle of a batch has a loader that is already past that batch.
         if self._index and self._saving_to and not self._loops.is_mid_batch:
             try:
@@ -142,13 +157,26 @@ class Fit:
         if len(ours.get("loaders", ())) == self._trainer.world_size:
             loops.store_loader_states(checkpoint, ours["loaders"][self._trainer.global_rank])
         if "position" in ours and not self.has_advanced:
-            self._loops.carry_on_from(ours["position"])
+            self._loops.carry_on_from(ours["position"], lambda: self._set_generators(ours))
         if self._resumed and ours.get("stopped_early"):
             self._trainer.should_stop = True
         # In a new folder, named by a logger's version or the clock, they would forget their best.
         for saver in self._trainer.checkpoint_callbacks if self._resumed else ():
             if folder := checkpoint.get("callbacks", {}).get(saver.state_key, {}).get("dirpath"):
                 saver.dirpath = folder
+
+    def _note_generators(self) -> None:
+        self._generators_before_validation = global_states()
+
+    def _set_generators(self, ours: loops.Checkpoint) -> None:
+        """A rank that is new keeps its own."""
+        for states in ours.get("generators", [])[self._trainer.global_rank :][:1]:
+            set_global_states(states)
+
+    def _save_if_due(self) -> None:
+        if self._timer and self.has_advanced and self._timer.is_due():
+            self._save()
+            self._timer.restart()
 
     def _poll_in_validation(self) -> None:
         # Gradients are not in a checkpoint, so a validation amid their accumulation runs on.
@@ -158,11 +186,13 @@ class Fit:
 
     def _at_iteration_end(self) -> None:
         self.has_advanced = True
-        if not self._handler.should_stop():
-            return
         at = self._loops
         # An epoch's last hooks should still see its metrics, so they come before the stop.
         at_boundary = not (at.is_accumulating or at.is_last_batch or at.is_finishing)
+        if not self._handler.should_stop():
+            if at_boundary and self._timer:
+                self._save_if_due()
+            return
         if at_boundary and (self._earlier_loader_states or not at.loader_runs_ahead):
             self._stop()
         # A loader that runs a batch ahead is now where the next iteration's checkpoint needs it.

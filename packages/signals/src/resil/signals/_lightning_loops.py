@@ -78,6 +78,15 @@ class Loops:
 
         self.wrap(self._fit, "on_advance_start", on_advance_start)
 
+    def before_each_validation(self, callback: Callable[[], None]) -> None:
+        """Before its loader draws a seed."""
+
+        def run(original: Any) -> Any:
+            callback()
+            return original()
+
+        self.wrap(self._epoch.val_loop, "run", run)
+
     def position(self, *, redo_validation: bool) -> dict[str, Any]:
         """What `carry_on_from` needs beyond Lightning's own counters."""
         batches = self._epoch.batch_progress.total
@@ -94,9 +103,12 @@ class Loops:
             "metrics": {name: float(value) for name, value in metrics.items() if _is_scalar(value)},
         }
 
-    def carry_on_from(self, position: dict[str, Any]) -> None:
+    def carry_on_from(self, position: dict[str, Any], on_arrival: Callable[[], None]) -> None:
         """Put the loops where they were, in place of Lightning's own restart logic. That can
-        skip an epoch, a validation or a plateau scheduler, or shuffle as for epoch 0."""
+        skip an epoch, a validation or a plateau scheduler, or shuffle as for epoch 0.
+
+        `on_arrival` is called when all that follows would also follow in an unbroken fit.
+        """
 
         max_steps = self._epoch.max_steps
 
@@ -110,7 +122,7 @@ class Loops:
             torch.set_grad_enabled(True)
             metrics = {name: torch.tensor(value) for name, value in position["metrics"].items()}
             self._trainer.callback_metrics.update(metrics)  # for the schedulers that watch one
-            self._place_loops(position, max_steps)
+            self._place_loops(position, max_steps, on_arrival)
 
         self.wrap(self._fit, "_load_combined_loader_states", self._load_loaders)
         self._wrap_once(self._fit, "reset", reset)
@@ -178,7 +190,9 @@ class Loops:
             self._fit._restarting = True
         original()
 
-    def _place_loops(self, position: dict[str, Any], max_steps: int) -> None:
+    def _place_loops(
+        self, position: dict[str, Any], max_steps: int, on_arrival: Callable[[], None]
+    ) -> None:
         fit, epoch = self._fit, self._epoch
         for loop in (fit, epoch, epoch.val_loop):
             loop.on_iteration_done()  # clears every mark of a restart
@@ -192,9 +206,16 @@ class Loops:
             counts.ready = counts.started = counts.processed + mid_epoch
         for counts in (epoch.batch_progress.total, epoch.batch_progress.current):
             counts.ready = counts.started = counts.completed = counts.processed
+
+        def on_advance_start(original: Any) -> None:
+            on_arrival()
+            original()
+
         if mid_epoch:
             fit._restart_stage = sys.modules[type(fit).__module__].RestartStage.RESTARTED_MID_EPOCH
             self._wrap_once(epoch, "reset", lambda _: None)
+        else:
+            self._wrap_once(fit, "on_advance_start", on_advance_start)
 
         def on_run_start(original: Any, fetcher: Any) -> None:
             # At an epoch's end a loader with a length needs a new iterator. One without has run
@@ -205,6 +226,7 @@ class Loops:
             epoch.max_steps = max_steps
             if mid_epoch:
                 self._restore_what_the_epochs_start_sets()
+                on_arrival()
             if mid_epoch and position["iteration_is_open"]:
                 epoch._skip_next_val = position["validated"]
                 epoch.on_advance_end(fetcher)

@@ -97,6 +97,8 @@ class RunIndex:
                 if earlier.is_dir():
                     shutil.rmtree(earlier)
                 earlier.unlink(missing_ok=True)
+        for debris in self.home.glob(".step-*.partial"):  # of saves that a crash cut off
+            debris.unlink(missing_ok=True)
 
     def _read(self) -> list[Entry]:
         try:

@@ -9,7 +9,8 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from resil.core import UsageError, signature
+from resil.core import UsageError, parse_duration, signature
+from resil.core._durations import Duration
 from resil.signals._handler import DistributedSignalHandler, Signals
 
 try:
@@ -45,10 +46,15 @@ class PreemptionCallback(Callback):
         sig: one signal or several; SIGTERM by default.
         dirpath: where runs keep their state, each in a folder named by its signature.
             By default `.resil/lightning` in the folder that the script was started in.
+        save_every: also save this often, as in "10m", so that a crash loses little.
     """
 
     def __init__(
-        self, sig: Signals | None = None, *, dirpath: str | os.PathLike[str] | None = None
+        self,
+        sig: Signals | None = None,
+        *,
+        dirpath: str | os.PathLike[str] | None = None,
+        save_every: Duration | None = None,
     ) -> None:
         # Only plain values until `setup`, because a Trainer may pickle its callbacks.
         self._sig = DistributedSignalHandler(signal.SIGTERM if sig is None else sig).sig
@@ -56,6 +62,9 @@ class PreemptionCallback(Callback):
             raise UsageError(f"dirpath must be a folder on a file system, not {dirpath}")
         default = _START_FOLDER / ".resil" / "lightning"
         self._root = Path(dirpath).expanduser().absolute() if dirpath else default
+        self._save_every_s = None if save_every is None else parse_duration(save_every)
+        if self._save_every_s == 0:
+            raise UsageError("save_every must be above 0, or left out")
         self._fit: Fit | None = None
         self._other_stage: Loops | None = None
         self._interrupted = False
@@ -84,7 +93,7 @@ class PreemptionCallback(Callback):
             handler.__enter__()
         else:
             _log.warning("fit runs outside the main thread, so no notice will be heard")
-        self._fit = Fit(trainer, handler)
+        self._fit = Fit(trainer, handler, self._save_every_s)
         # The tasks of a Slurm array share one command line.
         run = "-".join(filter(None, [_SIGNATURE, os.environ.get("SLURM_ARRAY_TASK_ID")]))
         self._fit.begin(self._root / run, next(_fits))

@@ -1,0 +1,168 @@
+import logging
+import operator
+import os
+import time
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from resil.checkpoint._directory import Directory
+from resil.checkpoint._errors import CheckpointError
+from resil.checkpoint._peers import Peers
+from resil.checkpoint._restoring import restore_newest
+from resil.checkpoint._saver import Saver
+from resil.checkpoint._snapshots import Snapshots
+from resil.checkpoint._state import State
+from resil.core import UsageError, parse_duration
+from resil.core._durations import Duration
+from resil.core._link import record_event
+from resil.timers import section
+
+_log = logging.getLogger("resil.checkpoint")
+
+_LAST_STEP = 10**18 - 1
+
+
+class Checkpointer:
+    """Saves and restores a run exactly. All ranks make the same calls, in the same order.
+
+    Args:
+        directory: for this job alone; all nodes must see it.
+        state: by name: anything with `state_dict` and `load_state_dict`, a tensor, a generator,
+            an `Epochs`, or a dict of plain values.
+        keep: how many checkpoints stay on disk.
+        per_rank: the names in `state` whose tensors differ between ranks. Generators, loaders
+            and buffers are known to.
+        overhead: the share of training time that `snapshot` may take; 0 turns it off.
+        timeout: how long a rank waits for the others, and the hang limit of a save or restore.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        state: Mapping[str, Any],
+        *,
+        keep: int = 3,
+        per_rank: Collection[str] = (),
+        overhead: float = 0.05,
+        timeout: Duration = "30m",
+    ) -> None:
+        if "://" in str(directory) or not os.fspath(directory):
+            raise UsageError(f"directory must be a folder on a file system, not {directory!r}")
+        if not isinstance(keep, int) or keep < 1:
+            raise UsageError(f"keep must be a whole number from 1 up, not {keep!r}")
+        if not isinstance(overhead, int | float) or not 0 <= overhead <= 1:
+            raise UsageError(f"overhead is a share from 0 to 1, as in 0.05, not {overhead!r}")
+        self._timeout_s = parse_duration(timeout)
+        if not self._timeout_s:
+            raise UsageError("timeout must be above 0")
+        self.directory = Path(directory).expanduser().resolve()
+        self._state = State(state, per_rank)
+        self._keep = keep
+        self._overhead = overhead
+        self._undo: ExitStack | None = None
+
+    def __enter__(self) -> "Checkpointer":
+        self._open()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            self.close()
+        except CheckpointError as failure:
+            if error is None or isinstance(error, SystemExit):
+                raise
+            _log.warning("%s", failure)  # the script's own exception is the root cause
+
+    def restore(self) -> int:
+        """Load the newest step that is whole on every rank, and return it; 0 for a new run."""
+        self.wait()
+        began = time.monotonic()
+        with section("restore", self._timeout_s):
+            restored = restore_newest(self._state, self._folder, self._snapshots, self._peers)
+        self._saver.may_go_back = True
+        if self._peers.rank == 0:
+            seconds = time.monotonic() - began
+            record_event("restore", step=restored.step, source=restored.source, seconds=seconds)
+            if restored.description:
+                _log.warning("resuming after step %d, from %s", restored.step, restored.description)
+        return restored.step
+
+    def save(self, step: int) -> None:
+        """Copy the state, and write it in the background. `step` is what `restore` will return.
+
+        It first waits for the save before, and raises CheckpointError if that one failed.
+        """
+        step, began = _checked(step), time.monotonic()
+        self.wait()
+        with section("save", self._timeout_s):
+            self._saver.start(step, began)
+
+    def snapshot(self, step: int) -> bool:
+        """Copy the state to memory that outlives this process. Call it after every step.
+
+        False if it was skipped: to stay within `overhead`, or with no `resil launch`.
+        """
+        self._open()
+        return self._snapshots.offer(_checked(step))
+
+    def wait(self) -> None:
+        """Return once the last save is durable. Raises CheckpointError if it failed."""
+        self._open()
+        with section("save", self._timeout_s):
+            self._saver.wait()
+
+    def close(self) -> None:
+        """What leaving the `with` block does: wait, and release the directory."""
+        if self._undo:
+            try:
+                self.wait()
+            except CheckpointError:
+                self._release()
+                raise
+            # Not after a Ctrl-C in the wait: the writer still needs its memory and the lock.
+            self._release()
+
+    def _release(self) -> None:
+        undo, self._undo = self._undo, None
+        if undo:
+            undo.close()
+
+    def _open(self) -> None:
+        if self._undo:
+            return
+        with ExitStack() as undo:
+            self._peers = peers = Peers(self._timeout_s)
+            undo.callback(peers.close)
+            self._folder = Directory(self.directory)
+            undo.callback(self._folder.unlock)
+            directory_id, session = peers.agree(
+                lambda: None, lambda _: (self._folder.lock(), os.urandom(4).hex())
+            )
+            self._saver = Saver(self._state, self._folder, Peers(self._timeout_s), self._keep)
+            undo.callback(self._saver.close)
+            self._snapshots = Snapshots(
+                self._state,
+                peers,
+                directory_id=f"{directory_id}:{self.directory}",
+                session=session,
+                overhead=self._overhead,
+            )
+            undo.callback(lambda: self._snapshots.close(self._saver.saved_step))
+            self._undo = undo.pop_all()
+
+
+def _checked(step: Any) -> int:
+    try:
+        if 0 <= (number := operator.index(step)) <= _LAST_STEP:
+            return number
+    except TypeError:
+        pass
+    raise UsageError(f"step must be a whole number from 0 up, not {step!r}")

@@ -1,0 +1,156 @@
+"""Split a state into its tensors and a JSON structure, and put the two together again."""
+
+import base64
+import sys
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
+
+from resil.core import UsageError
+
+Where = tuple[str | int, ...]  # the way from the top of the state down to a value
+Json = Any
+
+_SCALARS = {type(None), bool, int, float, str}
+_MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
+_MAPPING_TAGS = {kind: tag for tag, kind in _MAPPINGS.items()}
+_SEQUENCES: dict[str, type] = {
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "size": torch.Size,
+}
+_SEQUENCE_TAGS = {kind: tag for tag, kind in _SEQUENCES.items()}
+
+
+class TensorSpec(NamedTuple):
+    dtype: str
+    shape: list[int]
+    device: str  # its type alone: a rank may get another GPU
+    shards: list[int | None] | None  # of a DTensor: the dimension that each mesh axis splits
+
+
+def key_of(where: Where) -> str:
+    """The name that torch.distributed.checkpoint would give it."""
+    return ".".join(map(str, where))
+
+
+def dtype_named(name: str) -> torch.dtype:
+    found = vars(torch).get(name)  # not getattr, which imports some names
+    if not isinstance(found, torch.dtype):
+        raise ValueError(f"{name!r} is not a dtype")
+    return found
+
+
+def split(value: Any, where: Where, tensors: dict[Where, torch.Tensor]) -> Json:
+    """Adds the tensors to `tensors`, uncopied."""
+    kind = type(value)
+    if kind in _SCALARS:
+        return value
+    if isinstance(value, torch.Tensor):
+        if is_lazy(value):
+            return None
+        tensors[where] = value
+        return {"tensor": _spec_of(value, where)}
+    if isinstance(value, Mapping):
+        pairs = [
+            [split(key, where, tensors), split(item, (*where, str(key)), tensors)]
+            for key, item in value.items()
+        ]
+        return {_MAPPING_TAGS.get(kind, "dict"): pairs}
+    if kind is list or kind in _SEQUENCE_TAGS:
+        items = [
+            item if type(item) in _SCALARS else split(item, (*where, index), tensors)
+            for index, item in enumerate(value)
+        ]
+        return items if kind is list else {_SEQUENCE_TAGS[kind]: items}
+    return _split_rare(value, where, tensors)
+
+
+def join(
+    structure: Json,
+    where: Where,
+    tensor_for: Callable[[Where, TensorSpec], torch.Tensor],
+    *,
+    portable: bool = False,
+) -> Any:
+    """The inverse of `split`. The tensors may be filled afterwards.
+
+    A `portable` result has only what `torch.load` accepts by default: no numpy, and no Path.
+    """
+    inner = partial(join, tensor_for=tensor_for, portable=portable)
+    if isinstance(structure, list):
+        return [inner(item, (*where, index)) for index, item in enumerate(structure)]
+    if not isinstance(structure, dict):
+        return structure
+    ((tag, body),) = structure.items()
+    if tag in _MAPPINGS:
+        pairs = ((inner(key, where), item) for key, item in body)
+        return _MAPPINGS[tag]({key: inner(item, (*where, str(key))) for key, item in pairs})
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](inner(body, where))
+    if tag in ("tensor", "array"):
+        tensor = tensor_for(where, TensorSpec(*body))
+        return tensor.numpy() if tag == "array" and not portable else tensor
+    if tag == "number":
+        return body[1] if portable else _numpy_number(*body)
+    return body if tag == "path" and portable else _BUILD_RARE[tag](body)
+
+
+def _spec_of(tensor: torch.Tensor, where: Where) -> TensorSpec:
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+        raise UsageError(
+            f"cannot save {key_of(where)}: it is a sparse, quantized or meta tensor; "
+            "return a dense one from state_dict"
+        )
+    shards = None
+    if isinstance(tensor, DTensor):
+        if any(placement.is_partial() for placement in tensor.placements):
+            raise UsageError(f"cannot save {key_of(where)}: it is a partial sum; reduce it first")
+        shards = [getattr(placement, "dim", None) for placement in tensor.placements]
+    return TensorSpec(_name_of(tensor.dtype), list(tensor.shape), tensor.device.type, shards)
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _split_rare(value: Any, where: Where, tensors: dict[Where, torch.Tensor]) -> Json:
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
+        tensors[where] = torch.from_numpy(numpy.require(value, requirements="CW"))
+        return {"array": _spec_of(tensors[where], where)}
+    if numpy and isinstance(value, numpy.generic) and value.dtype.kind in "biuf":
+        return {"number": [value.dtype.name, value.item()]}
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    if isinstance(value, torch.dtype):
+        return {"dtype": _name_of(value)}
+    if isinstance(value, torch.device):
+        return {"device": str(value)}
+    if isinstance(value, PurePath):
+        return {"path": str(value)}
+    raise UsageError(
+        f"cannot save {key_of(where)}: loading a {type(value).__name__} would run code; "
+        "use numbers, strings, lists, dicts and tensors, or give it state_dict and load_state_dict"
+    )
+
+
+def _numpy_number(dtype: str, value: float) -> Any:
+    import numpy
+
+    return numpy.dtype(dtype).type(value)
+
+
+_BUILD_RARE: dict[str, Callable[[str], Any]] = {
+    "bytes": base64.b64decode,
+    "dtype": dtype_named,
+    "device": torch.device,
+    "path": Path,
+}

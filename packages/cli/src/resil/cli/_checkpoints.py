@@ -1,0 +1,55 @@
+"""`resil checkpoints`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from resil.cli._table import print_table
+from resil.core import ResilError, UsageError
+from resil.core._durations import format_duration
+from resil.core._sizes import format_size
+
+
+def checkpoints(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A Checkpointer's directory.")],
+    verify: Annotated[bool, typer.Option("--verify", help="Read and check every byte.")] = False,
+    export: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the newest whole one as a file for torch.load."),
+    ] = None,
+    step: Annotated[int | None, typer.Option(metavar="N", help="Only this step.")] = None,
+) -> int:
+    """List, verify or export checkpoints. Exits 1 if one is damaged."""
+    from resil import checkpoint
+
+    found = checkpoint.list_checkpoints(directory)
+    if not found:
+        raise UsageError(f"{directory} has no checkpoints; name the folder that holds step-...")
+    chosen = [each for each in found if step in (None, each.step)]
+    if not chosen:
+        steps = ", ".join(str(each.step) for each in found[-10:])
+        raise UsageError(f"{directory} has no step {step}; choose from {steps}")
+    if export:
+        for each in reversed(chosen):
+            if damage := each.damage(verify=True):
+                print(f"passing over step {each.step}: {damage}")
+                continue
+            checkpoint.export_checkpoint(each, export)
+            print(f"wrote step {each.step} to {export}")
+            return 0
+        raise ResilError("there is no whole checkpoint to export")
+    damages = [each.damage(verify=verify) for each in chosen]
+    rows = [
+        [
+            str(each.step),
+            format_size(each.size) if each.saved_at else "",
+            format_duration(max(0, round(time.time() - each.saved_at))) if each.saved_at else "",
+            str(each.world_size or ""),
+            f"damaged: {damage}" if damage else "verified" if verify else "complete",
+        ]
+        for each, damage in zip(chosen, damages, strict=True)
+    ]
+    print_table(["STEP", "SIZE", "AGE", "RANKS", "HEALTH"], rows)
+    return int(any(damages))
