@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
 from resil.checkpoint import _entries as entries
+from resil.checkpoint._arena import FreshMemory
 from resil.checkpoint._entries import Entry, MisfitError
 from resil.checkpoint._epochs import Epochs, not_stateful
 from resil.checkpoint._generators import is_generator
@@ -61,11 +62,13 @@ class State:
     def prepare(self, structure: Mapping[str, Json], *, is_new_rank: bool = False) -> Restoration:
         """Changes nothing. Raises MisfitError if the structure is not of this state."""
         current = self.capture().tensors
-        restoration = Restoration({}, {})
+        restoration, memory = Restoration({}, {}), FreshMemory()
 
         def target(where: Where, spec: TensorSpec) -> torch.Tensor:
             entry = self.entries[str(where[0])]
-            restoration.targets[where] = tensor = _target(entry, where, spec, current.get(where))
+            restoration.targets[where] = tensor = _target(
+                entry, where, spec, current.get(where), memory
+            )
             return tensor
 
         for name, entry in self.entries.items():
@@ -139,7 +142,7 @@ def _entry_for(name: str, value: Any, modules: Collection[entries.ModuleEntry]) 
 
 
 def _target(
-    entry: Entry, where: Where, spec: TensorSpec, live: torch.Tensor | None
+    entry: Entry, where: Where, spec: TensorSpec, live: torch.Tensor | None, memory: FreshMemory
 ) -> torch.Tensor:
     dtype = dtype_named(spec.dtype)
     if (
@@ -158,8 +161,13 @@ def _target(
             ]
             mesh = model.device_mesh
             return dtensor.empty(spec.shape, dtype=dtype, device_mesh=mesh, placements=placements)
-    on_gpu = spec.device == "cuda" and torch.cuda.is_available()
-    device = "cuda" if on_gpu else "cpu"
-    return torch.empty(
-        spec.shape, dtype=dtype, device=model.device if on_gpu and model is not None else device
+    if spec.device == "cuda" and torch.cuda.is_available():
+        return torch.empty(
+            spec.shape, dtype=dtype, device="cuda" if model is None else model.device
+        )
+    # Such a tensor cannot grow in place, which an optimizer's state never does.
+    return (
+        memory.empty(spec.shape, dtype)
+        if isinstance(entry, entries.OptimizerEntry)
+        else torch.empty(spec.shape, dtype=dtype, device="cpu")
     )
