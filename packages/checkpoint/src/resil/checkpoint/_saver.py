@@ -32,6 +32,8 @@ from resil.core._wire import anonymous_file
 _log = logging.getLogger("resil.checkpoint")
 
 _SAMPLED_VALUES = 8
+# A new thread holds the GIL while its starter waits. Later it can use the gaps in torch's calls.
+_HEAD_START_S = 0.002
 _LAST_WORDS_S = 2.0  # a writer that waits for a peer can say which
 
 
@@ -67,9 +69,8 @@ class Saver:
             copy = error  # the other ranks must hear of it, or they would wait for us
         blocked_s = time.monotonic() - began
         # Not a daemon: a script that never closes its Checkpointer still gets its last save.
-        self._thread = threading.Thread(
-            target=self._run, args=(step, copy, blocked_s), name="resil-save", daemon=False
-        )
+        self._thread = threading.Timer(_HEAD_START_S, self._run, (step, copy, blocked_s))
+        self._thread.name, self._thread.daemon = "resil-save", False
         self._thread.start()
 
     def wait(self) -> None:
