@@ -18,8 +18,9 @@ PYTHON = VENV / "bin" / "python"
 PRODUCT = ["torch==2.13.0", "numpy", "--editable", "."]
 TOOLS = [
     "--editable",
-    ".[lightning,transformers]",
+    ".[etcd,lightning,transformers]",
     "coverage",
+    "hatchling",
     "hypothesis",
     "import-linter~=2.18",
     "mypy~=2.5.0",
@@ -59,7 +60,7 @@ if __name__ == "__main__":
 
 import nox  # noqa: E402 - not there until the lines above have run
 
-nox.options.sessions = ["lint", "types", "tests"]
+nox.options.sessions = ["lint", "types", "tests", "system"]
 nox.options.default_venv_backend = "none"
 
 
@@ -110,6 +111,23 @@ def tests(session):
 
 
 @nox.session
+def system(session):
+    """Run the tests that need root: etcd, network partitions and Slurm. It installs those."""
+    prepare(session)
+    install_servers(session)
+    # They mostly wait, for heartbeats and for the scheduler.
+    session.run(
+        *loopback_only(), PYTHON, "-m", "pytest", "-n", "4", "-m", "system", *session.posargs
+    )
+
+
+def install_servers(session):
+    if os.geteuid() != 0:
+        session.error("This session needs root. `-s lint types tests` runs all the others.")
+    session.run("tests/install-servers", external=True)
+
+
+@nox.session
 def demo(session):
     """Train a small GPT, kill a rank, and watch training carry on."""
     prepare(session, tools=False)
@@ -120,4 +138,6 @@ def demo(session):
 def bench(session):
     """Measure resil beside its peers. Name suites after `--` to run only those."""
     prepare(session)
+    if not session.posargs or {"nodes", "slurm"} & set(session.posargs):
+        install_servers(session)
     session.run(*loopback_only(), PYTHON, "tests/benchmarks/run.py", *session.posargs)

@@ -20,7 +20,7 @@ from resil.core import read_events
 
 BIN = Path(sys.executable).parent
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
-DEADLINE_S = 180  # only a failing test waits this long
+DEADLINE_S = int(os.environ.get("TEST_DEADLINE_S", 180))  # only a failing test waits this long
 
 # Worker scripts start with `from kit import *`. It reads the environment only when called.
 KIT = """

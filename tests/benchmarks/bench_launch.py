@@ -38,7 +38,7 @@ class Run:
         return self
 
     def __exit__(self, *_):
-        tree = self.tree()
+        tree = self.tree() if self.process.is_running() else []
         for process in tree:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -49,10 +49,10 @@ class Run:
     def tree(self):
         return [self.process, *self.process.children(recursive=True)]
 
-    def both_report(self, kind, timeout_s=GIVE_UP_S):
+    def both_report(self, kind, timeout_s=GIVE_UP_S, ranks=2):
         """{rank: (pid, value)}, or None if the time ran out."""
         deadline, seen = time.monotonic() + timeout_s, {}
-        while len(seen) < 2:
+        while len(seen) < ranks:
             self.reports.settimeout(max(deadline - time.monotonic(), 0.001))
             try:
                 said, rank, pid, value = self.reports.recv(200).decode().split()

@@ -285,3 +285,12 @@ def test_the_command_lists_verifies_and_exports(work):
         assert repr(other[name].state_dict()) == repr(state[name].state_dict())
     assert "name a Checkpointer's directory" in command("nowhere", status=2)
     assert "choose from 1, 2" in command("ckpt", "--step", "5", status=2)
+
+
+def test_reading_the_directory_does_not_drop_its_lock(work):
+    work.write(
+        "second.py", "from resil.checkpoint._directory import *\nDirectory(Path('ckpt')).lock()"
+    )
+    with Checkpointer(work / "ckpt", {"x": torch.ones(1)}):
+        (work / "ckpt/.lock").read_bytes()
+        assert "another job is writing" in work.python("second.py").expect(1)

@@ -224,3 +224,18 @@ def test_a_plain_loader_is_refused_with_the_fix(tmp_path):
 def test_an_empty_loader_does_not_spin_for_ever():
     with pytest.raises(UsageError, match="no batch"):
         next(Epochs(StatefulDataLoader(ITEMS, 10, drop_last=True)).batches())
+
+
+def test_a_loop_that_counts_from_0_again_goes_on_after_a_save_between_epochs(tmp_path):
+    def epochs(count):
+        sampler = torch.utils.data.DistributedSampler(range(6), 1, 0)
+        loader, seen = StatefulDataLoader(range(6), 2, sampler=sampler), []
+        with Checkpointer(tmp_path, {"data": loader}) as checkpoints:
+            done = checkpoints.restore()
+            for epoch in range(count):
+                sampler.set_epoch(epoch)
+                seen += {sampler.epoch for _ in loader}
+            checkpoints.save(done + count)
+        return seen
+
+    assert [epochs(2), epochs(2)] == [[0, 1], [2, 3]]

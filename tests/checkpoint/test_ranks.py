@@ -278,3 +278,38 @@ def test_the_epochs_example_resumes_exactly_with_no_launcher(work):
     )
     assert resumed == unbroken
     assert len(unbroken) == 9
+
+
+def test_a_save_outdoes_an_earlier_snapshot_of_its_step_and_dicts_are_per_rank(work):
+    work.script(
+        IMPORTS
+        + """
+        dist.init_process_group("gloo")
+        values = {"evaluations": 0, "seen": torch.zeros(20)}
+        with Checkpointer("ckpt", {"values": values}) as checkpoints:
+            if checkpoints.restore() == 0:
+                checkpoints.snapshot(5)
+                values["evaluations"], values["seen"][-1] = 1, rank()
+                checkpoints.save(5)
+                checkpoints.wait()
+                dist.barrier()
+                os.kill(os.getpid(), signal.SIGKILL)
+            assert (values["evaluations"], values["seen"][-1]) == (1, rank())
+    """
+    )
+    work.launch(*TWO, "--max-restarts=1", "train.py").expect(0)
+
+
+def test_an_exception_is_not_held_up_by_a_save_that_the_others_never_join(work):
+    work.script(
+        IMPORTS
+        + """
+        dist.init_process_group("gloo")
+        with Checkpointer("ckpt", {"x": torch.ones(1)}) as checkpoints:
+            if rank() == 0:
+                checkpoints.save(1)
+                raise ValueError("the true cause")
+            idle()
+    """
+    )
+    assert "Root cause: rank 0 raised ValueError" in work.launch(*TWO, "train.py").expect(1)

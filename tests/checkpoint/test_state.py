@@ -204,3 +204,36 @@ def test_free_memory_is_that_of_the_tightest_cgroup(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert tightest_memory(tmp_path) == (5000, 1500)
+
+
+def test_tensors_and_containers_in_a_dict_are_filled_in_place(tmp_path):
+    models = [nn.Linear(2, 2) for _ in range(2)]
+    counts = [{"seen": collections.defaultdict(int, **seen)} for seen in ({"a": 1}, {})]
+    pairs = zip(models, counts, strict=True)
+    round_trip(tmp_path, *({"model": m.state_dict(), "counts": c} for m, c in pairs))
+    assert torch.equal(models[0].weight, models[1].weight)
+    assert (counts[1]["seen"]["a"], counts[1]["seen"]["b"]) == (1, 0)
+
+
+def test_a_dict_that_starts_as_a_view_of_the_model_does_not_overwrite_it(tmp_path):
+    saved, best, restored = (nn.Linear(2, 2) for _ in range(3))
+    view = restored.state_dict()
+    round_trip(
+        tmp_path, {"model": saved, "best": best.state_dict()}, {"model": restored, "best": view}
+    )
+    assert torch.equal(restored.weight, saved.weight)
+    assert torch.equal(view["weight"], best.weight)
+
+
+def test_another_kind_of_optimizer_does_not_fit(tmp_path):
+    adam, sgd = (kind([torch.ones(1)]) for kind in (torch.optim.Adam, torch.optim.SGD))
+    with pytest.raises(CheckpointError, match="another kind of optimizer"):
+        round_trip(tmp_path, {"optimizer": adam}, {"optimizer": sgd})
+
+
+def test_a_save_after_the_block_is_still_the_same_runs(tmp_path):
+    with Checkpointer(tmp_path, {"x": torch.ones(1)}) as checkpoints:
+        checkpoints.save(1)
+    checkpoints.save(2)
+    checkpoints.close()
+    assert (tmp_path / "step-000002").exists()

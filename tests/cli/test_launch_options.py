@@ -17,6 +17,7 @@ def test_every_option_of_the_installed_torchrun_is_ours_too():
     # None stands for "not given", which these must tell from torchrun's default.
     unset = {
         "nproc_per_node": "1",
+        "nnodes": "1:1",
         "rdzv_id": "none",
         "monitor_interval": 0.1,
         "start_method": "spawn",
@@ -99,8 +100,20 @@ def test_a_given_port_is_used_or_found_busy(work):
         ("--grace -1 train.py", "--grace: '-1' is not a duration"),
         ("--hang-timeout often train.py", "--hang-timeout: 'often' is not a duration"),
         ("--hang-timeout 0 train.py", "must be above 0"),
-        ("--nnodes 2 train.py", "one node"),
-        ("--nnodes 1:4 train.py", "one node"),
+        ("--nnodes 2 train.py", "a place to meet"),
+        ("--nnodes 4:1 train.py", "N or MIN:MAX"),
+        ("--nnodes 99999 --master a:1 train.py", "from 1 to 4096"),
+        ("--nnodes 2 --node-rank 2 train.py", "from 0 to 1"),
+        ("--nnodes 2 --standalone train.py", "for one node"),
+        ("--nnodes 2 --master a:0 train.py", "port 0"),
+        ("--nnodes 2 --master etcd://me:pw@a --job-id j train.py", "one with a login"),
+        ("--nnodes 2 --master etcd://a train.py", "--rdzv-id"),
+        ("--nnodes 2 --rdzv-backend zookeeper train.py", "static, c10d or etcd"),
+        ("--nnodes 2 --master a --rdzv-conf is_host=maybe train.py", "true or false"),
+        ("--nnodes 2 --master a --rdzv-conf password=x train.py", "RESIL_ETCD_PASSWORD"),
+        ("--elastic-level 2 train.py", "-1, 0 or 1"),
+        ("--run-mode ipu train.py", "resil.run_modes"),
+        ("--server-num 0 train.py", "--server-num must be"),
         ("--max-restarts many train.py", "--max-restarts"),
         ("--max-restarts -1 train.py", "0 or more"),
         ("--restart-mode hot train.py", "warm or cold"),
@@ -128,7 +141,7 @@ def test_wrong_usage_is_one_line_and_starts_nothing(work, args, message):
 
 def test_help_is_short_with_the_everyday_options_first(work):
     output = work.start(BIN / "resil", "launch", "--help").expect(0)
-    assert len(output.splitlines()) < 55
+    assert len(output.splitlines()) < 70
     assert output.index("--nproc-per-node") < output.index("--resume-args") < output.index("--tee")
 
 

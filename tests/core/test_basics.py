@@ -86,7 +86,8 @@ PUBLIC = {
     "read_events signature",
     "signals": "AgreementError DistributedSignalHandler",
     "launch": "CollectiveController ConsoleHandler Container ContainerStatus Controller Entrypoint "
-    "InMemoryMaster Job LaunchOptions Master OutputOptions Pod PodInfo live_stacks",
+    "InMemoryMaster Job LaunchOptions Master OutputOptions Pod PodInfo live_stacks "
+    "PSController RPCController RendezvousOptions",
     "timers": "FileTimerClient FileTimerRequest FileTimerServer configure expires heartbeat "
     "section",
     "checkpoint": "CheckpointError Checkpointer Epochs StoredCheckpoint export_checkpoint "

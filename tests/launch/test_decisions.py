@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from resil.core._memory import oom_kill_count
 from resil.launch import ContainerStatus, LaunchOptions
-from resil.launch._restart import GiveUp, decide
+from resil.launch._restart import GiveUp, Tally, count, decide
 from resil.launch._secrets import mask_environment, mask_message, mask_text
 from resil.launch._status import Raised
 from resil.launch._summary import summarize
@@ -56,18 +56,40 @@ def test_victims_are_never_blamed_whatever_the_order(times, fault):
     assert judge([*(victim(at) for at in times[1:]), culprit], None).cause is culprit
 
 
+def decide_after(verdicts, options):
+    tally = Tally()
+    for verdict in verdicts:
+        tally = count(tally, verdict, options)
+    return decide(verdicts[-1], tally, options)
+
+
+def test_restarts_are_renewed_only_by_getting_further():
+    def gives_up(*attempts):
+        verdicts = [judge([rank(-11, **attempt)], None) for attempt in attempts]
+        options = LaunchOptions(max_restarts=2, renew_restarts=True)
+        return isinstance(decide_after(verdicts, options), GiveUp)
+
+    assert not gives_up(*({"restored_step": 10 * n, "steps": 11} for n in range(9)))
+    assert not gives_up(*[{"steps": 5, "saved_more": True}] * 9)
+    assert not gives_up(*({"steps": 900 - n, "ran_s": 3600} for n in range(9)))
+    assert gives_up(*[{"steps": 100}] * 3)
+    assert gives_up(*[{"steps": 100, "ran_s": 3600}] * 3)
+
+
 def test_pauses_begin_after_two_fruitless_attempts_and_are_bounded():
     options = LaunchOptions(max_restarts=10**6)
     crash, progress = judge([rank(-11)], None), judge([rank(-11, steps=1)], None)
-    pauses = [decide([progress] + [crash] * n, options).delay_s for n in (0, 1, 2, 3, 4, 5000)]
+    pauses = [
+        decide_after([progress] + [crash] * n, options).delay_s for n in (0, 1, 2, 3, 4, 5000)
+    ]
     assert pauses == [0, 0, 1, 2, 4, 30]
-    assert decide([crash] * 9 + [progress], options).delay_s == 0
+    assert decide_after([crash] * 9 + [progress], options).delay_s == 0
 
 
 def test_only_the_same_exception_with_no_progress_between_gives_up():
     def gives_up(*attempts):
         verdicts = [judge([rank(1, message, steps=steps)], None) for message, steps in attempts]
-        return isinstance(decide(verdicts, LaunchOptions(max_restarts=9)), GiveUp)
+        return isinstance(decide_after(verdicts, LaunchOptions(max_restarts=9)), GiveUp)
 
     assert gives_up(("at 0x1f", 7), ("at 0x2e", 0), ("at 0x3d", 0))
     assert not gives_up(("a", 0), ("a", 1), ("a", 0))
@@ -87,7 +109,7 @@ def test_out_of_memory_count(tmp_path, membership, file):
         (tmp_path / path).parent.mkdir(parents=True)
         (tmp_path / path).write_text(text)
     assert oom_kill_count(tmp_path) == 3
-    assert "ran out of host memory" in summarize(judge([rank(-9)], None), oom_kills=1)
+    assert "ran out of host memory" in summarize(judge([rank(-9, oom_kills=1)], None))
 
 
 def test_a_workers_message_keeps_all_but_real_secrets(monkeypatch):

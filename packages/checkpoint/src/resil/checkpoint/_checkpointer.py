@@ -63,6 +63,7 @@ class Checkpointer:
         self._keep = keep
         self._overhead = overhead
         self._undo: ExitStack | None = None
+        self._may_go_back = False
 
     def __enter__(self) -> "Checkpointer":
         self._open()
@@ -74,6 +75,9 @@ class Checkpointer:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if isinstance(error, Exception) and self._undo and not self._saver.has_all_ranks():
+            _log.warning("the other ranks have not joined the last save; not waiting for it")
+            return  # its writer keeps the memory and the lock
         try:
             self.close()
         except CheckpointError as failure:
@@ -103,6 +107,7 @@ class Checkpointer:
         step, began = _checked(step), time.monotonic()
         self.wait()
         with section("save", self._timeout_s):
+            self._snapshots.note_save()
             self._saver.start(step, began)
 
     def snapshot(self, step: int) -> bool:
@@ -133,6 +138,7 @@ class Checkpointer:
     def _release(self) -> None:
         undo, self._undo = self._undo, None
         if undo:
+            self._may_go_back = self._saver.may_go_back
             undo.close()
 
     def _open(self) -> None:
@@ -147,6 +153,7 @@ class Checkpointer:
                 lambda: None, lambda _: (self._folder.lock(), os.urandom(4).hex())
             )
             self._saver = Saver(self._state, self._folder, Peers(self._timeout_s), self._keep)
+            self._saver.may_go_back = self._may_go_back
             undo.callback(self._saver.close)
             self._snapshots = Snapshots(
                 self._state,

@@ -4,6 +4,7 @@ import fcntl
 import logging
 import os
 import re
+import struct
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -27,8 +28,17 @@ _DEBRIS = re.compile(r"\.step-[0-9.]+\.[0-9a-f]{8}\.partial")
 _LOCK_WAIT_S = 3.0  # for a killed job's last process to go
 _LOCK_POLL_S = 0.05
 
-# A process does not conflict with its own POSIX lock, and closing either file would drop it.
-_locked_here: set[Path] = set()
+# Unlike a classic POSIX lock, this kind survives the script reading the file. Forks share it.
+_WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+_locked_here: dict[Path, "Directory"] = {}
+
+
+def _unlock_in_fork() -> None:
+    for directory in list(_locked_here.values()):
+        directory.unlock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_fork)
 
 
 class Directory:
@@ -52,7 +62,7 @@ class Directory:
             raise CheckpointError(
                 f"cannot write {short_path(self.path)} ({error.strerror}); name another directory"
             ) from None
-        _locked_here.add(self.path)
+        _locked_here[self.path] = self
         self._take_lock(self._lock)
         with suppress(OSError):  # a full disk must not prevent a restore
             if not os.pread(self._lock, 1, 0):
@@ -64,7 +74,7 @@ class Directory:
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
-            _locked_here.discard(self.path)
+            del _locked_here[self.path]
 
     def new_draft(self, step: int) -> Path:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -115,7 +125,7 @@ class Directory:
         deadline = time.monotonic() + _LOCK_WAIT_S
         while True:
             try:
-                fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, forks lack it
+                fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _WHOLE_FILE)
                 return
             except (BlockingIOError, PermissionError):
                 if time.monotonic() > deadline:

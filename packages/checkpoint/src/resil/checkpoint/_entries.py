@@ -1,5 +1,6 @@
 """How each kind of thing in a Checkpointer's state is read, and written back."""
 
+import itertools
 import re
 from abc import ABC, abstractmethod
 from collections import OrderedDict
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
@@ -138,6 +140,8 @@ class OptimizerEntry(Entry):
                 f"it has {len(stored)} parameter groups there and {len(current)} here"
             )
         for there, here in zip(stored, current, strict=True):
+            if any((key in here) != (key in there) for key in ("betas", "momentum")):
+                raise MisfitError("it was another kind of optimizer there")
             _require_same_names(here["params"], there["params"])
             there["params"] = here["params"]
 
@@ -197,6 +201,7 @@ class ValuesEntry(Entry):
 
     def __init__(self, values: dict[Any, Any]) -> None:
         self._values = values
+        self.filled: set[int] = set()  # the addresses of tensors that hold something else
 
     def read(self) -> dict[Any, Any]:
         return self._values
@@ -205,12 +210,38 @@ class ValuesEntry(Entry):
         if not isinstance(state, Mapping):
             raise MisfitError("it is no dict there")
 
+    def is_per_rank(self, where: Where) -> bool:
+        return True
+
     def write(self, state: Any, same_world: bool) -> None:
         for key, stored in state.items():
-            if isinstance(current := self._values.get(key), torch.Tensor) and current.requires_grad:
-                TensorEntry(current).write(stored, same_world)  # an optimizer refers to this one
-            else:
-                self._values[key] = stored
+            self._values[key] = self._merged(self._values.get(key), stored)
+
+    def _merged(self, current: Any, stored: Any) -> Any:
+        """In place where it can be, as a model or an optimizer may refer to what is there."""
+        if isinstance(current, dict) and isinstance(stored, Mapping):
+            merged = {key: self._merged(current.get(key), each) for key, each in stored.items()}
+            current.clear()
+            for key, each in merged.items():
+                current[key] = each
+            return current
+        if isinstance(current, list) and isinstance(stored, list):
+            olds = itertools.chain(current, itertools.repeat(None))
+            current[:] = [self._merged(old, each) for old, each in zip(olds, stored, strict=False)]
+            return current
+        if not (isinstance(current, torch.Tensor) and isinstance(stored, torch.Tensor)):
+            return stored
+        if (current.shape, current.dtype) != (stored.shape, stored.dtype):
+            return stored
+        if (address := address_of(current)) in self.filled:
+            return current if torch.equal(current, stored.to(current.device)) else stored
+        self.filled.add(address)
+        with torch.no_grad():
+            return current.copy_(stored)
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).data_ptr()
 
 
 class GeneratorEntry(Entry):

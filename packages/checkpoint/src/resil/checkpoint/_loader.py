@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from resil.checkpoint import _generators as generators
+from resil.checkpoint._errors import CheckpointError
 
 _log = logging.getLogger("resil.checkpoint")
 
@@ -31,7 +32,7 @@ class Position:
 
     def __init__(self, loader: Any) -> None:
         # Not a cycle: the collector would stop the loader's workers late, and take 5 s for each.
-        self._loader = weakref.proxy(loader)
+        self._loader: Any = weakref.proxy(loader)
         self._plain_iter: Callable[[Any], Iterator[Any]] = type(loader).__iter__
         self._pending: dict[str, Any] | None = None  # restored, and not yet iterated
         self._generators_at_start: dict[str, Any] | None = None
@@ -115,6 +116,8 @@ class Position:
             if offset > 0 or (offset == 0 and self._loop_shows_its_epoch(saved)):
                 self._epoch_offset = offset
                 return
+        if offset > 0:
+            self._epoch_offset = offset + 1
         if loops_epoch is not None:
             self.set_epoch(loops_epoch)
         yield from self._begin_pass(loader)
@@ -142,6 +145,10 @@ class Position:
                 iterator._sampler_iter = itertools.chain(
                     list(itertools.islice(indices, 1)), indices
                 )
+        except StopIteration:
+            raise CheckpointError(
+                "the loader has fewer batches than were saved as done; undo the change to its data"
+            ) from None
         finally:
             self._set_all_generator_states(now)
         return iterator  # type: ignore[no-any-return]

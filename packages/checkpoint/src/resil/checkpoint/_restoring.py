@@ -39,7 +39,7 @@ def restore_newest(
     damages = []
     for name in reversed(names):
         stored = open_checkpoint(directory.path / name)
-        if snapshot and snapshot.step >= stored.step:
+        if snapshot and snapshot.step - snapshot.saved_since >= stored.step:
             break
         try:
             _load(state, stored, peers)

@@ -34,6 +34,7 @@ _log = logging.getLogger("resil.checkpoint")
 _SAMPLED_VALUES = 8
 # A new thread holds the GIL while its starter waits. Later it can use the gaps in torch's calls.
 _HEAD_START_S = 0.002
+_JOIN_WAIT_S = 5.0
 _LAST_WORDS_S = 2.0  # a writer that waits for a peer can say which
 
 
@@ -57,6 +58,7 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._failure: CheckpointError | None = None
         self._is_first = True
+        self._joined = threading.Event()
         self.may_go_back = False  # restore() has looked at the later checkpoints
         self.saved_step: int | None = None
 
@@ -68,10 +70,15 @@ class Saver:
         except Exception as error:
             copy = error  # the other ranks must hear of it, or they would wait for us
         blocked_s = time.monotonic() - began
+        self._joined.clear()
         # Not a daemon: a script that never closes its Checkpointer still gets its last save.
         self._thread = threading.Timer(_HEAD_START_S, self._run, (step, copy, blocked_s))
         self._thread.name, self._thread.daemon = "resil-save", False
         self._thread.start()
+
+    def has_all_ranks(self) -> bool:
+        """Whether a save under way can end. A rank that is in a collective never joins."""
+        return not self._thread or self._joined.wait(_JOIN_WAIT_S)
 
     def wait(self) -> None:
         if self._thread:
@@ -161,7 +168,10 @@ class Saver:
             drafts.append(directory.new_draft(step))
             return [(drafts[0].name, indices) for indices in chosen]
 
-        name, indices = peers.assign(offer, plan)
+        try:
+            name, indices = peers.assign(offer, plan)
+        finally:
+            self._joined.set()
         draft = directory.path / name
 
         def write() -> Json:

@@ -19,6 +19,7 @@ _log = logging.getLogger("resil.checkpoint")
 class Snapshot(NamedTuple):
     name: str  # the same on every rank, and never used twice
     step: int
+    saved_since: bool  # so that, of the two for this step, the disk has the later
 
 
 class Snapshots:
@@ -61,10 +62,18 @@ class Snapshots:
         if recurred and self._peers.rank == 0:
             _log.warning(
                 "the same exception came again after step %d, so the snapshot may hold its "
-                "cause; going back to the disk",
+                "cause; going back to the disk, or to step 0 if nothing is saved",
                 failure[1],
             )
-        return Snapshot(*chosen) if chosen else None
+        if not chosen:
+            return None
+        name, step = chosen
+        saved_since = self._peers.agree(lambda: name in shelf.index.get("before_save", ()), any)
+        return Snapshot(name, step, saved_since)
+
+    def note_save(self) -> None:
+        if self._shelf:
+            self._shelf.note(before_save=list(self._shelf.steps))
 
     def restore(self, snapshot: Snapshot) -> None:
         assert self._shelf

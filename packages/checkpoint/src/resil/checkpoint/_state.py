@@ -87,9 +87,15 @@ class State:
         return restoration
 
     def apply(self, restoration: Restoration, *, same_world: bool = True) -> None:
+        targets = restoration.targets.items()
+        filled = {
+            entries.address_of(t) for where, t in targets if self.entries[str(where[0])].in_place
+        }
         for name, value in restoration.values.items():
+            if isinstance(entry := self.entries[name], entries.ValuesEntry):
+                entry.filled = filled
             try:
-                self.entries[name].write(value, same_world)
+                entry.write(value, same_world)
             except Exception as error:
                 raise MisfitError(f"{name!r} refused it: {error!r}") from error
 

@@ -136,6 +136,10 @@ def _split_rare(value: Any, where: Where, tensors: dict[Where, torch.Tensor]) ->
         return {"device": str(value)}
     if isinstance(value, PurePath):
         return {"path": str(value)}
+    if hasattr(value, "load_state_dict"):
+        raise UsageError(
+            f"cannot save {key_of(where)} inside a dict; give it its own name in state"
+        )
     raise UsageError(
         f"cannot save {key_of(where)}: loading a {type(value).__name__} would run code; "
         "use numbers, strings, lists, dicts and tensors, or give it state_dict and load_state_dict"

@@ -9,6 +9,7 @@ import typer
 from resil.cli import _torchrun_options as torchrun
 from resil.cli import _values as values
 from resil.cli._logging import show_messages
+from resil.cli._nodes import NodeFlags, workers_under_slurm
 from resil.core import UsageError
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ EVERYDAY = "Everyday"
 RESTART = "Restarting"
 HANGS = "Hangs"
 STOP = "Stopping"
+NODES = "Several nodes"
 PROGRAM = "What to run, and where"
 OUTPUT = "Output"
 
@@ -71,6 +73,25 @@ def launch(
     restart_repeated_errors: Annotated[bool, ours(
         RESTART, "--restart-repeated-errors", None,
         "Go on after the same exception three times.")] = False,
+    renew_restarts: Annotated[bool, ours(
+        RESTART, "--renew-restarts", None, "Count anew once training gets further.")] = False,
+
+    nnodes: Annotated[Text, theirs(
+        NODES, "--nnodes", "N|MIN:MAX", "Default: 1, or those of srun.")] = None,
+    rdzv_endpoint: Annotated[Text, theirs(
+        NODES, "--rdzv-endpoint", "HOST:PORT", "Where they meet: one of them, or etcd.")] = None,
+    rdzv_backend: Annotated[str, theirs(
+        NODES, "--rdzv-backend", "c10d|etcd", "With etcd the job outlives any node.")] = "static",
+    rdzv_id: Annotated[Text, theirs(NODES, "--rdzv-id", "ID", "The job's name there.")] = None,
+    rdzv_conf: Annotated[Text, theirs(
+        NODES, "--rdzv-conf", "K=V,...", "join_timeout, is_host and more.")] = None,
+    master: Annotated[Text, ours(
+        NODES, "--master", "[etcd://]HOST:PORT", "Short for the endpoint and backend.")] = None,
+    job_id: Annotated[Text, ours(NODES, "--job-id", "ID", "Short for --rdzv-id.")] = None,
+    elastic_level: Annotated[int | None, ours(
+        NODES, "--elastic-level", "-1|0|1", "On a failure: end, restart, or also resize.")] = None,
+    health_check: Annotated[Text, ours(
+        NODES, "--health-check", "CMD", "Before each round; a node that fails leaves.")] = None,
 
     hang_timeout: Annotated[Text, ours(
         HANGS, "--hang-timeout", "5m|auto", "Restart after this long with no step.")] = None,
@@ -94,6 +115,12 @@ def launch(
     run_path: Annotated[bool, theirs(None, "--run-path")] = False,
     init: Annotated[Texts, ours(
         PROGRAM, "--init", "CMD", "Run this shell line first. Repeatable.")] = None,
+    run_mode: Annotated[Text, ours(
+        PROGRAM, "--run-mode", "MODE", "collective, ps, rpc or a plug-in's.")] = None,
+    server_num: Annotated[int | None, ours(
+        PROGRAM, "--server-num", "N", "ps: servers on each node.")] = None,
+    trainer_num: Annotated[int | None, ours(
+        PROGRAM, "--trainer-num", "N", "ps: trainers on each node.")] = None,
     virtual_local_rank: Annotated[bool, theirs(
         PROGRAM, "--virtual-local-rank", None, "Each worker sees one GPU, as cuda:0.")] = False,
     numa_binding: Annotated[Text, theirs(
@@ -115,15 +142,10 @@ def launch(
     duplicate_stderr_filters: Annotated[Text, theirs(None, "--duplicate-stderr-filters")] = None,
 
     role: Annotated[str, theirs(None, "--role")] = "default",
-    nnodes: Annotated[str, theirs(None, "--nnodes")] = "1:1",
-    node_rank: Annotated[int, theirs(None, "--node-rank")] = 0,
+    node_rank: Annotated[int | None, theirs(None, "--node-rank")] = None,
     standalone: Annotated[bool, theirs(None, "--standalone")] = False,
     master_addr: Annotated[Text, theirs(None, "--master-addr")] = None,
     local_addr: Annotated[Text, theirs(None, "--local-addr")] = None,
-    rdzv_backend: Annotated[str, theirs(None, "--rdzv-backend")] = "static",
-    rdzv_endpoint: Annotated[Text, theirs(None, "--rdzv-endpoint")] = None,
-    rdzv_id: Annotated[Text, theirs(None, "--rdzv-id")] = None,
-    rdzv_conf: Annotated[Text, theirs(None, "--rdzv-conf")] = None,
     monitor_interval: Annotated[float | None, theirs(None, "--monitor-interval")] = None,
     start_method: Annotated[Text, theirs(None, "--start-method")] = None,
     event_log_handler: Annotated[str, theirs(None, "--event-log-handler")] = "null",
@@ -134,19 +156,28 @@ def launch(
     All that follows SCRIPT is the script's. Every option of torchrun is accepted, also those
     not listed here.
     """
-    from resil.launch import CollectiveController, ConsoleHandler, LaunchOptions, OutputOptions
+    from resil.launch import ConsoleHandler, LaunchOptions, OutputOptions
+    from resil.launch._modes import controller_for
 
     show_messages(ConsoleHandler())
-    torchrun.require_one_node(nnodes, node_rank)
-    address, port = torchrun.store_endpoint(
+    place = NodeFlags(
+        nnodes=nnodes,
+        node_rank=node_rank,
         standalone=standalone,
-        backend=rdzv_backend,
-        endpoint=rdzv_endpoint,
+        master=master,
         master_addr=master_addr,
         master_port=master_port,
         local_addr=local_addr,
-    )
-    torchrun.ignore("one node needs no rendezvous", rdzv_conf=rdzv_conf)
+        rdzv_backend=rdzv_backend,
+        rdzv_endpoint=rdzv_endpoint,
+        rdzv_id=rdzv_id,
+        job_id=job_id,
+        rdzv_conf=rdzv_conf,
+    ).place()
+    run_mode = run_mode or ("ps" if server_num or trainer_num else "collective")
+    if run_mode in ("collective", "rpc"):
+        torchrun.ignore("it is for --run-mode ps", server_num=server_num, trainer_num=trainer_num)
+    workers = values.worker_count(nproc_per_node)
     torchrun.ignore("resil sees an exit at once", monitor_interval=monitor_interval is not None)
     torchrun.ignore("see --restart-mode", start_method=start_method)
     torchrun.ignore("events go to the run folder", event_log_handler=event_log_handler != "null")
@@ -165,13 +196,20 @@ def launch(
     hang_timeout_s, learn_hang_timeout = values.hang_timeout(hang_timeout)
     options = LaunchOptions(
         entrypoint=entrypoint,
-        nproc_per_node=values.worker_count(nproc_per_node),
+        nproc_per_node=workers_under_slurm() if workers is None and not devices else workers,
         devices=values.integers("--devices", devices, "0,2"),
         virtual_local_rank=virtual_local_rank,
         numa_binding=numa_binding,
         role=role,
         init=init or (),
+        rendezvous=place.rendezvous,
+        elastic_level=elastic_level,
+        health_check=health_check,
+        run_mode=run_mode,
+        server_num=server_num,
+        trainer_num=trainer_num,
         max_restarts=max_restarts,
+        renew_restarts=renew_restarts,
         restart_mode=restart_mode,  # type: ignore[arg-type]  # LaunchOptions checks it
         preload=preload or (),
         fatal_exit_codes=values.integers("--fatal-exit-codes", fatal_exit_codes, "3,42"),
@@ -186,9 +224,9 @@ def launch(
         time_limit_s=values.optional_duration("--time-limit", time_limit),
         signals_to_handle=torchrun.stop_signals(signals_to_handle),
         run_dir=run_dir,
-        run_id=None if rdzv_id == "none" else rdzv_id,
-        master_addr=address,
-        master_port=port,
+        run_id=place.run_id,
+        master_addr=place.store_address,
+        master_port=place.store_port,
         output=OutputOptions(
             log_dir=log_dir,
             log_overwrite=log_overwrite,
@@ -199,7 +237,7 @@ def launch(
             duplicate_stderr_filters=values.filters(duplicate_stderr_filters),
         ),
     )
-    controller = CollectiveController(options)
+    controller = controller_for(run_mode)(options)
     if dry_run:
         print(controller.describe())
         return 0

@@ -36,6 +36,12 @@ def integers(flag: str, text: str | None, example: str) -> list[int]:
     return [int(number) for number in re.findall(_INTEGER, text)]
 
 
+def boolean(flag: str, text: str) -> bool:
+    if text.lower() not in ("1", "true", "t", "yes", "y", "0", "false", "f", "no", "n"):
+        raise UsageError(f"{flag} takes true or false, not {text!r}")
+    return text.lower()[0] in "1ty"
+
+
 def worker_count(text: str | None) -> int | str | None:
     if text is None or text.isidentifier():
         return text

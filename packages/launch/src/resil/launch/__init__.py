@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from resil.launch._inquiry import live_stacks
     from resil.launch._job import Container, Job, Pod, PodInfo
     from resil.launch._master import InMemoryMaster, Master
-    from resil.launch._options import LaunchOptions, OutputOptions
+    from resil.launch._modes import PSController, RPCController
+    from resil.launch._options import LaunchOptions, OutputOptions, RendezvousOptions
     from resil.launch._status import ContainerStatus
 
 # Imported on first use, because every worker imports this package on its way to `_inside`.
@@ -30,6 +31,9 @@ _HOMES = {
     "OutputOptions": "_options",
     "Pod": "_job",
     "PodInfo": "_job",
+    "PSController": "_modes",
+    "RPCController": "_modes",
+    "RendezvousOptions": "_options",
     "live_stacks": "_inquiry",
 }
 
@@ -45,8 +49,11 @@ __all__ = [
     "LaunchOptions",
     "Master",
     "OutputOptions",
+    "PSController",
     "Pod",
     "PodInfo",
+    "RPCController",
+    "RendezvousOptions",
     "live_stacks",
 ]
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from resil.core._signal_names import signal_name
 from resil.launch._controller import Controller
 from resil.launch._devices import Placement, place_workers
+from resil.launch._rendezvous.addresses import is_loopback
 
 _log = logging.getLogger("resil.launch")
 
@@ -33,8 +34,17 @@ class CollectiveController(Controller):
             _log.warning("--local-ranks-filter names no rank that exists, so no output is shown")
         return placements
 
+    def _loopback_defaults(self) -> dict[str, str]:
+        """Left alone, RPC listens on the address of the machine's name."""
+        if not is_loopback(self.job.pods[0].store_address):
+            return {}
+        return {
+            name: os.environ.get(name, "lo") for name in ("TP_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
+        }
+
     def _environment(self, rank: int, placement: Placement) -> dict[str, str]:
-        job, workers = self.job, len(self._placements)
+        job = self.job
+        workers = job.pods[job.pod_rank].workers
         env = {
             "RANK": rank,
             "LOCAL_RANK": placement.local_rank,

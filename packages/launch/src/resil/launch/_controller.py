@@ -13,26 +13,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from resil.core import ExitStatus, UsageError
-from resil.core._durations import format_duration
 from resil.core._events import EventWriter
 from resil.core._link import RUN_DIR_VARIABLE
-from resil.core._memory import oom_kill_count
 from resil.core._places import short_path
 from resil.core._signal_names import signal_name
-from resil.launch import _supervision
+from resil.launch import _chores, _supervision
+from resil.launch._company import Company
 from resil.launch._entrypoint import Entrypoint, check_runnable, command_line
 from resil.launch._job import Container, Job, Pod, PodInfo
 from resil.launch._master import InMemoryMaster, Master
 from resil.launch._node import Node, check_descriptor_limit
 from resil.launch._options import LaunchOptions
-from resil.launch._restart import GiveUp, decide, error_identity
+from resil.launch._outcome import JobOver, Outcome, failure_of, stopped
 from resil.launch._resume import ResumePoint
 from resil.launch._run_folder import RunFolder, copying_messages_to
-from resil.launch._secrets import mask_command, mask_environment, mask_message
+from resil.launch._secrets import mask_command, mask_environment
 from resil.launch._stop_signals import noting_notices
-from resil.launch._store import Listener
-from resil.launch._summary import headline, summarize
-from resil.launch._verdict import Verdict, judge
 
 _log = logging.getLogger("resil.launch")
 
@@ -51,10 +47,14 @@ class Controller(ABC):
 
     def __init__(self, options: LaunchOptions | None = None, master: Master | None = None) -> None:
         self.options = options or LaunchOptions()
-        self.master = master or InMemoryMaster()
-        self._folder = RunFolder(self.options.run_dir, self.options.run_id)
-        pattern = self.options.resume_if
-        self._resume = ResumePoint(self._substitute(pattern, {}, glob.escape)) if pattern else None
+        self.master, self._company = master or InMemoryMaster(), Company(self.options)
+        if self.options.rendezvous and not master:
+            from resil.launch._rendezvous.master import Rendezvous  # one node starts sooner without
+
+            self.master = self._company = Rendezvous(self.options)
+        shared = self._company.exists
+        self._folder = RunFolder(self.options.run_dir, self.options.run_id, shared=shared)
+        self._resume: ResumePoint | None = None
         self._checkpoint: str | None = None
         self._resources = ExitStack()
 
@@ -70,13 +70,13 @@ class Controller(ABC):
     def build_pod(self) -> None:
         """Fill the empty `self.pod`, with `add_container`."""
 
-    def join_job(self, workers: int) -> None:
-        listener = self._listener
+    def join_job(self, workers: int, ports: Sequence[int] = ()) -> None:
         info = PodInfo(
             name=socket.gethostname(),
             workers=workers,
-            store_address=listener.address,
-            store_port=listener.port,
+            store_address=self._company.address(),
+            store_port=self._listener.port,
+            ports=tuple(ports),
         )
         self.job = self.master.join(self._folder.run_id, info)
 
@@ -89,8 +89,10 @@ class Controller(ABC):
         log: str | os.PathLike[str] | None = None,
         cpus: Collection[int] = (),
         init: bool = False,
+        service: bool = False,
     ) -> Container:
-        """`log` may be relative to the run folder. Init containers run first, one by one."""
+        """`log` may be relative to the run folder. Init containers run first, one by one. A service
+        is stopped once all the other containers of the job are done."""
         if isinstance(command, str) or not command:
             raise UsageError("a container's command is a list of words, or an Entrypoint")
         siblings = self.pod.init_containers if init else self.pod.containers
@@ -99,12 +101,14 @@ class Controller(ABC):
         if name in taken or not re.fullmatch(r"\w[\w.-]*", name):
             raise UsageError(f"{name!r} cannot name a container; use a new name that suits a file")
         given = {variable: str(value) for variable, value in (env or {}).items()}
+        suffix = self._folder.node_suffix if init else ""
         container = Container(
             name=name,
             entrypoint=command if isinstance(command, Entrypoint) else Entrypoint.command(*command),
             env={"POD_NAME": self.pod.name, RUN_DIR_VARIABLE: str(self.run_dir), **given},
-            log=self.run_dir / log if log else self._folder.log_path(name),
+            log=self.run_dir / log if log else self._folder.log_path(name + suffix),
             cpus=cpus,
+            service=service,
         )
         siblings.append(container)
         return container
@@ -122,7 +126,10 @@ class Controller(ABC):
         return entrypoint.with_args(args)
 
     def deploy_pod(self) -> None:
-        self._node.start(self.pod.containers, self.job.attempt, is_init=False)
+        job = self.job
+        self._node.start(
+            self.pod.containers, job.attempt, purpose="work", serves_store=not job.pod_rank
+        )
 
     def watch(self) -> None:
         """Return when all containers have ended, one has failed, or the job must stop."""
@@ -144,12 +151,14 @@ class Controller(ABC):
         try:
             early_notices = self._resources.enter_context(noting_notices())
             self._prepare()
+            if early_end := self._connect(early_notices):
+                return early_end
             self._open()
             for signum in early_notices[:1]:
                 self._node.signals.ask(signum, f"got {signal_name(signum)}")
-            status = self._run_init_containers() or self._run_attempts()
-            self._events.write("end", status=int(status))
-            return int(status)
+            status = int(self._run_job().exit_status)
+            self._events.write("end", status=status)
+            return status
         finally:
             self.finalize()
 
@@ -168,8 +177,9 @@ class Controller(ABC):
     def _prepare(self) -> None:
         if sys.platform != "linux":
             raise UsageError("resil launch needs Linux to keep track of a job's processes")
-        self._listener = Listener(self.options.master_addr, self.options.master_port)
+        self._listener = self._company.listen()
         self._resources.callback(self._listener.socket.close)
+        self._find_resume_point()
         self.build_job()
         self._rebuild_pod()
         check_descriptor_limit(len(self.pod.containers))
@@ -177,17 +187,38 @@ class Controller(ABC):
         for container in self.pod.init_containers[:1] or self.pod.containers:
             check_runnable(container.entrypoint)
 
+    def _connect(self, notices: Sequence[int]) -> int | None:
+        """The exit status, if the job cannot be reached."""
+        self._resources.callback(self._company.close)
+        try:
+            self._company.connect(self._folder, notices)
+        except KeyboardInterrupt:
+            return ExitStatus.INTERRUPTED
+        except JobOver as over:
+            _log.error("%s", over.outcome.failure.summary if over.outcome.failure else over)
+            return over.outcome.exit_status
+        self._find_resume_point()
+        if self.job.provisional:
+            self.build_job()  # with the names and the address that we know now
+        return None
+
+    def _find_resume_point(self) -> None:
+        if pattern := self.options.resume_if:
+            self._resume = ResumePoint(self._substitute(pattern, {}, glob.escape))
+
     def _open(self) -> None:
         self._folder.create()
-        if pod_log := self._folder.log_path("pod"):
+        if pod_log := self._folder.log_path(f"pod{self._folder.node_suffix}"):
             if self.options.output.log_overwrite:
                 with suppress(OSError):
                     os.truncate(pod_log, 0)
             self._resources.enter_context(copying_messages_to(pod_log))
         self._events = EventWriter(self.run_dir if self._folder.writable else None, "launcher")
         self._resources.callback(self._events.close)
-        self._node = Node(self.options, self._folder, self._listener, self._events)
+        self._node = Node(self.options, self._folder, self._listener, self._events, self._company)
         self._resources.callback(self._node.close)
+        self._company.attach(self._node, self._warm_up)
+        self._resources.callback(self._company.detach)
         self._events.write(
             "launch",
             run_id=self.job.id,
@@ -207,78 +238,104 @@ class Controller(ABC):
         if not self.pod.containers:
             raise UsageError("the pod has no container; call add_container in build_pod")
 
-    def _run_init_containers(self) -> int:
-        self._rebuild_pod()  # the run folder may have turned out not to be writable
+    def _run_job(self) -> Outcome:
+        try:
+            self._run_init_containers()
+            self._enter_attempt(is_first=True)
+            while (outcome := self._attempt()).again:
+                self._pause(outcome.delay_s)
+                self._enter_attempt(is_first=False)
+        except JobOver as over:
+            outcome = over.outcome
+            self._announce(outcome)
+        return outcome
+
+    def _run_init_containers(self) -> None:
+        self._rebuild_pod()  # the run folder may have other names now, or not be writable
         for container in self.pod.init_containers:
-            self._node.start([container], self.job.attempt, is_init=True)
-            _supervision.watch(self._node, self.options.grace_s)
-            _supervision.stop(self._node, self.options.grace_s)
-            verdict = judge(self._node.clean_up(), self._node.signals.request)
-            if verdict.outcome == "failed":
-                self._explain(verdict, None)
-                _log.error("no worker was started, as an init command failed")
+            verdict = _chores.run_init(self._node, container, self.options)
             if verdict.outcome != "finished":
-                return verdict.exit_status
-        if self.pod.init_containers:
-            self._rebuild_pod()  # they may have fetched a checkpoint
-        return ExitStatus.FINISHED
+                outcome = stopped(verdict.exit_status)
+                if verdict.cause:
+                    verdict.cause.host = self.pod.name if self._company.exists else ""
+                    remark = "no worker was started, as an init command failed"
+                    outcome = replace(outcome, failure=failure_of(verdict), remark=remark)
+                self._company.withdraw(outcome)
+                raise JobOver(outcome)
 
-    def _run_attempts(self) -> int:
-        node = self._node
-        failures: list[Verdict] = []
-        while (verdict := self._attempt()).cause:
-            cause = verdict.cause
-            if self._resume and self._resume.has_moved_on():
-                verdict = replace(verdict, progressed=True)
-            failures.append(verdict)
-            decision = decide(failures, self.options)
-            if self._resume and verdict.progressed is False and not verdict.after_notice:
-                self._resume.died_before_progress(will_restart=not isinstance(decision, GiveUp))
-            if isinstance(decision, GiveUp):
-                _log.error("not restarting: %s", decision.reason)
-                node.pass_on_error_file(cause.name)
-                return verdict.exit_status
-            pause = f" in {format_duration(decision.delay_s)}" if decision.delay_s else ""
-            _log.info("restart %d of %d%s", len(failures), self.options.max_restarts, pause)
-            node.loop.wait_for(lambda: node.signals.request, decision.delay_s)
-            if node.signals.request:
-                return node.signals.request.exit_status
-            node.failed_at = cause.went_wrong_at or cause.ended_at
-            node.last_error = error_identity(verdict)
+    def _enter_attempt(self, is_first: bool) -> None:
+        self._node.renew_store()
+        self._company.check_health_with(self._check_health)
+        if self.job.provisional or not is_first:
             self.build_job()
-            self._rebuild_pod()
-        if verdict.exit_status == ExitStatus.STOPPED:
-            _log.info("stopped before the end (exit status 75); run it again to continue")
-        return verdict.exit_status
+        self._rebuild_pod()  # an init command may have fetched a checkpoint
 
-    def _attempt(self) -> Verdict:
-        attempt = self.job.attempt
-        self._events.write("attempt", attempt=attempt, checkpoint=self._checkpoint)
+    def _check_health(self) -> str | None:
+        if not self.options.health_check:
+            return None
+        container = Container(
+            name="health-check",
+            entrypoint=Entrypoint.command("sh", "-c", self.options.health_check),
+            env={"POD_NAME": self.pod.name, RUN_DIR_VARIABLE: str(self.run_dir)},
+            log=self._folder.log_path(f"health-check{self._folder.node_suffix}"),
+        )
+        trouble = _chores.check_health(self._node, container, self.options)
+        if trouble:
+            self._events.write("unfit", reason=trouble)
+        return trouble
+
+    def _warm_up(self) -> None:
+        if self.job.provisional:  # or it has its templates
+            _chores.warm_up(self._node, self.pod.containers, self.options)
+
+    def _attempt(self) -> Outcome:
+        job, node = self.job, self._node
+        self._events.write(
+            "attempt",
+            attempt=job.attempt,
+            checkpoint=self._checkpoint,
+            nodes=len(job.pods),
+            node_rank=job.pod_rank,
+        )
         if self._checkpoint:
             _log.info("resuming from %s", self._checkpoint)
-        oom_before = oom_kill_count()
         self.deploy_pod()
         self.watch()
         self.stop()
-        request = self._node.signals.request
-        verdict = judge(self.master.share(self.job, self._node.clean_up()), request)
-        if verdict.cause:
-            oom_now = oom_kill_count()
-            unknown = oom_before is None or oom_now is None
-            self._explain(verdict, None if unknown else (oom_now or 0) - (oom_before or 0))
-        return verdict
+        ours = node.clean_up()
+        ours[0].saved_more = bool(self._resume and self._resume.has_moved_on())
+        outcome = self._company.conclude(self.master.share(job, ours))
+        self._announce(outcome)
+        node.failed_at = node.last_error = None
+        if failure := outcome.failure:
+            if self._resume and failure.before_progress:
+                self._resume.died_before_progress(will_restart=outcome.again)
+            if failure.cause and not outcome.again:
+                node.pass_on_error_file(failure.cause.name)
+            seen_at = (status.went_wrong_at or status.ended_at for status in ours)
+            node.failed_at, node.last_error = min(filter(None, seen_at)), outcome.tally.error
+        return outcome
 
-    def _explain(self, verdict: Verdict, oom_kills: int | None) -> None:
-        assert verdict.cause is not None
-        _log.error("%s", mask_message(summarize(verdict, oom_kills)))
-        self._events.write(
-            "failure",
-            attempt=self.job.attempt,
-            container=verdict.cause.name,
-            status=verdict.exit_status,
-            cause=mask_message(headline(verdict.cause)),
-            oom_kills=oom_kills,
-        )
+    def _pause(self, delay_s: float) -> None:
+        signals = self._node.signals
+        self._node.loop.wait_for(lambda: signals.request, delay_s)
+        if signals.request and not self._company.exists:
+            raise JobOver(Outcome(exit_status=signals.request.exit_status))
+
+    def _announce(self, outcome: Outcome) -> None:
+        if failure := outcome.failure:
+            _log.error("%s", failure.summary)
+            self._events.write(
+                "failure",
+                attempt=self.job.attempt,
+                container=failure.cause and failure.cause.name,
+                status=outcome.exit_status,
+                cause=failure.headline,
+                oom_kills=failure.cause and failure.cause.oom_kills,
+            )
+        if outcome.remark:
+            level = logging.ERROR if failure and not outcome.again else logging.INFO
+            _log.log(level, "%s", outcome.remark)
 
     def _substitute(
         self, text: str, values: Mapping[str, str], quote: Callable[[str], str] = str

@@ -45,6 +45,11 @@ def python_executable() -> str:
     return os.environ.get("PYTHON_EXEC") or sys.executable
 
 
+def python_with_torch() -> str:
+    """For our own helpers: the launcher may be installed apart from the workers' torch."""
+    return sys.executable if find_spec("torch") else python_executable()
+
+
 def command_line(entrypoint: Entrypoint) -> list[str]:
     """What one would type to run it."""
     target = entrypoint.target

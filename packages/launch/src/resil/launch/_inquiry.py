@@ -39,7 +39,7 @@ class InquiryDesk:
 
 
 def live_stacks(run: str | os.PathLike[str] | None = None) -> str:
-    """The grouped stacks of a job that is running on this machine. It is left running.
+    """The grouped stacks of this machine's ranks of a live job. It is left running.
 
     `run` is a run folder, or the name of one under `.resil/runs`; by default the latest.
     """
@@ -47,9 +47,10 @@ def live_stacks(run: str | os.PathLike[str] | None = None) -> str:
     launches = [event for event in read_events(folder) if event.get("event") == "launch"]
     if not launches:
         raise UsageError(f"{run or folder} is not a run folder; name the job's --run-dir")
-    launch = launches[-1]
-    if launch["pod"] != socket.gethostname():
-        raise ResilError(f"that job was started on {launch['pod']}; run this there")
+    ours = [launch for launch in launches if launch["pod"] == socket.gethostname()]
+    if not ours:
+        raise ResilError(f"that job was started on {launches[-1]['pod']}; run this there")
+    launch = ours[-1]
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_ANSWER_TIMEOUT_S)
         try:

@@ -17,6 +17,7 @@ class Container:
     env: Mapping[str, str]  # on top of the launcher's own
     log: Path | None
     cpus: Collection[int] = ()  # empty for all of the launcher's
+    service: bool = False  # it is stopped once all the other containers of the job are done
 
 
 @dataclass(kw_only=True)
@@ -34,6 +35,7 @@ class PodInfo:
     workers: int
     store_address: str
     store_port: int
+    ports: tuple[int, ...] = ()  # for its containers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,7 @@ class Job:
     attempt: int  # 0 for the first
     pods: tuple[PodInfo, ...]  # in rank order
     pod_rank: int  # ours
+    provisional: bool = False  # the pods have not met yet; this is for checks and for a spare
 
     @property
     def world_size(self) -> int:

@@ -1,6 +1,16 @@
+import re
+from itertools import groupby
+
+_SHORTEST_RANGE = 4
+
+
 def name_list(names: list[str]) -> str:
-    """Containers as a message names them: ["rank-0", "rank-2"] reads "ranks 0, 2"."""
-    if not all(name.startswith("rank-") for name in names):
+    """Containers as a message names them: "ranks 0, 2, 8-15"."""
+    if not all(re.fullmatch(r"rank-\d{1,9}", name) for name in names):
         return ", ".join(names)
-    numbers = ", ".join(name.removeprefix("rank-") for name in names)
-    return f"rank {numbers}" if len(names) == 1 else f"ranks {numbers}"
+    ranks = sorted(int(name.removeprefix("rank-")) for name in names)
+    parts = []
+    for _, pairs in groupby(enumerate(ranks), key=lambda pair: pair[1] - pair[0]):
+        run = [str(rank) for _, rank in pairs]
+        parts += run if len(run) < _SHORTEST_RANGE else [f"{run[0]}-{run[-1]}"]
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(parts)}"

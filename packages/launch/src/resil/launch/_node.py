@@ -1,25 +1,26 @@
 """The machinery that runs containers on this node, kept from one attempt to the next."""
 
-import importlib.util
 import logging
 import os
 import resource
 import shutil
 import signal
-import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
+from typing import Literal
 
 from resil.core import ResilError, UsageError
 from resil.core._durations import format_duration
 from resil.core._events import EventWriter
 from resil.core._link import PULSE_FD
 from resil.core._wire import Message, Wire
-from resil.launch._entrypoint import command_line, python_executable
+from resil.launch._company import Company
+from resil.launch._entrypoint import command_line, python_with_torch
 from resil.launch._hangs import HangWatch
 from resil.launch._inquiry import InquiryDesk
 from resil.launch._job import Container
 from resil.launch._loop import Loop
+from resil.launch._monitor import Monitor
 from resil.launch._options import LaunchOptions
 from resil.launch._parents import BOOT_FILE, Keeper, boot_environment
 from resil.launch._relay import Relay
@@ -27,7 +28,7 @@ from resil.launch._routes import STDERR, STDOUT, Route, Router
 from resil.launch._run_folder import RunFolder
 from resil.launch._sampling import take_stacks
 from resil.launch._secrets import mask_command
-from resil.launch._slot import Slot
+from resil.launch._slot import Slot, Template
 from resil.launch._stacks import describe
 from resil.launch._status import ContainerStatus
 from resil.launch._stop_signals import StopSignals
@@ -39,22 +40,28 @@ from resil.timers._client import TIMER_FILE_VARIABLE
 
 _log = logging.getLogger("resil.launch")
 
-_STEP_EVENT_INTERVAL_S = 10.0
 _DESCRIPTORS_PER_SLOT = 22
 
 
 class Node:
     def __init__(
-        self, options: LaunchOptions, folder: RunFolder, listener: Listener, events: EventWriter
+        self,
+        options: LaunchOptions,
+        folder: RunFolder,
+        listener: Listener,
+        events: EventWriter,
+        company: Company,
     ) -> None:
+        self.company = company
         self._options = options
         self._folder = folder
         self._events = events
         self._router = Router(options.output, options.role, folder)
-        self._slots: dict[str, Slot] = {}
+        self._slots: dict[int | str, Slot] = {}  # by place in the pod, as a rank can change
+        self._emptied_logs: set[object] = set()
         self._said: set[str] = set()
-        self._attempt = 0
-        self._recorded_steps = 0
+        self._attempt: int | None = 0
+        self._store_is_fresh = False
         self._stepping = False
         self.active: list[Slot] = []
         self.failed_at: float | None = None  # when the attempt before this one went wrong
@@ -67,10 +74,12 @@ class Node:
             self.signals = StopSignals(self.loop, options, events)
             self._relay = Relay()
             undo.callback(self._relay.close)
-            self._keeper = Keeper(self.loop, self._on_exit)
+            self.keeper = Keeper(self.loop, self._on_exit)
             self._store = Store(listener, self.loop, self._start_store_host)
             undo.callback(self._shut_down)
-            self.hangs = HangWatch(options, self.loop, events)
+            self.hangs = HangWatch(options, self.loop, events, company)
+            self._monitor = Monitor(self.loop, self._write)
+            undo.callback(self._monitor.close)
             self._timers = TimerService(self.loop, self._is_worker, self._on_timer_expiry)
             undo.callback(self._timers.stop)
             self.inquiries = InquiryDesk(self.loop, self._describe_stacks)
@@ -79,7 +88,6 @@ class Node:
         self.loop.on_signal(signal.SIGWINCH, self._on_resize)
         if signal.getsignal(signal.SIGTSTP) != signal.SIG_IGN:
             self.loop.on_signal(signal.SIGTSTP, self._suspend)
-        self.loop.after(_STEP_EVENT_INTERVAL_S, self._record_steps_regularly)
 
     def close(self) -> None:
         self._undo.close()
@@ -87,16 +95,40 @@ class Node:
     @property
     def statuses(self) -> list[ContainerStatus]:
         """Raises ResilError if the job can no longer be supervised."""
-        if self._keeper.gone:
+        if self.keeper.gone:
             raise ResilError("resil's keeper process was killed, and the workers with it")
         for slot in self.active:
             slot.notice_lost_template()
         return [slot.status for slot in self.active]
 
-    def start(self, containers: Sequence[Container], attempt: int, *, is_init: bool) -> None:
-        self._attempt, self._recorded_steps, self._stepping = attempt, 0, False
-        self._store.renew()
-        self.active = [self._slot_for(container) for container in containers]
+    @property
+    def all_ended(self) -> bool:
+        return not any(status.running for status in self.statuses)
+
+    def renew_store(self) -> None:
+        """Call before telling other nodes that we are ready: their workers may start first."""
+        if not self._store_is_fresh:
+            self._store.renew()
+            self._store_is_fresh = True
+
+    def start(
+        self,
+        containers: Sequence[Container],
+        attempt: int | None,
+        *,
+        purpose: Literal["work", "init", "standby"],
+        serves_store: bool = False,
+    ) -> None:
+        """What has no attempt is left out of the events."""
+        self._attempt, self._stepping, is_init = attempt, False, purpose == "init"
+        self.renew_store()
+        self._store_is_fresh = attempt is None
+        if serves_store and self.company.exists and self._template_with_torch():
+            self._store.serve_now()  # later the template would be busy with its worker
+        self.active = [
+            self._slot_for(container.name if is_init else index, container)
+            for index, container in enumerate(containers)
+        ]
         for index, (slot, container) in enumerate(zip(self.active, containers, strict=True)):
             env = {**os.environ, TIMER_FILE_VARIABLE: self._timers.path, **container.env}
             if is_init:
@@ -104,21 +136,22 @@ class Node:
                 routes: Mapping[int, Route] = {STDOUT: route, STDERR: route}
                 env.pop("TORCHELASTIC_ERROR_FILE", None)
             else:
-                routes = self._router.routes(container, index, attempt)
-                error_file = self._router.new_error_file(container, index, attempt)
+                routes = self._router.routes(container, index, attempt or 0)
+                error_file = self._router.new_error_file(container, index, attempt or 0)
                 env["TORCHELASTIC_ERROR_FILE"] = str(error_file or "")
-            slot.begin_start(container, env, routes)
+            slot.begin_start(container, env, routes, standby=purpose == "standby")
         for slot in self.active:
             slot.finish_start()
-        if not is_init:
+        if purpose == "work":
             self.hangs.begin(self.active)
+            self._monitor.begin(self.active)
         for slot in self.active:
             status, command = slot.status, mask_command(command_line(slot.container.entrypoint))
             _log.debug("started %s (pid %d): %s", status.name, status.pid, command)
             self._write(
                 "start", container=status.name, pid=status.pid, warm=status.warm, command=command
             )
-            if not status.warm:
+            if not status.warm and attempt is not None:
                 self._folder.record_environment(status.name, slot.env)
 
     def clean_up(self) -> list[ContainerStatus]:
@@ -126,12 +159,12 @@ class Node:
         for slot in self.active:
             slot.read_reports()
         templates = [slot.template.pid for slot in self._slots.values() if slot.template]
-        if self._store.host_pid is None:
+        if self._store.host_pid is None and not self._store_is_fresh:
             self._store.close()  # a host that is still importing torch is swept too
-        if survivors := self._keeper.sweep([*templates, self._store.host_pid or 0]):
+        if survivors := self.keeper.sweep([*templates, self._store.host_pid or 0]):
             _log.warning("pids %s outlived SIGKILL; they may be stuck in a driver", survivors)
         self._relay.drain()
-        self._record_steps()
+        self._monitor.end()
         for slot in self.active:
             slot.read_reports()
             slot.collect()
@@ -144,23 +177,26 @@ class Node:
     def pass_on_error_file(self, name: str) -> None:
         """As torchrun does, for whoever started the launcher."""
         target = os.environ.get("TORCHELASTIC_ERROR_FILE")
-        if target and name in self._slots:
-            with suppress(OSError, KeyError):
-                shutil.copyfile(self._slots[name].env["TORCHELASTIC_ERROR_FILE"], target)
+        for slot in self.active:
+            if target and slot.status.name == name:
+                with suppress(OSError, KeyError):
+                    shutil.copyfile(slot.env["TORCHELASTIC_ERROR_FILE"], target)
 
-    def _slot_for(self, container: Container) -> Slot:
-        name = container.name
-        if name not in self._slots:
-            self._slots[name] = Slot(
-                name, self._options, self.loop, self._keeper, self._relay, self._on_report
+    def _slot_for(self, place: int | str, container: Container) -> Slot:
+        if place not in self._slots:
+            self._slots[place] = Slot(
+                container.name, self._options, self.loop, self.keeper, self._relay, self._on_report
             )
-            if container.log and self._options.output.log_overwrite:
-                with suppress(OSError):
-                    os.truncate(container.log, 0)
-        return self._slots[name]
+        is_first = self._attempt == 0 and container.log not in self._emptied_logs
+        if container.log and self._options.output.log_overwrite and is_first:
+            self._emptied_logs.add(container.log)
+            with suppress(OSError):
+                os.truncate(container.log, 0)
+        return self._slots[place]
 
     def _write(self, event: str, **fields: object) -> None:
-        self._events.write(event, attempt=self._attempt, **fields)
+        if self._attempt is not None:
+            self._events.write(event, attempt=self._attempt, **fields)
 
     def _say_once(self, text: str) -> None:
         if text not in self._said:
@@ -213,30 +249,26 @@ class Node:
             kind = "warm" if all(each.status.warm for each in self.active) else "cold"
             took = format_duration(recovery_s)
             _log.info("training again %s after the failure (%s start)", took, kind)
-        if not self._options.max_restarts:  # they were only there to fork the store's host
+        if not self._options.may_start_again:  # they were only there to fork the store's host
             for each in self.active:
                 each.drop_template()
 
-    def _start_store_host(self, wire_fd: int) -> None:
-        for slot in self.active:
+    def _template_with_torch(self) -> Template | None:
+        """One that is not waiting for a worker of its own."""
+        for slot in self._slots.values():
             slot.read_reports()  # a worker offers its template before it connects
-            if slot.template and slot.template.has_torch and not slot.status.warm:
-                slot.template.send("host_store", [wire_fd])
-                return
+            template, status = slot.template, slot.status
+            is_free = not (status.running and (status.warm or not status.pid))
+            if template and template.has_torch and not template.gone and is_free:
+                return template
+        return None
+
+    def _start_store_host(self, wire_fd: int) -> None:
+        if template := self._template_with_torch():
+            template.send("host_store", [wire_fd])
+            return
         env = {**os.environ, **boot_environment("store_host", wire_fd=3)}
-        has_torch = importlib.util.find_spec("torch") is not None
-        python = sys.executable if has_torch else python_executable()
-        self._keeper.request_spawn([python, BOOT_FILE], env, {3: wire_fd}, quiet=True)
-
-    def _record_steps_regularly(self) -> None:
-        self._record_steps()
-        self.loop.after(_STEP_EVENT_INTERVAL_S, self._record_steps_regularly)
-
-    def _record_steps(self) -> None:
-        steps = max((slot.pulse.steps for slot in self.active), default=0)
-        if steps != self._recorded_steps:
-            self._recorded_steps = steps
-            self._write("steps", steps=steps)
+        self.keeper.request_spawn([python_with_torch(), BOOT_FILE], env, {3: wire_fd}, quiet=True)
 
     def _on_resize(self, signum: int) -> None:
         for slot in self.active:
@@ -254,13 +286,13 @@ class Node:
             slot.signal_quietly(signal.SIGCONT, whole_group=True)
 
     def _shut_down(self) -> None:
-        if self._keeper.gone:  # so its sweep falls to us, as far as process groups reach
+        if self.keeper.gone:  # so its sweep falls to us, as far as process groups reach
             for slot in self.active:
                 slot.signal_quietly(signal.SIGKILL, whole_group=True)
         self._store.close()
         for slot in self._slots.values():
             slot.close()
-        if not self._keeper.shut_down():
+        if not self.keeper.shut_down():
             _log.warning("gave up waiting for the job's last processes to die")
 
 

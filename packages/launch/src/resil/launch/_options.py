@@ -1,15 +1,17 @@
 """What a launch can be asked for. Each field is the `resil launch` option of the same name."""
 
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from resil.core import UsageError
 from resil.launch._entrypoint import Entrypoint
 
 MOST_WORKERS = 1024
+MOST_NODES = 4096
 NUMA_MODES = ("node", "socket", "exclusive", "core-complex")
 
 # 1 is stdout, 2 is stderr and 3 is both; one choice for all, or one for each local rank.
@@ -27,6 +29,101 @@ class OutputOptions:
     duplicate_stderr_filters: Sequence[str] = ()
 
 
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str, default_port: int) -> "Endpoint":
+        parts = re.fullmatch(r"(?:\[([\w:.%-]+)\]|([\w.-]+))(?::(\d{1,5}))?", text.strip())
+        if not parts or int(parts[3] or 0) > 65535:
+            shown = "one with a login in it" if "@" in text else repr(text[:100])
+            raise UsageError(f"an endpoint is HOST:PORT or [IPV6]:PORT, not {shown}")
+        return cls(parts[1] or parts[2], int(parts[3] or default_port))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RendezvousOptions:
+    """For a job on several nodes. From `is_host` on, the fields are the keys of --rdzv-conf."""
+
+    endpoint: str  # for etcd it can be several, with commas between
+    min_nodes: int
+    max_nodes: int
+    backend: Literal["c10d", "etcd"] = "c10d"
+    node_rank: int | None = None
+    local_addr: str | None = None
+    run_name: str | None = None  # of the default run folder
+
+    is_host: bool | None = None
+    join_timeout_s: float = 600.0
+    rejoin_timeout_s: float | None = None
+    last_call_timeout_s: float = 30.0
+    read_timeout_s: float = 60.0
+    close_timeout_s: float = 30.0
+    keep_alive_interval_s: float = 1.0
+    keep_alive_max_attempt: int = 5
+
+    protocol: Literal["http", "https"] = "http"
+    ca_cert: str | None = None
+    ssl_cert: str | None = None
+    ssl_cert_key: str | None = None
+    etcd_prefix: str = "/resil"
+
+    def __post_init__(self) -> None:
+        _require(
+            1 <= self.min_nodes <= self.max_nodes <= MOST_NODES,
+            f"--nnodes takes N or MIN:MAX, from 1 to {MOST_NODES}",
+        )
+        _require(
+            self.node_rank is None or 0 <= self.node_rank < self.max_nodes,
+            f"--node-rank must be from 0 to {self.max_nodes - 1}, not {self.node_rank}",
+        )
+        _require(self.backend in ("c10d", "etcd"), "--rdzv-backend must be static, c10d or etcd")
+        _require(
+            len(self.endpoints) == 1 or self.backend == "etcd", "only etcd takes several endpoints"
+        )
+        _require(
+            all(endpoint.port for endpoint in self.endpoints),
+            "the other nodes cannot find port 0; give all of them one port, such as 29400",
+        )
+        _require(
+            self.local_addr is None or bool(re.fullmatch(r"[\w.:%-]{1,255}", self.local_addr)),
+            f"--local-addr takes a host's name or address, not {self.local_addr!r}",
+        )
+        _require(self.protocol in ("http", "https"), "--rdzv-conf: protocol is http or https")
+        _require(
+            self.keep_alive_interval_s >= 0.05 and self.keep_alive_max_attempt >= 2,
+            "--rdzv-conf: keep_alive_interval must be 0.05 or more, and keep_alive_max_attempt 2",
+        )
+        _require(
+            self.join_timeout_s > 0 and self.read_timeout_s > self.lease_s,
+            "--rdzv-conf: join_timeout must be above 0, and read_timeout above keep_alive_interval "
+            f"times keep_alive_max_attempt ({self.lease_s:g} s)",
+        )
+
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        port = 2379 if self.backend == "etcd" else 29400
+        return [Endpoint.parse(each, port) for each in self.endpoint.split(",")]
+
+    @property
+    def lease_s(self) -> float:
+        """For how long a node may train with no answer from the store."""
+        return self.keep_alive_interval_s * self.keep_alive_max_attempt
+
+    @property
+    def silence_s(self) -> float:
+        """After which the others go on without it. By then it has killed its workers."""
+        return self.lease_s + 1.0
+
+    @property
+    def rejoin_limit_s(self) -> float:
+        return self.join_timeout_s if self.rejoin_timeout_s is None else self.rejoin_timeout_s
+
+
 @dataclass(frozen=True, kw_only=True)
 class LaunchOptions:
     entrypoint: Entrypoint | None = None
@@ -37,7 +134,15 @@ class LaunchOptions:
     role: str = "default"
     init: Sequence[str] = ()
 
+    rendezvous: RendezvousOptions | None = None
+    elastic_level: int | None = None
+    health_check: str | None = None
+    run_mode: str = "collective"
+    server_num: int | None = None
+    trainer_num: int | None = None
+
     max_restarts: int = 0
+    renew_restarts: bool = False
     restart_mode: Literal["warm", "cold"] = "warm"
     preload: Sequence[str] = ()
     fatal_exit_codes: Collection[int] = ()
@@ -65,6 +170,18 @@ class LaunchOptions:
         _require(
             not isinstance(count, int) or 1 <= count <= MOST_WORKERS,
             f"--nproc-per-node must be from 1 to {MOST_WORKERS}, not {count}",
+        )
+        for flag, number in (
+            ("--server-num", self.server_num),
+            ("--trainer-num", self.trainer_num),
+        ):
+            _require(
+                number is None or 1 <= number <= MOST_WORKERS,
+                f"{flag} must be from 1 to {MOST_WORKERS}, not {number}",
+            )
+        _require(
+            self.elastic_level in (None, -1, 0, 1),
+            f"--elastic-level must be -1, 0 or 1, not {self.elastic_level}",
         )
         _require(
             len(set(self.devices)) == len(self.devices),
@@ -113,6 +230,19 @@ class LaunchOptions:
                 folder is None or not os.path.isfile(folder),
                 f"{flag} {folder} is a file; name a folder",
             )
+
+    @property
+    def elasticity(self) -> int:
+        """`elastic_level`, or what follows from the other options."""
+        if self.elastic_level is not None:
+            return self.elastic_level
+        if self.rendezvous and self.rendezvous.min_nodes < self.rendezvous.max_nodes:
+            return 1
+        return 0 if self.max_restarts else -1
+
+    @property
+    def may_start_again(self) -> bool:
+        return self.elasticity >= 0 and bool(self.max_restarts or self.rendezvous)
 
 
 def _require(condition: bool, otherwise: str) -> None:

@@ -111,6 +111,16 @@ class Keeper(Parent):
             ignored_signals=list(ignored_signals),
         )
 
+    def extend_lease(self, until: float) -> None:
+        """Any thread may call this."""
+        with suppress(OSError, ValueError):
+            self._wire.send("lease", until=until)
+
+    def guard(self, on: bool) -> None:
+        """While it is on, the end of the lease kills every process of the job."""
+        with suppress(OSError, ValueError):
+            self._wire.send("guard", on=on)
+
     def sweep(self, spare: Collection[int]) -> list[int]:
         """Kill every process of the job but `spare`, and return those that would not die."""
         self.send("sweep", spare=list(spare))

@@ -35,7 +35,7 @@ class Router:
         self._log_dir: Path | None = None
         if options.log_overwrite:
             for stream in _NAMES.values():
-                for earlier in folder.path.glob(f"attempt_*/**/*{stream}.log"):
+                for earlier in folder.path.glob(f"attempt_*{folder.node_suffix}/**/*{stream}.log"):
                     with suppress(OSError):
                         earlier.unlink()
         if options.log_dir and str(options.log_dir) != os.devnull:
@@ -63,7 +63,8 @@ class Router:
         redirected = _includes(options.redirects, index, stream)
         wanted = not options.local_ranks_filter or index in options.local_ranks_filter
         files = [container.log] if container.log else []
-        base = (self._log_dir or self._folder.path) / f"attempt_{attempt}"
+        in_run_folder = self._folder.path / f"attempt_{attempt}{self._folder.node_suffix}"
+        base = self._log_dir / f"attempt_{attempt}" if self._log_dir else in_run_folder
         keeps_files = str(options.log_dir) != os.devnull
         if (teed or redirected) and keeps_files:
             files.append(base / str(index) / f"{name}.log")

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import socket
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -21,12 +22,20 @@ DEFAULT_PARENT = Path(".resil", "runs")
 class RunFolder:
     """Knows its paths from the start, and touches the disk only in `create`."""
 
-    def __init__(self, path: Path | None, run_id: str | None) -> None:
+    def __init__(self, path: Path | None, run_id: str | None, *, shared: bool = False) -> None:
+        # Goes into the names that would otherwise be the same on each of several nodes.
+        self.node_suffix = f".{socket.gethostname()}" if shared else ""
         self._is_default = path is None
         self.run_id = run_id or (path and _stored_id(Path(path))) or os.urandom(4).hex()
-        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-        self.path = Path(os.path.abspath(path or DEFAULT_PARENT / name))
+        self.name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        self.path = Path(os.path.abspath(path or DEFAULT_PARENT / self.name))
         self.writable = True
+
+    def adopt(self, run_id: str, name: str) -> None:
+        """Take the names that the job's first node chose."""
+        self.run_id = run_id
+        if self._is_default:
+            self.name, self.path = name, self.path.with_name(name)
 
     def create(self) -> None:
         try:

@@ -17,7 +17,7 @@ from resil.core._wire import Message, Wire, anonymous_file
 from resil.launch._console import console
 from resil.launch._entrypoint import command_line, sets_shell_traps
 from resil.launch._inside import linux
-from resil.launch._inside.inputs import PER_ATTEMPT_VARIABLES
+from resil.launch._inside.inputs import PER_ATTEMPT_VARIABLES, PLACE_VARIABLES
 from resil.launch._inside.stack_dump import STACKS_FD
 from resil.launch._job import Container
 from resil.launch._loans import Loans
@@ -36,6 +36,8 @@ class Template(Parent):
     has_torch: bool
     complete: bool
     made_for: object
+    env: Mapping[str, str]
+    open_variables: set[str]  # those that can change without making it stale
 
 
 class Slot:
@@ -76,24 +78,29 @@ class Slot:
         os.close(self.stacks_fd)
 
     def begin_start(
-        self, container: Container, env: Mapping[str, str], routes: Mapping[int, Route]
+        self,
+        container: Container,
+        env: Mapping[str, str],
+        routes: Mapping[int, Route],
+        standby: bool,
     ) -> None:
         """Ask the template for a fork. All slots do, before any waits in `finish_start`."""
-        self.container = container
+        self.container, self._standby, self._began = container, standby, time.monotonic()
         self.env = {**env, LINK_VARIABLE: link_identity(self._workers_channel_fd)}
         self.status = ContainerStatus(
             name=container.name,
+            service=container.service,
             steps_are_hidden=not self.is_python,
             log=(container.log and str(container.log)) or None,
         )
         self._early_exits.clear()
         self.pulse.reset()
         self._route(routes)
-        if self.template and self.template.made_for != self._template_identity():
-            self._start_cold_because("its command or environment has changed")
-        if self.template:
-            changes = {name: self.env[name] for name in PER_ATTEMPT_VARIABLES if name in self.env}
-            self.template.send("fork", env=changes, arguments=container.entrypoint.args)
+        if self.template and (staleness := self._staleness(self.template)):
+            self._start_cold_because(staleness)
+        if template := self.template:
+            changes = {name: self.env[name] for name in template.open_variables if name in self.env}
+            template.send("fork", env=changes, arguments=container.entrypoint.args)
 
     def finish_start(self) -> None:
         if self.template:
@@ -160,6 +167,7 @@ class Slot:
 
     def collect(self) -> None:
         self.status.steps = self.pulse.steps
+        self.status.ran_s = (self.status.ended_at or time.monotonic()) - self._began
         self.status.log_tail = self._tail.lines()
 
     def read_reports(self) -> None:
@@ -189,6 +197,8 @@ class Slot:
                 status.heard_notice = True
             case "agreed_stop":
                 status.agreed_stop = True
+            case "event" if report["name"] == "restore":
+                status.restored_step = report["fields"]["step"]
             case "template":
                 self._adopt_template(report)
 
@@ -196,16 +206,24 @@ class Slot:
         self.drop_template()
         template = Template("its template", Wire(report["fds"][0]), self._loop, self.note_exit)
         template.pid, template.has_torch = report["pid"], report["has_torch"]
-        template.complete = report["complete"] or not self._options.max_restarts
-        template.made_for = self._template_identity()
+        template.complete = report["complete"] or not self._options.may_start_again
+        template.made_for, template.env = self._template_identity(), self.env
+        unused = PLACE_VARIABLES.difference(report["variables_used"])
+        template.open_variables = {*PER_ATTEMPT_VARIABLES, *unused}
         self.template = template
 
     def _template_identity(self) -> object:
         entrypoint = self.container.entrypoint
         if self._options.resume_args:  # then the template was kept from reading them
             entrypoint = entrypoint.with_args(())
-        env = {name: value for name, value in self.env.items() if name not in PER_ATTEMPT_VARIABLES}
-        return entrypoint, env, set(self.container.cpus)
+        return entrypoint, set(self.env), set(self.container.cpus)
+
+    def _staleness(self, template: Template) -> str | None:
+        changed = {name for name, value in self.env.items() if template.env.get(name) != value}
+        changed -= template.open_variables
+        if template.made_for != self._template_identity() or changed - PLACE_VARIABLES:
+            return "its command or environment has changed"
+        return f"its imports use {min(changed)}, which has changed" if changed else None
 
     def _start_cold_because(self, reason: str) -> None:
         self.drop_template()
@@ -234,9 +252,10 @@ class Slot:
                 is_module=entrypoint.kind == "module",
                 preload=list(options.preload),
                 warm=options.restart_mode == "warm" and not coverage,
-                will_restart=options.max_restarts > 0,
+                will_restart=options.may_start_again,
                 arguments_change=bool(options.resume_args),
                 coverage=coverage,
+                standby=self._standby,
             )
         fds = {number: stream.write_fd for number, stream in self._streams.items()}
         fds |= {CHANNEL_FD: self._workers_channel_fd, PULSE_FD: self._pulse_fd}

@@ -14,6 +14,7 @@ _WAITS_FOR_PEERS = re.compile(r"/torch/(distributed/|nn/parallel/|autograd/|cuda
 # These are C code, so the innermost frame is the caller's.
 _WAITING_CALL = re.compile(r"\.(wait|item|tolist|cpu|synchronize)\(\)")
 _SHOWN_FRAMES = 10
+_SHOWN_GROUPS = 20
 
 
 class Stack(NamedTuple):
@@ -55,7 +56,7 @@ def odd_one_out(stacks: Mapping[str, Stack]) -> str:
 def describe(stacks: Mapping[str, Stack], culprit: str | None = None) -> str:
     lines = []
     blameless = culprit is None or (culprit in stacks and stacks[culprit].in_collective)
-    for stack, names in groups(stacks):
+    for stack, names in groups(stacks)[:_SHOWN_GROUPS]:
         if stack.stopped:
             state = ", stopped by a signal"
         elif stack.in_debugger:

@@ -44,10 +44,15 @@ class Hang:
 @dataclass(kw_only=True)
 class ContainerStatus:
     name: str
+    host: str = ""  # once it is shared with other nodes
+    service: bool = False
     pid: int = 0
     warm: bool = False
     steps: int = 0
     steps_are_hidden: bool = False  # it is no Python, or its optimizer step is compiled
+    restored_step: int = 0
+    saved_more: bool = False  # --resume-if has a newer match than when it started
+    ran_s: float = 0.0
 
     returncode: int | None = None
     ended_at: float | None = None
@@ -55,6 +60,8 @@ class ContainerStatus:
     hang: Hang | None = None
     log: str | None = None
     log_tail: list[str] = field(default_factory=list)
+    oom_kills: int | None = None  # by how much its cgroup's count rose, if that can be read
+    evidence: list[str] = field(default_factory=list)  # from watching the machine
 
     signals_sent: list[int] = field(default_factory=list)
     first_signalled_at: float | None = None

@@ -4,7 +4,7 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from resil.core._durations import format_duration
@@ -38,6 +38,7 @@ class StopSignals:
         self._interrupted = False
         self.request: StopRequest | None = None
         self.hurry = False
+        self.on_request: Callable[[StopRequest], None] = lambda _: None
         for signum in {*_ALWAYS_HANDLED, *options.signals_to_handle}:
             under_nohup = signum == signal.SIGHUP and signal.getsignal(signum) == signal.SIG_IGN
             if not under_nohup:
@@ -52,6 +53,7 @@ class StopSignals:
             self.request = StopRequest(signum, reason, time.monotonic())
             self._events.write("notice", signal=signal_name(signum), reason=reason)
             _log.info("%s: stopping the job within %s", reason, format_duration(self._grace_s))
+            self.on_request(self.request)
 
     def _on_signal(self, signum: int) -> None:
         if signum != signal.SIGINT:

@@ -19,17 +19,23 @@ _log = logging.getLogger("resil.launch")
 _RESET_TIMEOUT_S = 10.0
 
 
+def listening_socket(address: str, port: int) -> socket.socket:
+    """An empty address stands for all of them."""
+    both = not address and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in address else socket.AF_INET
+    return socket.create_server((address, port), family=family, backlog=4096, dualstack_ipv6=both)
+
+
 class Listener:
     def __init__(self, address: str, port: int) -> None:
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
         try:
-            self.socket = socket.create_server((address, port), family=family, backlog=4096)
+            self.socket = listening_socket(address, port)
         except OSError as error:
             raise UsageError(
                 f"cannot listen on {address} port {port} ({os.strerror(error.errno or 0)}); "
                 "leave out --master-addr and --master-port to get a free port"
             ) from None
-        self.address = address
+        self.address = address or "127.0.0.1"  # as this machine reaches it
         self.port: int = self.socket.getsockname()[1]
 
 
@@ -61,6 +67,10 @@ class Store:
             self._loop.forget(self._host.fileno())
             self._host.close()
         self._host = self.host_pid = None
+
+    def serve_now(self) -> None:
+        if not self._host:
+            self._on_first_connection()
 
     def _on_first_connection(self) -> None:
         self._loop.forget(self._listener.socket.fileno())

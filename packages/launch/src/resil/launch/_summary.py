@@ -11,11 +11,11 @@ from resil.launch._status import ContainerStatus
 from resil.launch._verdict import Verdict
 
 _TAIL_LINES = 8
+_MOST_FATES = 10
 _LONGEST_LINE = 200
 
 
-def summarize(verdict: Verdict, oom_kills: int | None) -> str:
-    """`oom_kills` is how far the cgroup's count rose during the attempt, if it can be read."""
+def summarize(verdict: Verdict) -> str:
     cause = verdict.cause
     assert cause is not None
     lines = [f"Root cause: {headline(cause)}"]
@@ -25,20 +25,23 @@ def summarize(verdict: Verdict, oom_kills: int | None) -> str:
             lines.append("  Every rank was waiting for another: is their data or code uneven?")
         lines.append(textwrap.indent(hang.stacks, "  "))
     elif cause.returncode == -signal.SIGKILL:
-        lines.append(f"  {_who_killed(cause, oom_kills)}")
+        lines.append(f"  {_who_killed(cause)}")
+    lines += [f"  {finding}" for finding in cause.evidence]
     if cause.log_tail:
         lines.append(f"  The end of {short_path(cause.log) if cause.log else 'its output'}:")
         lines += [f"    | {_clip(line)}" for line in cause.log_tail[-_TAIL_LINES:]]
     fates = defaultdict(list)
-    for follower in verdict.followers:
-        if fate := _fate(follower):
+    for follower in verdict.statuses:
+        if follower is not cause and (fate := _fate(follower)):
             fates[fate].append(follower.name)
-    lines += [f"  Followed: {name_list(names)} ({fate})" for fate, names in fates.items()]
+    commonest = sorted(fates, key=lambda fate: -len(fates[fate]))[:_MOST_FATES]
+    lines += [f"  Followed: {name_list(fates[fate])} ({fate})" for fate in commonest]
     return "\n".join(lines)
 
 
 def headline(status: ContainerStatus) -> str:
-    return f"{name_list([status.name])} {_what_happened(status)}"
+    where = f" on {status.host}" if status.host else ""
+    return f"{name_list([status.name])}{where} {_what_happened(status)}"
 
 
 def _what_happened(status: ContainerStatus) -> str:
@@ -61,7 +64,8 @@ def _what_happened(status: ContainerStatus) -> str:
     return f"exited with status {status.returncode}"
 
 
-def _who_killed(status: ContainerStatus, oom_kills: int | None) -> str:
+def _who_killed(status: ContainerStatus) -> str:
+    oom_kills = status.oom_kills
     if status.ended_by_us:
         return "It did not exit within the grace, so resil sent it SIGKILL."
     if oom_kills:

@@ -17,19 +17,22 @@ from resil.launch._verdict import own_failures
 _log = logging.getLogger("resil.launch")
 
 # A victim can fail while the culprit is still in its `finally` blocks.
-_CULPRIT_WAIT_S = 5.0
+CULPRIT_WAIT_S = 5.0
 # Slurm signals the processes of a job one by one, and may reach a worker before the launcher.
 _NOTICE_WAIT_S = 0.25
 _GROUP_POLL_S = 0.05
+LONGEST_KILL_S = 2 * SWEEP_TIMEOUT_S + 30
 
 
 def watch(node: Node, grace_s: float) -> None:
     """Return when all containers have ended, one has failed, or the job must stop."""
+    company = node.company
+
+    def halted() -> bool:
+        return bool(node.signals.request or company.stop)
 
     def wait(condition: Callable[[], object], timeout_s: float | None) -> bool:
-        return node.loop.wait_for(
-            lambda: condition() or node.signals.request or _all_ended(node), timeout_s
-        )
+        return node.loop.wait_for(lambda: condition() or halted() or node.all_ended, timeout_s)
 
     def troubled() -> bool:
         return any(status.went_wrong_at is not None for status in node.statuses)
@@ -37,24 +40,39 @@ def watch(node: Node, grace_s: float) -> None:
     def some_stopped() -> bool:
         return any(status.returncode == ExitStatus.STOPPED for status in node.statuses)
 
-    wait(lambda: troubled() or some_stopped(), None)  # training takes as long as it takes
+    def only_services_run() -> bool:
+        work = [status for status in node.statuses if not status.service]
+        return bool(work) and not any(status.running for status in work)
+
+    # Training takes as long as it takes.
+    wait(lambda: troubled() or some_stopped() or only_services_run(), None)
+    if only_services_run() and not troubled():
+        if company.exists:  # other nodes may still need ours
+            company.tell("stopped" if some_stopped() else "done")
+            wait(troubled, None)
     # One rank has stopped of its own accord. The others may be saving, so no signal yet.
-    if not wait(troubled, grace_s):
+    elif not wait(lambda: troubled() or only_services_run(), grace_s):
         waited = format_duration(grace_s)
         node.signals.ask(signal.SIGTERM, f"a rank exited 75, and others still ran {waited} later")
     timed_out = any(status.is_victim and not status.lost_peer for status in node.statuses)
-    if timed_out and not own_failures(node.statuses) and not node.signals.request:
+    if timed_out and not own_failures(node.statuses) and not halted():
         node.hangs.blame_whoever_kept_them_waiting()
     node.hangs.end()
-    if any(status.lost_peer for status in node.statuses):
-        wait(lambda: _culprit_is_known(node), min(grace_s, _CULPRIT_WAIT_S))
+    if company.exists and troubled():
+        company.tell("failed" if own_failures(node.statuses) else "victim")
+        wait(lambda: own_failures(node.statuses), CULPRIT_WAIT_S)
+    elif any(status.lost_peer for status in node.statuses):
+        wait(lambda: _culprit_is_known(node), min(grace_s, CULPRIT_WAIT_S))
+    if own_failures(node.statuses):
+        company.tell("failed")
     if any(status.returncode == -signal.SIGTERM for status in node.statuses):
         node.loop.wait_for(lambda: node.signals.request, _NOTICE_WAIT_S)
 
 
 def stop(node: Node, grace_s: float) -> None:
     """Return when no container is running."""
-    request = node.signals.request
+    order = node.company.stop
+    request = node.signals.request or (order.request if order else None)
     asked = [slot for slot in node.active if slot.status.running]
     _kill_those_who_cannot_save(node)
     for slot in asked:
@@ -65,7 +83,7 @@ def stop(node: Node, grace_s: float) -> None:
 
     def settled() -> bool:
         _kill_those_who_cannot_save(node)
-        return node.signals.hurry or _all_ended(node)
+        return node.signals.hurry or node.all_ended
 
     deadline = time.monotonic() + grace_s
     in_time = node.loop.wait_for(settled, grace_s)
@@ -81,16 +99,12 @@ def stop(node: Node, grace_s: float) -> None:
         _log.warning("waited %s (--grace) for %s; sending SIGKILL", format_duration(grace_s), names)
     for slot in late:
         slot.send_signal(signal.SIGKILL, whole_group=True)
-    if not node.loop.wait_for(lambda: _all_ended(node), SWEEP_TIMEOUT_S):
+    if not node.loop.wait_for(lambda: node.all_ended, SWEEP_TIMEOUT_S):
         names = name_list([status.name for status in node.statuses if status.running])
         raise ResilError(
             f"waited {SWEEP_TIMEOUT_S:g} s for {names} to die of SIGKILL; "
             "a driver or a file system on this machine is stuck"
         )
-
-
-def _all_ended(node: Node) -> bool:
-    return not any(status.running for status in node.statuses)
 
 
 def _culprit_is_known(node: Node) -> bool:
@@ -105,7 +119,8 @@ def _culprit_is_known(node: Node) -> bool:
 def _kill_those_who_cannot_save(node: Node) -> None:
     """With a rank lost they would take SIGTERM for a notice, and wait for that rank in vain."""
     statuses = node.statuses
-    if not any(s.went_wrong_at is not None or s.ended_by_us for s in statuses):
+    lost_elsewhere = node.company.stop and node.company.stop.failed
+    if not (lost_elsewhere or any(s.went_wrong_at is not None or s.ended_by_us for s in statuses)):
         return
     for slot in node.active:
         status = slot.status

@@ -34,7 +34,7 @@ class Verdict:
     outcome: Literal["finished", "stopped", "failed"]
     exit_status: int
     cause: ContainerStatus | None = None
-    followers: Sequence[ContainerStatus] = ()
+    statuses: Sequence[ContainerStatus] = ()
     progressed: bool | None = False  # None if we could not see
     after_notice: bool = False
 
@@ -57,7 +57,8 @@ def root_cause(statuses: Sequence[ContainerStatus]) -> ContainerStatus | None:
 
 def judge(statuses: Sequence[ContainerStatus], request: StopRequest | None) -> Verdict:
     hidden = any(s.steps_are_hidden for s in statuses)
-    progressed = any(s.steps for s in statuses) or (None if hidden else False)
+    progressed = any(s.steps or s.saved_more for s in statuses) or (None if hidden else False)
+    statuses = [s for s in statuses if not s.service or own_failures([s])]
     # What a rank makes of the SIGTERM that follows another's failure is no notice.
     unprompted = [s for s in statuses if request or signal.SIGTERM not in s.signals_sent]
     stopped = any(s.agreed_stop for s in statuses) or any(
@@ -67,9 +68,8 @@ def judge(statuses: Sequence[ContainerStatus], request: StopRequest | None) -> V
     failures = [s for s in _wrong(statuses) if not (warned and _explained_by_stop(s, request))]
     if failures:
         cause = root_cause(failures if warned else statuses) or failures[0]
-        followers = [s for s in statuses if s is not cause]
         status = cause.exit_status or failures[0].exit_status
-        return Verdict("failed", status, cause, followers, progressed, after_notice=warned)
+        return Verdict("failed", status, cause, statuses, progressed, after_notice=warned)
     all_clean = all(s.returncode == 0 for s in statuses)
     # Many scripts save and return on a notice. Only our own handler knows that they did not.
     work_done = not warned or all(s.left_handler for s in statuses)

@@ -15,6 +15,14 @@ from resil.launch._inside.moments import depends_on_the_moment
 
 # The launcher gives these a new value for each attempt.
 PER_ATTEMPT_VARIABLES = ("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE")
+# These change when the job's nodes do. A template outlasts that, unless its imports used them.
+PLACE_VARIABLES = frozenset(
+    {
+        *("RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
+        *("MASTER_ADDR", "MASTER_PORT", "RESIL_WORKER_NAME"),
+        *("RESIL_ENDPOINT", "RESIL_SERVER_ENDPOINTS", "RESIL_TRAINER_ENDPOINTS"),
+    }
+)
 
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib", "/usr/share/")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
@@ -49,14 +57,22 @@ def _called_by_user() -> bool:
     return _is_users(frame.f_code.co_filename)
 
 
+def _is_copying_environment() -> bool:
+    """Whether a read is one of all, made by `os.environ.copy()` or `.items()`."""
+    code = sys._getframe(2).f_code
+    in_standard_library = code.co_filename.startswith(("<", _STANDARD_LIBRARY))
+    return in_standard_library and code.co_name in ("copy", "__iter__")
+
+
 class Inputs:
     """Files become stamps to check before each fork. What is sure to change is a hazard."""
 
-    def __init__(self, arguments_change: bool) -> None:
+    def __init__(self, arguments_change: bool, before_place_is_used: Callable[[], None]) -> None:
         # Installing or removing a package changes its site folder.
         sites = [*site.getsitepackages(), site.getusersitepackages()]
         self.files = {folder: _stamp(folder) for folder in sites}
         self.variables_used: set[str] = set()
+        self._before_place_is_used = before_place_is_used
         self._existed: dict[str, bool] = {}
         self._open_inodes: dict[str, int | None] = {}
         self._new_modules: list[str] = []
@@ -187,6 +203,11 @@ class Inputs:
                     if key not in listed or _called_by_user():
                         inputs._hazard = f"reads {key}, which changes with each attempt"
                     listed.discard(key)
+                elif key in PLACE_VARIABLES and (
+                    _called_by_user() or not _is_copying_environment()
+                ):
+                    inputs._before_place_is_used()
+                    inputs.variables_used.add(key)
                 return super().__getitem__(key)
 
         os.environ.__class__ = Watched

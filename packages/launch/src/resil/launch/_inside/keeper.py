@@ -2,10 +2,12 @@
 
 It adopts every orphan, so no process can leave its tree. It has a session of its own, so a
 SIGKILL of the launcher's process group misses it. When its wire to the launcher closes, for
-whatever reason, it kills the tree.
+whatever reason, it kills the tree. On several nodes it also does so when the node's lease runs
+out, for a launcher that has frozen.
 """
 
 import fcntl
+import math
 import os
 import select
 import signal
@@ -35,6 +37,8 @@ def main(wire_fd: int) -> None:
 class _Keeper:
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
+        self._lease_until = math.inf
+        self._guarding = False
         self._child_ended, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -46,13 +50,25 @@ class _Keeper:
         poller.register(self._wire.fileno(), select.POLLIN)
         poller.register(self._child_ended, select.POLLIN)
         while True:
-            poller.poll()
+            left_s = min(max(self._lease_until - time.monotonic(), 0), 3600)
+            poller.poll(left_s * 1000 if self._guarding else None)
             self._reap()
             if request := self._wire.receive(0):
-                if request["kind"] == "spawn":
-                    self._spawn(request)
-                else:
-                    self._wire.send("reply", survivors=self.sweep(request["spare"]))
+                self._handle(request)
+            elif self._guarding and time.monotonic() >= self._lease_until:
+                self._guarding = False
+                self.sweep(spare=())
+
+    def _handle(self, request: Message) -> None:
+        match request["kind"]:
+            case "spawn":
+                self._spawn(request)
+            case "sweep":
+                self._wire.send("reply", survivors=self.sweep(request["spare"]))
+            case "lease":
+                self._lease_until = request["until"]
+            case "guard":
+                self._guarding = request["on"]
 
     def sweep(self, spare: Collection[int]) -> list[int]:
         """Kill all descendants but `spare`; return those that would not die.

@@ -58,11 +58,17 @@ class Process(NamedTuple):
     state: str
     parent: int
     group: int
+    cpu_s: float
+    resident_bytes: int
 
 
 def process(pid: int) -> Process | None:
     fields = read_proc(f"{pid}/stat").rpartition(")")[2].split()  # the name may hold anything
-    return Process(pid, fields[0], int(fields[1]), int(fields[2])) if fields else None
+    if not fields:
+        return None
+    cpu_s = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    resident_bytes = int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
+    return Process(pid, fields[0], int(fields[1]), int(fields[2]), cpu_s, resident_bytes)
 
 
 def processes() -> list[Process]:
@@ -77,6 +83,13 @@ def own_children() -> list[int]:
     if os.path.exists(f"/proc/{listing}"):  # a kernel option; far quicker than the search
         return [int(child) for child in read_proc(listing).split()]
     return [each.pid for each in processes() if each.parent == pid]
+
+
+def family(pid: int) -> list[Process]:
+    """A process, and the descendants of its main thread where the kernel lists them."""
+    children = map(int, read_proc(f"{pid}/task/{pid}/children").split())
+    found = process(pid)
+    return [found, *(each for child in children for each in family(child))] if found else []
 
 
 def io_bytes(pid: int) -> int:

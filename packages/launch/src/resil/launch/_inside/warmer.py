@@ -19,7 +19,7 @@ from resil.core._link import Link
 from resil.core._wire import Message
 from resil.launch._inside import hazards
 from resil.launch._inside.generators import Generators
-from resil.launch._inside.inputs import Inputs
+from resil.launch._inside.inputs import PLACE_VARIABLES, Inputs
 from resil.launch._inside.template import Template, leave_template
 
 # A fork costs some milliseconds; imports that took less than this are cheaper to repeat.
@@ -31,7 +31,11 @@ _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 class Warmer:
-    def __init__(self, link: Link, *, will_restart: bool, arguments_change: bool) -> None:
+    def __init__(
+        self, link: Link, *, will_restart: bool, arguments_change: bool, standby: bool
+    ) -> None:
+        """A standby has no rank yet. It exits where it would need one, and leaves its template."""
+        self._standby = standby
         self._link = link
         self._will_restart = will_restart
         self._arguments_change = arguments_change
@@ -43,7 +47,7 @@ class Warmer:
         self._generators = Generators()
         self._undo = ExitStack()
         self._prepare_for_imports()
-        self._inputs = Inputs(arguments_change)
+        self._inputs = Inputs(arguments_change, self._end_standby)
         self._undo.callback(self._inputs.close)
         self.active = True
 
@@ -135,7 +139,12 @@ class Warmer:
             self._spare_has_torch = "torch.distributed" in sys.modules
             self._unsaved_s = 0.0
 
+    def _end_standby(self) -> None:
+        if self._standby:
+            self._offer_spare(complete=False)
+
     def _begin_attempt(self, request: Message) -> None:
+        self._standby = False
         self.close()
         os.environ.update(request["env"])
         if self._arguments_change:
@@ -154,7 +163,10 @@ class Warmer:
                 pid=spare.pid,
                 has_torch=self._spare_has_torch,
                 complete=complete,
+                variables_used=sorted(self._inputs.variables_used & PLACE_VARIABLES),
             )
+        if self._standby:
+            os._exit(0)
         self.close()
 
     def _drop_spare(self) -> None:

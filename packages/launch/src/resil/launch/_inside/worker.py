@@ -20,6 +20,7 @@ def main(
     will_restart: bool,
     arguments_change: bool,
     coverage: bool,
+    standby: bool,
 ) -> None:
     link = launcher_link()
     if link is None:
@@ -30,9 +31,13 @@ def main(
     stack_dump.install()
     if coverage:
         importlib.import_module("coverage").Coverage(data_suffix=True, auto_data=True).start()
-    warmer = (
-        Warmer(link, will_restart=will_restart, arguments_change=arguments_change) if warm else None
-    )
+    warmer = None
+    if warm:
+        warmer = Warmer(
+            link, will_restart=will_restart, arguments_change=arguments_change, standby=standby
+        )
+    elif standby:
+        return
     _Worker(link, namespace, warmer, will_restart).run(target, is_module, preload)
 
 

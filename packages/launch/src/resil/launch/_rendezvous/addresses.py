@@ -1,0 +1,43 @@
+"""Which address is whose. None of this needs the machine's own name to resolve."""
+
+import ipaddress
+import socket
+from contextlib import suppress
+
+from resil.launch._options import Endpoint
+
+
+def is_loopback(host: str) -> bool:
+    """As it is written. A name that only resolves to loopback may be good on other nodes."""
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def is_this_machine(host: str) -> bool:
+    if host == socket.gethostname():
+        return True
+    with suppress(OSError, UnicodeError):
+        for family, kind, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.bind(address)
+                return True
+    return False
+
+
+def facing(endpoint: Endpoint) -> str:
+    """This machine's address on the way to the endpoint."""
+    if is_loopback(endpoint.host):
+        return numeric(endpoint.host)
+    with suppress(OSError, UnicodeError):
+        for family, kind, _, _, address in socket.getaddrinfo(*endpoint, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(address)  # which sends nothing
+                ours: str = probe.getsockname()[0]
+                # Debian gives a machine's own name a loopback address.
+                return endpoint.host if is_loopback(ours) else ours
+    return socket.gethostname()
+
+
+def numeric(loopback: str) -> str:
+    return "127.0.0.1" if loopback == "localhost" else loopback

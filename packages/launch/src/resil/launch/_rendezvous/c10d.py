@@ -1,0 +1,148 @@
+"""A board on torch's TCPStore. A child process speaks to it, as that takes torch."""
+
+import errno
+import os
+import socket
+import subprocess
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from resil.core import UsageError
+from resil.core._wire import Wire
+from resil.launch._entrypoint import python_with_torch
+from resil.launch._inside import linux
+from resil.launch._options import RendezvousOptions
+from resil.launch._parents import BOOT_FILE, boot_environment
+from resil.launch._rendezvous import addresses
+from resil.launch._rendezvous.board import StoreError, StoreGoneError
+from resil.launch._store import listening_socket
+
+_EXIT_TIMEOUT_S = 10.0
+
+
+class C10dStore:
+    """Hosts the store too, if it is this node's to host."""
+
+    def __init__(self, meeting: RendezvousOptions, job_id: str) -> None:
+        self._endpoint = endpoint = meeting.endpoints[0]
+        listener = _listen_if_host(meeting)
+        self.is_hosted_here = listener is not None
+        self._wire, theirs = Wire.pair()
+        order = boot_environment(
+            "c10d_board",
+            launcher=os.getpid(),
+            wire_fd=theirs,
+            listen_fd=listener and listener.fileno(),
+            host=_reach(listener) if listener else addresses.numeric(endpoint.host),
+            port=endpoint.port,
+            prefix=f"resil/{job_id}",
+            silence_s=meeting.silence_s,
+            timeout_s=meeting.read_timeout_s,
+        )
+        # The store asks DNS about each new connection, and serves nobody while it waits.
+        env = {"RES_OPTIONS": "timeout:1 attempts:1", **os.environ, **order}
+        with linux.signals_blocked():  # inherited: Slurm signals every process of a job
+            self._process = subprocess.Popen(
+                [python_with_torch(), BOOT_FILE],
+                env={**env, "TORCH_CPP_LOG_LEVEL": "FATAL"},
+                pass_fds=[theirs, *([listener.fileno()] if listener else [])],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        os.close(theirs)
+        if listener:
+            listener.close()
+
+    def board(self) -> "C10dBoard":
+        if not self.is_hosted_here:  # torch's own retries back off for seconds, and say nothing
+            try:
+                socket.create_connection(self._endpoint, timeout=2).close()
+            except (OSError, UnicodeError) as error:
+                raise StoreError(str(getattr(error, "strerror", None) or error)) from None
+        return self.connection()
+
+    def connection(self) -> "C10dBoard":
+        ours, theirs = Wire.pair()
+        with suppress(OSError):  # then the first call will say so
+            self._wire.send("connect", [theirs])
+        os.close(theirs)
+        return C10dBoard(self, ours)
+
+    def close(self) -> None:
+        self._process.kill()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_TIMEOUT_S)
+        self._wire.close()
+
+
+class C10dBoard:
+    def __init__(self, store: C10dStore, wire: Wire) -> None:
+        self._store = store
+        self._wire = wire
+
+    def clone(self) -> "C10dBoard":
+        return self._store.connection()
+
+    def close(self) -> None:
+        self._wire.close()
+
+    def publish(self, number: int, text: str) -> bool:
+        return bool(self._call("publish", number, text))
+
+    def newest(self) -> int:
+        return int(self._call("newest"))
+
+    def read(self, number: int) -> str | None:
+        text: str | None = self._call("read", number)
+        return text
+
+    def post(self, inbox: str, sender: str, text: str) -> None:
+        self._call("post", inbox, sender, text)
+
+    def collect(self, inbox: str) -> list[str]:
+        return list(self._call("collect", inbox))
+
+    def beat(self, node: str) -> None:
+        self._call("beat", node)
+
+    def leave(self, node: str) -> None:
+        self._call("leave", node)
+
+    def silent(self, nodes: Collection[str]) -> list[str]:
+        return list(self._call("silent", list(nodes)))
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        """The child bounds the wait, and the launcher gives up on the session in any case."""
+        try:
+            self._wire.send(method, arguments=arguments)
+            reply = self._wire.receive(None)
+        except (OSError, EOFError):
+            raise StoreGoneError("the process that speaks to it has died") from None
+        assert reply
+        if "error" in reply:
+            raise StoreGoneError(reply["error"])
+        return reply["result"]
+
+
+def _listen_if_host(meeting: RendezvousOptions) -> socket.socket | None:
+    host, port = meeting.endpoints[0]
+    if not (addresses.is_this_machine(host) if meeting.is_host is None else meeting.is_host):
+        return None
+    try:
+        return listening_socket(
+            addresses.numeric(host) if addresses.is_loopback(host) else "", port
+        )
+    except OSError as error:
+        if meeting.is_host is None and error.errno == errno.EADDRINUSE:
+            return None  # another launcher on this machine came first
+        raise UsageError(
+            f"cannot host the job's store on port {port} ({os.strerror(error.errno or 0)}); "
+            "give every node another port"
+        ) from None
+
+
+def _reach(listener: socket.socket) -> str:
+    address: str = listener.getsockname()[0]
+    return address if addresses.is_loopback(address) else "127.0.0.1"

@@ -1,0 +1,263 @@
+"""A board on etcd v3, through its JSON gateway.
+
+Heartbeats are leases, which unlike writes add nothing to etcd's history. Every key has a lease,
+so a job leaves nothing behind.
+"""
+
+import base64
+import hashlib
+import json
+import math
+import os
+import ssl
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote
+
+import urllib3
+
+from resil.core import UsageError
+from resil.launch._options import RendezvousOptions
+from resil.launch._rendezvous.board import StoreError, StoreGoneError
+
+USER_VARIABLE, PASSWORD_VARIABLE = "RESIL_ETCD_USER", "RESIL_ETCD_PASSWORD"
+
+_CALL_TIMEOUT_S = 1.5  # so that a beat can try a second server within the lease
+_LOGIN_TIMEOUT_S = 10.0  # bcrypt is slow by design
+_WATCH_TIMEOUT_S = 10.0
+_JOB_LEASE_S = 600
+# gRPC's status codes.
+_INVALID, _NOT_FOUND, _DENIED, _PRECONDITION, _UNAUTHENTICATED = 3, 5, 7, 9, 16
+
+Json = dict[str, Any]
+
+
+class _Refusal(StoreError):
+    def __init__(self, code: object, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class EtcdStore:
+    is_hosted_here = False
+
+    def __init__(self, meeting: RendezvousOptions, job_id: str) -> None:
+        self.meeting = meeting
+        self.prefix = f"{meeting.etcd_prefix.rstrip('/')}/{quote(job_id, safe='')}/"
+        self.tls = _tls_context(meeting) if meeting.protocol == "https" else None
+        self.token: str | None = None
+        self.server = 0  # the last that answered
+
+    def board(self) -> "EtcdBoard":
+        return EtcdBoard(self)
+
+    def close(self) -> None:
+        pass
+
+
+class EtcdBoard:
+    def __init__(self, store: EtcdStore) -> None:
+        self._store = store
+        self._pools = urllib3.PoolManager(ssl_context=store.tls, retries=False)
+        self._registered: str | None = None
+        self._job_renewed_at = -math.inf
+        self._collected_until = 0
+
+    def clone(self) -> "EtcdBoard":
+        return EtcdBoard(self._store)
+
+    def close(self) -> None:
+        self._pools.clear()
+
+    def publish(self, number: int, text: str) -> bool:
+        key = self._order_key(number)
+        put = {"key": key, "value": _encoded(text), "lease": self._lease_id("")}
+        answer = self._call(
+            "kv/txn",
+            compare=[{"key": key, "target": "CREATE", "result": "EQUAL", "create_revision": 0}],
+            success=[{"request_put": put}],
+        )
+        return bool(answer.get("succeeded"))
+
+    def newest(self) -> int:
+        newest: Json = {
+            "sort_order": "DESCEND",
+            "sort_target": "KEY",
+            "limit": 1,
+            "keys_only": True,
+        }
+        names = self._names(self._call("kv/range", **self._folder("order"), **newest))
+        return int(names[0]) if names and names[0].isdecimal() else 0
+
+    def read(self, number: int) -> str | None:
+        found = self._wait_for({"key": self._order_key(number)}, after=0)
+        return _decoded(found[0].get("value", "")) if found else None
+
+    def post(self, inbox: str, sender: str, text: str) -> None:
+        key = self._key(f"inbox/{inbox}/{sender}")
+        self._call("kv/put", key=key, value=_encoded(text), lease=self._lease_id(sender))
+
+    def collect(self, inbox: str) -> list[str]:
+        found = self._wait_for(self._folder(f"inbox/{inbox}"), after=self._collected_until)
+        self._collected_until = max(
+            [self._collected_until, *(int(e["mod_revision"]) for e in found)]
+        )
+        return [_decoded(each.get("value", "")) for each in found]
+
+    def beat(self, node: str) -> None:
+        if time.monotonic() - self._job_renewed_at > _JOB_LEASE_S / 10:
+            self._grant("", _JOB_LEASE_S)
+            self._job_renewed_at = time.monotonic()
+        if self._registered != node:
+            self._grant(node, math.ceil(self._store.meeting.silence_s))
+            self._call("kv/put", key=self._key(f"alive/{node}"), lease=self._lease_id(node))
+            self._registered = node
+        else:
+            self._renew(node)
+
+    def leave(self, node: str) -> None:
+        self._call("lease/revoke", harmless=_NOT_FOUND, ID=self._lease_id(node))
+
+    def silent(self, nodes: Collection[str]) -> list[str]:
+        one = {"key": self._key(f"alive/{min(nodes)}")} if len(nodes) == 1 else None
+        alive = self._names(self._call("kv/range", **one or self._folder("alive"), keys_only=True))
+        return list(set(nodes) - set(alive))
+
+    def _key(self, name: str) -> str:
+        return _encoded(self._store.prefix + name)
+
+    def _order_key(self, number: int) -> str:
+        return self._key(f"order/{number:012d}")
+
+    def _folder(self, name: str) -> Json:
+        return {"key": self._key(f"{name}/"), "range_end": self._key(f"{name}0")}  # "/" + 1
+
+    def _names(self, answer: Json) -> list[str]:
+        return [_decoded(each["key"]).rpartition("/")[2] for each in answer.get("kvs", ())]
+
+    def _lease_id(self, node: str) -> int:
+        """Chosen by us, so that all nodes know the job's, and a lost answer loses nothing."""
+        digest = hashlib.sha256((self._store.prefix + node).encode()).digest()
+        return int.from_bytes(digest[:8], "big") >> 1
+
+    def _grant(self, node: str, seconds: int) -> None:
+        if not self._call("lease/grant", _PRECONDITION, ID=self._lease_id(node), TTL=seconds):
+            self._renew(node)  # it was there already
+
+    def _renew(self, node: str) -> None:
+        answer = self._call("lease/keepalive", ID=self._lease_id(node))
+        if int(answer.get("result", {}).get("TTL", 0)) <= 0:
+            raise StoreError("it did not renew this node's lease")
+
+    def _wait_for(self, keys: Json, after: int) -> list[Json]:
+        answer = self._call("kv/range", **keys, min_mod_revision=after + 1)
+        if found := answer.get("kvs"):
+            return list(found)
+        revision = int(answer["header"]["revision"]) + 1
+        watch = {"create_request": {**keys, "start_revision": revision, "filters": ["NODELETE"]}}
+        with self._request("watch", watch, _WATCH_TIMEOUT_S, streamed=True) as response:
+            pending = b""
+            for chunk in response.stream():
+                *lines, pending = (pending + chunk).split(b"\n")
+                for line in lines:
+                    result = json.loads(line).get("result", {"canceled": True})
+                    if result.get("events") or result.get("canceled"):
+                        return [event["kv"] for event in result.get("events", ())]
+        return []
+
+    def _call(self, method: str, harmless: int | None = None, **request: object) -> Json:
+        """Tries each server once. The answer is empty after the error code that is harmless."""
+        for tries_left in reversed(range(len(self._store.meeting.endpoints) + 1)):
+            try:
+                self._log_in()
+                with self._request(method, request, _CALL_TIMEOUT_S) as response:
+                    return dict(response.json())
+            except StoreError as error:
+                code = getattr(error, "code", None)
+                if harmless is not None and code == harmless:
+                    return {}
+                if self._store.token and (code == _UNAUTHENTICATED or "auth" in str(error)):
+                    self._store.token = None  # it has expired, or is another server's
+                elif code in (_INVALID, _DENIED, _UNAUTHENTICATED):
+                    raise _refused(error) from None
+                if not tries_left:
+                    raise
+        raise AssertionError("not reached")
+
+    def _log_in(self) -> None:
+        if not self._store.token and (user := os.environ.get(USER_VARIABLE)):
+            login = {"name": user, "password": os.environ.get(PASSWORD_VARIABLE, "")}
+            with self._request("auth/authenticate", login, _LOGIN_TIMEOUT_S) as response:
+                self._store.token = response.json()["token"]
+
+    @contextmanager
+    def _request(
+        self, method: str, request: Json, timeout_s: float, streamed: bool = False
+    ) -> Iterator[urllib3.BaseHTTPResponse]:
+        store, server, response = self._store, self._store.server, None
+        endpoints = store.meeting.endpoints
+        try:
+            response = self._pools.request(
+                "POST",
+                f"{store.meeting.protocol}://{endpoints[server]}/v3/{method}",
+                json=request,
+                headers={"Authorization": store.token} if store.token else None,
+                timeout=urllib3.Timeout(connect=_CALL_TIMEOUT_S, read=timeout_s),
+                preload_content=not streamed,
+            )
+            if response.status != 200:
+                raise _refusal(response)
+            yield response
+        except urllib3.exceptions.SSLError as error:
+            if "CERTIFICATE" not in str(error).upper() and "WRONG_VERSION" not in str(error):
+                raise StoreError(f"TLS failed: {error}") from None
+            raise StoreGoneError(
+                f"TLS failed ({error}); check protocol, ca_cert, ssl_cert and ssl_cert_key in "
+                "--rdzv-conf"
+            ) from None
+        except (urllib3.exceptions.HTTPError, OSError, ValueError, KeyError) as error:
+            if streamed and response and isinstance(error, urllib3.exceptions.ReadTimeoutError):
+                return  # nothing has happened for a while
+            store.server = (server + 1) % len(endpoints)
+            reason = getattr(error.__cause__, "strerror", None) or str(error).rpartition(": ")[2]
+            raise StoreError(reason) from None
+        finally:
+            if streamed and response:
+                response.close()
+
+
+def _refusal(response: urllib3.BaseHTTPResponse) -> StoreError:
+    try:
+        answer = response.json()
+        return _Refusal(answer.get("code"), str(answer.get("message") or answer["error"])[:200])
+    except (ValueError, KeyError, AttributeError):
+        said = response.data[:100].decode(errors="replace").strip()
+        return StoreError(f"it answered {response.status} {said!r}; is it etcd 3.4 or newer?")
+
+
+def _refused(error: StoreError) -> StoreGoneError:
+    return StoreGoneError(f"{error}; check {USER_VARIABLE} and {PASSWORD_VARIABLE}")
+
+
+def _tls_context(meeting: RendezvousOptions) -> ssl.SSLContext:
+    key = "ca_cert"
+    try:
+        context = ssl.create_default_context(cafile=meeting.ca_cert)
+        if meeting.ssl_cert:
+            key = "ssl_cert or ssl_cert_key"
+            context.load_cert_chain(meeting.ssl_cert, meeting.ssl_cert_key, password="")
+    except OSError as error:
+        raise UsageError(
+            f"--rdzv-conf: cannot use {key} ({error.strerror}); name a PEM file with no password"
+        ) from None
+    return context
+
+
+def _encoded(text: str) -> str:
+    return base64.b64encode(text.encode()).decode()
+
+
+def _decoded(text: str) -> str:
+    return base64.b64decode(text).decode(errors="replace")

@@ -1,0 +1,226 @@
+"""All that goes through the store. It is JSON, and checked field by field when it is read."""
+
+import signal
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from importlib.metadata import version
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from resil.core import ResilError, UsageError
+from resil.launch._company import Progress, Stop
+from resil.launch._diagnosis import Diagnosis, Sight
+from resil.launch._job import PodInfo
+from resil.launch._options import MOST_NODES, MOST_WORKERS, LaunchOptions
+from resil.launch._outcome import Outcome
+from resil.launch._restart import Tally
+from resil.launch._secrets import mask_message
+from resil.launch._status import ContainerStatus
+from resil.launch._verdict import StopRequest
+
+MOST_BYTES = 1 << 20  # etcd takes 1.5 MB by default
+_LONGEST_TEXT = 100_000
+
+Word = Annotated[str, Meta(pattern=r"^\w[\w.-]*\Z", max_length=120)]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+
+
+class Member(Struct, frozen=True, array_like=True):
+    node: Word
+    name: Annotated[str, Meta(pattern=r"^[^\x00-\x1f]+\Z", max_length=255)]
+    workers: Annotated[int, Meta(ge=1, le=2 * MOST_WORKERS)]
+    address: Annotated[str, Meta(pattern=r"^[\w.:%-]+\Z", max_length=255)]
+    port: Port
+    ports: tuple[Port, ...] = ()
+
+    @classmethod
+    def of(cls, node: str, pod: PodInfo) -> "Member":
+        return cls(node, pod.name, pod.workers, pod.store_address, pod.store_port, pod.ports)
+
+    def pod(self) -> PodInfo:
+        return PodInfo(
+            name=self.name,
+            workers=self.workers,
+            store_address=self.address,
+            store_port=self.port,
+            ports=self.ports,
+        )
+
+
+class Charter(Struct, frozen=True):
+    """What the first node settles for all."""
+
+    shape: dict[str, str]
+    run_id: Annotated[str, Meta(pattern=r"^[^\x00]+\Z", max_length=1000)]
+    run_name: Word
+
+
+class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A node's whole state, so that a new chair needs only the latest."""
+
+    member: Member
+    serial: Count = 0
+    hosts_store: bool = False
+    rank: Count | None = None  # the one that it would like
+    ready_for: int = -1  # a round
+    round: int = -1  # the last that it took part in
+    progress: Progress = "running"
+    alarms: Count = 0
+    look: Count = 0  # that `sight` answers
+    sight: Sight | None = None
+    statuses: list[ContainerStatus] | None = None  # once the round is over here
+    request: StopRequest | None = None
+    unfit: str | None = None
+    withdrawn: Outcome | None = None
+
+    @property
+    def node(self) -> str:
+        return self.member.node
+
+    @property
+    def stays(self) -> bool:
+        return not (self.request or self.unfit or self.withdrawn)
+
+
+class Order(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The job's whole state, but for the roster, which is sent only when it changes."""
+
+    number: Count
+    chair: Word
+    charter: Charter
+    phase: Literal["gather", "run", "stop", "end"] = "gather"
+    round: Count = 0
+    roster_in: Count = 0  # the order that holds it; 0 before the first round
+    roster: Annotated[tuple[Member, ...], Meta(max_length=MOST_NODES)] = ()
+    tally: Tally = msgspec.field(default_factory=Tally)
+    ending: bool = False
+    look: Count = 0
+    diagnosis: Diagnosis | None = None
+    stop: Stop | None = None
+    outcome: Outcome | None = None  # of the round before, or of the job
+    released: tuple[Word, ...] = ()  # they asked to leave, and may
+    present: tuple[Word, ...] = ()  # at the end
+    say: str = ""
+
+
+class _Heading(Struct):
+    """The part of an order that every release can read."""
+
+    charter: Charter
+
+
+class InvalidMessageError(ResilError):
+    pass
+
+
+Message = TypeVar("Message", Card, Order, _Heading)
+
+
+def shape_of(options: LaunchOptions) -> dict[str, str]:
+    assert options.rendezvous
+    meeting = options.rendezvous
+    return {
+        "resil's version": _version(),
+        "--nnodes": f"{meeting.min_nodes}:{meeting.max_nodes}",
+        "--max-restarts": str(options.max_restarts),
+        "--elastic-level": str(options.elasticity),
+        "--run-mode": options.run_mode,
+        "the time for a node to count as lost": f"{meeting.lease_s:g} s",
+    }
+
+
+def check_shape(order_text: str, ours: dict[str, str]) -> None:
+    theirs = decode(order_text, _Heading).charter.shape
+    if differences := [
+        f"{name} is {value} here, and {theirs.get(name, 'unset')} there"
+        for name, value in ours.items()
+        if theirs.get(name) != value
+    ]:
+        raise UsageError(
+            f"this node does not match the job: {'; '.join(differences)}. Start all nodes alike, "
+            "or give another job its own --rdzv-id"
+        )
+
+
+def encode(message: Card | Order) -> str:
+    try:
+        data = msgspec.json.encode(message)
+    except UnicodeEncodeError:  # a file name that is not UTF-8 ends up in a traceback
+        data = msgspec.json.encode(_mended(msgspec.to_builtins(message)))
+    if len(data) > MOST_BYTES:
+        longest = _LONGEST_TEXT if isinstance(message, Order) else 200
+        data = msgspec.json.encode(_mended(msgspec.json.decode(data), longest))
+    return data.decode()
+
+
+def decode(text: str, kind: type[Message]) -> Message:
+    try:
+        if len(text) > MOST_BYTES:
+            raise ValueError(f"it is over {MOST_BYTES} bytes")
+        message = msgspec.json.decode(text, type=kind)
+        if isinstance(message, Order):
+            _check_numbers(message.stop.request if message.stop else None, message.outcome)
+        elif isinstance(message, Card):
+            _check_numbers(message.request, message.withdrawn)
+    except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+        raise InvalidMessageError(
+            f"the store holds a value that resil did not write ({error}); use another --rdzv-id"
+        ) from None
+    return message
+
+
+def for_sharing(
+    statuses: Sequence[ContainerStatus], host: str, began: float
+) -> list[ContainerStatus]:
+    """Times count from the round's start, which all nodes saw at once, whatever their clocks."""
+
+    def since(at: float | None) -> float | None:
+        return None if at is None else at - began
+
+    return [
+        replace(
+            status,
+            host=host,
+            ended_at=since(status.ended_at),
+            first_signalled_at=since(status.first_signalled_at),
+            hang=status.hang and replace(status.hang, at=status.hang.at - began),
+            raised=status.raised
+            and replace(
+                status.raised,
+                at=status.raised.at - began,
+                message=mask_message(status.raised.message),
+            ),
+            log_tail=[mask_message(line)[:500] for line in status.log_tail]
+            if status.went_wrong_at is not None or status.returncode == 0
+            else [],
+        )
+        for status in statuses
+    ]
+
+
+@cache
+def _version() -> str:
+    return version("resil")
+
+
+def _check_numbers(request: StopRequest | None, outcome: Outcome | None) -> None:
+    if request and not 0 < request.signum < signal.NSIG:
+        raise ValueError(f"{request.signum} is no signal")
+    if outcome and not (0 <= outcome.exit_status < 256 and 0 <= outcome.delay_s < 3600):
+        raise ValueError("its status or delay is out of range")
+
+
+def _mended(value: object, longest: int | None = None, key: str = "") -> object:
+    """With texts that can be encoded; and with `longest`, with less of them."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()[:longest]
+    if isinstance(value, dict):
+        return {name: _mended(each, longest, name) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        kept = value[-1:] if longest and key == "log_tail" else value
+        return [_mended(each, longest) for each in kept]
+    return value
