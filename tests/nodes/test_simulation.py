@@ -90,7 +90,7 @@ class Node:
         lapsed = delegate.lease_until is not None and now >= delegate.lease_until
         if lapsed:
             self.training = None  # the keeper does that, even in a stall
-        if now < self.stalled_until:
+        if now < self.stalled_until or not self.alive:
             return
         if not hasattr(delegate, "order"):
             delegate.enter(Charter(messages.shape_of(self.world.options), "id", "name"))

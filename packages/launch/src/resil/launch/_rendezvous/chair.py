@@ -103,6 +103,12 @@ class Chair:
         """Members that a new chair has yet to hear from."""
         return sum(m.node not in self._cards and m.node not in self._gone for m in self._roster)
 
+    def _is_abandoned(self) -> bool:
+        """No node that is here has ever run in this job: it died whole, and begins again."""
+        members = {member.node for member in self._roster}
+        has_run = any(card.round >= 0 for card in self._alive())
+        return bool(members) and members <= self._gone and not has_run
+
     def _request_that_ends_the_job(self) -> Card | None:
         members = {member.node for member in self._roster}
         asking = [c for c in self._alive() if c.request and (c.node in members or c.hosts_store)]
@@ -137,6 +143,8 @@ class Chair:
         for card in self._alive():
             if card.withdrawn and not self._roster:
                 return self._end(card.withdrawn)
+        if self._is_abandoned():
+            return self._next(roster_in=0, tally=Tally(), outcome=None)
         if release := self._release():
             return release
         here = [card for card in self._alive() if card.stays]
@@ -262,8 +270,7 @@ class Chair:
     def _conclude(self) -> Order:
         order, cards, lost = self._order, self._in_round(), self._awaited()
         between = {"phase": "gather", "round": order.round + 1, "stop": None}
-        if not any(card.round >= 0 for card in self._alive()):
-            # None that is here has run a step of it: these are the keys of a job that died.
+        if self._is_abandoned():
             return self._next(**between, roster_in=0, tally=Tally())
         asking = [card for card in cards if card.request]
         ends_job = self._request_that_ends_the_job()

@@ -55,15 +55,24 @@ class Delegate:
         """Join the job that the store holds, or begin one. Raises UsageError if we do not match."""
         self.lease_until = None
         self._beat()
-        while True:
-            if number := self._board.newest():
-                text = self._read(number)
-                if self._is_live(text, charter):
-                    messages.check_shape(text, charter.shape)
-                    self._adopt(messages.decode(text, Order))
-                    break
-            if self._publish(Order(number=number + 1, chair=self._card.node, charter=charter)):
-                break
+        while not hasattr(self, "order"):
+            first = Order(number=self._board.newest() + 1, chair=self.node, charter=charter)
+            if first.number == 1:
+                self._publish(first)
+                continue
+            text = self._read(first.number - 1)
+            try:
+                order = messages.decode(text, Order)
+            except InvalidMessageError:
+                messages.check_shape(text, charter.shape)  # another release may have written it
+                raise
+            if order.phase == "end":
+                self._publish(first)
+            elif order.charter.shape != charter.shape and self._is_abandoned(order):
+                self._publish(replace(first, round=order.round + 1))  # a spare may be following
+            else:
+                messages.check_shape(text, charter.shape)
+                self._adopt(order)
         self._post()
 
     def say(self, card: Card) -> None:
@@ -77,6 +86,8 @@ class Delegate:
     def follow(self, text: str) -> None:
         order = messages.decode(text, Order)
         if order.number > self.order.number and self.order.phase != "end":
+            if order.charter != self.order.charter:
+                messages.check_shape(text, self.order.charter.shape)
             self._adopt(order)
             self._post()
 
@@ -151,16 +162,9 @@ class Delegate:
             return order.roster
         return messages.decode(self._read(order.roster_in), Order).roster
 
-    def _is_live(self, text: str, charter: Charter) -> bool:
-        try:
-            order = messages.decode(text, Order)
-        except InvalidMessageError:
-            messages.check_shape(text, charter.shape)  # another release may have written it
-            raise
-        if order.phase == "end":
-            return False
+    def _is_abandoned(self, order: Order) -> bool:
         nodes = {order.chair, *(member.node for member in self._roster_of(order))}
-        return len(self._board.silent(nodes)) < len(nodes)
+        return len(self._board.silent(nodes)) == len(nodes)
 
     def _adopt(self, order: Order) -> None:
         self.roster, self._roster_in = self._roster_of(order), order.roster_in

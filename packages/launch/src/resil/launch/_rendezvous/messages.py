@@ -1,6 +1,7 @@
 """All that goes through the store. It is JSON, and checked field by field when it is read."""
 
 import signal
+import string
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -22,18 +23,20 @@ from resil.launch._status import ContainerStatus
 from resil.launch._verdict import StopRequest
 
 MOST_BYTES = 1 << 20  # etcd takes 1.5 MB by default
+_IN_ADDRESSES = f"{string.ascii_letters}{string.digits}_.:%-".encode()
 _LONGEST_TEXT = 100_000
 
 Word = Annotated[str, Meta(pattern=r"^\w[\w.-]*\Z", max_length=120)]
+Name = Annotated[str, Meta(min_length=1, max_length=255)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 
 
-class Member(Struct, frozen=True, array_like=True):
-    node: Word
-    name: Annotated[str, Meta(pattern=r"^[^\x00-\x1f]+\Z", max_length=255)]
+class Member(Struct, frozen=True, array_like=True, gc=False):
+    node: Name
+    name: Name
     workers: Annotated[int, Meta(ge=1, le=2 * MOST_WORKERS)]
-    address: Annotated[str, Meta(pattern=r"^[\w.:%-]+\Z", max_length=255)]
+    address: Name
     port: Port
     ports: tuple[Port, ...] = ()
 
@@ -164,8 +167,10 @@ def decode(text: str, kind: type[Message]) -> Message:
         message = msgspec.json.decode(text, type=kind)
         if isinstance(message, Order):
             _check_numbers(message.stop.request if message.stop else None, message.outcome)
+            _check_names(message.roster)
         elif isinstance(message, Card):
             _check_numbers(message.request, message.withdrawn)
+            _check_names([message.member])
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
         raise InvalidMessageError(
             f"the store holds a value that resil did not write ({error}); use another --rdzv-id"
@@ -205,6 +210,14 @@ def for_sharing(
 @cache
 def _version() -> str:
     return version("resil")
+
+
+def _check_names(members: Sequence[Member]) -> None:
+    """All in one piece: a pattern for each field would be most of the time of a large round."""
+    words = "".join([member.node + member.address for member in members])
+    names = "".join([member.name for member in members])
+    if words.encode().translate(None, _IN_ADDRESSES) or not names.isprintable():
+        raise ValueError("a node's name or address has a character that none can have")
 
 
 def _check_numbers(request: StopRequest | None, outcome: Outcome | None) -> None:
