@@ -79,7 +79,9 @@ def loopback_only():
     torch's store asks DNS about each connection, and a slow answer stalls it for seconds.
     """
     as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-    prefix = ["unshare", "--net", *as_root, "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    # With 127.0.0.1 alone, glibc takes IPv4 for absent, and Slurm can resolve nothing.
+    set_up = 'ip link set lo up && ip address add 127.0.0.2 dev lo && exec "$@"'
+    prefix = ["unshare", "--net", *as_root, "sh", "-c", set_up, "-"]
     if shutil.which("unshare") and not subprocess.call(
         [*prefix, "true"], stderr=subprocess.DEVNULL
     ):

@@ -11,8 +11,8 @@ from contextlib import closing, contextmanager, suppress
 from harness import BIN, wait_until
 
 # Below the kernel's own ports, and apart for each of pytest's processes.
-_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
-_PORTS = itertools.cycle(range(3000 + 100 * (_WORKER % 60), 3100 + 100 * (_WORKER % 60)))
+WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+_PORTS = itertools.cycle(range(3000 + 100 * (WORKER % 60), 3100 + 100 * (WORKER % 60)))
 
 
 def free_port():

@@ -92,6 +92,7 @@ PUBLIC = {
     "section",
     "checkpoint": "CheckpointError Checkpointer Epochs StoredCheckpoint export_checkpoint "
     "list_checkpoints",
+    "slurm": "Sheep Shepherd SlurmConfig SlurmError SubmitRules",
     "cli": "main",
 }
 

@@ -214,3 +214,45 @@ def test_a_node_that_waits_for_a_busy_one_has_not_hung(work, on_etcd):
     dist.barrier()
     """)
     expect_all(on_etcd.nodes(2, "--hang-timeout=2s"), 0)
+
+
+def test_a_hang_is_found_after_a_finished_node_has_gone(work, on_etcd):
+    work.script("""
+        from resil.timers import expires
+        if rank() == 0:
+            await_mark("gone")
+            with expires(after=0.1):
+                idle()
+    """)
+    first = chair_first(on_etcd, "--nnodes=2")
+    second = on_etcd.node("--nnodes=2")
+    first.until(lambda: work.events("exit"), "the second node's worker to end")
+    first.until(lambda: len(work.events("usage")) > 0, "its report to arrive")
+    second.signal(signal.SIGKILL)
+    work.write("gone", "")
+    assert "Root cause: rank 0" in first.expect(137)
+
+
+def test_a_spare_ends_with_the_job_even_amid_its_imports(work, on_etcd):
+    work.write(
+        "slow.py", "from kit import *\nif os.environ.get('SPARE'): mark('importing'), idle()"
+    )
+    work.script(f"\n    import slow{WAITING}")
+    nodes = on_etcd.nodes(2, "--max-restarts=1")
+    nodes[0].await_ready()
+    spare = on_etcd.node("--nnodes=2", "--max-restarts=1", env={"SPARE": "1"})
+    spare.await_mark("importing")
+    finish(work, [*nodes, spare])
+
+
+def test_trainers_that_all_stop_need_no_grace(work, on_etcd):
+    work.script('idle() if os.environ["ROLE_NAME"] == "server" else sys.exit(75)')
+    expect_all(on_etcd.nodes(2, "--run-mode=ps", "--grace=1h"), 75)
+
+
+def test_a_node_that_is_unfit_from_the_start_is_not_awaited_for_long(work, on_etcd):
+    work.script("pass")
+    first = on_etcd.node("--nnodes=2", conf="rejoin_timeout=1")
+    first.until(lambda: work.events("launch"), "the first node")
+    on_etcd.node("--nnodes=2", "--health-check=false").expect(1)
+    assert "left: health-check exited" in first.expect(1)

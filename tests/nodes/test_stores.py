@@ -127,4 +127,15 @@ def test_an_outage_of_etcd_costs_one_restart(work):
         server.send_signal(signal.SIGCONT)
         nodes[0].await_ready(attempt=1)
         work.write("finish", "")
-        expect_all(nodes, 0)
+        assert all("restart 1 of 1" in output for output in expect_all(nodes, 0))
+
+
+def test_the_c10d_hosts_options_are_the_jobs(work):
+    work.script("pass")
+    cluster = Cluster(work, "c10d", free_port())
+    early = cluster.node("--nnodes=2", "--max-restarts=1", conf="is_host=0")
+    early.await_output("waiting for the c10d store")
+    host = cluster.node("--nnodes=2", conf="is_host=1")
+    assert "--max-restarts is 1 here, and 0 there" in early.expect(2)
+    host.signal(signal.SIGTERM)
+    host.expect(75)

@@ -1,11 +1,8 @@
 """The folder of a run's checkpoints, as its one writer sees it: rank 0."""
 
-import fcntl
 import logging
 import os
 import re
-import struct
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,16 +17,15 @@ from resil.checkpoint._stored import (
     next_name,
 )
 from resil.core._atomic import commit, sync
+from resil.core._locks import take_lock
 from resil.core._places import short_path
 
 _log = logging.getLogger("resil.checkpoint")
 
 _DEBRIS = re.compile(r"\.step-[0-9.]+\.[0-9a-f]{8}\.partial")
 _LOCK_WAIT_S = 3.0  # for a killed job's last process to go
-_LOCK_POLL_S = 0.05
 
-# Unlike a classic POSIX lock, this kind survives the script reading the file. Forks share it.
-_WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+# A fork would share the lock, and keep it after our death.
 _locked_here: dict[Path, "Directory"] = {}
 
 
@@ -122,25 +118,20 @@ class Directory:
                 self.discard(path)
 
     def _take_lock(self, fd: int) -> None:
-        deadline = time.monotonic() + _LOCK_WAIT_S
-        while True:
-            try:
-                fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _WHOLE_FILE)
-                return
-            except (BlockingIOError, PermissionError):
-                if time.monotonic() > deadline:
-                    raise CheckpointError(
-                        f"another job is writing {short_path(self.path)} (waited "
-                        f"{_LOCK_WAIT_S:g} s for its lock); give each job its own directory"
-                    ) from None
-                time.sleep(_LOCK_POLL_S)
-            except OSError as error:
-                _log.warning(
-                    "cannot lock %s (%s): make sure that no other job writes it",
-                    short_path(self.path),
-                    error.strerror,
-                )
-                return
+        try:
+            is_ours = take_lock(fd, _LOCK_WAIT_S)
+        except OSError as error:
+            _log.warning(
+                "cannot lock %s (%s): make sure that no other job writes it",
+                short_path(self.path),
+                error.strerror,
+            )
+            return
+        if not is_ours:
+            raise CheckpointError(
+                f"another job is writing {short_path(self.path)} (waited {_LOCK_WAIT_S:g} s for "
+                "its lock); give each job its own directory"
+            )
 
 
 def _is_all_ours(folder: Path) -> bool:

@@ -5,8 +5,11 @@ from typing import Annotated, NoReturn
 import typer
 
 from resil.cli._checkpoints import checkpoints
+from resil.cli._experiments import cancel, logs, status
 from resil.cli._hangs import stacks, timer_server
 from resil.cli._launch import launch
+from resil.cli._submit import submit
+from resil.cli._submit_syntax import SubmitCommand
 from resil.cli._torchrun_syntax import ScriptCommand
 from resil.core import ExitStatus, ResilError, UsageError
 
@@ -17,6 +20,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command(cls=ScriptCommand, context_settings={"allow_interspersed_args": False})(launch)
+app.command(cls=SubmitCommand, context_settings={"allow_interspersed_args": False})(submit)
+app.command()(status)
+app.command()(logs)
+app.command()(cancel)
 app.command()(checkpoints)
 app.command()(stacks)
 app.command()(timer_server)
@@ -43,12 +50,12 @@ def _resil(
 def main() -> NoReturn:
     _fill_closed_streams()
     try:
-        status = app(sys.argv[1:] or ["--help"], prog_name="resil", standalone_mode=False)
+        exit_status = app(sys.argv[1:] or ["--help"], prog_name="resil", standalone_mode=False)
     except typer.TyperException as error:
         _fail(error.format_message(), error.exit_code)
     except ResilError as error:
         _fail(str(error), ExitStatus.USAGE if isinstance(error, UsageError) else 1)
-    sys.exit(status)
+    sys.exit(exit_status)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -15,6 +15,8 @@ from resil.core import UsageError
 if TYPE_CHECKING:
     from resil.launch import Entrypoint
 
+CHECK_ONLY = "--check-options-only"  # for resil submit
+
 EVERYDAY = "Everyday"
 RESTART = "Restarting"
 HANGS = "Hangs"
@@ -150,6 +152,7 @@ def launch(
     start_method: Annotated[Text, theirs(None, "--start-method")] = None,
     event_log_handler: Annotated[str, theirs(None, "--event-log-handler")] = "null",
     logs_specs: Annotated[Text, theirs(None, "--logs-specs")] = None,
+    check_only: Annotated[bool, typer.Option(CHECK_ONLY, hidden=True)] = False,
 ) -> int:
     """Run a training script, and restart it when it fails.
 
@@ -157,6 +160,7 @@ def launch(
     not listed here.
     """
     from resil.launch import ConsoleHandler, LaunchOptions, OutputOptions
+    from resil.launch._entrypoint import check_runnable
     from resil.launch._modes import controller_for
 
     show_messages(ConsoleHandler())
@@ -173,7 +177,7 @@ def launch(
         rdzv_id=rdzv_id,
         job_id=job_id,
         rdzv_conf=rdzv_conf,
-    ).place()
+    ).place(in_allocation=check_only)
     run_mode = run_mode or ("ps" if server_num or trainer_num else "collective")
     if run_mode in ("collective", "rpc"):
         torchrun.ignore("it is for --run-mode ps", server_num=server_num, trainer_num=trainer_num)
@@ -238,6 +242,10 @@ def launch(
         ),
     )
     controller = controller_for(run_mode)(options)
+    if check_only:
+        if not init:  # which may be what fetches the script
+            check_runnable(entrypoint)
+        return 0
     if dry_run:
         print(controller.describe())
         return 0

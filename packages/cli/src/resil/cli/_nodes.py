@@ -3,13 +3,13 @@
 import logging
 import os
 import re
-import zlib
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from resil.cli import _values
 from resil.cli._torchrun_options import ignore
 from resil.core import UsageError
+from resil.core._slurm_step import Step, slurm_step
 
 if TYPE_CHECKING:
     from resil.launch import RendezvousOptions
@@ -18,7 +18,6 @@ _log = logging.getLogger("resil.cli")
 
 _LOOPBACK = "127.0.0.1"
 _STATIC_PORT = 29500
-_SLURM_PORTS = range(10000, 20000)  # below those that the kernel hands out
 _SLURM_REJOIN_S = 30.0  # Slurm replaces no node within a job
 
 _DURATION_KEYS = [
@@ -60,9 +59,11 @@ class NodeFlags:
     job_id: str | None
     rdzv_conf: str | None
 
-    def place(self) -> Place:
+    def place(self, in_allocation: bool) -> Place:
+        """`in_allocation` supposes one, for checking the options of a job that is yet to start."""
         flags = self._with_short_forms_spelt_out()
-        step = None if flags.standalone else _slurm_step()
+        step = Step("slurm", 2, 2, 0, "first") if in_allocation else slurm_step()
+        step = None if flags.standalone else step
         if step and flags.nnodes is None and step.nodes > 1 and step.tasks != step.nodes:
             raise UsageError(
                 f"srun started {step.tasks} launchers on {step.nodes} nodes; give it "
@@ -102,14 +103,11 @@ class NodeFlags:
         backend = "etcd" if scheme == "etcd" else "c10d"
         return replace(flags, rdzv_endpoint=endpoint, rdzv_backend=backend)
 
-    def _from_slurm(self, step: "_Step") -> dict[str, Any]:
+    def _from_slurm(self, step: Step) -> dict[str, Any]:
         if self.rdzv_backend.startswith("etcd"):
             raise UsageError("--rdzv-backend etcd needs --rdzv-endpoint HOST:PORT")
-        # A requeued job may meet the sockets of its last run.
-        key = f"{step.name}/{os.environ.get('SLURM_RESTART_COUNT', 0)}"
-        port = self.master_port or _SLURM_PORTS[zlib.crc32(key.encode()) % len(_SLURM_PORTS)]
         return {
-            "endpoint": f"{step.first_host}:{port}",
+            "endpoint": f"{step.first_host}:{self.master_port or step.port}",
             "node_rank": step.node_rank if self.node_rank is None else self.node_rank,
             "is_host": step.node_rank == 0,
             "run_name": step.name,
@@ -176,35 +174,9 @@ class NodeFlags:
         return Place(None, self.rdzv_id, _loopback_address(host), port or 0)
 
 
-class _Step(NamedTuple):
-    name: str
-    nodes: int
-    tasks: int
-    node_rank: int
-    first_host: str
-
-
-def _slurm_step() -> _Step | None:
-    """A batch script has most of Slurm's variables too, but not the step's."""
-    env = os.environ
-    if "SLURM_STEP_NODELIST" not in env or "SLURM_PTY_PORT" in env:
-        return None
-    first = re.match(r"(?:[^,\[]|\[[^\]]*\])*", env["SLURM_STEP_NODELIST"])
-    try:
-        return _Step(
-            f"slurm-{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}",
-            int(env["SLURM_STEP_NUM_NODES"]),
-            int(env["SLURM_STEP_NUM_TASKS"]),
-            int(env["SLURM_NODEID"]),
-            re.sub(r"\[(\w+)[^\]]*\]", r"\1", first[0] if first else ""),
-        )
-    except (KeyError, ValueError):
-        return None
-
-
 def workers_under_slurm() -> int | None:
     """One for each GPU, when srun has started one launcher on each node."""
-    step, gpus = _slurm_step(), os.environ.get("SLURM_GPUS_ON_NODE", "")
+    step, gpus = slurm_step(), os.environ.get("SLURM_GPUS_ON_NODE", "")
     return int(gpus) or None if step and step.tasks == step.nodes and gpus.isdecimal() else None
 
 

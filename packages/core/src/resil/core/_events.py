@@ -4,7 +4,7 @@ import json
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,16 +33,41 @@ class EventWriter:
 
 def read_events(run_dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """All events of a live or finished run, oldest first. A line that was cut off is skipped."""
-    files = sorted(Path(run_dir, _FOLDER).glob("*.jsonl"))
-    return sorted((event for file in files for event in _read(file)), key=lambda e: e["time"])
+    return sorted(events_named(run_dir, None), key=lambda event: event["time"])
 
 
-def _read(file: Path) -> Iterator[dict[str, Any]]:
-    with file.open("rb") as lines:
-        for line in lines:
-            try:
-                event = json.loads(line)
-            except ValueError:
-                continue
-            if isinstance(event, dict) and isinstance(event.get("time"), int | float):
-                yield event
+def event_files(run_dir: str | os.PathLike[str]) -> list[str]:
+    folder = os.path.join(run_dir, _FOLDER)
+    try:
+        return [
+            f"{folder}/{name}" for name in sorted(os.listdir(folder)) if name.endswith(".jsonl")
+        ]
+    except OSError:
+        return []
+
+
+def events_named(
+    run_dir: str | os.PathLike[str], names: Collection[str] | None
+) -> Iterator[dict[str, Any]]:
+    """One writer after another, in little memory."""
+    from msgspec import DecodeError  # a worker's interpreter may lack it, and only writes
+    from msgspec.json import decode
+
+    for file in event_files(run_dir):
+        with open(file, "rb") as lines:
+            for line in lines:
+                try:
+                    event = decode(line)
+                except (DecodeError, ValueError, RecursionError):
+                    event = _decode_leniently(line)
+                is_event = isinstance(event, dict) and isinstance(event.get("time"), int | float)
+                if is_event and (names is None or str(event.get("event")) in names):
+                    yield event
+
+
+def _decode_leniently(line: bytes) -> object:
+    """Python writes NaN and lone surrogates, which strict JSON has not."""
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None

@@ -15,6 +15,7 @@ from resil.core._wire import Wire
 _log = logging.getLogger("resil.core")
 
 RUN_DIR_VARIABLE = "RESIL_RUN_DIR"
+EXPERIMENT_VARIABLE = "RESIL_EXPERIMENT"  # its signature, under `resil submit`
 LINK_VARIABLE = "RESIL_LINK"
 
 # Clear of the numbers that shell scripts redirect, and of bash's own 255.

@@ -31,7 +31,7 @@ def check_health(node: Node, container: Container, options: LaunchOptions) -> st
     node.start([container], None, purpose="init")
     in_time = _finish(node, options)
     (status,) = node.clean_up()
-    if node.signals.request or status.returncode == 0:
+    if node.signals.request or node.company.has_ended or status.returncode == 0:
         return None
     if not in_time:
         return f"{status.name} did not end within {format_duration(_limit_s(options))}"
@@ -56,7 +56,9 @@ def _limit_s(options: LaunchOptions) -> float:
 
 def _finish(node: Node, options: LaunchOptions) -> bool:
     """False if the time ran out."""
-    in_time = node.loop.wait_for(lambda: node.all_ended or node.signals.request, _limit_s(options))
+    in_time = node.loop.wait_for(
+        lambda: node.all_ended or node.signals.request or node.company.has_ended, _limit_s(options)
+    )
     for slot in node.active:
         if slot.status.running:
             slot.send_signal(signal.SIGKILL, whole_group=True)

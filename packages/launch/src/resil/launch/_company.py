@@ -60,6 +60,11 @@ class Company:
         if trouble := check():
             raise JobOver(given_up(trouble))
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether the job is over, while this node is between attempts."""
+        return False
+
     def tell(self, progress: Progress) -> None:
         pass
 

@@ -156,9 +156,10 @@ class Controller(ABC):
             self._open()
             for signum in early_notices[:1]:
                 self._node.signals.ask(signum, f"got {signal_name(signum)}")
-            status = int(self._run_job().exit_status)
-            self._events.write("end", status=status)
-            return status
+            outcome = self._run_job()
+            lost_node = bool(outcome.failure and not outcome.failure.cause)
+            self._events.write("end", status=int(outcome.exit_status), lost_node=lost_node)
+            return int(outcome.exit_status)
         finally:
             self.finalize()
 

@@ -229,7 +229,7 @@ class Node:
                 self._write(f"worker_{kind}", container=slot.status.name)
             case "first_step" if not self._stepping:
                 self._stepping = True
-                self._on_first_step(report["at"])
+                self._on_first_step(report["at"], report["origin"])
 
     def _is_worker(self, pid: int) -> bool:
         return any(slot.status.pid == pid and slot.status.running for slot in self.active)
@@ -242,9 +242,9 @@ class Node:
     def _describe_stacks(self) -> str:
         return describe(take_stacks(self.active)) or "no worker is running at the moment"
 
-    def _on_first_step(self, at: float) -> None:
+    def _on_first_step(self, at: float, origin: Mapping[str, object]) -> None:
         recovery_s = None if self.failed_at is None else at - self.failed_at
-        self._write("first_step", recovery_s=recovery_s)
+        self._write("first_step", recovery_s=recovery_s, **origin)
         if recovery_s is not None:
             kind = "warm" if all(each.status.warm for each in self.active) else "cold"
             took = format_duration(recovery_s)

@@ -181,6 +181,7 @@ class Slot:
             case "steps_hidden":
                 status.steps_are_hidden = True
             case "first_step":
+                status.restored_step = status.restored_step or report["origin"].get("from_step", 0)
                 if self.template and self.template.has_torch and not self.template.complete:
                     self.template.complete = True
                     self.template.send("warm_up", settings=report["settings"])

@@ -10,7 +10,7 @@ from typing import Any
 from resil.core import UsageError, all_gather_item, parse_duration
 from resil.core._collectives import has_process_group
 from resil.core._durations import Duration
-from resil.core._link import Report, launcher_link
+from resil.core._link import Report, launcher_link, record_event
 from resil.core._signal_names import catchable_signal
 from resil.signals import _children
 from resil.signals._agreement import Gate
@@ -169,9 +169,12 @@ class DistributedSignalHandler:
         return True
 
     def _tell_once(self, report: Report) -> None:
-        if report not in self._told and (link := launcher_link()):
+        if report not in self._told:
             self._told.add(report)
-            link.tell(report)
+            if link := launcher_link():
+                link.tell(report)
+            else:
+                record_event(f"worker_{report}")
 
 
 def _report_handlers() -> None:

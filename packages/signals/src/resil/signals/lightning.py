@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from resil.core import UsageError, parse_duration, signature
 from resil.core._durations import Duration
+from resil.core._link import EXPERIMENT_VARIABLE, RUN_DIR_VARIABLE
 from resil.signals._handler import DistributedSignalHandler, Signals
 
 try:
@@ -45,7 +46,8 @@ class PreemptionCallback(Callback):
     Args:
         sig: one signal or several; SIGTERM by default.
         dirpath: where runs keep their state, each in a folder named by its signature.
-            By default `.resil/lightning` in the folder that the script was started in.
+            By default `.resil/lightning` in the folder that the script was started in;
+            under `resil submit`, `lightning` in the experiment's folder.
         save_every: also save this often, as in "10m", so that a crash loses little.
     """
 
@@ -60,7 +62,8 @@ class PreemptionCallback(Callback):
         self._sig = DistributedSignalHandler(signal.SIGTERM if sig is None else sig).sig
         if "://" in str(dirpath):
             raise UsageError(f"dirpath must be a folder on a file system, not {dirpath}")
-        default = _START_FOLDER / ".resil" / "lightning"
+        home = os.environ.get(RUN_DIR_VARIABLE) if EXPERIMENT_VARIABLE in os.environ else None
+        default = Path(home or _START_FOLDER / ".resil", "lightning")
         self._root = Path(dirpath).expanduser().absolute() if dirpath else default
         self._save_every_s = None if save_every is None else parse_duration(save_every)
         if self._save_every_s == 0:
@@ -96,7 +99,7 @@ class PreemptionCallback(Callback):
         self._fit = Fit(trainer, handler, self._save_every_s)
         # The tasks of a Slurm array share one command line.
         run = "-".join(filter(None, [_SIGNATURE, os.environ.get("SLURM_ARRAY_TASK_ID")]))
-        self._fit.begin(self._root / run, next(_fits))
+        self._fit.begin(self._root / os.environ.get(EXPERIMENT_VARIABLE, run), next(_fits))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end(None)

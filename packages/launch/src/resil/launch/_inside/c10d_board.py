@@ -12,6 +12,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NoReturn
 
+from resil.core._prctl import die_with
 from resil.core._wire import Wire
 from resil.launch._inside import linux
 
@@ -95,7 +96,7 @@ def main(
     silence_s: float,
     timeout_s: float,
 ) -> NoReturn:
-    linux.die_with(launcher)
+    die_with(launcher)
     linux.rename_process("resil-c10d")
     from torch.distributed import TCPStore
 

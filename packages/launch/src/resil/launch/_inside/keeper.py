@@ -16,6 +16,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import NoReturn
 
+from resil.core._prctl import die_with
 from resil.core._wire import Message, Wire
 from resil.launch._inside import linux
 
@@ -124,7 +125,7 @@ def _become(request: Message, keeper: int, failure_fd: int) -> NoReturn:
         # With no controlling terminal, a worker may read and configure the inherited one
         # without being suspended, and Ctrl-C reaches the launcher alone.
         os.setsid()
-        linux.die_with(keeper)
+        die_with(keeper)
         if request["cpus"]:
             os.sched_setaffinity(0, request["cpus"])
         above_all = max(request["fd_numbers"]) + 1

@@ -7,33 +7,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-_PR_SET_PDEATHSIG = 1
+from resil.core._prctl import prctl
+
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def _prctl(option: int, argument: int | bytes) -> None:
-    value = ctypes.c_ulong(argument) if isinstance(argument, int) else argument
-    zero = ctypes.c_ulong(0)
-    if ctypes.CDLL(None, use_errno=True).prctl(option, value, zero, zero, zero):
-        raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
-
-
 def adopt_orphans() -> None:
     """Become the parent of every descendant whose own parent dies, whatever its session."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-
-
-def die_with(parent: int) -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # it died before we asked
-        os.kill(os.getpid(), signal.SIGKILL)
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def rename_process(name: str) -> str:
     """Set the name that `top` shows, and return the old one."""
     old = read_proc("self/comm").strip()
-    _prctl(_PR_SET_NAME, name.encode())
+    prctl(_PR_SET_NAME, name.encode())
     return old
 
 

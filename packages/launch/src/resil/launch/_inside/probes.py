@@ -5,6 +5,7 @@ import math
 import signal
 import sys
 import time
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -35,6 +36,7 @@ class _StepCounter:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._innermost = False
+        self._origin: dict[str, object] | None = None
         self._stepped: set[int] = set()  # optimizers, in this iteration
 
     def hook_into(self, module: Any) -> None:
@@ -58,6 +60,8 @@ class _StepCounter:
 
     def _before(self, optimizer: object, args: object, kwargs: object) -> None:
         self._innermost = True
+        if self._origin is None and not sys.modules["torch"].compiler.is_compiling():
+            self._origin = None if _is_filling_empty_state(sys._getframe()) else _origin(optimizer)
 
     def _after(self, optimizer: object, args: object, kwargs: object) -> None:
         # Traced into a compiled graph, a write to shared memory would break that graph.
@@ -80,7 +84,18 @@ class _StepCounter:
     def _count(self) -> None:
         self._link.pulse.count_step()
         if self._link.pulse.steps == 1:
-            self._link.tell("first_step", at=time.monotonic(), settings=dynamo.settings())
+            now, settings = time.monotonic(), dynamo.settings()
+            self._link.tell("first_step", at=now, settings=settings, origin=self._origin or {})
+
+
+def _origin(optimizer: Any) -> dict[str, object]:
+    """Signs of a resume that any script leaves: an optimizer with state before its first step."""
+    with suppress(Exception):  # a user's optimizer may keep anything there
+        first: Any = next(filter(None, optimizer.state.values()), {})
+        if "step" in first:
+            return {"from_step": int(first["step"])}
+        return {"had_state": bool(first)}
+    return {}
 
 
 def _report_compiled_step() -> None:

@@ -5,12 +5,12 @@ import signal
 import sys
 from typing import Any
 
+from resil.core._prctl import die_with
 from resil.core._signal_names import NOTICE_SIGNALS
-from resil.launch._inside import linux
 
 
 def main(launcher: int, question: str, **details: Any) -> None:
-    linux.die_with(launcher)
+    die_with(launcher)
     signal.pthread_sigmask(signal.SIG_BLOCK, NOTICE_SIGNALS)  # Slurm signals every process
     answer = _count(**details) if question == "count" else _numa_cpus(**details)
     sys.stdout.write(f"\n{json.dumps(answer)}\n")

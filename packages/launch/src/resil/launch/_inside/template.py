@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from resil.core._prctl import die_with
 from resil.core._wire import Message, Wire
 from resil.launch._inside import dynamo, linux, store_host
 
@@ -94,7 +95,7 @@ def _serve(wire: Wire, changed_input: Callable[[], str | None]) -> Message:
             else:
                 wire.close()
                 os.setsid()
-                linux.die_with(template)
+                die_with(template)
                 linux.rename_process(name)
                 return request
     except (EOFError, ConnectionError):

@@ -103,11 +103,15 @@ class Chair:
         """Members that a new chair has yet to hear from."""
         return sum(m.node not in self._cards and m.node not in self._gone for m in self._roster)
 
-    def _is_abandoned(self) -> bool:
-        """No node that is here has ever run in this job: it died whole, and begins again."""
+    def _is_abandoned(self) -> bool | None:
+        """No node that is here has ever run in this job: it died whole, and begins again.
+
+        None while it is too soon to say: after an outage of the store, all come back renamed.
+        """
         members = {member.node for member in self._roster}
         has_run = any(card.round >= 0 for card in self._alive())
-        return bool(members) and members <= self._gone and not has_run
+        seems_s = self._lasted("abandoned", members and members <= self._gone and not has_run)
+        return None if 0 <= seems_s < 2 * self._meeting.keep_alive_interval_s else seems_s > 0
 
     def _request_that_ends_the_job(self) -> Card | None:
         members = {member.node for member in self._roster}
@@ -143,8 +147,8 @@ class Chair:
         for card in self._alive():
             if card.withdrawn and not self._roster:
                 return self._end(card.withdrawn)
-        if self._is_abandoned():
-            return self._next(roster_in=0, tally=Tally(), outcome=None)
+        if (abandoned := self._is_abandoned()) is not False:
+            return self._next(roster_in=0, tally=Tally(), outcome=None) if abandoned else None
         if release := self._release():
             return release
         here = [card for card in self._alive() if card.stays]
@@ -166,12 +170,16 @@ class Chair:
             complete = len(ready) >= most or quorum_s >= meeting.last_call_timeout_s
         if quorum_s >= 0 and (complete or timed_out):
             return self._start(seating.seat(ready, self._roster, most))
-        short_s = self._lasted("short", self._roster and len(here) + self._unheard() < least)
+        left = [card for card in self._cards.values() if not card.stays]
+        is_short = (self._roster or left) and len(here) + self._unheard() < least
+        short_s = self._lasted("short", is_short)
+        timed_out = timed_out and not (is_short and self._roster)
         gives_up = timed_out or short_s >= meeting.rejoin_limit_s
         if not gives_up and self._now - self._said_at < _QUIET_S:
             return None
         roll = seating.roll_call(ready, here, self._roster, least if self._roster else most)
         if gives_up:
+            roll += "".join(f"; {card.member.name} left: {_why_leaving(card)}" for card in left[:3])
             limit = "join_timeout" if timed_out else "rejoin_timeout"
             waited = format_duration(waited_s if timed_out else short_s)
             return self._end(given_up(f"waited {waited} ({limit}) for the job's nodes: {roll}"))
@@ -185,6 +193,9 @@ class Chair:
             return order
         names = seating.some_of([member.name for member in roster])
         say = f"round {order.round} runs on {len(roster)} node{'s' * (len(roster) > 1)}: {names}"
+        wishes = [self._cards[member.node].rank for member in roster]
+        if not self._roster and any(wish not in (None, rank) for rank, wish in enumerate(wishes)):
+            say += "; not every node could have its --node-rank"
         return replace(order, roster=roster, roster_in=order.number, say=say)
 
     def _in_round(self) -> list[Card]:
@@ -218,8 +229,8 @@ class Chair:
         if order := self._look(cards):
             return order
         if len(cards) == len(self._roster) and "running" not in progress:
-            if progress == {"done"}:
-                return self._halt(Stop(reason="the work is done"))
+            if progress <= {"done", "stopped"}:
+                return self._halt(Stop(reason="only services are left"))
             if "victim" in progress and self._judged_look == self._order.look:
                 return self._halt(Stop(reason="every node has lost a peer", failed=True))
         if self._lasted("victim", "victim" in progress) >= CULPRIT_WAIT_S:
@@ -250,7 +261,8 @@ class Chair:
         look = self._order.look
         if look != self._judged_look:
             sights = [card.sight for card in cards if card.look == look and card.sight]
-            if len(sights) < len(self._roster):
+            answered = {card.node for card in cards if card.look == look} | self._gone
+            if any(member.node not in answered for member in self._roster):
                 return None
             if diagnosis := diagnose(sights):
                 if not diagnosis.concern.fatal:
@@ -267,11 +279,11 @@ class Chair:
         overdue = self._lasted("phase") > self._options.grace_s + LONGEST_KILL_S
         return self._conclude() if overdue or self._awaited() <= self._gone else None
 
-    def _conclude(self) -> Order:
+    def _conclude(self) -> Order | None:
         order, cards, lost = self._order, self._in_round(), self._awaited()
         between = {"phase": "gather", "round": order.round + 1, "stop": None}
-        if self._is_abandoned():
-            return self._next(**between, roster_in=0, tally=Tally())
+        if (abandoned := self._is_abandoned()) is not False:
+            return self._next(**between, roster_in=0, tally=Tally()) if abandoned else None
         asking = [card for card in cards if card.request]
         ends_job = self._request_that_ends_the_job()
         request = (ends_job or asking[0]).request if ends_job or asking else None

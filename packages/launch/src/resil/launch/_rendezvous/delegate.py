@@ -51,13 +51,15 @@ class Delegate:
     def node(self) -> str:
         return self._card.node
 
-    def enter(self, charter: Charter) -> None:
+    def enter(self, charter: Charter, may_begin: bool = True) -> None:
         """Join the job that the store holds, or begin one. Raises UsageError if we do not match."""
         self.lease_until = None
         self._beat()
         while not hasattr(self, "order"):
             first = Order(number=self._board.newest() + 1, chair=self.node, charter=charter)
             if first.number == 1:
+                if not may_begin:
+                    raise StoreError("its host has not begun this job")
                 self._publish(first)
                 continue
             text = self._read(first.number - 1)
@@ -121,6 +123,9 @@ class Delegate:
             self._publish(replace(self.order, number=number, chair=self._card.node, **changes))
             self._post()
 
+    def ping(self) -> None:
+        self._board.newest()
+
     def leave(self) -> None:
         self._board.leave(self._card.node)
 
@@ -173,5 +178,6 @@ class Delegate:
             self.chair = None
         else:
             self.chair = self.chair or Chair(order.chair, self._options)
+            self.chair.hear(self._card)
             self.chair.adopt(order, self.roster, self._clock())
         self._on_order(order, self.roster)

@@ -143,6 +143,10 @@ class Rendezvous(Master, Company):
             else:
                 self._wait_for_news(order, card.node)
 
+    @property
+    def has_ended(self) -> bool:
+        return self._ending() is not None
+
     def tell(self, progress: Progress) -> None:
         if self._began is not None and self._card.progress not in (progress, "failed"):
             self._say(progress=progress)

@@ -13,7 +13,8 @@ from resil.launch._rendezvous.board import Board, StoreError
 from resil.launch._rendezvous.delegate import Delegate, Roster
 from resil.launch._rendezvous.messages import Card, Charter, Order
 
-_RETRY_S = 0.2
+_RETRY_S = 0.1
+_HOSTS_HEAD_START_S = 3.0
 _CHAIR_POLL_S = 0.25  # the chair's own limits are seconds
 _GOODBYE_POLL_S = 0.02
 
@@ -49,6 +50,9 @@ class Session:
         self.stragglers = 0
 
     def start(self, card: Card, charter: Charter) -> None:
+        assert self._options.rendezvous
+        defers = self._options.rendezvous.backend == "c10d" and not card.hosts_store
+        self._defers_until = None if defers else 0.0
         self._thread = _start_thread("resil-rounds", partial(self._run, card, charter))
 
     def say(self, card: Card) -> None:
@@ -81,11 +85,18 @@ class Session:
 
     def _enter(self, delegate: Delegate, charter: Charter) -> None:
         try:
-            delegate.enter(charter)
+            delegate.enter(charter, self._may_begin(delegate))
         except StoreError:
             if not hasattr(delegate, "order"):
                 raise
         self._publish_state(delegate)
+
+    def _may_begin(self, delegate: Delegate) -> bool:
+        """c10d's host sets the job's shape, as it cannot be refused. But it may run another job."""
+        if self._defers_until is None:
+            delegate.ping()
+            self._defers_until = time.monotonic() + _HOSTS_HEAD_START_S
+        return time.monotonic() >= self._defers_until
 
     def _serve(self, delegate: Delegate, board: Board) -> None:
         _start_thread("resil-orders", partial(self._read_orders, board, delegate.order.number))

@@ -1,0 +1,121 @@
+"""An experiment: a command, its signature, and the files that it depends on."""
+
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from msgspec import Struct
+
+from resil.core import UsageError, signature
+
+_LARGEST_HASHED = 1 << 20
+_KEY_VALUE = re.compile(r"[+~]{0,2}([\w./@-]+)=")
+_NEGATIVE_NUMBER = re.compile(r"-\.?\d")
+
+Kind = Literal["script", "module", "function", "command"]
+
+
+class Experiment(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    sig: str
+    kind: Kind
+    target: str
+    args: list[str]
+    cwd: str
+    name: str | None = None
+    files: dict[str, str] = {}
+
+
+class Fingerprints:
+    """Remembers them, as the experiments of a sweep name the same files."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, str | None] = {}
+
+    def of(self, path: str, cwd: str) -> str | None:
+        """A small file's content, where anything else leads to, or None if it is not there."""
+        path = os.path.join(cwd, os.path.expanduser(path))
+        if path not in self._known:
+            self._known[path] = None
+            with suppress(OSError, ValueError):
+                status = os.stat(path)
+                self._known[path] = f"at {os.path.realpath(path)}"
+                if stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_HASHED:
+                    with open(path, "rb") as file:
+                        self._known[path] = hashlib.sha256(file.read()).hexdigest()[:32]
+        return self._known[path]
+
+    def changed(self, files: dict[str, str], cwd: str) -> list[str]:
+        return [path for path, was in files.items() if self.of(path, cwd) != was]
+
+
+def describe_experiment(
+    argv: Sequence[str | os.PathLike[str]],
+    name: str | None,
+    ignore: Collection[str],
+    config_files: Collection[str | os.PathLike[str]],
+    fingerprints: Fingerprints,
+) -> Experiment:
+    if isinstance(argv, str):
+        raise UsageError('argv is a list of words, as in ["train.py", "--lr", "1"]')
+    words, cwd = [os.fspath(word) for word in argv], os.getcwd()
+    for word in (*words, name or "", cwd):
+        if re.search("[\0\ud800-\udfff]", word):
+            raise UsageError(f"{word[:80]!a} is not UTF-8 text; rename it")
+    kind, target, args = _split(words)
+    counted = list(_without(ignore, args))
+    files = {path: fingerprints.of(path, cwd) for word in counted for path in paths_in(word)}
+    for path in [os.fspath(each) for each in config_files]:
+        if (files.setdefault(path, fingerprints.of(path, cwd))) is None:
+            raise UsageError(f"the config file {path} does not exist; check the path from {cwd}")
+    # No argument can hold a NUL, so these marks cannot be mistaken for one.
+    marks = [f"\0{kind}"] * (kind != "script") + [f"\0name {name}"] * bool(name)
+    return Experiment(
+        sig=signature(target, [*counted, *marks]),
+        kind=kind,
+        target=os.path.abspath(target) if kind == "script" else target,
+        args=args,
+        cwd=cwd,
+        name=name or None,
+        files={path: fingerprint for path, fingerprint in files.items() if fingerprint},
+    )
+
+
+def paths_in(word: str) -> list[str]:
+    """What an argument may name."""
+    return [path for path in dict.fromkeys([word, word.partition("=")[2]]) if path]
+
+
+def _split(words: list[str]) -> tuple[Kind, str, list[str]]:
+    kinds: dict[str, Kind] = {"-m": "module", "--no-python": "command"}
+    kind = kinds.get(words[0]) if words else None
+    if len(words) < 1 + bool(kind):
+        raise UsageError("there is nothing to run; name a script")
+    target, *args = words[bool(kind) :]
+    is_function = re.fullmatch(r"[\w.]+:[\w.]+", target) and not os.path.exists(target)
+    return kind or ("function" if is_function else "script"), target, args
+
+
+def _without(ignore: Collection[str], args: Sequence[str]) -> Iterator[str]:
+    patterns = [
+        pattern.lstrip("-") for pattern in ([ignore] if isinstance(ignore, str) else ignore)
+    ]
+    may_be_value = False
+    for index, word in enumerate(args):
+        if word == "--":
+            yield from args[index:]
+            return
+        is_option = word.startswith("-") and not _NEGATIVE_NUMBER.match(word)
+        pair = _KEY_VALUE.match(word)
+        if may_be_value and not is_option and not pair:
+            may_be_value = False
+            continue
+        key = pair[1] if pair else word if is_option else None
+        ignored = key is not None and any(fnmatchcase(key.lstrip("-"), p) for p in patterns)
+        may_be_value = ignored and not pair
+        if not ignored:
+            yield word

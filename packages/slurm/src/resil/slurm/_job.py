@@ -1,0 +1,140 @@
+"""The batch step of a job: it runs srun, and is the one process that may requeue."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from resil.core import ExitStatus
+from resil.core._events import events_named
+from resil.core._exit_status import shell_status
+from resil.slurm import _requeue, _slurm
+from resil.slurm._batch import Batch
+from resil.slurm._requeue import Ending
+from resil.slurm._run import Run
+from resil.slurm._slurm import SlurmError
+
+_CONTROLLER_WAIT_S = 600.0
+_RETRY_S = 2.0
+_POLL_S = 0.1
+
+
+class Supervisor:
+    def __init__(self, batch: Batch) -> None:
+        env = os.environ
+        self._batch, self._plan = batch, batch.plan()
+        self._index = int(env.get("SLURM_ARRAY_TASK_ID", 0))
+        self._job_id = env["SLURM_JOB_ID"]
+        if "SLURM_ARRAY_JOB_ID" in env:  # an element's own number can mean the whole array
+            self._job_id = f"{env['SLURM_ARRAY_JOB_ID']}_{self._index}"
+        requeues = int(env.get("SLURM_RESTART_COUNT", 0))
+        self._run = Run(batch, self._plan, self._index, self._job_id, requeues)
+        self._signals: list[int] = []
+        self._terminated = False
+
+    def main(self) -> int:
+        for signum in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(signum, self._on_signal)
+        if not self._run.begin(lambda: self._terminated):
+            return 1
+        earlier = self._counts()
+        srun = subprocess.Popen(self._srun_command(), stdin=subprocess.DEVNULL)
+        job = self._watch(srun)
+        status = None if srun.returncode is None else shell_status(srun.returncode)
+        steps, stops, losses = (
+            now - then for now, then in zip(self._counts(), earlier, strict=True)
+        )
+        stop_mark = self._batch.stop_mark(self._index, self._run.record.requeues)
+        if status == 0 and self._plan.launch_options is None and (stops or stop_mark.exists()):
+            status = ExitStatus.STOPPED
+        if status == 0:
+            return self._run.end(0)
+        if steps:
+            self._run.record.fruitless_losses = 0
+        try:
+            status = self._settle(Ending(status, job or self._show_job(), time.time(), losses > 0))
+        except SlurmError as error:
+            status = self._run.end(
+                status or 1, f"it could not be requeued: {error}; --retry goes on"
+            )
+        srun.wait()  # if it still runs, Slurm is about to send SIGKILL
+        return status
+
+    def _on_signal(self, signum: int, frame: object) -> None:
+        self._terminated |= signum == signal.SIGTERM
+        self._signals.append(signum)
+
+    def _srun_command(self) -> list[str]:
+        options = ["--unbuffered", "--export=ALL", *self._plan.srun_options]
+        return ["srun", *options, sys.executable, "-m", "resil.slurm._task", str(self._batch.path)]
+
+    def _watch(self, srun: "subprocess.Popen[bytes]") -> dict[str, str] | None:
+        """Until srun ends, which the job's time limit bounds; or with the job, if it is killed."""
+        while srun.poll() is None:
+            if not self._signals:
+                time.sleep(_POLL_S)
+            elif (signum := self._signals.pop()) != signal.SIGTERM:
+                srun.send_signal(signum)  # it passes these on
+            else:
+                with suppress(SlurmError):
+                    if _requeue.is_being_killed(job := self._show_job()):
+                        return job
+        return None
+
+    def _counts(self) -> tuple[int, int, int]:
+        """Of first steps, agreed stops, and launchers that ended for the loss of a node."""
+        names = ("first_step", "worker_agreed_stop", "end")
+        events = list(events_named(self._run.folder, names))
+        kinds = [event["event"] for event in events]
+        losses = sum(bool(event.get("lost_node")) for event in events)
+        return kinds.count("first_step"), kinds.count("worker_agreed_stop"), losses
+
+    def _settle(self, ending: Ending) -> int:
+        record, status = self._run.record, ending.status or 128 + signal.SIGTERM
+        decision = _requeue.decide(ending, record, self._plan)
+        if self._batch.is_cancelled(self._index):
+            return self._run.end(status, "it was cancelled")
+        if not decision.requeue:
+            if _requeue.is_being_killed(ending.job) and not decision.note:
+                self._run.save()
+                return status  # whether it is over is Slurm's to say
+            return self._run.end(status, decision.note)
+        record.timeouts += decision.requeue in ("time limit", "notice")
+        record.fruitless_losses += decision.requeue == "lost node"
+        self._run.note_requeue(decision.requeue)
+        self._requeue(ending)
+        return status
+
+    def _requeue(self, ending: Ending) -> None:
+        """The kill sequence can reach scontrol before its answer does. So on any failure we look
+        at the job again, which also keeps a retry from reviving one that was cancelled."""
+        deadline = time.monotonic() + _CONTROLLER_WAIT_S
+        timed_out = _requeue.is_being_killed(ending.job)
+        while timed_out or not _requeue.is_being_killed(self._show_job()):
+            try:
+                _slurm.run("scontrol", "requeue", self._job_id)
+                return
+            except SlurmError as error:
+                if _requeue.is_being_killed(self._show_job()):
+                    return
+                if not error.is_silence or time.monotonic() > deadline:
+                    raise
+                time.sleep(_RETRY_S)
+
+    def _show_job(self) -> dict[str, str]:
+        deadline = time.monotonic() + _CONTROLLER_WAIT_S
+        while True:
+            try:
+                answer = _slurm.run("scontrol", "--oneliner", "show", "job", self._job_id)
+                return _slurm.fields(answer)
+            except SlurmError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(_POLL_S if self._terminated else _RETRY_S)
+
+
+if __name__ == "__main__":
+    sys.exit(Supervisor(Batch(Path(sys.argv[1]))).main())

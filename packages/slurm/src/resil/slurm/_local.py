@@ -1,0 +1,80 @@
+"""`--cluster local`: one detached process runs a submission's batch script for each element."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from resil.core import ExitStatus
+from resil.core._exit_status import shell_status
+from resil.core._locks import take_lock
+from resil.slurm import _slurm
+from resil.slurm._batch import Batch, Plan
+from resil.slurm._run import Run
+from resil.slurm._survey import local_id
+from resil.slurm._task import LOCAL_VARIABLE
+
+_POLL_S = 0.2
+
+
+def start(batch: Batch) -> str:
+    """The runner inherits the lock that shows it alive, so there is no moment without it."""
+    with open(batch.alive, "a") as alive, open(batch.path / "runner.log", "a") as log:
+        take_lock(alive.fileno())
+        command = [sys.executable, "-m", "resil.slurm._local", str(batch.path)]
+        subprocess.run(
+            ["sh", "-c", '"$@" &', "-", *command],  # so that it is no child of ours to reap
+            env=_slurm.environment(keep_gpus=True),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[alive.fileno()],
+            start_new_session=True,
+            check=True,
+        )
+    return local_id(batch)
+
+
+def main(batch: Batch) -> None:
+    plan, stopping = batch.plan(), threading.Event()
+    for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
+        signal.signal(signum, lambda *_: stopping.set())
+    with ThreadPoolExecutor(plan.parallelism) as pool:
+        list(pool.map(lambda index: _run(batch, plan, index, stopping), range(len(plan.tasks))))
+
+
+def _run(batch: Batch, plan: Plan, index: int, stopping: threading.Event) -> None:
+    def unwanted() -> bool:
+        return stopping.is_set() or batch.is_cancelled(index)
+
+    job_id = local_id(batch) + (f"_{index}" if len(plan.tasks) > 1 else "")
+    run = Run(batch, plan, index, job_id, requeues=0)
+    if unwanted() or not run.begin(unwanted):
+        return
+    with open(batch.output(index), "a") as log:
+        job = subprocess.Popen(
+            ["bash", str(batch.script)],
+            env={**os.environ, LOCAL_VARIABLE: f"{index} {os.getpid()}"},
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    told = False
+    while job.poll() is None:  # training takes as long as it takes, and the grace bounds a stop
+        if not told and unwanted():
+            os.killpg(job.pid, signal.SIGTERM)
+            told = True
+        try:
+            job.wait(_POLL_S)
+        except subprocess.TimeoutExpired:
+            continue
+    status = shell_status(job.returncode)
+    stopped = status == ExitStatus.STOPPED and not batch.is_cancelled(index)
+    run.end(status, "it stopped before the end; --retry goes on" if stopped else "")
+
+
+if __name__ == "__main__":
+    main(Batch(Path(sys.argv[1])))

@@ -1,0 +1,188 @@
+"""Slurm's commands, and how to read their answers."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections import Counter
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from resil.core import ResilError, UsageError
+
+# A stopped controller makes squeue block for 18 s, and a frozen database sacct for 45 s.
+_TIMEOUT_S = 60.0
+_ACCOUNTING_TIMEOUT_S = 20.0
+_IDS_AT_ONCE = 10_000  # an argument has at most 128 kB
+_NO_ANSWER = re.compile(
+    r"timed out|unable to contact|connection|socket|transmitted|unexpected message|waited", re.I
+)
+_KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+# Another job's would make ours ask for its CPUs, or look like its requeue. The others filter.
+_DROPPED_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_")
+_OUTER_JOB = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*|ROLE_NAME|POD_NAME"
+    r"|RESIL_(LINK|RUN_DIR|EXPERIMENT)|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|PMIX?_.*"
+)
+_SBATCH_VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}
+
+
+class SlurmError(ResilError):
+    """Slurm refused a command, or did not answer."""
+
+    @property
+    def is_silence(self) -> bool:
+        """Then the command may have taken effect all the same."""
+        return bool(_NO_ANSWER.search(str(self)))
+
+
+class Sighting(NamedTuple):
+    job_id: str
+    state: str
+    reason: str = ""
+
+
+class Partition(NamedTuple):
+    name: str
+    grace_s: int
+
+
+def is_installed() -> bool:
+    return bool(shutil.which("sbatch"))
+
+
+def environment(keep_gpus: bool = False) -> dict[str, str]:
+    """Ours, less what belongs to a job that we may be inside."""
+    inside = "SLURM_JOB_ID" in os.environ or "RESIL_RUN_DIR" in os.environ
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if (name in _KEPT_VARIABLES or not name.startswith(_DROPPED_PREFIXES))
+        and not (inside and _OUTER_JOB.fullmatch(name) and not (keep_gpus and "DEVICE" in name))
+    }
+
+
+def run(
+    *command: str,
+    timeout_s: float = _TIMEOUT_S,
+    env: dict[str, str] | None = None,
+    inherit: Sequence[int] = (),
+) -> str:
+    try:
+        result = subprocess.run(
+            command,
+            env=env or environment() | {"SLURM_BITSTR_LEN": "0", "SLURM_TIME_FORMAT": "%s"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=timeout_s,
+            pass_fds=inherit,
+        )
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"waited {timeout_s:g} s for {command[0]}") from None
+    except OSError as error:
+        raise SlurmError(f"cannot run {command[0]} ({error.strerror})") from None
+    if result.returncode:
+        lines = (re.sub(r"^\w+: error: ", "", line) for line in result.stderr.splitlines())
+        said = "; ".join(dict.fromkeys(filter(None, lines)))[:500]
+        raise SlurmError(f"{command[0]}: {said or f'exit status {result.returncode}'}")
+    return result.stdout
+
+
+def submit(script: Path, options: Collection[str], lock_fd: int, *flags: str) -> str:
+    """sbatch holds the lock too, so that nobody acts while that of a killed submitter runs on."""
+    # Variables outrank a script's own lines.
+    names = {_SBATCH_VARIABLES.get(name, name.upper().replace("-", "_")) for name in options}
+    outranking = {f"SBATCH_{name}" for name in (*names, "ARRAY_INX", "NO_REQUEUE", "ERROR", "WAIT")}
+    env = {name: value for name, value in environment().items() if name not in outranking}
+    answer = run("sbatch", "--parsable", *flags, str(script), env=env, inherit=[lock_fd])
+    ids = re.findall(r"^(\d+)(?:;.*)?$", answer, re.MULTILINE)
+    if not ids and not flags:
+        raise SlurmError(f"sbatch gave no job id, only {answer[:200]!r}")
+    return str(ids[-1]) if ids else ""
+
+
+def queue() -> list[tuple[str, Sighting]]:
+    """All of this user's jobs that the controller remembers, with their names."""
+    fields = "--format=%i|%T|%r|%j"
+    answer = run(
+        "squeue", "--noheader", "--all", "--array", "--states=all", f"--user={os.getuid()}", fields
+    )
+    rows = (line.split("|") for line in answer.splitlines())
+    return [
+        (row[-1], Sighting(row[0], row[1], "" if row[2] == "None" else row[2]))
+        for row in rows
+        if len(row) >= 4
+    ]
+
+
+def history(job_ids: Collection[str]) -> list[tuple[str, Sighting]]:
+    ids, found = sorted({job_id.partition("_")[0] for job_id in job_ids}), []
+    for start in range(0, len(ids), _IDS_AT_ONCE):
+        answer = run(
+            *("sacct", "--noheader", "--parsable2", "--allocations"),
+            *(
+                "--format=JobID,State,JobName",
+                f"--jobs={','.join(ids[start : start + _IDS_AT_ONCE])}",
+            ),
+            timeout_s=_ACCOUNTING_TIMEOUT_S,
+        )
+        rows = (line.split("|") for line in answer.splitlines())
+        # As in "CANCELLED by 123".
+        found += [(r[-1], Sighting(r[0], r[1].partition(" ")[0])) for r in rows if len(r) >= 3]
+    return found
+
+
+def cancel(job_ids: Sequence[str]) -> None:
+    for start in range(0, len(job_ids), _IDS_AT_ONCE):
+        run("scancel", "--quiet", *job_ids[start : start + _IDS_AT_ONCE])
+
+
+def fields(text: str) -> dict[str, str]:
+    """From scontrol. The first of each name, as a user's own text comes later."""
+    return dict(reversed(re.findall(r"(?:^|\s)([A-Za-z]+)=(\S*)", text)))
+
+
+class Site:
+    """What a submission must know of the cluster. Each question is asked once."""
+
+    def partition(self, wanted: str | None) -> Partition | None:
+        """The first that is named, or the default one."""
+        name = (wanted or os.environ.get("SBATCH_PARTITION", "")).partition(",")[0]
+        for each in self._partitions:
+            if each["PartitionName"] == name or (not name and each.get("Default") == "YES"):
+                return Partition(each["PartitionName"], int(each.get("GraceTime", 0)))
+        if name:
+            known = ", ".join(each["PartitionName"] for each in self._partitions)
+            raise UsageError(f"there is no partition {name!r}; choose from {known}")
+        return None
+
+    def gpus_per_node(self, partition: Partition | None, constraint: str | None) -> int:
+        """That of most of its nodes with GPUs; 0 if it has none."""
+        where = [f"--partition={partition.name}"] if partition else []
+        needed = (
+            set((constraint or "").split("&"))
+            if re.fullmatch(r"[\w&.-]+", constraint or "")
+            else set()
+        )
+        counts = Counter[int]()
+        for line in run("sinfo", "--noheader", "--Node", "--format=%f|%G", *where).splitlines():
+            features, _, resources = line.partition("|")
+            found = re.findall(r"(?:^|,)gpu(?::[^:,]+)*:(\d+)", re.sub(r"\(.*?\)", "", resources))
+            if found and needed <= set(features.split(",")):
+                counts[sum(map(int, found))] += 1
+        return max(counts, key=lambda count: (counts[count], count), default=0)
+
+    @cached_property
+    def largest_array(self) -> int:
+        config = run("scontrol", "show", "config")
+        limits = re.findall(r"(?:^MaxArraySize\s*= |max_array_tasks=)(\d+)", config, re.MULTILINE)
+        return max(min(map(int, limits), default=1001), 1)
+
+    @cached_property
+    def _partitions(self) -> list[dict[str, str]]:
+        answer = run("scontrol", "--all", "--oneliner", "show", "partition")
+        return [each for each in map(fields, answer.splitlines()) if "PartitionName" in each]

@@ -1,0 +1,106 @@
+"""From --sweep and --grid to the arguments of each experiment."""
+
+import itertools
+import json
+import math
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from resil.core import UsageError
+
+MOST_EXPERIMENTS = 10_000
+_LARGEST_GRID_BYTES = 10 << 20
+_CLOSERS = {"(": ")", "[": "]", "{": "}"}
+
+
+def expand(sweeps: Sequence[str], grid: Path | None) -> list[list[str]]:
+    """Each row of the grid, with each combination of the sweeps."""
+    keys = [sweep.partition("=")[0] for sweep in sweeps]
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        raise UsageError(f"--sweep names {twice[0]} twice; give all of its values in one")
+    axes: list[list[list[str]]] = [_read_grid(grid) if grid else [[]]]
+    axes += [[[word] for word in _axis(sweep)] for sweep in sweeps]
+    if (count := math.prod(map(len, axes))) > MOST_EXPERIMENTS:
+        raise UsageError(
+            f"that is {count:,} experiments, and the limit is {MOST_EXPERIMENTS:,}; sweep fewer"
+        )
+    return [[word for words in choice for word in words] for choice in itertools.product(*axes)]
+
+
+def _axis(sweep: str) -> list[str]:
+    key, _, text = sweep.partition("=")
+    values, awaited = [""], list[str]()
+    for character in text:
+        in_quotes = bool(awaited) and awaited[-1] in "'\""
+        if character == "," and not awaited:
+            values.append("")
+            continue
+        if awaited and character == awaited[-1]:
+            awaited.pop()
+        elif not in_quotes and character in _CLOSERS:
+            awaited.append(_CLOSERS[character])
+        elif not in_quotes and character in "'\"" and not values[-1][-1:].isalnum():
+            awaited.append(character)
+        values[-1] += character
+    if awaited:
+        raise UsageError(f"--sweep {sweep[:80]!r} lacks a closing {awaited[-1]}")
+    if not key or not all(map(str.strip, values)):
+        raise UsageError(f"--sweep takes KEY=VALUE,VALUE, as in lr=1e-3,3e-4, not {sweep[:80]!r}")
+    return [f"{key}={value.strip()}" for value in values]
+
+
+def _read_grid(path: Path) -> list[list[str]]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_GRID_BYTES + 1)
+        if len(data) > _LARGEST_GRID_BYTES:
+            raise ValueError("it is over 10 MB")
+        text = data.decode(json.detect_encoding(data))
+        if "\0" in text:
+            raise ValueError("it is not text")
+        if path.suffix.lower() in (".yaml", ".yml", ".toml", ".csv", ".tsv", ".py"):
+            raise ValueError(f"resil does not read {path.suffix}")
+        if path.suffix.lower() == ".json" or text.lstrip().startswith(("[", "{")):
+            # Numbers stay as they were typed: 1e-3 and 0.001 are two signatures.
+            rows = _from_json(json.loads(text, parse_float=str, parse_int=str))
+        else:
+            rows = list(
+                filter(None, itertools.starmap(_from_line, enumerate(text.splitlines(), 1)))
+            )
+        if not rows:
+            raise ValueError("it lists no experiment")
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(
+            f"--grid {path}: {getattr(error, 'strerror', error)}; it takes a line of arguments for "
+            "each experiment, or a JSON list"
+        ) from None
+    return rows
+
+
+def _from_line(number: int, line: str) -> list[str]:
+    try:
+        return [] if line.lstrip().startswith("#") else shlex.split(line)
+    except ValueError as error:
+        raise ValueError(f"line {number}: {str(error).lower()}") from None
+
+
+def _from_json(rows: object) -> list[list[str]]:
+    if not isinstance(rows, list):
+        raise ValueError("it is not a list")
+    return [
+        [f"{key}={_word(value)}" for key, value in row.items()]
+        if isinstance(row, dict)
+        else list(map(_word, row))
+        if isinstance(row, list)
+        else _from_line(number, _word(row))
+        for number, row in enumerate(rows, 1)
+    ]
+
+
+def _word(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_word, value))}]"
+    if isinstance(value, dict):
+        raise ValueError("a value is an object; write its keys out, as in model.lr")
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,101 @@
+"""One task of a job: it becomes `resil launch`, or else runs the script as one of Slurm's ranks."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from resil.core import ExitStatus
+from resil.core._exit_status import shell_status
+from resil.core._link import EXPERIMENT_VARIABLE, RUN_DIR_VARIABLE, record_event
+from resil.core._locks import take_lock
+from resil.core._prctl import die_with
+from resil.core._signal_names import NOTICE_SIGNALS
+from resil.core._slurm_step import slurm_step
+from resil.slurm._batch import Batch, Task
+from resil.slurm._run import RUN_LOCK
+
+LOCAL_VARIABLE = "RESIL_LOCAL_JOB"  # the index, and the pid of what runs it
+
+
+def main(batch: Batch) -> NoReturn:
+    env = os.environ
+    index, _, runner = env.pop(LOCAL_VARIABLE, env.get("SLURM_ARRAY_TASK_ID", "0")).partition(" ")
+    if runner:
+        die_with(int(runner), signal.SIGTERM)
+    plan = batch.plan()
+    task = plan.tasks[int(index)]
+    try:
+        os.chdir(task.cwd)
+    except OSError as error:
+        sys.exit(
+            f"resil: cannot enter {task.cwd} ({error.strerror}); the nodes must see that folder"
+        )
+    with suppress(OSError):
+        lock = os.open(Path(task.folder, RUN_LOCK), os.O_RDWR | os.O_CREAT, 0o666)
+        os.set_inheritable(lock, True)
+        take_lock(lock, shared=True)
+    env.update(plan.env, **{RUN_DIR_VARIABLE: task.folder, EXPERIMENT_VARIABLE: task.sig})
+    if plan.python_path:
+        env["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [*plan.python_path, env.get("PYTHONPATH")])
+        )
+    if plan.launch_options is None:
+        requeues = int(env.get("SLURM_RESTART_COUNT", 0))
+        sys.exit(_run_as_rank(task, batch.stop_mark(int(index), requeues)))
+    ours = [f"--run-dir={task.folder}", f"--rdzv-id={task.run_id}", *plan.launch_options]
+    os.execv(sys.executable, [sys.executable, "-m", "resil.cli", "launch", *ours, *task.command])
+
+
+def _run_as_rank(task: Task, stop_mark: Path) -> int:
+    """A stop is exit 0 and a mark, or --kill-on-bad-exit would kill ranks that still save."""
+    env, step, noticed = os.environ, slurm_step(), []
+    assert step
+    rank = env["SLURM_PROCID"]
+    env.update(
+        RANK=rank,
+        LOCAL_RANK=env["SLURM_LOCALID"],
+        WORLD_SIZE=str(step.tasks),
+        LOCAL_WORLD_SIZE=str(step.tasks // step.nodes),
+        GROUP_RANK=str(step.node_rank),
+        MASTER_ADDR=step.first_host,
+        MASTER_PORT=str(step.port),
+        TORCHELASTIC_RUN_ID=task.run_id,
+    )
+    for signum in NOTICE_SIGNALS:  # Slurm sends them to the script as well
+        signal.signal(signum, lambda number, _: noticed.append(number))
+    words = [
+        word.replace("{run_dir}", task.folder).replace("{run_id}", task.run_id)
+        for word in task.command
+    ]
+    if words[0] == "--no-python":
+        command = words[1:]
+    else:
+        command = ["bash", *words] if words[0].endswith(".sh") else [sys.executable, "-u", *words]
+    try:
+        script = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    except OSError as error:
+        sys.exit(f"resil: cannot run {command[0]} ({error.strerror})")
+    tee = subprocess.Popen(
+        ["tee", "-a", f"{task.folder}/rank-{rank}.log"],
+        stdin=script.stdout,
+        preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, NOTICE_SIGNALS),
+    )
+    status = shell_status(script.wait())
+    with suppress(subprocess.TimeoutExpired):
+        tee.wait(2)  # a child of the script may hold the pipe
+    tee.kill()
+    if status == ExitStatus.STOPPED or (noticed and status in (0, *(128 + n for n in noticed))):
+        stop_mark.touch()
+        return 0
+    if status and not noticed:
+        cause = f"rank {rank} exited with status {status}"
+        record_event("failure", attempt=0, container=f"rank-{rank}", status=status, cause=cause)
+    return status
+
+
+if __name__ == "__main__":
+    main(Batch(Path(sys.argv[1])))
