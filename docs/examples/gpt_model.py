@@ -14,8 +14,9 @@ BATCH = 16
 class Corpus:
     def __init__(self, text):
         self.alphabet = sorted(set(text))
-        index = {character: i for i, character in enumerate(self.alphabet)}
-        self.tokens = torch.tensor([index[character] for character in text])
+        # In bulk, since every restart does it again.
+        points = torch.frombuffer(bytearray(text.encode("utf-32-le")), dtype=torch.int32)
+        self.tokens = torch.searchsorted(torch.tensor(list(map(ord, self.alphabet))), points)
 
     @classmethod
     def load(cls, path):

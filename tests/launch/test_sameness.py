@@ -290,3 +290,20 @@ def test_python_exec_may_be_an_interpreter_without_resil(work):
     job = work.launch("--max-restarts=1", "train.py", env={"PYTHON_EXEC": str(wrapper)})
     assert job.expect(0).count("\nyes 1\n") == 2
     assert work.warm_starts() == [False, True]
+
+
+def test_files_are_flushed_after_an_exception(work):
+    work.write("early.py", "def cycle(): pass\nlog = open('early.txt', 'a')")
+    work.script("""
+        import early
+        def fail():
+            local = open("local.txt", "a")
+            for file in (early.log, late, local):
+                file.write("x")
+            raise ValueError
+        late = open("late.txt", "a")
+        fail()
+    """)
+    work.launch("--max-restarts=1", "train.py").expect(1)
+    assert work.warm_starts() == [False, True]
+    assert [(work / f"{name}.txt").read_text() for name in ("early", "late", "local")] == ["xx"] * 3

@@ -26,6 +26,7 @@ class _Use:
 
     first_bytes: int
     first_at: float
+    has_stepped: bool = False
     bytes: int = 0
     at: float = 0.0
     cpu_s: float = 0.0
@@ -72,17 +73,19 @@ class Monitor:
 
     def _tick(self) -> None:
         self._loop.after(_SAMPLE_S, self._tick)
-        running = [slot.status for slot in self._slots if slot.status.running]
+        running = [slot for slot in self._slots if slot.status.running]
         if not running:
             return
         now = time.monotonic()
         self._gpus.start()
         self._note_gpu_errors()
         self._memory = tightest_memory()
-        for status in running:
-            family = linux.family(status.pid)
+        for slot in running:
+            family = linux.family(slot.status.pid)
             if resident := sum(each.resident_bytes for each in family):
-                use = self._uses.setdefault(status.name, _Use(resident, now))
+                use = self._uses.setdefault(slot.status.name, _Use(resident, now))
+                if slot.pulse.steps and not use.has_stepped:  # starting up is no growth
+                    use.first_bytes, use.first_at, use.has_stepped = resident, now, True
                 use.bytes, use.at, use.cpu_s = resident, now, sum(each.cpu_s for each in family)
         gap_s = min(max((now - self._born_at) * _GAP_SHARE_OF_AGE, _SHORTEST_GAP_S), _LONGEST_GAP_S)
         if now - self._recorded_at >= (gap_s if self._has_recorded else _SAMPLE_S):

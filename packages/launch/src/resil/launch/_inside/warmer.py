@@ -13,9 +13,11 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from types import ModuleType
 from typing import Any
 
 from resil.core._link import Link
+from resil.core._places import is_library
 from resil.core._wire import Message
 from resil.launch._inside import hazards
 from resil.launch._inside.generators import Generators
@@ -78,6 +80,20 @@ class Warmer:
         self.active = False
         self._undo.close()
         self._drop_spare()
+
+    def hurry_exit(self) -> None:
+        """After an exception. Taking torch's modules apart is a second of each such restart.
+
+        They stay frozen instead. Python then empties the modules that something still refers
+        to, so the user's are finalized all the same.
+        """
+        atexit.unregister(gc.unfreeze)
+        files = (
+            (m, vars(m).get("__file__"))
+            for m in list(sys.modules.values())
+            if type(m) is ModuleType
+        )
+        vars(sys)["_resil_modules"] = [m for m, file in files if file and not is_library(file)]
 
     def users_modules(self) -> list[str]:
         return [path for path in self._inputs.files if path.endswith(".py")]

@@ -67,6 +67,8 @@ class _Worker:
             if isinstance(error, script.NotFoundError):
                 print(f"{sys.executable}: {error}", file=sys.stderr)
                 raise SystemExit(error.status) from None
+            if self._warmer and self._will_restart and isinstance(error, Exception):
+                self._warmer.hurry_exit()
             failure.hide_our_frames_when_printed()
             raise
         finally:
