@@ -25,3 +25,15 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: python3 noxfile.py -s lint types tests demo
+
+  system:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    container:
+      image: python:3.11-bookworm
+      options: --privileged # for the namespaces of the nodes and of Slurm's daemons
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - run: python3 noxfile.py -s system

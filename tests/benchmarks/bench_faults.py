@@ -164,7 +164,7 @@ def soak_rows():
     for nodes, (steps, faults, leftovers) in enumerate(soaks, 1):
         wrong = sum(step.crc != expected[step.number] for step in steps)
         kinds = ", ".join(f"{count} {kind}" for kind, count in faults.items())
-        result = f"{steps[-1].number} steps, {wrong} of them unlike the unbroken run's; left: {leftovers}"
+        result = f"{steps[-1].number} steps, {wrong} unlike the unbroken run's; left: {leftovers}"
         yield f"{SOAK_MINUTES} minutes on {nodes} node(s): {kinds}", result, ""
 
 

@@ -129,7 +129,8 @@ def races(slurm):
             duplicates += len(live - before) != 1
             orphans += len(live - {foreign} - {row["job"] for row in user.status()})
             wrong_cancels += len(before - live)
-    return f"{duplicates} duplicates, {orphans} orphans, {wrong_cancels} wrong cancels; {killed} were killed"
+    found = f"{duplicates} duplicates, {orphans} orphans, {wrong_cancels} wrong cancels"
+    return f"{found}; {killed} submitters were killed"
 
 
 def steps_lost(slurm, start):

@@ -93,6 +93,8 @@ PUBLIC = {
     "checkpoint": "CheckpointError Checkpointer Epochs StoredCheckpoint export_checkpoint "
     "list_checkpoints",
     "slurm": "Sheep Shepherd SlurmConfig SlurmError SubmitRules",
+    "drill": "",
+    "report": "",
     "cli": "main",
 }
 

@@ -18,6 +18,7 @@ from resil.checkpoint._state import State
 from resil.core import UsageError, parse_duration
 from resil.core._durations import Duration
 from resil.core._link import record_event
+from resil.core._redirect import redirected
 from resil.timers import section
 
 _log = logging.getLogger("resil.checkpoint")
@@ -58,7 +59,7 @@ class Checkpointer:
         self._timeout_s = parse_duration(timeout)
         if not self._timeout_s:
             raise UsageError("timeout must be above 0")
-        self.directory = Path(directory).expanduser().resolve()
+        self.directory = redirected(Path(directory).expanduser().resolve())
         self._state = State(state, per_rank)
         self._keep = keep
         self._overhead = overhead

@@ -5,12 +5,14 @@ from typing import Annotated, NoReturn
 import typer
 
 from resil.cli._checkpoints import checkpoints
+from resil.cli._drill import drill
 from resil.cli._experiments import cancel, logs, status
 from resil.cli._hangs import stacks, timer_server
 from resil.cli._launch import launch
+from resil.cli._launch_words import LaunchingCommand
+from resil.cli._report import report
 from resil.cli._submit import submit
-from resil.cli._submit_syntax import SubmitCommand
-from resil.cli._torchrun_syntax import ScriptCommand
+from resil.cli._torchrun_syntax import SCRIPT_SETTINGS, ScriptCommand
 from resil.core import ExitStatus, ResilError, UsageError
 
 # Plain help: rendering it with rich takes longer than all the rest of `resil --help`.
@@ -19,11 +21,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command(cls=ScriptCommand, context_settings={"allow_interspersed_args": False})(launch)
-app.command(cls=SubmitCommand, context_settings={"allow_interspersed_args": False})(submit)
+app.command(cls=ScriptCommand, context_settings=SCRIPT_SETTINGS)(launch)
+app.command(cls=LaunchingCommand, context_settings=SCRIPT_SETTINGS)(submit)
 app.command()(status)
 app.command()(logs)
 app.command()(cancel)
+app.command(cls=LaunchingCommand, context_settings=SCRIPT_SETTINGS)(drill)
+app.command()(report)
 app.command()(checkpoints)
 app.command()(stacks)
 app.command()(timer_server)

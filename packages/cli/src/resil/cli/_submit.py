@@ -9,12 +9,13 @@ import typer
 
 from resil.cli import _experiments
 from resil.cli._launch import Text, Texts, ours
-from resil.cli._submit_syntax import LAUNCH_WORDS, check_launch_words, settings_of
+from resil.cli._launch_words import check_launch_words, launch_words_of
+from resil.cli._submit_settings import settings_of
 from resil.core import UsageError
 from resil.core._places import short_path
 
 if TYPE_CHECKING:
-    from resil.slurm import Sheep, Shepherd, SlurmConfig
+    from resil.slurm import Sheep, Shepherd
 
 RESOURCES = "Resources"
 WHERE = "Where"
@@ -107,8 +108,8 @@ def submit(
     from resil.slurm._sweeps import expand
 
     given, launch_words = settings_of(context, profile)
-    lead = [word for word in ("-m", "--no-python") if _says(context.meta[LAUNCH_WORDS], word)]
-    launch_words = [word for word in launch_words if word not in ("-m", "--module", "--no-python")]
+    typed, lead = launch_words_of(context)
+    launch_words += typed
     fields = {field.name for field in dataclasses.fields(SlurmConfig)}
     resources = {key: value for key, value in given.items() if key in fields}
     config = SlurmConfig(launch_options=launch_words, **resources)
@@ -118,7 +119,9 @@ def submit(
         raise UsageError("--follow shows one log; for a sweep, use --wait or resil status --watch")
     shepherd = Shepherd(given["root"], _experiments.warn)
     identity = {key: given.get(key, ()) for key in ("ignore", "config_files")}
-    check_launch_words([*launch_words, *lead], script)
+    module, colon, _ = script.partition(":")
+    is_function = colon and not lead and not Path(script).exists()
+    check_launch_words([*launch_words, *lead], ["-m", module] if is_function else [script])
     with shepherd.job_array(config):
         argvs = ([*lead, script, *(script_args or ()), *row] for row in rows)
         flock = [shepherd.get_sheep_from_argv(argv, name=name, **identity) for argv in argvs]
@@ -126,7 +129,7 @@ def submit(
             shepherd.maybe_submit_lazy(sheep, config, rules)
     flock = list({sheep.sig: sheep for sheep in flock}.values())
     if dry_run:
-        _show_drafts(shepherd, config)
+        _show_drafts(shepherd)
         return 0
     log_from = _experiments.size_of(flock[0].log) if not fresh else 0
     submitted = {sheep.sig for sheep in shepherd.commit()}
@@ -138,11 +141,7 @@ def submit(
 # fmt: on
 
 
-def _says(words: list[str], flag: str) -> bool:
-    return flag in words or (flag == "-m" and "--module" in words)
-
-
-def _show_drafts(shepherd: "Shepherd", config: "SlurmConfig") -> None:
+def _show_drafts(shepherd: "Shepherd") -> None:
     from resil.launch._secrets import mask_command, mask_text
 
     drafts = shepherd._drafts()

@@ -6,6 +6,8 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperOption
 
+SCRIPT_SETTINGS = {"allow_interspersed_args": False}
+
 
 class ScriptCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

@@ -4,7 +4,8 @@ import json
 import os
 import socket
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -50,24 +51,26 @@ def events_named(
     run_dir: str | os.PathLike[str], names: Collection[str] | None
 ) -> Iterator[dict[str, Any]]:
     """One writer after another, in little memory."""
-    from msgspec import DecodeError  # a worker's interpreter may lack it, and only writes
-    from msgspec.json import decode
-
     for file in event_files(run_dir):
         with open(file, "rb") as lines:
-            for line in lines:
-                try:
-                    event = decode(line)
-                except (DecodeError, ValueError, RecursionError):
-                    event = _decode_leniently(line)
-                is_event = isinstance(event, dict) and isinstance(event.get("time"), int | float)
-                if is_event and (names is None or str(event.get("event")) in names):
+            for event in filter(None, map(parse_event, lines)):
+                if names is None or str(event.get("event")) in names:
                     yield event
 
 
-def _decode_leniently(line: bytes) -> object:
-    """Python writes NaN and lone surrogates, which strict JSON has not."""
+def parse_event(line: bytes) -> dict[str, Any] | None:
     try:
-        return json.loads(line)
+        event = _fast_decoder()(line)
     except (ValueError, RecursionError):
-        return None
+        try:
+            event = json.loads(line)  # Python writes NaN and lone surrogates; strict JSON has none
+        except (ValueError, RecursionError):
+            return None
+    return event if type(event) is dict and type(event.get("time")) in (int, float) else None
+
+
+@cache
+def _fast_decoder() -> Callable[[bytes], Any]:
+    from msgspec.json import decode  # a worker's interpreter may lack it, and only writes
+
+    return decode

@@ -31,6 +31,7 @@ class Stop:
 
 class Company:
     exists = False
+    meeting: str | None = None  # the same in the events of all nodes that have met
     stop: Stop | None = None
     ending = False  # another node's containers have ended
 

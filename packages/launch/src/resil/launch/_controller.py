@@ -224,6 +224,7 @@ class Controller(ABC):
             "launch",
             run_id=self.job.id,
             pod=self.pod.name,
+            meeting=self._company.meeting,
             pid=os.getpid(),
             socket=self._node.inquiries.name,
         )

@@ -69,12 +69,17 @@ class HangWatch:
         if not self._watching:  # the attempt is ending, so the others are no suspects
             self._slots = [slot]
         reason = f"the timer {scope!r} expired"
-        if not self._raise(Concern(kind="timer", reason=reason, container=slot.status.name)):
+        if not self._raise(
+            Concern(
+                kind="timer", reason=reason, container=slot.status.name, silent_s=self._silent_s
+            )
+        ):
             _log.info("%s, but a rank has been in the debugger", reason)
 
     def blame_whoever_kept_them_waiting(self) -> None:
         """For when ranks have timed out on a peer, and none has failed by itself."""
-        self._raise(Concern(kind="peer_timeout", reason="another rank timed out waiting for it"))
+        reason = "another rank timed out waiting for it"
+        self._raise(Concern(kind="peer_timeout", reason=reason, silent_s=self._silent_s))
 
     def look(self) -> Sight:
         concern = self._concern

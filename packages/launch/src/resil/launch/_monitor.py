@@ -20,6 +20,10 @@ _NEARLY_FULL = 0.9
 _NOTABLE_GROWTH = 1.5
 
 
+def event_gap_s(age_s: float) -> float:
+    return min(max(age_s * _GAP_SHARE_OF_AGE, _SHORTEST_GAP_S), _LONGEST_GAP_S)
+
+
 @dataclass
 class _Use:
     """A worker's, with its loader workers."""
@@ -58,7 +62,7 @@ class Monitor:
         """Completes the statuses."""
         if not self._slots:
             return
-        self._record_steps()
+        self._record_steps(is_last=True)
         self._note_gpu_errors()
         before, now = self._oom_kills, oom_kill_count()
         for status in (slot.status for slot in self._slots):
@@ -87,16 +91,16 @@ class Monitor:
                 if slot.pulse.steps and not use.has_stepped:  # starting up is no growth
                     use.first_bytes, use.first_at, use.has_stepped = resident, now, True
                 use.bytes, use.at, use.cpu_s = resident, now, sum(each.cpu_s for each in family)
-        gap_s = min(max((now - self._born_at) * _GAP_SHARE_OF_AGE, _SHORTEST_GAP_S), _LONGEST_GAP_S)
+        gap_s = event_gap_s(now - self._born_at)
         if now - self._recorded_at >= (gap_s if self._has_recorded else _SAMPLE_S):
             self._record_steps()
             self._record_usage(now, self._memory)
 
-    def _record_steps(self) -> None:
+    def _record_steps(self, **fields: object) -> None:
         steps = max(slot.pulse.steps for slot in self._slots)
         if steps != self._steps:
             self._steps = steps
-            self._write("steps", steps=steps)
+            self._write("steps", steps=steps, **fields)
 
     def _record_usage(self, now: float, memory: Memory) -> None:
         workers = {}

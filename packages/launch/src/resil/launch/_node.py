@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Literal
@@ -169,8 +170,13 @@ class Node:
             slot.read_reports()
             slot.collect()
             status = slot.status
+            now = time.monotonic()
             self._write(
-                "exit", container=status.name, returncode=status.returncode, steps=status.steps
+                "exit",
+                container=status.name,
+                returncode=status.returncode,
+                steps=status.steps,
+                ago_s=round(now - (status.went_wrong_at or status.ended_at or now), 3),
             )
         return [slot.status for slot in self.active]
 

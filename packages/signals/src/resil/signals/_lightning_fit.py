@@ -6,6 +6,7 @@ import math
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from resil.checkpoint._generators import global_states, set_global_states
 from resil.core import ExitStatus, all_gather_item
 from resil.core._collectives import has_process_group
+from resil.core._link import record_event
 from resil.core._places import short_path
 from resil.signals import _lightning_loops as loops
 from resil.signals._handler import DistributedSignalHandler
@@ -199,12 +201,15 @@ class Fit:
         self._earlier_loader_states = at.loader_states() if at.loader_runs_ahead else None
 
     def _save_and_list(self, save: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        self._saving_to = os.fspath(filepath)
+        self._saving_to, began = os.fspath(filepath), time.monotonic()
         try:
             with section("save", _SAVE_LIMIT):
                 save(filepath, *args, **kwargs)
         finally:
             self._saving_to = None
+        if self._trainer.is_global_zero:
+            blocked_s = time.monotonic() - began
+            record_event("save", step=self._trainer.global_step, blocked_s=blocked_s, write_s=0)
 
     def _save(self) -> Path:
         trainer = self._trainer

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from resil.core import UsageError, parse_duration, signature
 from resil.core._durations import Duration
 from resil.core._link import EXPERIMENT_VARIABLE, RUN_DIR_VARIABLE
+from resil.core._redirect import SAVE_DIR_VARIABLE, redirected
 from resil.signals._handler import DistributedSignalHandler, Signals
 
 try:
@@ -64,7 +65,7 @@ class PreemptionCallback(Callback):
             raise UsageError(f"dirpath must be a folder on a file system, not {dirpath}")
         home = os.environ.get(RUN_DIR_VARIABLE) if EXPERIMENT_VARIABLE in os.environ else None
         default = Path(home or _START_FOLDER / ".resil", "lightning")
-        self._root = Path(dirpath).expanduser().absolute() if dirpath else default
+        self._root = redirected(Path(dirpath).expanduser().absolute() if dirpath else default)
         self._save_every_s = None if save_every is None else parse_duration(save_every)
         if self._save_every_s == 0:
             raise UsageError("save_every must be above 0, or left out")
@@ -89,6 +90,11 @@ class PreemptionCallback(Callback):
             self._other_stage = Loops(trainer)
             self._other_stage.keep_lightnings_handlers_out()
             return
+        if SAVE_DIR_VARIABLE in os.environ:  # we resume from what these save
+            for saver in trainer.checkpoint_callbacks:
+                saver.dirpath = str(
+                    redirected(Path(getattr(saver, "dirpath", None) or "checkpoints").absolute())
+                )
         self._interrupted = False
         self._supported = threading.current_thread() is threading.main_thread()
         handler = DistributedSignalHandler(self._sig)

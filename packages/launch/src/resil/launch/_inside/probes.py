@@ -6,12 +6,12 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from resil.core._link import Link, launcher_link
 from resil.core._pulse import DEBUGGER_SECTION
+from resil.core._steps import is_filling_empty_state
 from resil.launch._inside import dynamo, stack_dump
 from resil.launch._inside.after_import import after_import
 
@@ -61,7 +61,7 @@ class _StepCounter:
     def _before(self, optimizer: object, args: object, kwargs: object) -> None:
         self._innermost = True
         if self._origin is None and not sys.modules["torch"].compiler.is_compiling():
-            self._origin = None if _is_filling_empty_state(sys._getframe()) else _origin(optimizer)
+            self._origin = None if is_filling_empty_state() else _origin(optimizer)
 
     def _after(self, optimizer: object, args: object, kwargs: object) -> None:
         # Traced into a compiled graph, a write to shared memory would break that graph.
@@ -73,7 +73,7 @@ class _StepCounter:
         self._innermost = False
         if id(optimizer) in self._stepped:
             self._stepped.clear()
-        elif _is_filling_empty_state(sys._getframe()):
+        elif is_filling_empty_state():
             return
         if self._stepped:
             self._link.pulse.beat()
@@ -101,15 +101,6 @@ def _origin(optimizer: Any) -> dict[str, object]:
 def _report_compiled_step() -> None:
     if link := launcher_link():
         link.tell("steps_hidden")
-
-
-def _is_filling_empty_state(frame: FrameType | None) -> bool:
-    """torch's state-dict helpers step an optimizer that has no state yet; that is not training."""
-    while frame:
-        if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict":
-            return True
-        frame = frame.f_back
-    return False
 
 
 def _count_batches(link: Link, module: Any) -> None:

@@ -82,7 +82,8 @@ class Rendezvous(Master, Company):
         )
         self._session = session = Session(store.board, self._options, self._post, self._stir)
         shape = messages.shape_of(self._options)
-        session.start(self._card, Charter(shape, folder.run_id, meeting.run_name or folder.name))
+        run_name = meeting.run_name or folder.name
+        session.start(self._card, Charter(shape, folder.run_id, run_name, os.urandom(4).hex()))
         began = time.monotonic()
         remark_at = began + _FIRST_REMARK_S
         while not self._orders:
@@ -102,6 +103,7 @@ class Rendezvous(Master, Company):
                 remark_at = now + _REMIND_S
                 _log.info("waiting for %s: %s", self._where, session.trouble)
         self._order, charter = self._orders[0][0], self._orders[0][0].charter
+        self.meeting = charter.meeting
         folder.adopt(charter.run_id, charter.run_name)
         if not meeting.local_addr and not store.is_hosted_here:
             self._address = addresses.facing(meeting.endpoints[0])

@@ -60,6 +60,7 @@ class Charter(Struct, frozen=True):
     shape: dict[str, str]
     run_id: Annotated[str, Meta(pattern=r"^[^\x00]+\Z", max_length=1000)]
     run_name: Word
+    meeting: Word = "none"
 
 
 class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):

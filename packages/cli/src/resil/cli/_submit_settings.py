@@ -1,20 +1,14 @@
-"""`resil submit` takes the options of `resil launch` too, and defaults for both from a file."""
+"""The options of `resil submit`, from the command line and from the project's file."""
 
 import datetime
-import difflib
-import os
 import shlex
-from functools import cache
 from typing import Any
 
-import typer.main
+import typer
 from typer.core import TyperOption
 
-from resil.cli._launch import CHECK_ONLY, launch
-from resil.cli._torchrun_syntax import ScriptCommand, leading_options, options_of
+from resil.cli._launch_words import launch_command
 from resil.core import UsageError
-
-LAUNCH_WORDS = "resil.launch_words"
 
 # These belong to one command, and would be a trap as defaults.
 _NOT_SETTINGS = {
@@ -32,50 +26,13 @@ _NOT_SETTINGS |= {"retry", "replace", "replace_done", "fresh", "run_dir", "check
 _RIVALS = [("mem", "mem_per_gpu"), ("cpus_per_task", "cpus_per_gpu")]
 
 
-@cache
-def _launch_command() -> Any:
-    app = typer.Typer(add_completion=False)
-    app.command(cls=ScriptCommand, context_settings={"allow_interspersed_args": False})(launch)
-    return typer.main.get_command(app)
-
-
-class SubmitCommand(ScriptCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        own, theirs = options_of(self.get_params(ctx)), options_of(_launch_command().params)
-        options, rest = leading_options(args, theirs | own)
-        kept, ctx.meta[LAUNCH_WORDS] = [], []
-        for name, words in options:
-            if name in theirs and name not in own:
-                long_name = theirs[name].opts[-1]
-                value = (
-                    words[-1] if len(words) > 1 else words[0].removeprefix(name).removeprefix("=")
-                )
-                ctx.meta[LAUNCH_WORDS].append(
-                    name if theirs[name].is_flag else f"{long_name}={value}"
-                )
-            else:
-                kept += words
-        try:
-            return super().parse_args(ctx, [*kept, *rest])
-        except typer.TyperException:
-            if unknown := [name for name, _ in options if name not in theirs | own]:
-                raise UsageError(_no_such_option(unknown[0], [*theirs, *own])) from None
-            raise
-
-
-def _no_such_option(typed: str, known: list[str]) -> str:
-    close = difflib.get_close_matches(typed, known, n=1)
-    hint = f"did you mean {close[0]}?" if close else "sbatch's own go after --sbatch"
-    return f"no such option: {typed}; {hint}"
-
-
 def settings_of(context: typer.Context, profile: str | None) -> tuple[dict[str, Any], list[str]]:
-    """The values of submit's options, and the words for `resil launch`. The command line wins."""
+    """The values of submit's options, and the words that the file has for `resil launch`."""
     from resil.slurm._settings import find_settings
 
     own, theirs = (
         {str(each.name): each for each in command.params if isinstance(each, TyperOption)}
-        for command in (context.command, _launch_command())
+        for command in (context.command, launch_command())
     )
     settings = find_settings()
     stored = settings.values(profile, (set(own) | set(theirs)) - _NOT_SETTINGS)
@@ -104,7 +61,7 @@ def settings_of(context: typer.Context, profile: str | None) -> tuple[dict[str, 
         given[key] = [*given.get(key, ()), *value] if own[key].multiple else value
     pairs = (each.partition("=") for each in given.get("sbatch", ()))
     given["sbatch"] = {key: value if equals else True for key, equals, value in pairs}
-    return given, [*words, *context.meta[LAUNCH_WORDS]]
+    return given, words
 
 
 def _checked(where: str, option: TyperOption, value: Any) -> Any:
@@ -133,14 +90,3 @@ def _checked(where: str, option: TyperOption, value: Any) -> Any:
     if option.name == "resume_args" and isinstance(value, list):
         return shlex.join(texts)
     return ",".join(texts)
-
-
-def check_launch_words(words: list[str], script: str) -> None:
-    """So that a mistake shows now, and not after hours in the queue."""
-    module, colon, _ = script.partition(":")
-    target = (
-        ["-m", module]
-        if colon and not os.path.exists(script) and "--no-python" not in words
-        else [script]
-    )
-    _launch_command().main([CHECK_ONLY, *words, *target], "resil submit", standalone_mode=False)

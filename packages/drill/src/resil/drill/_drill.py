@@ -1,0 +1,198 @@
+"""A whole drill: two unbroken runs, and then one for each fault."""
+
+import json
+import os
+import random
+import re
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from resil.core import UsageError
+from resil.core._places import short_path
+from resil.drill import _trace
+from resil.drill._judge import Baseline, Finding, Trial, judge, shares_state
+from resil.drill._trace import FAULTS, Call, Plan
+from resil.drill._trial import SAVES, Ran, run_trial
+
+_PARENT = Path(".resil", "drills")
+_FEWEST_STEPS = 6
+_RESTARTS = 3
+_SHORTEST_HANG_S, _HANG_MARGIN = 3.0, 5
+_SAVES_IN_RUN_FOLDER = re.compile(
+    r"RESIL_RUN_DIR|resil\.checkpoint|resil\.signals\.lightning|from resil import checkpoint"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    plan: Plan
+    recovered: bool | None  # None if the fault found no moment to land
+    finding: Finding
+    folder: Path
+
+    @property
+    def passed(self) -> bool:
+        return self.recovered is not False and self.finding.result not in (
+            "diverged",
+            "started again",
+        )
+
+
+@dataclass(kw_only=True)
+class Drill:
+    command: Sequence[str]  # a script or `-m MODULE`, and its arguments
+    launch_words: Sequence[str] = ()
+    faults: Sequence[str] = FAULTS
+    seed: int = 0
+    steps: int | None = None
+    timeout_s: float = 1800.0
+    on_progress: Callable[[str, int | None], None] = lambda trial, step: None
+    notes: list[str] = field(default_factory=list, init=False)
+
+    def __post_init__(self) -> None:
+        for fault in self.faults or [""]:
+            if fault not in FAULTS:
+                raise UsageError(f"--faults takes some of {', '.join(FAULTS)}, not {fault!r}")
+        if self.steps is not None and self.steps < _FEWEST_STEPS:
+            raise UsageError(f"--steps must be {_FEWEST_STEPS} or more")
+        given = {word.partition("=")[0] for word in self.launch_words}
+        for flag in given & {"--run-dir", "--nnodes", "--no-python", "--time-limit"}:
+            raise UsageError(f"{flag} has no place in a drill; leave it out")
+        self._has_hang_timeout = "--hang-timeout" in given
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        self.folder = (_PARENT / name).resolve()
+        self._trials: list[Trial] = []
+
+    def seems_to_save_in_run_folder(self) -> bool:
+        if any("{run_dir}" in word for word in self.command[1:]):
+            return True
+        with suppress(OSError):
+            return bool(
+                _SAVES_IN_RUN_FOLDER.search(Path(self._source()).read_text(errors="replace"))
+            )
+        return False
+
+    def run(self) -> list[Result]:
+        self.measure_baseline()
+        return [self.run_fault(fault) for fault in dict.fromkeys(self.faults)]
+
+    def measure_baseline(self) -> None:
+        try:
+            self.folder.mkdir(parents=True)
+            (self.folder.parents[1] / ".gitignore").write_text("*\n")
+        except OSError as error:
+            raise UsageError(
+                f"cannot write {self.folder} ({error.strerror}); run it elsewhere"
+            ) from None
+        first, second = (self._run_unbroken(f"unbroken-{number}") for number in (1, 2))
+        self.baseline = baseline = Baseline(first.trial, second.trial)
+        if baseline.differs_at is not None:
+            self.notes.append(
+                f"The script is not deterministic: two unbroken runs differ from step "
+                f"{baseline.differs_at}. So only this was judged: that the weights and the "
+                "optimizer's state come back, and whatever else both runs agreed on."
+            )
+        self._tail_s = second.ended_at - max(call.at for call in _last_calls(second.trial))
+        self._limit_s = 4 * max(first.seconds, second.seconds) + 120
+
+    def _source(self) -> str:
+        if self.command[0] != "-m":
+            return self.command[0]
+        folders: list[str] | None = [os.getcwd()]
+        for part in (*self.command[1].split("."), "__main__"):  # without running any of it
+            if not (spec := PathFinder.find_spec(part, folders)):
+                break
+            if not (folders := list(spec.submodule_search_locations or ())):
+                return str(spec.origin)
+        return ""
+
+    def _run(self, name: str, plan: Plan, words: Sequence[str], limit_s: float) -> Ran:
+        folder = self.folder / name
+        self.on_progress(name, None)
+        ran = run_trial(
+            folder,
+            plan._replace(last_step=self.steps),
+            [*self.launch_words, *words],
+            self.command,
+            limit_s,
+            lambda: self.on_progress(name, _latest_step(folder)),
+        )
+        if (
+            self._trials
+            and (ran.trial or not ran.trouble)
+            and shares_state(ran.trial, self._trials)
+        ):
+            raise UsageError(
+                f"the trials share state: {name} went on from where an earlier one had got to, so "
+                "there is no verdict. Have the script save under {run_dir} or RESIL_RUN_DIR. What "
+                "it has just saved elsewhere is the drill's, and not a real run's"
+            )
+        self._trials.append(ran.trial)
+        return ran
+
+    def _run_unbroken(self, name: str) -> Ran:
+        ran = self._run(name, Plan(), ["--max-restarts=0"], self.timeout_s)
+        log = short_path(ran.folder / "output.log")
+        if ran.trouble:
+            is_slow = ran.seconds >= self.timeout_s
+            fix = "cut it short with --steps, or raise --timeout" if is_slow else f"see {log}"
+            raise UsageError(f"with no fault, {ran.trouble}; {fix}")
+        steps = min((lives[-1].last_step for lives in ran.trial.values()), default=0)
+        if steps < _FEWEST_STEPS:
+            raise UsageError(
+                f"the script made {steps} optimizer steps, and a drill needs {_FEWEST_STEPS}. Has "
+                f"it finished before, or is optimizer.step compiled? See {log}"
+            )
+        shutil.rmtree(ran.folder / SAVES, ignore_errors=True)
+        return ran
+
+    def run_fault(self, fault: str) -> Result:
+        limit_s = self._limit_s
+        baseline, dice = self.baseline, random.Random(f"{self.seed} {fault}")
+        middle = range(baseline.steps // 3 + 1, 2 * baseline.steps // 3 + 1)
+        # Before its first save, no script could pass.
+        steps = [step for step in middle if step > (baseline.first_save or 0)] or middle
+        plan = Plan(fault, dice.choice(baseline.ranks), dice.choice(steps))
+        words = [f"--max-restarts={_RESTARTS}", "--elastic-level=0"]
+        if fault == "hang" and self._has_hang_timeout:
+            limit_s += self.timeout_s
+        elif fault == "hang":
+            # The end of a run can be one long silence: a last evaluation, say.
+            hang_s = max(_SHORTEST_HANG_S, _HANG_MARGIN * max(baseline.gaps_s), 2 * self._tail_s)
+            words.append(f"--hang-timeout={hang_s:.1f}")
+            limit_s += hang_s
+        ran = self._run(fault, plan, words, limit_s)
+        recovered = not ran.trouble if ran.fired or ran.trouble else None
+        if recovered:
+            finding = self._explained(judge(ran.trial, baseline), ran.trial)
+        else:
+            cause = ran.trouble or f"nothing was saved after step {plan.step}, so it did not land"
+            finding = Finding(result="not judged", cause=cause)
+        result = Result(plan=plan, recovered=recovered, finding=finding, folder=ran.folder)
+        if result.passed:
+            shutil.rmtree(ran.folder / SAVES, ignore_errors=True)
+        return result
+
+    def _explained(self, finding: Finding, trial: Trial) -> Finding:
+        if finding.result != "started again" or any(lives[0].saves for lives in trial.values()):
+            return finding
+        step = trial[min(trial)][0].last_step
+        fix = "; raise --steps, or save more often" if self.steps else ""
+        return replace(finding, cause=f"{finding.cause}: nothing was saved by step {step}{fix}")
+
+
+def _last_calls(trial: Trial) -> list[Call]:
+    return [lives[-1].calls[-1] for lives in trial.values()]
+
+
+def _latest_step(folder: Path) -> int | None:
+    with suppress(OSError, ValueError, IndexError), _trace.trace_file(folder, 0).open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 8192, 0))
+        kind, fields = json.loads(file.read().split(b"\n")[-2])
+        return int(fields if kind == "save" else fields[1])
+    return None

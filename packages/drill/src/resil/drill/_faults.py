@@ -1,0 +1,96 @@
+"""The faults, as a worker brings them on itself."""
+
+import functools
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from resil.drill._trace import FIRED, LAUNCHER
+
+_NOTICE_WAIT_S = 10.0
+_SMALLEST_SAVE = 512
+_NOT_SAVES = ("__pycache__", "torchinductor", "triton", "wandb")
+
+
+class DrillError(RuntimeError):
+    pass
+
+
+def claim(folder: Path) -> bool:
+    """A trial has one fault, however many workers come to its step."""
+    try:
+        (folder / FIRED).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def strike(fault: str, folder: Path) -> None:
+    match fault:
+        case "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "exception":
+            raise DrillError("raised by resil drill")
+        case "hang":
+            hang()
+        case "preempt":
+            _preempt(int((folder / LAUNCHER).read_text()))
+
+
+def hang() -> None:
+    """The drill ends it."""
+    while True:
+        time.sleep(3600)
+
+
+def _preempt(launcher: int) -> None:
+    """Wait until the notice has come round, or a quick script would be at its end by then."""
+    if threading.current_thread() is not threading.main_thread():
+        os.kill(launcher, signal.SIGTERM)
+        return
+    woken, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    earlier = signal.set_wakeup_fd(wakeup)
+    try:
+        os.kill(launcher, signal.SIGTERM)
+        select.select([woken], [], [], _NOTICE_WAIT_S)
+    finally:
+        signal.set_wakeup_fd(earlier)
+        os.close(woken)
+        os.close(wakeup)
+
+
+def watch_saves(on_save: Callable[[], bool]) -> None:
+    """A save is a `torch.save` to a file, or a rename. If `on_save` is True, die amid that one."""
+    save = torch.save
+
+    @functools.wraps(save)
+    def saving(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
+        save(obj, f, *args, **kwargs)
+        with suppress(OSError, AttributeError):  # a buffer in memory
+            target = f if isinstance(f, str | os.PathLike) else f.flush() or f.fileno()
+            if on_save():
+                os.truncate(target, os.stat(target).st_size // 2)  # as it was half-way through
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    def before_rename(event: str, details: tuple[Any, ...]) -> None:
+        if event == "os.rename" and _may_be_a_save(os.fsdecode(details[0])) and on_save():
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    torch.save = saving
+    sys.addaudithook(before_rename)
+
+
+def _may_be_a_save(path: str) -> bool:
+    with suppress(OSError):
+        is_large = os.path.isdir(path) or os.path.getsize(path) >= _SMALLEST_SAVE
+        return is_large and not any(word in path for word in _NOT_SAVES)
+    return False

@@ -1,0 +1,122 @@
+"""Run the script once under `resil launch`, in a folder of its own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from resil.core import ExitStatus, ResilError
+from resil.core._atomic import replacing
+from resil.core._durations import format_duration
+from resil.core._events import events_named
+from resil.core._exit_status import shell_status
+from resil.core._link import EXPERIMENT_VARIABLE
+from resil.core._prctl import die_with
+from resil.core._redirect import SAVE_DIR_VARIABLE
+from resil.drill import _trace
+from resil.drill._judge import Trial
+from resil.drill._trace import Plan
+
+SAVES = "saves"
+
+_POLL_S = 0.05
+_EXIT_WAIT_S = 90.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ran:
+    folder: Path
+    trial: Trial
+    fired: bool
+    seconds: float
+    ended_at: float
+    trouble: str | None  # why it did not get to its end
+
+
+def run_trial(
+    folder: Path,
+    plan: Plan,
+    launch_words: Sequence[str],
+    command: Sequence[str],
+    limit_s: float,
+    on_step: Callable[[], None],
+) -> Ran:
+    folder.mkdir(parents=True)
+    (folder / _trace.PLAN).write_text(json.dumps(plan))
+    argv = [sys.executable, "-m", "resil.cli", "launch", *launch_words, f"--run-dir={folder}"]
+    argv += ["--preload=resil.drill._probe", *command]
+    began = time.monotonic()
+    status = _launch(argv, folder, began + limit_s, on_step)
+    if plan.fault == "preempt" and status == ExitStatus.STOPPED:
+        status = _launch(argv, folder, began + limit_s, on_step)  # as a scheduler would
+    trouble = None
+    if status is None:
+        trouble = f"it had not ended after {format_duration(limit_s)}"
+    elif status:
+        failures = sorted(events_named(folder, ["failure"]), key=lambda event: event["time"])
+        trouble = str(failures[-1]["cause"]) if failures else f"resil launch exited {status}"
+    return Ran(
+        folder=folder,
+        trial=_trace.read_trial(folder),
+        fired=(folder / _trace.FIRED).exists(),
+        seconds=time.monotonic() - began,
+        ended_at=time.monotonic(),
+        trouble=trouble,
+    )
+
+
+def _launch(
+    argv: list[str], folder: Path, deadline: float, on_step: Callable[[], None]
+) -> int | None:
+    """The exit status; 0 once --steps has cut it short, and None if the time ran out."""
+    # A drill is one node's, and no part of an experiment that it may be run from.
+    env = {
+        k: v for k, v in os.environ.items() if k not in ("SLURM_STEP_NODELIST", EXPERIMENT_VARIABLE)
+    }
+    env |= {
+        _trace.TRIAL_VARIABLE: str(folder),
+        SAVE_DIR_VARIABLE: str(folder / SAVES),
+        "WANDB_MODE": "disabled",
+    }
+    drill = os.getpid()
+    with (folder / "output.log").open("ab") as log:
+        launcher = subprocess.Popen(
+            argv,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+            preexec_fn=lambda: die_with(drill),
+        )
+    try:
+        with replacing(folder / _trace.LAUNCHER) as draft:
+            draft.write_text(str(launcher.pid))
+        while time.monotonic() < deadline:
+            with suppress(subprocess.TimeoutExpired):
+                return shell_status(launcher.wait(_POLL_S))
+            on_step()
+            cut = len(list(folder.glob("cut-*")))
+            if cut and cut == len(list(folder.glob("trace-*"))):
+                return 0
+        return None
+    finally:
+        _end(launcher)
+
+
+def _end(launcher: "subprocess.Popen[bytes]") -> None:
+    """A second Ctrl-C makes it kill the workers at once, and it still waits for them to go."""
+    deadline = time.monotonic() + _EXIT_WAIT_S
+    while launcher.poll() is None:
+        if time.monotonic() > deadline:
+            launcher.kill()
+            raise ResilError(f"waited {_EXIT_WAIT_S:g} s for a trial's launcher to exit")
+        launcher.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            launcher.wait(_POLL_S)

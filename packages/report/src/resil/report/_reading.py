@@ -1,0 +1,176 @@
+"""From the files of events to launches and their rounds, on one clock."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from resil.core._events import event_files, parse_event
+
+_MOST_SAMPLES = 2000  # of memory, for each launcher
+_LATEST_TIME = 1e11
+
+Event = Mapping[str, Any]
+
+
+@dataclass(slots=True)
+class Round:
+    """One node's view of it, or all of theirs."""
+
+    began: float
+    ended: float  # or was last heard of
+    closed: bool = False  # its containers' exits are on record
+    first_step: float | None = None
+    from_step: int | None = None
+    steps: int = 0
+    trouble: float | None = None  # when the first container went wrong or ended
+    hung_from: float | None = None
+    hung_until: float | None = None
+    stop: float | None = None
+    stop_reason: str | None = None
+    cause: str | None = None
+    saves: list[tuple[float, float, float]] = field(default_factory=list)  # from, blocked, written
+
+
+@dataclass
+class Launcher:
+    host: str
+    began: float
+    ended: float
+    meeting: str | None = None
+    status: int | None = None
+    shift: float = 0.0  # brings its times onto the job's clock
+    node_rank: int = 0
+    rounds: dict[int, Round] = field(default_factory=dict)
+    step_times: list[tuple[float, float]] = field(default_factory=list)
+    memory: list[tuple[float, float]] = field(default_factory=list)
+
+
+@dataclass
+class Record:
+    launchers: list[Launcher] = field(default_factory=list)
+    job_starts: list[tuple[float, float]] = field(default_factory=list)  # and when submitted
+    requeues: list[tuple[float, str]] = field(default_factory=list)
+    skipped: int = 0
+
+
+def read_run(run_dir: str | os.PathLike[str]) -> Record:
+    record = Record()
+    for file in event_files(run_dir):
+        reader = _Reader(record)
+        for at, event in _events(file, record):
+            try:
+                reader.take(at, event)
+            except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+                record.skipped += 1
+    return record
+
+
+def launches(record: Record) -> list[list[Launcher]]:
+    """The launchers that met, with their clocks aligned: they begin each round together."""
+    groups = defaultdict(list)
+    for launcher in record.launchers:
+        groups[launcher.meeting or id(launcher)].append(launcher)
+    for group in groups.values():
+        group.sort(key=lambda each: (min(each.rounds, default=math.inf), each.node_rank))
+        began: dict[int, float] = {}
+        for launcher in group:
+            gaps = [began[n] - round_.began for n, round_ in launcher.rounds.items() if n in began]
+            launcher.shift = median(gaps) if gaps else 0.0
+            began = {n: r.began + launcher.shift for n, r in launcher.rounds.items()} | began
+    return sorted(groups.values(), key=lambda group: group[0].began)
+
+
+def _events(file: str, record: Record) -> Iterator[tuple[float, Event]]:
+    """Time never goes back in one file, and of many samples of memory only some are read."""
+    latest, correction = 0.0, 0.0
+    stride = max(os.path.getsize(file) // (_MOST_SAMPLES * 1000), 1)
+    samples = 0
+    with open(file, "rb") as lines:
+        for line in lines:
+            if stride > 1 and b'"event": "usage"' in line and (samples := samples + 1) % stride:
+                continue
+            event = parse_event(line)
+            if event is None or not 0 < event["time"] < _LATEST_TIME:
+                record.skipped += 1
+                continue
+            at = event["time"] + correction
+            if at < latest:
+                correction, at = correction + latest - at, latest
+            latest = at
+            yield at, event
+
+
+class _Reader:
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._launcher: Launcher | None = None
+        self._round: Round | None = None
+        self._counted = 0.0, 0  # when, and how many steps
+
+    def take(self, at: float, event: Event) -> None:
+        name, launcher = event["event"], self._launcher
+        if name == "launch":
+            meeting = event.get("meeting")
+            self._launcher = Launcher(str(event["pod"]), at, at, str(meeting) if meeting else None)
+            self._record.launchers.append(self._launcher)
+            self._round = None
+        elif name == "job_start":
+            self._record.job_starts.append((at, _seconds(event["submitted_at"])))
+        elif name == "requeue":
+            self._record.requeues.append((at, str(event["reason"])))
+        elif launcher:
+            launcher.ended = at
+            if name == "attempt":
+                self._round = launcher.rounds[int(event["attempt"])] = Round(at, at)
+                launcher.node_rank = int(event.get("node_rank", 0))
+            elif name == "end":
+                launcher.status = int(event["status"])
+            elif self._round:
+                self._take_in_round(at, name, event, launcher, self._round)
+
+    def _take_in_round(
+        self, at: float, name: str, event: Event, launcher: Launcher, now: Round
+    ) -> None:
+        if not now.closed:
+            now.ended = at
+        match name:
+            case "steps":
+                now.steps = int(event["steps"])
+                since, count = self._counted
+                if now.steps > count and now.first_step and not event.get("is_last"):
+                    launcher.step_times.append((at, (at - since) / (now.steps - count)))
+                self._counted = at, now.steps
+            case "usage":
+                used = sum(int(worker["memory"]) for worker in event["workers"].values())
+                launcher.memory.append((at, used))
+            case "first_step":
+                now.first_step, now.steps, self._counted = at, 1, (at, 1)
+                if now.from_step is None and "from_step" in event:
+                    now.from_step = int(event["from_step"])
+            case "restore" if now.first_step is None:
+                now.from_step = int(event["step"])
+            case "save":
+                blocked_s, write_s = _seconds(event["blocked_s"]), _seconds(event["write_s"])
+                now.saves.append((at - write_s - blocked_s, blocked_s, write_s))
+            case "hang":
+                now.hung_from, now.hung_until = at - _seconds(event.get("silent_s", 0)), at
+            case "notice" if not now.closed:
+                now.stop, now.stop_reason = now.stop or at, str(event["reason"])
+            case "worker_agreed_stop":
+                now.stop = at
+            case "exit":
+                now.closed = True
+                if event["returncode"] != 0:
+                    now.trouble = min(now.trouble or at, at - _seconds(event.get("ago_s", 0)))
+            case "failure" if now.cause is None:
+                now.cause = str(event["cause"])
+
+
+def _seconds(value: Any) -> float:
+    if not 0 <= (seconds := float(value)) < _LATEST_TIME:
+        raise ValueError(value)
+    return seconds

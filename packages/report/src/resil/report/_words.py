@@ -1,0 +1,107 @@
+"""An account as sentences and as JSON."""
+
+import time
+from typing import Any
+
+from resil.core import ExitStatus
+from resil.core._durations import format_duration
+from resil.report._account import PARTS, Account
+
+JSON_VERSION = 1
+
+
+def clock(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
+
+
+def state(account: Account) -> str:
+    words: dict[int | None, str] = {
+        None: "running, or ended with no word",
+        ExitStatus.FINISHED: "finished",
+        ExitStatus.STOPPED: "stopped",
+        ExitStatus.INTERRUPTED: "interrupted",
+    }
+    return words.get(account.status, f"failed with status {account.status}")
+
+
+def headline(account: Account) -> str:
+    step = f" at step {account.step:,}" if account.step else ""
+    wall = format_duration(account.wall_s)
+    return f"Goodput {account.goodput:.1%} of {wall}; {state(account)}{step}"
+
+
+def time_rows(account: Account) -> list[list[str]]:
+    return [
+        [
+            part,
+            format_duration(account.seconds[part]),
+            f"{account.seconds[part] / (account.wall_s or 1):.1%}",
+        ]
+        for part in PARTS
+    ]
+
+
+def interruption_rows(account: Account) -> list[list[str]]:
+    return [
+        [
+            clock(each.at),
+            format_duration(each.cost_s),
+            "?" if each.steps_redone is None else str(each.steps_redone),
+            each.cause,
+        ]
+        for each in account.interruptions
+    ]
+
+
+def remarks(account: Account) -> list[str]:
+    said = []
+    if (interval_s := account.best_interval_s) is not None:
+        said.append(
+            f"Save about every {format_duration(interval_s)}: a failure came every "
+            f"{format_duration(account.failure_gap_s or 0)} of training, and a save holds it up for "
+            f"{format_duration(account.save_cost_s or 0)}."
+        )
+    else:
+        lacking = (
+            "no failure" if account.failure_gap_s is None else "no save by one of resil's savers"
+        )
+        said.append(f"No checkpoint interval is suggested, as there was {lacking}.")
+    if not account.sees_steps:
+        said.append("No optimizer step was seen, so all of each attempt counts as training.")
+    elif any(
+        each.steps_redone is None
+        for each in account.interruptions[: -1 if account.status != 0 else None]
+    ):
+        said.append(
+            "? marks a restart that did not show its step. Steps that it redid count as training."
+        )
+    if account.skipped:
+        said.append(f"{account.skipped:,} lines of the events could not be read.")
+    return said
+
+
+def as_json(account: Account) -> dict[str, Any]:
+    return {
+        "version": JSON_VERSION,
+        "exit_status": account.status,
+        "began": account.began,
+        "wall_s": account.wall_s,
+        "goodput": account.goodput,
+        "step": account.step,
+        "seconds": {
+            part.replace("-", "_").replace(" ", "_"): s for part, s in account.seconds.items()
+        },
+        "interruptions": [
+            {
+                "time": each.at,
+                "cause": each.cause,
+                "cost_s": each.cost_s,
+                "steps_redone": each.steps_redone,
+            }
+            for each in account.interruptions
+        ],
+        "mean_time_to_failure_s": account.failure_gap_s,
+        "mean_save_s": account.save_cost_s,
+        "suggested_interval_s": account.best_interval_s,
+        "skipped_lines": account.skipped,
+    }

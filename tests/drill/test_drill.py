@@ -1,0 +1,158 @@
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+
+from harness import BIN, OnTerminal
+from resil.drill._drill import Drill
+
+SCRIPTS = runpy.run_path(Path(__file__).with_name("scripts.py"))
+RIGHT, MISTAKES = SCRIPTS["RIGHT"], SCRIPTS["MISTAKES"]
+
+
+def drill(work, *args, **kwargs):
+    return work.start(BIN / "resil", "drill", *args, **kwargs)
+
+
+def verdict(work, *args, status=0):
+    return json.loads(drill(work, "--json", *args).expect(status).splitlines()[-1])
+
+
+def results(report):
+    return [fault["result"] for fault in report["faults"]]
+
+
+@pytest.mark.slow
+def test_a_right_script_passes_every_fault(work):
+    work.write("train.py", RIGHT)
+    report = verdict(work, "train.py", "{run_dir}")
+    assert results(report) == ["identical"] * 5
+    for fault in report["faults"]:
+        assert fault["recovered"]
+        assert 10 < fault["step"] <= 20
+        assert fault["seconds_lost"] > 0
+    redone = {fault["fault"]: fault["steps_redone"] for fault in report["faults"]}
+    assert redone["preempt"] == 0
+    assert redone["kill"] == (report["faults"][0]["step"] - 1) % 3 + 1
+
+
+@pytest.mark.slow
+def test_each_classic_mistake_is_named(tmp_path, monkeypatch):
+    """They differ only once they resume, so they share their unbroken runs."""
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "train.py"
+    script.write_text(RIGHT)
+    job = Drill(command=["train.py", "{run_dir}"], faults=["kill"])
+    job.measure_baseline()
+    home = job.folder
+    for name, (old, new, fault, cause) in MISTAKES.items():
+        assert old in RIGHT
+        script.write_text(RIGHT.replace(old, new))
+        job.folder = home / name
+        result = job.run_fault(fault)
+        assert not result.passed, name
+        assert result.finding.cause.startswith(cause), name
+        if name == "scheduler":
+            assert result.finding.first_different_step in (17, 25)
+        if name == "optimizer":
+            assert result.finding.first_different_step == (result.plan.step - 1) // 3 * 3 + 1
+
+
+def test_a_script_that_is_not_deterministic_and_is_cut_short_before_it_saves(work):
+    work.write("train.py", RIGHT.replace("torch.manual_seed(0)", "").replace("% 3 == 2", "== 25"))
+    output = drill(work, "--faults=kill,preempt", "--steps=12", "train.py", "{run_dir}").expect(1)
+    assert "The script is not deterministic" in output
+    assert "nothing was saved by step" in output
+    assert "consistent, where judged" in output
+    assert "FAILED 1 of 2, over 12 steps" in output
+
+
+@pytest.mark.slow
+def test_the_checkpointer_is_redirected_and_three_ranks_only_round(work):
+    work.write(
+        "train.py",
+        """
+        import torch
+        from resil.checkpoint import Checkpointer
+
+        torch.distributed.init_process_group("gloo")
+        torch.manual_seed(torch.distributed.get_rank())
+        layers = (torch.nn.Linear(31, 31) for _ in range(3))
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        with Checkpointer("real", {"model": model, "optimizer": optimizer}) as checkpoints:
+            for step in range(checkpoints.restore(), 10**6):
+                optimizer.zero_grad()
+                model(torch.randn(4, 31)).square().mean().backward()
+                optimizer.step()
+                checkpoints.snapshot(step + 1)
+                checkpoints.save(step + 1)
+        """,
+    )
+    report = verdict(work, "--nproc-per-node=3", "--faults=kill", "--steps=15", "train.py")
+    assert results(report) == ["rounding"]
+    assert not (work / "real").exists()
+
+
+@pytest.mark.slow
+def test_lightning(work):
+    work.write(
+        "train.py",
+        """
+        import os, lightning, torch
+        from lightning.pytorch.callbacks import ModelCheckpoint
+        from torchdata.stateful_dataloader import StatefulDataLoader
+        from resil.signals.lightning import PreemptionCallback
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 1))
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+            def training_step(self, batch):
+                return self.net(batch).square().mean()
+
+        assert os.environ["WANDB_MODE"] == "disabled"
+        torch.manual_seed(0)
+        callbacks = [PreemptionCallback(), ModelCheckpoint("real", every_n_train_steps=2)]
+        trainer = lightning.Trainer(callbacks=callbacks, max_steps=18, logger=False)
+        trainer.fit(Model(), StatefulDataLoader(torch.randn(100, 4), 2))
+        """,
+    )
+    report = verdict(work, "--faults=preempt,kill-during-save", "train.py")
+    assert results(report) == ["identical"] * 2
+    assert not (work / "real").exists()
+    assert not (work / ".resil/lightning").exists()
+
+
+def test_it_asks_before_a_script_that_saves_elsewhere_and_sees_shared_state(work):
+    work.write("train.py", RIGHT)
+    assert "add --yes" in drill(work, "train.py", ".").expect(2)
+    asking = drill(work, "train.py", ".", kind=OnTerminal)
+    asking.await_output("[y/N]")
+    asking.type("\n")
+    asking.expect(2)
+    assert not (work / ".resil").exists()
+    output = drill(work, "--yes", "--steps=9", "train.py", ".").expect(2)
+    assert "the trials share state" in output
+    assert "FAULT" not in output
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("--faults=kil train.py", "not 'kil'"),
+        ("--steps=2 train.py", "6 or more"),
+        ("--nnodes=2 train.py", "no place in a drill"),
+        ("--nproc-per-node=0 train.py", "must be from 1"),
+        ("--step=9 train.py", "did you mean --steps?"),
+        ("trian.py", "did you mean train.py?"),
+    ],
+)
+def test_wrong_usage(work, args, message):
+    work.write("train.py", RIGHT)
+    output = drill(work, "--yes", *args.split()).expect(2)
+    assert message in output
+    assert len(output.splitlines()) == 1

@@ -1,0 +1,203 @@
+import json
+import math
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness import BIN
+from resil.launch._monitor import event_gap_s
+from resil.report import _words
+from resil.report._account import account_for
+from resil.report._page import page
+from resil.report._reading import read_run
+
+T0 = 1_800_000_000
+NASTY = "</td><script>document.title='pwned'</script><img src=x> & \x1b[2J"
+
+
+def write(folder, name, events, skew=0):
+    (folder / "events").mkdir(parents=True, exist_ok=True)
+    lines = (
+        json.dumps({"time": T0 + at + skew, "event": kind, **more}) for at, kind, more in events
+    )
+    (folder / "events" / f"{name}.jsonl").write_text("".join(f"{line}\n" for line in lines))
+
+
+def week_in_brief(folder, skew=0):
+    """Two nodes, a step a second: a crash, a hang, a preemption, and the end."""
+    write(
+        folder,
+        "job",
+        [
+            (100, "job_start", {"submitted_at": T0}),
+            (511, "requeue", {"reason": "preemption"}),
+            (600, "job_start", {"submitted_at": T0}),
+        ],
+    )
+    for rank, host in enumerate(["a", NASTY]):
+        launch = {"pod": host}
+        first = [
+            (101, "launch", launch | {"meeting": "m"}),
+            (102, "attempt", {"attempt": 0, "node_rank": rank}),
+            (110, "first_step", {"from_step": 0}),
+            *[(165, "save", {"blocked_s": 2, "write_s": 3})] * (rank == 0),
+            (170, "steps", {"steps": 61}),
+            (170, "usage", {"workers": {"rank": {"memory": 10**9 * (rank + 1)}}}),
+            (210, "steps", {"steps": 101}),
+            (212, "exit", {"returncode": 1, "ago_s": 2}),
+            (212, "failure", {"cause": NASTY}),
+            (212, "attempt", {"attempt": 1, "node_rank": rank}),
+            (215, "first_step", {"from_step": 81}),
+            (315, "steps", {"steps": 101}),
+            *[(345, "hang", {"silent_s": 30})] * rank,
+            (346, "exit", {"returncode": -9, "ago_s": 1}),
+            (346, "failure", {"cause": "rank 1 hung"}),
+            (346, "attempt", {"attempt": 2, "node_rank": rank}),
+            (350, "first_step", {"from_step": 182}),
+            (500, "notice", {"reason": "got SIGTERM"}),
+            (500, "steps", {"steps": 151}),
+            (510, "exit", {"returncode": 0}),
+            (510, "end", {"status": 75}),
+        ]
+        second = [
+            (601, "launch", launch | {"meeting": "n"}),
+            (602, "attempt", {"attempt": 0, "node_rank": rank}),
+            (610, "first_step", {"from_step": 333}),
+            (700, "usage", {"workers": {"rank": {"memory": 10**9}}}),
+            (1000, "steps", {"steps": 391}),
+            (1000, "exit", {"returncode": 0}),
+            (1000, "end", {"status": 0}),
+        ]
+        write(folder, f"first-{rank}", first, skew * rank)
+        write(folder, f"second-{rank}", second, skew * rank)
+
+
+@pytest.mark.parametrize("skew", [0, 3600, -7.5])
+def test_every_second_is_accounted_for_whatever_the_clocks_say(tmp_path, skew):
+    week_in_brief(tmp_path, skew)
+    report = _words.as_json(account_for(read_run(tmp_path)))
+    assert report["seconds"] == {
+        "training": 718,
+        "queueing": 190,
+        "start_up": 20,
+        "redone_steps": 20,
+        "saving": 12,
+        "hanging": 30,
+        "restarting": 10,
+    }
+    assert (report["wall_s"], report["step"], report["exit_status"]) == (1000, 724, 0)
+    assert [(e["cause"], e["cost_s"], e["steps_redone"]) for e in report["interruptions"]] == [
+        (NASTY, 25, 20),
+        ("rank 1 hung", 35, 0),
+        ("preemption", 110, 0),
+    ]
+    assert report["suggested_interval_s"] == pytest.approx(math.sqrt(2 * 2 * 738 / 2))
+
+
+FIELDS = "attempt steps step from_step status returncode ago_s silent_s blocked_s write_s"
+FIELDS += " cause reason pod workers submitted_at"
+KINDS = "launch attempt first_step restore steps usage save hang notice exit failure end"
+KINDS += " job_start requeue new"
+VALUES = st.one_of(st.integers(-1, 5), st.floats(), st.sampled_from([None, "x", [], {}]))
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.integers(0, 60),
+            st.integers(-50, 1100),
+            st.sampled_from(KINDS.split()),
+            st.fixed_dictionaries(dict.fromkeys(FIELDS.split(), VALUES)),
+        ),
+        max_size=6,
+    ),
+    st.integers(0, 2000),
+)
+def test_no_damage_breaks_it(tmp_path_factory, insertions, cut):
+    folder = tmp_path_factory.mktemp("run")
+    week_in_brief(folder)
+    file = folder / "events/first-0.jsonl"
+    lines = file.read_text()[:cut].split("\n")
+    for index, at, kind, fields in insertions:
+        lines.insert(index, json.dumps({"time": T0 + at, "event": kind, **fields}))
+    file.write_text("\n".join(lines))
+    account = account_for(read_run(folder))
+    assert sum(account.seconds.values()) == pytest.approx(account.wall_s)
+    assert min(account.seconds.values()) >= 0
+    assert "<script" not in page(account, NASTY)
+    json.dumps(_words.as_json(account), allow_nan=False)
+
+
+def test_a_real_run_live_and_finished(work):
+    work.script("""
+        import torch
+        from resil.checkpoint import Checkpointer
+        optimizer = torch.optim.SGD([torch.zeros(1)])
+        with Checkpointer("ckpt", {"optimizer": optimizer}, overhead=0) as checkpoints:
+            for step in range(checkpoints.restore() + 1, 11):
+                optimizer.step()
+                if step == 4:
+                    checkpoints.save(step)
+                    checkpoints.wait()
+                if step == 7:
+                    ready()
+                    await_mark(f"go-{attempt()}")
+    """)
+
+    def report(*args):
+        return work.start(BIN / "resil", "report", *args).expect(0)
+
+    job = work.start(BIN / "resil", "launch", "--max-restarts=1", "train.py")
+    os.kill(job.await_ready(ranks=1)[0], signal.SIGKILL)
+    job.await_ready(ranks=1, attempt=1)
+    assert "running, or ended with no word" in report()
+    work.write("go-1", "")
+    job.expect(0)
+    figures = json.loads(report("--json"))
+    assert sum(figures["seconds"].values()) == pytest.approx(figures["wall_s"])
+    assert (figures["step"], figures["interruptions"][0]["steps_redone"]) == (10, 3)
+    assert re.search(r"rank 0 was killed by SIGKILL\n\nSave about every", report("latest"))
+
+
+def test_a_run_of_the_first_release_and_what_is_no_run(work):
+    sample = Path(__file__).parents[1] / "samples/run-v1"
+    assert "Goodput" in work.start(BIN / "resil", "report", sample).expect(0)
+    for args in ([], ["nothing"], ["."], [sample, "--html=no/such/folder.html"]):
+        assert len(work.start(BIN / "resil", "report", *args).expect(2).splitlines()) == 1
+
+
+def test_a_month_has_few_samples():
+    age_s = samples = 0
+    while age_s < 31 * 86400:
+        age_s, samples = age_s + event_gap_s(age_s), samples + 1
+    assert samples < 6000
+
+
+@pytest.mark.system
+def test_the_page_in_a_browser(work):
+    week_in_brief(work / "run")
+    assert "\x1b" not in work.start(BIN / "resil", "report", "run", "--html=page.html").expect(0)
+    browser = [
+        "chromium",
+        "--headless",
+        "--no-sandbox",
+        "--disable-gpu",
+        f"--user-data-dir={work / 'profile'}",
+    ]
+    browser += [
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        "--dump-dom",
+        (work / "page.html").as_uri(),
+    ]
+    dom = subprocess.run(browser, capture_output=True, text=True, timeout=170, check=True).stdout
+    assert "<title>run</title>" in dom
+    assert not re.search("<(script|img)|https?:", dom)
+    assert "&lt;script&gt;document.title='pwned'&lt;/script&gt;" in dom
+    assert dom.count("<svg") == 3
+    assert dom.count("<title>hanging, 30 s</title>") == 3  # the job, and each node
