@@ -73,7 +73,7 @@ def remarks(account: Account) -> list[str]:
         for each in account.interruptions[: -1 if account.status != 0 else None]
     ):
         said.append(
-            "? marks a restart that did not show its step. Steps that it redid count as training."
+            "? marks a restart that did not show its step. What it redid counts as training."
         )
     if account.skipped:
         said.append(f"{account.skipped:,} lines of the events could not be read.")
