@@ -5,6 +5,8 @@ import signal
 import socket
 
 from cluster import expect_all
+from resil.report._account import account_for
+from resil.report._reading import read_run
 
 HOST = socket.gethostname()
 
@@ -60,6 +62,8 @@ def test_stale_keys(work, cluster):
     assert f"Root cause: rank 1 on {HOST} was killed by SIGKILL" in output
     assert f"Root cause: lost {HOST} (rank 1)" in output
     assert "restart 2 of 2" in output
+    account = account_for(read_run(work / "run"))
+    assert ([each.is_failure for each in account.interruptions], account.status) == ([True] * 2, 0)
 
 
 def test_leave_and_return_lose_no_step_and_cost_no_restart(work, cluster):

@@ -156,7 +156,7 @@ def test_a_real_run_live_and_finished(work):
     job = work.start(BIN / "resil", "launch", "--max-restarts=1", "train.py")
     os.kill(job.await_ready(ranks=1)[0], signal.SIGKILL)
     job.await_ready(ranks=1, attempt=1)
-    assert "running, or ended with no word" in report()
+    assert "last heard of at step" in report()
     work.write("go-1", "")
     job.expect(0)
     figures = json.loads(report("--json"))

@@ -189,3 +189,36 @@ def test_a_stored_root_of_format_1_opens_whole(tmp_path):
     ]
     assert "exited with status 3" in rows[1]["cause"]
     assert len(Shepherd(root).flock()[1].earlier_jobs) == 1
+
+
+def test_a_short_number_is_never_taken_for_a_signature(work, local):
+    work.script("pass")
+    shepherd = Shepherd(work / ".resil")
+    sigs = {shepherd.get_sheep_from_argv([work / "train.py", n]).sig: n for n in range(50)}
+    sig = next(sig for sig in sigs if sig[0].isdecimal())
+    local.submit("--wait", "train.py", sigs[sig])
+    assert "no experiment or job" in local.resil("cancel", sig[0]).expect(2)
+
+
+def test_a_job_that_changed_its_own_file_can_be_retried(work, local):
+    work.script('open(sys.argv[1], "a").write("x")\nsys.exit(3)')
+    work.write("results.csv", "")
+    command = ["--max-restarts=0", "--retry", "--wait", "train.py", "results.csv"]
+    local.submit(*command, status=3)
+    assert "--accept-changes" in local.submit(*command, status=2)
+    local.submit("--accept-changes", *command, status=3)
+    assert (work / "results.csv").read_text() == "xx"
+
+
+def test_stored_defaults_do_not_leak_into_other_kinds_of_job(work):
+    work.script("pass")
+    work.write("resil.toml", 'cluster = "local"\ngpus-per-node = 8\nrenew-restarts = false')
+    user = User(work, {})
+    for options in ([], ["--gpus=0", "--nodes=1"]):
+        output = user.submit(*options, "--dry-run", "train.py")
+        assert "gres" not in output
+        assert "--no-renew-restarts" in output
+    assert "give --nodes" in user.submit("--nnodes=2", "train.py", status=2)
+    assert "3 commands are 1 experiment" in user.submit(
+        "--ignore=s", "--sweep=s=1,2,3", "--dry-run", "train.py"
+    )

@@ -67,6 +67,7 @@ def test_a_job_that_turns_up_late_never_runs_and_is_cancelled(work, user, slurm)
 
 def test_a_refused_request_leaves_no_trace_and_cancels_nothing(user, slurm):
     assert "sbatch: " in user.submit("--constraint=nothing", "train.py", status=1)
+    user.submit("--sbatch=sockets-per-node=x", "train.py", status=1)
     assert user.status() == []
     user.submit(*HELD)
     user.submit("--replace", "--constraint=nothing", "train.py", status=1)

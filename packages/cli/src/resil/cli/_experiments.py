@@ -21,6 +21,7 @@ Root = Annotated[
     str | None, typer.Option(metavar="DIR", help="As for submit. Default: the project's .resil.")
 ]
 _ID_HELP = "A signature, its prefix, or a job id."
+_LONGEST_JOB_ID = 8
 _LOG_POLL_S = 0.2
 _FIRST_GAP_S, _LONGEST_GAP_S = 1.0, 30.0  # between questions to Slurm
 _WATCH_GAP_S = 5.0
@@ -37,7 +38,7 @@ def status(
     shepherd = _shepherd(root)
     while True:
         shepherd.update()
-        flock = [_find(shepherd, each) for each in ids] if ids else shepherd.flock()
+        flock = [s for each in ids for s in _find(shepherd, each)] if ids else shepherd.flock()
         rows = list(map(_row, flock, differences(flock)))
         if as_json:
             print(json.dumps({"version": 1, "experiments": rows}), flush=True)
@@ -60,7 +61,7 @@ def logs(
 ) -> None:
     """Show an experiment's output, from all of its jobs."""
     shepherd = _shepherd(root)
-    sheep = _find(shepherd, id_)
+    sheep = _find_one(shepherd, id_)
     log = sheep.log if rank is None else sheep.folder / f"rank-{rank}.log"
     if follow and not sheep.is_done():
         wait_for(shepherd, [sheep], (log, 0))
@@ -85,9 +86,8 @@ def cancel(
     shepherd.update()
     flock = []
     for each in ids:
-        array = [s for s in shepherd.flock() if (s.job_id or "").startswith(f"{each}_")]
-        flock += array or [_find(shepherd, each)]
-        if not array and each != flock[-1].job_id and shepherd.get_sheep_from_job_id(each):
+        flock += _find(shepherd, each)
+        if each != flock[-1].job_id and shepherd.get_sheep_from_job_id(each):
             sheep = flock[-1]
             raise UsageError(
                 f"job {each} was replaced by {sheep.job_id}; cancel that, or {sheep.sig}"
@@ -98,7 +98,7 @@ def cancel(
     shepherd.commit()
     for sheep in flock:
         done = f"was {over[sheep.sig]} already" if sheep.sig in over else "is cancelled"
-        print(f"{sheep.sig}: job {sheep.job_id} {done}")
+        print(f"{sheep.sig}: job {sheep.job_id or '(none)'} {done}")
 
 
 def warn(text: str) -> None:
@@ -168,17 +168,28 @@ def _shepherd(root: str | None) -> "Shepherd":
     return Shepherd(find_settings().root if root is None else root, warn)
 
 
-def find_experiment(id_: str, root: str | None = None) -> "Sheep | None":
-    shepherd = _shepherd(root)
-    return shepherd.get_sheep_from_job_id(id_) or shepherd.get_sheep_from_sig(id_)
+def find_experiment(id_: str) -> "Sheep":
+    return _find_one(_shepherd(None), id_)
 
 
-def _find(shepherd: "Shepherd", id_: str) -> "Sheep":
-    if sheep := shepherd.get_sheep_from_job_id(id_) or shepherd.get_sheep_from_sig(id_):
-        return sheep
-    raise UsageError(
-        f"no experiment or job {id_!r} in {short_path(shepherd._root.path)}; see resil status"
-    )
+def _find(shepherd: "Shepherd", id_: str) -> "list[Sheep]":
+    """An array's id finds all of it. A short number is a job's id, and never a prefix."""
+    if sheep := shepherd.get_sheep_from_job_id(id_):
+        return [sheep]
+    if array := [each for each in shepherd.flock() if (each.job_id or "").startswith(f"{id_}_")]:
+        return array
+    may_be_prefix = not id_.isdecimal() or len(id_) > _LONGEST_JOB_ID
+    if may_be_prefix and (sheep := shepherd.get_sheep_from_sig(id_)):
+        return [sheep]
+    root = short_path(shepherd._root.path)
+    raise UsageError(f"no experiment or job {id_!r} in {root}; see resil status")
+
+
+def _find_one(shepherd: "Shepherd", id_: str) -> "Sheep":
+    first, *others = _find(shepherd, id_)
+    if others:
+        raise UsageError(f"{id_} is an array; name one of its jobs, such as {first.job_id}")
+    return first
 
 
 def _state(sheep: "Sheep") -> str:

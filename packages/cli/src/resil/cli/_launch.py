@@ -76,7 +76,8 @@ def launch(
         RESTART, "--restart-repeated-errors", None,
         "Go on after the same exception three times.")] = False,
     renew_restarts: Annotated[bool, ours(
-        RESTART, "--renew-restarts", None, "Count anew once training gets further.")] = False,
+        RESTART, "--renew-restarts/--no-renew-restarts", None,
+        "Count anew once training gets further.")] = False,
 
     nnodes: Annotated[Text, theirs(
         NODES, "--nnodes", "N|MIN:MAX", "Default: 1, or those of srun.")] = None,

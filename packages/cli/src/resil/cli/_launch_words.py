@@ -33,7 +33,7 @@ class LaunchingCommand(ScriptCommand):
                 value = (
                     words[-1] if len(words) > 1 else words[0].removeprefix(name).removeprefix("=")
                 )
-                flag = theirs[name].opts[-1]
+                flag = name if name in theirs[name].secondary_opts else theirs[name].opts[-1]
                 ctx.meta[_WORDS].append(flag if theirs[name].is_flag else f"{flag}={value}")
             elif not ctx.resilient_parsing:
                 close = difflib.get_close_matches(name, [*theirs, *own], n=1)

@@ -62,6 +62,6 @@ def _folder(run: str | None) -> Path:
     for folder in (Path(run), DEFAULT_PARENT / run):
         if os.path.isdir(folder):
             return folder.resolve()
-    if sheep := find_experiment(run):
-        return sheep.folder
-    raise UsageError(f"{run!r} is no folder, signature or job id; see resil status")
+    if os.sep in run:
+        raise UsageError(f"there is no folder {run}; name a run's --run-dir")
+    return find_experiment(run).folder

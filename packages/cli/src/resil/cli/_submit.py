@@ -82,6 +82,8 @@ def submit(
         AGAIN, "--replace-done", None, "Run a completed one again.")] = False,
     fresh: Annotated[bool, ours(
         AGAIN, "--fresh", None, "Set its folder aside, and start from nothing.")] = False,
+    accept_changes: Annotated[bool, ours(
+        AGAIN, "--accept-changes", None, "Go on though its files have changed.")] = False,
 
     name: Annotated[Text, ours(IDENTITY, "--name", "NAME", "Tells equal commands apart.")] = None,
     ignore: Annotated[Texts, ours(
@@ -113,7 +115,10 @@ def submit(
     fields = {field.name for field in dataclasses.fields(SlurmConfig)}
     resources = {key: value for key, value in given.items() if key in fields}
     config = SlurmConfig(launch_options=launch_words, **resources)
-    rules = SubmitRules(retry=retry, replace=replace, replace_done=replace_done, fresh=fresh)
+    rules = SubmitRules(
+        retry=retry, replace=replace, replace_done=replace_done, fresh=fresh,
+        accept_changes=accept_changes,
+    )
     rows = expand(sweep or (), grid)
     if follow and len(rows) > 1:
         raise UsageError("--follow shows one log; for a sweep, use --wait or resil status --watch")
@@ -128,6 +133,9 @@ def submit(
         for sheep in flock:
             shepherd.maybe_submit_lazy(sheep, config, rules)
     flock = list({sheep.sig: sheep for sheep in flock}.values())
+    if len(flock) < len(rows):
+        count = f"{len(flock)} experiment{'s' * (len(flock) > 1)}"
+        _experiments.warn(f"{len(rows)} commands are {count}: they repeat, or --ignore merges them")
     if dry_run:
         _show_drafts(shepherd)
         return 0

@@ -22,7 +22,15 @@ _NOT_SETTINGS = {
     "module",
     "no_python",
 }
-_NOT_SETTINGS |= {"retry", "replace", "replace_done", "fresh", "run_dir", "check_only"}
+_NOT_SETTINGS |= {
+    "retry",
+    "replace",
+    "replace_done",
+    "fresh",
+    "accept_changes",
+    "run_dir",
+    "check_only",
+}
 _RIVALS = [("mem", "mem_per_gpu"), ("cpus_per_task", "cpus_per_gpu")]
 
 
@@ -44,7 +52,7 @@ def settings_of(context: typer.Context, profile: str | None) -> tuple[dict[str, 
         if key in own:
             given[key] = value
         elif option.is_flag:
-            words += [option.opts[-1]] * value
+            words += option.opts[-1:] if value else option.secondary_opts
         else:
             words += [
                 f"{option.opts[-1]}={each}" for each in (value if option.multiple else [value])
@@ -59,6 +67,11 @@ def settings_of(context: typer.Context, profile: str | None) -> tuple[dict[str, 
             given = {key: value for key, value in given.items() if key not in rivals}
     for key, value in typed.items():
         given[key] = [*given.get(key, ()), *value] if own[key].multiple else value
+    wants_gpus = given.get("gpus", "gpus_per_node" in typed or "nodes" in given)
+    if not wants_gpus:  # a stored one only says how large the nodes are
+        given.pop("gpus_per_node", None)
+    if given.get("one_task_per_node") is False:
+        words = []
     pairs = (each.partition("=") for each in given.get("sbatch", ()))
     given["sbatch"] = {key: value if equals else True for key, equals, value in pairs}
     return given, words

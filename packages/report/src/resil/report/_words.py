@@ -16,7 +16,7 @@ def clock(at: float) -> str:
 
 def state(account: Account) -> str:
     words: dict[int | None, str] = {
-        None: "running, or ended with no word",
+        None: "last heard of",
         ExitStatus.FINISHED: "finished",
         ExitStatus.STOPPED: "stopped",
         ExitStatus.INTERRUPTED: "interrupted",

@@ -126,12 +126,18 @@ class Commit:
             job.ended_as or self.found.unreachable
         ):
             self._look([job])  # it was behind one that is void now
-        if not rules.fresh:
-            check_files(entry.experiment, experiment, fingerprints)
+        check_files(entry.experiment, experiment, rules, fingerprints)
+        if rules.accept_changes:
+            entry.experiment = experiment
+        elif entry.experiment.cwd != experiment.cwd and not rules.fresh:
+            self._warn(
+                f"this was first submitted from another folder: {entry.experiment.cwd}. If its "
+                "relative paths make it another experiment, add --name"
+            )
         state = self.found.of(job).state
         if self._ledger.id_of(job) is None:
             state = SUBMITTING
-        elif self.found.unreachable and self._cluster(job) == "slurm" and rules != SubmitRules():
+        elif self.found.unreachable and self._cluster(job) == "slurm" and rules.resubmits:
             state = UNKNOWN  # it may have been requeued by hand
         elif any(job is each for each in self._doomed) and not is_over(state):
             state = "CANCELLED"
@@ -234,12 +240,16 @@ class Commit:
         return error
 
 
-def check_files(earlier: Experiment, now: Experiment, fingerprints: Fingerprints) -> None:
+def check_files(
+    earlier: Experiment, now: Experiment, rules: SubmitRules, fingerprints: Fingerprints
+) -> None:
     """A file that is new since then may be the job's own output."""
+    if rules.fresh or rules.accept_changes:
+        return
     if changed := fingerprints.changed(earlier.files, now.cwd):
         raise UsageError(
             f"{changed[0]} is not what it was when {now.sig} was first submitted; add --name to "
-            "run this as another experiment, or --fresh to start that one again"
+            "run this as another experiment, --fresh to start that one again, or --accept-changes"
         )
 
 

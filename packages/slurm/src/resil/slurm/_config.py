@@ -36,6 +36,11 @@ class SubmitRules:
     replace: bool = False  # a live one
     replace_done: bool = False  # a completed one
     fresh: bool = False  # any that is over or replaced, with its folder set aside
+    accept_changes: bool = False  # to the files that it names
+
+    @property
+    def resubmits(self) -> bool:
+        return self.retry or self.replace or self.replace_done or self.fresh
 
 
 @dataclass(frozen=True, kw_only=True)

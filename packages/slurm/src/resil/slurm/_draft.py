@@ -5,7 +5,7 @@ import shlex
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from resil.core import UsageError
@@ -135,6 +135,13 @@ def make_drafts(
     resources = resources_for(config, site if cluster == "slurm" else None)
     snapshot = Snapshot.of(experiments[0], root.path / "code") if config.git_save else None
     size = site.largest_array if cluster == "slurm" and len(experiments) > 1 else len(experiments)
+    if config.array_parallelism and size < len(experiments):  # the limit is for all parts together
+        parts = -(-len(experiments) // size)
+        resources = replace(resources, parallelism=max(config.array_parallelism // parts, 1))
+    fetches = config.setup or any(word.startswith("--init") for word in config.launch_options)
+    for experiment in experiments:
+        if experiment.kind == "script" and not (fetches or os.path.exists(experiment.target)):
+            raise UsageError(f"no such script: {experiment.target}")
     drafts = [
         Draft(
             root=root,

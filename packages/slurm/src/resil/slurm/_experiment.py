@@ -62,14 +62,15 @@ def describe_experiment(
 ) -> Experiment:
     if isinstance(argv, str):
         raise UsageError('argv is a list of words, as in ["train.py", "--lr", "1"]')
-    words, cwd = [os.fspath(word) for word in argv], os.getcwd()
+    words, cwd = [os.fspath(w) if isinstance(w, os.PathLike) else str(w) for w in argv], os.getcwd()
     for word in (*words, name or "", cwd):
         if re.search("[\0\ud800-\udfff]", word):
             raise UsageError(f"{word[:80]!a} is not UTF-8 text; rename it")
     kind, target, args = _split(words)
     counted = list(_without(ignore, args))
     files = {path: fingerprints.of(path, cwd) for word in counted for path in paths_in(word)}
-    for path in [os.fspath(each) for each in config_files]:
+    named = [config_files] if isinstance(config_files, str | os.PathLike) else config_files
+    for path in [os.fspath(each) for each in named]:
         if (files.setdefault(path, fingerprints.of(path, cwd))) is None:
             raise UsageError(f"the config file {path} does not exist; check the path from {cwd}")
     # No argument can hold a NUL, so these marks cannot be mistaken for one.

@@ -43,6 +43,10 @@ class Snapshot:
         shutil.rmtree(draft, ignore_errors=True)
         draft.parent.mkdir(parents=True, exist_ok=True)
         _clone(self.top, self.commit, draft)
+        # An argument may name a tracked file as its output, and other jobs share this copy.
+        for file in (draft / name for name in self.tracked if name):
+            if file.is_file() and not file.is_symlink():
+                file.chmod(file.stat().st_mode & ~0o222)
         draft.rename(self.clone)
 
     def file(self, path: str, cwd: str) -> str | None:

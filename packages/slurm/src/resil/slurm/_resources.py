@@ -1,5 +1,6 @@
 """From a config to the options of sbatch, srun and `resil launch`."""
 
+import re
 from dataclasses import dataclass
 
 from resil.core import UsageError
@@ -31,6 +32,9 @@ def resources_for(config: SlurmConfig, site: Site | None) -> Resources:
         if getattr(config, name) and not gpus:
             instead = "--mem" if name == "mem_per_gpu" else "--cpus-per-task"
             raise UsageError(f"{flag(name)} needs --gpus; for a job with none, use {instead}")
+    for option in config.launch_options:
+        if option.startswith("--nnodes=") and re.split("[=:]", option)[-1] != str(nodes):
+            raise UsageError(f"{option}, but the job would have {nodes}; give --nodes instead")
     tasks = 1 if config.one_task_per_node else gpus or 1
     cpus = config.cpus_per_task or (config.cpus_per_gpu or 0) * gpus // tasks
     per_gpu = config.megabytes("mem_per_gpu")

@@ -98,9 +98,9 @@ class Shepherd:
             raise UsageError("an array shares one config; pass the one that job_array was given")
         if not (self._array and self._array.wishes):
             cluster_for(config)
-        if (entry := self._ledger.entries.get(sheep.sig)) and not rules.fresh:
+        if entry := self._ledger.entries.get(sheep.sig):
             fingerprints = self._fingerprints if self._array else Fingerprints()
-            check_files(entry.experiment, sheep._experiment, fingerprints)
+            check_files(entry.experiment, sheep._experiment, rules, fingerprints)
         if sheep.sig not in self._wished:
             self._wished.add(sheep.sig)
             if not self._array:

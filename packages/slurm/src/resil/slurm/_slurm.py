@@ -17,7 +17,9 @@ _TIMEOUT_S = 60.0
 _ACCOUNTING_TIMEOUT_S = 20.0
 _IDS_AT_ONCE = 10_000  # an argument has at most 128 kB
 _NO_ANSWER = re.compile(
-    r"timed out|unable to contact|connection|socket|transmitted|unexpected message|waited", re.I
+    r"timed out|unable to contact|connection (refused|reset|failure)|bytes were transmitted"
+    r"|unexpected message|^waited|gave no job id",
+    re.IGNORECASE,
 )
 _KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 # Another job's would make ours ask for its CPUs, or look like its requeue. The others filter.

@@ -38,7 +38,7 @@ def decide(
     if state is None:
         return "submit"
     if state in (UNKNOWN, SUBMITTING):
-        return "leave" if rules == SubmitRules() and state == UNKNOWN else "unsure"
+        return "leave" if not rules.resubmits and state == UNKNOWN else "unsure"
     if not is_over(state):
         return "replace" if rules.replace else "leave"
     again = rules.replace_done if state == "COMPLETED" else rules.retry or rules.replace

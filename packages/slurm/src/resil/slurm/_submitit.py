@@ -8,6 +8,7 @@ import submitit
 from submitit.slurm.slurm import _make_sbatch_string
 
 from resil.slurm._resources import Options
+from resil.slurm._states import is_over
 
 if TYPE_CHECKING:
     from resil.slurm._sheep import Sheep
@@ -46,9 +47,10 @@ class JobHandle(submitit.Job[None]):
     def state(self) -> str:
         return self._ask()
 
-    def done(self, force_check: bool = False) -> bool:
-        from resil.slurm._states import is_over
+    def get_info(self, mode: str = "force") -> dict[str, str]:
+        return {"JobID": self.job_id, "State": self.state}
 
+    def done(self, force_check: bool = False) -> bool:
         return is_over(self.state)
 
     def cancel(self, check: bool = True) -> None:
