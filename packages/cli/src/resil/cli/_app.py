@@ -1,3 +1,4 @@
+import io
 import os
 import sys
 from typing import Annotated, NoReturn
@@ -53,6 +54,8 @@ def _resil(
 
 def main() -> NoReturn:
     _fill_closed_streams()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a user's text, in any locale
     try:
         exit_status = app(sys.argv[1:] or ["--help"], prog_name="resil", standalone_mode=False)
     except typer.TyperException as error:

@@ -58,8 +58,8 @@ def remarks(account: Account) -> list[str]:
     if (interval_s := account.best_interval_s) is not None:
         said.append(
             f"Save about every {format_duration(interval_s)}: a failure came every "
-            f"{format_duration(account.failure_gap_s or 0)} of training, and a save holds it up for "
-            f"{format_duration(account.save_cost_s or 0)}."
+            f"{format_duration(account.failure_gap_s or 0)} of training, and a save holds it up "
+            f"for {format_duration(account.save_cost_s or 0)}."
         )
     else:
         lacking = (

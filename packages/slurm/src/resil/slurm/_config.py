@@ -85,7 +85,7 @@ class SlurmConfig:
                     f"{flag(name)} takes a whole number from {least} up, not {value!r}"
                 )
         for name, value in ({name: getattr(self, name) for name in _WORDS} | self.extra).items():
-            if value is not None and not str(value).isprintable():
+            if value is not None and re.search(r"[\x00-\x1f\x7f]", str(value)):
                 raise UsageError(f"{flag(name)} must be one line, with no control character")
         if self.cluster not in ("auto", "slurm", "local"):
             raise UsageError(f"--cluster must be auto, slurm or local, not {self.cluster!r}")
