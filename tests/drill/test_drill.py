@@ -156,3 +156,59 @@ def test_wrong_usage(work, args, message):
     output = drill(work, "--yes", *args.split()).expect(2)
     assert message in output
     assert len(output.splitlines()) == 1
+
+
+GAN = """
+import os, sys, torch
+
+torch.manual_seed(0)
+nets = [torch.nn.Linear(4, 4).bfloat16() for _ in range(2)]
+optimizers = [torch.optim.Adam(net.parameters(), 0.01) for net in nets]
+parts, path, start = [*nets, *optimizers], f"{sys.argv[1]}/last.pt", 0
+if os.path.exists(path):
+    start, states = torch.load(path)
+    for part, state in zip(parts, states):
+        part.load_state_dict(state)
+for step in range(start, 30):
+    for net, optimizer in list(zip(nets, optimizers))[step % 3 > 0 :]:
+        optimizer.zero_grad()
+        (net(torch.ones(4).bfloat16()) - 9).square().mean().mul(1 + step / 10).backward()
+        optimizer.step()
+        net.weight.data.clamp_(-0.2, 0.2)
+    if step % 3 == 0:
+        torch.save((step + 1, [part.state_dict() for part in parts]), path)
+"""
+
+
+@pytest.mark.slow
+def test_two_optimizers_at_two_paces_with_clamped_weights_in_bfloat16(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(GAN)
+    job = Drill(command=["train.py", "{run_dir}"])
+    job.measure_baseline()
+    home, found = job.folder, []
+    for old, new in [
+        ("", ""),
+        ("1 + step", "1 + step / 10 - start"),
+        ("zip(parts, states)", "list(zip(parts, states))[1::2]"),
+    ]:
+        (tmp_path / "train.py").write_text(GAN.replace(old, new))
+        job.folder = home / str(len(found))
+        found.append(job.run_fault("kill").finding)
+    assert [finding.result for finding in found] == ["identical", "diverged", "diverged"]
+    assert "optimizer 1 of 2" in found[2].cause
+
+
+@pytest.mark.parametrize(
+    ("source", "is_safe"),
+    [
+        ("from resil.checkpoint import Epochs  # Checkpointer(), RESIL_RUN_DIR", False),
+        ("Checkpointer('a', state); torch.save(best, 'best.pt')", False),
+        ("from resil.signals.transformers import *; PreemptionCallback()", False),
+        ("checkpoint.Checkpointer('a', state)", True),
+        ("torch.save(best, os.environ['RESIL_RUN_DIR'] + '/best.pt')", True),
+    ],
+)
+def test_what_shows_that_a_script_saves_in_the_run_folder(tmp_path, source, is_safe):
+    (tmp_path / "train.py").write_text(source)
+    assert Drill(command=[str(tmp_path / "train.py")]).seems_to_save_in_run_folder() == is_safe

@@ -201,3 +201,19 @@ def test_the_page_in_a_browser(work):
     assert "&lt;script&gt;document.title='pwned'&lt;/script&gt;" in dom
     assert dom.count("<svg") == 3
     assert dom.count("<title>hanging, 30 s</title>") == 3  # the job, and each node
+
+
+def test_a_checkpoint_that_is_numbered_by_epoch(tmp_path):
+    rounds = [(0, 0, 0, 43), (100, 2, 40, 80)]
+    events = [(0, "launch", {"pod": "a"})]
+    for attempt, (at, epoch, step, steps) in enumerate(rounds):
+        events += [
+            (at, "attempt", {"attempt": attempt}),
+            (at, "restore", {"step": epoch}),
+            (at + 1, "first_step", {"from_step": step}),
+            (at + steps, "steps", {"steps": steps}),
+            (at + steps, "exit", {"returncode": 1 - attempt}),
+        ]
+    write(tmp_path, "launcher", events)
+    account = account_for(read_run(tmp_path))
+    assert (account.step, account.interruptions[0].steps_redone) == (120, 3)

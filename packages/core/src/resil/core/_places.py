@@ -1,4 +1,4 @@
-"""Pick, from a Python stack, the line that a user would want to be shown."""
+"""Paths and lines of code, as a user would want to be shown them."""
 
 import os
 import re
@@ -27,3 +27,8 @@ def describe_place(place: Place) -> str:
 
 def short_path(path: str | os.PathLike[str]) -> str:
     return os.fspath(path).removeprefix(os.getcwd() + os.sep)
+
+
+def hide_from_git(folder: str | os.PathLike[str]) -> None:
+    with open(os.path.join(folder, ".gitignore"), "w") as file:
+        file.write("*\n")

@@ -10,3 +10,11 @@ def is_filling_empty_state() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def resumed_from(restored: int | None, counted: int | None) -> int | None:
+    """From a checkpoint's number, which may count epochs, and the optimizer's own count, which
+    lags by the steps that a scaler skipped."""
+    if restored is None or (counted and abs(restored - counted) > counted / 100):
+        return counted
+    return restored

@@ -1,5 +1,6 @@
 """A whole drill: two unbroken runs, and then one for each fault."""
 
+import ast
 import json
 import os
 import random
@@ -13,19 +14,18 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from resil.core import UsageError
-from resil.core._places import short_path
+from resil.core._link import RUN_DIR_VARIABLE
+from resil.core._places import hide_from_git, short_path
 from resil.drill import _trace
-from resil.drill._judge import Baseline, Finding, Trial, judge, shares_state
-from resil.drill._trace import FAULTS, Call, Plan
+from resil.drill._judge import Baseline, Finding, Trial, judge, last_step, shares_state
+from resil.drill._trace import FAULTS, Call, Plan, Track
 from resil.drill._trial import SAVES, Ran, run_trial
 
 _PARENT = Path(".resil", "drills")
 _FEWEST_STEPS = 6
 _RESTARTS = 3
 _SHORTEST_HANG_S, _HANG_MARGIN = 3.0, 5
-_SAVES_IN_RUN_FOLDER = re.compile(
-    r"RESIL_RUN_DIR|resil\.checkpoint|resil\.signals\.lightning|from resil import checkpoint"
-)
+_OTHER_SAVER = re.compile(r"(torch|dcp)\.save$|save_file$|save_pretrained$|pickle\.dump$")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,25 +71,35 @@ class Drill:
     def seems_to_save_in_run_folder(self) -> bool:
         if any("{run_dir}" in word for word in self.command[1:]):
             return True
-        with suppress(OSError):
-            return bool(
-                _SAVES_IN_RUN_FOLDER.search(Path(self._source()).read_text(errors="replace"))
-            )
-        return False
+        try:
+            nodes = list(ast.walk(ast.parse(Path(self._source()).read_bytes())))
+        except (OSError, SyntaxError, ValueError):
+            return False
+        if any(isinstance(node, ast.Constant) and node.value == RUN_DIR_VARIABLE for node in nodes):
+            return True
+        calls = [ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)]
+        modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+        has_ours = any(call.endswith(("Checkpointer", "PreemptionCallback")) for call in calls)
+        has_others = "resil.signals.transformers" in modules or any(map(_OTHER_SAVER.search, calls))
+        return has_ours and not has_others
 
     def run(self) -> list[Result]:
         self.measure_baseline()
-        return [self.run_fault(fault) for fault in dict.fromkeys(self.faults)]
+        results = [self.run_fault(fault) for fault in dict.fromkeys(self.faults)]
+        if all(result.recovered is None for result in results):
+            raise UsageError(f"there is no verdict: {results[0].finding.cause}; try other --faults")
+        return results
 
     def measure_baseline(self) -> None:
         try:
             self.folder.mkdir(parents=True)
-            (self.folder.parents[1] / ".gitignore").write_text("*\n")
+            hide_from_git(self.folder.parents[1])
         except OSError as error:
             raise UsageError(
                 f"cannot write {self.folder} ({error.strerror}); run it elsewhere"
             ) from None
         first, second = (self._run_unbroken(f"unbroken-{number}") for number in (1, 2))
+        self._unbroken = str(first.folder)
         self.baseline = baseline = Baseline(first.trial, second.trial)
         if baseline.differs_at is not None:
             self.notes.append(
@@ -142,7 +152,7 @@ class Drill:
             is_slow = ran.seconds >= self.timeout_s
             fix = "cut it short with --steps, or raise --timeout" if is_slow else f"see {log}"
             raise UsageError(f"with no fault, {ran.trouble}; {fix}")
-        steps = min((lives[-1].last_step for lives in ran.trial.values()), default=0)
+        steps = last_step(ran.trial)
         if steps < _FEWEST_STEPS:
             raise UsageError(
                 f"the script made {steps} optimizer steps, and a drill needs {_FEWEST_STEPS}. Has "
@@ -157,7 +167,8 @@ class Drill:
         middle = range(baseline.steps // 3 + 1, 2 * baseline.steps // 3 + 1)
         # Before its first save, no script could pass.
         steps = [step for step in middle if step > (baseline.first_save or 0)] or middle
-        plan = Plan(fault, dice.choice(baseline.ranks), dice.choice(steps))
+        ranks = sorted({track.rank for track in baseline.tracks})
+        plan = Plan(fault, dice.choice(ranks), dice.choice(steps), unbroken=self._unbroken)
         words = [f"--max-restarts={_RESTARTS}", "--elastic-level=0"]
         if fault == "hang" and self._has_hang_timeout:
             limit_s += self.timeout_s
@@ -181,7 +192,7 @@ class Drill:
     def _explained(self, finding: Finding, trial: Trial) -> Finding:
         if finding.result != "started again" or any(lives[0].saves for lives in trial.values()):
             return finding
-        step = trial[min(trial)][0].last_step
+        step = trial[self.baseline.lead][0].last_step
         fix = "; raise --steps, or save more often" if self.steps else ""
         return replace(finding, cause=f"{finding.cause}: nothing was saved by step {step}{fix}")
 
@@ -191,8 +202,11 @@ def _last_calls(trial: Trial) -> list[Call]:
 
 
 def _latest_step(folder: Path) -> int | None:
-    with suppress(OSError, ValueError, IndexError), _trace.trace_file(folder, 0).open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - 8192, 0))
+    with (
+        suppress(OSError, ValueError, IndexError),
+        _trace.trace_file(folder, Track(0, 0)).open("rb") as file,
+    ):
+        file.seek(max(file.seek(0, os.SEEK_END) - 16384, 0))
         kind, fields = json.loads(file.read().split(b"\n")[-2])
-        return int(fields if kind == "save" else fields[1])
+        return int(fields if kind == "save" else fields[0])
     return None

@@ -7,10 +7,10 @@ from itertools import pairwise
 from statistics import median
 from typing import Literal
 
-from resil.drill._trace import Call, Life, distance
+from resil.drill._trace import Call, Life, Track, distance
 
-Trial = Mapping[int, Sequence[Life]]  # by rank
-Calls = dict[tuple[int, int, int], Call]  # by step, turn and rank
+Trial = Mapping[Track, Sequence[Life]]
+Calls = dict[tuple[int, Track], Call]  # by step
 
 _SHARE_OF_AN_UPDATE = 0.01  # that rounding can account for
 _ROUNDINGS = 4
@@ -32,7 +32,8 @@ class Baseline:
 
     def __init__(self, first: Trial, second: Trial) -> None:
         self.calls, other = _calls(first), _calls(second)
-        self.ranks = list(first)
+        self.tracks = list(first)
+        self.lead = max(first, key=lambda track: first[track][0].last_step)  # it counts the steps
         self.steps = last_step(first)
         self.has_fixed_length = self.calls.keys() == other.keys()
         pairs = [(call, other[key]) for key, call in sorted(self.calls.items()) if key in other]
@@ -46,17 +47,17 @@ class Baseline:
             for name in pairs[-1][0].generators
             if all(a.generators.get(name) == b.generators.get(name) for a, b in pairs)
         ]
-        times = [call.at for call in first[self.ranks[0]][0].calls if call.turn == 0]
-        self.gaps_s = [later - earlier for earlier, later in pairwise(times)]
+        self._in_turn = list(pairwise(first[self.lead][0].calls))
+        self.gaps_s = [later.at - earlier.at for earlier, later in self._in_turn]
+        self.edits_weights = any(a.weights != b.weights_before for a, b in self._in_turn)
         self.first_save = min((s for lives in first.values() for s in lives[0].saves), default=None)
 
-    def draws_in_each_step(self, generator: str) -> bool:
-        states = [
-            c.generators.get(generator)
-            for k, c in self.calls.items()
-            if k[1:] == (0, self.ranks[0])
-        ]
-        return all(earlier != later for earlier, later in pairwise(states))
+    def draws_in_each_step(self, name: str) -> bool:
+        return all(a.generators.get(name) != b.generators.get(name) for a, b in self._in_turn)
+
+    def has_stepped(self, track: Track, by_step: int) -> bool:
+        first, lead = self.calls.get((1, track)), self.calls.get((by_step, self.lead))
+        return bool(first and lead and first.at < lead.at)
 
 
 def last_step(trial: Trial) -> int:
@@ -65,78 +66,94 @@ def last_step(trial: Trial) -> int:
 
 def shares_state(trial: Trial, earlier: Sequence[Trial]) -> bool:
     """Whether it began where another trial had got to."""
-    for rank, lives in trial.items():
+    for track, lives in trial.items():
         start = lives[0].start.weights
-        others = [life for each in earlier for life in each.get(rank, ())]
-        is_initial = any(start == each[rank][0].start.weights for each in earlier if rank in each)
-        if not is_initial and any(start == call.weights for life in others for call in life.calls):
+        calls = (call for each in earlier for life in each.get(track, ()) for call in life.calls)
+        is_initial = any(start == each[track][0].start.weights for each in earlier if track in each)
+        if not is_initial and any(start in (call.weights, call.weights_before) for call in calls):
             return True
     return not trial
 
 
 def judge(trial: Trial, baseline: Baseline) -> Finding:
-    lives = trial[min(trial)]
+    lives = trial[baseline.lead]
     breaks = list(pairwise(lives))
     finding = Finding(
         result="identical",
         steps_redone=sum(max(old.last_step - new.start.step, 0) for old, new in breaks),
         seconds_lost=_seconds_lost(lives, baseline) if breaks else None,
     )
-    resumes = [life.start for each in trial.values() for life in each[1:]]
-    if restart := next((start for start in resumes if start.step == 0), None):
-        why = "it began again at step 0"
-        if restart.match == "none":
-            why = "its weights after the restart are those of no earlier step"
-        return replace(finding, result="started again", cause=why)
-    if start := next((start for start in resumes if start.match == "near"), None):
-        why = "the weights were not restored exactly; are they saved in a smaller type?"
-        return replace(finding, result="diverged", first_different_step=start.step + 1, cause=why)
-    lost_state = next((start.step + 1 for start in resumes if start.match == "weights"), None)
-    result, step, cause = _compare(_calls(trial), baseline, lost_state)
+    resumes = [(track, life.start) for track, each in trial.items() for life in each[1:]]
+    step = lives[-1].start.step
+    for track, start in resumes:
+        is_lost = start.match == "none" and not baseline.edits_weights
+        if start.step == 0 and track.optimizer == baseline.lead.optimizer:
+            why = (
+                "its weights are those of no earlier step"
+                if is_lost
+                else "it began again at step 0"
+            )
+            return replace(finding, result="started again", cause=why)
+    for track, start in resumes:
+        why = ""
+        if start.step == 0 and baseline.has_stepped(track, step):
+            count = len({each.optimizer for each in trial})
+            why = f"the weights of optimizer {track.optimizer + 1} of {count} were not restored"
+        elif start.match == "near" and not baseline.edits_weights:
+            why = "the weights were not restored exactly; are they saved in a smaller type?"
+        if why:
+            return replace(finding, result="diverged", first_different_step=step + 1, cause=why)
+    lost_states = {track: start.step + 1 for track, start in resumes if start.match == "weights"}
+    result, differs_at, cause = _compare(_calls(trial), baseline, lost_states)
     if result != "diverged" and baseline.has_fixed_length and last_step(trial) != baseline.steps:
-        result, step = "diverged", min(last_step(trial), baseline.steps) + 1
+        result, differs_at = "diverged", min(last_step(trial), baseline.steps) + 1
         cause = f"the step count was not restored: it made {last_step(trial)}, not {baseline.steps}"
-    return replace(finding, result=result, first_different_step=step, cause=cause)
+    return replace(finding, result=result, first_different_step=differs_at, cause=cause)
 
 
 def _calls(trial: Trial) -> Calls:
     """A step that was done again counts as it was the last time."""
     calls: Calls = {}
-    for rank, lives in trial.items():
+    for track, lives in trial.items():
         for index, life in enumerate(lives):
             until = min((later.start.step for later in lives[index + 1 :]), default=math.inf)
-            calls |= {(c.step, c.turn, rank): c for c in life.calls if c.step <= until}
+            calls |= {(call.step, track): call for call in life.calls if call.step <= until}
     return calls
 
 
 def _seconds_lost(lives: Sequence[Life], baseline: Baseline) -> float | None:
     """Until it is one step past where it was, less the time of that step."""
-    last = lives[0].calls[-1]
-    later = (call for life in lives[1:] for call in life.calls if call.step > last.step)
-    caught_up = next(later, None) or lives[-1].calls[-1]
-    return max(caught_up.at - last.at - median(baseline.gaps_s), 0.0)
+    last, later = lives[0].calls[-1], [call for life in lives[1:] for call in life.calls]
+    caught_up = next(
+        (call for call in later if call.step > last.step), later[-1] if later else None
+    )
+    return max(caught_up.at - last.at - median(baseline.gaps_s), 0.0) if caught_up else None
 
 
 def _compare(
-    calls: Calls, baseline: Baseline, lost_state: int | None
+    calls: Calls, baseline: Baseline, lost_states: Mapping[Track, int]
 ) -> tuple[Literal["identical", "rounding", "consistent", "diverged"], int | None, str | None]:
-    by_turn: dict[tuple[int, int], list[tuple[int, Call, Call]]] = {}
-    for key in sorted(calls.keys() & baseline.calls.keys()):
-        by_turn.setdefault(key[:2], []).append((key[2], calls[key], baseline.calls[key]))
+    turns: dict[tuple[int, int], list[tuple[int, Call, Call]]] = {}
+    for step, track in sorted(
+        calls.keys() & baseline.calls.keys(), key=lambda k: baseline.calls[k].at
+    ):
+        pair = track.rank, calls[step, track], baseline.calls[step, track]
+        turns.setdefault((step, track.optimizer), []).append(pair)
     is_comparable, rounds_from = baseline.differs_at is None, None
-    for (step, turn), pairs in by_turn.items():
-        differs = any(ours.weights != theirs.weights for _, ours, theirs in pairs)
-        if is_comparable and not differs:
+    for (step, optimizer), pairs in turns.items():
+        if is_comparable and all(ours.weights == theirs.weights for _, ours, theirs in pairs):
             continue
+        pairs.sort(key=lambda pair: pair[0])
         is_first = is_comparable and rounds_from is None
-        state_is_lost = lost_state is not None and step >= lost_state
+        state_is_lost = any(
+            t.optimizer == optimizer and step >= at for t, at in lost_states.items()
+        )
         if evidence := list(_evidence(pairs, baseline, is_first, state_is_lost)):
             also = f"; also, {evidence[1]}" if evidence[1:] else ""
             return "diverged", step, evidence[0] + also
-        if is_first:
-            if not all(
-                _is_rounding(ours, theirs, baseline.calls.get((step - 1, turn, rank)))
-                for rank, ours, theirs in pairs
+        for rank, ours, theirs in pairs if is_first else ():
+            if not _is_rounding(
+                ours, theirs, baseline.calls.get((step - 1, Track(rank, optimizer)))
             ):
                 why = "other state was not restored: data and generators agree, gradients do not"
                 return "diverged", step, why
@@ -182,4 +199,8 @@ def _on(rank: int, pairs: Sequence[object]) -> str:
 def _is_rounding(ours: Call, theirs: Call, before: Call | None) -> bool:
     update = distance(theirs.sample, before.sample) if before else 0.0
     noise = _ROUNDINGS * theirs.epsilon * math.hypot(*theirs.sample)
-    return distance(ours.sample, theirs.sample) <= _SHARE_OF_AN_UPDATE * update + noise
+    if distance(ours.sample, theirs.sample) > _SHARE_OF_AN_UPDATE * update + noise:
+        return False
+    # In a short type, that noise is more than a whole update.
+    allowed = max(_SHARE_OF_AN_UPDATE, 2 * theirs.epsilon) * math.hypot(*theirs.gradient_sample)
+    return distance(ours.gradient_sample, theirs.gradient_sample) <= allowed

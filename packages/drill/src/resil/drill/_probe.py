@@ -1,5 +1,6 @@
 """`--preload` brings this into a trial's workers. It traces each step, and places the fault."""
 
+import functools
 import json
 import os
 import time
@@ -18,7 +19,7 @@ from resil.core._link import launcher_link
 from resil.core._steps import is_filling_empty_state
 from resil.drill import _digests, _faults, _trace
 from resil.drill._digests import digest
-from resil.drill._trace import Call, Plan, Start
+from resil.drill._trace import Call, Plan, Start, Track
 
 
 class Probe:
@@ -26,10 +27,10 @@ class Probe:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._first_optimizer: int | None = None
-        self._step = self._turn = 0
-        self._innermost = False
-        self._rates: list[float] = []
+        self._numbers: dict[torch.Tensor | None, int] = {}  # by an optimizer's first parameter
+        self._steps: dict[Track, int] = {}
+        self._pid: int | None = None
+        self._before_step: tuple[Start, list[float]] | None = None
         self._data: int | None = None
         self._batches = 0
 
@@ -38,17 +39,27 @@ class Probe:
         register_optimizer_step_post_hook(self._after)
         register_module_forward_pre_hook(self._on_forward)
         _faults.watch_saves(self._on_save)
+        make = torch.optim.Optimizer.__init__
+
+        @functools.wraps(make)
+        def numbering(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+            make(optimizer, *args, **kwargs)
+            self._number(optimizer)
+
+        torch.optim.Optimizer.__init__ = numbering  # type: ignore[method-assign,assignment]
 
     @cached_property
     def _plan(self) -> Plan:
         return Plan(*json.loads((self._folder / _trace.PLAN).read_text()))
 
-    @cached_property
-    def _rank(self) -> int:
-        return int(os.environ.get("RANK", 0))
+    def _number(self, optimizer: torch.optim.Optimizer) -> int:
+        return self._numbers.setdefault(next(iter(_weights(optimizer)), None), len(self._numbers))
 
-    def _write(self, kind: str, fields: object) -> None:
-        with _trace.trace_file(self._folder, self._rank).open("a") as file:
+    def _track(self, optimizer: torch.optim.Optimizer) -> Track:
+        return Track(int(os.environ.get("RANK", 0)), self._number(optimizer))
+
+    def _write(self, track: Track, kind: str, fields: object) -> None:
+        with _trace.trace_file(self._folder, track).open("a") as file:
             file.write(json.dumps([kind, fields]) + "\n")
 
     def _on_forward(self, module: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -60,66 +71,63 @@ class Probe:
     def _before(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if torch.compiler.is_compiling() or is_filling_empty_state():
             return
-        self._innermost = True  # one optimizer may wrap another
-        self._rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
-        if self._first_optimizer is None:
-            weights = _weights(optimizer)
-            self._start = Start(
-                os.getpid(),
-                0,
-                "exact",
-                digest(weights),
-                _state(optimizer),
-                _digests.sample(weights),
-            )
+        weights, is_first = _weights(optimizer), self._track(optimizer) not in self._steps
+        state, sample = (_state(optimizer), _digests.sample(weights)) if is_first else (0, [])
+        rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
+        self._before_step = Start(0, "exact", digest(weights), state, sample), rates
 
     def _after(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if torch.compiler.is_compiling() or not self._innermost:
+        # Of one optimizer that wraps another, only the inner counts.
+        if torch.compiler.is_compiling() or self._before_step is None:
             return
-        self._innermost = False
-        if self._first_optimizer is None:
-            earlier = _trace.read_lives(_trace.trace_file(self._folder, self._rank))
-            self._write("start", start := _trace.locate(self._start, earlier))
-            self._first_optimizer, self._step = id(optimizer), start.step
-        is_new_step = id(optimizer) == self._first_optimizer
-        self._step, self._turn = (
-            (self._step + 1, 0) if is_new_step else (self._step, self._turn + 1)
-        )
-        self._write("call", self._describe(optimizer))
+        (start, rates), self._before_step = self._before_step, None
+        track, plan = self._track(optimizer), self._plan
+        if track not in self._steps:
+            earlier = _trace.read_lives(_trace.trace_file(self._folder, track))
+            unbroken = plan.unbroken and _trace.read_lives(
+                _trace.trace_file(Path(plan.unbroken), track)
+            )
+            self._write(track, "start", located := _trace.locate(start, earlier, unbroken or ()))
+            self._steps[track], self._pid = located.step, os.getpid()
+        self._steps[track] = step = self._steps[track] + 1
+        self._write(track, "call", self._describe(optimizer, step, start.weights, rates))
         self._data = None
-        plan = self._plan
-        if self._step == plan.last_step:
-            (self._folder / f"cut-{self._rank}").touch()
+        if step == plan.last_step:
+            (self._folder / f"cut-{track.rank}").touch()
             _faults.hang()
-        is_due = (self._rank, self._step) == (plan.rank, plan.step)
+        is_due = (track.rank, step) == (plan.rank, plan.step)
         if is_due and plan.fault not in (None, "kill-during-save") and _faults.claim(self._folder):
             _faults.strike(str(plan.fault), self._folder)
 
-    def _describe(self, optimizer: torch.optim.Optimizer) -> Call:
+    def _describe(
+        self, optimizer: torch.optim.Optimizer, step: int, weights_before: int, rates: list[float]
+    ) -> Call:
         weights, link = _weights(optimizer), launcher_link()
+        gradients = [each.grad for each in weights if each.grad is not None]
         batches, self._batches = self._batches, link.pulse.read().batches if link else 0
         floats = (torch.finfo(each.dtype).eps for each in weights if each.is_floating_point())
         return Call(
-            pid=os.getpid(),
-            step=self._step,
-            turn=self._turn,
+            step=step,
             at=time.monotonic(),
+            weights_before=weights_before,
             weights=digest(weights),
             state=_state(optimizer),
-            rates=self._rates,
-            gradients=digest([each.grad for each in weights]),
+            rates=rates,
+            gradients=digest(gradients),
             data=self._data or 0,
             from_loader=self._batches > batches,
             generators=_digests.generators(),
             sample=_digests.sample(weights),
+            gradient_sample=_digests.sample([each for each in gradients if not each.is_sparse]),
             epsilon=max(floats, default=0.0),
         )
 
     def _on_save(self) -> bool:
-        if self._first_optimizer is None or os.getpid() != self._start.pid:
+        if os.getpid() != self._pid:  # no step yet, or a child of the script
             return False
-        self._write("save", self._step)
-        is_due = self._plan.fault == "kill-during-save" and self._step >= self._plan.step
+        track, step = max(self._steps.items(), key=lambda item: item[1])
+        self._write(track, "save", step)
+        is_due = self._plan.fault == "kill-during-save" and step >= self._plan.step
         return is_due and _faults.claim(self._folder)
 
 

@@ -19,15 +19,22 @@ class Plan(NamedTuple):
     rank: int = 0
     step: int = 0
     last_step: int | None = None  # --steps
+    unbroken: str | None = None  # the folder of such a run
+
+
+class Track(NamedTuple):
+    """Each optimizer counts its own steps: one may step less often than another."""
+
+    rank: int
+    optimizer: int  # in the order of their making
 
 
 class Call(NamedTuple):
-    """One call of `optimizer.step`. The first optimizer's calls count the steps."""
+    """One call of `optimizer.step`."""
 
-    pid: int
     step: int
-    turn: int  # within the step
     at: float
+    weights_before: int  # a script may clamp them between two steps
     weights: int
     state: int
     rates: list[float]
@@ -36,15 +43,15 @@ class Call(NamedTuple):
     from_loader: bool
     generators: dict[str, int]
     sample: list[float]  # of the weights
+    gradient_sample: list[float]
     epsilon: float  # of their type
 
 
 class Start(NamedTuple):
-    """Where a worker stood before its first step."""
+    """Where an optimizer stood before its first step in a worker."""
 
-    pid: int
     step: int
-    match: Literal["exact", "weights", "near", "none"]  # with the trial's own past
+    match: Literal["exact", "weights", "near", "none"]  # with an earlier step
     weights: int
     state: int
     sample: list[float]
@@ -61,8 +68,12 @@ class Life:
         return self.calls[-1].step if self.calls else self.start.step
 
 
-def trace_file(folder: Path, rank: int) -> Path:
-    return folder / f"trace-{rank}.jsonl"
+def trace_file(folder: Path, track: Track) -> Path:
+    return folder / f"trace-{track.rank}-{track.optimizer}.jsonl"
+
+
+def tracks_in(folder: Path) -> list[Track]:
+    return sorted(Track(*map(int, file.stem.split("-")[1:])) for file in folder.glob("trace-*"))
 
 
 def read_lives(file: Path) -> list[Life]:
@@ -78,17 +89,21 @@ def read_lives(file: Path) -> list[Life]:
     return lives
 
 
-def read_trial(folder: Path) -> dict[int, list[Life]]:
-    files = {int(file.stem.removeprefix("trace-")): file for file in folder.glob("trace-*.jsonl")}
-    return {rank: lives for rank in sorted(files) if (lives := read_lives(files[rank]))}
+def read_trial(folder: Path) -> dict[Track, list[Life]]:
+    found = {track: read_lives(trace_file(folder, track)) for track in tracks_in(folder)}
+    return {track: lives for track, lives in found.items() if lives and lives[0].calls}
 
 
-def locate(start: Start, earlier: Sequence[Life]) -> Start:
+def locate(start: Start, earlier: Sequence[Life], unbroken: Sequence[Life]) -> Start:
     """A script does not say which step it resumes from, but its weights do."""
     if not earlier:
         return start
-    past: list[Start | Call] = [earlier[0].start]
-    past += [call for life in earlier for call in life.calls if call.turn == 0]
+    past = [earlier[0].start]
+    for life in (*unbroken, *earlier):
+        state = life.start.state
+        for call in life.calls:
+            past.append(Start(call.step - 1, "exact", call.weights_before, state, []))
+            past.append(Start(call.step, "exact", call.weights, state := call.state, call.sample))
     same = [each for each in past if each.weights == start.weights]
     if exact := [each for each in same if each.state == start.state]:
         return start._replace(step=0 if exact[0] is past[0] else exact[-1].step, match="exact")

@@ -103,7 +103,7 @@ def _launch(
                 return shell_status(launcher.wait(_POLL_S))
             on_step()
             cut = len(list(folder.glob("cut-*")))
-            if cut and cut == len(list(folder.glob("trace-*"))):
+            if cut and cut == len({track.rank for track in _trace.tracks_in(folder)}):
                 return 0
         return None
     finally:

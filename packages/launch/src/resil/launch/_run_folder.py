@@ -11,6 +11,7 @@ from pathlib import Path
 
 from resil.core._appender import Appender
 from resil.core._atomic import replacing
+from resil.core._places import hide_from_git
 from resil.launch._secrets import mask_environment
 
 _log = logging.getLogger("resil.launch")
@@ -53,7 +54,7 @@ class RunFolder:
             return
         if self._is_default:
             with suppress(OSError):
-                (self.path.parent.parent / ".gitignore").write_text("*\n")
+                hide_from_git(self.path.parent.parent)
                 with replacing(self.path.parent / "latest") as draft:
                     draft.symlink_to(self.path.name)
 

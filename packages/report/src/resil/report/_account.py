@@ -217,6 +217,8 @@ def _find_redone_steps(stretches: Sequence[_Stretch], account: Account) -> None:
             standing.append(stretch)
             account.step += round_.steps
             blamed = None
+        elif blamed and stretch.interruption:
+            stretch.interruption.steps_redone = 0  # it had made none
         blamed = blamed or stretch.interruption
 
 

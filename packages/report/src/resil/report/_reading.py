@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any
 
 from resil.core._events import event_files, parse_event
+from resil.core._steps import resumed_from
 
 _MOST_SAMPLES = 2000  # of memory, for each launcher
 _LATEST_TIME = 1e11
@@ -149,8 +150,8 @@ class _Reader:
                 launcher.memory.append((at, used))
             case "first_step":
                 now.first_step, now.steps, self._counted = at, 1, (at, 1)
-                if now.from_step is None and "from_step" in event:
-                    now.from_step = int(event["from_step"])
+                if "from_step" in event:
+                    now.from_step = resumed_from(now.from_step, int(event["from_step"]))
             case "restore" if now.first_step is None:
                 now.from_step = int(event["step"])
             case "save":

@@ -25,9 +25,14 @@ def state(account: Account) -> str:
 
 
 def headline(account: Account) -> str:
-    step = f" at step {account.step:,}" if account.step else ""
+    step = f" at step {account.step:,}" if account.step and not _has_blind_restart(account) else ""
     wall = format_duration(account.wall_s)
     return f"Goodput {account.goodput:.1%} of {wall}; {state(account)}{step}"
+
+
+def _has_blind_restart(account: Account) -> bool:
+    resumed = account.interruptions[: None if account.status == ExitStatus.FINISHED else -1]
+    return any(each.steps_redone is None for each in resumed)
 
 
 def time_rows(account: Account) -> list[list[str]]:
@@ -68,10 +73,7 @@ def remarks(account: Account) -> list[str]:
         said.append(f"No checkpoint interval is suggested, as there was {lacking}.")
     if not account.sees_steps:
         said.append("No optimizer step was seen, so all of each attempt counts as training.")
-    elif any(
-        each.steps_redone is None
-        for each in account.interruptions[: -1 if account.status != 0 else None]
-    ):
+    elif _has_blind_restart(account):
         said.append(
             "? marks a restart that did not show its step. What it redid counts as training."
         )

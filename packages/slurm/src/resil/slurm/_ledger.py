@@ -13,6 +13,7 @@ from resil.core import ResilError
 from resil.core._atomic import replacing
 from resil.core._durations import format_duration
 from resil.core._locks import take_lock
+from resil.core._places import hide_from_git
 from resil.slurm._experiment import Experiment
 
 FORMAT_VERSION = 1
@@ -92,7 +93,7 @@ class Root:
             if not self.path.exists():
                 self.path.mkdir(parents=True, exist_ok=True)
             if self.path.name == ".resil" or not any(self.path.iterdir()):
-                (self.path / ".gitignore").write_text("*\n")
+                hide_from_git(self.path)
             with open(self.path / "ledger.lock", "a") as lock:
                 if not take_lock(lock.fileno(), wait_s):
                     raise ResilError(

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from resil.core._events import events_named
+from resil.core._steps import resumed_from
 
 _EVENTS = ("job_start", "attempt", "restore", "first_step", "steps", "save", "failure")
 _CACHE = ".progress.json"
@@ -65,7 +66,7 @@ def summarize(events: Iterable[Mapping[str, Any]]) -> Progress:
                     must_resume &= not event.get("checkpoint")
                 case "restore" | "first_step":
                     if resumed_at := event.get("step") or event.get("from_step"):
-                        base = base or resumed_at
+                        base = resumed_from(base or None, resumed_at) or 0
                     must_resume &= not (resumed_at or event.get("had_state"))
                     if event["event"] == "first_step":
                         progress.began_again, must_resume = (

@@ -92,8 +92,8 @@ def _origin(optimizer: Any) -> dict[str, object]:
     """Signs of a resume that any script leaves: an optimizer with state before its first step."""
     with suppress(Exception):  # a user's optimizer may keep anything there
         first: Any = next(filter(None, optimizer.state.values()), {})
-        if "step" in first:
-            return {"from_step": int(first["step"])}
+        if "step" in first or (not first and "betas" in optimizer.defaults):  # Adam's kin count
+            return {"from_step": int(first.get("step", 0))}
         return {"had_state": bool(first)}
     return {}
 
