@@ -71,6 +71,7 @@ def prepare(session, tools=True):
     if tools:
         install("tools", [*PRODUCT, *TOOLS])
     session.env["PATH"] = f"{VENV / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""  # or each launcher would compile resil anew
 
 
 def loopback_only():

@@ -77,7 +77,7 @@ class Job:
         deadline = time.monotonic() + (GIVE_UP_S if self.launcher == "torchrun" else 170)
         while any(self.worker(rank) == old[rank] for rank in (0, 1)):
             if time.monotonic() > deadline or any(n.process.poll() is not None for n in self.nodes):
-                assert self.launcher == "torchrun", self.nodes[0].output[-3000:]
+                assert self.launcher == "torchrun", [node.output[-3000:] for node in self.nodes]
                 self.rescues += 1  # as a watchful user would
                 self.kill()
                 self.start_all()

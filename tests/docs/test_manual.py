@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-import sysconfig
 import venv
 from pathlib import Path
 
@@ -39,11 +38,11 @@ def test_the_tutorial(work):
     plain, resilient = blocks(page, "python")
     work.write("plain.py", plain)
     work.write("train.py", resilient)
-    commands = "\n".join(blocks(page, "bash")).replace(
-        "resil submit", "resil submit --cluster local"
-    )
     env = {"PATH": f"{BIN}:{os.environ['PATH']}"}
-    output = work.start("bash", "-ec", commands, env=env).expect(0)
+    output = ""
+    for commands in blocks(page, "bash"):
+        commands = commands.replace("resil submit", "resil submit --cluster local")
+        output += work.start("bash", "-ec", commands, env=env).expect(0)
     for said in ("started again", "FAILED 1 of 1", "Passed 2 of 2", "COMPLETED", "Goodput"):
         assert said in output
     work.await_no_process()
@@ -108,7 +107,7 @@ def test_the_wheel_works_outside_the_checkout_with_no_extra(work):
     (site,) = work.path.glob("env/lib/*/site-packages")
     extras = ["lightning", "pytorch_lightning", "transformers", "accelerate", "urllib3", "psutil"]
     hide = f"import sys; sys.modules.update(dict.fromkeys({extras}))"
-    (site / "borrowed.pth").write_text(f"{sysconfig.get_path('purelib')}\n{hide}\n")
+    (site / "borrowed.pth").write_text(f"{Path(pytest.__file__).parents[1]}\n{hide}\n")
 
     resil = work / "env/bin/resil"
     assert work.start(resil, "--version").expect(0).startswith("resil 0.")

@@ -139,3 +139,19 @@ def test_the_c10d_hosts_options_are_the_jobs(work):
     assert "--max-restarts is 1 here, and 0 there" in early.expect(2)
     host.signal(signal.SIGTERM)
     host.expect(75)
+
+
+@pytest.mark.system
+def test_a_store_that_is_slow_to_take_the_first_card_is_not_lost(work, on_etcd):
+    work.script("pass")
+    work.write(
+        "site/sitecustomize.py",
+        """
+        import sys, time
+        if "launch" in sys.orig_argv:
+            from resil.launch._rendezvous.etcd import EtcdBoard
+            post = EtcdBoard.post
+            EtcdBoard.post = lambda *arguments: time.sleep(1) or post(*arguments)
+        """,
+    )
+    expect_all(on_etcd.nodes(2, env={"PYTHONPATH": str(work / "site")}), 0)

@@ -38,7 +38,7 @@ class Session:
         self._open_board = open_board
         self._options = options
         self._interval_s = options.rendezvous.keep_alive_interval_s
-        self._on_order = on_order
+        self._pass_on = on_order
         self._on_change = on_change
         self._tasks: SimpleQueue[Task] = SimpleQueue()
         self._closing = threading.Event()
@@ -66,6 +66,10 @@ class Session:
         if self.contact_at is not None:
             self._thread.join(timeout_s)
         self._lingers = False
+
+    def _on_order(self, order: Order, roster: Roster) -> None:
+        self.contact_at = self.contact_at or time.monotonic()  # the launcher may ask at once
+        self._pass_on(order, roster)
 
     def _run(self, card: Card, charter: Charter) -> None:
         try:
