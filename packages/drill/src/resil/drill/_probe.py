@@ -1,6 +1,8 @@
 """`--preload` brings this into a trial's workers. It traces each step, and places the fault."""
 
+import atexit
 import functools
+import gc
 import json
 import os
 import time
@@ -88,6 +90,9 @@ class Probe:
                 _trace.trace_file(Path(plan.unbroken), track)
             )
             self._write(track, "start", located := _trace.locate(start, earlier, unbroken or ()))
+            if earlier or not plan.fault:
+                # Nothing resumes from this worker, so its exit need not take torch apart.
+                atexit.unregister(gc.unfreeze)
             self._steps[track], self._pid = located.step, os.getpid()
         self._steps[track] = step = self._steps[track] + 1
         self._write(track, "call", self._describe(optimizer, step, start.weights, rates))
