@@ -151,3 +151,12 @@ def test_the_launcher_never_imports_torch(work):
     imported = {line.rpartition("|")[2].strip() for line in job.expect(0).splitlines()}
     assert "resil.launch._node" in imported
     assert "torch" not in imported
+
+
+@pytest.mark.parametrize(("tasks", "world_size"), [(2, 8), (4, 1)])
+def test_under_srun_launchers_are_one_job_if_each_has_a_node(work, tasks, world_size):
+    slurm = {"JOB_ID": 7, "STEP_ID": 0, "STEP_NUM_NODES": 2, "STEP_NUM_TASKS": tasks, "NODEID": 1}
+    slurm |= {"STEP_NODELIST": "a[07,09]-b,c", "GPUS_ON_NODE": 4}
+    output = dry_run(work, "train.py", env={f"SLURM_{k}": str(v) for k, v in slurm.items()})
+    assert f" WORLD_SIZE={world_size}\n" in output
+    assert ("MASTER_ADDR=a07-b\n" in output) == (tasks == 2)

@@ -65,10 +65,13 @@ class NodeFlags:
         step = Step("slurm", 2, 2, 0, "first") if in_allocation else slurm_step()
         step = None if flags.standalone else step
         if step and flags.nnodes is None and step.nodes > 1 and step.tasks != step.nodes:
-            raise UsageError(
-                f"srun started {step.tasks} launchers on {step.nodes} nodes; give it "
-                "--ntasks-per-node=1, or add --standalone for jobs that are independent"
+            _log.warning(
+                "srun started %d launchers on %d nodes, so each is a job of its own; for one job, "
+                "give srun --ntasks-per-node=1",
+                step.tasks,
+                step.nodes,
             )
+            step = None
         least, most = _node_counts(flags.nnodes or str(step.nodes if step else 1))
         if most == 1:
             return flags._on_one_node()
