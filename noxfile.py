@@ -114,6 +114,14 @@ def tests(session):
 
 
 @nox.session
+def thorough(session):
+    """Run the costly variations that `tests` leaves out. Do so before a release."""
+    prepare(session)
+    chosen = ["-n", "auto", "-m", "thorough", *session.posargs]
+    session.run(*loopback_only(), PYTHON, "-m", "pytest", *chosen)
+
+
+@nox.session
 def system(session):
     """Run the tests that need root: etcd, network partitions and Slurm. It installs those."""
     prepare(session)

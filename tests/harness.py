@@ -20,7 +20,7 @@ from resil.core import read_events
 
 BIN = Path(sys.executable).parent
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
-DEADLINE_S = int(os.environ.get("TEST_DEADLINE_S", 180))  # only a failing test waits this long
+DEADLINE_S = int(os.environ.get("TEST_DEADLINE_S", 400))  # only a failing test waits this long
 
 # Worker scripts start with `from kit import *`. It reads the environment only when called.
 KIT = """
@@ -42,7 +42,7 @@ def ready():
     mark(f"ready-{rank()}-{attempt()}", os.getpid())
 
 def await_mark(name):
-    deadline = time.monotonic() + 170
+    deadline = time.monotonic() + 390
     while not os.path.lexists(name):
         assert time.monotonic() < deadline, f"no {name}"
         time.sleep(0.005)

@@ -160,11 +160,13 @@ def test_a_save_that_is_killed_at_any_file_operation_leaves_a_whole_checkpoint(w
 
         torch.set_num_threads(1)
         __import__("gc").freeze()
+        save(5, 1.0)
+        os.rename("ckpt", "before")
         for step in (5, 10):  # over the same step, and over an older one
             seen = []
             for die_at in itertools.count():
                 shutil.rmtree("ckpt", ignore_errors=True)
-                save(5, 1.0)
+                shutil.copytree("before", "ckpt")
                 if not (child := os.fork()):
                     save(step, 2.0, die_at)
                     os._exit(0)

@@ -131,7 +131,7 @@ def test_faults_on_one_rank_reach_all_ranks(work):
     assert output.count("'drift' differs between ranks") == 1
 
 
-@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_kills_redo_at_most_two_steps_and_change_no_bit(work, sharded):
     """In a step, half-way through a snapshot, and half-way through a save."""
     work.script(

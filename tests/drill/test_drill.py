@@ -181,6 +181,7 @@ for step in range(start, 30):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_two_optimizers_at_two_paces_with_clamped_weights_in_bfloat16(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(GAN)

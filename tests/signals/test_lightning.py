@@ -57,7 +57,12 @@ def steps(work):
 
 
 @pytest.mark.parametrize(
-    "cases", ["plain stateless", "accumulating stream", "by_steps no_validation scheduled manual"]
+    "cases",
+    [
+        "plain stateless",
+        pytest.param("accumulating stream", marks=pytest.mark.thorough),
+        pytest.param("by_steps no_validation scheduled manual", marks=pytest.mark.thorough),
+    ],
 )
 def test_a_notice_at_any_point_changes_nothing(work, cases):
     assert "all the same" in work.python(STOPS, "notices", 1, *cases.split()).expect(0)
@@ -84,6 +89,7 @@ def test_stopped_is_not_done_and_the_same_command_continues(work):
     assert len(list(work.path.glob(".resil/lightning/*/*/*.ckpt"))) == 1
 
 
+@pytest.mark.thorough
 def test_ddp_started_by_lightning_itself(work):
     work.script(
         FIT
@@ -149,6 +155,7 @@ def test_a_long_validation_is_interrupted(work):
     assert steps(work) == list(range(12))
 
 
+@pytest.mark.thorough
 def test_experiments_that_share_a_folder_and_an_explicit_checkpoint(work):
     work.script(
         FIT
@@ -176,6 +183,7 @@ def test_experiments_that_share_a_folder_and_an_explicit_checkpoint(work):
     work.python("train.py").expect(0)
 
 
+@pytest.mark.thorough
 def test_the_best_checkpoint_is_remembered_and_a_finished_run_stays_finished(work):
     work.script(
         FIT
@@ -198,6 +206,7 @@ def test_the_best_checkpoint_is_remembered_and_a_finished_run_stays_finished(wor
     assert steps(work) == list(range(12))
 
 
+@pytest.mark.thorough
 def test_array_tasks_are_separate_runs_and_one_run_cannot_be_started_twice(work):
     each = "lambda _: (mark(os.environ['SLURM_ARRAY_TASK_ID']), await_mark('go'))"
     work.script(FIT + f"    fit({each})")
@@ -209,6 +218,7 @@ def test_array_tasks_are_separate_runs_and_one_run_cannot_be_started_twice(work)
     assert not any("resuming" in task.expect(0) for task in tasks)
 
 
+@pytest.mark.thorough
 def test_a_notice_in_a_later_stage_is_not_swallowed(work):
     work.script(
         """

@@ -300,7 +300,9 @@ def test_a_rank_that_dies_meanwhile_is_an_error_on_the_others(work, dying, error
     assert error in outputs[0]
 
 
-@pytest.mark.parametrize("example", ["gpt.py", "gpt_lightning.py"])
+@pytest.mark.parametrize(
+    "example", [pytest.param("gpt.py", marks=pytest.mark.thorough), "gpt_lightning.py"]
+)
 def test_the_examples_stop_and_continue(work, example):
     command = [TWO, EXAMPLES / example, "--steps", 100]
     env = {"CUDA_VISIBLE_DEVICES": ""}
