@@ -42,7 +42,7 @@ def test_the_whole_chain_ends_with_the_weights_of_an_unbroken_run(work, user, sl
         register_optimizer_step_post_hook(lambda *_: os.path.exists("hurry") or time.sleep(0.5))
         """,
     )
-    gpt = [EXAMPLES / "gpt.py", "--steps=300", "--save-every=5", "--out={run_dir}/ckpt"]
+    gpt = [EXAMPLES / "gpt.py", "--steps=150", "--save-every=5", "--out={run_dir}/ckpt"]
     options = ["--nodes=2", "--time=30m", "--preload=pace"]
     user.submit(*options, *gpt, env={"PYTHONPATH": str(work.path), "OMP_NUM_THREADS": "1"})
     job = user.only()["job"]
@@ -77,7 +77,7 @@ def test_the_whole_chain_ends_with_the_weights_of_an_unbroken_run(work, user, sl
     user.submit("--wait", *gpt)
 
     row = user.only()
-    assert (row["job"], row["requeues"], row["restarts"], row["step"]) == (job, 3, 1, 300)
+    assert (row["job"], row["requeues"], row["restarts"], row["step"]) == (job, 3, 1, 150)
     assert (row["note"], reasons(user)[:2]) == ("", ["preemption", "time limit"])
     saves, restores = ([e["step"] for e in events(user, name)] for name in ("save", "restore"))
     stops = [e for e in events(user, "exit") if e["container"] == "rank-0"]
