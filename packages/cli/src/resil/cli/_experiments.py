@@ -21,7 +21,7 @@ Root = Annotated[
     str | None, typer.Option(metavar="DIR", help="As for submit. Default: the project's .resil.")
 ]
 _ID_HELP = "A signature, its prefix, or a job id."
-_LONGEST_JOB_ID = 8
+_FEWEST_DIGITS = 4
 _LOG_POLL_S = 0.2
 _FIRST_GAP_S, _LONGEST_GAP_S = 1.0, 30.0  # between questions to Slurm
 _WATCH_GAP_S = 5.0
@@ -173,12 +173,12 @@ def find_experiment(id_: str) -> "Sheep":
 
 
 def _find(shepherd: "Shepherd", id_: str) -> "list[Sheep]":
-    """An array's id finds all of it. A short number is a job's id, and never a prefix."""
+    """An array's id finds all of it. A short number may be another root's job, so is no prefix."""
     if sheep := shepherd.get_sheep_from_job_id(id_):
         return [sheep]
     if array := [each for each in shepherd.flock() if (each.job_id or "").startswith(f"{id_}_")]:
         return array
-    may_be_prefix = not id_.isdecimal() or len(id_) > _LONGEST_JOB_ID
+    may_be_prefix = not id_.isdecimal() or len(id_) >= _FEWEST_DIGITS
     if may_be_prefix and (sheep := shepherd.get_sheep_from_sig(id_)):
         return [sheep]
     root = short_path(shepherd._root.path)
