@@ -80,3 +80,28 @@ def test_a_health_check_has_a_time_limit(work):
     work.script("pass")
     job = work.launch("--startup-timeout=0.3", "--health-check=sleep 1000", "train.py")
     assert "health-check did not end within 0.3 s" in job.expect(1)
+
+
+def test_growth_to_the_limit_is_named(work):
+    """A lowered limit stands in for a full machine."""
+    work.write(
+        "site/sitecustomize.py",
+        """
+        import sys
+        if "launch" in sys.orig_argv:
+            from resil.core import _memory
+            _memory.tightest_memory = lambda: _memory.Memory(limit=250_000_000, available=1)
+        """,
+    )
+    work.script("""
+        await_mark("grow")
+        ballast = b"x" * 200_000_000
+        await_mark("die")
+        os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    job = work.launch("train.py", env={"PYTHONPATH": str(work / "site")})
+    job.until(lambda: work.events("usage"), "a sample")
+    work.write("grow", "")
+    job.until(lambda: work.events("usage")[-1]["workers"]["rank-0"]["memory"] > 2e8, "growth")
+    work.write("die", "")
+    assert "Host memory grew to the limit of 250 MB" in job.expect(128 + signal.SIGKILL)

@@ -57,10 +57,9 @@ class Commit:
         sigs = {sig for group in groups for sig in group.wishes if sig in entries}
         self._doomed = [
             job
-            for entry in (entries.values() if cancels else ())
+            for entry in entries.values()
             for job in entry.jobs
-            if cancels
-            and (self._ledger.id_of(job) in cancels or f"{job.tag}_{job.index}" in cancels)
+            if self._ledger.id_of(job) in cancels or f"{job.tag}_{job.index}" in cancels
         ]
         self._look([*self._doomed, *(entries[sig].jobs[-1] for sig in sigs)])
         self._voided = self._void_lost_submissions()
@@ -98,6 +97,8 @@ class Commit:
         return self._ledger.submissions[job.tag].cluster
 
     def _look(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:  # with no answer, the last one must not stand
+            self.found.seen.pop((job.tag, job.index), None)
         found = survey(self._root, self._ledger, jobs, self._warn)
         self.found = Survey(self.found.seen | found.seen, found.strays, found.unreachable)
 
@@ -170,24 +171,21 @@ class Commit:
         ids = [self.found.of(job) for job in live if self._cluster(job) == "slurm"]
         _slurm.cancel([*(seen.job_id for seen in ids if seen.state != UNKNOWN), *self.found.strays])
 
+    def _may_still_write(self, job: Job) -> bool:
+        state = self.found.of(job).state
+        return bool(self.found.unreachable) if state == UNKNOWN else not is_over(state)
+
     def _set_folders_aside(self) -> None:
         """Their jobs must have ended first, or they would write into the new ones."""
         jobs = [self._ledger.entries[sig].jobs[-1] for sig in self._fresh]
         deadline = time.monotonic() + _STOP_WAIT_S
-        while jobs := [
-            j
-            for j in jobs
-            if not is_over(s := self.found.of(j).state) and (s != UNKNOWN or self.found.unreachable)
-        ]:
+        while jobs := list(filter(self._may_still_write, jobs)):
             if time.monotonic() > deadline:
                 raise ResilError(
                     f"waited {format_duration(_STOP_WAIT_S)} for job {self._ledger.id_of(jobs[0])} "
                     "to stop; it is cancelled, so run this again"
                 )
             time.sleep(_STOP_POLL_S)
-            self.found.seen = {
-                k: v for k, v in self.found.seen.items() if all(k != (j.tag, j.index) for j in jobs)
-            }
             self._look(jobs)
         for sig in self._fresh:
             folder = self._root.folder(sig)

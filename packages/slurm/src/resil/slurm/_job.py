@@ -18,6 +18,7 @@ from resil.slurm._run import Run
 from resil.slurm._slurm import SlurmError
 
 _CONTROLLER_WAIT_S = 600.0
+_KILL_WAIT_S = 3600.0  # far over any site's KillWait, in which the workers may be saving
 _RETRY_S = 2.0
 _POLL_S = 0.1
 
@@ -60,7 +61,10 @@ class Supervisor:
             status = self._run.end(
                 status or 1, f"it could not be requeued: {error}; --retry goes on"
             )
-        srun.wait()  # if it still runs, Slurm is about to send SIGKILL
+        try:
+            srun.wait(_KILL_WAIT_S)  # if it still runs, Slurm is about to send SIGKILL
+        except subprocess.TimeoutExpired:
+            self._run.say(f"waited {_KILL_WAIT_S:g} s for Slurm to end srun; leaving it to Slurm")
         return status
 
     def _on_signal(self, signum: int, frame: object) -> None:
