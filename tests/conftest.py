@@ -6,6 +6,7 @@ from hypothesis import settings
 pytest.register_assert_rewrite("harness")
 
 from harness import Workspace  # noqa: E402 - must follow the line above
+from sandbox import User, sandbox  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -23,3 +24,22 @@ def work(tmp_path):
     yield workspace
     leftovers = workspace.close()
     assert not leftovers, f"processes were left behind: {leftovers}"
+
+
+@pytest.fixture(scope="session")
+def _sandbox():
+    """One for each of pytest's processes, so that a test can take it apart."""
+    with sandbox() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(_sandbox, work):
+    yield _sandbox
+    _sandbox.up()
+    _sandbox.cancel_all()
+
+
+@pytest.fixture
+def user(work, slurm):
+    return User(work, slurm.env)

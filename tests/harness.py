@@ -20,6 +20,7 @@ from resil.core import read_events
 
 BIN = Path(sys.executable).parent
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
+RELEASE = Path(__file__).parent / "samples" / "release-1"
 DEADLINE_S = int(os.environ.get("TEST_DEADLINE_S", 400))  # only a failing test waits this long
 
 # Worker scripts start with `from kit import *`. It reads the environment only when called.
@@ -59,6 +60,15 @@ def wait_until(condition, what, explain=lambda: ""):
         assert time.monotonic() < deadline, f"waited {DEADLINE_S} s for {what}\n{explain()}"
         time.sleep(0.01)
     return result
+
+
+def is_part_of(then, now):
+    """Whether `now` has all that `then` has. Its dicts, at any depth, may have more keys."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        return all(key in now and is_part_of(value, now[key]) for key, value in then.items())
+    if isinstance(then, list) and isinstance(now, list):
+        return len(then) == len(now) and all(map(is_part_of, then, now))
+    return then == now
 
 
 def is_alive(pid):
