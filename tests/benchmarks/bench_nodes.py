@@ -18,10 +18,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from cluster import etcd, free_port
 from resil.launch import ContainerStatus, LaunchOptions, RendezvousOptions
-from resil.launch._inside.c10d_board import TcpBoard
 from resil.launch._rendezvous import messages
-from resil.launch._rendezvous.delegate import Delegate
 from resil.launch._rendezvous.messages import Card, Charter, Member
+from resil.launch._rendezvous.participant import Delegate
+from resil.launch._runtime.c10d_store import TcpBoard
 
 KILLS, PEER_RUNS, LOSSES, ROUNDS = 50, 3, 3, 5
 

@@ -137,7 +137,8 @@ def test_kills_redo_at_most_two_steps_and_change_no_bit(work, sharded):
     work.script(
         IMPORTS
         + f"""
-        from resil.checkpoint import _arena, _writing
+        from resil.checkpoint._disk import writing as _writing
+        from resil.checkpoint._memory import arena as _arena
 
         def die_in(owner, name):
             original = getattr(owner, name)
@@ -199,8 +200,8 @@ def test_large_snapshots_are_skipped_alike_and_held_twice_at_most(work):
         IMPORTS
         + """
         import psutil
-        from resil.checkpoint import _shelf
-        from resil.core._memory import Memory
+        from resil.checkpoint._memory import snapshot_memory as _shelf
+        from resil.core.memory import Memory
 
         def held():
             launcher = next(p for p in psutil.Process().parents() if "launch" in p.cmdline())

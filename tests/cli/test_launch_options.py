@@ -149,7 +149,7 @@ def test_the_launcher_never_imports_torch(work):
     work.script("pass")
     job = work.python("-X", "importtime", "-m", "resil.cli", "launch", "train.py")
     imported = {line.rpartition("|")[2].strip() for line in job.expect(0).splitlines()}
-    assert "resil.launch._node" in imported
+    assert "resil.launch._agent.agent" in imported
     assert "torch" not in imported
 
 

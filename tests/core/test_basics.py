@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from resil.core import UsageError, parse_duration, read_events
-from resil.core._atomic import replacing
-from resil.core._events import EventWriter
-from resil.launch._run_folder import RunFolder
+from resil.core.events import EventWriter
+from resil.core.files import replacing
+from resil.launch._output.run_folder import RunFolder
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 

@@ -9,7 +9,7 @@ from resil.launch._rendezvous import messages
 from resil.launch._rendezvous.messages import Card, Order
 
 
-@pytest.mark.parametrize(("line", "kind"), enumerate([Card, Order]))
+@pytest.mark.parametrize(("line", "kind"), [(0, Card), (1, Order)])
 def test_every_field_keeps_its_name(line, kind):
     text = (RELEASE / "messages.jsonl").read_text().splitlines()[line]
     assert is_part_of(json.loads(text), json.loads(messages.encode(messages.decode(text, kind))))

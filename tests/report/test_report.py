@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import BIN
-from resil.launch._monitor import event_gap_s
+from resil.launch._monitoring.usage import event_gap_s
 from resil.report import _words
 from resil.report._account import account_for
 from resil.report._page import page

@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from resil.core._lazy import lazy_exports
+from resil.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from resil.checkpoint._checkpointer import Checkpointer
-    from resil.checkpoint._epochs import Epochs
+    from resil.checkpoint._disk.export import export_checkpoint
+    from resil.checkpoint._disk.stored import StoredCheckpoint, list_checkpoints
     from resil.checkpoint._errors import CheckpointError
-    from resil.checkpoint._export import export_checkpoint
-    from resil.checkpoint._stored import StoredCheckpoint, list_checkpoints
+    from resil.checkpoint._state.epochs import Epochs
 
 __all__ = [
     "CheckpointError",
@@ -26,9 +26,9 @@ __getattr__ = lazy_exports(
     {
         "CheckpointError": "_errors",
         "Checkpointer": "_checkpointer",
-        "Epochs": "_epochs",
-        "StoredCheckpoint": "_stored",
-        "export_checkpoint": "_export",
-        "list_checkpoints": "_stored",
+        "Epochs": "_state.epochs",
+        "StoredCheckpoint": "_disk.stored",
+        "export_checkpoint": "_disk.export",
+        "list_checkpoints": "_disk.stored",
     },
 )

@@ -8,17 +8,17 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from resil.checkpoint._directory import Directory
+from resil.checkpoint._disk.directory import Directory
+from resil.checkpoint._disk.saver import Saver
 from resil.checkpoint._errors import CheckpointError
+from resil.checkpoint._memory.snapshots import Snapshots
 from resil.checkpoint._peers import Peers
 from resil.checkpoint._restoring import restore_newest
-from resil.checkpoint._saver import Saver
-from resil.checkpoint._snapshots import Snapshots
-from resil.checkpoint._state import State
+from resil.checkpoint._state.state import State
 from resil.core import UsageError, parse_duration
-from resil.core._durations import Duration
-from resil.core._link import record_event
-from resil.core._redirect import redirected
+from resil.core.environment import redirected
+from resil.core.ipc import record_event
+from resil.core.text import Duration
 from resil.timers import section
 
 _log = logging.getLogger("resil.checkpoint")

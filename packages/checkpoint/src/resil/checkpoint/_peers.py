@@ -16,9 +16,8 @@ import torch.distributed as dist
 
 from resil.checkpoint._errors import CheckpointError, DamageError
 from resil.core import ResilError
-from resil.core._collectives import has_process_group
-from resil.core._durations import format_duration
-from resil.core._places import short_path
+from resil.core.distributed import has_process_group
+from resil.core.text import format_duration, short_path
 
 
 class Peers:

@@ -5,20 +5,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
-from resil.checkpoint._directory import Directory
-from resil.checkpoint._entries import MisfitError
-from resil.checkpoint._errors import CheckpointError, DamageError
-from resil.checkpoint._peers import Peers
-from resil.checkpoint._reading import Reader
-from resil.checkpoint._snapshots import Snapshots
-from resil.checkpoint._state import State
-from resil.checkpoint._stored import (
+from resil.checkpoint._disk.directory import Directory
+from resil.checkpoint._disk.reading import Reader
+from resil.checkpoint._disk.stored import (
     StoredCheckpoint,
     damage_in_share,
     list_checkpoints,
     open_checkpoint,
 )
-from resil.core._places import short_path
+from resil.checkpoint._errors import CheckpointError, DamageError
+from resil.checkpoint._memory.snapshots import Snapshots
+from resil.checkpoint._peers import Peers
+from resil.checkpoint._state.entries import MisfitError
+from resil.checkpoint._state.state import State
+from resil.core.text import short_path
 
 _log = logging.getLogger("resil.checkpoint")
 

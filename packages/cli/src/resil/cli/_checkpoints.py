@@ -8,8 +8,7 @@ import typer
 
 from resil.cli._table import print_table
 from resil.core import ResilError, UsageError
-from resil.core._durations import format_duration
-from resil.core._sizes import format_size
+from resil.core.text import format_duration, format_size
 
 
 def checkpoints(

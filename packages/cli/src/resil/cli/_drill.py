@@ -12,8 +12,7 @@ from resil.cli._launch import Text, Texts, ours
 from resil.cli._launch_words import check_launch_words, launch_words_of
 from resil.cli._table import print_table
 from resil.core import UsageError
-from resil.core._durations import format_duration
-from resil.core._places import short_path
+from resil.core.text import format_duration, short_path
 
 if TYPE_CHECKING:
     from resil.drill._drill import Drill, Result

@@ -12,7 +12,7 @@ import typer
 
 from resil.cli._table import print_table
 from resil.core import ResilError, UsageError
-from resil.core._places import short_path
+from resil.core.text import short_path
 
 if TYPE_CHECKING:
     from resil.slurm import Sheep, Shepherd
@@ -136,7 +136,7 @@ def size_of(log: Path) -> int:
 
 def differences(flock: "list[Sheep]") -> list[str]:
     """For each, the arguments that not all of them have."""
-    from resil.launch._secrets import mask_command
+    from resil.launch._output.secrets import mask_command
 
     parts = [_parts(sheep) for sheep in flock]
     common = set.intersection(*map(set, parts)) if len(flock) > 1 else set()
@@ -163,7 +163,7 @@ def _parts(sheep: "Sheep") -> list[tuple[str, ...]]:
 
 def _shepherd(root: str | None) -> "Shepherd":
     from resil.slurm import Shepherd
-    from resil.slurm._settings import find_settings
+    from resil.slurm._submit.settings import find_settings
 
     return Shepherd(find_settings().root if root is None else root, warn)
 
@@ -197,7 +197,7 @@ def _state(sheep: "Sheep") -> str:
 
 
 def _row(sheep: "Sheep", arguments: str) -> dict[str, Any]:
-    from resil.slurm._progress import read_progress
+    from resil.slurm._state.progress import read_progress
 
     folder, state, record = str(sheep.folder), sheep.state(), sheep._record
     progress = read_progress(folder)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from resil.cli._logging import show_messages
-from resil.core._signal_names import NOTICE_SIGNALS, signal_name
+from resil.core.processes import NOTICE_SIGNALS, signal_name
 
 if TYPE_CHECKING:
     from resil.timers import FileTimerRequest
@@ -31,7 +31,7 @@ def timer_server(
 ) -> None:
     """Signal processes whose timers expire."""
     from resil.launch import ConsoleHandler
-    from resil.launch._console import console
+    from resil.launch._output.console import console
     from resil.timers import FileTimerServer
 
     stops = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT}

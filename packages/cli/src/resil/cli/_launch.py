@@ -161,8 +161,8 @@ def launch(
     not listed here.
     """
     from resil.launch import ConsoleHandler, LaunchOptions, OutputOptions
-    from resil.launch._entrypoint import check_runnable
-    from resil.launch._modes import controller_for
+    from resil.launch._controllers.modes import controller_for
+    from resil.launch._spec.entrypoint import check_runnable
 
     show_messages(ConsoleHandler())
     place = NodeFlags(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from resil.cli import _values
 from resil.cli._torchrun_options import ignore
 from resil.core import UsageError
-from resil.core._slurm_step import Step, slurm_step
+from resil.core.environment import Step, slurm_step
 
 if TYPE_CHECKING:
     from resil.launch import RendezvousOptions
@@ -118,7 +118,7 @@ class NodeFlags:
         }
 
     def _from_endpoint(self) -> dict[str, Any]:
-        from resil.launch._options import Endpoint
+        from resil.launch._spec.options import Endpoint
 
         fields: dict[str, Any] = {"node_rank": self.node_rank}
         if self.rdzv_endpoint:
@@ -147,7 +147,7 @@ class NodeFlags:
 
     def _on_one_node(self) -> Place:
         """Where the workers' store listens. Port 0 is any free one."""
-        from resil.launch._options import Endpoint
+        from resil.launch._spec.options import Endpoint
 
         if self.node_rank:
             raise UsageError(f"--node-rank {self.node_rank} needs --nnodes; one node has rank 0")

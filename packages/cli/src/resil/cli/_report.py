@@ -10,7 +10,7 @@ import typer
 from resil.cli._experiments import find_experiment
 from resil.cli._table import print_table
 from resil.core import UsageError
-from resil.core._places import short_path
+from resil.core.text import short_path
 
 
 def report(
@@ -52,7 +52,7 @@ def report(
 
 
 def _folder(run: str | None) -> Path:
-    from resil.launch._run_folder import DEFAULT_PARENT
+    from resil.launch._output.run_folder import DEFAULT_PARENT
 
     if run is None:
         folders = [DEFAULT_PARENT / "latest", *DEFAULT_PARENT.parent.glob("experiments/*")]

@@ -12,7 +12,7 @@ from resil.cli._launch import Text, Texts, ours
 from resil.cli._launch_words import check_launch_words, launch_words_of
 from resil.cli._submit_settings import settings_of
 from resil.core import UsageError
-from resil.core._places import short_path
+from resil.core.text import short_path
 
 if TYPE_CHECKING:
     from resil.slurm import Sheep, Shepherd
@@ -107,7 +107,7 @@ def submit(
     `resil launch` is accepted too. Repeating a command finds its job.
     """
     from resil.slurm import Shepherd, SlurmConfig, SubmitRules
-    from resil.slurm._sweeps import expand
+    from resil.slurm._submit.sweeps import expand
 
     given, launch_words = settings_of(context, profile)
     typed, lead = launch_words_of(context)
@@ -150,7 +150,7 @@ def submit(
 
 
 def _show_drafts(shepherd: "Shepherd") -> None:
-    from resil.launch._secrets import mask_command, mask_text
+    from resil.launch._output.secrets import mask_command, mask_text
 
     drafts = shepherd._drafts()
     for draft in drafts:

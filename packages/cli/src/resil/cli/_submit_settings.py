@@ -36,7 +36,7 @@ _RIVALS = [("mem", "mem_per_gpu"), ("cpus_per_task", "cpus_per_gpu")]
 
 def settings_of(context: typer.Context, profile: str | None) -> tuple[dict[str, Any], list[str]]:
     """The values of submit's options, and the words that the file has for `resil launch`."""
-    from resil.slurm._settings import find_settings
+    from resil.slurm._submit.settings import find_settings
 
     own, theirs = (
         {str(each.name): each for each in command.params if isinstance(each, TyperOption)}

@@ -4,7 +4,7 @@ import re
 import shlex
 
 from resil.core import UsageError, parse_duration
-from resil.core._signal_names import catchable_signal
+from resil.core.processes import catchable_signal
 
 _INTEGER = r"-?\d{1,9}"
 

@@ -14,8 +14,9 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from resil.core import UsageError
-from resil.core._link import RUN_DIR_VARIABLE
-from resil.core._places import hide_from_git, short_path
+from resil.core.environment import RUN_DIR_VARIABLE
+from resil.core.files import hide_from_git
+from resil.core.text import short_path
 from resil.drill import _trace
 from resil.drill._judge import Baseline, Finding, Trial, judge, last_step, shares_state
 from resil.drill._trace import FAULTS, Call, Plan, Track

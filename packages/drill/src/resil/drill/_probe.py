@@ -17,8 +17,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from resil.core._link import launcher_link
-from resil.core._steps import is_filling_empty_state
+from resil.core.ipc import launcher_link
+from resil.core.steps import is_filling_empty_state
 from resil.drill import _digests, _faults, _trace
 from resil.drill._digests import digest
 from resil.drill._trace import Call, Plan, Start, Track
@@ -109,7 +109,7 @@ class Probe:
     ) -> Call:
         weights, link = _weights(optimizer), launcher_link()
         gradients = [each.grad for each in weights if each.grad is not None]
-        batches, self._batches = self._batches, link.pulse.read().batches if link else 0
+        batches, self._batches = self._batches, link.counters.read().batches if link else 0
         floats = (torch.finfo(each.dtype).eps for each in weights if each.is_floating_point())
         return Call(
             step=step,

@@ -12,13 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from resil.core import ExitStatus, ResilError
-from resil.core._atomic import replacing
-from resil.core._durations import format_duration
-from resil.core._events import events_named
-from resil.core._exit_status import shell_status
-from resil.core._link import EXPERIMENT_VARIABLE
-from resil.core._prctl import die_with
-from resil.core._redirect import SAVE_DIR_VARIABLE
+from resil.core.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
+from resil.core.events import events_named
+from resil.core.files import replacing
+from resil.core.processes import die_with, shell_status
+from resil.core.text import format_duration
 from resil.drill import _trace
 from resil.drill._judge import Trial
 from resil.drill._trace import Plan

@@ -2,39 +2,39 @@
 
 from typing import TYPE_CHECKING
 
-from resil.core._lazy import lazy_exports
+from resil.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from resil.launch._collective import CollectiveController
-    from resil.launch._console import ConsoleHandler
-    from resil.launch._controller import Controller
-    from resil.launch._entrypoint import Entrypoint
-    from resil.launch._inquiry import live_stacks
-    from resil.launch._job import Container, Job, Pod, PodInfo
-    from resil.launch._master import InMemoryMaster, Master
-    from resil.launch._modes import PSController, RPCController
-    from resil.launch._options import LaunchOptions, OutputOptions, RendezvousOptions
-    from resil.launch._status import ContainerStatus
+    from resil.launch._controllers.base import Controller
+    from resil.launch._controllers.collective import CollectiveController
+    from resil.launch._controllers.modes import PSController, RPCController
+    from resil.launch._monitoring.stacks_socket import live_stacks
+    from resil.launch._output.console import ConsoleHandler
+    from resil.launch._rendezvous.local import InMemoryMaster, Master
+    from resil.launch._spec.entrypoint import Entrypoint
+    from resil.launch._spec.job import Container, Job, Pod, PodInfo
+    from resil.launch._spec.options import LaunchOptions, OutputOptions, RendezvousOptions
+    from resil.launch._spec.status import ContainerStatus
 
-# Imported on first use, because every worker imports this package on its way to `_inside`.
+# Imported on first use, because every worker imports this package on its way to `_runtime`.
 _HOMES = {
-    "CollectiveController": "_collective",
-    "ConsoleHandler": "_console",
-    "Container": "_job",
-    "ContainerStatus": "_status",
-    "Controller": "_controller",
-    "Entrypoint": "_entrypoint",
-    "InMemoryMaster": "_master",
-    "Job": "_job",
-    "LaunchOptions": "_options",
-    "Master": "_master",
-    "OutputOptions": "_options",
-    "Pod": "_job",
-    "PodInfo": "_job",
-    "PSController": "_modes",
-    "RPCController": "_modes",
-    "RendezvousOptions": "_options",
-    "live_stacks": "_inquiry",
+    "CollectiveController": "_controllers.collective",
+    "ConsoleHandler": "_output.console",
+    "Container": "_spec.job",
+    "ContainerStatus": "_spec.status",
+    "Controller": "_controllers.base",
+    "Entrypoint": "_spec.entrypoint",
+    "InMemoryMaster": "_rendezvous.local",
+    "Job": "_spec.job",
+    "LaunchOptions": "_spec.options",
+    "Master": "_rendezvous.local",
+    "OutputOptions": "_spec.options",
+    "Pod": "_spec.job",
+    "PodInfo": "_spec.job",
+    "PSController": "_controllers.modes",
+    "RPCController": "_controllers.modes",
+    "RendezvousOptions": "_spec.options",
+    "live_stacks": "_monitoring.stacks_socket",
 }
 
 __all__ = [

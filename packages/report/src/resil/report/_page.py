@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from html import escape
 from itertools import groupby
 
-from resil.core._durations import format_duration
-from resil.core._sizes import format_size
+from resil.core.text import format_duration, format_size
 from resil.report import _words
 from resil.report._account import PARTS, Account, Span
 from resil.report._reading import Launcher

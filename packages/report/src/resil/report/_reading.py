@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from resil.core._events import event_files, parse_event
-from resil.core._steps import resumed_from
+from resil.core.events import event_files, parse_event
+from resil.core.steps import resumed_from
 
 _MOST_SAMPLES = 2000  # of memory, for each launcher
 _LATEST_TIME = 1e11

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from resil.core import ExitStatus
-from resil.core._durations import format_duration
+from resil.core.text import format_duration
 from resil.report._account import PARTS, Account
 
 JSON_VERSION = 1

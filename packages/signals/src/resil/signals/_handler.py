@@ -8,10 +8,10 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from resil.core import UsageError, all_gather_item, parse_duration
-from resil.core._collectives import has_process_group
-from resil.core._durations import Duration
-from resil.core._link import Report, launcher_link, record_event
-from resil.core._signal_names import catchable_signal
+from resil.core.distributed import has_process_group
+from resil.core.ipc import Report, launcher_link, record_event
+from resil.core.processes import catchable_signal
+from resil.core.text import Duration
 from resil.signals import _children
 from resil.signals._agreement import Gate
 from resil.signals._negotiator import Cue, Negotiator

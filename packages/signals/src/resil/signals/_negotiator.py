@@ -11,7 +11,7 @@ from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any, Literal
 
-from resil.core._durations import format_duration
+from resil.core.text import format_duration
 from resil.signals._agreement import AgreementError, Ballot, Gate
 
 _log = logging.getLogger("resil.signals")

@@ -2,20 +2,19 @@
 
 from typing import TYPE_CHECKING
 
-from resil.core._lazy import lazy_exports
+from resil.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from resil.slurm._commands import SlurmError
     from resil.slurm._config import SlurmConfig, SubmitRules
-    from resil.slurm._sheep import Sheep
-    from resil.slurm._shepherd import Shepherd
-    from resil.slurm._slurm import SlurmError
+    from resil.slurm._submit.shepherd import Sheep, Shepherd
 
 # Imported on first use, because every task of a job imports this package.
 _HOMES = {
-    "Sheep": "_sheep",
-    "Shepherd": "_shepherd",
+    "Sheep": "_submit.shepherd",
+    "Shepherd": "_submit.shepherd",
     "SlurmConfig": "_config",
-    "SlurmError": "_slurm",
+    "SlurmError": "_commands",
     "SubmitRules": "_config",
 }
 

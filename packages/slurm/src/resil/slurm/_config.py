@@ -8,8 +8,8 @@ from datetime import timedelta
 from typing import Literal
 
 from resil.core import UsageError, parse_duration
-from resil.core._durations import Duration
-from resil.core._signal_names import NOTICE_SIGNALS, catchable_signal
+from resil.core.processes import NOTICE_SIGNALS, catchable_signal
+from resil.core.text import Duration
 
 _USUAL_LEAD_S = 120
 _LONGEST_LEAD_S = 65535  # Slurm's

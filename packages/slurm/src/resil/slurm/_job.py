@@ -9,13 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from resil.core import ExitStatus
-from resil.core._events import events_named
-from resil.core._exit_status import shell_status
-from resil.slurm import _requeue, _slurm
-from resil.slurm._batch import Batch
-from resil.slurm._requeue import Ending
-from resil.slurm._run import Run
-from resil.slurm._slurm import SlurmError
+from resil.core.events import events_named
+from resil.core.processes import shell_status
+from resil.slurm import _commands
+from resil.slurm._commands import SlurmError
+from resil.slurm._execution import requeue
+from resil.slurm._execution.requeue import Ending
+from resil.slurm._execution.run import Run
+from resil.slurm._state.batch import Batch
 
 _CONTROLLER_WAIT_S = 600.0
 _KILL_WAIT_S = 3600.0  # far over any site's KillWait, in which the workers may be saving
@@ -84,7 +85,7 @@ class Supervisor:
                 srun.send_signal(signum)  # it passes these on
             else:
                 with suppress(SlurmError):
-                    if _requeue.is_being_killed(job := self._show_job()):
+                    if requeue.is_being_killed(job := self._show_job()):
                         return job
         return None
 
@@ -98,11 +99,11 @@ class Supervisor:
 
     def _settle(self, ending: Ending) -> int:
         record, status = self._run.record, ending.status or 128 + signal.SIGTERM
-        decision = _requeue.decide(ending, record, self._plan)
+        decision = requeue.decide(ending, record, self._plan)
         if self._batch.is_cancelled(self._index):
             return self._run.end(status, "it was cancelled")
         if not decision.requeue:
-            if _requeue.is_being_killed(ending.job) and not decision.note:
+            if requeue.is_being_killed(ending.job) and not decision.note:
                 self._run.save()
                 return status  # whether it is over is Slurm's to say
             return self._run.end(status, decision.note)
@@ -116,13 +117,13 @@ class Supervisor:
         """The kill sequence can reach scontrol before its answer does. So on any failure we look
         at the job again, which also keeps a retry from reviving one that was cancelled."""
         deadline = time.monotonic() + _CONTROLLER_WAIT_S
-        timed_out = _requeue.is_being_killed(ending.job)
-        while timed_out or not _requeue.is_being_killed(self._show_job()):
+        timed_out = requeue.is_being_killed(ending.job)
+        while timed_out or not requeue.is_being_killed(self._show_job()):
             try:
-                _slurm.run("scontrol", "requeue", self._job_id)
+                _commands.run("scontrol", "requeue", self._job_id)
                 return
             except SlurmError as error:
-                if _requeue.is_being_killed(self._show_job()):
+                if requeue.is_being_killed(self._show_job()):
                     return
                 if not error.is_silence or time.monotonic() > deadline:
                     raise
@@ -132,8 +133,8 @@ class Supervisor:
         deadline = time.monotonic() + _CONTROLLER_WAIT_S
         while True:
             try:
-                answer = _slurm.run("scontrol", "--oneliner", "show", "job", self._job_id)
-                return _slurm.fields(answer)
+                answer = _commands.run("scontrol", "--oneliner", "show", "job", self._job_id)
+                return _commands.fields(answer)
             except SlurmError:
                 if time.monotonic() > deadline:
                     raise

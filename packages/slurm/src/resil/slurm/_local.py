@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from resil.core import ExitStatus
-from resil.core._exit_status import shell_status
-from resil.core._locks import take_lock
-from resil.slurm import _slurm
-from resil.slurm._batch import Batch, Plan
-from resil.slurm._run import Run
-from resil.slurm._survey import local_id
+from resil.core.files import take_lock
+from resil.core.processes import shell_status
+from resil.slurm import _commands
+from resil.slurm._execution.run import Run
+from resil.slurm._state.batch import Batch, Plan
+from resil.slurm._state.survey import local_id
 from resil.slurm._task import LOCAL_VARIABLE
 
 _POLL_S = 0.2
@@ -27,7 +27,7 @@ def start(batch: Batch) -> str:
         command = [sys.executable, "-m", "resil.slurm._local", str(batch.path)]
         subprocess.run(
             ["sh", "-c", '"$@" &', "-", *command],  # so that it is no child of ours to reap
-            env=_slurm.environment(keep_gpus=True),
+            env=_commands.environment(keep_gpus=True),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

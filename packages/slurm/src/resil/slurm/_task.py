@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from resil.core import ExitStatus
-from resil.core._exit_status import shell_status
-from resil.core._link import EXPERIMENT_VARIABLE, RUN_DIR_VARIABLE, record_event
-from resil.core._locks import take_lock
-from resil.core._prctl import die_with
-from resil.core._signal_names import NOTICE_SIGNALS
-from resil.core._slurm_step import slurm_step
-from resil.slurm._batch import Batch, Task
-from resil.slurm._run import RUN_LOCK
+from resil.core.environment import EXPERIMENT_VARIABLE, RUN_DIR_VARIABLE, slurm_step
+from resil.core.files import take_lock
+from resil.core.ipc import record_event
+from resil.core.processes import NOTICE_SIGNALS, die_with, shell_status
+from resil.slurm._execution.run import RUN_LOCK
+from resil.slurm._state.batch import Batch, Task
 
 LOCAL_VARIABLE = "RESIL_LOCAL_JOB"  # the index, and the pid of what runs it
 

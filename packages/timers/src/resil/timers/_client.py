@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Protocol
 
 from resil.core import UsageError, parse_duration
-from resil.core._durations import Duration
+from resil.core.text import Duration
 from resil.timers._request import LONGEST_LINE, encode
 
 if TYPE_CHECKING:

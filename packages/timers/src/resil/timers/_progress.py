@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from resil.core import parse_duration
-from resil.core._durations import Duration
-from resil.core._link import launcher_link
+from resil.core.ipc import launcher_link
+from resil.core.text import Duration
 
 
 def heartbeat() -> None:
     """Mark progress in a loop that steps no optimizer, such as an evaluation."""
     if link := launcher_link():
-        link.pulse.beat()
+        link.counters.beat()
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def section(name: str, timeout: Duration) -> Iterator[None]:
     """
     limit_s = parse_duration(timeout)
     if link := launcher_link():
-        with link.pulse.in_section(name, limit_s):
+        with link.counters.in_section(name, limit_s):
             yield
     else:
         yield

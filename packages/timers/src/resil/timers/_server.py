@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, overload
 
 from resil.core import UsageError
-from resil.core._signal_names import signal_name
+from resil.core.processes import signal_name
 from resil.timers._clock import RunningClock
 from resil.timers._fifo import Fifo
 from resil.timers._request import FileTimerRequest, Parser

@@ -4,7 +4,7 @@ import ipaddress
 import socket
 from contextlib import suppress
 
-from resil.launch._options import Endpoint
+from resil.launch._spec.options import Endpoint
 
 
 def is_loopback(host: str) -> bool:

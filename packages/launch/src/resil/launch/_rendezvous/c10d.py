@@ -9,14 +9,14 @@ from contextlib import suppress
 from typing import Any
 
 from resil.core import UsageError
-from resil.core._wire import Wire
-from resil.launch._entrypoint import python_with_torch
-from resil.launch._inside import linux
-from resil.launch._options import RendezvousOptions
-from resil.launch._parents import BOOT_FILE, boot_environment
+from resil.core.ipc import Channel
+from resil.launch._process.spawners import BOOT_FILE, boot_environment
+from resil.launch._process.worker_store import listening_socket
 from resil.launch._rendezvous import addresses
-from resil.launch._rendezvous.board import StoreError, StoreGoneError
-from resil.launch._store import listening_socket
+from resil.launch._rendezvous.store import StoreError, StoreGoneError
+from resil.launch._runtime import linux
+from resil.launch._spec.entrypoint import python_with_torch
+from resil.launch._spec.options import RendezvousOptions
 
 _EXIT_TIMEOUT_S = 10.0
 
@@ -28,11 +28,11 @@ class C10dStore:
         self._endpoint = endpoint = meeting.endpoints[0]
         listener = _listen_if_host(meeting)
         self.is_hosted_here = listener is not None
-        self._wire, theirs = Wire.pair()
+        self._channel, theirs = Channel.pair()
         order = boot_environment(
-            "c10d_board",
+            "c10d_store",
             launcher=os.getpid(),
-            wire_fd=theirs,
+            channel_fd=theirs,
             listen_fd=listener and listener.fileno(),
             host=_reach(listener) if listener else addresses.numeric(endpoint.host),
             port=endpoint.port,
@@ -64,9 +64,9 @@ class C10dStore:
         return self.connection()
 
     def connection(self) -> "C10dBoard":
-        ours, theirs = Wire.pair()
+        ours, theirs = Channel.pair()
         with suppress(OSError):  # then the first call will say so
-            self._wire.send("connect", [theirs])
+            self._channel.send("connect", [theirs])
         os.close(theirs)
         return C10dBoard(self, ours)
 
@@ -74,19 +74,19 @@ class C10dStore:
         self._process.kill()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_TIMEOUT_S)
-        self._wire.close()
+        self._channel.close()
 
 
 class C10dBoard:
-    def __init__(self, store: C10dStore, wire: Wire) -> None:
+    def __init__(self, store: C10dStore, channel: Channel) -> None:
         self._store = store
-        self._wire = wire
+        self._channel = channel
 
     def clone(self) -> "C10dBoard":
         return self._store.connection()
 
     def close(self) -> None:
-        self._wire.close()
+        self._channel.close()
 
     def publish(self, number: int, text: str) -> bool:
         return bool(self._call("publish", number, text))
@@ -116,8 +116,8 @@ class C10dBoard:
     def _call(self, method: str, *arguments: object) -> Any:
         """The child bounds the wait, and the launcher gives up on the session in any case."""
         try:
-            self._wire.send(method, arguments=arguments)
-            reply = self._wire.receive(None)
+            self._channel.send(method, arguments=arguments)
+            reply = self._channel.receive(None)
         except (OSError, EOFError):
             raise StoreGoneError("the process that speaks to it has died") from None
         assert reply

@@ -19,8 +19,8 @@ from urllib.parse import quote
 import urllib3
 
 from resil.core import UsageError
-from resil.launch._options import RendezvousOptions
-from resil.launch._rendezvous.board import StoreError, StoreGoneError
+from resil.launch._rendezvous.store import StoreError, StoreGoneError
+from resil.launch._spec.options import RendezvousOptions
 
 USER_VARIABLE, PASSWORD_VARIABLE = "RESIL_ETCD_USER", "RESIL_ETCD_PASSWORD"
 

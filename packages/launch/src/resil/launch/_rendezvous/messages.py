@@ -12,15 +12,15 @@ import msgspec
 from msgspec import Meta, Struct
 
 from resil.core import ResilError, UsageError
-from resil.launch._company import Progress, Stop
-from resil.launch._diagnosis import Diagnosis, Sight
-from resil.launch._job import PodInfo
-from resil.launch._options import MOST_NODES, MOST_WORKERS, LaunchOptions
-from resil.launch._outcome import Outcome
-from resil.launch._restart import Tally
-from resil.launch._secrets import mask_message
-from resil.launch._status import ContainerStatus
-from resil.launch._verdict import StopRequest
+from resil.launch._agent.coordinator import Progress, Stop
+from resil.launch._output.secrets import mask_message
+from resil.launch._policy.diagnosis import Diagnosis, Sight
+from resil.launch._policy.outcome import Outcome
+from resil.launch._policy.recovery import Tally
+from resil.launch._policy.verdict import StopRequest
+from resil.launch._spec.job import PodInfo
+from resil.launch._spec.options import MOST_NODES, MOST_WORKERS, LaunchOptions
+from resil.launch._spec.status import ContainerStatus
 
 MOST_BYTES = 1 << 20  # etcd takes 1.5 MB by default
 _IN_ADDRESSES = f"{string.ascii_letters}{string.digits}_.:%-".encode()

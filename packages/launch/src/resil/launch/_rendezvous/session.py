@@ -8,10 +8,10 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from resil.core import ResilError
-from resil.launch._options import LaunchOptions
-from resil.launch._rendezvous.board import Board, StoreError
-from resil.launch._rendezvous.delegate import Delegate, Roster
 from resil.launch._rendezvous.messages import Card, Charter, Order
+from resil.launch._rendezvous.participant import Delegate, Roster
+from resil.launch._rendezvous.store import Board, StoreError
+from resil.launch._spec.options import LaunchOptions
 
 _RETRY_S = 0.1
 _HOSTS_HEAD_START_S = 3.0

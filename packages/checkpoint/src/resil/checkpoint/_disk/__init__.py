@@ -1,0 +1,1 @@
+"""Checkpoints on disk: writing, listing, reading and exporting them."""

@@ -1,0 +1,139 @@
+"""The folder of a run's checkpoints, as its one writer sees it: rank 0."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from resil.checkpoint._disk.stored import (
+    MANIFEST,
+    OUR_FILE,
+    Checksum,
+    list_checkpoints,
+    manifest_text,
+    next_name,
+)
+from resil.checkpoint._errors import CheckpointError
+from resil.core.files import commit, sync, take_lock
+from resil.core.text import short_path
+
+_log = logging.getLogger("resil.checkpoint")
+
+_DEBRIS = re.compile(r"\.step-[0-9.]+\.[0-9a-f]{8}\.partial")
+_LOCK_WAIT_S = 3.0  # for a killed job's last process to go
+
+# A fork would share the lock, and keep it after our death.
+_locked_here: dict[Path, "Directory"] = {}
+
+
+def _unlock_in_fork() -> None:
+    for directory in list(_locked_here.values()):
+        directory.unlock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_fork)
+
+
+class Directory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.damaged: set[str] = set()
+        self._lock: int | None = None
+
+    def lock(self) -> str:
+        """Returns a name for this directory that changes if it is deleted and made again."""
+        if self.path in _locked_here:
+            raise CheckpointError(
+                f"{short_path(self.path)} is open in another Checkpointer; close that one first"
+            )
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            if self.path.is_dir() and list_checkpoints(self.path):
+                return "read-only"  # good for a restore; a save will say what is wrong
+            raise CheckpointError(
+                f"cannot write {short_path(self.path)} ({error.strerror}); name another directory"
+            ) from None
+        _locked_here[self.path] = self
+        self._take_lock(self._lock)
+        with suppress(OSError):  # a full disk must not prevent a restore
+            if not os.pread(self._lock, 1, 0):
+                os.write(self._lock, os.urandom(8).hex().encode())
+            self._remove_debris()
+        return os.pread(self._lock, 16, 0).hex()
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+            del _locked_here[self.path]
+
+    def new_draft(self, step: int) -> Path:
+        self.path.mkdir(parents=True, exist_ok=True)
+        draft = self._debris_name(next_name(self.path, step))
+        draft.mkdir()
+        return draft
+
+    def commit(
+        self, draft: Path, step: int, world_size: int, files: Mapping[str, Checksum]
+    ) -> Path:
+        """The files must be durable already."""
+        (draft / MANIFEST).write_text(manifest_text(step, world_size, files))
+        sync(draft / MANIFEST)
+        target = self.path / next_name(self.path, step)
+        commit(draft, target)
+        sync(self.path.parent)  # the directory itself may be new
+        self.damaged.discard(target.name)
+        return target
+
+    def prune(self, newest: Path, step: int, keep: int) -> None:
+        """Later steps are left: they are damaged ones that we passed over, and may be mended."""
+        kept_steps = {step}
+        for stored in reversed(list_checkpoints(self.path)):
+            if stored.path == newest or stored.step > step:
+                continue
+            if len(kept_steps) < keep and stored.step not in kept_steps:
+                if stored.path.name not in self.damaged and not stored.damage():
+                    kept_steps.add(stored.step)
+            elif _is_all_ours(stored.path):
+                # Renamed first, so that a crash leaves no half of a checkpoint in sight.
+                self.discard(stored.path.rename(self._debris_name(stored.path.name)))
+
+    def discard(self, debris: Path) -> None:
+        with suppress(OSError):
+            for name in filter(OUR_FILE.fullmatch, os.listdir(debris)):
+                (debris / name).unlink()
+            debris.rmdir()
+
+    def _debris_name(self, name: str) -> Path:
+        return self.path / f".{name}.{os.urandom(4).hex()}.partial"
+
+    def _remove_debris(self) -> None:
+        for path in self.path.iterdir():
+            if _DEBRIS.fullmatch(path.name) and not path.is_symlink():
+                self.discard(path)
+
+    def _take_lock(self, fd: int) -> None:
+        try:
+            is_ours = take_lock(fd, _LOCK_WAIT_S)
+        except OSError as error:
+            _log.warning(
+                "cannot lock %s (%s): make sure that no other job writes it",
+                short_path(self.path),
+                error.strerror,
+            )
+            return
+        if not is_ours:
+            raise CheckpointError(
+                f"another job is writing {short_path(self.path)} (waited {_LOCK_WAIT_S:g} s for "
+                "its lock); give each job its own directory"
+            )
+
+
+def _is_all_ours(folder: Path) -> bool:
+    if folder.is_symlink() or not (folder / MANIFEST).is_file():
+        return False
+    return all(OUR_FILE.fullmatch(name) for name in os.listdir(folder))

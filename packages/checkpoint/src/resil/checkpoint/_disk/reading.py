@@ -1,0 +1,90 @@
+"""Read a checkpoint with torch.distributed.checkpoint, and run no code from it.
+
+torch unpickles `.metadata` and plain values as they come. Here the first may name only its own
+classes, and the second are never read: the structure, which is JSON, has them too. Tensors go
+through `torch.load(weights_only=True)`.
+"""
+
+import json
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint import default_planner, metadata
+
+from resil.checkpoint._disk.stored import OUR_FILE
+from resil.checkpoint._disk.writing import rank_key, structure_key
+from resil.checkpoint._errors import DamageError
+from resil.checkpoint._state.tree import Json, Where, dtype_named, key_of
+from resil.core.text import short_path
+
+_ALLOWED = {
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {*metadata.__all__, "_MEM_FORMAT_ENCODING"},
+}
+
+
+class Reader:
+    """One rank's view of a checkpoint. Whatever goes wrong is a DamageError."""
+
+    def __init__(self, path: Path, rank: int) -> None:
+        self._rank = rank
+        self._storage = dcp.FileSystemReader(path)
+        self._path = path
+        with self._as_damage(), (path / ".metadata").open("rb") as file:
+            self._metadata = _Unpickler(file).load()
+            for place in self._metadata.storage_data.values():
+                if not OUR_FILE.fullmatch(place.relative_path) or place.transform_descriptors:
+                    raise ValueError(f"its .metadata points at {place.relative_path!r}")
+            self._storage.set_up_storage_reader(self._metadata, False)
+
+    def structure(self) -> dict[str, Json]:
+        with self._as_damage():
+            key = structure_key(self._rank)
+            text = bytearray(self._metadata.state_dict_metadata[key].size.numel())
+            self._load({key: torch.frombuffer(text, dtype=torch.uint8)})
+            return dict(json.loads(text))
+
+    def fill(self, targets: Mapping[Where, torch.Tensor]) -> None:
+        stored, wanted = self._metadata.state_dict_metadata, {}
+        for where, target in targets.items():
+            own = rank_key(self._rank, key_of(where))
+            wanted[own if own in stored else key_of(where)] = target.detach()
+        with self._as_damage():
+            self._load(wanted)
+
+    def _load(self, targets: dict[str, torch.Tensor]) -> None:
+        planner = _TensorsOnly(flatten_state_dict=False, flatten_sharded_tensors=False)
+        planner.set_up_planner(targets, self._metadata)
+        plan = default_planner.create_default_local_load_plan(targets, self._metadata)
+        self._storage.read_data(plan, planner).wait()
+
+    @contextmanager
+    def _as_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, torch.OutOfMemoryError):
+            raise  # an older checkpoint would be no smaller
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            raise DamageError(f"cannot read {short_path(self._path)} ({reason})") from None
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name in _ALLOWED.get(module, ()):
+            return super().find_class(module, name)
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return dtype_named(name)
+        raise pickle.UnpicklingError(f"its .metadata would run {module}.{name}")
+
+
+class _TensorsOnly(dcp.DefaultLoadPlanner):
+    def load_bytes(self, read_item: Any, value: Any) -> None:
+        raise pickle.UnpicklingError(f"{read_item.dest_index.fqn} is a pickle, not a tensor")

@@ -1,0 +1,126 @@
+"""One checkpoint on disk: its name, its manifest and its health. See docs/formats.md."""
+
+import json
+import os
+import re
+import time
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from resil.checkpoint._errors import CheckpointError
+from resil.core import UsageError
+from resil.core.text import short_path
+
+FORMAT_VERSION = 1
+MANIFEST = "resil.json"
+OUR_FILE = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|resil\.json")
+
+_NAME = re.compile(r"step-([0-9]{6,18})(?:\.([0-9]{1,9}))?")
+_READ_BYTES = 1 << 22
+
+
+class Checksum(NamedTuple):
+    size: int
+    crc32: int
+
+    @classmethod
+    def of(cls, path: Path) -> "Checksum":
+        size = crc32 = 0
+        with path.open("rb", buffering=0) as file:
+            while block := file.read(_READ_BYTES):
+                size, crc32 = size + len(block), zlib.crc32(block, crc32)
+        return cls(size, crc32)
+
+
+@dataclass(frozen=True)
+class StoredCheckpoint:
+    path: Path
+    step: int
+    saved_at: float = 0.0  # Unix seconds
+    world_size: int = 0
+    _files: Mapping[str, Checksum] = field(default_factory=dict, repr=False)
+    _unreadable: str | None = field(default=None, repr=False)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return sum(checksum.size for checksum in self._files.values())
+
+    def damage(self, *, verify: bool = False) -> str | None:
+        """What is wrong with it, if anything. With `verify`, every byte is read and checked."""
+        return damage_in_share(self, 0, 1, verify=verify)
+
+
+def list_checkpoints(directory: str | os.PathLike[str]) -> list[StoredCheckpoint]:
+    """The oldest first. Of two saves of one step, the later is last."""
+    try:
+        names = os.listdir(directory)
+    except OSError as error:
+        raise UsageError(
+            f"cannot list {directory} ({error.strerror}); name a Checkpointer's directory"
+        ) from None
+    ordered = sorted(filter(_NAME.fullmatch, names), key=_step_and_repeat)
+    return [open_checkpoint(Path(directory, name)) for name in ordered]
+
+
+def open_checkpoint(path: Path) -> StoredCheckpoint:
+    step, manifest = _step_and_repeat(path.name)[0], path / MANIFEST
+    try:
+        stored = json.loads(manifest.read_bytes())
+        if stored["version"] > FORMAT_VERSION:  # passing over it would throw its work away
+            raise CheckpointError(f"{short_path(path)} was written by a newer resil; upgrade")
+        files = {name: Checksum(**checksum) for name, checksum in stored["files"].items()}
+        world_size = int(stored["world_size"])
+        expected = {".metadata", *(f"__{rank}_0.distcp" for rank in range(len(files) - 1))}
+        if set(files) != expected or world_size != len(files) - 1:
+            raise ValueError("its list of files is wrong")
+        if stored["step"] != step:
+            raise ValueError(f"it is for step {stored['step']}")
+        return StoredCheckpoint(path, step, float(stored["time"]), world_size, files)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        reason = getattr(error, "strerror", error)
+        return StoredCheckpoint(
+            path, step, _unreadable=f"cannot read {short_path(manifest)} ({reason})"
+        )
+
+
+def damage_in_share(
+    stored: StoredCheckpoint, share: int, shares: int, *, verify: bool
+) -> str | None:
+    """Looks at every `shares`-th file, so that ranks can divide the reading."""
+    for name in sorted(stored._files)[share::shares]:
+        path, expected = stored.path / name, stored._files[name]
+        try:
+            if (size := path.stat().st_size) != expected.size:
+                return f"{short_path(path)} has {size} bytes, not {expected.size}"
+            if verify and Checksum.of(path) != expected:
+                return f"{short_path(path)} fails its checksum"
+        except OSError as error:
+            return f"cannot read {short_path(path)} ({error.strerror})"
+    return stored._unreadable
+
+
+def manifest_text(step: int, world_size: int, files: Mapping[str, Checksum]) -> str:
+    manifest = {
+        "version": FORMAT_VERSION,
+        "step": step,
+        "time": time.time(),
+        "world_size": world_size,
+        "files": {name: checksum._asdict() for name, checksum in files.items()},
+    }
+    return json.dumps(manifest, indent=1)
+
+
+def next_name(directory: Path, step: int) -> str:
+    """A second save of a step gets a new name, as no rename can replace a folder in one move."""
+    taken = map(_step_and_repeat, filter(_NAME.fullmatch, os.listdir(directory)))
+    repeat = max((repeat + 1 for other, repeat in taken if other == step), default=0)
+    return f"step-{step:06d}" + (f".{repeat}" if repeat else "")
+
+
+def _step_and_repeat(name: str) -> tuple[int, int]:
+    step, _, repeat = name.removeprefix("step-").partition(".")
+    return int(step), int(repeat or 0)

@@ -1,0 +1,297 @@
+"""How each kind of thing in a Checkpointer's state is read, and written back."""
+
+import itertools
+import re
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+
+from resil.checkpoint._state import generators
+from resil.checkpoint._state.epochs import Epochs
+from resil.checkpoint._state.loader import Position
+from resil.checkpoint._state.tree import Where
+from resil.core import UsageError
+
+_COMPILED = re.compile(r"(^|(?<=\.))_orig_mod\.")
+_NAMES_SHOWN = 3
+
+
+class MisfitError(Exception):
+    """The stored state is for another model."""
+
+
+class Entry(ABC):
+    per_rank = False
+    in_place = False  # the tensors that `read` returns are the ones to fill
+
+    @abstractmethod
+    def read(self) -> Any: ...
+
+    @abstractmethod
+    def write(self, state: Any, same_world: bool) -> None: ...
+
+    def check(self, state: Any) -> None:  # noqa: B027 - most kinds cannot tell
+        """Raise MisfitError if `write` would not fit. The tensors are not filled yet."""
+
+    def is_per_rank(self, where: Where) -> bool:
+        return self.per_rank
+
+    def model_for(self, where: Where) -> torch.Tensor | None:
+        """A tensor that is sharded as the stored one should be, when there is none yet."""
+        return None
+
+
+class ModuleEntry(Entry):
+    """Keys are those of the bare model, so that DDP and compilation can come and go."""
+
+    in_place = True
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._wrappers: list[str] = []
+        for name, each in module.named_modules():
+            if any(kind.__name__ == "FullyShardedDataParallel" for kind in type(each).__mro__):
+                raise UsageError(
+                    "FullyShardedDataParallel cannot be saved; use fully_shard (FSDP2)"
+                )
+            if isinstance(each, DistributedDataParallel):
+                self._wrappers.insert(0, f"{name}." if name else "")
+        self._bare_keys: dict[str, str] = {}
+        self._parameter_keys = set(self.parameters())
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        named = self._module.named_parameters(remove_duplicate=False)
+        return {self._bare(name): parameter for name, parameter in named}
+
+    def read(self) -> dict[str, Any]:
+        return {self._bare(key): value for key, value in self._module.state_dict().items()}
+
+    def is_per_rank(self, where: Where) -> bool:
+        return self.per_rank or where[1] not in self._parameter_keys
+
+    def check(self, state: Any) -> None:
+        current = self.read()
+        _require_same_names(current, state)
+        for key in self._parameter_keys & set(current):  # some modules resize a buffer on loading
+            if not is_lazy(current[key]) and current[key].shape != state[key].shape:
+                raise MisfitError(
+                    f"{key} is {list(state[key].shape)} there and {list(current[key].shape)} here"
+                )
+
+    def write(self, state: Any, same_world: bool) -> None:
+        current = self._module.state_dict()
+        ours: Any = OrderedDict((key, state[self._bare(key)]) for key in current)
+        ours._metadata = getattr(current, "_metadata", None)  # or BatchNorm takes it for ancient
+        self._module.load_state_dict(ours)
+
+    def _bare(self, key: str) -> str:
+        if key not in self._bare_keys:
+            bare = key
+            for prefix in self._wrappers:
+                if bare.startswith(f"{prefix}module."):
+                    bare = prefix + bare.removeprefix(f"{prefix}module.")
+            self._bare_keys[key] = _COMPILED.sub("", bare).replace(
+                "_checkpoint_wrapped_module.", ""
+            )
+        return self._bare_keys[key]
+
+
+class OptimizerEntry(Entry):
+    """Parameters go by name where the state has their module, and so may change their order.
+
+    torch's own helpers do the same, but they step an optimizer that has no state yet.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, modules: Iterable[ModuleEntry]) -> None:
+        self._optimizer = optimizer
+        self._names: dict[int, str] = {}
+        for module in modules:
+            for name, parameter in module.parameters().items():
+                self._names.setdefault(id(parameter), name)
+        self._restoring: dict[str, torch.Tensor] = {}
+
+    def read(self) -> dict[str, Any]:
+        state, labels = self._optimizer.state_dict(), list(self._labelled())
+        return {
+            **state,
+            "state": {labels[index]: value for index, value in state["state"].items()},
+            "param_groups": [
+                {**group, "params": [labels[index] for index in group["params"]]}
+                for group in state["param_groups"]
+            ],
+        }
+
+    def model_for(self, where: Where) -> torch.Tensor | None:
+        self._restoring = self._restoring or self._labelled()
+        return self._restoring.get(str(where[2])) if len(where) > 3 else None
+
+    def check(self, state: Any) -> None:
+        self._restoring = {}
+        stored, current = state["param_groups"], self.read()["param_groups"]
+        if len(stored) != len(current):
+            raise MisfitError(
+                f"it has {len(stored)} parameter groups there and {len(current)} here"
+            )
+        for there, here in zip(stored, current, strict=True):
+            if any((key in here) != (key in there) for key in ("betas", "momentum")):
+                raise MisfitError("it was another kind of optimizer there")
+            _require_same_names(here["params"], there["params"])
+            there["params"] = here["params"]
+
+    def write(self, state: Any, same_world: bool) -> None:
+        self._optimizer.load_state_dict(state)
+        # That casts all state to its parameter's type, which would round float32 master weights.
+        for label, parameter in self._labelled().items():
+            for key, stored in state["state"].get(label, {}).items():
+                loaded = self._optimizer.state[parameter].get(key)
+                if (
+                    isinstance(loaded, torch.Tensor)
+                    and key != "step"
+                    and loaded.dtype != stored.dtype
+                ):
+                    self._optimizer.state[parameter][key] = stored.to(loaded.device)
+
+    def _labelled(self) -> dict[str, torch.Tensor]:
+        parameters = [p for group in self._optimizer.param_groups for p in group["params"]]
+        labelled = {self._names.get(id(p), str(i)): p for i, p in enumerate(parameters)}
+        if len(labelled) < len(parameters):  # two modules use one name
+            return {str(index): parameter for index, parameter in enumerate(parameters)}
+        return labelled
+
+
+class StatefulEntry(Entry):
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def read(self) -> Any:
+        return self._owner.state_dict()
+
+    def write(self, state: Any, same_world: bool) -> None:
+        self._owner.load_state_dict(state)
+
+
+class TensorEntry(Entry):
+    in_place = True
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def read(self) -> torch.Tensor:
+        return self._tensor
+
+    def check(self, state: Any) -> None:
+        if not isinstance(state, torch.Tensor) or state.shape != self._tensor.shape:
+            there = list(state.shape) if isinstance(state, torch.Tensor) else "no tensor"
+            raise MisfitError(f"it is {there} there and {list(self._tensor.shape)} here")
+
+    def write(self, state: Any, same_world: bool) -> None:
+        with torch.no_grad():
+            self._tensor.copy_(state)
+
+
+class ValuesEntry(Entry):
+    """A key that the checkpoint lacks keeps its value, so that a script can gain a counter."""
+
+    def __init__(self, values: dict[Any, Any]) -> None:
+        self._values = values
+        self.filled: set[int] = set()  # the addresses of tensors that hold something else
+
+    def read(self) -> dict[Any, Any]:
+        return self._values
+
+    def check(self, state: Any) -> None:
+        if not isinstance(state, Mapping):
+            raise MisfitError("it is no dict there")
+
+    def is_per_rank(self, where: Where) -> bool:
+        return True
+
+    def write(self, state: Any, same_world: bool) -> None:
+        for key, stored in state.items():
+            self._values[key] = self._merged(self._values.get(key), stored)
+
+    def _merged(self, current: Any, stored: Any) -> Any:
+        """In place where it can be, as a model or an optimizer may refer to what is there."""
+        if isinstance(current, dict) and isinstance(stored, Mapping):
+            merged = {key: self._merged(current.get(key), each) for key, each in stored.items()}
+            current.clear()
+            for key, each in merged.items():
+                current[key] = each
+            return current
+        if isinstance(current, list) and isinstance(stored, list):
+            olds = itertools.chain(current, itertools.repeat(None))
+            current[:] = [self._merged(old, each) for old, each in zip(olds, stored, strict=False)]
+            return current
+        if not (isinstance(current, torch.Tensor) and isinstance(stored, torch.Tensor)):
+            return stored
+        if (current.shape, current.dtype) != (stored.shape, stored.dtype):
+            return stored
+        if (address := address_of(current)) in self.filled:
+            return current if torch.equal(current, stored.to(current.device)) else stored
+        self.filled.add(address)
+        with torch.no_grad():
+            return current.copy_(stored)
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).data_ptr()
+
+
+class GeneratorEntry(Entry):
+    per_rank = True
+
+    def __init__(self, generator: object | None) -> None:
+        """With None, the process's own: Python's, numpy's, torch's and CUDA's."""
+        self._generator = generator
+
+    def read(self) -> Any:
+        if self._generator is None:
+            return generators.global_states()
+        return generators.state_of(self._generator)
+
+    def write(self, state: Any, same_world: bool) -> None:
+        if self._generator is None:
+            generators.set_global_states(state)
+        else:
+            generators.set_state(self._generator, state)
+
+
+class LoaderEntry(Entry):
+    per_rank = True
+
+    def __init__(self, source: Any) -> None:
+        self._epochs = source if isinstance(source, Epochs) else None
+        self._loader = source.loader if self._epochs else source
+        self._position = Position.of(self._loader)
+
+    def read(self) -> dict[str, Any]:
+        return self._epochs._state_dict() if self._epochs else self._position.state_dict()
+
+    def check(self, state: Any) -> None:
+        if set(state) != set(self.read()):
+            raise MisfitError(
+                f"it was not {'an Epochs' if self._epochs else 'a bare loader'} there"
+            )
+
+    def write(self, state: Any, same_world: bool) -> None:
+        if self._epochs:
+            self._epochs._load_state_dict(state, same_world=same_world)
+        else:
+            self._position.load_state_dict(state, same_world=same_world)
+
+
+def _require_same_names(here: Iterable[str], there: Iterable[str]) -> None:
+    problems = []
+    for names, verdict in ((set(here) - set(there), "new"), (set(there) - set(here), "gone")):
+        if names:
+            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+            problems.append(f"{verdict}: {', '.join(sorted(names)[:_NAMES_SHOWN])}{more}")
+    if problems:
+        raise MisfitError("; ".join(problems))

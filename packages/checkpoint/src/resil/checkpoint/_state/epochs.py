@@ -1,0 +1,71 @@
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from resil.checkpoint._state.loader import Position, is_stateful_loader
+from resil.core import UsageError
+
+
+class Epochs:
+    """The epochs of a StatefulDataLoader. Put this in a Checkpointer's state, not the loader.
+
+    Iterating yields each epoch's number, after calling the sampler's `set_epoch`. A restored run
+    carries on in the epoch that it was saved in.
+
+    Args:
+        loader: a `torchdata.stateful_dataloader.StatefulDataLoader`.
+        count: how many epochs; by default they never end.
+    """
+
+    def __init__(self, loader: Any, count: int | None = None) -> None:
+        if not is_stateful_loader(loader):
+            raise not_stateful("Epochs was given", loader)
+        self.loader = loader
+        self.count = count
+        self.epoch = 0
+        self._position = Position.of(loader)
+        self._position.loop_resumes_its_epoch = True
+        self._passes_before = self._position.passes  # this epoch's
+
+    def __iter__(self) -> Iterator[int]:
+        while self.count is None or self.epoch < self.count:
+            self._position.set_epoch(self.epoch)
+            yield self.epoch
+            self._position.end_restored_pass()  # the loop may have had enough of it
+            self.epoch, self._passes_before = self.epoch + 1, self._position.passes
+
+    def batches(self) -> Iterator[Any]:
+        """The batches of all epochs in one stream, for a loop over steps."""
+        empty_passes = 0
+        for _ in self:
+            batches = iter(self.loader)
+            first = list(itertools.islice(batches, 1))
+            empty_passes = 0 if first else empty_passes + 1
+            if empty_passes > 1:  # one is the rest of a restored pass
+                raise UsageError("the loader yields no batch; is its dataset smaller than one?")
+            while first:
+                yield first.pop()
+            yield from batches
+
+    def _state_dict(self) -> dict[str, Any]:
+        position = self._position
+        has_begun = position.passes > self._passes_before
+        is_done = has_begun and position.pass_is_over
+        return {
+            "epoch": self.epoch + is_done,
+            "passes_before": position.passes if is_done else self._passes_before,
+            "position": position.state_dict(
+                end_the_pass=not has_begun
+            ),  # it may have been cut short
+        }
+
+    def _load_state_dict(self, state: dict[str, Any], *, same_world: bool) -> None:
+        self._position.load_state_dict(state["position"], same_world=same_world)
+        self.epoch, self._passes_before = state["epoch"], state["passes_before"]
+
+
+def not_stateful(lead: str, loader: object) -> UsageError:
+    return UsageError(
+        f"{lead} a {type(loader).__name__}, which cannot say where it is; use "
+        "torchdata.stateful_dataloader.StatefulDataLoader, which takes the same arguments"
+    )

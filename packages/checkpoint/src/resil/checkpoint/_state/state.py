@@ -1,0 +1,179 @@
+"""A Checkpointer's state as a whole: captured for a copy, or prepared to be filled."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed import tensor as dtensor
+from torch.distributed.tensor import DTensor
+from torch.utils.data import DataLoader
+
+from resil.checkpoint._state import entries
+from resil.checkpoint._state.allocation import FreshMemory
+from resil.checkpoint._state.entries import Entry, MisfitError
+from resil.checkpoint._state.epochs import Epochs, not_stateful
+from resil.checkpoint._state.generators import is_generator
+from resil.checkpoint._state.loader import is_stateful_loader
+from resil.checkpoint._state.tree import Json, TensorSpec, Where, dtype_named, join, split
+from resil.core import UsageError
+
+RESERVED = "resil"
+GENERATORS = f"{RESERVED}.generators"
+
+
+class Capture(NamedTuple):
+    structure: dict[str, Json]  # by entry
+    tensors: dict[Where, torch.Tensor]  # the live ones
+
+
+class Restoration(NamedTuple):
+    values: dict[str, Any]  # by entry
+    targets: dict[Where, torch.Tensor]  # the tensors in those, still to be filled
+
+
+class State:
+    def __init__(self, state: Mapping[str, Any], per_rank: Collection[str]) -> None:
+        if not isinstance(state, Mapping) or not state:
+            raise UsageError('state maps names to what is to be saved, as in {"model": model}')
+        per_rank = [per_rank] if isinstance(per_rank, str) else per_rank
+        if unknown := set(per_rank) - set(state):
+            raise UsageError(f"per_rank names {unknown.pop()!r}, which is not in state")
+        members = [(top, *member) for top in state for member in _members(top, state[top])]
+        modules = {
+            name: entries.ModuleEntry(value)
+            for _, name, value in members
+            if isinstance(value, torch.nn.Module)
+        }
+        self.entries: dict[str, Entry] = {}
+        for top, name, value in members:
+            entry = modules.get(name) or _entry_for(name, value, modules.values())
+            entry.per_rank |= top in per_rank
+            self.entries[name] = entry
+        self.entries[GENERATORS] = entries.GeneratorEntry(None)  # last, as the others may draw
+
+    def capture(self) -> Capture:
+        tensors: dict[Where, torch.Tensor] = {}
+        structure = {name: split(e.read(), (name,), tensors) for name, e in self.entries.items()}
+        return Capture(structure, tensors)
+
+    def is_per_rank(self, where: Where) -> bool:
+        return self.entries[str(where[0])].is_per_rank(where)
+
+    def prepare(self, structure: Mapping[str, Json], *, is_new_rank: bool = False) -> Restoration:
+        """Changes nothing. Raises MisfitError if the structure is not of this state."""
+        current = self.capture().tensors
+        restoration, memory = Restoration({}, {}), FreshMemory()
+
+        def target(where: Where, spec: TensorSpec) -> torch.Tensor:
+            entry = self.entries[str(where[0])]
+            restoration.targets[where] = tensor = _target(
+                entry, where, spec, current.get(where), memory
+            )
+            return tensor
+
+        for name, entry in self.entries.items():
+            if is_new_rank and isinstance(entry, entries.GeneratorEntry):
+                continue  # a copy of another rank's would repeat that rank's dropout
+            if name not in structure:
+                known = ", ".join(each for each in structure if each != GENERATORS)
+                raise MisfitError(f"it has no {name!r}, only {known}")
+            try:
+                restoration.values[name] = value = join(structure[name], (name,), target)
+                entry.check(value)
+            except MisfitError as error:
+                raise MisfitError(f"in {name!r}, {error}") from None
+            except (KeyError, TypeError, AttributeError):
+                raise MisfitError(f"{name!r} was another kind of thing there") from None
+        return restoration
+
+    def apply(self, restoration: Restoration, *, same_world: bool = True) -> None:
+        targets = restoration.targets.items()
+        filled = {
+            entries.address_of(t) for where, t in targets if self.entries[str(where[0])].in_place
+        }
+        for name, value in restoration.values.items():
+            if isinstance(entry := self.entries[name], entries.ValuesEntry):
+                entry.filled = filled
+            try:
+                entry.write(value, same_world)
+            except Exception as error:
+                raise MisfitError(f"{name!r} refused it: {error!r}") from error
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Call it with gradients off."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _members(name: object, value: Any) -> Iterator[tuple[str, Any]]:
+    """A list or dict of optimizers, say, is one entry for each."""
+    if not isinstance(name, str) or name.partition(".")[0] in ("", RESERVED):
+        raise UsageError(f"{name!r} cannot be a name in state; use a word other than {RESERVED!r}")
+    if isinstance(value, list | tuple | dict) and value:
+        inner = value if isinstance(value, dict) else dict(enumerate(value))
+        if all(
+            _is_stateful(each) or isinstance(each, Epochs | DataLoader) for each in inner.values()
+        ):
+            for key, each in inner.items():
+                yield f"{name}.{key}", each
+            return
+    yield name, value
+
+
+def _is_stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _entry_for(name: str, value: Any, modules: Collection[entries.ModuleEntry]) -> Entry:
+    if isinstance(value, Epochs) or is_stateful_loader(value):
+        return entries.LoaderEntry(value)
+    if isinstance(value, torch.optim.Optimizer):
+        return entries.OptimizerEntry(value, modules)
+    if _is_stateful(value):
+        entry = entries.StatefulEntry(value)
+        entry.per_rank = isinstance(value, DataLoader)
+        return entry
+    if isinstance(value, torch.Tensor):
+        return entries.TensorEntry(value)
+    if isinstance(value, dict):
+        return entries.ValuesEntry(value)
+    if is_generator(value):
+        return entries.GeneratorEntry(value)
+    if isinstance(value, DataLoader):
+        raise not_stateful(f"state[{name!r}] is", value)
+    raise UsageError(
+        f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in place; "
+        "put plain values in a dict, and give an object state_dict and load_state_dict"
+    )
+
+
+def _target(
+    entry: Entry, where: Where, spec: TensorSpec, live: torch.Tensor | None, memory: FreshMemory
+) -> torch.Tensor:
+    dtype = dtype_named(spec.dtype)
+    if (
+        entry.in_place
+        and live is not None
+        and (list(live.shape), live.dtype) == (spec.shape, dtype)
+    ):
+        return live
+    model = entry.model_for(where) if live is None else live
+    if isinstance(model, DTensor):
+        if list(model.shape) == spec.shape and (spec.shape or spec.shards):
+            return torch.empty_like(model, dtype=dtype)
+        if spec.shards and len(spec.shards) == model.device_mesh.ndim:
+            placements = [
+                dtensor.Replicate() if d is None else dtensor.Shard(d) for d in spec.shards
+            ]
+            mesh = model.device_mesh
+            return dtensor.empty(spec.shape, dtype=dtype, device_mesh=mesh, placements=placements)
+    if spec.device == "cuda" and torch.cuda.is_available():
+        return torch.empty(
+            spec.shape, dtype=dtype, device="cuda" if model is None else model.device
+        )
+    # Such a tensor cannot grow in place, which an optimizer's state never does.
+    return (
+        memory.empty(spec.shape, dtype)
+        if isinstance(entry, entries.OptimizerEntry)
+        else torch.empty(spec.shape, dtype=dtype, device="cpu")
+    )

@@ -1,0 +1,51 @@
+"""The environment variables that tell a process which run and Slurm step it is part of."""
+
+import os
+import re
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+SAVE_DIR_VARIABLE = "RESIL_SAVE_DIR"
+_PORTS = range(10000, 20000)  # below those that the kernel hands out
+RUN_DIR_VARIABLE = "RESIL_RUN_DIR"
+EXPERIMENT_VARIABLE = "RESIL_EXPERIMENT"  # its signature, under `resil submit`
+
+
+def redirected(folder: Path) -> Path:
+    """`folder` is absolute. One that is in the trial's run folder already stays."""
+    if not (home := os.environ.get(SAVE_DIR_VARIABLE)) or folder.is_relative_to(Path(home).parent):
+        return folder
+    return Path(home, *folder.parts[1:])
+
+
+class Step(NamedTuple):
+    name: str
+    nodes: int
+    tasks: int
+    node_rank: int
+    first_host: str
+
+    @property
+    def port(self) -> int:
+        """The same on every node. A requeued job gets another, clear of its last run's sockets."""
+        key = f"{self.name}/{os.environ.get('SLURM_RESTART_COUNT', 0)}"
+        return _PORTS[zlib.crc32(key.encode()) % len(_PORTS)]
+
+
+def slurm_step() -> Step | None:
+    """None in a batch script, which has most of Slurm's variables too, and in `srun --pty`."""
+    env = os.environ
+    if "SLURM_STEP_NODELIST" not in env or "SLURM_PTY_PORT" in env:
+        return None
+    first = re.match(r"(?:[^,\[]|\[[^\]]*\])*", env["SLURM_STEP_NODELIST"])
+    try:
+        return Step(
+            f"slurm-{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}",
+            int(env["SLURM_STEP_NUM_NODES"]),
+            int(env["SLURM_STEP_NUM_TASKS"]),
+            int(env["SLURM_NODEID"]),
+            re.sub(r"\[(\w+)[^\]]*\]", r"\1", first[0] if first else ""),
+        )
+    except (KeyError, ValueError):
+        return None

@@ -1,0 +1,120 @@
+"""Files that stay whole through a crash: atomic writes, locks and logs."""
+
+import fcntl
+import logging
+import os
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_POLL_S = 0.05
+_log = logging.getLogger("resil.core")
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yield a path to write; on success it replaces `target` durably, in one step.
+
+    The draft lies beside the target, because a rename is atomic only within one file system.
+    """
+    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
+    try:
+        yield draft
+        commit(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def commit(draft: Path, target: Path) -> None:
+    """Rename so that a crash, even of the machine, leaves the old target or the whole new one."""
+    sync(draft)
+    os.replace(draft, target)
+    sync(target.parent)
+
+
+def sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def sync_tree(path: Path) -> None:
+    """Make a file or a folder that someone else wrote durable, with its name."""
+    for each in (*path.rglob("*"), path, path.parent):
+        sync(each)
+
+
+def take_lock(fd: int, wait_s: float = 0.0, *, shared: bool = False) -> bool:
+    """False if another still holds it. Raises OSError where the file system has no locks."""
+    deadline = time.monotonic() + wait_s
+    while True:
+        try:
+            fcntl.fcntl(
+                fd, fcntl.F_OFD_SETLK, _whole_file(fcntl.F_RDLCK if shared else fcntl.F_WRLCK)
+            )
+            return True
+        except (BlockingIOError, PermissionError):
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL_S)
+
+
+def is_locked(path: str | os.PathLike[str]) -> bool:
+    try:
+        with open(path, "rb") as file:
+            answer = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _whole_file(fcntl.F_WRLCK))
+    except FileNotFoundError:
+        return False
+    return bool(struct.unpack_from("h", answer)[0] != fcntl.F_UNLCK)
+
+
+def _whole_file(kind: int) -> bytes:
+    return struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0)
+
+
+class Appender:
+    """A log file whose trouble must never end training: it warns once, and keeps trying."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._fd: int | None = None
+        self._warned = False
+
+    def write(self, data: bytes) -> None:
+        try:
+            if self._fd is None:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                self._fd = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            while data:
+                data = data[os.write(self._fd, data) :]
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                _log.warning("cannot write %s (%s); training goes on", self.path, error.strerror)
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, None
+        try:
+            if fd is not None:
+                os.close(fd)
+        except OSError as error:  # NFS reports a failed write only now
+            _log.warning("cannot write %s (%s)", self.path, error.strerror)
+
+
+def hide_from_git(folder: str | os.PathLike[str]) -> None:
+    with open(os.path.join(folder, ".gitignore"), "w") as file:
+        file.write("*\n")
+
+
+def anonymous_file(name: str) -> int:
+    """A descriptor for a file in memory that has no path, and so cannot be left behind."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    import tempfile  # Pythons that were built against an old glibc lack memfd_create
+
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

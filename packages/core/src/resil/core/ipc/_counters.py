@@ -1,0 +1,105 @@
+"""A worker's progress, in memory that it shares with the launcher.
+
+A message for each step would wake the launcher a thousand times a second. This costs the
+worker a store, and the launcher looks when it has a question. It holds counts and no times:
+only the launcher knows which time was spent suspended or in a debugger.
+"""
+
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from resil.core.files import anonymous_file
+
+_SIZE = mmap.PAGESIZE
+_STEPS, _BEATS, _BATCHES, _EXITING, _SECTIONS_ENTERED, _SECTION, _SECTION_LIMIT = range(7)
+_NAME = slice(64, 192)
+
+DEBUGGER_SECTION = "<debugger>"
+
+
+class Section(NamedTuple):
+    number: int  # tells two entries into one section apart
+    name: str
+    limit_s: float
+
+
+class Reading(NamedTuple):
+    beats: int = 0
+    sections_entered: int = 0
+    section: Section | None = None
+    exiting: bool = False
+    batches: int = 0
+
+
+class Counters:
+    def __init__(self, fd: int) -> None:
+        self._memory = mmap.mmap(fd, _SIZE)
+        # Each number is an aligned double, which a reader never sees half-written.
+        self._numbers = memoryview(self._memory).cast("d")
+        self._open_sections: list[Section] = []
+
+    @classmethod
+    def create(cls) -> tuple["Counters", int]:
+        """A new pulse, and the descriptor to hand to the worker."""
+        fd = anonymous_file("resil-pulse")
+        os.ftruncate(fd, _SIZE)
+        return cls(fd), fd
+
+    @property
+    def steps(self) -> int:
+        """Optimizer steps since the last reset."""
+        return int(self._numbers[_STEPS])
+
+    def count_step(self) -> None:
+        self._numbers[_STEPS] += 1
+        self._numbers[_BEATS] += 1
+
+    def beat(self) -> None:
+        self._numbers[_BEATS] += 1
+
+    def count_batch(self) -> None:
+        """Unlike a beat, this does not end start-up: the first step is still to come."""
+        self._numbers[_BATCHES] += 1
+
+    def mark_exiting(self) -> None:
+        self._numbers[_EXITING] = 1
+
+    @contextmanager
+    def in_section(self, name: str, limit_s: float) -> Iterator[None]:
+        self._numbers[_SECTIONS_ENTERED] += 1
+        section = Section(int(self._numbers[_SECTIONS_ENTERED]), name, limit_s)
+        self._open_sections.append(section)
+        self._show_innermost_section()
+        try:
+            yield
+        finally:
+            self._open_sections.remove(section)  # threads can leave theirs in any order
+            self._show_innermost_section()
+
+    def read(self) -> Reading:
+        numbers = self._numbers
+        number, limit_s = int(numbers[_SECTION]), numbers[_SECTION_LIMIT]
+        name = self._memory[_NAME].rstrip(b"\0").decode(errors="ignore")
+        section = Section(number, name, limit_s) if 0 < number == numbers[_SECTION] else None
+        beats, entered, batches = (int(numbers[i]) for i in (_BEATS, _SECTIONS_ENTERED, _BATCHES))
+        return Reading(beats, entered, section, bool(numbers[_EXITING]), batches)
+
+    def reset(self) -> None:
+        self._memory[:] = bytes(_SIZE)
+
+    def close(self) -> None:
+        self._numbers.release()
+        self._memory.close()
+
+    def _show_innermost_section(self) -> None:
+        self._numbers[_SECTION] = (
+            0  # so that a reader never pairs one's number with another's limit
+        )
+        for section in self._open_sections[-1:]:
+            size = _NAME.stop - _NAME.start
+            self._memory[_NAME] = section.name.encode(errors="replace")[:size].ljust(size, b"\0")
+            self._numbers[_SECTION_LIMIT] = section.limit_s
+            self._numbers[_SECTION] = section.number

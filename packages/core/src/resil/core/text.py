@@ -1,0 +1,96 @@
+"""Durations, sizes, paths and lines of code, as users type and read them."""
+
+import os
+import re
+from collections.abc import Sequence
+from datetime import timedelta
+
+from resil.core._errors import UsageError
+
+Duration = float | str | timedelta
+
+_LONGEST_S = 10 * 365 * 86400
+_UNITS = {
+    0.001: "ms",
+    1: "s sec secs second seconds",
+    60: "m min mins minute minutes",
+    3600: "h hr hrs hour hours",
+    86400: "d day days",
+}
+_UNIT_S = {name: seconds for seconds, names in _UNITS.items() for name in names.split()}
+_NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
+_TERM = rf"({_NUMBER})\s*([a-z]+)\s*"
+_CLOCK = r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)"
+
+Place = tuple[str, int, str]  # file, line, function
+
+_LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|/src/resil/")
+
+
+def parse_duration(value: Duration) -> float:
+    """Seconds in `30`, `"1.5s"`, `"90m"`, `"1h30m"`, `"12:00:00"`, `"1-00:00:00"` or a timedelta.
+
+    A bare number is seconds. `"1:30"` is refused: people mean hours by it, and Slurm minutes.
+    """
+    if isinstance(value, timedelta):
+        seconds = value.total_seconds()
+    elif isinstance(value, int | float):
+        seconds = float(value)
+    else:
+        seconds = _parse_text(str(value).strip().lower())
+    if not 0 <= seconds <= _LONGEST_S:
+        shown = repr(value) if len(repr(value)) < 60 else f"{repr(value)[:40]}..."
+        raise UsageError(f"{shown} is not a duration; write it as 30s, 90m, 1h30m or 12:00:00")
+    return seconds
+
+
+def _parse_text(text: str) -> float:
+    if len(text) > 100:
+        return float("nan")
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if clock := re.fullmatch(_CLOCK, text):
+        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
+        return float(((days * 24 + hours) * 60 + minutes) * 60 + seconds)
+    if re.fullmatch(f"(?:{_TERM})+", text):
+        terms = re.findall(_TERM, text)
+        return sum(float(count) * _UNIT_S.get(unit, float("nan")) for count, unit in terms)
+    return float("nan")
+
+
+def format_duration(seconds: float) -> str:
+    """Three figures or so, for messages."""
+    if seconds < 99.95:
+        return f"{round(seconds, 3):.3g} s"
+    if seconds < 100 * 60:
+        return f"{seconds / 60:.3g} min"
+    return f"{seconds / 3600:.1f} h"
+
+
+def format_size(count: float) -> str:
+    """Bytes, to three figures."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def is_library(file: str) -> bool:
+    return bool(_LIBRARY.search(file))
+
+
+def users_frame(outermost_first: Sequence[Place]) -> Place | None:
+    """The innermost frame in the user's own code; failing that, the innermost of all."""
+    frames = [frame for frame in outermost_first if not is_library(frame[0])] or outermost_first
+    return frames[-1] if frames else None
+
+
+def describe_place(place: Place) -> str:
+    file, line, function = place
+    in_package = file.rpartition("-packages/")[2]
+    return f"{short_path(in_package)}:{line} in {function}"
+
+
+def short_path(path: str | os.PathLike[str]) -> str:
+    return os.fspath(path).removeprefix(os.getcwd() + os.sep)

@@ -1,0 +1,1 @@
+"""One node's life: it starts each attempt, supervises it, and stops it."""

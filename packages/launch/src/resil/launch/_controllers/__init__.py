@@ -1,0 +1,1 @@
+"""What to start on each node: the Controller classes and the run modes."""

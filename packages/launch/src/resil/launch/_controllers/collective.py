@@ -1,0 +1,75 @@
+"""Collective training: equal workers that find each other as they do under torchrun."""
+
+import logging
+import os
+from functools import cached_property
+
+from resil.core.processes import signal_name
+from resil.launch._controllers.base import Controller
+from resil.launch._process.placement import Placement, place_workers
+from resil.launch._rendezvous.addresses import is_loopback
+
+_log = logging.getLogger("resil.launch")
+
+
+class CollectiveController(Controller):
+    def build_job(self) -> None:
+        self.join_job(workers=len(self._placements))
+
+    def build_pod(self) -> None:
+        for local_rank, placement in enumerate(self._placements):
+            rank = self.job.first_rank + local_rank
+            self.add_container(
+                self.entrypoint_for(local_rank),
+                name=f"rank-{rank}",
+                env=self._environment(rank, placement),
+                cpus=placement.cpus,
+            )
+
+    @cached_property
+    def _placements(self) -> list[Placement]:
+        placements = place_workers(self.options)
+        shown = self.options.output.local_ranks_filter
+        if shown and not any(rank < len(placements) for rank in shown):
+            _log.warning("--local-ranks-filter names no rank that exists, so no output is shown")
+        return placements
+
+    def _loopback_defaults(self) -> dict[str, str]:
+        """Left alone, RPC listens on the address of the machine's name."""
+        if not is_loopback(self.job.pods[0].store_address):
+            return {}
+        return {
+            name: os.environ.get(name, "lo") for name in ("TP_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
+        }
+
+    def _environment(self, rank: int, placement: Placement) -> dict[str, str]:
+        job = self.job
+        workers = job.pods[job.pod_rank].workers
+        env = {
+            "RANK": rank,
+            "LOCAL_RANK": placement.local_rank,
+            "WORLD_SIZE": job.world_size,
+            "LOCAL_WORLD_SIZE": workers,
+            "GROUP_RANK": job.pod_rank,
+            "GROUP_WORLD_SIZE": len(job.pods),
+            "ROLE_NAME": self.options.role,
+            "ROLE_RANK": rank,
+            "ROLE_WORLD_SIZE": job.world_size,
+            "MASTER_ADDR": job.pods[0].store_address,
+            "MASTER_PORT": job.pods[0].store_port,
+            "TORCHELASTIC_RUN_ID": job.id,
+            "TORCHELASTIC_RESTART_COUNT": job.attempt,
+            "TORCHELASTIC_MAX_RESTARTS": self.options.max_restarts,
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(
+                map(signal_name, self.options.signals_to_handle)
+            )
+            or "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+        }
+        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
+        if workers > 1:  # or each would start a thread for every core
+            defaults["OMP_NUM_THREADS"] = 1
+        env |= {name: os.environ.get(name, value) for name, value in defaults.items()}
+        if placement.visible_devices is not None:
+            env["CUDA_VISIBLE_DEVICES"] = placement.visible_devices
+        return {name: str(value) for name, value in env.items()}

@@ -1,0 +1,113 @@
+"""The run modes besides collective training, and how a mode is found by its name."""
+
+import socket
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+
+from resil.core import UsageError
+from resil.launch._controllers.base import Controller
+from resil.launch._controllers.collective import CollectiveController
+from resil.launch._process.placement import Placement, place_workers
+from resil.launch._spec.options import Endpoint
+
+PLUG_IN_GROUP = "resil.run_modes"
+
+
+class RPCController(CollectiveController):
+    """For `torch.distributed.rpc`: `init_rpc(os.environ["RESIL_WORKER_NAME"], ...)`."""
+
+    def _environment(self, rank: int, placement: Placement) -> dict[str, str]:
+        name = {"RESIL_WORKER_NAME": f"worker{rank}"}
+        return super()._environment(rank, placement) | name | self._loopback_defaults()
+
+
+class PSController(CollectiveController):
+    """Parameter servers and trainers, the same numbers of them on each node."""
+
+    _ports: Sequence[int] = ()
+
+    def build_job(self) -> None:
+        count = self._servers + len(self._placements)
+        self._ports = _free_ports(self._ports or [0] * count)
+        self.join_job(workers=count, ports=self._ports)
+
+    def build_pod(self) -> None:
+        job, servers = self.job, self._servers
+        everyone = [[str(Endpoint(pod.store_address, p)) for p in pod.ports] for pod in job.pods]
+        roles = {"server": slice(0, servers), "trainer": slice(servers, None)}
+        endpoints = {role: [each[part] for each in everyone] for role, part in roles.items()}
+        lists = {
+            f"RESIL_{role.upper()}_ENDPOINTS": ",".join(each for pod in pods for each in pod)
+            for role, pods in endpoints.items()
+        }
+        on_cpu = [Placement(local_rank, None, ()) for local_rank in range(servers)]
+        rank = job.first_rank
+        for role, placements in (("server", on_cpu), ("trainer", self._placements)):
+            pods = endpoints[role]
+            for local_rank, placement in enumerate(placements):
+                role_rank = sum(map(len, pods[: job.pod_rank])) + local_rank
+                own = {
+                    "ROLE_NAME": role,
+                    "ROLE_RANK": str(role_rank),
+                    "ROLE_WORLD_SIZE": str(sum(map(len, pods))),
+                    "RESIL_ENDPOINT": pods[job.pod_rank][local_rank],
+                    "RESIL_WORKER_NAME": f"{role}{role_rank}",
+                }
+                self.add_container(
+                    self.entrypoint_for(local_rank),
+                    name=f"{role}-{role_rank}",
+                    env=self._environment(rank, placement)
+                    | lists
+                    | own
+                    | self._loopback_defaults(),
+                    cpus=placement.cpus,
+                    service=role == "server",
+                )
+                rank += 1
+
+    @property
+    def _servers(self) -> int:
+        return self.options.server_num or 1
+
+    @cached_property
+    def _placements(self) -> list[Placement]:
+        """The trainers'."""
+        count = self.options.trainer_num or self.options.nproc_per_node
+        return place_workers(replace(self.options, nproc_per_node=count))
+
+
+def controller_for(mode: str) -> type[Controller]:
+    built_in = {"collective": CollectiveController, "ps": PSController, "rpc": RPCController}
+    if mode in built_in:
+        return built_in[mode]
+    from importlib.metadata import entry_points  # it takes a tenth of the launcher's start
+
+    plug_ins = entry_points(group=PLUG_IN_GROUP)
+    if mode not in plug_ins.names:
+        problem = "needs its vendor's runtime" if mode == "ipu" else "is not installed"
+        raise UsageError(
+            f"--run-mode {mode} {problem}; choose from {', '.join([*built_in, *plug_ins.names])}, "
+            f"or install a package with a Controller in the entry point group {PLUG_IN_GROUP} "
+            "(see docs/run-modes.md)"
+        )
+    try:
+        found = plug_ins[mode].load()
+    except Exception as error:
+        raise UsageError(f"--run-mode {mode}: its plug-in cannot be loaded: {error!r}") from None
+    if not (isinstance(found, type) and issubclass(found, Controller)):
+        raise UsageError(f"--run-mode {mode}: {plug_ins[mode].value} is not a Controller subclass")
+    return found
+
+
+def _free_ports(wanted: Sequence[int]) -> list[int]:
+    """The wanted ones where they are free, which keeps a template that has read them warm."""
+    with ExitStack() as held:
+        probes = [held.enter_context(socket.socket()) for _ in wanted]
+        for probe, port in zip(probes, wanted, strict=True):
+            try:
+                probe.bind(("", port))
+            except OSError:
+                probe.bind(("", 0))
+        return [probe.getsockname()[1] for probe in probes]

@@ -1,0 +1,1 @@
+"""What the launcher observes of running workers: hangs, stacks, timers and resource use."""

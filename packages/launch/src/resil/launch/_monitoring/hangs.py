@@ -1,0 +1,207 @@
+"""Notice that an attempt has hung, and name the rank that is to blame."""
+
+import logging
+import signal
+import textwrap
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from resil.core.events import EventWriter
+from resil.core.ipc import DEBUGGER_SECTION
+from resil.core.text import describe_place, format_duration
+from resil.launch._agent.coordinator import Company
+from resil.launch._monitoring.stack_sampler import take_stacks
+from resil.launch._policy.diagnosis import Concern, Diagnosis, Sight, diagnose
+from resil.launch._policy.hang_limit import SAMPLES, Limit, Movement, Patience, Stall
+from resil.launch._process.loop import Loop
+from resil.launch._process.slot import Slot
+from resil.launch._runtime import linux
+from resil.launch._spec.options import LaunchOptions
+
+_log = logging.getLogger("resil.launch")
+
+_TICK_S = 0.1
+_LAZY_TICK_S = 1.0  # when nothing can be killed
+_LATE_S = 0.5  # a tick that is later than this was held up by a suspension
+_IO_BYTES = 1 << 20
+
+
+class HangWatch:
+    def __init__(
+        self, options: LaunchOptions, loop: Loop, events: EventWriter, company: Company
+    ) -> None:
+        self._company = company
+        self._options = options
+        self._loop = loop
+        self._events = events
+        self._limit = Limit(options)
+        can_kill = self._limit.kills or options.startup_timeout_s or options.teardown_timeout_s
+        self._tick_s = _TICK_S if can_kill else _LAZY_TICK_S
+        self._slots: Sequence[Slot] = ()
+        self._watching = self._expecting_beats = False
+        self._blamed = self._debugged = False
+        self._concern: Concern | None = None
+        self._silent_s = 0.0
+        self._ticked_at = time.monotonic()
+        loop.after(self._tick_s, self._tick)
+
+    def begin(self, slots: Sequence[Slot]) -> None:
+        self._slots, self._watching, self._expecting_beats = slots, True, False
+        self._patience = Patience(self._options, self._limit)
+        self._now = 0.0
+        self._blamed = self._debugged = False
+        self._ticked_at = time.monotonic()
+        self._forget_stall()
+
+    def end(self) -> None:
+        self._watching = False
+
+    def steps_became_hidden(self) -> None:
+        if self._watching:
+            self._patience.await_new_heartbeat(
+                {s.status.name: s.counters.read() for s in self._slots}
+            )
+
+    def timer_expired(self, slot: Slot, scope: str) -> None:
+        """Ranks that wait for a hung one time out too, and one of them may be the first."""
+        if self._blamed:
+            return
+        if not self._watching:  # the attempt is ending, so the others are no suspects
+            self._slots = [slot]
+        reason = f"the timer {scope!r} expired"
+        if not self._raise(
+            Concern(
+                kind="timer", reason=reason, container=slot.status.name, silent_s=self._silent_s
+            )
+        ):
+            _log.info("%s, but a rank has been in the debugger", reason)
+
+    def blame_whoever_kept_them_waiting(self) -> None:
+        """For when ranks have timed out on a peer, and none has failed by itself."""
+        reason = "another rank timed out waiting for it"
+        self._raise(Concern(kind="peer_timeout", reason=reason, silent_s=self._silent_s))
+
+    def look(self) -> Sight:
+        concern = self._concern
+        timed = concern.container if concern and concern.kind == "timer" else None
+        suspects = [
+            slot
+            for slot in self._slots
+            if slot.status.running
+            and (slot.status.went_wrong_at is None or slot.status.name == timed)
+        ]
+        readings = [slot.counters.read() for slot in suspects]
+        stacks = take_stacks(suspects)
+        stopped = [stack for stack in stacks.values() if stack.stopped]  # which we let run
+        if concern and concern.kind in ("timer", "peer_timeout"):
+            self._concern = None  # these happen, where the others last
+        elif not stopped and readings != [slot.counters.read() for slot in suspects]:
+            concern = self._concern = None  # it moved at the last moment
+        elif concern and (
+            (len(stopped) == len(stacks) > 1 and not self._company.exists)
+            or any(stack.in_debugger for stack in stacks.values())
+        ):
+            self._patience.excuse(self._now)
+        busy = bool(suspects) and self._watching and self._expecting_beats and not concern
+        return Sight(concern=concern, busy=busy, debugged=self._debugged, stacks=stacks)
+
+    def act_on(self, diagnosis: Diagnosis) -> None:
+        """Every node does, and the culprit's kills it."""
+        concern, hang, name = diagnosis.concern, diagnosis.hang, diagnosis.culprit
+        slot = next((slot for slot in self._slots if slot.status.name == name), None)
+        if not concern.fatal:
+            where = describe_place(hang.place) if hang.place else None
+            if slot:
+                self._events.write("stall", container=name, silent_s=concern.silent_s, place=where)
+            _log.warning(
+                "the job may be hung: %s. With --hang-timeout it would be restarted.\n%s",
+                concern.reason,
+                textwrap.indent(hang.stacks, "  "),
+            )
+            return
+        self._blamed = True
+        self.end()
+        if slot:
+            slot.status.hang = replace(hang, at=time.monotonic())
+            self._events.write(
+                "hang", container=name, reason=hang.reason, silent_s=concern.silent_s
+            )
+            slot.send_signal(signal.SIGKILL, whole_group=True)
+        if concern.kind == "step" and self._limit.note_kill(hang.place):
+            doubled = format_duration(self._limit.seconds)
+            _log.warning("two kills at the same place: the limit is doubled, to %s", doubled)
+
+    def _tick(self) -> None:
+        elapsed_s = time.monotonic() - self._ticked_at
+        self._ticked_at += elapsed_s
+        running = [slot for slot in self._slots if slot.status.running]
+        if running and self._watching:
+            self._now += elapsed_s if elapsed_s < self._tick_s + _LATE_S else 0.0
+            self._check(running)
+        self._loop.after(self._tick_s, self._tick)
+
+    def _check(self, running: Sequence[Slot]) -> None:
+        readings = {slot.status.name: slot.counters.read() for slot in self._slots}
+        ending = self._company.ending or any(
+            not slot.status.running or slot.status.agreed_stop or readings[slot.status.name].exiting
+            for slot in self._slots
+        )
+        if any(r.section and r.section.name == DEBUGGER_SECTION for r in readings.values()):
+            self._debugged = True
+            self._patience.excuse(self._now)
+        stall = self._patience.observe(self._now, readings, ending)
+        if stall is None or stall.silent_s < self._silent_s:
+            self._forget_stall()
+        self._expecting_beats = stall is not None
+        if stall is None:
+            return
+        self._silent_s = stall.silent_s
+        if self._concern:
+            return
+        if stall.look_first:
+            self._sample(running, stall)
+            if not self._movement.known or self._movement.moving:
+                return
+        if stall.overdue:
+            self._raise(
+                Concern(
+                    kind=stall.kind,
+                    reason=stall.describe(),
+                    fatal=stall.fatal,
+                    container=stall.container,
+                    silent_s=stall.silent_s,
+                )
+            )
+
+    def _forget_stall(self) -> None:
+        self._movement = Movement()
+        self._silent_s = self._sampled_at = 0.0
+        self._concern = None
+
+    def _sample(self, running: Sequence[Slot], stall: Stall) -> None:
+        """Spread over the second half of the limit, so that looking does not delay a kill. A
+        mere warning can wait, and a job that asked for nothing is disturbed less."""
+        first_at = stall.limit_s * (0.4 if stall.fatal else 1.0)
+        due_at = max(first_at, self._sampled_at + stall.limit_s / 2 / SAMPLES)
+        if stall.silent_s >= due_at:
+            self._sampled_at = stall.silent_s
+            stacks = take_stacks(running, wake=False)
+            if any(stack.in_debugger for stack in stacks.values()):
+                self._patience.excuse(self._now)
+            # A save can spend minutes in one call, but it keeps writing.
+            written = {
+                slot.status.name: sum(map(linux.io_bytes, slot.group())) // _IO_BYTES
+                for slot in running
+            }
+            self._movement.add({name: (stack, written[name]) for name, stack in stacks.items()})
+
+    def _raise(self, concern: Concern) -> bool:
+        """False if it has been dismissed already."""
+        self._concern = concern
+        if self._company.exists and not self._company.stop:
+            self._company.sound_alarm()
+            return True
+        if diagnosis := diagnose([self.look()]):
+            self.act_on(diagnosis)
+        return bool(diagnosis)

@@ -1,0 +1,94 @@
+"""Take the Python stacks of running workers. `_runtime/stack_dump.py` is the other end."""
+
+import linecache
+import os
+import re
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from resil.core.text import Place, is_library
+from resil.launch._policy.stacks import Stack
+from resil.launch._process.slot import Slot
+from resil.launch._runtime import linux
+from resil.launch._runtime.stack_dump import FORCED_SIGNAL, GENTLE_SIGNAL
+
+_GENTLE_WAIT_S = 0.1
+_FORCED_WAIT_S = 1.0
+_POLL_S = 0.005
+_HEADER = "Stack (most recent call first):"
+_FRAME = re.compile(r'^  File "(.*)", line (\d+|\?+) in (.*)$', re.MULTILINE)
+_ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
+_OUR_FOLDER = os.path.join("resil", "launch", "_runtime", "")
+
+
+def take_stacks(slots: Sequence[Slot], *, wake: bool = True) -> dict[str, Stack]:
+    """By container name, for those that are running. To give its stack, a stopped process must
+    run for some milliseconds; without `wake` it gives none."""
+    states = {slot: _state(slot) for slot in slots if slot.status.running}
+    stopped = [slot for slot, state in states.items() if state == "T"]
+    running = [s for s, state in states.items() if state != "t" and (wake or state != "T")]
+    for slot in states:
+        os.ftruncate(slot.stacks_fd, 0)
+    _await_dumps(
+        _ask([slot for slot in running if slot not in stopped], GENTLE_SIGNAL), _GENTLE_WAIT_S
+    )
+    # One that is ready to run has only been kept from a CPU; it may be anywhere in Python.
+    silent = [slot for slot in running if not _dump(slot)]
+    _await_dumps([slot for slot in silent if _state(slot) == "R"], _GENTLE_WAIT_S)
+    asked = _ask([slot for slot in running if not _dump(slot)], FORCED_SIGNAL)
+    # The handler runs before a continued process does anything else.
+    woken = [slot for slot in stopped if slot in asked]
+    for slot in woken:
+        slot.signal_quietly(signal.SIGCONT, whole_group=False)
+    _await_dumps(asked, _FORCED_WAIT_S)
+    for slot in woken:
+        slot.signal_quietly(signal.SIGSTOP, whole_group=False)
+    return {slot.status.name: _stack(slot, state) for slot, state in states.items()}
+
+
+def _stack(slot: Slot, state: str | None) -> Stack:
+    frames = _parse(_dump(slot))
+    in_own_code = frames and not is_library(frames[-1][0])
+    line = linecache.getline(*frames[-1][:2]) if in_own_code else ""
+    return Stack(frames, stopped=state == "T", traced=state == "t", line=line)
+
+
+def _state(slot: Slot) -> str | None:
+    process = linux.process(slot.status.pid)
+    return process.state if process else None
+
+
+def _ask(slots: Sequence[Slot], signum: int) -> list[Slot]:
+    """Only those that have our handler: the signal might kill any other."""
+    able = [slot for slot in slots if slot.is_python and linux.catches(slot.status.pid, signum)]
+    for slot in able:
+        with suppress(OSError):
+            linux.signal_main_thread(slot.status.pid, signum)
+    return able
+
+
+def _await_dumps(slots: Sequence[Slot], timeout_s: float) -> None:
+    """A dump has no end mark, so it is whole once it has stopped growing."""
+    deadline, earlier = time.monotonic() + timeout_s, None
+    while slots and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+        dumps = [_dump(slot) for slot in slots]
+        if dumps == earlier and all(dump.endswith("\n") for dump in dumps):
+            return
+        earlier = dumps
+
+
+def _dump(slot: Slot) -> str:
+    return os.pread(slot.stacks_fd, 1 << 18, 0).decode(errors="replace")
+
+
+def _parse(dump: str) -> tuple[Place, ...]:
+    first = dump.partition(_HEADER)[2].partition(_HEADER)[0]
+    text = _ESCAPE.sub(lambda escape: chr(int(escape[1][1:], 16)), first)
+    return tuple(
+        (file, int(line) if line.isdecimal() else 0, function)
+        for file, line, function in reversed(_FRAME.findall(text))
+        if _OUR_FOLDER not in file
+    )

@@ -1,0 +1,139 @@
+"""Watch what the workers use of the machine: for the events, and as evidence after a failure."""
+
+import signal
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from resil.core.memory import Memory, oom_kill_count, tightest_memory
+from resil.core.text import format_duration, format_size
+from resil.launch._monitoring.gpus import GpuWatch
+from resil.launch._process.loop import Loop
+from resil.launch._process.slot import Slot
+from resil.launch._runtime import linux
+
+_SAMPLE_S = 1.0
+# Events thin out as a launcher ages, so that a month of them is a few megabytes.
+_SHORTEST_GAP_S, _LONGEST_GAP_S, _GAP_SHARE_OF_AGE = 10.0, 600.0, 1 / 200
+_NEARLY_FULL = 0.9
+_NOTABLE_GROWTH = 1.5
+
+
+def event_gap_s(age_s: float) -> float:
+    return min(max(age_s * _GAP_SHARE_OF_AGE, _SHORTEST_GAP_S), _LONGEST_GAP_S)
+
+
+@dataclass
+class _Use:
+    """A worker's, with its loader workers."""
+
+    first_bytes: int
+    first_at: float
+    has_stepped: bool = False
+    bytes: int = 0
+    at: float = 0.0
+    cpu_s: float = 0.0
+    recorded_cpu_s: float = 0.0
+
+
+class Monitor:
+    def __init__(self, loop: Loop, write_event: Callable[..., None]) -> None:
+        self._loop = loop
+        self._write = write_event
+        self._gpus = GpuWatch()
+        self._slots: Sequence[Slot] = ()
+        self._born_at = time.monotonic()
+        loop.after(_SAMPLE_S, self._tick)
+
+    def close(self) -> None:
+        self._gpus.close()
+
+    def begin(self, slots: Sequence[Slot]) -> None:
+        self._slots = slots
+        self._uses: dict[str, _Use] = {}
+        self._memory: Memory | None = None
+        self._oom_kills = oom_kill_count()
+        self._steps, self._recorded_at = 0, time.monotonic()
+        self._has_recorded = False
+        self._gpu_errors: list[str] = []
+
+    def end(self) -> None:
+        """Completes the statuses."""
+        if not self._slots:
+            return
+        self._record_steps(is_last=True)
+        self._note_gpu_errors()
+        before, now = self._oom_kills, oom_kill_count()
+        for status in (slot.status for slot in self._slots):
+            status.oom_kills = None if before is None or now is None else now - before
+            if status.went_wrong_at is None:
+                continue
+            out_of_memory = bool(status.raised and "memory" in str(status.raised).lower())
+            if out_of_memory or (status.returncode == -signal.SIGKILL and not status.signals_sent):
+                status.evidence += self._memory_story(status.name, bool(status.oom_kills))
+            status.evidence += self._gpu_errors[:5] + (self._full_gpus() if out_of_memory else [])
+        self._slots = ()
+
+    def _tick(self) -> None:
+        self._loop.after(_SAMPLE_S, self._tick)
+        running = [slot for slot in self._slots if slot.status.running]
+        if not running:
+            return
+        now = time.monotonic()
+        self._gpus.start()
+        self._note_gpu_errors()
+        self._memory = tightest_memory()
+        for slot in running:
+            family = linux.family(slot.status.pid)
+            if resident := sum(each.resident_bytes for each in family):
+                use = self._uses.setdefault(slot.status.name, _Use(resident, now))
+                if slot.counters.steps and not use.has_stepped:  # starting up is no growth
+                    use.first_bytes, use.first_at, use.has_stepped = resident, now, True
+                use.bytes, use.at, use.cpu_s = resident, now, sum(each.cpu_s for each in family)
+        gap_s = event_gap_s(now - self._born_at)
+        if now - self._recorded_at >= (gap_s if self._has_recorded else _SAMPLE_S):
+            self._record_steps()
+            self._record_usage(now, self._memory)
+
+    def _record_steps(self, **fields: object) -> None:
+        steps = max(slot.counters.steps for slot in self._slots)
+        if steps != self._steps:
+            self._steps = steps
+            self._write("steps", steps=steps, **fields)
+
+    def _record_usage(self, now: float, memory: Memory) -> None:
+        workers = {}
+        for name, use in self._uses.items():
+            cores = max(use.cpu_s - use.recorded_cpu_s, 0) / (now - self._recorded_at)
+            workers[name] = {"cpu": round(cores, 2), "memory": use.bytes}
+            use.recorded_cpu_s = use.cpu_s
+        self._recorded_at, self._has_recorded = now, True
+        gpus = {"gpus": [gpu._asdict() for gpu in self._gpus.latest]} if self._gpus.latest else {}
+        self._write("usage", workers=workers, memory_limit=memory.limit, **gpus)
+
+    def _note_gpu_errors(self) -> None:
+        for error in self._gpus.take_errors():
+            self._gpu_errors.append(error)
+            self._write("gpu_error", error=error)
+
+    def _memory_story(self, name: str, was_killed_for_it: bool) -> list[str]:
+        use, memory = self._uses.get(name), self._memory
+        if not use or not memory:
+            return []
+        grew = use.bytes > use.first_bytes * _NOTABLE_GROWTH
+        size = format_size(use.bytes)
+        if grew:
+            took = format_duration(use.at - use.first_at)
+            size = f"{format_size(use.first_bytes)}, and {size} {took} later"
+        limit = format_size(memory.limit)
+        if was_killed_for_it or memory.available < memory.limit * (1 - _NEARLY_FULL):
+            how = "grew to" if grew else "was at"
+            return [f"Host memory {how} the limit of {limit}: this rank had {size}."]
+        return [f"This rank had {size}; the limit is {limit}."] if grew else []
+
+    def _full_gpus(self) -> list[str]:
+        return [
+            f"GPU {gpu.index} held {format_size(gpu.memory)} of {format_size(gpu.memory_limit)}."
+            for gpu in self._gpus.latest
+            if gpu.memory and gpu.memory_limit and gpu.memory > gpu.memory_limit * _NEARLY_FULL
+        ]

@@ -1,0 +1,101 @@
+"""The folder that holds a run's logs, error files and events. See docs/formats.md."""
+
+import json
+import logging
+import os
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from resil.core.files import Appender, hide_from_git, replacing
+from resil.launch._output.secrets import mask_environment
+
+_log = logging.getLogger("resil.launch")
+
+FORMAT_VERSION = 1
+DEFAULT_PARENT = Path(".resil", "runs")
+
+
+class RunFolder:
+    """Knows its paths from the start, and touches the disk only in `create`."""
+
+    def __init__(self, path: Path | None, run_id: str | None, *, shared: bool = False) -> None:
+        # Goes into the names that would otherwise be the same on each of several nodes.
+        self.node_suffix = f".{socket.gethostname()}" if shared else ""
+        self._is_default = path is None
+        self.run_id = run_id or (path and _stored_id(Path(path))) or os.urandom(4).hex()
+        self.name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        self.path = Path(os.path.abspath(path or DEFAULT_PARENT / self.name))
+        self.writable = True
+
+    def adopt(self, run_id: str, name: str) -> None:
+        """Take the names that the job's first node chose."""
+        self.run_id = run_id
+        if self._is_default:
+            self.name, self.path = name, self.path.with_name(name)
+
+    def create(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with replacing(self.path / "run.json") as draft:
+                draft.write_text(json.dumps({"version": FORMAT_VERSION, "run_id": self.run_id}))
+        except OSError as error:
+            self.writable = False
+            _log.warning(
+                "cannot write the run folder %s (%s); going on without logs. "
+                "--run-dir names another",
+                self.path,
+                error.strerror,
+            )
+            return
+        if self._is_default:
+            with suppress(OSError):
+                hide_from_git(self.path.parent.parent)
+                with replacing(self.path.parent / "latest") as draft:
+                    draft.symlink_to(self.path.name)
+
+    def log_path(self, name: str) -> Path | None:
+        return self.path / f"{name}.log" if self.writable else None
+
+    def record_environment(self, name: str, env: Mapping[str, str]) -> None:
+        if not self.writable:
+            return
+        with suppress(OSError):
+            (self.path / "env").mkdir(exist_ok=True)
+            # Only for the owner: masking by name cannot know every secret.
+            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+            with open(os.open(self.path / "env" / f"{name}.json", flags, 0o600), "w") as file:
+                json.dump(mask_environment(env), file, indent=1)
+
+
+@contextmanager
+def copying_messages_to(pod_log: Path) -> Iterator[None]:
+    logger, handler = logging.getLogger("resil"), _FileHandler(pod_log)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        handler.close()
+
+
+class _FileHandler(logging.Handler):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._file = Appender(path)
+        self.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._file.write(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+def _stored_id(path: Path) -> str | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return str(json.loads((path / "run.json").read_text())["run_id"])
+    return None

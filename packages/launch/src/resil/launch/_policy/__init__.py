@@ -1,0 +1,1 @@
+"""The decisions, as pure functions of plain data. Nothing here touches a process or a clock."""

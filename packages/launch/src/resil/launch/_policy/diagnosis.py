@@ -1,0 +1,71 @@
+"""Whether the job has hung, and on which rank, from what each of its nodes sees. Pure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from resil.launch._policy.stacks import Stack, describe, odd_one_out
+from resil.launch._spec.status import Hang
+
+
+@dataclass(frozen=True, kw_only=True)
+class Concern:
+    kind: Literal["startup", "step", "teardown", "section", "timer", "peer_timeout"]
+    reason: str
+    fatal: bool = True  # else it earns only a warning
+    container: str | None = None  # whose section or timer it is
+    silent_s: float = 0.0
+
+    @property
+    def is_mere_silence(self) -> bool:
+        """Which is no hang while any rank moves: the others may be waiting for that one."""
+        return self.kind in ("startup", "step", "teardown")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sight:
+    """One node's."""
+
+    concern: Concern | None = None
+    busy: bool = False
+    debugged: bool = False  # at some time in this attempt
+    stacks: dict[str, Stack] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    culprit: str
+    concern: Concern
+    hang: Hang
+
+
+def diagnose(sights: Sequence[Sight]) -> Diagnosis | None:
+    concerns = [sight.concern for sight in sights if sight.concern]
+    stacks = {name: stack for sight in sights for name, stack in sight.stacks.items()}
+    if not concerns or not stacks:
+        return None
+    concern = min(concerns, key=lambda each: (not each.fatal, each.is_mere_silence))
+    if concern.is_mere_silence and any(sight.busy for sight in sights):
+        return None
+    if concern.kind == "peer_timeout":
+        if all(stack.in_collective for stack in stacks.values()):
+            return None
+    elif any(stack.in_debugger for stack in stacks.values()):
+        return None
+    if concern.kind == "timer":
+        if any(sight.debugged for sight in sights):
+            return None
+    elif len(stacks) > 1 and all(stack.stopped for stack in stacks.values()):
+        return None  # the job was suspended
+    culprit = concern.container
+    if culprit is None or culprit not in stacks or stacks[culprit].in_collective:
+        culprit = odd_one_out(stacks)
+    hang = Hang(
+        at=0.0,  # the culprit's node knows
+        reason=concern.reason,
+        place=stacks[culprit].place,
+        stacks=describe(stacks, culprit),
+        at_teardown=concern.kind == "teardown",
+        all_waiting=stacks[culprit].in_collective and len(stacks) > 1,
+    )
+    return Diagnosis(culprit=culprit, concern=concern, hang=hang)

@@ -1,0 +1,100 @@
+"""How an attempt ended, and whose fault it was: pure functions of the containers' statuses."""
+
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from resil.core import ExitStatus
+from resil.core.processes import NOTICE_SIGNALS
+from resil.launch._spec.status import ContainerStatus
+
+_DEATHS_BY_NOTICE = {128 + signum for signum in NOTICE_SIGNALS}
+
+
+@dataclass(frozen=True)
+class StopRequest:
+    """A signal to the launcher, or its time limit."""
+
+    signum: int
+    reason: str
+    at: float
+
+    @property
+    def is_notice(self) -> bool:
+        return self.signum in NOTICE_SIGNALS
+
+    @property
+    def exit_status(self) -> int:
+        return ExitStatus.STOPPED if self.is_notice else 128 + self.signum
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Literal["finished", "stopped", "failed"]
+    exit_status: int
+    cause: ContainerStatus | None = None
+    statuses: Sequence[ContainerStatus] = ()
+    progressed: bool | None = False  # None if we could not see
+    after_notice: bool = False
+
+
+def own_failures(statuses: Sequence[ContainerStatus]) -> list[ContainerStatus]:
+    """Those that went wrong with no help from another rank or from us, the earliest first."""
+    return [s for s in _wrong(statuses) if not s.is_victim and not _after_our_signal(s)]
+
+
+def root_cause(statuses: Sequence[ContainerStatus]) -> ContainerStatus | None:
+    """The first to go wrong is often a victim: a dying rank closes its sockets before it exits."""
+    wrong = _wrong(statuses)
+    if own := own_failures(statuses):
+        return own[0]
+    if wrong and wrong[0].lost_peer:
+        left_early = [s for s in statuses if s.returncode == 0 and not s.signals_sent]
+        return min(left_early, key=lambda s: s.ended_at or 0, default=wrong[0])
+    return wrong[0] if wrong else None
+
+
+def judge(statuses: Sequence[ContainerStatus], request: StopRequest | None) -> Verdict:
+    hidden = any(s.steps_are_hidden for s in statuses)
+    progressed = any(s.steps or s.saved_more for s in statuses) or (None if hidden else False)
+    statuses = [s for s in statuses if not s.service or own_failures([s])]
+    # What a rank makes of the SIGTERM that follows another's failure is no notice.
+    unprompted = [s for s in statuses if request or signal.SIGTERM not in s.signals_sent]
+    stopped = any(s.agreed_stop for s in statuses) or any(
+        s.returncode == ExitStatus.STOPPED for s in unprompted
+    )
+    warned = stopped or bool(request) or any(s.heard_notice for s in unprompted)
+    failures = [s for s in _wrong(statuses) if not (warned and _explained_by_stop(s, request))]
+    if failures:
+        cause = root_cause(failures if warned else statuses) or failures[0]
+        status = cause.exit_status or failures[0].exit_status
+        return Verdict("failed", status, cause, statuses, progressed, after_notice=warned)
+    all_clean = all(s.returncode == 0 for s in statuses)
+    # Many scripts save and return on a notice. Only our own handler knows that they did not.
+    work_done = not warned or all(s.left_handler for s in statuses)
+    if all_clean and work_done and not stopped:
+        return Verdict("finished", ExitStatus.FINISHED, progressed=progressed)
+    status = request.exit_status if request else ExitStatus.STOPPED
+    return Verdict("stopped", status, progressed=progressed)
+
+
+def _wrong(statuses: Sequence[ContainerStatus]) -> list[ContainerStatus]:
+    wrong = (s for s in statuses if s.went_wrong_at is not None)
+    return sorted(wrong, key=lambda s: s.went_wrong_at or 0)
+
+
+def _after_our_signal(status: ContainerStatus) -> bool:
+    if status.first_signalled_at is None or status.hang:
+        return False
+    if status.raised:
+        return status.first_signalled_at < status.raised.at
+    # A death from outside can be noticed only after our SIGTERM, and is still not our doing.
+    return (status.returncode or 0) > 0
+
+
+def _explained_by_stop(status: ContainerStatus, request: StopRequest | None) -> bool:
+    if request and not request.is_notice:  # after Ctrl-C, whatever follows is the user's wish
+        late = request.at <= (status.went_wrong_at or 0)
+        return late or status.exit_status == request.exit_status
+    return status.exit_status in _DEATHS_BY_NOTICE or status.lost_peer

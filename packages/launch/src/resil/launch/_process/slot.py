@@ -1,0 +1,295 @@
+"""A container's place on this node: its pipes, its template, and the process now running in it."""
+
+import fcntl
+import json
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from resil.core import ExitStatus
+from resil.core.files import anonymous_file
+from resil.core.ipc import (
+    CHANNEL_FD,
+    COUNTERS_FD,
+    LINK_VARIABLE,
+    Channel,
+    Counters,
+    Message,
+    link_identity,
+)
+from resil.launch._output.console import console
+from resil.launch._output.relay import Relay, Stream, Tail
+from resil.launch._output.routes import STDERR, STDOUT, Route
+from resil.launch._process.loop import Loop
+from resil.launch._process.snapshot_memory import Loans
+from resil.launch._process.spawners import BOOT_FILE, Keeper, Parent, SpawnError, boot_environment
+from resil.launch._runtime import linux
+from resil.launch._runtime.inputs import PER_ATTEMPT_VARIABLES, PLACE_VARIABLES
+from resil.launch._runtime.stack_dump import STACKS_FD
+from resil.launch._spec.entrypoint import command_line, sets_shell_traps
+from resil.launch._spec.job import Container
+from resil.launch._spec.options import LaunchOptions
+from resil.launch._spec.status import ContainerStatus, Raised
+
+_log = logging.getLogger("resil.launch")
+
+
+class Template(Parent):
+    pid: int
+    has_torch: bool
+    complete: bool
+    made_for: object
+    env: Mapping[str, str]
+    open_variables: set[str]  # those that can change without making it stale
+
+
+class Slot:
+    def __init__(
+        self,
+        name: str,
+        options: LaunchOptions,
+        loop: Loop,
+        keeper: Keeper,
+        relay: Relay,
+        on_report: Callable[["Slot", Message], None],
+    ) -> None:
+        self._options = options
+        self._loop = loop
+        self._keeper = keeper
+        self._relay = relay
+        self._on_report = on_report
+        self._channel, self._workers_channel_fd = Channel.pair()
+        self.counters, self._counters_fd = Counters.create()
+        self.stacks_fd = anonymous_file("resil-stacks")
+        fcntl.fcntl(self.stacks_fd, fcntl.F_SETFL, os.O_APPEND)  # so that we can empty it
+        self._tail = Tail()
+        self._streams: dict[int, Stream] = {}
+        self._early_exits: dict[int, int] = {}
+        self.loans = Loans()
+        self.template: Template | None = None
+        self.status = ContainerStatus(name=name, returncode=0)
+        loop.on_readable(self._channel.fileno(), self.read_reports)
+
+    def close(self) -> None:
+        self.drop_template()
+        self._loop.forget(self._channel.fileno())
+        self._channel.close()
+        self.counters.close()
+        self.loans.close()
+        os.close(self._workers_channel_fd)
+        os.close(self._counters_fd)
+        os.close(self.stacks_fd)
+
+    def begin_start(
+        self,
+        container: Container,
+        env: Mapping[str, str],
+        routes: Mapping[int, Route],
+        standby: bool,
+    ) -> None:
+        """Ask the template for a fork. All slots do, before any waits in `finish_start`."""
+        self.container, self._standby, self._began = container, standby, time.monotonic()
+        self.env = {**env, LINK_VARIABLE: link_identity(self._workers_channel_fd)}
+        self.status = ContainerStatus(
+            name=container.name,
+            service=container.service,
+            steps_are_hidden=not self.is_python,
+            log=(container.log and str(container.log)) or None,
+        )
+        self._early_exits.clear()
+        self.counters.reset()
+        self._route(routes)
+        if self.template and (staleness := self._staleness(self.template)):
+            self._start_cold_because(staleness)
+        if template := self.template:
+            changes = {name: self.env[name] for name in template.open_variables if name in self.env}
+            template.send("fork", env=changes, arguments=container.entrypoint.args)
+
+    def finish_start(self) -> None:
+        if self.template:
+            try:
+                self.status.pid, self.status.warm = self.template.reply()["pid"], True
+            except SpawnError as error:
+                self._start_cold_because(str(error))
+        if not self.status.warm:
+            self._spawn()
+        if self.status.pid in self._early_exits:
+            self.note_exit(self.status.pid, self._early_exits[self.status.pid])
+
+    def drop_template(self) -> None:
+        if self.template:
+            self.template.close()
+            self.template = None
+
+    def copy_window_size(self) -> None:
+        for stream in self._streams.values():
+            stream.copy_window_size()
+
+    @property
+    def is_python(self) -> bool:
+        return self.container.entrypoint.kind != "command"
+
+    def send_signal(self, signum: int, *, whole_group: bool) -> None:
+        status = self.status
+        status.signals_sent.append(signum)
+        status.first_signalled_at = status.first_signalled_at or time.monotonic()
+        self.signal_quietly(signum, whole_group=whole_group)
+
+    def signal_quietly(self, signum: int, *, whole_group: bool) -> None:
+        """For signals that are not meant to end it."""
+        if not self.status.pid:
+            return
+        with suppress(ProcessLookupError, PermissionError):
+            try:
+                (os.killpg if whole_group else os.kill)(self.status.pid, signum)
+            except ProcessLookupError:
+                if self.status.running:  # just forked, and not yet the leader of a group
+                    os.kill(self.status.pid, signum)
+
+    def group(self) -> list[int]:
+        members = (p for p in linux.processes() if p.group == self.status.pid)
+        return [member.pid for member in members if member.state != "Z" and self.status.pid]
+
+    def note_exit(self, pid: int, returncode: int) -> None:
+        status = self.status
+        if not status.pid:  # its parent's reply is still on its way to `finish_start`
+            self._early_exits[pid] = returncode
+        if pid != status.pid or not status.running:
+            return
+        self.read_reports()
+        status.returncode, status.ended_at = returncode, time.monotonic()
+        if status.went_wrong_at is not None and not status.raised and returncode != -signal.SIGKILL:
+            self._relay.drain()  # its last words may show that it was a victim
+            self.collect()
+            status.raised = _read_error_file(self.env.get("TORCHELASTIC_ERROR_FILE"), status)
+
+    def notice_lost_template(self) -> None:
+        """A worker dies with its template, and then nobody is left to report its exit."""
+        if self.template and self.template.gone and self.status.warm:
+            self.note_exit(self.status.pid, -signal.SIGKILL)
+
+    def collect(self) -> None:
+        self.status.steps = self.counters.steps
+        self.status.ran_s = (self.status.ended_at or time.monotonic()) - self._began
+        self.status.log_tail = self._tail.lines()
+
+    def read_reports(self) -> None:
+        while report := self._channel.receive(0):
+            self._apply(report)
+            self._on_report(self, report)
+
+    def _apply(self, report: Message) -> None:
+        status = self.status
+        match report["kind"]:
+            case "steps_hidden":
+                status.steps_are_hidden = True
+            case "first_step":
+                status.restored_step = status.restored_step or report["origin"].get("from_step", 0)
+                if self.template and self.template.has_torch and not self.template.complete:
+                    self.template.complete = True
+                    self.template.send("warm_up", settings=report["settings"])
+            case "raised" if report["returncode"] != ExitStatus.STOPPED:
+                fields = {key: report[key] for key in Raised.__dataclass_fields__}
+                fields["place"] = report["place"] and tuple(report["place"])
+                status.raised = status.raised or Raised(**fields)
+            case "handler":
+                status.handler_signals = report["signals"]
+                status.left_handler = not report["signals"]
+            case "lightning_handler":
+                status.lightning_handler = report["active"]
+            case "notice":
+                status.heard_notice = True
+            case "agreed_stop":
+                status.agreed_stop = True
+            case "event" if report["name"] == "restore":
+                status.restored_step = report["fields"]["step"]
+            case "template":
+                self._adopt_template(report)
+
+    def _adopt_template(self, report: Message) -> None:
+        self.drop_template()
+        template = Template("its template", Channel(report["fds"][0]), self._loop, self.note_exit)
+        template.pid, template.has_torch = report["pid"], report["has_torch"]
+        template.complete = report["complete"] or not self._options.may_start_again
+        template.made_for, template.env = self._template_identity(), self.env
+        unused = PLACE_VARIABLES.difference(report["variables_used"])
+        template.open_variables = {*PER_ATTEMPT_VARIABLES, *unused}
+        self.template = template
+
+    def _template_identity(self) -> object:
+        entrypoint = self.container.entrypoint
+        if self._options.resume_args:  # then the template was kept from reading them
+            entrypoint = entrypoint.with_args(())
+        return entrypoint, set(self.env), set(self.container.cpus)
+
+    def _staleness(self, template: Template) -> str | None:
+        changed = {name for name, value in self.env.items() if template.env.get(name) != value}
+        changed -= template.open_variables
+        if template.made_for != self._template_identity() or changed - PLACE_VARIABLES:
+            return "its command or environment has changed"
+        return f"its imports use {min(changed)}, which has changed" if changed else None
+
+    def _start_cold_because(self, reason: str) -> None:
+        self.drop_template()
+        self._on_report(self, {"kind": "cold_start", "reason": reason})
+
+    def _route(self, routes: Mapping[int, Route]) -> None:
+        if not self._streams:
+            for number, route in routes.items():
+                target = console(number)
+                if number == STDERR and target is console(STDOUT) and route == routes[STDOUT]:
+                    self._streams[STDERR] = self._streams[STDOUT]  # keeps their order
+                    continue
+                as_terminal = route.shown and not route.prefix and os.isatty(number)
+                self._streams[number] = Stream(target, self._tail, as_terminal=as_terminal)
+        for number, stream in self._streams.items():
+            self._relay.route(stream, routes[number])
+
+    def _spawn(self) -> None:
+        entrypoint, options = self.container.entrypoint, self._options
+        argv, env = command_line(entrypoint), self.env
+        if self.is_python:
+            argv = [argv[0], "-u", BOOT_FILE, entrypoint.target, *entrypoint.args]
+            coverage = env.get("WITH_COVERAGE", "").upper() == "ON"
+            env = env | boot_environment(
+                "worker",
+                is_module=entrypoint.kind == "module",
+                preload=list(options.preload),
+                warm=options.restart_mode == "warm" and not coverage,
+                will_restart=options.may_start_again,
+                arguments_change=bool(options.resume_args),
+                coverage=coverage,
+                standby=self._standby,
+            )
+        fds = {number: stream.write_fd for number, stream in self._streams.items()}
+        fds |= {CHANNEL_FD: self._workers_channel_fd, COUNTERS_FD: self._counters_fd}
+        fds[STACKS_FD] = self.stacks_fd
+        # Slurm sends its warning to every process, and an uncaught one kills. But a shell
+        # cannot trap a signal that was ignored when it started.
+        ignored = [] if sets_shell_traps(entrypoint) else [signal.SIGUSR1, signal.SIGUSR2]
+        self._keeper.request_spawn(
+            argv, env, fds, cpus=self.container.cpus, ignored_signals=ignored
+        )
+        try:
+            self.status.pid = self._keeper.reply()["pid"]
+        except SpawnError as error:
+            now = time.monotonic()
+            self.status.returncode, self.status.ended_at = 127, now
+            self.status.raised = Raised(
+                at=now, type="NotFoundError", message=f"{argv[0]}: {error}", before_script=True
+            )
+
+
+def _read_error_file(path: str | None, status: ContainerStatus) -> Raised | None:
+    """What `@record` wrote, for a Python that runs behind a shell script."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        kind, _, message = json.loads(Path(path or "").read_text())["message"]["message"].partition(
+            ": "
+        )
+        at = status.ended_at or 0.0
+        return Raised(at=at, type=kind, message=message, returncode=status.exit_status)
+    return None

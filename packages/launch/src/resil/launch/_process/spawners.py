@@ -1,0 +1,137 @@
+"""The launcher's handles on the two kinds of process that start others: keeper and template."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import resil.core
+from resil.core import ResilError
+from resil.core.ipc import Channel, Message
+from resil.launch._process.loop import Loop
+from resil.launch._runtime import boot, linux
+from resil.launch._runtime.keeper import SWEEP_TIMEOUT_S
+
+BOOT_FILE = boot.__file__
+_REPLY_TIMEOUT_S = SWEEP_TIMEOUT_S + 10
+_ROOTS = sorted({str(Path(BOOT_FILE).parents[3]), str(Path(resil.core.__file__).parents[2])})
+
+
+class SpawnError(ResilError):
+    """A process could not be started."""
+
+
+def boot_environment(role: str, **arguments: object) -> dict[str, str]:
+    """Makes `BOOT_FILE` call `main(**arguments)` in the module `role` of `_runtime`."""
+    return {"RESIL_BOOT": json.dumps({"roots": _ROOTS, "role": role, "arguments": arguments})}
+
+
+class Parent:
+    def __init__(
+        self, name: str, channel: Channel, loop: Loop, on_exit: Callable[[int, int], None]
+    ):
+        self._name = name
+        self._channel = channel
+        self._loop = loop
+        self._on_exit = on_exit
+        self._reply: Message | None = None
+        self.gone = False
+        loop.on_readable(channel.fileno(), self._read)
+
+    def send(self, kind: str, fds: Sequence[int] = (), **fields: object) -> None:
+        self._reply = None
+        try:
+            if not self.gone:
+                self._channel.send(kind, fds, **fields)
+        except OSError:
+            self.close()
+
+    def reply(self) -> Message:
+        if not self._loop.wait_for(lambda: self._reply or self.gone, _REPLY_TIMEOUT_S):
+            raise SpawnError(f"{self._name} did not answer within {_REPLY_TIMEOUT_S:g} s")
+        if self._reply is None:
+            raise SpawnError(f"{self._name} has died")
+        if "refusal" in self._reply:
+            raise SpawnError(self._reply["refusal"])
+        return self._reply
+
+    def close(self) -> None:
+        if not self.gone:
+            self.gone = True
+            self._loop.forget(self._channel.fileno())
+            self._channel.close()
+
+    def _read(self) -> None:
+        try:
+            message = self._channel.receive(0)
+        except EOFError:
+            self.close()
+            return
+        if message and message["kind"] == "exited":
+            self._on_exit(message["pid"], message["returncode"])
+        elif message:
+            self._reply = message
+
+
+class Keeper(Parent):
+    def __init__(self, loop: Loop, on_exit: Callable[[int, int], None]) -> None:
+        channel, theirs = Channel.pair()
+        with linux.signals_blocked():  # inherited, so that it is safe from its first instant
+            self._process = subprocess.Popen(
+                [sys.executable, "-S", "-E", BOOT_FILE],
+                env={**os.environ, **boot_environment("keeper", channel_fd=theirs)},
+                pass_fds=[theirs],
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        os.close(theirs)
+        super().__init__("resil's keeper process", channel, loop, on_exit)
+
+    def request_spawn(
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        fds: Mapping[int, int],
+        *,
+        cpus: Collection[int] = (),
+        ignored_signals: Collection[signal.Signals] = (),
+        quiet: bool = False,
+    ) -> None:
+        """`fds` maps the child's descriptors to ours. Unless `quiet`, a reply gives the pid."""
+        self.send(
+            "spawn",
+            list(fds.values()),
+            fd_numbers=list(fds),
+            argv=list(argv),
+            env=dict(env),
+            cpus=list(cpus),
+            quiet=quiet,
+            ignored_signals=list(ignored_signals),
+        )
+
+    def extend_lease(self, until: float) -> None:
+        """Any thread may call this."""
+        with suppress(OSError, ValueError):
+            self._channel.send("lease", until=until)
+
+    def guard(self, on: bool) -> None:
+        """While it is on, the end of the lease kills every process of the job."""
+        with suppress(OSError, ValueError):
+            self._channel.send("guard", on=on)
+
+    def sweep(self, spare: Collection[int]) -> list[int]:
+        """Kill every process of the job but `spare`, and return those that would not die."""
+        self.send("sweep", spare=list(spare))
+        survivors: list[int] = self.reply()["survivors"]
+        return survivors
+
+    def shut_down(self) -> bool:
+        """False if it is still waiting for some process to die."""
+        self.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_REPLY_TIMEOUT_S)
+        return self._process.returncode is not None

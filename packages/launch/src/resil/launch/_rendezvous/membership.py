@@ -1,0 +1,61 @@
+"""Which nodes take part in a round, with which ranks, and how to speak of them. Pure."""
+
+from collections.abc import Collection, Sequence
+
+from resil.launch._policy.names import name_list
+from resil.launch._rendezvous.messages import Card, Member
+
+_MOST_NAMED = 8
+
+
+def seat(ready: Collection[Card], earlier: Sequence[Member], most: int) -> tuple[Member, ...]:
+    """A node keeps its rank where it can, as its templates and snapshots depend on it."""
+    had = {member.node: rank for rank, member in enumerate(earlier)}
+    queue = sorted(
+        ready,
+        key=lambda c: (c.node not in had, c.rank is None, not c.hosts_store, c.member.name, c.node),
+    )[:most]
+    seats: dict[int, Member] = {}
+    unseated = []
+    for card in queue:
+        wanted = had.get(card.node, card.rank)
+        if wanted is not None and wanted < len(queue) and wanted not in seats:
+            seats[wanted] = card.member
+        else:
+            unseated.append(card.member)
+    rest = iter(unseated)
+    return tuple(seats.get(rank) or next(rest) for rank in range(len(queue)))
+
+
+def some_of(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def describe_members(roster: Sequence[Member], nodes: Collection[str]) -> str:
+    """As in "gpu7 (ranks 8-15)"."""
+    names, first = [], 0
+    for member in roster:
+        if member.node in nodes:
+            ranks = name_list([f"rank-{first + index}" for index in range(member.workers)])
+            names.append(f"{member.name} ({ranks})")
+        first += member.workers
+    return some_of(names)
+
+
+def roll_call(
+    ready: Collection[Card], here: Collection[Card], earlier: Sequence[Member], wanted: int
+) -> str:
+    arrived = {card.node for card in ready}
+    text = f"{len(ready)} of {wanted} nodes have arrived"
+    if ready:
+        text += f" ({some_of(sorted(card.member.name for card in ready))})"
+    if unready := sorted(card.member.name for card in here if card.node not in arrived):
+        text += f"; still getting ready: {some_of(unready)}"
+    known = {card.node for card in here}
+    if absent := {member.node for member in earlier} - known:
+        return f"{text}; missing: {describe_members(earlier, absent)}"
+    ranks = {card.rank for card in here}
+    if None not in ranks and (open_ranks := [str(r) for r in range(wanted) if r not in ranks]):
+        return f"{text}; missing: node rank {some_of(open_ranks)}"
+    return f"{text}; {wanted - len(here)} missing" if len(here) < wanted else text

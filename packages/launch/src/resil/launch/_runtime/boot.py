@@ -1,0 +1,25 @@
+"""The file that the launcher hands to Python. `RESIL_BOOT` says what the process is to be."""
+
+
+def _boot() -> None:
+    import sys
+
+    if not getattr(sys.flags, "safe_path", False):
+        del sys.path[0]  # this file's folder
+
+    import importlib
+    import json
+    import os
+
+    order = json.loads(os.environ.pop("RESIL_BOOT"))
+    # Under PYTHON_EXEC the interpreter may not have resil; lend it ours, for this import only.
+    lent = [root for root in order["roots"] if root not in sys.path]
+    sys.path.extend(lent)
+    role = importlib.import_module(f"resil.launch._runtime.{order['role']}")
+    for root in lent:
+        sys.path.remove(root)
+    role.main(**order["arguments"])
+
+
+if __name__ == "__main__":
+    _boot()

@@ -1,0 +1,64 @@
+"""Report the exception that ends a worker, and keep resil's frames out of its traceback."""
+
+import contextlib
+import os
+import sys
+import time
+import traceback
+from types import TracebackType
+
+from resil.core.ipc import Link
+from resil.core.text import users_frame
+
+_OUR_FOLDER = os.path.dirname(__file__)
+_LONGEST_MESSAGE = 2000
+
+
+def report(link: Link, error: BaseException, *, before_script: bool) -> None:
+    """Tell the launcher now: exit handlers may take long, and the rank's victims will not."""
+    returncode = 1
+    if isinstance(error, SystemExit):
+        returncode = error.code & 0xFF if isinstance(error.code, int) else 1
+        if error.code is None or returncode == 0:
+            return
+        error = error.__context__ or error  # Hydra and others catch, print and exit
+    frames = traceback.extract_tb(_without_our_frames(error.__traceback__))
+    place = users_frame([(f.filename, f.lineno or 0, f.name) for f in frames])
+    message = traceback.format_exception_only(error)[-1].partition(":")[2].strip()
+    if isinstance(error, SyntaxError) and error.filename:
+        place = (error.filename, error.lineno or 0, "<module>")
+    else:
+        with contextlib.suppress(Exception):  # a broken __str__
+            message = str(error)
+    link.tell(
+        "raised",
+        at=time.monotonic(),
+        type=type(error).__name__,
+        message=message[:_LONGEST_MESSAGE],
+        place=place,
+        returncode=returncode,
+        before_script=before_script,
+    )
+
+
+def hide_our_frames_when_printed() -> None:
+    """Leave the printing, the exit handlers and the exit status to the interpreter itself."""
+    scripts_hook = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
+        sys.excepthook = scripts_hook
+        sys.last_traceback = error.__traceback__ = _without_our_frames(tb)
+        scripts_hook(kind, error, error.__traceback__)
+
+    sys.excepthook = hook
+
+
+def _without_our_frames(tb: TracebackType | None) -> TracebackType | None:
+    kept = []
+    while tb:
+        if not tb.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
+            kept.append(tb)
+        tb = tb.tb_next
+    for entry in reversed(kept):
+        tb = TracebackType(tb, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return tb

@@ -1,0 +1,232 @@
+"""Watch what the imports read, so that no worker is forked from a copy that is out of date."""
+
+import genericpath
+import os
+import site
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from resil.core.text import is_library
+from resil.launch._runtime.moments import depends_on_the_moment
+
+# The launcher gives these a new value for each attempt.
+PER_ATTEMPT_VARIABLES = ("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE")
+# These change when the job's nodes do. A template outlasts that, unless its imports used them.
+PLACE_VARIABLES = frozenset(
+    {
+        *("RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
+        *("MASTER_ADDR", "MASTER_PORT", "RESIL_WORKER_NAME"),
+        *("RESIL_ENDPOINT", "RESIL_SERVER_ENDPOINTS", "RESIL_TRAINER_ENDPOINTS"),
+    }
+)
+
+_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib", "/usr/share/")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
+_EXISTENCE_TESTS = {"exists", "isfile", "isdir", "is_file", "is_dir", "resolve"}
+_AUDITED = {"open", "exec", "import", "os.listdir", "os.scandir"}
+_USES_ARGV = "uses sys.argv, which --resume-args changes"
+
+
+def _is_users(path: str) -> bool:
+    return not (is_library(path) or path.startswith(_SYSTEM_FOLDERS) or "/__pycache__/" in path)
+
+
+def _stamp(path: str) -> tuple[int, int, int] | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _inode(path: str) -> int | None:
+    return (_stamp(path) or [None])[0]
+
+
+def _called_by_user() -> bool:
+    """Whether the user's code asked, directly or through the standard library."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith((__file__, "<", _STANDARD_LIBRARY)):
+        if "importlib" in frame.f_code.co_filename:  # it searches folders for every import
+            return False
+        frame = frame.f_back
+    return _is_users(frame.f_code.co_filename)
+
+
+def _is_copying_environment() -> bool:
+    """Whether a read is one of all, made by `os.environ.copy()` or `.items()`."""
+    code = sys._getframe(2).f_code
+    in_standard_library = code.co_filename.startswith(("<", _STANDARD_LIBRARY))
+    return in_standard_library and code.co_name in ("copy", "__iter__")
+
+
+class Inputs:
+    """Files become stamps to check before each fork. What is sure to change is a hazard."""
+
+    def __init__(self, arguments_change: bool, before_place_is_used: Callable[[], None]) -> None:
+        # Installing or removing a package changes its site folder.
+        sites = [*site.getsitepackages(), site.getusersitepackages()]
+        self.files = {folder: _stamp(folder) for folder in sites}
+        self.variables_used: set[str] = set()
+        self._before_place_is_used = before_place_is_used
+        self._existed: dict[str, bool] = {}
+        self._open_inodes: dict[str, int | None] = {}
+        self._new_modules: list[str] = []
+        self._wanted_modules: list[str] = []
+        self._hazard: str | None = None
+        self._watching = True
+        self._undo = ExitStack()
+        self._argv = sys.argv
+        self._arguments_change = arguments_change
+        sys.addaudithook(self._audit)
+        self._watch_environment()
+        self._watch_stat()
+        if arguments_change:
+            self._watch_arguments()
+
+    def close(self) -> None:
+        self._watching = False  # an audit hook cannot be removed
+        self._undo.close()
+
+    def hazard(self, unseeded_draws: bool) -> str | None:
+        """Call after each import."""
+        self._watching = False
+        self._note_failed_imports()
+        # Taken only now, because imports often look for a folder and then make it.
+        self._existed = {path: _stamp(path) is not None for path in self._existed}
+        if self._arguments_change and sys.argv is not self._argv:
+            self._hazard = _USES_ARGV
+        modules, self._new_modules = self._new_modules, []
+        findings = (depends_on_the_moment(module, unseeded_draws) for module in modules)
+        found = self._hazard or next(filter(None, findings), None)
+        self._watching = True
+        return found
+
+    def note_open_files(self, paths: list[str]) -> None:
+        """A log that has been rotated is no longer the file that its descriptor points to."""
+        self._open_inodes = {path: _inode(path) for path in paths}
+
+    def changed(self) -> str | None:
+        """A path that is no longer as the imports found it."""
+        changed = [
+            *(path for path, stamp in self.files.items() if _stamp(path) != stamp),
+            *(path for path, was in self._existed.items() if (_stamp(path) is not None) != was),
+            *(path for path, inode in self._open_inodes.items() if _inode(path) != inode),
+        ]
+        return changed[0] if changed else None
+
+    def set_arguments(self, arguments: list[str]) -> None:
+        for argv in (sys.argv, self._argv):  # `from sys import argv` holds the second
+            argv[1:] = arguments
+
+    def _audit(self, event: str, details: tuple[Any, ...]) -> None:
+        if not self._watching or event not in _AUDITED:
+            return
+        subject = details[0]
+        if event == "open":
+            if not isinstance(subject, int) and details[2] & os.O_ACCMODE == os.O_RDONLY:
+                self._note_file(os.fsdecode(subject))
+        elif event == "exec":
+            path = getattr(subject, "co_filename", "")
+            # The script's own statements have passed a stricter test, the prelude's.
+            is_script = path == getattr(sys.modules["__main__"], "__file__", None)
+            if path.endswith(".py") and self._note_file(path) and not is_script:
+                self._new_modules.append(path)
+        elif _called_by_user():
+            if event == "import":
+                self._wanted_modules.append(subject)
+            else:
+                self._hazard = f"lists the folder {subject or '.'}"
+
+    def _note_file(self, path: str) -> bool:
+        path = os.path.abspath(path)
+        if users := _is_users(path):
+            self.files.setdefault(path, _stamp(path))
+        return users
+
+    def _note_failed_imports(self) -> None:
+        missing = [name for name in self._wanted_modules if name not in sys.modules]
+        self._wanted_modules.clear()
+        for name in missing:
+            for folder in filter(_is_users, (os.path.abspath(each) + "/" for each in sys.path)):
+                stem = folder + name.replace(".", "/")
+                self._existed |= {f"{stem}.py": False, f"{stem}/__init__.py": False}
+
+    def _watch_stat(self) -> None:
+        """No audit event tells of `os.path.exists`. Its own name must stay as it is, since
+        `from os.path import exists` would keep a wrapper for good; so wrap what it calls."""
+
+        def watched(original: Callable[..., Any]) -> Callable[..., Any]:
+            def stat(path: Any, *args: Any, **kwargs: Any) -> Any:
+                if self._watching and isinstance(path, str | os.PathLike) and _called_by_user():
+                    if sys._getframe(1).f_code.co_name in _EXISTENCE_TESTS:
+                        self._existed.setdefault(os.path.abspath(path), False)
+                    else:
+                        self._note_file(os.fspath(path))
+                return original(path, *args, **kwargs)
+
+            return stat
+
+        watched_os = SimpleNamespace(**{**vars(os), "stat": watched(os.stat)})
+        for owner, name, value in (
+            (genericpath, "os", watched_os),
+            (Path, "stat", watched(Path.stat)),
+        ):
+            self._undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+    def _watch_environment(self) -> None:
+        inputs, plain = self, type(os.environ)
+        listed: set[str] = set()
+
+        class Watched(plain):  # type: ignore[valid-type,misc]
+            def __iter__(self) -> Iterator[str]:
+                listed.update(PER_ATTEMPT_VARIABLES)
+                keys: Iterator[str] = super().__iter__()
+                return keys
+
+            def __setitem__(self, key: str, value: str) -> None:
+                inputs.variables_used.add(key)
+                super().__setitem__(key, value)
+
+            def setdefault(self, key: str, value: str) -> Any:
+                inputs.variables_used.add(key)
+                return super().setdefault(key, value)
+
+            def __getitem__(self, key: str) -> Any:
+                if key in PER_ATTEMPT_VARIABLES:
+                    # A library that copies the whole environment is not after these.
+                    if key not in listed or _called_by_user():
+                        inputs._hazard = f"reads {key}, which changes with each attempt"
+                    listed.discard(key)
+                elif key in PLACE_VARIABLES and (
+                    _called_by_user() or not _is_copying_environment()
+                ):
+                    inputs._before_place_is_used()
+                    inputs.variables_used.add(key)
+                return super().__getitem__(key)
+
+        os.environ.__class__ = Watched
+        self._undo.callback(setattr, os.environ, "__class__", plain)
+
+    def _watch_arguments(self) -> None:
+        def watched(method: Callable[..., Any]) -> Callable[..., Any]:
+            def call(argv: list[str], *args: Any) -> Any:
+                if (method.__name__, args) != (
+                    "__getitem__",
+                    (0,),
+                ):  # the script's name stays the same
+                    self._hazard = _USES_ARGV
+                return method(argv, *args)
+
+            return call
+
+        special = ("getitem", "setitem", "delitem", "iter", "contains", "len", "add", "iadd")
+        uses = [*(f"__{name}__" for name in special), *(n for n in dir(list) if n[0] != "_")]
+        spy = type("list", (list,), {name: watched(getattr(list, name)) for name in uses})
+        sys.argv = self._argv = spy(sys.argv)
+        self._undo.callback(lambda: setattr(sys, "argv", list.copy(sys.argv)))

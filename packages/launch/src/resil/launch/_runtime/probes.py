@@ -1,0 +1,146 @@
+"""Tell the launcher what an unchanged script is doing."""
+
+import functools
+import math
+import signal
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from resil.core.ipc import DEBUGGER_SECTION, Link, launcher_link
+from resil.core.steps import is_filling_empty_state
+from resil.launch._runtime import dynamo, stack_dump
+from resil.launch._runtime.after_import import after_import
+
+_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
+
+
+def install(link: Link) -> None:
+    counter = _StepCounter(link)
+    after_import("torch.optim.optimizer", counter.hook_into)
+    after_import("torch.amp.grad_scaler", counter.hook_into_scaler)
+    # The compiler calls a function that is marked so while it traces, and leaves it out.
+    after_import(dynamo.MODULE, lambda module: module.assume_constant_result(_report_compiled_step))
+    after_import("torch.utils.data.dataloader", lambda module: _count_batches(link, module))
+    after_import("pdb", lambda module: _report_prompts(link, module))
+    for package in _LIGHTNING:
+        after_import(package, lambda _: _report_lightnings_handler(link))
+
+
+class _StepCounter:
+    """Counts one step for each iteration, however many optimizers it steps or wraps."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._innermost = False
+        self._origin: dict[str, object] | None = None
+        self._stepped: set[int] = set()  # optimizers, in this iteration
+
+    def hook_into(self, module: Any) -> None:
+        module.register_optimizer_step_pre_hook(self._before)
+        module.register_optimizer_step_post_hook(self._after)
+
+    def hook_into_scaler(self, module: Any) -> None:
+        """A scaler that finds an overflow skips the optimizer, and its hook. The loop went on."""
+        update = module.GradScaler.update
+        steps_at_update: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+
+        @functools.wraps(update)
+        def counting(scaler: Any, *args: Any, **kwargs: Any) -> None:
+            update(scaler, *args, **kwargs)
+            if scaler.is_enabled() and not sys.modules["torch"].compiler.is_compiling():
+                if steps_at_update.get(scaler, 0) == self._link.counters.steps:
+                    self._count()
+                steps_at_update[scaler] = self._link.counters.steps
+
+        module.GradScaler.update = counting
+
+    def _before(self, optimizer: object, args: object, kwargs: object) -> None:
+        self._innermost = True
+        if self._origin is None and not sys.modules["torch"].compiler.is_compiling():
+            self._origin = None if is_filling_empty_state() else _origin(optimizer)
+
+    def _after(self, optimizer: object, args: object, kwargs: object) -> None:
+        # Traced into a compiled graph, a write to shared memory would break that graph.
+        if sys.modules["torch"].compiler.is_compiling():
+            _report_compiled_step()
+            return
+        if not self._innermost:
+            return
+        self._innermost = False
+        if id(optimizer) in self._stepped:
+            self._stepped.clear()
+        elif is_filling_empty_state():
+            return
+        if self._stepped:
+            self._link.counters.beat()
+        else:
+            self._count()
+        self._stepped.add(id(optimizer))
+
+    def _count(self) -> None:
+        self._link.counters.count_step()
+        if self._link.counters.steps == 1:
+            now, settings = time.monotonic(), dynamo.settings()
+            self._link.tell("first_step", at=now, settings=settings, origin=self._origin or {})
+
+
+def _origin(optimizer: Any) -> dict[str, object]:
+    """Signs of a resume that any script leaves: an optimizer with state before its first step."""
+    with suppress(Exception):  # a user's optimizer may keep anything there
+        first: Any = next(filter(None, optimizer.state.values()), {})
+        if "step" in first or (not first and "betas" in optimizer.defaults):  # Adam's kin count
+            return {"from_step": int(first.get("step", 0))}
+        return {"had_state": bool(first)}
+    return {}
+
+
+def _report_compiled_step() -> None:
+    if link := launcher_link():
+        link.tell("steps_hidden")
+
+
+def _count_batches(link: Link, module: Any) -> None:
+    """A validation on a GPU waits at one line nearly all the time; only its batches show that
+    it moves. The class is private, but torch has no hook here."""
+    iterator = getattr(module, "_BaseDataLoaderIter", None)
+    if iterator is None:
+        return
+    fetch = iterator.__next__
+
+    @functools.wraps(fetch)
+    def counting(loader: object) -> object:
+        batch = fetch(loader)
+        link.counters.count_batch()
+        return batch
+
+    iterator.__next__ = counting
+
+
+def _report_prompts(link: Link, module: Any) -> None:
+    interact = module.Pdb.interaction
+
+    @functools.wraps(interact)
+    def reporting(*args: Any, **kwargs: Any) -> Any:
+        with link.counters.in_section(DEBUGGER_SECTION, math.inf):
+            return interact(*args, **kwargs)
+
+    module.Pdb.interaction = reporting
+
+
+def _report_lightnings_handler(link: Link) -> None:
+    """Lightning's SIGTERM handler runs a collective, so it is of no use once a rank is lost."""
+    install_handler = signal.signal
+
+    @functools.wraps(install_handler)
+    def reporting(signalnum: int, handler: Any) -> Any:
+        earlier = install_handler(signalnum, handler)
+        if signalnum == signal.SIGTERM:
+            link.tell("lightning_handler", active=type(handler).__module__.startswith(_LIGHTNING))
+        elif signalnum == stack_dump.FORCED_SIGNAL:  # after a fit, it resets every signal
+            stack_dump.install_forced()
+        return earlier
+
+    signal.signal = reporting

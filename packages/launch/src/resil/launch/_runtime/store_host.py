@@ -1,0 +1,34 @@
+"""The process that serves the workers' c10d store, empty again for each attempt.
+
+A reused store would hand gloo the last attempt's addresses. A store inside rank 0 would go
+when that rank finishes first, and freeze when it is stopped.
+"""
+
+import os
+import signal
+from contextlib import suppress
+from typing import NoReturn
+
+from resil.core.ipc import Channel
+from resil.launch._runtime import linux
+
+
+def main(channel_fd: int) -> NoReturn:
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    linux.rename_process("resil-store")
+    from torch.distributed import TCPStore
+
+    channel = Channel(channel_fd)
+    store = None
+    with suppress(EOFError, ConnectionError):
+        while request := channel.receive(None):
+            del store  # closes its connections, and its copy of the listening socket
+            store = TCPStore(
+                request["address"],
+                request["port"],
+                is_master=True,
+                wait_for_workers=False,
+                master_listen_fd=request["fds"][0],
+            )
+            channel.send("serving", pid=os.getpid())
+    os._exit(0)  # a fork of a worker must not run the script's exit handlers

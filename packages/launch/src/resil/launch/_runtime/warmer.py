@@ -1,0 +1,202 @@
+"""Run a worker's imports, and leave a template behind at the last point where that is safe.
+
+The first worker is therefore a plain cold start, and no import ever runs twice for it. Nobody
+can tell beforehand whether an import will spoil the process for forking, so a spare template
+is taken along the way, and replaced for as long as all is well.
+"""
+
+import atexit
+import gc
+import io
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from types import ModuleType
+from typing import Any
+
+from resil.core.ipc import Link, Message
+from resil.core.text import is_library
+from resil.launch._runtime import hazards
+from resil.launch._runtime.generators import Generators
+from resil.launch._runtime.inputs import PLACE_VARIABLES, Inputs
+from resil.launch._runtime.template import Template, leave_template
+
+# A fork costs some milliseconds; imports that took less than this are cheaper to repeat.
+_WORTH_A_FORK_S = 0.05
+# Imports make little garbage and many objects, and the collector takes a fifth of their time.
+_IMPORT_GC_THRESHOLD = 200_000
+# Makes torch.cuda.is_available() ask NVML, which unlike CUDA survives a fork.
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+class Warmer:
+    def __init__(
+        self, link: Link, *, will_restart: bool, arguments_change: bool, standby: bool
+    ) -> None:
+        """A standby has no rank yet. It exits where it would need one, and leaves its template."""
+        self._standby = standby
+        self._link = link
+        self._will_restart = will_restart
+        self._arguments_change = arguments_change
+        self._spare: Template | None = None
+        self._spare_has_torch = False
+        self._unsaved_s = 0.0
+        self._thread_origins: dict[str, str] = {}
+        self._hazards = hazards.Hazards()
+        self._generators = Generators()
+        self._undo = ExitStack()
+        self._prepare_for_imports()
+        self._inputs = Inputs(arguments_change, self._end_standby)
+        self._undo.callback(self._inputs.close)
+        self.active = True
+
+    @contextmanager
+    def step(self, label: str) -> Iterator[None]:
+        """Wraps one import. A later worker may begin its life on entering this."""
+        if self.active and self._unsaved_s > _WORTH_A_FORK_S:
+            self._renew_spare()
+        began = time.monotonic()
+        yield
+        if not self.active:
+            return
+        self._unsaved_s += time.monotonic() - began
+        for tid in hazards.native_threads():
+            self._thread_origins.setdefault(tid, label)
+        unseeded_draws = self._generators.review()
+        if found := self._hazards.find(self._our_fds()) or self._inputs.hazard(unseeded_draws):
+            self._give_up(f"{label} {found}")
+
+    def finish(self) -> None:
+        """Call after the last import. Most later workers begin their life here."""
+        if self.active:
+            self._renew_spare()
+        if self.active:
+            self._offer_spare(complete=True)
+
+    def close(self) -> None:
+        self.active = False
+        self._undo.close()
+        self._drop_spare()
+
+    def hurry_exit(self) -> None:
+        """After an exception. Taking torch's modules apart is a second of each such restart.
+
+        They stay frozen instead. Python then empties the modules that something still refers
+        to, so the user's are finalized all the same.
+        """
+        atexit.unregister(gc.unfreeze)
+        files = (
+            (m, vars(m).get("__file__"))
+            for m in list(sys.modules.values())
+            if type(m) is ModuleType
+        )
+        vars(sys)["_resil_modules"] = [m for m, file in files if file and not is_library(file)]
+
+    def users_modules(self) -> list[str]:
+        return [path for path in self._inputs.files if path.endswith(".py")]
+
+    def remark(self, text: str) -> None:
+        if self._will_restart:
+            self._link.tell("remark", text=text)
+
+    def _prepare_for_imports(self) -> None:
+        if _NVML_CHECK not in os.environ:
+            os.environ[_NVML_CHECK] = "1"
+
+            @self._undo.callback
+            def withdraw_unless_the_script_wants_it() -> None:
+                if _NVML_CHECK not in self._inputs.variables_used:
+                    os.environ.pop(_NVML_CHECK, None)
+
+        usual = gc.get_threshold()
+        gc.set_threshold(_IMPORT_GC_THRESHOLD)
+
+        @self._undo.callback
+        def restore_threshold() -> None:
+            if gc.get_threshold()[0] == _IMPORT_GC_THRESHOLD:
+                gc.set_threshold(*usual)
+
+        # Frozen, the script's globals would never be collected, nor its open files flushed.
+        atexit.register(gc.unfreeze)
+
+    def _our_fds(self) -> list[int]:
+        return [self._spare.channel.fileno()] if self._spare else []
+
+    def _renew_spare(self) -> None:
+        _flush_files(everywhere=self._hazards.has_logs_open(self._our_fds()))
+        positions = self._hazards.read_positions(self._our_fds())
+        self._inputs.note_open_files(self._hazards.open_files(self._our_fds()))
+        generator_state = self._generators.capture()
+        gc.freeze()  # or the collector would write to, and so copy, every shared page
+        older, self._spare = self._spare, None
+        try:
+            outcome = leave_template(self._inputs.changed, older)
+        except OSError as error:
+            self._spare = older
+            self._give_up(f"the worker could not be copied ({error})")
+            return
+        if not isinstance(outcome, Template):
+            self._begin_attempt(outcome)
+            hazards.reopen(positions)
+            self._generators.renew(generator_state)
+        elif threads := hazards.native_threads():
+            outcome.channel.close()
+            self._spare = older
+            tid, name = next(iter(threads.items()))
+            origin = self._thread_origins.get(tid, "an import")
+            self._give_up(f"{origin} starts a native thread ({name}), such as OpenMP's")
+        else:
+            if older:
+                older.channel.close()
+            self._spare = outcome
+            self._spare_has_torch = "torch.distributed" in sys.modules
+            self._unsaved_s = 0.0
+
+    def _end_standby(self) -> None:
+        if self._standby:
+            self._offer_spare(complete=False)
+
+    def _begin_attempt(self, request: Message) -> None:
+        self._standby = False
+        self.close()
+        os.environ.update(request["env"])
+        if self._arguments_change:
+            self._inputs.set_arguments(request["arguments"])
+
+    def _give_up(self, reason: str) -> None:
+        effect = "repeat the imports from there on" if self._spare else "will be cold"
+        self.remark(f"{reason}, so restarts {effect}; do that after the other imports")
+        self._offer_spare(complete=False)
+
+    def _offer_spare(self, complete: bool) -> None:
+        if spare := self._spare:
+            self._link.tell(
+                "template",
+                [spare.channel.fileno()],
+                pid=spare.pid,
+                has_torch=self._spare_has_torch,
+                complete=complete,
+                variables_used=sorted(self._inputs.variables_used & PLACE_VARIABLES),
+            )
+        if self._standby:
+            os._exit(0)
+        self.close()
+
+    def _drop_spare(self) -> None:
+        if self._spare:
+            self._spare.channel.close()
+            self._spare = None
+
+
+def _flush_files(everywhere: bool) -> None:
+    """What an import left in a buffer would otherwise be written again by every worker."""
+    files: list[Any] = [sys.stdout, sys.stderr]
+    if everywhere:
+        gc.unfreeze()  # frozen objects are not listed
+        writers = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+        files += [each for each in gc.get_objects() if type(each) in writers]
+    for file in files:
+        with suppress(AttributeError, OSError, ValueError):
+            file.flush()

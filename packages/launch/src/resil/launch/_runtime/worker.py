@@ -1,0 +1,127 @@
+"""A Python worker: runs the user's script, and reports to the launcher on its behalf."""
+
+import importlib
+import os
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from resil.core.ipc import Link, launcher_link
+from resil.launch._runtime import dynamo, failure, prelude, probes, script, stack_dump
+from resil.launch._runtime.after_import import after_import
+from resil.launch._runtime.warmer import Warmer
+
+
+def main(
+    *,
+    is_module: bool,
+    preload: list[str],
+    warm: bool,
+    will_restart: bool,
+    arguments_change: bool,
+    coverage: bool,
+    standby: bool,
+) -> None:
+    link = launcher_link()
+    if link is None:
+        sys.exit("resil: PYTHON_EXEC must pass its open descriptors and environment on to Python")
+    target, *arguments = sys.argv[1:]
+    namespace = script.enter(target, is_module, arguments)
+    probes.install(link)
+    stack_dump.install()
+    if coverage:
+        importlib.import_module("coverage").Coverage(data_suffix=True, auto_data=True).start()
+    warmer = None
+    if warm:
+        warmer = Warmer(
+            link, will_restart=will_restart, arguments_change=arguments_change, standby=standby
+        )
+    elif standby:
+        return
+    _Worker(link, namespace, warmer, will_restart).run(target, is_module, preload)
+
+
+class _Worker:
+    def __init__(
+        self, link: Link, namespace: dict[str, Any], warmer: Warmer | None, will_restart: bool
+    ) -> None:
+        self._link = link
+        self._namespace = namespace
+        self._warmer = warmer
+        self._will_restart = will_restart
+        self._before_script = False
+
+    def run(self, target: str, is_module: bool, preload: list[str]) -> None:
+        pid = os.getpid()
+        try:
+            try:
+                rest = self._run_imports(target, is_module, preload)
+            finally:
+                if self._warmer:
+                    self._warmer.close()
+                pid = os.getpid()  # we may be a fork by now
+            exec(rest, self._namespace)
+        except BaseException as error:
+            if os.getpid() == pid:  # not in a child that the script forked
+                failure.report(self._link, error, before_script=self._before_script)
+            if isinstance(error, script.NotFoundError):
+                print(f"{sys.executable}: {error}", file=sys.stderr)
+                raise SystemExit(error.status) from None
+            if self._warmer and self._will_restart and isinstance(error, Exception):
+                self._warmer.hurry_exit()
+            failure.hide_our_frames_when_printed()
+            raise
+        finally:
+            if os.getpid() == pid:
+                self._link.counters.mark_exiting()
+
+    def _run_imports(self, target: str, is_module: bool, preload: list[str]) -> Any:
+        try:
+            with self._step(f"loading {target}"):  # -m imports the module's packages
+                program = script.load(target, is_module, self._namespace)
+        except (script.NotFoundError, SyntaxError):
+            self._before_script = True
+            raise
+        if not (self._warmer or preload):
+            return program.code
+        parts = prelude.split(program)
+        name = os.path.basename(program.code.co_filename)
+        try:
+            for statement in parts.prelude:
+                with self._step(f"{name}:{statement.line}"):
+                    exec(statement.code, self._namespace)
+        except (ModuleNotFoundError, SyntaxError):
+            self._before_script = True
+            raise
+        self._before_script = True
+        for module in preload:
+            with self._step(f"--preload {module}"):
+                importlib.import_module(module)
+        self._before_script = False
+        if self._warmer and self._warmer.active:
+            if self._will_restart:
+                self._widen_template(self._warmer, name, parts)
+            self._warmer.finish()
+        return parts.rest
+
+    def _widen_template(self, warmer: Warmer, name: str, parts: prelude.Split) -> None:
+        """Add what every training script imports later, and say what else would help."""
+        if parts.blocking_line:
+            warmer.remark(
+                f"{name}:{parts.blocking_line} is not an import, so restarts repeat the imports "
+                "below it; move them up, or name them with --preload"
+            )
+        if "torch" not in sys.modules:
+            advice = "torch is imported late, so restarts repeat that; add --preload torch"
+            after_import("torch", lambda _: warmer.remark(advice))
+        elif late := dynamo.setting_still_to_come(warmer.users_modules()):
+            warmer.remark(
+                f"the script may set {late} after its imports, so restarts repeat the import of "
+                f"{dynamo.MODULE}; set it above them"
+            )
+        else:
+            with warmer.step(dynamo.MODULE):
+                importlib.import_module(dynamo.MODULE)
+
+    def _step(self, label: str) -> AbstractContextManager[None]:
+        return self._warmer.step(label) if self._warmer else nullcontext()

@@ -1,0 +1,1 @@
+"""Plain descriptions of a job: its options, pods, containers and their statuses."""

@@ -1,0 +1,121 @@
+"""What is known of one container in one attempt, as plain data. Times are monotonic seconds."""
+
+import re
+import signal
+from dataclasses import dataclass, field
+
+from resil.core import ExitStatus
+from resil.core.processes import shell_status
+from resil.core.text import Place
+
+# What gloo, NCCL and the store say when another rank has gone, or never turned up. A bare
+# "Connection reset by peer" is not enough: that may be the script's own upload.
+_PEER_GONE = re.compile(
+    r"(gloo/transport|NCCL).*(Connection (closed|reset|refused)|Broken pipe|Socket closed"
+    r"|(Read|Write|writev) error|remote process exited)"
+    r"|connectFullMesh failed|ncclRemoteError|DistNetworkError"
+)
+_PEER_LATE = re.compile(
+    r"Timed out waiting \d+ms for (recv|send)|collective operation timeout|DistStoreError"
+    r"|failed to pass monitoredBarrier|Application timeout caused pair closure"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Raised:
+    at: float
+    type: str
+    message: str
+    place: Place | None = None
+    returncode: int = 1
+    before_script: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hang:
+    at: float
+    reason: str
+    place: Place | None
+    stacks: str  # of all ranks, grouped, as text
+    at_teardown: bool = False
+    all_waiting: bool = False  # every rank was in a collective, so this one is only the rarest
+
+
+@dataclass(kw_only=True)
+class ContainerStatus:
+    name: str
+    host: str = ""  # once it is shared with other nodes
+    service: bool = False
+    pid: int = 0
+    warm: bool = False
+    steps: int = 0
+    steps_are_hidden: bool = False  # it is no Python, or its optimizer step is compiled
+    restored_step: int = 0
+    saved_more: bool = False  # --resume-if has a newer match than when it started
+    ran_s: float = 0.0
+
+    returncode: int | None = None
+    ended_at: float | None = None
+    raised: Raised | None = None
+    hang: Hang | None = None
+    log: str | None = None
+    log_tail: list[str] = field(default_factory=list)
+    oom_kills: int | None = None  # by how much its cgroup's count rose, if that can be read
+    evidence: list[str] = field(default_factory=list)  # from watching the machine
+
+    signals_sent: list[int] = field(default_factory=list)
+    first_signalled_at: float | None = None
+
+    handler_signals: list[int] = field(default_factory=list)  # while resil's handler is entered
+    left_handler: bool = False
+    lightning_handler: bool = False
+    heard_notice: bool = False
+    agreed_stop: bool = False
+
+    @property
+    def running(self) -> bool:
+        return self.returncode is None
+
+    @property
+    def exit_status(self) -> int:
+        """As a shell would show it. If we had to kill it on its way out, what it meant to be."""
+        if self.raised and (self.running or self.ended_by_us or self.returncode == 0):
+            return self.raised.returncode
+        return shell_status(self.returncode or 0)
+
+    @property
+    def ended_by_us(self) -> bool:
+        return self.returncode is not None and any(
+            shell_status(self.returncode) == 128 + signum for signum in self.signals_sent
+        )
+
+    @property
+    def went_wrong_at(self) -> float | None:
+        if self.raised:
+            return self.raised.at
+        if self.hang:
+            return self.hang.at
+        fine = self.returncode in (0, ExitStatus.STOPPED) or self.ended_by_us
+        return None if fine else self.ended_at
+
+    @property
+    def lost_peer(self) -> bool:
+        """It failed because another rank had gone."""
+        return self._last_words_match(_PEER_GONE)
+
+    @property
+    def is_victim(self) -> bool:
+        """It failed because another rank had gone, or kept it waiting."""
+        return self.lost_peer or self._last_words_match(_PEER_LATE)
+
+    @property
+    def needs_every_rank(self) -> bool:
+        """Its SIGTERM handler can do nothing once another rank is lost."""
+        return bool(self.handler_signals or self.lightning_handler) and not self.agreed_stop
+
+    def _last_words_match(self, pattern: re.Pattern[str]) -> bool:
+        if self.raised and self.raised.type != "SystemExit":
+            return bool(pattern.search(f"{self.raised.type}: {self.raised.message}"))
+        # NCCL's watchdog aborts from C++, and a shell script hides its Python's exception.
+        could_tell = self.exit_status in (1, 128 + signal.SIGABRT)
+        return could_tell and bool(pattern.search("\n".join(self.log_tail)))

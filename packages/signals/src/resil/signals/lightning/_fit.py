@@ -1,0 +1,245 @@
+"""One `Trainer.fit` under the preemption callback: where it stops, saves and resumes."""
+
+import atexit
+import logging
+import math
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from resil.checkpoint._state.generators import global_states, set_global_states
+from resil.core import ExitStatus, all_gather_item
+from resil.core.distributed import has_process_group
+from resil.core.ipc import record_event
+from resil.core.text import short_path
+from resil.signals._handler import DistributedSignalHandler
+from resil.signals.lightning import _loops as loops
+from resil.signals.lightning._run_index import FORMAT_VERSION, RunIndex
+from resil.signals.lightning._saves import SaveTimer, plain_writer, save_atomically
+from resil.timers import heartbeat, section
+
+_log = logging.getLogger("resil.signals")
+
+_CHECKPOINT_KEY = "resil"
+_CHILD_EXIT_S = 30.0
+_SAVE_LIMIT = "30m"
+
+
+class Fit:
+    """All ranks call each method at the same points. It stops only where Lightning can resume:
+    after an optimizer step, at the start of an epoch, or in a validation, which is then redone."""
+
+    def __init__(
+        self, trainer: Any, handler: DistributedSignalHandler, save_every_s: float | None
+    ) -> None:
+        self._trainer = trainer
+        self._handler = handler
+        self._loops = loops.Loops(trainer)
+        self._index: RunIndex | None = None
+        self._resumed = False
+        self._saving_to: str | None = None
+        self._validation_polls = 0.0
+        self._earlier_loader_states: Any = None
+        self._timer = SaveTimer(save_every_s, trainer.strategy.broadcast) if save_every_s else None
+        self._generators_before_validation: Any = None
+        self.has_advanced = False
+        self.interrupted = False
+
+    def begin(self, run_home: Path, ordinal: int) -> None:
+        trainer, newest = self._trainer, None
+        home = run_home / f"fit-{ordinal}"
+        if trainer.is_global_zero:
+            self._index = RunIndex(home)
+            self._index.lock()
+            if entry := self._index.newest_whole():
+                newest = entry.path
+                _log.warning(
+                    "resuming from %s (step %d); to start afresh, delete %s",
+                    short_path(entry.path),
+                    entry.step,
+                    short_path(run_home),
+                )
+        # Rank 0 decides: the others' arguments, and their view of the disk, can differ.
+        self._home, newest = trainer.strategy.broadcast((home, newest))
+        if newest:
+            self._resumed = True
+            self._loops.resume_from(newest)
+        self._loops.keep_lightnings_handlers_out()
+        self._loops.after_each_iteration(self._at_iteration_end)
+        self._loops.before_each_epoch(self._at_epoch_start)
+        self._loops.wrap(trainer, "save_checkpoint", self._save_and_list)
+        self._loops.before_each_validation(self._note_generators)
+        if (writer := plain_writer(trainer.strategy.checkpoint_io)) is not None:
+            self._loops.wrap(writer, "save_checkpoint", save_atomically)
+
+    def end(self, error: BaseException | None) -> None:
+        self._loops.restore()
+        if self._index:
+            self._index.close()
+        self._handler.__exit__(type(error) if error else None, error, None)
+
+    def warn_of_repeated_data(self) -> None:
+        done = self._loops.batches_done
+        if done and self._resumed and self._index and not self._loops.loaders_are_stateful:
+            _log.warning(
+                "the training loader has no state_dict, so this epoch starts its data again: up to "
+                "%d batches are repeated. torchdata's StatefulDataLoader carries on exactly",
+                done,
+            )
+
+    def _at_epoch_start(self) -> None:
+        self._earlier_loader_states = None
+        if self._handler.should_stop():
+            self._stop()
+        self._save_if_due()
+
+    def at_batch_end(self) -> None:
+        self.has_advanced = True
+        self._loops.note_batch()
+        heartbeat()  # a batch that only accumulates gradients is progress too
+
+    def at_validation_start(self) -> None:
+        trainer = self._trainer
+        counts = (
+            trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        )
+        # Ranks must ask equally often, and their validation sets can differ in size.
+        batches = min(all_gather_item(float(sum(counts)), torch.float64))
+        self._validation_polls = 0 if math.isinf(batches) and trainer.world_size > 1 else batches
+        self._poll_in_validation()
+
+    def at_validation_batch(self) -> None:
+        if self.has_advanced:  # before that, start-up has no limit to renew
+            heartbeat()
+        self._validation_polls -= 1
+        if self._validation_polls > 0:
+            self._poll_in_validation()
+
+    def save_the_end(self) -> None:
+        """Or the same command would redo the steps since the last checkpoint."""
+        trainer = self._trainer
+        last_step = self._index.last_step if self._index else None
+        outdated = last_step != trainer.global_step or trainer.should_stop
+        if trainer.strategy.broadcast(outdated) and self.has_advanced:
+            self._save()
+
+    def annotate(self, checkpoint: loops.Checkpoint) -> None:
+        trainer, token = self._trainer, os.urandom(16).hex()
+        ours = {"version": FORMAT_VERSION, "token": token, "stopped_early": trainer.should_stop}
+        checkpoint[_CHECKPOINT_KEY] = ours
+        ours["position"] = self._loops.position(redo_validation=self.interrupted)
+        if self.interrupted and self._earlier_loader_states:
+            loops.store_loader_states(checkpoint, self._earlier_loader_states)
+        # Lightning keeps rank 0's loader alone, and would hand its position to every rank.
+        if (states := loops.stored_loader_states(checkpoint)) and has_process_group():
+            ours["loaders"] = [None] * trainer.world_size
+            dist.all_gather_object(ours["loaders"], states)
+        redone = self.interrupted and trainer.validating
+        ours["generators"] = [self._generators_before_validation if redone else global_states()]
+        if has_process_group():
+            mine, ours["generators"] = ours["generators"][0], [None] * trainer.world_size
+            dist.all_gather_object(ours["generators"], mine)
+        # A save in the middle of a batch has a loader that is already past that batch.
+        if self._index and self._saving_to and not self._loops.is_mid_batch:
+            try:
+                self._index.add(self._saving_to, token, trainer.global_step)
+            except OSError as error:
+                if self.interrupted:
+                    raise
+                _log.warning("cannot list %s for resuming: %s", self._saving_to, error)
+
+    def adopt(self, checkpoint: loops.Checkpoint) -> None:
+        ours = checkpoint.get(_CHECKPOINT_KEY, {})
+        if len(ours.get("loaders", ())) == self._trainer.world_size:
+            loops.store_loader_states(checkpoint, ours["loaders"][self._trainer.global_rank])
+        if "position" in ours and not self.has_advanced:
+            self._loops.carry_on_from(ours["position"], lambda: self._set_generators(ours))
+        if self._resumed and ours.get("stopped_early"):
+            self._trainer.should_stop = True
+        # In a new folder, named by a logger's version or the clock, they would forget their best.
+        for saver in self._trainer.checkpoint_callbacks if self._resumed else ():
+            if folder := checkpoint.get("callbacks", {}).get(saver.state_key, {}).get("dirpath"):
+                saver.dirpath = folder
+
+    def _note_generators(self) -> None:
+        self._generators_before_validation = global_states()
+
+    def _set_generators(self, ours: loops.Checkpoint) -> None:
+        """A rank that is new keeps its own."""
+        for states in ours.get("generators", [])[self._trainer.global_rank :][:1]:
+            set_global_states(states)
+
+    def _save_if_due(self) -> None:
+        if self._timer and self.has_advanced and self._timer.is_due():
+            self._save()
+            self._timer.restart()
+
+    def _poll_in_validation(self) -> None:
+        # Gradients are not in a checkpoint, so a validation amid their accumulation runs on.
+        if self._handler.should_stop() and not (self.has_advanced and self._loops.is_accumulating):
+            self._earlier_loader_states = None
+            self._stop()
+
+    def _at_iteration_end(self) -> None:
+        self.has_advanced = True
+        at = self._loops
+        # An epoch's last hooks should still see its metrics, so they come before the stop.
+        at_boundary = not (at.is_accumulating or at.is_last_batch or at.is_finishing)
+        if not self._handler.should_stop():
+            if at_boundary and self._timer:
+                self._save_if_due()
+            return
+        if at_boundary and (self._earlier_loader_states or not at.loader_runs_ahead):
+            self._stop()
+        # A loader that runs a batch ahead is now where the next iteration's checkpoint needs it.
+        self._earlier_loader_states = at.loader_states() if at.loader_runs_ahead else None
+
+    def _save_and_list(self, save: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        self._saving_to, began = os.fspath(filepath), time.monotonic()
+        try:
+            with section("save", _SAVE_LIMIT):
+                save(filepath, *args, **kwargs)
+        finally:
+            self._saving_to = None
+        if self._trainer.is_global_zero:
+            blocked_s = time.monotonic() - began
+            record_event("save", step=self._trainer.global_step, blocked_s=blocked_s, write_s=0)
+
+    def _save(self) -> Path:
+        trainer = self._trainer
+        name = trainer.strategy.broadcast(f"step-{trainer.global_step}-{os.urandom(3).hex()}.ckpt")
+        path: Path = self._home / name
+        trainer.save_checkpoint(path, weights_only=False)
+        trainer.strategy.checkpoint_io.teardown()  # waits for asynchronous saves
+        trainer.strategy.barrier()
+        if self._index:
+            self._index.confirm_own_save()
+        trainer.strategy.barrier()  # torchrun kills all ranks when the first exits 75
+        return path
+
+    def _stop(self) -> NoReturn:
+        trainer = self._trainer
+        self.interrupted = True
+        saved = f"saved {short_path(self._save())}" if self.has_advanced else "nothing new to save"
+        if trainer.is_global_zero:
+            _log.warning("stopped on a notice after step %d; %s", trainer.global_step, saved)
+        # Where Lightning started the other ranks, it SIGKILLs them all if one exits non-zero.
+        children = self._loops.own_children
+        is_child = trainer.strategy.broadcast(bool(children)) and not children
+        atexit.register(_await_exit, children)
+        sys.exit(0 if is_child else ExitStatus.STOPPED.value)
+
+
+def _await_exit(children: list["subprocess.Popen[bytes]"]) -> None:
+    for child in children:
+        try:
+            child.wait(_CHILD_EXIT_S)
+        except subprocess.TimeoutExpired:
+            _log.warning("waited %g s for rank process %d; killing it", _CHILD_EXIT_S, child.pid)
+            child.kill()

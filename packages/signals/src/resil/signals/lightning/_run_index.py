@@ -1,0 +1,152 @@
+"""The list of the checkpoints that one Lightning run has written, wherever they went.
+
+A path alone proves nothing: the save may have been cut off, or another experiment may have
+written the same name since. So each checkpoint holds a random token, which the index knows.
+"""
+
+import fcntl
+import json
+import logging
+import os
+import shutil
+import zipfile
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from resil.core import ResilError
+from resil.core.files import replacing, sync_tree
+
+_log = logging.getLogger("resil.signals")
+
+FORMAT_VERSION = 1
+_IN_FLIGHT = 4  # asynchronous saves whose files may not exist yet
+
+
+@dataclass
+class Entry:
+    path: str
+    token: str
+    step: int
+    size: int | None = None  # known for our own saves, once they are durable
+
+
+class RunIndex:
+    """Only rank 0 uses it."""
+
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        self._file = home / "index.json"
+        self._entries = self._read()
+        self._lock: int | None = None
+
+    def lock(self) -> None:
+        """Two copies of one command would resume from, and delete, each other's checkpoints."""
+        try:
+            self.home.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.home / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, forks lack it
+        except BlockingIOError:
+            raise ResilError(
+                f"the run in {self.home.parent} is already running; give each experiment its own "
+                "arguments or dirpath"
+            ) from None
+        except OSError as error:
+            _log.warning("cannot lock %s (%s); saves may fail", self.home, error.strerror)
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    @property
+    def last_step(self) -> int | None:
+        return self._entries[-1].step if self._entries else None
+
+    def newest_whole(self) -> Entry | None:
+        seen = set()
+        for entry in reversed(self._entries):
+            if not _exists(entry.path):
+                continue
+            if _is_whole(entry):
+                return entry
+            if entry.path not in seen:
+                _log.warning("passing over %s: it is cut off, or is another run's", entry.path)
+            seen.add(entry.path)
+        return None
+
+    def add(self, path: str, token: str, step: int) -> None:
+        """Call before the save, so that no crash can leave a checkpoint unlisted."""
+        older, recent = self._entries[:-_IN_FLIGHT], self._entries[-_IN_FLIGHT:]
+        latest = {entry.path: entry for entry in older}
+        kept = [entry for entry in older if latest[entry.path] is entry and _exists(entry.path)]
+        self._entries = [*kept, *recent, Entry(_absolute(path), token, step)]
+        self._write()
+
+    def confirm_own_save(self) -> None:
+        """Make the last entry durable, and only then delete our earlier saves."""
+        entry = self._entries[-1]
+        path = Path(entry.path)
+        sync_tree(path)
+        entry.size = path.stat().st_size
+        self._write()
+        for earlier in (Path(each.path) for each in self._entries[:-1]):
+            if earlier.parent == self.home and earlier.name.startswith("step-") and earlier != path:
+                if earlier.is_dir():
+                    shutil.rmtree(earlier)
+                earlier.unlink(missing_ok=True)
+        for debris in self.home.glob(".step-*.partial"):  # of saves that a crash cut off
+            debris.unlink(missing_ok=True)
+
+    def _read(self) -> list[Entry]:
+        try:
+            stored = json.loads(self._file.read_text())
+            if stored["version"] > FORMAT_VERSION:
+                raise ResilError(f"{self._file} was written by a newer resil; upgrade to resume")
+            entries = [Entry(**entry) for entry in stored["checkpoints"]]
+            return [
+                replace(e, path=e.path if "://" in e.path else str(self.home / e.path))
+                for e in entries
+            ]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ResilError(
+                f"cannot read {self._file} ({error}); delete it to start afresh, or to resume "
+                "from a ckpt_path of your choice"
+            ) from None
+
+    def _write(self) -> None:
+        self.home.mkdir(parents=True, exist_ok=True)
+        entries = [replace(e, path=e.path.removeprefix(f"{self.home}/")) for e in self._entries]
+        stored = {"version": FORMAT_VERSION, "checkpoints": list(map(asdict, entries))}
+        with replacing(self._file) as draft:
+            draft.write_text(json.dumps(stored, indent=1))
+
+
+def _absolute(path: str) -> str:
+    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
+
+
+def _open_system(path: str) -> Any:
+    return fsspec.core.url_to_fs(path)[0] if "://" in path else fsspec.filesystem("file")
+
+
+def _exists(path: str) -> bool:
+    return bool(_open_system(path).exists(path))
+
+
+def _is_whole(entry: Entry) -> bool:
+    """Without unpickling anything. A zip file's index is at its end, so a torn one won't open."""
+    system = _open_system(entry.path)
+    if entry.size is not None:  # this also serves a CheckpointIO with a format of its own
+        return bool(system.isdir(entry.path) or system.size(entry.path) == entry.size)
+    path = f"{entry.path}/meta.pt" if system.isdir(entry.path) else entry.path  # FSDP's shards
+    try:
+        with system.open(path, "rb") as file, zipfile.ZipFile(file) as archive:
+            pickles = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            return any(entry.token.encode() in archive.read(name) for name in pickles)
+    except (OSError, zipfile.BadZipFile):
+        return False

@@ -1,0 +1,93 @@
+"""What every run of a job does at its start and its end, on Slurm or on this machine."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from resil.core.events import EventWriter
+from resil.core.files import take_lock
+from resil.core.text import format_duration
+from resil.slurm._state.batch import LOG_NAME, Batch, Plan, Record
+from resil.slurm._state.experiment import Fingerprints
+
+RUN_LOCK = "job.lock"  # every task holds it shared, for as long as it can write
+
+_PREDECESSOR_WAIT_S = 900.0
+
+
+class Run:
+    def __init__(self, batch: Batch, plan: Plan, index: int, job_id: str, requeues: int) -> None:
+        self._batch = batch
+        self._plan = plan
+        self._index = index
+        self._job_id = job_id
+        self.task = plan.tasks[index]
+        self.folder = Path(self.task.folder)
+        self.record = batch.record(index) or Record(job_id=job_id)
+        self.record.requeues, self.record.exit_status, self.record.note = requeues, None, ""
+        self._events = EventWriter(self.folder, "job")
+
+    def begin(self, interrupted: Callable[[], bool]) -> bool:
+        """False if it must not run."""
+        if self.record.job_id != self._job_id:
+            self.say(f"job {self._job_id} does not run, as it repeats job {self.record.job_id}")
+            return False
+        self.save()
+        if self._batch.is_cancelled(self._index):
+            self.end(1, "it had been cancelled")
+            return False
+        # Slurm starts a requeued job only when it is gone, and a dead node's lock can linger.
+        if not self.record.requeues and not self._await_predecessor(interrupted):
+            waited = format_duration(_PREDECESSOR_WAIT_S)
+            self.end(
+                1, f"waited up to {waited} for an earlier job to stop writing in {self.folder}"
+            )
+            return False
+        again = f", after requeue {self.record.requeues}" if self.record.requeues else ""
+        self.say(f"job {self._job_id} of {self.task.sig} starts on {os.uname().nodename}{again}")
+        changed = Fingerprints().changed(self.task.files, self.task.cwd)
+        for path in changed:
+            self.say(f"warning: {path} has changed since this experiment was submitted")
+        self._events.write(
+            "job_start",
+            job_id=self._job_id,
+            requeues=self.record.requeues,
+            submitted_at=self._plan.submitted_at,
+            changed_files=changed,
+        )
+        return True
+
+    def note_requeue(self, reason: str) -> None:
+        self.save()
+        self._events.write("requeue", job_id=self._job_id, reason=reason)
+        self.say(f"requeueing job {self._job_id}: {reason}")
+
+    def end(self, exit_status: int, note: str = "") -> int:
+        self.record.exit_status, self.record.note = exit_status, note
+        self.save()
+        self._events.write("job_end", job_id=self._job_id, status=exit_status)
+        self._events.close()
+        self.say(
+            f"job {self._job_id} ends with status {exit_status}" + (f": {note}" if note else "")
+        )
+        return exit_status
+
+    def save(self) -> None:
+        try:
+            self._batch.write_record(self._index, self.record)
+        except OSError as error:
+            self.say(f"warning: cannot write in {self._batch.path} ({error.strerror})")
+
+    def say(self, text: str) -> None:
+        with suppress(OSError), open(self.folder / LOG_NAME, "a") as log:
+            log.write(f"[resil] {time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+
+    def _await_predecessor(self, interrupted: Callable[[], bool]) -> bool:
+        deadline = time.monotonic() + _PREDECESSOR_WAIT_S
+        with suppress(OSError), open(self.folder / RUN_LOCK, "a") as lock:
+            while not take_lock(lock.fileno(), 1.0):
+                if interrupted() or time.monotonic() > deadline:
+                    return False
+        return True

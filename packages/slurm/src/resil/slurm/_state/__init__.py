@@ -1,0 +1,1 @@
+"""What is known of experiments and their jobs, from the root folder and from Slurm."""

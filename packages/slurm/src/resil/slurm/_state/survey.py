@@ -1,0 +1,127 @@
+"""Find out where all of a ledger's jobs stand, in at most two queries."""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from resil.core.files import is_locked
+from resil.slurm import _commands
+from resil.slurm._commands import Sighting, SlurmError
+from resil.slurm._state.batch import Batch
+from resil.slurm._state.ledger import Job, Ledger, Root
+from resil.slurm._state.states import MISSING, SUBMITTING, UNKNOWN, is_over, state_after_queue
+
+_TAG = re.compile(r"\.([0-9a-f]{10})$")
+
+Key = tuple[str, int]  # a submission's tag, and an index in it
+
+
+@dataclass
+class Survey:
+    seen: dict[Key, Sighting] = field(default_factory=dict)
+    strays: list[str] = field(default_factory=list)  # live, with our tag, and not wanted
+    unreachable: SlurmError | None = None
+
+    def of(self, job: Job) -> Sighting:
+        return self.seen.get((job.tag, job.index)) or Sighting("", job.ended_as or UNKNOWN)
+
+
+def job_name(label: str, tag: str) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', label)[:40]}.{tag}"
+
+
+def survey(
+    root: Root, ledger: Ledger, jobs: Collection[Job], warn: Callable[[str], None]
+) -> Survey:
+    """It fills in the ledger's missing ids and final states."""
+    found = Survey()
+    on_slurm = [job for job in jobs if ledger.submissions[job.tag].cluster == "slurm"]
+    queue: dict[str, dict[str, Sighting]] = {}
+    if on_slurm:
+        try:
+            queue = _by_tag(_commands.queue())
+        except SlurmError as error:
+            found.unreachable, on_slurm = error, []
+            warn(f"cannot reach Slurm, so the state of its jobs is unknown: {error}")
+    for tag, submission in ledger.submissions.items():
+        if submission.id is None and not submission.void:
+            submission.id = _lost_id(Batch(root.batch(tag)), queue.get(tag, {}))
+        found.strays += [
+            job_id
+            for job_id, sighting in queue.get(tag, {}).items()
+            if job_id.partition("_")[0] != submission.id and not is_over(sighting.state)
+        ]
+    forgotten = []
+    for job in on_slurm:
+        if (job_id := ledger.id_of(job)) is None:
+            found.seen[job.tag, job.index] = Sighting("", SUBMITTING)
+        elif sighting := queue.get(job.tag, {}).get(job_id):
+            found.seen[job.tag, job.index] = sighting
+        elif job.ended_as is None:
+            forgotten.append((job, job_id))
+    _look_up(root, forgotten, found, warn)
+    alive: dict[str, bool] = {}
+    for job in jobs:
+        if ledger.submissions[job.tag].cluster == "local" and job.ended_as is None:
+            batch = Batch(root.batch(job.tag))
+            if job.tag not in alive:  # asked before any record is read, as that comes first
+                alive[job.tag] = is_locked(batch.alive)
+            job_id = ledger.id_of(job)
+            state = _local_state(batch, job.index, alive[job.tag]) if job_id else SUBMITTING
+            found.seen[job.tag, job.index] = Sighting(job_id or "", state)
+        if sighting := found.seen.get((job.tag, job.index)):
+            is_certain = is_over(sighting.state) and sighting.state != MISSING
+            job.ended_as = sighting.state if is_certain else None
+    return found
+
+
+def _by_tag(rows: Iterable[tuple[str, Sighting]]) -> dict[str, dict[str, Sighting]]:
+    """An id alone proves nothing: Slurm reuses them."""
+    tagged: dict[str, dict[str, Sighting]] = {}
+    for name, sighting in rows:
+        if tag := _TAG.search(name):
+            tagged.setdefault(tag[1], {})[sighting.job_id] = sighting
+    return tagged
+
+
+def _lost_id(batch: Batch, queued: Collection[str]) -> str | None:
+    """That of a submission whose submitter never learnt it."""
+    if record := batch.any_record():
+        return record.job_id.partition("_")[0]
+    if is_locked(batch.alive):
+        return local_id(batch)
+    return min((job_id.partition("_")[0] for job_id in queued), key=int, default=None)
+
+
+def local_id(batch: Batch) -> str:
+    return f"local-{batch.path.name[:6]}"
+
+
+def _look_up(
+    root: Root, forgotten: list[tuple[Job, str]], found: Survey, warn: Callable[[str], None]
+) -> None:
+    history = None
+    if forgotten:
+        try:
+            history = _by_tag(_commands.history([job_id for _, job_id in forgotten]))
+        except SlurmError as error:
+            warn(f"Slurm's accounting does not answer, so states come from the queue: {error}")
+    for job, job_id in forgotten:
+        accounted = (history or {}).get(job.tag, {}).get(job_id)
+        record, cancelled = None, False
+        if not (accounted and is_over(accounted.state)):
+            batch = Batch(root.batch(job.tag))
+            with suppress(OSError):
+                record, cancelled = batch.record(job.index), batch.is_cancelled(job.index)
+        state = state_after_queue(accounted, history is not None, record, cancelled)
+        found.seen[job.tag, job.index] = Sighting(job_id, state)
+
+
+def _local_state(batch: Batch, index: int, alive: bool) -> str:
+    record, cancelled = batch.record(index), batch.is_cancelled(index)
+    if alive and record and record.exit_status is None:
+        return "COMPLETING" if cancelled else "RUNNING"
+    if alive and not record and not cancelled:
+        return "PENDING"
+    return state_after_queue(None, True, record, cancelled)

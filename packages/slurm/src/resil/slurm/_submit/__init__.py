@@ -1,0 +1,1 @@
+"""The submitter's side: from commands and their options to queued jobs."""

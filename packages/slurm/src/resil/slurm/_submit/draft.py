@@ -1,0 +1,159 @@
+"""A submission that is ready to go. Making one checks all that it can, and writes nothing."""
+
+import os
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from resil.core import UsageError
+from resil.slurm import _commands
+from resil.slurm._commands import Site
+from resil.slurm._config import SlurmConfig
+from resil.slurm._state.batch import Batch, Plan, Task
+from resil.slurm._state.experiment import Experiment, paths_in
+from resil.slurm._state.ledger import Root
+from resil.slurm._state.survey import job_name
+from resil.slurm._submit.git import Snapshot
+from resil.slurm._submit.resources import Options, Resources, resources_for
+
+
+@dataclass(kw_only=True)
+class Draft:
+    root: Root
+    cluster: Literal["slurm", "local"]
+    config: SlurmConfig
+    resources: Resources
+    snapshot: Snapshot | None
+    experiments: Sequence[Experiment]
+    is_array: bool
+    after: Sequence[str] = ()  # the jobs that must have stopped first
+    tag: str = field(default_factory=lambda: os.urandom(5).hex())
+
+    @property
+    def batch(self) -> Batch:
+        return Batch(self.root.batch(self.tag))
+
+    def options(self) -> Options:
+        first, count = self.experiments[0], len(self.experiments)
+        label = first.name or os.path.basename(first.target).removesuffix(".py")
+        folder = str(self.batch.path).replace("%", "%%")
+        options = self.resources.sbatch | {
+            "job-name": job_name(label, self.tag),
+            "output": f"{folder}/{'%a' if self.is_array else 0}.out",
+        }
+        if self.is_array:
+            options["array"] = f"0-{count - 1}%{min(count, self.resources.parallelism)}"
+        if self.after:
+            waits = [options.get("dependency"), f"afterany:{':'.join(self.after)}"]
+            options["dependency"] = ",".join(str(each) for each in waits if each)
+        return options
+
+    def script(self) -> str:
+        from resil.slurm._submit.submitit_api import batch_script  # it is slow to import
+
+        module = "resil.slurm._job" if self.cluster == "slurm" else "resil.slurm._task"
+        command = shlex.join(["exec", sys.executable, "-m", module, str(self.batch.path)])
+        return batch_script(self.options(), self.config.setup, command)
+
+    def plan(self, run_ids: Sequence[str]) -> Plan:
+        first, snapshot = self.experiments[0], self.snapshot
+        # Python would put the working folder, which is the live tree, ahead of the clone.
+        hides_cwd = snapshot and first.kind in ("module", "function")
+        return Plan(
+            submitted_at=time.time(),
+            tasks=list(map(self._task, self.experiments, run_ids)),
+            env={"PYTHONSAFEPATH": "1"} if hides_cwd else {},
+            python_path=snapshot.python_path(first.cwd) if snapshot else [],
+            launch_options=self.resources.launch,
+            srun_options=self.resources.srun,
+            lead_s=self.config.lead_s,
+            max_num_timeout=self.config.max_num_timeout,
+            parallelism=self.resources.parallelism,
+        )
+
+    def command(self, experiment: Experiment) -> list[str]:
+        target, args, snapshot = experiment.target, experiment.args, self.snapshot
+        if snapshot:
+            args = [snapshot.argument(word, experiment) for word in args]
+            copy = snapshot.file(target, experiment.cwd)
+            if experiment.kind == "script" and not copy:
+                raise UsageError(f"--git-save: {target} is not in the commit; git add it")
+            target = copy or target
+        has_launcher = self.resources.launch is not None
+        match experiment.kind:
+            case "module":
+                return ["-m", target, *args]
+            case "command":
+                return ["--no-python", target, *args]
+            case "function":
+                warm = [f"--preload={target.partition(':')[0]}"] * has_launcher
+                return [*warm, "-m", "resil.slurm._call", target, *args]
+        return [target, *args]
+
+    def _task(self, experiment: Experiment, run_id: str) -> Task:
+        snapshot, given = (
+            self.snapshot,
+            {path for word in experiment.args for path in paths_in(word)},
+        )
+        return Task(
+            sig=experiment.sig,
+            run_id=run_id,
+            folder=str(self.root.folder(experiment.sig)),
+            cwd=experiment.cwd,
+            command=self.command(experiment),
+            files={
+                path: fingerprint
+                for path, fingerprint in experiment.files.items()
+                if not (snapshot and path in given and snapshot.file(path, experiment.cwd))
+            },
+        )
+
+
+def cluster_for(config: SlurmConfig) -> Literal["slurm", "local"]:
+    if config.cluster == "local" or (config.cluster == "auto" and not _commands.is_installed()):
+        return "local"
+    if not _commands.is_installed():
+        raise UsageError(
+            "Slurm is not installed here (no sbatch on the PATH); add --cluster local to run on "
+            "this machine"
+        )
+    return "slurm"
+
+
+def make_drafts(
+    root: Root, experiments: Sequence[Experiment], config: SlurmConfig, site: Site
+) -> list[Draft]:
+    """Several, if the array is over the cluster's limit."""
+    if "\\" in str(root.path) or not str(root.path).isprintable():
+        raise UsageError(
+            f"Slurm cannot write its output under {str(root.path)!r}; name another --root"
+        )
+    cluster = cluster_for(config)
+    resources = resources_for(config, site if cluster == "slurm" else None)
+    snapshot = Snapshot.of(experiments[0], root.path / "code") if config.git_save else None
+    size = site.largest_array if cluster == "slurm" and len(experiments) > 1 else len(experiments)
+    if config.array_parallelism and size < len(experiments):  # the limit is for all parts together
+        parts = -(-len(experiments) // size)
+        resources = replace(resources, parallelism=max(config.array_parallelism // parts, 1))
+    fetches = config.setup or any(word.startswith("--init") for word in config.launch_options)
+    for experiment in experiments:
+        if experiment.kind == "script" and not (fetches or os.path.exists(experiment.target)):
+            raise UsageError(f"no such script: {experiment.target}")
+    drafts = [
+        Draft(
+            root=root,
+            cluster=cluster,
+            config=config,
+            resources=resources,
+            snapshot=snapshot,
+            experiments=experiments[start : start + size],
+            is_array=size > 1,
+        )
+        for start in range(0, len(experiments), size)
+    ]
+    for experiment in experiments if snapshot else ():
+        drafts[0].command(experiment)
+    return drafts

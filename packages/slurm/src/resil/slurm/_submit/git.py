@@ -1,0 +1,98 @@
+"""Run from a clone of the commit, so that later edits cannot change a job."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from resil.core import UsageError
+from resil.slurm._state.experiment import Experiment, paths_in
+
+_TIMEOUT_S = 600
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    top: Path
+    commit: str
+    clone: Path
+    tracked: frozenset[str]
+
+    @classmethod
+    def of(cls, experiment: Experiment, parent: Path) -> "Snapshot":
+        """It writes nothing."""
+        is_script = experiment.kind == "script"
+        start = os.path.dirname(experiment.target) if is_script else experiment.cwd
+        top = Path(_git(start, "rev-parse", "--show-toplevel").strip())
+        if changes := _git(top, "status", "--porcelain", "--untracked-files=normal").splitlines():
+            names = ", ".join(line[3:] for line in changes[:5])
+            raise UsageError(f"--git-save needs a clean tree; commit or ignore {names}")
+        if experiment.kind in ("module", "function") and sys.version_info < (3, 11):
+            raise UsageError("--git-save with a module needs Python 3.11; name a script instead")
+        commit = _git(top, "rev-parse", "HEAD").strip()
+        tracked = _git(top, "ls-files", "-z", "--recurse-submodules").split("\0")
+        return cls(top, commit, parent / commit, frozenset(tracked))
+
+    def make(self) -> None:
+        """Call it with the ledger's lock."""
+        if self.clone.exists():
+            return
+        draft = self.clone.with_suffix(".partial")
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        _clone(self.top, self.commit, draft)
+        # An argument may name a tracked file as its output, and other jobs share this copy.
+        for file in (draft / name for name in self.tracked if name):
+            if file.is_file() and not file.is_symlink():
+                file.chmod(file.stat().st_mode & ~0o222)
+        draft.rename(self.clone)
+
+    def file(self, path: str, cwd: str) -> str | None:
+        """Its copy, if it is one of the commit's."""
+        relative = os.path.relpath(os.path.realpath(os.path.join(cwd, path)), self.top)
+        return str(self.clone / relative) if relative in self.tracked else None
+
+    def argument(self, word: str, experiment: Experiment) -> str:
+        for path in paths_in(word):
+            if os.path.lexists(os.path.join(experiment.cwd, path)) and (
+                copy := self.file(path, experiment.cwd)
+            ):
+                return word.removesuffix(path) + copy
+        return word
+
+    def python_path(self, cwd: str) -> list[str]:
+        """Ahead of an editable install, and of a PYTHONPATH that leads into the live tree."""
+        given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        folders = (Path(each).resolve() for each in (cwd, *given, str(self.top), f"{self.top}/src"))
+        inside = (
+            f.relative_to(self.top) for f in folders if f.is_dir() and f.is_relative_to(self.top)
+        )
+        return list(dict.fromkeys(str(self.clone / folder) for folder in inside))
+
+
+def _clone(source: Path, commit: str, target: Path) -> None:
+    """Submodules come from their copies here, so that no network is needed."""
+    _git(source, "clone", "--quiet", "--no-checkout", "--", str(source), str(target))
+    _git(target, "checkout", "--quiet", "--detach", commit)
+    for entry in _git(target, "ls-files", "-z", "--stage").split("\0"):
+        details, _, name = entry.partition("\t")
+        if details.startswith("160000 ") and (source / name / ".git").exists():
+            _clone(source / name, details.split()[1], target / name)
+
+
+def _git(folder: str | Path, *arguments: str) -> str:
+    try:
+        result = subprocess.run(
+            ["git", "-C", str(folder), *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_TIMEOUT_S,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UsageError(f"--git-save cannot run git: {error}") from None
+    if result.returncode:
+        said = os.fsdecode(result.stderr).strip().partition("\n")[0]
+        raise UsageError(f"--git-save needs a git repository with a commit: {said}")
+    return os.fsdecode(result.stdout)

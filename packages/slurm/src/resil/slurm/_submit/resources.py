@@ -1,0 +1,106 @@
+"""From a config to the options of sbatch, srun and `resil launch`."""
+
+import re
+from dataclasses import dataclass
+
+from resil.core import UsageError
+from resil.slurm._commands import Partition, Site
+from resil.slurm._config import SlurmConfig, flag
+
+_RESTARTS = 3
+_TIME_TO_REQUEUE_S = 10
+_SLURMS_ARRAY_PARALLELISM = 256
+
+Options = dict[str, str | int | bool]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    sbatch: Options
+    srun: list[str]
+    launch: list[str] | None
+    parallelism: int
+
+
+def resources_for(config: SlurmConfig, site: Site | None) -> Resources:
+    """With no site, for this machine."""
+    partition = site.partition(config.partition) if site else None
+    nodes, gpus = _layout(config, site, partition)
+    if not site and (nodes > 1 or not config.one_task_per_node):
+        raise UsageError("--cluster local is one task on one node; leave out the other options")
+    for name in ("mem_per_gpu", "cpus_per_gpu"):
+        if getattr(config, name) and not gpus:
+            instead = "--mem" if name == "mem_per_gpu" else "--cpus-per-task"
+            raise UsageError(f"{flag(name)} needs --gpus; for a job with none, use {instead}")
+    for option in config.launch_options:
+        if option.startswith("--nnodes=") and re.split("[=:]", option)[-1] != str(nodes):
+            raise UsageError(f"{option}, but the job would have {nodes}; give --nodes instead")
+    tasks = 1 if config.one_task_per_node else gpus or 1
+    cpus = config.cpus_per_task or (config.cpus_per_gpu or 0) * gpus // tasks
+    per_gpu = config.megabytes("mem_per_gpu")
+    megabytes = per_gpu * gpus if per_gpu else config.megabytes("mem")
+    wanted = {
+        "nodes": nodes,
+        "ntasks-per-node": tasks,
+        "gres": f"gpu:{gpus}" if gpus else None,
+        "cpus-per-task": cpus or None,
+        "mem": None if megabytes is None else f"{megabytes}M",
+        "time": config.minutes,
+        "signal": f"{config.warning_signal}@{config.lead_s}",
+        "requeue": True,
+        **{
+            name: getattr(config, name) or None
+            for name in ("partition", "qos", "account", "constraint", "exclude", "comment")
+        },
+    }
+    sbatch = {name: value for name, value in wanted.items() if value is not None} | config.extra
+    srun = [f"--kill-on-bad-exit={int(not config.one_task_per_node)}"]
+    if "cpus-per-task" in sbatch:  # which srun stopped inheriting in Slurm 22.05
+        srun.append(f"--cpus-per-task={sbatch['cpus-per-task']}")
+    return Resources(
+        sbatch=sbatch,
+        srun=srun,
+        launch=_launch_options(config, gpus, partition) if config.one_task_per_node else None,
+        parallelism=config.array_parallelism or (_SLURMS_ARRAY_PARALLELISM if site else 1),
+    )
+
+
+def _layout(config: SlurmConfig, site: Site | None, partition: Partition | None) -> tuple[int, int]:
+    """The nodes, and the GPUs on each."""
+    gpus, nodes, each = config.gpus, config.nodes, config.gpus_per_node
+    if not gpus:
+        return nodes or 1, each or 0
+    if nodes:
+        if gpus % nodes or (each and gpus // nodes > each):
+            raise UsageError(
+                f"{gpus} GPUs do not divide evenly among {nodes} nodes"
+                + (f" of {each}" if each else "")
+                + "; change --gpus or --nodes"
+            )
+        return nodes, gpus // nodes
+    each = each or (site.gpus_per_node(partition, config.constraint) if site else gpus)
+    if not each:
+        raise UsageError(
+            f"the partition {partition.name if partition else ''} shows no GPUs; name another "
+            "with --partition, or give --gpus-per-node"
+        )
+    if gpus > each and gpus % each:
+        raise UsageError(
+            f"{gpus} GPUs do not divide evenly among nodes of {each}; ask for a multiple of that, "
+            "or give --nodes"
+        )
+    return max(gpus // each, 1), min(gpus, each)
+
+
+def _launch_options(config: SlurmConfig, gpus: int, partition: Partition | None) -> list[str]:
+    """The user's come last, and so override ours."""
+    left_s = max(config.lead_s, partition.grace_s if partition else 0)
+    given = {option.partition("=")[0] for option in config.launch_options}
+    if "--run-dir" in given:
+        raise UsageError("--run-dir is the experiment's folder here; --root moves all of those")
+    options = [f"--max-restarts={_RESTARTS}", "--renew-restarts"]
+    if "--shutdown-timeout" not in given:
+        options.append(f"--grace={left_s - min(_TIME_TO_REQUEUE_S, left_s // 4)}")
+    if gpus and "--devices" not in given:
+        options.append(f"--nproc-per-node={gpus}")
+    return [*options, *config.launch_options]

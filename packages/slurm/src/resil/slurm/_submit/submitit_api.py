@@ -1,0 +1,59 @@
+"""All that resil takes from submitit. `_make_sbatch_string` is private to it."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import submitit
+from submitit.slurm.slurm import _make_sbatch_string
+
+from resil.slurm._state.states import is_over
+from resil.slurm._submit.resources import Options
+
+
+def batch_script(options: Options, setup: Sequence[str], command: str) -> str:
+    unset: dict[str, Any] = {"time": None, "wckey": None}  # so that the site's defaults hold
+    return _make_sbatch_string(
+        command,
+        folder=Path(),
+        setup=[f"{{ {line}\n}} || exit" for line in setup if line.strip()] or None,
+        stderr_to_stdout=True,
+        use_srun=False,
+        # It spells its own keys with underscores, and ours must replace them.
+        additional_parameters={
+            name if name == "open-mode" else name.replace("-", "_"): value
+            for name, value in options.items()
+        },
+        **unset,
+    )
+
+
+class JobHandle(submitit.Job[None]):
+    """submitit's handle on a job. It has no result, and takes its state from the shepherd:
+    submitit's own watcher takes a job that is being requeued for finished."""
+
+    def __init__(
+        self, log: Path, job_id: str, ask: Callable[[], str], cancel: Callable[[], None]
+    ) -> None:
+        super().__init__(log.parent, job_id)
+        self._log = log
+        self._ask = ask
+        self._cancel = cancel
+
+    @property
+    def state(self) -> str:
+        return self._ask()
+
+    def get_info(self, mode: str = "force") -> dict[str, str]:
+        return {"JobID": self.job_id, "State": self.state}
+
+    def done(self, force_check: bool = False) -> bool:
+        return is_over(self.state)
+
+    def cancel(self, check: bool = True) -> None:
+        self._cancel()
+
+    def stdout(self) -> str | None:
+        return self._log.read_text(errors="replace") if self._log.exists() else None
+
+    stderr = stdout
