@@ -1,4 +1,4 @@
-"""Jobs on several nodes, beside torchrun, and the rounds of simulated nodes on a real store."""
+"""Jobs on several nodes, beside torchrun, and the attempts of simulated nodes on a real store."""
 
 import os
 import resource
@@ -19,9 +19,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from cluster import etcd, free_port
 from resil.launch import ContainerStatus, LaunchOptions, RendezvousOptions
 from resil.launch._rendezvous import messages
-from resil.launch._rendezvous.messages import Card, Charter, Member
-from resil.launch._rendezvous.participant import Delegate
-from resil.launch._runtime.c10d_store import TcpBoard
+from resil.launch._rendezvous.messages import JobSpec, Member, NodeReport
+from resil.launch._rendezvous.participant import Participant
+from resil.launch._runtime.c10d_store import TcpStore
 
 KILLS, PEER_RUNS, LOSSES, ROUNDS = 50, 3, 3, 5
 
@@ -77,50 +77,50 @@ class Counting:
 
 
 class Simulated:
-    """Real delegates, each with its own connection, taking turns in one thread."""
+    """Real participants, each with its own connection, taking turns in one thread."""
 
     def __init__(self, stores):
         self.counts = Counter()
         size = len(stores)
-        meeting = RendezvousOptions(
+        rendezvous = RendezvousOptions(
             endpoint="store",
             min_nodes=size,
             max_nodes=size,
             keep_alive_interval_s=60,
             read_timeout_s=999,
         )
-        options, prefix = LaunchOptions(rendezvous=meeting, max_restarts=99), os.urandom(4).hex()
-        self.boards = [TcpBoard(Counting(store, self.counts), prefix, 999) for store in stores]
-        self.cards = [Card(member=member(index), rank=index) for index in range(size)]
+        options, prefix = LaunchOptions(rendezvous=rendezvous, max_restarts=99), os.urandom(4).hex()
+        self.boards = [TcpStore(Counting(store, self.counts), prefix, 999) for store in stores]
+        self.reports = [NodeReport(member=member(index), rank=index) for index in range(size)]
         self.nodes = [
-            Delegate(board, options, card, time.monotonic, lambda *_: None)
-            for board, card in zip(self.boards, self.cards, strict=True)
+            Participant(store, options, report, time.monotonic, lambda *_: None)
+            for store, report in zip(self.boards, self.reports, strict=True)
         ]
         for node in self.nodes:
-            node.enter(Charter(messages.shape_of(options), "id", "name"))
+            node.enter(JobSpec(messages.shape_of(options), "id", "name"))
         self.boards[0].collect(self.nodes[0].node)
 
     def exchange(self, phase, speakers, **changes):
-        """Some say something, the chair answers, and all follow."""
+        """Some say something, the leader answers, and all follow."""
         for index in range(speakers):
-            card = self.cards[index]
-            self.cards[index] = replace(card, serial=card.serial + 1, **changes)
-            self.nodes[index].say(self.cards[index])
-        chair = self.nodes[0]
-        chair.hear(chair.node, self.boards[0].collect(chair.node))
-        chair.preside()
-        assert chair.order.phase == phase
-        for node, board in zip(self.nodes, self.boards, strict=True):
-            while node.order.number < chair.order.number:
-                node.follow(board.read(node.order.number + 1))
+            report = self.reports[index]
+            self.reports[index] = replace(report, serial=report.serial + 1, **changes)
+            self.nodes[index].say(self.reports[index])
+        leader = self.nodes[0]
+        leader.hear(leader.node, self.boards[0].collect(leader.node))
+        leader.lead()
+        assert leader.decision.phase == phase
+        for node, store in zip(self.nodes, self.boards, strict=True):
+            while node.decision.number < leader.decision.number:
+                node.follow(store.read(node.decision.number + 1))
 
     def meet(self, number):
         self.exchange("run", len(self.nodes), ready_for=number, statuses=None, progress="running")
 
     def fail(self, number):
-        self.exchange("stop", 1, round=number, progress="failed")
+        self.exchange("stop", 1, attempt=number, progress="failed")
         status = ContainerStatus(name="rank-0", returncode=1, ended_at=1.0, steps=1)
-        self.exchange("gather", len(self.nodes), round=number, statuses=[status])
+        self.exchange("gather", len(self.nodes), attempt=number, statuses=[status])
 
 
 def member(index):
@@ -158,22 +158,25 @@ def simulated_rows():
         job = Simulated(stores[:size])
         first_s = timed(job.meet, 0)
         job.counts.clear()
-        failing, meeting, bare = [], [], []
+        failing, rendezvous, bare = [], [], []
         for number in range(ROUNDS):
             failing.append(timed(job.fail, number))
-            meeting.append(timed(job.meet, number + 1))
+            rendezvous.append(timed(job.meet, number + 1))
             bare.append(timed(bare_gather_and_broadcast, stores[:size]))
         operations.append(f"{job.counts.total() / size / ROUNDS:.1f} at {size}")
     yield (
-        "Store operations for each node, from a failure to the next round",
+        "Store operations for each node, from a failure to the next attempt",
         ", ".join(operations),
         "",
     )
     bare_s = median(bare)
     for title, seconds in (
-        ("1,024 nodes: the first round, with the roster", first_s),
-        ("1,024 nodes: a later round", median(meeting)),
-        ("1,024 nodes: stop, root cause and the next round", median(failing) + median(meeting)),
+        ("1,024 nodes: the first attempt, with the roster", first_s),
+        ("1,024 nodes: a later attempt", median(rendezvous)),
+        (
+            "1,024 nodes: stop, root cause and the next attempt",
+            median(failing) + median(rendezvous),
+        ),
     ):
         yield title, f"{seconds:.3f} s, {seconds / bare_s:.1f} times", f"bare: {bare_s:.3f} s"
 

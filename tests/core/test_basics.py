@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from resil.core import UsageError, parse_duration, read_events
-from resil.core.events import EventWriter
+from resil.core.events import Steps
+from resil.core.events.files import EventWriter
 from resil.core.files import replacing
 from resil.launch._output.run_folder import RunFolder
 
@@ -63,12 +64,12 @@ def test_a_failed_replacement_keeps_the_old_file_and_leaves_no_draft(tmp_path):
 def test_events_of_several_writers_are_merged_and_a_cut_off_line_is_skipped(tmp_path):
     writers = [EventWriter(tmp_path, name) for name in "ab"]
     for number in range(4):
-        writers[number % 2].write("tick", number=number)
+        writers[number % 2].write(Steps(number))
     for writer in writers:
         writer.close()
     with next(tmp_path.glob("events/a*")).open("a") as file:
         file.write('{"version": 1, "ti')
-    assert [event["number"] for event in read_events(tmp_path)] == [0, 1, 2, 3]
+    assert [event["steps"] for event in read_events(tmp_path)] == [0, 1, 2, 3]
 
 
 def test_a_stored_run_of_format_1_opens_whole():

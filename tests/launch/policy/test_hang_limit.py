@@ -1,27 +1,27 @@
 """The limits of hang detection, on a clock that the test moves."""
 
-from resil.core.ipc import Reading, Section
+from resil.core.ipc.counters import Reading, Section
 from resil.launch import LaunchOptions
-from resil.launch._policy.hang_limit import Limit, Movement, Patience
+from resil.launch._policy.hang_limit import HangLimit, Movement, SilenceClock
 
 
 def attempt(options, limit, *gaps_s):
     """Beat after each gap, and return a function that looks after more silence."""
-    patience, now = Patience(options, limit), 0
+    clock, now = SilenceClock(options, limit), 0
     for beats, gap_s in enumerate(gaps_s, 1):
         now += gap_s
-        patience.observe(now, {"rank-0": Reading(beats), "rank-1": Reading()}, ending=False)
+        clock.observe(now, {"rank-0": Reading(beats), "rank-1": Reading()}, ending=False)
 
     def after(silent_s, ending=False, **fields):
         readings = {"rank-0": Reading(len(gaps_s), **fields), "rank-1": Reading()}
-        return patience.observe(now + silent_s, readings, ending)
+        return clock.observe(now + silent_s, readings, ending)
 
     return after
 
 
 def test_auto_is_generous_until_it_has_learnt_and_keeps_what_it_learnt():
     options = LaunchOptions(learn_hang_timeout=True)
-    limit = Limit(options)
+    limit = HangLimit(options)
     assert attempt(options, limit)(10**6) is None
     assert attempt(options, limit, 5000, 1)(0).limit_s == 600  # start-up is no gap
     assert attempt(options, limit, *[1] * 20)(0).limit_s == 60
@@ -32,7 +32,7 @@ def test_auto_is_generous_until_it_has_learnt_and_keeps_what_it_learnt():
 
 def test_with_no_flag_nothing_is_fatal():
     options = LaunchOptions()
-    after = attempt(options, Limit(options), *[1] * 20)
+    after = attempt(options, HangLimit(options), *[1] * 20)
     stalls = [after(100), after(100, ending=True), after(200, ending=True)]
     stalls.append(after(200, section=Section(1, "save", 0)))
     assert [stall.overdue for stall in stalls] == [True, False, True, True]
@@ -41,7 +41,7 @@ def test_with_no_flag_nothing_is_fatal():
 
 def test_an_outer_section_keeps_its_own_deadline_and_its_time_is_not_learnt():
     options = LaunchOptions(learn_hang_timeout=True)
-    limit = Limit(options)
+    limit = HangLimit(options)
     after = attempt(options, limit, *[1] * 20)
     outer, inner = Section(1, "validation", 1000), Section(2, "save", 5000)
     assert not after(0, section=outer).overdue
@@ -52,14 +52,14 @@ def test_an_outer_section_keeps_its_own_deadline_and_its_time_is_not_learnt():
 
 def test_teardown_counts_from_its_own_beginning():
     options = LaunchOptions(teardown_timeout_s=3)
-    after = attempt(options, Limit(options))
+    after = attempt(options, HangLimit(options))
     assert after(100) is None
     assert [after(now, ending=True).overdue for now in (101, 103, 104)] == [False, False, True]
 
 
 def test_a_section_during_start_up_is_not_charged_to_it():
     options = LaunchOptions(startup_timeout_s=3)
-    after = attempt(options, Limit(options))
+    after = attempt(options, HangLimit(options))
     load = Section(1, "load", 60)
     assert [after(now, section=load).fatal for now in (0, 50)] == [True, True]
     assert [after(now).overdue for now in (51, 54)] == [False, True]

@@ -163,7 +163,7 @@ def test_numa_binding_uses_torchs_own_choice_of_cpus(work):
         "gpus/sitecustomize.py",
         f"""
         import os
-        if "survey" in os.environ.get("RESIL_BOOT", ""):
+        if "devices" in os.environ.get("RESIL_BOOT", ""):
             import torch, torch.numa.binding as binding
             torch.cuda.is_available = lambda: True
             torch.cuda.device_count = lambda: 2

@@ -24,7 +24,7 @@ def finish(work, nodes):
     return expect_all(nodes, 0)
 
 
-def chair_first(cluster, *options):
+def leader_first(cluster, *options):
     first = cluster.node("--node-rank=0", *options)
     first.until(lambda: cluster.work.events("launch"), "the first node")
     return first
@@ -54,7 +54,7 @@ def test_ctrl_c_on_one_node_is_130_on_all(work, on_etcd):
 def test_the_job_outlives_its_first_node_and_the_others_keep_their_ranks(work, on_etcd):
     work.script(WAITING)
     options = ["--nnodes=2:3", "--max-restarts=1"]
-    first = chair_first(on_etcd, *options)
+    first = leader_first(on_etcd, *options)
     others = [on_etcd.node(f"--node-rank={rank}", *options) for rank in (1, 2)]
     first.await_ready(ranks=3)
     first.signal(signal.SIGKILL)
@@ -65,7 +65,7 @@ def test_the_job_outlives_its_first_node_and_the_others_keep_their_ranks(work, o
     assert kept.count('"node_rank": 1') == 2
 
 
-def test_the_first_round_starts_short_after_the_last_call(work, on_etcd):
+def test_the_first_attempt_starts_short_after_the_last_call(work, on_etcd):
     work.script(WAITING)
     node = on_etcd.node("--nnodes=1:3", conf="last_call_timeout=0.5")
     assert node.await_mark("size-0") == "1"
@@ -147,7 +147,7 @@ def test_a_frozen_launchers_workers_are_dead_before_the_others_go_on(work, on_et
 
 def test_a_failed_init_command_ends_every_node(work, on_etcd):
     work.script(WAITING)
-    waiting = chair_first(on_etcd, "--nnodes=2")
+    waiting = leader_first(on_etcd, "--nnodes=2")
     for output in expect_all([waiting, on_etcd.node("--nnodes=2", "--init=exit 4")], 4):
         assert f"init-0 on {HOST} exited with status 4" in output
 
@@ -165,12 +165,12 @@ def test_a_job_id_can_be_used_again_after_an_end_or_a_crash(work, on_etcd):
 
 def test_all_nodes_get_one_run_folder(work, on_etcd):
     work.script('mark(f"folder-{rank()}", sys.argv[1])')
-    meeting = [
+    rendezvous = [
         "--nnodes=2",
         f"--master=etcd://localhost:{on_etcd.port}",
         f"--job-id={on_etcd.job_id}",
     ]
-    command = ["-m", "resil.cli", "launch", *meeting, "train.py", "{run_dir}"]
+    command = ["-m", "resil.cli", "launch", *rendezvous, "train.py", "{run_dir}"]
     expect_all([work.python(*command) for _ in range(2)], 0)
     assert (work / "folder-0").read_text() == (work / "folder-1").read_text()
     assert len(list(work.path.glob(".resil/runs/2*"))) == 1
@@ -224,7 +224,7 @@ def test_a_hang_is_found_after_a_finished_node_has_gone(work, on_etcd):
             with expires(after=0.1):
                 idle()
     """)
-    first = chair_first(on_etcd, "--nnodes=2")
+    first = leader_first(on_etcd, "--nnodes=2")
     second = on_etcd.node("--nnodes=2")
     first.until(lambda: work.events("exit"), "the second node's worker to end")
     first.until(lambda: len(work.events("usage")) > 0, "its report to arrive")

@@ -10,16 +10,16 @@ from resil.report._reading import read_run
 
 HOST = socket.gethostname()
 
-# Each round checks that its store is empty, and all-reduces its own number.
+# Each attempt checks that its store is empty, and all-reduces its own number.
 ROUNDS = """
 import torch
 import torch.distributed as dist
 
 dist.init_process_group("gloo")
-assert dist.group.WORLD.get_group_store().add(f"seen-{rank()}", 1) == 1, "an old round's key"
-rounds = torch.tensor([attempt()])
-dist.all_reduce(rounds)
-assert rounds.item() == attempt() * dist.get_world_size()
+assert dist.group.WORLD.get_group_store().add(f"seen-{rank()}", 1) == 1, "an old attempt's key"
+attempts = torch.tensor([attempt()])
+dist.all_reduce(attempts)
+assert attempts.item() == attempt() * dist.get_world_size()
 ready()
 await_mark("finish")
 """

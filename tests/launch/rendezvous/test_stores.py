@@ -17,9 +17,9 @@ WAITING = "ready()\nawait_mark('finish')"
 
 def test_torchruns_static_form_listens_on_loopback_alone_and_without_torch(work):
     work.script("mark(f'world-{rank()}', os.environ['WORLD_SIZE'])\n" + WAITING)
-    meeting = ["--nnodes=2", "--master_addr=localhost", f"--master_port={free_port()}"]
+    rendezvous = ["--nnodes=2", "--master_addr=localhost", f"--master_port={free_port()}"]
     nodes = [
-        work.launch(*meeting, f"--node_rank={rank}", f"--nproc_per_node={rank + 1}", "train.py")
+        work.launch(*rendezvous, f"--node_rank={rank}", f"--nproc_per_node={rank + 1}", "train.py")
         for rank in (1, 0)
     ]
     nodes[0].await_ready(ranks=3)
@@ -33,10 +33,10 @@ def test_torchruns_static_form_listens_on_loopback_alone_and_without_torch(work)
 
 def test_losing_the_c10d_host_ends_the_others(work):
     work.script(WAITING)
-    meeting = ["--nnodes=1:2", "--max-restarts=9", f"--master=127.0.0.1:{free_port()}"]
-    host = work.launch(*meeting, "train.py")
+    rendezvous = ["--nnodes=1:2", "--max-restarts=9", f"--master=127.0.0.1:{free_port()}"]
+    host = work.launch(*rendezvous, "train.py")
     host.until(lambda: work.events("launch"), "the store")
-    other = work.launch(*meeting, "train.py")
+    other = work.launch(*rendezvous, "train.py")
     pids = other.await_ready()
     host.signal(signal.SIGKILL)
     output = other.expect(1)
@@ -49,8 +49,8 @@ def test_losing_the_c10d_host_ends_the_others(work):
 @pytest.mark.parametrize("master", ["127.0.0.1", "etcd://127.0.0.1"])
 def test_a_store_that_is_not_there(work, master):
     work.script("pass")
-    meeting = [f"--master={master}:{free_port()}", "--rdzv-conf=is_host=0,join_timeout=1"]
-    output = work.launch("--nnodes=2", "--job-id=j", *meeting, "train.py").expect(1)
+    rendezvous = [f"--master={master}:{free_port()}", "--rdzv-conf=is_host=0,join_timeout=1"]
+    output = work.launch("--nnodes=2", "--job-id=j", *rendezvous, "train.py").expect(1)
     assert "waited 1 s (join_timeout) for the" in output
     assert "Connection refused" in output
 
@@ -68,7 +68,7 @@ def call_etcd(port, method, **request):
     [
         (b"cos\nsystem\n(S'touch pwned'\ntR.", 1, "a value that resil did not write"),
         (
-            b'{"charter": {"shape": {"resil\'s version": "9"}, "run_id": "a", "run_name": "a"}}',
+            b'{"spec": {"shape": {"resil\'s version": "9"}, "run_id": "a", "run_name": "a"}}',
             2,
             "here, and 9 there",
         ),
@@ -142,16 +142,16 @@ def test_the_c10d_hosts_options_are_the_jobs(work):
 
 
 @pytest.mark.system
-def test_a_store_that_is_slow_to_take_the_first_card_is_not_lost(work, on_etcd):
+def test_a_store_that_is_slow_to_take_the_first_report_is_not_lost(work, on_etcd):
     work.script("pass")
     work.write(
         "site/sitecustomize.py",
         """
         import sys, time
         if "launch" in sys.orig_argv:
-            from resil.launch._rendezvous.etcd import EtcdBoard
-            post = EtcdBoard.post
-            EtcdBoard.post = lambda *arguments: time.sleep(1) or post(*arguments)
+            from resil.launch._rendezvous.etcd import EtcdStore
+            post = EtcdStore.post
+            EtcdStore.post = lambda *arguments: time.sleep(1) or post(*arguments)
         """,
     )
     expect_all(on_etcd.nodes(2, env={"PYTHONPATH": str(work / "site")}), 0)

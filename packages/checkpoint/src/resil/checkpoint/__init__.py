@@ -1,5 +1,6 @@
 """Save and restore a run exactly. See docs/checkpoints.md."""
 
+import warnings
 from typing import TYPE_CHECKING
 
 from resil.core.lazy import lazy_exports
@@ -20,15 +21,15 @@ __all__ = [
     "list_checkpoints",
 ]
 
-# Listing and verifying need no torch.
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        "CheckpointError": "_errors",
-        "Checkpointer": "_checkpointer",
-        "Epochs": "_state.epochs",
-        "StoredCheckpoint": "_disk.stored",
-        "export_checkpoint": "_disk.export",
-        "list_checkpoints": "_disk.stored",
-    },
-)
+# Listing and verifying checkpoints must work without importing torch.
+_HOMES = {
+    "_checkpointer": "Checkpointer",
+    "_disk.export": "export_checkpoint",
+    "_disk.stored": "StoredCheckpoint list_checkpoints",
+    "_errors": "CheckpointError",
+    "_state.epochs": "Epochs",
+}
+__getattr__ = lazy_exports(__name__, _HOMES)
+
+# torchdata 0.11 makes this call for every StatefulDataLoader, and no user can avoid it.
+warnings.filterwarnings("ignore", "'set_vital' is deprecated")

@@ -17,7 +17,7 @@ from resil.checkpoint._restoring import restore_newest
 from resil.checkpoint._state.state import State
 from resil.core import UsageError, parse_duration
 from resil.core.environment import redirected
-from resil.core.ipc import record_event
+from resil.core.ipc.link import record_event
 from resil.core.text import Duration
 from resil.timers import section
 

@@ -49,7 +49,7 @@ def restore_newest(
             if peers.rank == 0:
                 _log.warning("passing over step %d, which is damaged: %s", stored.step, error)
         else:
-            snapshots.carry_on_from(stored.step, None)
+            snapshots.carry_on_from(None)
             return Restored(stored.step, "disk", short_path(stored.path))
     if snapshot:
 
@@ -58,7 +58,7 @@ def restore_newest(
                 snapshots.restore(snapshot)
 
         peers.agree(load_snapshot)
-        snapshots.carry_on_from(snapshot.step, snapshot)
+        snapshots.carry_on_from(snapshot)
         return Restored(snapshot.step, "memory", "a snapshot in memory")
     if damages:
         raise CheckpointError(
@@ -68,7 +68,7 @@ def restore_newest(
     peers.agree(
         lambda: bool(state.capture())
     )  # what cannot be saved is refused now, not in an hour
-    snapshots.carry_on_from(0, None)
+    snapshots.carry_on_from(None)
     return Restored(0, "nothing")
 
 

@@ -153,6 +153,7 @@ def launch(
     start_method: Annotated[Text, theirs(None, "--start-method")] = None,
     event_log_handler: Annotated[str, theirs(None, "--event-log-handler")] = "null",
     logs_specs: Annotated[Text, theirs(None, "--logs-specs")] = None,
+    no_settings: Annotated[bool, typer.Option("--no-settings", hidden=True)] = False,
     check_only: Annotated[bool, typer.Option(CHECK_ONLY, hidden=True)] = False,
 ) -> int:
     """Run a training script, and restart it when it fails.

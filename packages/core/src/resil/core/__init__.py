@@ -1,10 +1,15 @@
-"""What resil's packages agree on. Importing this does not import torch."""
+"""What resil's packages share. Only the names in `__all__` are public. It does not import torch."""
+
+from typing import TYPE_CHECKING
 
 from resil.core._errors import ExitStatus, ResilError, UsageError
 from resil.core._signature import signature
 from resil.core.distributed import all_gather_item, get_device
-from resil.core.events import read_events
+from resil.core.lazy import lazy_exports
 from resil.core.text import parse_duration
+
+if TYPE_CHECKING:
+    from resil.core.events.files import read_events
 
 __all__ = [
     "ExitStatus",
@@ -16,3 +21,6 @@ __all__ = [
     "read_events",
     "signature",
 ]
+
+# Events need msgspec, which a worker's interpreter (PYTHON_EXEC) may not have.
+__getattr__ = lazy_exports(__name__, {"events.files": "read_events"})

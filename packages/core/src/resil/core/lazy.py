@@ -1,13 +1,16 @@
+"""Public names that are imported on first use, so that importing a package costs nothing."""
+
 import importlib
 from collections.abc import Callable, Mapping
 
 
 def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], object]:
-    """A `__getattr__` for `package`, which imports each name from its module on first use."""
+    """Make the package's `__getattr__`. `homes` gives each module's names, with spaces between."""
 
     def find(name: str) -> object:
-        if name not in homes:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
+        for module, names in homes.items():
+            if name in names.split():
+                return getattr(importlib.import_module(f"{package}.{module}"), name)
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return find

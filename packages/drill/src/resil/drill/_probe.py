@@ -12,13 +12,9 @@ from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
-from resil.core.ipc import launcher_link
-from resil.core.steps import is_filling_empty_state
+from resil.core.ipc.link import launcher_link
+from resil.core.steps import listen_to_steps
 from resil.drill import _digests, _faults, _trace
 from resil.drill._digests import digest
 from resil.drill._trace import Call, Plan, Start, Track
@@ -32,13 +28,12 @@ class Probe:
         self._numbers: dict[torch.Tensor | None, int] = {}  # by an optimizer's first parameter
         self._steps: dict[Track, int] = {}
         self._pid: int | None = None
-        self._before_step: tuple[Start, list[float]] | None = None
+        self._before_step: tuple[Start, list[float]]
         self._data: int | None = None
         self._batches = 0
 
     def install(self) -> None:
-        register_optimizer_step_pre_hook(self._before)
-        register_optimizer_step_post_hook(self._after)
+        listen_to_steps(self)
         register_module_forward_pre_hook(self._on_forward)
         _faults.watch_saves(self._on_save)
         make = torch.optim.Optimizer.__init__
@@ -70,19 +65,14 @@ class Probe:
             found = digest(inputs)
             self._data = None if found == digest(()) else found
 
-    def _before(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if torch.compiler.is_compiling() or is_filling_empty_state():
-            return
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         weights, is_first = _weights(optimizer), self._track(optimizer) not in self._steps
         state, sample = (_state(optimizer), _digests.sample(weights)) if is_first else (0, [])
         rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
         self._before_step = Start(0, "exact", digest(weights), state, sample), rates
 
-    def _after(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        # Of one optimizer that wraps another, only the inner counts.
-        if torch.compiler.is_compiling() or self._before_step is None:
-            return
-        (start, rates), self._before_step = self._before_step, None
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        start, rates = self._before_step
         track, plan = self._track(optimizer), self._plan
         if track not in self._steps:
             earlier = _trace.read_lives(_trace.trace_file(self._folder, track))

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from resil.core import ExitStatus, ResilError
 from resil.core.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
-from resil.core.events import events_named
+from resil.core.events import Failure
+from resil.core.events.files import load_events
 from resil.core.files import replacing
 from resil.core.processes import die_with, shell_status
 from resil.core.text import format_duration
@@ -47,8 +48,8 @@ def run_trial(
 ) -> Ran:
     folder.mkdir(parents=True)
     (folder / _trace.PLAN).write_text(json.dumps(plan))
-    argv = [sys.executable, "-m", "resil.cli", "launch", *launch_words, f"--run-dir={folder}"]
-    argv += ["--preload=resil.drill._probe", *command]
+    argv = [sys.executable, "-m", "resil.cli", "launch", "--no-settings", *launch_words]
+    argv += [f"--run-dir={folder}", "--preload=resil.drill._probe", *command]
     began = time.monotonic()
     status = _launch(argv, folder, began + limit_s, on_step)
     if plan.fault == "preempt" and status == ExitStatus.STOPPED:
@@ -57,8 +58,8 @@ def run_trial(
     if status is None:
         trouble = f"it had not ended after {format_duration(limit_s)}"
     elif status:
-        failures = sorted(events_named(folder, ["failure"]), key=lambda event: event["time"])
-        trouble = str(failures[-1]["cause"]) if failures else f"resil launch exited {status}"
+        failures = load_events(folder, Failure)
+        trouble = failures[-1].cause if failures else f"resil launch exited {status}"
     return Ran(
         folder=folder,
         trial=_trace.read_trial(folder),

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from resil.launch._controllers.modes import PSController, RPCController
     from resil.launch._monitoring.stacks_socket import live_stacks
     from resil.launch._output.console import ConsoleHandler
-    from resil.launch._rendezvous.local import InMemoryMaster, Master
+    from resil.launch._rendezvous.master import InMemoryMaster, Master
     from resil.launch._spec.entrypoint import Entrypoint
     from resil.launch._spec.job import Container, Job, Pod, PodInfo
     from resil.launch._spec.options import LaunchOptions, OutputOptions, RendezvousOptions
@@ -18,25 +18,17 @@ if TYPE_CHECKING:
 
 # Imported on first use, because every worker imports this package on its way to `_runtime`.
 _HOMES = {
-    "CollectiveController": "_controllers.collective",
-    "ConsoleHandler": "_output.console",
-    "Container": "_spec.job",
-    "ContainerStatus": "_spec.status",
-    "Controller": "_controllers.base",
-    "Entrypoint": "_spec.entrypoint",
-    "InMemoryMaster": "_rendezvous.local",
-    "Job": "_spec.job",
-    "LaunchOptions": "_spec.options",
-    "Master": "_rendezvous.local",
-    "OutputOptions": "_spec.options",
-    "Pod": "_spec.job",
-    "PodInfo": "_spec.job",
-    "PSController": "_controllers.modes",
-    "RPCController": "_controllers.modes",
-    "RendezvousOptions": "_spec.options",
-    "live_stacks": "_monitoring.stacks_socket",
+    "_controllers.base": "Controller",
+    "_controllers.collective": "CollectiveController",
+    "_controllers.modes": "PSController RPCController",
+    "_monitoring.stacks_socket": "live_stacks",
+    "_output.console": "ConsoleHandler",
+    "_rendezvous.master": "InMemoryMaster Master",
+    "_spec.entrypoint": "Entrypoint",
+    "_spec.job": "Container Job Pod PodInfo",
+    "_spec.options": "LaunchOptions OutputOptions RendezvousOptions",
+    "_spec.status": "ContainerStatus",
 }
-
 __all__ = [
     "CollectiveController",
     "ConsoleHandler",

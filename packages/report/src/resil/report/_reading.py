@@ -3,18 +3,16 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import median
-from typing import Any
 
-from resil.core.events import event_files, parse_event
+from resil.core import events
+from resil.core.events import Event
+from resil.core.events.files import event_files, parse_event
 from resil.core.steps import resumed_from
 
 _MOST_SAMPLES = 2000  # of memory, for each launcher
-_LATEST_TIME = 1e11
-
-Event = Mapping[str, Any]
 
 
 @dataclass(slots=True)
@@ -65,7 +63,7 @@ def read_run(run_dir: str | os.PathLike[str]) -> Record:
         for at, event in _events(file, record):
             try:
                 reader.take(at, event)
-            except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+            except OverflowError:
                 record.skipped += 1
     return record
 
@@ -95,10 +93,10 @@ def _events(file: str, record: Record) -> Iterator[tuple[float, Event]]:
             if stride > 1 and b'"event": "usage"' in line and (samples := samples + 1) % stride:
                 continue
             event = parse_event(line)
-            if event is None or not 0 < event["time"] < _LATEST_TIME:
+            if event is None:
                 record.skipped += 1
                 continue
-            at = event["time"] + correction
+            at = event.time + correction
             if at < latest:
                 correction, at = correction + latest - at, latest
             latest = at
@@ -113,65 +111,53 @@ class _Reader:
         self._counted = 0.0, 0  # when, and how many steps
 
     def take(self, at: float, event: Event) -> None:
-        name, launcher = event["event"], self._launcher
-        if name == "launch":
-            meeting = event.get("meeting")
-            self._launcher = Launcher(str(event["pod"]), at, at, str(meeting) if meeting else None)
+        launcher = self._launcher
+        if isinstance(event, events.Launch):
+            self._launcher, self._round = Launcher(event.pod, at, at, event.meeting or None), None
             self._record.launchers.append(self._launcher)
-            self._round = None
-        elif name == "job_start":
-            self._record.job_starts.append((at, _seconds(event["submitted_at"])))
-        elif name == "requeue":
-            self._record.requeues.append((at, str(event["reason"])))
+        elif isinstance(event, events.JobStart):
+            self._record.job_starts.append((at, event.submitted_at))
+        elif isinstance(event, events.Requeue):
+            self._record.requeues.append((at, event.reason))
         elif launcher:
             launcher.ended = at
-            if name == "attempt":
-                self._round = launcher.rounds[int(event["attempt"])] = Round(at, at)
-                launcher.node_rank = int(event.get("node_rank", 0))
-            elif name == "end":
-                launcher.status = int(event["status"])
+            if isinstance(event, events.Attempt):
+                self._round = launcher.rounds[event.attempt] = Round(at, at)
+                launcher.node_rank = event.node_rank
+            elif isinstance(event, events.End):
+                launcher.status = event.status
             elif self._round:
-                self._take_in_round(at, name, event, launcher, self._round)
+                self._take_in_round(at, event, launcher, self._round)
 
-    def _take_in_round(
-        self, at: float, name: str, event: Event, launcher: Launcher, now: Round
-    ) -> None:
+    def _take_in_round(self, at: float, event: Event, launcher: Launcher, now: Round) -> None:
         if not now.closed:
             now.ended = at
-        match name:
-            case "steps":
-                now.steps = int(event["steps"])
+        match event:
+            case events.Steps():
+                now.steps = event.steps
                 since, count = self._counted
-                if now.steps > count and now.first_step and not event.get("is_last"):
+                if now.steps > count and now.first_step and event.is_last is not True:
                     launcher.step_times.append((at, (at - since) / (now.steps - count)))
                 self._counted = at, now.steps
-            case "usage":
-                used = sum(int(worker["memory"]) for worker in event["workers"].values())
-                launcher.memory.append((at, used))
-            case "first_step":
+            case events.Usage():
+                launcher.memory.append((at, sum(each.memory for each in event.workers.values())))
+            case events.FirstStep():
                 now.first_step, now.steps, self._counted = at, 1, (at, 1)
-                if "from_step" in event:
-                    now.from_step = resumed_from(now.from_step, int(event["from_step"]))
-            case "restore" if now.first_step is None:
-                now.from_step = int(event["step"])
-            case "save":
-                blocked_s, write_s = _seconds(event["blocked_s"]), _seconds(event["write_s"])
+                if isinstance(event.from_step, int):
+                    now.from_step = resumed_from(now.from_step, event.from_step)
+            case events.Restore() if now.first_step is None:
+                now.from_step = event.step
+            case events.Save(blocked_s, write_s):
                 now.saves.append((at - write_s - blocked_s, blocked_s, write_s))
-            case "hang":
-                now.hung_from, now.hung_until = at - _seconds(event.get("silent_s", 0)), at
-            case "notice" if not now.closed:
-                now.stop, now.stop_reason = now.stop or at, str(event["reason"])
-            case "worker_agreed_stop":
+            case events.Hang():
+                now.hung_from, now.hung_until = at - event.silent_s, at
+            case events.Notice() if not now.closed:
+                now.stop, now.stop_reason = now.stop or at, event.reason
+            case events.WorkerAgreedStop():
                 now.stop = at
-            case "exit":
+            case events.Exit():
                 now.closed = True
-                if event["returncode"] != 0:
-                    now.trouble = min(now.trouble or at, at - _seconds(event.get("ago_s", 0)))
-            case "failure" if now.cause is None:
-                now.cause = str(event["cause"])
-
-
-def _seconds(value: Any) -> float:
-    if not 0 <= (seconds := float(value)) < _LATEST_TIME:
-        raise ValueError(value)
-    return seconds
+                if event.returncode != 0:
+                    now.trouble = min(now.trouble or at, at - event.ago_s)
+            case events.Failure() if now.cause is None:
+                now.cause = event.cause

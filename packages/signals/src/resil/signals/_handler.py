@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from queue import SimpleQueue
 from types import FrameType, TracebackType
-from typing import Any
+from typing import Any, Literal
 
 from resil.core import UsageError, all_gather_item, parse_duration
 from resil.core.distributed import has_process_group
-from resil.core.ipc import Report, launcher_link, record_event
+from resil.core.ipc.link import launcher_link, record_event
 from resil.core.processes import catchable_signal
 from resil.core.text import Duration
 from resil.signals import _children
@@ -119,7 +119,7 @@ class DistributedSignalHandler:
 
             received = [bool(flag) for flag in all_gather_item(int(self._noticed), torch.int32)]
         if any(received):
-            self._tell_once("agreed_stop")  # all ranks know now, and will act on it
+            self._record_once("worker_agreed_stop")  # all ranks know now, and will act on it
         return received
 
     def _reset(self) -> None:
@@ -128,7 +128,7 @@ class DistributedSignalHandler:
         self._negotiator: Negotiator | None = None
         self._alone = True
         self._noticed = self._stopped = False
-        self._told: set[Report] = set()
+        self._recorded: set[str] = set()
 
     def _on_signal(self, signum: int, frame: FrameType | None) -> None:
         self.request_stop()
@@ -146,11 +146,11 @@ class DistributedSignalHandler:
         if self._stopped or self.released:
             return self._stopped
         if self._noticed:
-            self._tell_once("notice")
+            self._record_once("worker_notice")
         self._gate.waiting = True
         if self._negotiator is None or self._gate.calls >= self._negotiator.stop_call():
             self._stopped = True
-            self._tell_once("agreed_stop")
+            self._record_once("worker_agreed_stop")
         return self._stopped
 
     def _release(self, failing: bool) -> bool:
@@ -161,20 +161,17 @@ class DistributedSignalHandler:
             return True
         with self._undo:
             if self._noticed:
-                self._tell_once("notice")
+                self._record_once("worker_notice")
             if self._alone and not failing:
                 self._find_peers()  # or the others would wait for our pledge
             if self._negotiator:
                 self._negotiator.leave(linger=not failing)
         return True
 
-    def _tell_once(self, report: Report) -> None:
-        if report not in self._told:
-            self._told.add(report)
-            if link := launcher_link():
-                link.tell(report)
-            else:
-                record_event(f"worker_{report}")
+    def _record_once(self, event: Literal["worker_notice", "worker_agreed_stop"]) -> None:
+        if event not in self._recorded:
+            self._recorded.add(event)
+            record_event(event)
 
 
 def _report_handlers() -> None:

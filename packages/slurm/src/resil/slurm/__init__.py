@@ -11,13 +11,10 @@ if TYPE_CHECKING:
 
 # Imported on first use, because every task of a job imports this package.
 _HOMES = {
-    "Sheep": "_submit.shepherd",
-    "Shepherd": "_submit.shepherd",
-    "SlurmConfig": "_config",
-    "SlurmError": "_commands",
-    "SubmitRules": "_config",
+    "_commands": "SlurmError",
+    "_config": "SlurmConfig SubmitRules",
+    "_submit.shepherd": "Sheep Shepherd",
 }
-
 __all__ = ["Sheep", "Shepherd", "SlurmConfig", "SlurmError", "SubmitRules"]
 
 __getattr__ = lazy_exports(__name__, _HOMES)

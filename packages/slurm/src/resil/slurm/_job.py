@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from resil.core import ExitStatus
-from resil.core.events import events_named
+from resil.core.events import End, FirstStep, WorkerAgreedStop
+from resil.core.events.files import load_events
 from resil.core.processes import shell_status
 from resil.slurm import _commands
 from resil.slurm._commands import SlurmError
@@ -90,12 +91,11 @@ class Supervisor:
         return None
 
     def _counts(self) -> tuple[int, int, int]:
-        """Of first steps, agreed stops, and launchers that ended for the loss of a node."""
-        names = ("first_step", "worker_agreed_stop", "end")
-        events = list(events_named(self._run.folder, names))
-        kinds = [event["event"] for event in events]
-        losses = sum(bool(event.get("lost_node")) for event in events)
-        return kinds.count("first_step"), kinds.count("worker_agreed_stop"), losses
+        """Count first steps, agreed stops, and launchers that ended because a node was lost."""
+        events = load_events(self._run.folder, FirstStep, WorkerAgreedStop, End)
+        kinds = list(map(type, events))
+        losses = sum(isinstance(event, End) and event.lost_node for event in events)
+        return kinds.count(FirstStep), kinds.count(WorkerAgreedStop), losses
 
     def _settle(self, ending: Ending) -> int:
         record, status = self._run.record, ending.status or 128 + signal.SIGTERM

@@ -10,8 +10,9 @@ from typing import NoReturn
 
 from resil.core import ExitStatus
 from resil.core.environment import EXPERIMENT_VARIABLE, RUN_DIR_VARIABLE, slurm_step
+from resil.core.events import Failure
+from resil.core.events.files import EventWriter
 from resil.core.files import take_lock
-from resil.core.ipc import record_event
 from resil.core.processes import NOTICE_SIGNALS, die_with, shell_status
 from resil.slurm._execution.run import RUN_LOCK
 from resil.slurm._state.batch import Batch, Task
@@ -44,8 +45,10 @@ def main(batch: Batch) -> NoReturn:
     if plan.launch_options is None:
         requeues = int(env.get("SLURM_RESTART_COUNT", 0))
         sys.exit(_run_as_rank(task, batch.stop_mark(int(index), requeues)))
-    ours = [f"--run-dir={task.folder}", f"--rdzv-id={task.run_id}", *plan.launch_options]
-    os.execv(sys.executable, [sys.executable, "-m", "resil.cli", "launch", *ours, *task.command])
+    # The plan holds all of the job's options. The [launch] table is for launches by hand.
+    launch = [sys.executable, "-m", "resil.cli", "launch", "--no-settings"]
+    launch += [f"--run-dir={task.folder}", f"--rdzv-id={task.run_id}", *plan.launch_options]
+    os.execv(sys.executable, [*launch, *task.command])
 
 
 def _run_as_rank(task: Task, stop_mark: Path) -> int:
@@ -91,7 +94,8 @@ def _run_as_rank(task: Task, stop_mark: Path) -> int:
         return 0
     if status and not noticed:
         cause = f"rank {rank} exited with status {status}"
-        record_event("failure", attempt=0, container=f"rank-{rank}", status=status, cause=cause)
+        failure = Failure(cause, f"rank-{rank}", status, attempt=0)
+        EventWriter(Path(task.folder), "worker").write(failure)
     return status
 
 

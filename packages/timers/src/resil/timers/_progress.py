@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from resil.core import parse_duration
-from resil.core.ipc import launcher_link
+from resil.core.ipc.link import launcher_link
 from resil.core.text import Duration
 
 

@@ -25,7 +25,7 @@ from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.state import State, local_part
 from resil.checkpoint._state.tree import Json, Where, key_of
 from resil.core.files import anonymous_file
-from resil.core.ipc import record_event
+from resil.core.ipc.link import record_event
 from resil.core.text import format_duration, short_path
 
 _log = logging.getLogger("resil.checkpoint")

@@ -34,7 +34,7 @@ class Shelf:
         self._index_fd = fds[0]
         self._arenas = [Arena(fd) for fd in fds[1:]]
         stored = json.loads(os.pread(self._index_fd, _INDEX_BYTES, 0) or b"{}")
-        blank = {"owner": owner, "copies": [None, None], "reached": None, "failure": None}
+        blank = {"owner": owner, "copies": [None, None]}
         self.index: dict[str, Any] = stored if stored.get("owner") == owner else blank
         self._older = 0
 
@@ -85,7 +85,7 @@ class Shelf:
     ) -> None:
         arena, copies = self._arenas[self._older], self.index["copies"]
         copies[self._older] = None
-        self.note(reached=step)
+        self.note()
         arena.copy_in(tensors, layout)
         offsets = dict(zip(map(key_of, capture.tensors), layout.offsets, strict=True))
         text = json.dumps([capture.structure, offsets]).encode()

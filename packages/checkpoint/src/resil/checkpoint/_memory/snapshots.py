@@ -1,4 +1,4 @@
-"""Snapshots as all ranks see them: when to take one, and which to trust."""
+"""Snapshots as all ranks see them: when to take one, and which to restore."""
 
 import logging
 import time
@@ -11,7 +11,7 @@ from resil.checkpoint._memory.arena import Layout
 from resil.checkpoint._memory.snapshot_memory import FILES, NoRoomError, Shelf
 from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.state import Capture, State, local_part
-from resil.core.ipc import launcher_link
+from resil.core.ipc.link import launcher_link
 
 _log = logging.getLogger("resil.checkpoint")
 
@@ -33,11 +33,9 @@ class Snapshots:
         self._session = session
         self._overhead = overhead
         self._shelf: Shelf | None = None
-        self._last_error: str | None = None
-        link = launcher_link()
-        if link and overhead and (loan := link.borrow_memory(directory_id, FILES)):
-            self._shelf = Shelf(loan.fds, owner=f"{peers.rank}/{peers.size}")
-            self._last_error = loan.last_error
+        self._link = link = launcher_link()
+        if link and overhead and (fds := link.snapshot_memory(directory_id, FILES)):
+            self._shelf = Shelf(fds, owner=f"{peers.rank}/{peers.size}")
         self._enabled = peers.agree(lambda: self._shelf is not None, all)
         self._trouble: str | None = None
         self._calls = self._meeting_call = self._snapshot_call = 0
@@ -52,19 +50,11 @@ class Snapshots:
             shelf.close()
 
     def choose(self) -> Snapshot | None:
-        """The newest that every rank has, unless it is suspected of causing the crash."""
+        """The newest snapshot that every rank has."""
         if not (self._enabled and self._shelf):
             return None
         shelf = self._shelf
-        ours = {"steps": shelf.steps, **{k: shelf.index[k] for k in ("reached", "failure")}}
-        chosen, failure, recurred = self._peers.agree(lambda: ours, self._choose)
-        shelf.note(failure=failure if chosen else None)
-        if recurred and self._peers.rank == 0:
-            _log.warning(
-                "the same exception came again after step %d, so the snapshot may hold its "
-                "cause; going back to the disk, or to step 0 if nothing is saved",
-                failure[1],
-            )
+        chosen = self._peers.agree(lambda: shelf.steps, _newest_in_common)
         if not chosen:
             return None
         name, step = chosen
@@ -82,16 +72,18 @@ class Snapshots:
         self._shelf.fill(snapshot.name, offsets, restoration)
         self._state.apply(restoration)
 
-    def carry_on_from(self, step: int, snapshot: Snapshot | None) -> None:
+    def carry_on_from(self, snapshot: Snapshot | None) -> None:
         if self._shelf:
             self._shelf.keep_only(snapshot.name if snapshot else None)
-            self._shelf.note(reached=step, **({} if snapshot else {"failure": None}))
+        if snapshot:
+            self._show_launcher(snapshot.step)
 
     def offer(self, step: int) -> bool:
         """Whether it was taken."""
         if not (self._enabled and self._shelf):
             return False
         self._calls += 1
+        self._show_launcher(step)
         is_due = (
             self._meet(self._shelf)
             if self._calls >= self._meeting_call
@@ -104,21 +96,12 @@ class Snapshots:
             except (NoRoomError, OSError) as error:
                 self._trouble = str(error)  # the others hear of it at the next meeting
                 self._shelf.free()
-        self._shelf.note(reached=step)
         return False
 
-    def _choose(self, shelves: list[dict[str, Any]]) -> tuple[Any, Any, bool]:
-        first = shelves[0]
-        common = [
-            (n, s) for n, s in first["steps"].items() if all(n in e["steps"] for e in shelves)
-        ]
-        if not common:
-            return None, None, False
-        failure = self._last_error and [self._last_error, min(each["reached"] for each in shelves)]
-        if failure and failure == first["failure"]:
-            return None, failure, True
-        # Of two at one step, the later call.
-        return max(common, key=lambda each: (each[1], len(each[0]), each[0])), failure, False
+    def _show_launcher(self, step: int) -> None:
+        """The launcher discards the snapshots if one exception comes twice after the same step."""
+        if self._link:
+            self._link.counters.note_snapshot_step(step)
 
     def _meet(self, shelf: Shelf) -> bool:
         def report() -> tuple[pace.Figures, str | None]:
@@ -169,3 +152,9 @@ class Snapshots:
             shelf.put(f"{self._session}-{self._calls}", step, capture, tensors, layout)
         self._snapshot_call, self._taken_at = self._calls, time.monotonic()
         self._size, self._cost_s = layout.size, self._taken_at - began
+
+
+def _newest_in_common(ranks: list[dict[str, int]]) -> tuple[str, int] | None:
+    """Of two snapshots of one step, the later one has the higher number in its name."""
+    common = [each for each in ranks[0].items() if all(each[0] in steps for steps in ranks)]
+    return max(common, key=lambda each: (each[1], len(each[0]), each[0]), default=None)

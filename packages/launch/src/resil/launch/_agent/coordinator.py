@@ -1,85 +1,75 @@
-"""The job's other nodes, as this one sees them. The class here is for a job that has none."""
+"""How a node agrees with the rest of its job. The agent does not know whether there is a rest."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+import logging
+from contextlib import ExitStack
+from typing import Protocol
 
 from resil.launch._output.run_folder import RunFolder
-from resil.launch._policy.outcome import JobOver, Outcome, conclude, given_up
-from resil.launch._policy.recovery import Tally
+from resil.launch._policy.outcome import NodeState, Outcome, Stop
 from resil.launch._policy.verdict import StopRequest
+from resil.launch._process.loop import Loop
 from resil.launch._process.worker_store import Listener
+from resil.launch._rendezvous.local import LocalCoordinator
+from resil.launch._rendezvous.master import Master
+from resil.launch._rendezvous.node import Node, StopRequests
 from resil.launch._spec.options import LaunchOptions
 from resil.launch._spec.status import ContainerStatus
 
-if TYPE_CHECKING:
-    from resil.launch._agent.agent import Node
-
-# How this node's containers stand. A victim has failed only because another rank did.
-Progress = Literal["running", "victim", "failed", "done", "stopped"]
+_log = logging.getLogger("resil.launch")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Stop:
-    """An order to end the attempt on every node."""
+class Coordinator(Protocol):
+    """The methods are in the order of their use. Those that wait can raise JobOver."""
 
-    reason: str
-    failed: bool = False  # so no rank can count on the others
-    request: StopRequest | None = None
-    regrouping: bool = False
-
-
-class Company:
-    exists = False
-    meeting: str | None = None  # the same in the events of all nodes that have met
-    stop: Stop | None = None
-    ending = False  # another node's containers have ended
-
-    def __init__(self, options: LaunchOptions) -> None:
-        self._options = options
-        self._tally = Tally()
+    master: Master  # Its `join` begins each attempt, and its `share` ends it.
+    host: str  # This tells the node's files and failures from others'. It may be empty.
+    address: str  # The job's other processes reach this node here.
+    meeting: str | None  # All launchers of one job put the same value in their events.
+    stop: Stop | None  # It is set once the running attempt has to end.
+    ending: bool  # Another node's containers have ended.
 
     def listen(self) -> Listener:
-        """For the workers' store."""
-        return Listener(self._options.master_addr, self._options.master_port)
+        """Open the port of the worker store."""
 
-    def address(self) -> str:
-        """At which the job's other processes reach this node."""
-        return self._options.master_addr
+    def connect(
+        self, folder: RunFolder, loop: Loop, notices: StopRequests, undo: ExitStack
+    ) -> None:
+        """Find the job, and give `folder` the job's names."""
 
-    def connect(self, folder: RunFolder, notices: Sequence[int]) -> None:
-        """Find the job, and give `folder` its names. Raises JobOver if `notices` gets one."""
-
-    def attach(self, node: "Node", warm_up: Callable[[], None]) -> None:
-        self._node = node
-
-    def detach(self) -> None:
-        """The node is about to close."""
-
-    def check_health_with(self, check: Callable[[], str | None]) -> None:
-        """Call before each attempt. `check` returns what is wrong."""
-        if trouble := check():
-            raise JobOver(given_up(trouble))
-
-    @property
-    def has_ended(self) -> bool:
-        """Whether the job is over, while this node is between attempts."""
-        return False
-
-    def tell(self, progress: Progress) -> None:
-        pass
-
-    def sound_alarm(self) -> None:
-        """Have every node look for a hang."""
-
-    def conclude(self, statuses: Sequence[ContainerStatus]) -> Outcome:
-        """Call after the master's `share`, with its result."""
-        outcome = conclude(statuses, self._node.signals.request, self._tally, self._options)
-        self._tally = outcome.tally
-        return outcome
+    def attach(self, node: Node, undo: ExitStack) -> None:
+        """The node can run containers from now on, until `undo` closes."""
 
     def withdraw(self, outcome: Outcome) -> None:
         """This node will not take part after all."""
 
-    def close(self) -> None:
-        pass
+    def prepare_attempt(self) -> None:
+        """Call this before each attempt's `join`. One of the two runs the health check."""
+
+    def has_ended(self) -> bool:
+        """Whether the job has ended while this node was between attempts."""
+
+    def report(self, state: NodeState) -> None:
+        """Say how this node's containers stand. That may set `stop`."""
+
+    def report_notice(self, request: StopRequest) -> None: ...
+
+    def raise_alarm(self) -> None:
+        """Have every node look for a hang."""
+
+    def conclude(self, statuses: list[ContainerStatus]) -> Outcome:
+        """Say what the attempt means for the job. `statuses` is the result of `share`."""
+
+
+def coordinator_for(options: LaunchOptions, master: Master | None) -> Coordinator:
+    if options.rendezvous and master:
+        _log.warning(
+            "master= is given, so resil does not use the rendezvous options; leave master= out "
+            "to meet the other nodes at %s",
+            options.rendezvous.endpoint,
+        )
+    elif options.rendezvous:
+        # A job on one node starts sooner without this import.
+        from resil.launch._rendezvous.distributed import DistributedCoordinator
+
+        return DistributedCoordinator(options)
+    return LocalCoordinator(options, master)

@@ -2,12 +2,10 @@
 
 import logging
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 
-from resil.core.events import EventWriter
 from resil.core.processes import NOTICE_SIGNALS, signal_name
 from resil.core.text import format_duration
 from resil.launch._policy.verdict import StopRequest
@@ -16,43 +14,37 @@ from resil.launch._spec.options import LaunchOptions
 
 _log = logging.getLogger("resil.launch")
 
-_ALWAYS_HANDLED = (*NOTICE_SIGNALS, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGABRT)
+_INTERRUPTS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGABRT)
 
 
-@contextmanager
-def noting_notices() -> Iterator[list[int]]:
-    """For the seconds that counting the GPUs can take, before there is a loop to hear them."""
-    heard: list[int] = []
-    with ExitStack() as undo:
-        if threading.current_thread() is threading.main_thread():
-            for signum in NOTICE_SIGNALS:
-                earlier = signal.signal(signum, lambda number, _: heard.append(number))
-                undo.callback(signal.signal, signum, earlier or signal.SIG_DFL)
-        yield heard
+class Notices:
+    """It is made first of all, so that no notice is missed and the time limit starts at once."""
 
-
-class StopSignals:
-    def __init__(self, loop: Loop, options: LaunchOptions, events: EventWriter) -> None:
-        self._events = events
-        self._grace_s = options.grace_s
+    def __init__(self, loop: Loop, options: LaunchOptions, undo: ExitStack) -> None:
+        self._loop, self._options = loop, options
         self._interrupted = False
         self.request: StopRequest | None = None
-        self.hurry = False
+        self.hurry = False  # A second Ctrl-C sets this.
         self.on_request: Callable[[StopRequest], None] = lambda _: None
-        for signum in {*_ALWAYS_HANDLED, *options.signals_to_handle}:
-            under_nohup = signum == signal.SIGHUP and signal.getsignal(signum) == signal.SIG_IGN
-            if not under_nohup:
-                loop.on_signal(signum, self._on_signal)
+        for signum in NOTICE_SIGNALS:
+            loop.on_signal(signum, self._on_signal, undo)
         if limit_s := options.time_limit_s:
             reason = f"the time limit of {format_duration(limit_s)} is up"
             loop.after(limit_s, lambda: self.ask(signal.SIGTERM, reason))
 
+    def hear_interrupts(self, undo: ExitStack) -> None:
+        """Until there are workers to stop in order, Ctrl-C and its like just end the launcher."""
+        for signum in {*_INTERRUPTS, *self._options.signals_to_handle}:
+            under_nohup = signum == signal.SIGHUP and signal.getsignal(signum) == signal.SIG_IGN
+            if not under_nohup:
+                self._loop.on_signal(signum, self._on_signal, undo)
+
     def ask(self, signum: int, reason: str) -> None:
-        """Only the first request counts: Slurm often sends its warning twice."""
+        """Only the first request counts, because Slurm often sends its warning twice."""
         if self.request is None:
             self.request = StopRequest(signum, reason, time.monotonic())
-            self._events.write("notice", signal=signal_name(signum), reason=reason)
-            _log.info("%s: stopping the job within %s", reason, format_duration(self._grace_s))
+            grace = format_duration(self._options.grace_s)
+            _log.info("%s: stopping the job within %s", reason, grace)
             self.on_request(self.request)
 
     def _on_signal(self, signum: int) -> None:

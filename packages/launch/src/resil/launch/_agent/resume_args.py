@@ -32,22 +32,22 @@ class ResumePoint:
         """A match has been written since the last choice: progress, however it was made."""
         return self._matches()[:1] != self._newest_then
 
-    def died_before_progress(self, will_restart: bool) -> None:
-        """A crash during a save leaves a torn file as the newest. Two in a row are unlikely,
-        so after going back once, going further would only lose work."""
-        matches = self._matches()
-        if len(matches) < 2 or self._chosen != matches[0]:
-            return
-        newest, before = matches[0].path, matches[1].path
-        if will_restart:
+    def roll_back(self) -> None:
+        """Pass over the newest match, which a crash during a save may have torn."""
+        if steps := self._step_back():
             self._suspect = self._chosen
-            _log.warning("no step was made from %s; going back to %s", newest, before)
-        else:
-            _log.warning(
-                "no step was made from %s; if it is damaged, --max-restarts 1 goes back to %s",
-                newest,
-                before,
-            )
+            _log.warning("no step was made from %s; going back to %s", *steps)
+
+    def suggest_rolling_back(self) -> None:
+        if steps := self._step_back():
+            hint = "if it is damaged, --max-restarts 1 goes back to"
+            _log.warning("no step was made from %s; %s %s", steps[0], hint, steps[1])
+
+    def _step_back(self) -> tuple[str, str] | None:
+        """Two torn files in a row are unlikely, so going back further would only lose work."""
+        matches = self._matches()
+        can_go_back = len(matches) >= 2 and self._chosen == matches[0]
+        return (matches[0].path, matches[1].path) if can_go_back else None
 
     def _matches(self) -> list[_Match]:
         """The newest first. Coarse clocks make ties, in which step-10 is newer than step-9."""

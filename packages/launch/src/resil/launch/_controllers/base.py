@@ -8,24 +8,22 @@ import socket
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from contextlib import ExitStack
 from pathlib import Path
 
-from resil.core import ExitStatus, UsageError
+from resil.core import ExitStatus, UsageError, events
 from resil.core.environment import RUN_DIR_VARIABLE
-from resil.core.events import EventWriter
-from resil.core.processes import signal_name
 from resil.core.text import short_path
 from resil.launch._agent import checks, supervision
-from resil.launch._agent.agent import Node, check_descriptor_limit
-from resil.launch._agent.coordinator import Company
-from resil.launch._agent.notices import noting_notices
+from resil.launch._agent.agent import Agent
+from resil.launch._agent.coordinator import coordinator_for
 from resil.launch._agent.resume_args import ResumePoint
-from resil.launch._output.run_folder import RunFolder, copying_messages_to
+from resil.launch._output.run_folder import RunFolder
 from resil.launch._output.secrets import mask_command, mask_environment
-from resil.launch._policy.outcome import JobOver, Outcome, failure_of, stopped
-from resil.launch._rendezvous.local import InMemoryMaster, Master
+from resil.launch._policy.outcome import JobOver, Outcome
+from resil.launch._process.workers import check_descriptor_limit
+from resil.launch._rendezvous.master import Master
+from resil.launch._rendezvous.node import Node
 from resil.launch._spec.entrypoint import Entrypoint, check_runnable, command_line
 from resil.launch._spec.job import Container, Job, Pod, PodInfo
 from resil.launch._spec.options import LaunchOptions
@@ -47,15 +45,9 @@ class Controller(ABC):
 
     def __init__(self, options: LaunchOptions | None = None, master: Master | None = None) -> None:
         self.options = options or LaunchOptions()
-        self.master, self._company = master or InMemoryMaster(), Company(self.options)
-        if self.options.rendezvous and not master:
-            from resil.launch._rendezvous.distributed import (
-                Rendezvous,  # one node starts sooner without
-            )
-
-            self.master = self._company = Rendezvous(self.options)
-        shared = self._company.exists
-        self._folder = RunFolder(self.options.run_dir, self.options.run_id, shared=shared)
+        self._coordinator = coordinator_for(self.options, master)
+        self.master = self._coordinator.master
+        self._folder = RunFolder(self.options.run_dir, self.options.run_id, self._coordinator.host)
         self._resume: ResumePoint | None = None
         self._checkpoint: str | None = None
         self._resources = ExitStack()
@@ -76,7 +68,7 @@ class Controller(ABC):
         info = PodInfo(
             name=socket.gethostname(),
             workers=workers,
-            store_address=self._company.address(),
+            store_address=self._coordinator.address,
             store_port=self._listener.port,
             ports=tuple(ports),
         )
@@ -128,18 +120,18 @@ class Controller(ABC):
         return entrypoint.with_args(args)
 
     def deploy_pod(self) -> None:
-        job = self.job
-        self._node.start(
-            self.pod.containers, job.attempt, purpose="work", serves_store=not job.pod_rank
-        )
+        """Start the containers of `self.pod`."""
+        if self.job.pod_rank == 0:
+            self._agent.workers.serve_store()
+        self._agent.start(self.pod.containers, self.job.attempt, "work")
 
     def watch(self) -> None:
         """Return when all containers have ended, one has failed, or the job must stop."""
-        supervision.watch(self._node, self.options.grace_s)
+        supervision.watch(self._agent)
 
     def stop(self) -> None:
         """Return when no container is running."""
-        supervision.stop(self._node, self.options.grace_s)
+        supervision.stop(self._agent)
 
     def finalize(self) -> None:
         """Release everything. No process of the job outlives this."""
@@ -151,16 +143,13 @@ class Controller(ABC):
         Raises UsageError, having started nothing, if it cannot be run as described.
         """
         try:
-            early_notices = self._resources.enter_context(noting_notices())
+            self._agent = Agent(self.options, self._coordinator, self._resources)
             self._prepare()
-            if early_end := self._connect(early_notices):
-                return early_end
-            self._open()
-            for signum in early_notices[:1]:
-                self._node.signals.ask(signum, f"got {signal_name(signum)}")
+            if (exit_status := self._connect()) is not None:
+                return exit_status
             outcome = self._run_job()
             lost_node = bool(outcome.failure and not outcome.failure.cause)
-            self._events.write("end", status=int(outcome.exit_status), lost_node=lost_node)
+            self._agent.recorder.write(events.End(int(outcome.exit_status), lost_node))
             return int(outcome.exit_status)
         finally:
             self.finalize()
@@ -180,7 +169,7 @@ class Controller(ABC):
     def _prepare(self) -> None:
         if sys.platform != "linux":
             raise UsageError("resil launch needs Linux to keep track of a job's processes")
-        self._listener = self._company.listen()
+        self._listener = self._coordinator.listen()
         self._resources.callback(self._listener.socket.close)
         self._find_resume_point()
         self.build_job()
@@ -190,11 +179,11 @@ class Controller(ABC):
         for container in self.pod.init_containers[:1] or self.pod.containers:
             check_runnable(container.entrypoint)
 
-    def _connect(self, notices: Sequence[int]) -> int | None:
-        """The exit status, if the job cannot be reached."""
-        self._resources.callback(self._company.close)
+    def _connect(self) -> int | None:
+        """Find the job and get this node ready. If that fails, return the exit status."""
+        agent, folder, undo = self._agent, self._folder, self._resources
         try:
-            self._company.connect(self._folder, notices)
+            self._coordinator.connect(folder, agent.loop, agent.notices, undo)
         except KeyboardInterrupt:
             return ExitStatus.INTERRUPTED
         except JobOver as over:
@@ -202,36 +191,20 @@ class Controller(ABC):
             return over.outcome.exit_status
         self._find_resume_point()
         if self.job.provisional:
-            self.build_job()  # with the names and the address that we know now
+            self.build_job()  # The job's names and our address are known only now.
+        folder.create(undo, overwrite=self.options.output.log_overwrite)
+        agent.open(folder, self._listener, self.job)
+        node = Node(
+            agent.workers, agent.hangs, lambda: checks.check_health(agent, self.pod), self._warm_up
+        )
+        self._coordinator.attach(node, undo)
+        if folder.writable:
+            _log.info("logs are in %s", short_path(self.run_dir))
         return None
 
     def _find_resume_point(self) -> None:
         if pattern := self.options.resume_if:
             self._resume = ResumePoint(self._substitute(pattern, {}, glob.escape))
-
-    def _open(self) -> None:
-        self._folder.create()
-        if pod_log := self._folder.log_path(f"pod{self._folder.node_suffix}"):
-            if self.options.output.log_overwrite:
-                with suppress(OSError):
-                    os.truncate(pod_log, 0)
-            self._resources.enter_context(copying_messages_to(pod_log))
-        self._events = EventWriter(self.run_dir if self._folder.writable else None, "launcher")
-        self._resources.callback(self._events.close)
-        self._node = Node(self.options, self._folder, self._listener, self._events, self._company)
-        self._resources.callback(self._node.close)
-        self._company.attach(self._node, self._warm_up)
-        self._resources.callback(self._company.detach)
-        self._events.write(
-            "launch",
-            run_id=self.job.id,
-            pod=self.pod.name,
-            meeting=self._company.meeting,
-            pid=os.getpid(),
-            socket=self._node.inquiries.name,
-        )
-        if self._folder.writable:
-            _log.info("logs are in %s", short_path(self.run_dir))
 
     def _rebuild_pod(self) -> None:
         self._checkpoint = self._resume.choose() if self._resume else None
@@ -243,100 +216,74 @@ class Controller(ABC):
             raise UsageError("the pod has no container; call add_container in build_pod")
 
     def _run_job(self) -> Outcome:
+        agent = self._agent
         try:
-            self._run_init_containers()
+            self._rebuild_pod()  # The run folder may have other names now, or not be writable.
+            checks.run_init_commands(agent, self.pod)
             self._enter_attempt(is_first=True)
-            while (outcome := self._attempt()).again:
-                self._pause(outcome.delay_s)
+            while (outcome := self._run_attempt()).again:
+                self._roll_back(outcome)
+                agent.loop.wait_for(lambda: agent.notices.request, outcome.delay_s)
                 self._enter_attempt(is_first=False)
         except JobOver as over:
             outcome = over.outcome
             self._announce(outcome)
         return outcome
 
-    def _run_init_containers(self) -> None:
-        self._rebuild_pod()  # the run folder may have other names now, or not be writable
-        for container in self.pod.init_containers:
-            verdict = checks.run_init(self._node, container, self.options)
-            if verdict.outcome != "finished":
-                outcome = stopped(verdict.exit_status)
-                if verdict.cause:
-                    verdict.cause.host = self.pod.name if self._company.exists else ""
-                    remark = "no worker was started, as an init command failed"
-                    outcome = replace(outcome, failure=failure_of(verdict), remark=remark)
-                self._company.withdraw(outcome)
-                raise JobOver(outcome)
-
     def _enter_attempt(self, is_first: bool) -> None:
-        self._node.renew_store()
-        self._company.check_health_with(self._check_health)
+        self._agent.workers.renew_store()
+        self._coordinator.prepare_attempt()
         if self.job.provisional or not is_first:
             self.build_job()
-        self._rebuild_pod()  # an init command may have fetched a checkpoint
-
-    def _check_health(self) -> str | None:
-        if not self.options.health_check:
-            return None
-        container = Container(
-            name="health-check",
-            entrypoint=Entrypoint.command("sh", "-c", self.options.health_check),
-            env={"POD_NAME": self.pod.name, RUN_DIR_VARIABLE: str(self.run_dir)},
-            log=self._folder.log_path(f"health-check{self._folder.node_suffix}"),
-        )
-        trouble = checks.check_health(self._node, container, self.options)
-        if trouble:
-            self._events.write("unfit", reason=trouble)
-        return trouble
+        self._rebuild_pod()  # An init command may have fetched a checkpoint.
 
     def _warm_up(self) -> None:
-        if self.job.provisional:  # or it has its templates
-            checks.warm_up(self._node, self.pod.containers, self.options)
+        if self.job.provisional:  # A node that has run before has its templates already.
+            checks.warm_up(self._agent, self.pod)
 
-    def _attempt(self) -> Outcome:
-        job, node = self.job, self._node
-        self._events.write(
-            "attempt",
-            attempt=job.attempt,
-            checkpoint=self._checkpoint,
-            nodes=len(job.pods),
-            node_rank=job.pod_rank,
+    def _run_attempt(self) -> Outcome:
+        job, agent = self.job, self._agent
+        agent.recorder.write(
+            events.Attempt(job.attempt, self._checkpoint, len(job.pods), job.pod_rank)
         )
         if self._checkpoint:
             _log.info("resuming from %s", self._checkpoint)
         self.deploy_pod()
         self.watch()
         self.stop()
-        ours = node.clean_up()
+        ours = agent.clean_up()
         ours[0].saved_more = bool(self._resume and self._resume.has_moved_on())
-        outcome = self._company.conclude(self.master.share(job, ours))
+        outcome = self._coordinator.conclude(self.master.share(job, ours))
         self._announce(outcome)
-        node.failed_at = node.last_error = None
-        if failure := outcome.failure:
+        seen_at = (status.went_wrong_at or status.ended_at for status in ours)
+        agent.recorder.failed_at = min(filter(None, seen_at)) if outcome.failure else None
+        if (failure := outcome.failure) and not outcome.again:
             if self._resume and failure.before_progress:
-                self._resume.died_before_progress(will_restart=outcome.again)
-            if failure.cause and not outcome.again:
-                node.pass_on_error_file(failure.cause.name)
-            seen_at = (status.went_wrong_at or status.ended_at for status in ours)
-            node.failed_at, node.last_error = min(filter(None, seen_at)), outcome.tally.error
+                self._resume.suggest_rolling_back()
+            if failure.cause:
+                agent.workers.pass_on_error_file(failure.cause.name)
         return outcome
 
-    def _pause(self, delay_s: float) -> None:
-        signals = self._node.signals
-        self._node.loop.wait_for(lambda: signals.request, delay_s)
-        if signals.request and not self._company.exists:
-            raise JobOver(Outcome(exit_status=signals.request.exit_status))
+    def _roll_back(self, outcome: Outcome) -> None:
+        if outcome.roll_back and outcome.roll_back.past_checkpoint and self._resume:
+            self._resume.roll_back()
+        if outcome.roll_back and outcome.roll_back.past_snapshots:
+            self._agent.workers.free_snapshots()
+            _log.warning(
+                "the same exception came again after step %d, so the snapshot may hold its "
+                "cause; going back to the disk, or to step 0 if nothing is saved",
+                outcome.tally.snapshot_step,
+            )
 
     def _announce(self, outcome: Outcome) -> None:
         if failure := outcome.failure:
             _log.error("%s", failure.summary)
-            self._events.write(
-                "failure",
-                attempt=self.job.attempt,
-                container=failure.cause and failure.cause.name,
-                status=outcome.exit_status,
-                cause=failure.headline,
-                oom_kills=failure.cause and failure.cause.oom_kills,
+            event = events.Failure(
+                failure.headline, status=outcome.exit_status, attempt=self.job.attempt
             )
+            if failure.cause:
+                event.container, event.oom_kills = failure.cause.name, failure.cause.oom_kills
+            self._agent.recorder.write(event)
         if outcome.remark:
             level = logging.ERROR if failure and not outcome.again else logging.INFO
             _log.log(level, "%s", outcome.remark)

@@ -4,16 +4,16 @@ import logging
 import signal
 import textwrap
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from resil.core.events import EventWriter
-from resil.core.ipc import DEBUGGER_SECTION
+from resil.core import events
+from resil.core.events.files import EventWriter
+from resil.core.ipc.counters import DEBUGGER_SECTION
 from resil.core.text import describe_place, format_duration
-from resil.launch._agent.coordinator import Company
-from resil.launch._monitoring.stack_sampler import take_stacks
-from resil.launch._policy.diagnosis import Concern, Diagnosis, Sight, diagnose
-from resil.launch._policy.hang_limit import SAMPLES, Limit, Movement, Patience, Stall
+from resil.launch._monitoring.stack_sampler import process_state, take_stacks
+from resil.launch._policy.diagnosis import Concern, ConcernKind, Diagnosis, Observation, diagnose
+from resil.launch._policy.hang_limit import SAMPLES, HangLimit, Movement, SilenceClock, Stall
 from resil.launch._process.loop import Loop
 from resil.launch._process.slot import Slot
 from resil.launch._runtime import linux
@@ -28,19 +28,27 @@ _IO_BYTES = 1 << 20
 
 
 class HangWatch:
+    """It does not judge a silence alone, because other nodes may know better. It calls
+    `raise_alarm`, and the coordinator then has every node `observe`, and `act_on` the diagnosis."""
+
     def __init__(
-        self, options: LaunchOptions, loop: Loop, events: EventWriter, company: Company
+        self,
+        options: LaunchOptions,
+        loop: Loop,
+        writer: EventWriter,
+        raise_alarm: Callable[[], None],
+        others_are_ending: Callable[[], bool],
     ) -> None:
-        self._company = company
+        self._raise_alarm, self._others_are_ending = raise_alarm, others_are_ending
         self._options = options
         self._loop = loop
-        self._events = events
-        self._limit = Limit(options)
+        self._writer = writer
+        self._limit = HangLimit(options)
         can_kill = self._limit.kills or options.startup_timeout_s or options.teardown_timeout_s
         self._tick_s = _TICK_S if can_kill else _LAZY_TICK_S
         self._slots: Sequence[Slot] = ()
         self._watching = self._expecting_beats = False
-        self._blamed = self._debugged = False
+        self._blamed = self._debugged = self._suspended = False
         self._concern: Concern | None = None
         self._silent_s = 0.0
         self._ticked_at = time.monotonic()
@@ -48,9 +56,9 @@ class HangWatch:
 
     def begin(self, slots: Sequence[Slot]) -> None:
         self._slots, self._watching, self._expecting_beats = slots, True, False
-        self._patience = Patience(self._options, self._limit)
+        self._clock = SilenceClock(self._options, self._limit)
         self._now = 0.0
-        self._blamed = self._debugged = False
+        self._blamed = self._debugged = self._suspended = False
         self._ticked_at = time.monotonic()
         self._forget_stall()
 
@@ -59,9 +67,7 @@ class HangWatch:
 
     def steps_became_hidden(self) -> None:
         if self._watching:
-            self._patience.await_new_heartbeat(
-                {s.status.name: s.counters.read() for s in self._slots}
-            )
+            self._clock.await_new_heartbeat({s.status.name: s.counters.read() for s in self._slots})
 
     def timer_expired(self, slot: Slot, scope: str) -> None:
         """Ranks that wait for a hung one time out too, and one of them may be the first."""
@@ -69,20 +75,18 @@ class HangWatch:
             return
         if not self._watching:  # the attempt is ending, so the others are no suspects
             self._slots = [slot]
-        reason = f"the timer {scope!r} expired"
-        if not self._raise(
-            Concern(
-                kind="timer", reason=reason, container=slot.status.name, silent_s=self._silent_s
-            )
-        ):
-            _log.info("%s, but a rank has been in the debugger", reason)
+        self._raise("timer", f"the timer {scope!r} expired", container=slot.status.name)
 
     def blame_whoever_kept_them_waiting(self) -> None:
         """For when ranks have timed out on a peer, and none has failed by itself."""
-        reason = "another rank timed out waiting for it"
-        self._raise(Concern(kind="peer_timeout", reason=reason, silent_s=self._silent_s))
+        self._raise("peer_timeout", "another rank timed out waiting for it")
 
-    def look(self) -> Sight:
+    def diagnose_alone(self) -> None:
+        """Answer an alarm when there is no other node to ask."""
+        if diagnosis := diagnose([self.observe()]):
+            self.act_on(diagnosis)
+
+    def observe(self) -> Observation:
         concern = self._concern
         timed = concern.container if concern and concern.kind == "timer" else None
         suspects = [
@@ -94,17 +98,18 @@ class HangWatch:
         readings = [slot.counters.read() for slot in suspects]
         stacks = take_stacks(suspects)
         stopped = [stack for stack in stacks.values() if stack.stopped]  # which we let run
+        in_debugger = any(stack.in_debugger for stack in stacks.values())
+        self._suspended = bool(stopped) and len(stopped) == len(stacks)
         if concern and concern.kind in ("timer", "peer_timeout"):
-            self._concern = None  # these happen, where the others last
+            self._concern = None  # These are single events, while the other concerns last.
+            if timed and (in_debugger or self._debugged):
+                _log.info("%s, but a rank has been in the debugger", concern.reason)
         elif not stopped and readings != [slot.counters.read() for slot in suspects]:
-            concern = self._concern = None  # it moved at the last moment
-        elif concern and (
-            (len(stopped) == len(stacks) > 1 and not self._company.exists)
-            or any(stack.in_debugger for stack in stacks.values())
-        ):
-            self._patience.excuse(self._now)
+            concern = self._concern = None  # It moved at the last moment.
+        elif concern and in_debugger:
+            self._clock.excuse(self._now)
         busy = bool(suspects) and self._watching and self._expecting_beats and not concern
-        return Sight(concern=concern, busy=busy, debugged=self._debugged, stacks=stacks)
+        return Observation(concern=concern, busy=busy, debugged=self._debugged, stacks=stacks)
 
     def act_on(self, diagnosis: Diagnosis) -> None:
         """Every node does, and the culprit's kills it."""
@@ -113,7 +118,7 @@ class HangWatch:
         if not concern.fatal:
             where = describe_place(hang.place) if hang.place else None
             if slot:
-                self._events.write("stall", container=name, silent_s=concern.silent_s, place=where)
+                self._writer.write(events.Stall(name, concern.silent_s, where))
             _log.warning(
                 "the job may be hung: %s. With --hang-timeout it would be restarted.\n%s",
                 concern.reason,
@@ -124,13 +129,14 @@ class HangWatch:
         self.end()
         if slot:
             slot.status.hang = replace(hang, at=time.monotonic())
-            self._events.write(
-                "hang", container=name, reason=hang.reason, silent_s=concern.silent_s
-            )
+            self._writer.write(events.Hang(name, hang.reason, concern.silent_s))
             slot.send_signal(signal.SIGKILL, whole_group=True)
-        if concern.kind == "step" and self._limit.note_kill(hang.place):
-            doubled = format_duration(self._limit.seconds)
-            _log.warning("two kills at the same place: the limit is doubled, to %s", doubled)
+        if concern.kind == "step":
+            factor = self._limit.factor
+            self._limit.note_kill(hang.place)
+            if self._limit.factor > factor:
+                doubled = format_duration(self._limit.seconds)
+                _log.warning("two kills at the same place: the limit is doubled, to %s", doubled)
 
     def _tick(self) -> None:
         elapsed_s = time.monotonic() - self._ticked_at
@@ -143,14 +149,20 @@ class HangWatch:
 
     def _check(self, running: Sequence[Slot]) -> None:
         readings = {slot.status.name: slot.counters.read() for slot in self._slots}
-        ending = self._company.ending or any(
+        ending = self._others_are_ending() or any(
             not slot.status.running or slot.status.agreed_stop or readings[slot.status.name].exiting
             for slot in self._slots
         )
         if any(r.section and r.section.name == DEBUGGER_SECTION for r in readings.values()):
             self._debugged = True
-            self._patience.excuse(self._now)
-        stall = self._patience.observe(self._now, readings, ending)
+            self._clock.excuse(self._now)
+        if self._suspended and any(process_state(slot) != "T" for slot in running):
+            self._suspended = False
+            self._clock.excuse(self._now)
+        factor = self._limit.factor
+        stall = self._clock.observe(self._now, readings, ending)
+        if self._limit.factor < factor:
+            _log.info("the hang limit is back to %s", format_duration(self._limit.seconds))
         if stall is None or stall.silent_s < self._silent_s:
             self._forget_stall()
         self._expecting_beats = stall is not None
@@ -164,15 +176,7 @@ class HangWatch:
             if not self._movement.known or self._movement.moving:
                 return
         if stall.overdue:
-            self._raise(
-                Concern(
-                    kind=stall.kind,
-                    reason=stall.describe(),
-                    fatal=stall.fatal,
-                    container=stall.container,
-                    silent_s=stall.silent_s,
-                )
-            )
+            self._raise(stall.kind, stall.describe(), stall.container, stall.fatal)
 
     def _forget_stall(self) -> None:
         self._movement = Movement()
@@ -188,7 +192,7 @@ class HangWatch:
             self._sampled_at = stall.silent_s
             stacks = take_stacks(running, wake=False)
             if any(stack.in_debugger for stack in stacks.values()):
-                self._patience.excuse(self._now)
+                self._clock.excuse(self._now)
             # A save can spend minutes in one call, but it keeps writing.
             written = {
                 slot.status.name: sum(map(linux.io_bytes, slot.group())) // _IO_BYTES
@@ -196,12 +200,10 @@ class HangWatch:
             }
             self._movement.add({name: (stack, written[name]) for name, stack in stacks.items()})
 
-    def _raise(self, concern: Concern) -> bool:
-        """False if it has been dismissed already."""
-        self._concern = concern
-        if self._company.exists and not self._company.stop:
-            self._company.sound_alarm()
-            return True
-        if diagnosis := diagnose([self.look()]):
-            self.act_on(diagnosis)
-        return bool(diagnosis)
+    def _raise(
+        self, kind: ConcernKind, reason: str, container: str | None = None, fatal: bool = True
+    ) -> None:
+        self._concern = Concern(
+            kind=kind, reason=reason, fatal=fatal, container=container, silent_s=self._silent_s
+        )
+        self._raise_alarm()

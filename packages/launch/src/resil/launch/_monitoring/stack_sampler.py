@@ -26,7 +26,7 @@ _OUR_FOLDER = os.path.join("resil", "launch", "_runtime", "")
 def take_stacks(slots: Sequence[Slot], *, wake: bool = True) -> dict[str, Stack]:
     """By container name, for those that are running. To give its stack, a stopped process must
     run for some milliseconds; without `wake` it gives none."""
-    states = {slot: _state(slot) for slot in slots if slot.status.running}
+    states = {slot: process_state(slot) for slot in slots if slot.status.running}
     stopped = [slot for slot, state in states.items() if state == "T"]
     running = [s for s, state in states.items() if state != "t" and (wake or state != "T")]
     for slot in states:
@@ -36,7 +36,7 @@ def take_stacks(slots: Sequence[Slot], *, wake: bool = True) -> dict[str, Stack]
     )
     # One that is ready to run has only been kept from a CPU; it may be anywhere in Python.
     silent = [slot for slot in running if not _dump(slot)]
-    _await_dumps([slot for slot in silent if _state(slot) == "R"], _GENTLE_WAIT_S)
+    _await_dumps([slot for slot in silent if process_state(slot) == "R"], _GENTLE_WAIT_S)
     asked = _ask([slot for slot in running if not _dump(slot)], FORCED_SIGNAL)
     # The handler runs before a continued process does anything else.
     woken = [slot for slot in stopped if slot in asked]
@@ -55,7 +55,7 @@ def _stack(slot: Slot, state: str | None) -> Stack:
     return Stack(frames, stopped=state == "T", traced=state == "t", line=line)
 
 
-def _state(slot: Slot) -> str | None:
+def process_state(slot: Slot) -> str | None:
     process = linux.process(slot.status.pid)
     return process.state if process else None
 

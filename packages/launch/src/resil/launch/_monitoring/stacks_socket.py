@@ -7,7 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from resil.core import ResilError, UsageError, read_events
+from resil.core import ResilError, UsageError
+from resil.core.events import Launch
+from resil.core.events.files import load_events
 from resil.launch._output.run_folder import DEFAULT_PARENT
 from resil.launch._process.loop import Loop
 
@@ -15,7 +17,7 @@ _ANSWER_TIMEOUT_S = 15.0
 _SEND_TIMEOUT_S = 1.0
 
 
-class InquiryDesk:
+class StacksSocket:
     def __init__(self, loop: Loop, answer: Callable[[], str]) -> None:
         self.name = f"resil-{os.urandom(8).hex()}"
         self._loop = loop
@@ -35,7 +37,8 @@ class InquiryDesk:
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             if struct.unpack("3i", credentials)[1] in (0, os.geteuid()):  # it has no file mode
                 connection.settimeout(_SEND_TIMEOUT_S)
-                connection.sendall(self._answer().encode(errors="backslashreplace"))
+                answer = self._answer() or "no worker is running at the moment"
+                connection.sendall(answer.encode(errors="backslashreplace"))
 
 
 def live_stacks(run: str | os.PathLike[str] | None = None) -> str:
@@ -44,22 +47,22 @@ def live_stacks(run: str | os.PathLike[str] | None = None) -> str:
     `run` is a run folder, or the name of one under `.resil/runs`; by default the latest.
     """
     folder = Path(run) if run and os.path.isdir(run) else DEFAULT_PARENT / (run or "latest")
-    launches = [event for event in read_events(folder) if event.get("event") == "launch"]
+    launches = load_events(folder, Launch)
     if not launches:
         raise UsageError(f"{run or folder} is not a run folder; name the job's --run-dir")
-    ours = [launch for launch in launches if launch["pod"] == socket.gethostname()]
+    ours = [launch for launch in launches if launch.pod == socket.gethostname()]
     if not ours:
-        raise ResilError(f"that job was started on {launches[-1]['pod']}; run this there")
+        raise ResilError(f"that job was started on {launches[-1].pod}; run this there")
     launch = ours[-1]
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_ANSWER_TIMEOUT_S)
         try:
-            connection.connect(f"\0{launch.get('socket')}")
+            connection.connect(f"\0{launch.socket}")
             with connection.makefile(errors="replace") as reply:
                 answer = reply.read()
         except TimeoutError:
             raise ResilError(
-                f"waited {_ANSWER_TIMEOUT_S:g} s for the launcher (pid {launch['pid']}); "
+                f"waited {_ANSWER_TIMEOUT_S:g} s for the launcher (pid {launch.pid}); "
                 "it may be suspended"
             ) from None
         except OSError:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from resil.core.processes import signal_name
 from resil.launch._process.loop import Loop
+from resil.launch._process.slot import Slot
 from resil.timers import FileTimerRequest, FileTimerServer
 from resil.timers._client import TIMER_FILE_VARIABLE
 from resil.timers._fifo import Fifo, PipeInUseError
@@ -18,15 +19,12 @@ class TimerService(FileTimerServer):
     """Leaves the killing of a worker to the loop, which takes everyone's stacks first."""
 
     def __init__(
-        self,
-        loop: Loop,
-        is_worker: Callable[[int], bool],
-        on_expiry: Callable[[FileTimerRequest], None],
+        self, loop: Loop, running: Callable[[], list[Slot]], on_expiry: Callable[[Slot, str], None]
     ) -> None:
         self.path = os.environ.get(TIMER_FILE_VARIABLE, "")
         super().__init__(self.path, max_interval=1, log_event=self._on_event)
         self._loop = loop
-        self._is_worker = is_worker
+        self._running = running
         self._on_expiry = on_expiry
         try:
             self.start()
@@ -38,12 +36,16 @@ class TimerService(FileTimerServer):
         self.path = fifo.path
         return fifo
 
-    def _is_for_the_loop(self, request: FileTimerRequest) -> bool:
-        return request.signal == signal.SIGKILL and self._is_worker(request.worker_pid)
-
     def _signal(self, request: FileTimerRequest) -> None:
-        if self._is_for_the_loop(request):
-            self._loop.call_from_thread(lambda: self._on_expiry(request))
+        def workers() -> list[Slot]:
+            return [slot for slot in self._running() if slot.status.pid == request.worker_pid]
+
+        def in_the_loop() -> None:
+            for slot in workers():
+                self._on_expiry(slot, request.scope_id)
+
+        if request.signal == signal.SIGKILL and workers():
+            self._loop.call_from_thread(in_the_loop)
             return
         super()._signal(request)
         name, pid = signal_name(request.signal), request.worker_pid

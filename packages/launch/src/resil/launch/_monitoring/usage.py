@@ -5,6 +5,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from msgspec import UNSET, UnsetType
+
+from resil.core import events
 from resil.core.memory import Memory, oom_kill_count, tightest_memory
 from resil.core.text import format_duration, format_size
 from resil.launch._monitoring.gpus import GpuWatch
@@ -36,8 +39,8 @@ class _Use:
     recorded_cpu_s: float = 0.0
 
 
-class Monitor:
-    def __init__(self, loop: Loop, write_event: Callable[..., None]) -> None:
+class UsageWatch:
+    def __init__(self, loop: Loop, write_event: Callable[[events.Event], None]) -> None:
         self._loop = loop
         self._write = write_event
         self._gpus = GpuWatch()
@@ -95,26 +98,26 @@ class Monitor:
             self._record_steps()
             self._record_usage(now, self._memory)
 
-    def _record_steps(self, **fields: object) -> None:
+    def _record_steps(self, is_last: bool | UnsetType = UNSET) -> None:
         steps = max(slot.counters.steps for slot in self._slots)
         if steps != self._steps:
             self._steps = steps
-            self._write("steps", steps=steps, **fields)
+            self._write(events.Steps(steps, is_last))
 
     def _record_usage(self, now: float, memory: Memory) -> None:
         workers = {}
         for name, use in self._uses.items():
             cores = max(use.cpu_s - use.recorded_cpu_s, 0) / (now - self._recorded_at)
-            workers[name] = {"cpu": round(cores, 2), "memory": use.bytes}
+            workers[name] = events.WorkerUsage(use.bytes, round(cores, 2))
             use.recorded_cpu_s = use.cpu_s
         self._recorded_at, self._has_recorded = now, True
-        gpus = {"gpus": [gpu._asdict() for gpu in self._gpus.latest]} if self._gpus.latest else {}
-        self._write("usage", workers=workers, memory_limit=memory.limit, **gpus)
+        gpus = [gpu._asdict() for gpu in self._gpus.latest]
+        self._write(events.Usage(workers, memory.limit, gpus or UNSET))
 
     def _note_gpu_errors(self) -> None:
         for error in self._gpus.take_errors():
             self._gpu_errors.append(error)
-            self._write("gpu_error", error=error)
+            self._write(events.GpuError(error))
 
     def _memory_story(self, name: str, was_killed_for_it: bool) -> list[str]:
         use, memory = self._uses.get(name), self._memory

@@ -49,10 +49,10 @@ class Console:
 
     def _wait_for_reader(self, done: Callable[[], bool], stall_s: float = _STALL_S) -> bool:
         while not done():
-            patience_s = self._moved_at + stall_s - time.monotonic()
-            if patience_s <= 0:
+            wait_s = self._moved_at + stall_s - time.monotonic()
+            if wait_s <= 0:
                 return False
-            self._changed.wait(patience_s)
+            self._changed.wait(wait_s)
         return True
 
     def _enqueue(self, data: bytes) -> None:

@@ -3,10 +3,9 @@
 import json
 import logging
 import os
-import socket
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from resil.core.files import Appender, hide_from_git, replacing
@@ -21,9 +20,9 @@ DEFAULT_PARENT = Path(".resil", "runs")
 class RunFolder:
     """Knows its paths from the start, and touches the disk only in `create`."""
 
-    def __init__(self, path: Path | None, run_id: str | None, *, shared: bool = False) -> None:
+    def __init__(self, path: Path | None, run_id: str | None, host: str = "") -> None:
         # Goes into the names that would otherwise be the same on each of several nodes.
-        self.node_suffix = f".{socket.gethostname()}" if shared else ""
+        self.node_suffix = f".{host}" if host else ""
         self._is_default = path is None
         self.run_id = run_id or (path and _stored_id(Path(path))) or os.urandom(4).hex()
         self.name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
@@ -36,7 +35,8 @@ class RunFolder:
         if self._is_default:
             self.name, self.path = name, self.path.with_name(name)
 
-    def create(self) -> None:
+    def create(self, undo: ExitStack, *, overwrite: bool) -> None:
+        """Make the folder, and copy the launcher's messages into it until `undo` closes."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             with replacing(self.path / "run.json") as draft:
@@ -55,6 +55,14 @@ class RunFolder:
                 hide_from_git(self.path.parent.parent)
                 with replacing(self.path.parent / "latest") as draft:
                     draft.symlink_to(self.path.name)
+        pod_log = self.path / f"pod{self.node_suffix}.log"
+        if overwrite:
+            with suppress(OSError):
+                os.truncate(pod_log, 0)
+        handler = _FileHandler(pod_log)
+        undo.callback(handler.close)
+        logging.getLogger("resil").addHandler(handler)
+        undo.callback(logging.getLogger("resil").removeHandler, handler)
 
     def log_path(self, name: str) -> Path | None:
         return self.path / f"{name}.log" if self.writable else None
@@ -68,17 +76,6 @@ class RunFolder:
             flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
             with open(os.open(self.path / "env" / f"{name}.json", flags, 0o600), "w") as file:
                 json.dump(mask_environment(env), file, indent=1)
-
-
-@contextmanager
-def copying_messages_to(pod_log: Path) -> Iterator[None]:
-    logger, handler = logging.getLogger("resil"), _FileHandler(pod_log)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        handler.close()
 
 
 class _FileHandler(logging.Handler):

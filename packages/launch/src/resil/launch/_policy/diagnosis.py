@@ -7,10 +7,12 @@ from typing import Literal
 from resil.launch._policy.stacks import Stack, describe, odd_one_out
 from resil.launch._spec.status import Hang
 
+ConcernKind = Literal["startup", "step", "teardown", "section", "timer", "peer_timeout"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Concern:
-    kind: Literal["startup", "step", "teardown", "section", "timer", "peer_timeout"]
+    kind: ConcernKind
     reason: str
     fatal: bool = True  # else it earns only a warning
     container: str | None = None  # whose section or timer it is
@@ -23,7 +25,7 @@ class Concern:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sight:
+class Observation:
     """One node's."""
 
     concern: Concern | None = None
@@ -39,13 +41,15 @@ class Diagnosis:
     hang: Hang
 
 
-def diagnose(sights: Sequence[Sight]) -> Diagnosis | None:
-    concerns = [sight.concern for sight in sights if sight.concern]
-    stacks = {name: stack for sight in sights for name, stack in sight.stacks.items()}
+def diagnose(observations: Sequence[Observation]) -> Diagnosis | None:
+    concerns = [observation.concern for observation in observations if observation.concern]
+    stacks = {
+        name: stack for observation in observations for name, stack in observation.stacks.items()
+    }
     if not concerns or not stacks:
         return None
     concern = min(concerns, key=lambda each: (not each.fatal, each.is_mere_silence))
-    if concern.is_mere_silence and any(sight.busy for sight in sights):
+    if concern.is_mere_silence and any(observation.busy for observation in observations):
         return None
     if concern.kind == "peer_timeout":
         if all(stack.in_collective for stack in stacks.values()):
@@ -53,7 +57,7 @@ def diagnose(sights: Sequence[Sight]) -> Diagnosis | None:
     elif any(stack.in_debugger for stack in stacks.values()):
         return None
     if concern.kind == "timer":
-        if any(sight.debugged for sight in sights):
+        if any(observation.debugged for observation in observations):
             return None
     elif len(stacks) > 1 and all(stack.stopped for stack in stacks.values()):
         return None  # the job was suspended

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from resil.core.ipc import Reading
+from resil.core.ipc.counters import Reading
 from resil.core.text import format_duration
 from resil.launch._spec.options import LaunchOptions
 
@@ -18,6 +18,7 @@ _MARGIN = 5  # times the longest gap seen
 _BEATS_TO_LEARN = 10  # the first steps can compile, each for a different length of time
 _WHILE_LEARNING = 10  # times the least limit
 _KILLS_TO_DOUBLE = 2
+_LARGEST_FACTOR = 8
 SAMPLES = 10
 _CHANGES_IF_MOVING = 3
 
@@ -46,7 +47,7 @@ class Stall(NamedTuple):
         return f"{what} after {silent}; the limit is {limit}"
 
 
-class Limit:
+class HangLimit:
     """The limit between heartbeats. It lasts across attempts, with all that it has learnt."""
 
     def __init__(self, options: LaunchOptions) -> None:
@@ -54,35 +55,43 @@ class Limit:
         self.learns = options.learn_hang_timeout or not self.kills
         self._least_s = options.hang_timeout_s or _LEAST_LEARNT_S
         self._longest_gap_s = 0.0
-        self._beats = 0
-        self._factor = 1
+        self._beats = self.beats_in_attempt = self._beats_to_pass = 0
+        self.factor = 1
         self._kills_at: Counter[object] = Counter()
 
     @property
     def seconds(self) -> float:
         if not self.learns:
-            return self._least_s * self._factor
+            return self._least_s * self.factor
         least_s = self._least_s * (_WHILE_LEARNING if self._beats < _BEATS_TO_LEARN else 1)
-        return max(least_s, _MARGIN * self._longest_gap_s) * self._factor
+        return max(least_s, _MARGIN * self._longest_gap_s) * self.factor
 
     def learn(self, gap_s: float, beats: int) -> None:
         self._longest_gap_s = max(self._longest_gap_s, gap_s)
         self._beats += beats
+        self.beats_in_attempt += beats
+        if self._kills_at and self.beats_in_attempt > self._beats_to_pass:
+            # The job is past the place of the kills. If it needed no longer there, they were real.
+            self._kills_at.clear()
+            self._beats_to_pass = 0
+            while self.factor > 1 and self.seconds / 2 > self._longest_gap_s:
+                self.factor //= 2
 
-    def note_kill(self, place: object) -> bool:
-        """True if that doubles the limit: a place that always "hangs" is probably just slow."""
+    def note_kill(self, place: object) -> None:
+        """A place that always "hangs" is probably just slow, so two kills double the limit."""
         self._kills_at[place] += 1
-        doubles = self._kills_at[place] % _KILLS_TO_DOUBLE == 0
-        self._factor *= 2 if doubles else 1
-        return doubles
+        self._beats_to_pass = max(self._beats_to_pass, 2 * self.beats_in_attempt + _BEATS_TO_LEARN)
+        if self._kills_at[place] % _KILLS_TO_DOUBLE == 0:
+            self.factor = min(2 * self.factor, _LARGEST_FACTOR)
 
 
-class Patience:
+class SilenceClock:
     """For one attempt. Its clock starts at 0, and leaves out suspensions."""
 
-    def __init__(self, options: LaunchOptions, limit: Limit) -> None:
+    def __init__(self, options: LaunchOptions, limit: HangLimit) -> None:
         self._options = options
         self._limit = limit
+        limit.beats_in_attempt = 0
         self._seen: dict[str, Reading] = {}
         self._beating = False
         self._was_beating = False

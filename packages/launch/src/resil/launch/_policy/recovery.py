@@ -1,4 +1,7 @@
-"""Whether to try again after a failure: pure functions of the attempts so far."""
+"""The recovery policy: the one place that decides what happens after a fault.
+
+`count` adds a fault to the job's tally, and `decide` chooses from the verdict and that tally.
+"""
 
 import re
 import zlib
@@ -14,28 +17,49 @@ _LONGEST_BACKOFF_S = 30.0
 _LONG_ATTEMPT_S = 600.0
 
 
-class Restart(NamedTuple):
+@dataclass(frozen=True)
+class Restart:
+    """Start the workers again. They resume from the newest state that there is."""
+
     delay_s: float
+
+
+@dataclass(frozen=True)
+class RollBack(Restart):
+    """Start the workers again from an older state, as the newest may have caused the fault."""
+
+    past_snapshots: bool
+    past_checkpoint: bool  # This means the newest match of --resume-if.
+
+
+class LeaveNode(NamedTuple):
+    """This node takes no further part. The job goes on if it has enough other nodes."""
+
+    remark: str
 
 
 class GiveUp(NamedTuple):
     reason: str
 
 
+Recovery = Restart | RollBack | LeaveNode | GiveUp
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tally:
     """All that matters of a job's failures. It is small, so that a new node can be told."""
 
-    failures: int = 0  # those that count against --max-restarts
-    fruitless: int = 0  # the latest attempts in a row that made no progress
-    error: str | None = None  # the latest exception
-    repeats: int = 0  # of that, with no progress between
-    step: int = 0  # where the latest attempt ended
+    failures: int = 0  # These count against --max-restarts.
+    fruitless: int = 0  # This many attempts in a row have made no progress.
+    error: str | None = None  # This identifies the latest exception.
+    repeats: int = 0  # It has come this often with no progress between.
+    snapshot_step: int | None = None  # It came after this snapshot,
+    repeats_there: int = 0  # and has done so this often in a row.
+    step: int = 0  # The latest attempt ended here.
     furthest_step: int = 0
 
 
 def count(tally: Tally, verdict: Verdict, options: LaunchOptions) -> Tally:
-    """With one more failure."""
     statuses = verdict.statuses
     step = max((status.restored_step + status.steps for status in statuses), default=0)
     # Steps alone are no proof: a script that never saves can crash at one step for ever. But
@@ -47,43 +71,59 @@ def count(tally: Tally, verdict: Verdict, options: LaunchOptions) -> Tally:
     )
     renewed = options.renew_restarts and got_further and verdict.progressed is not False
     error = _error_identity(verdict)
+    is_same = error is not None and error == tally.error
+    snapshot_step = verdict.cause.snapshot_step if verdict.cause else None
+    is_same_place = is_same and snapshot_step is not None and snapshot_step == tally.snapshot_step
     return Tally(
         failures=1 if renewed else tally.failures + 1,
         fruitless=0 if verdict.progressed else tally.fruitless + 1,
         error=error,
-        repeats=tally.repeats + 1
-        if error and error == tally.error and not verdict.progressed
-        else 1,
+        repeats=tally.repeats + 1 if is_same and not verdict.progressed else 1,
+        snapshot_step=snapshot_step,
+        repeats_there=tally.repeats_there + 1 if is_same_place else 1,
         step=step,
         furthest_step=max(step, tally.furthest_step),
     )
 
 
-def decide(latest: Verdict, tally: Tally, options: LaunchOptions) -> Restart | GiveUp:
-    """`tally` includes the latest failure."""
+def decide(latest: Verdict, tally: Tally, options: LaunchOptions) -> Recovery:
+    """`tally` already includes the latest fault."""
+    if latest.fault == "health check":
+        return LeaveNode("")
+    if latest.fault == "init command":
+        return LeaveNode("no worker was started, as an init command failed")
+    if reason := _reason_to_give_up(latest, tally, options):
+        return GiveUp(reason)
+    backoff_s = min(_FIRST_BACKOFF_S * 2.0 ** min(tally.fruitless - 2, 16), _LONGEST_BACKOFF_S)
+    delay_s = backoff_s if tally.fruitless >= 2 else 0.0
+    # The snapshots that are taken after a roll-back get one chance too, hence every second time.
+    past_snapshots = tally.repeats_there % 2 == 0
+    past_checkpoint = latest.before_progress and options.resume_if is not None
+    if past_snapshots or past_checkpoint:
+        return RollBack(delay_s, past_snapshots, past_checkpoint)
+    return Restart(delay_s)
+
+
+def _reason_to_give_up(latest: Verdict, tally: Tally, options: LaunchOptions) -> str | None:
     raised = latest.cause.raised if latest.cause else None
     if latest.after_notice:
-        return GiveUp("the job had been told to stop")
+        return "the job had been told to stop"
     if latest.cause and latest.cause.hang and latest.cause.hang.at_teardown:
-        return GiveUp("training had ended")
+        return "training had ended"
     if raised and raised.before_script:
-        return GiveUp("the script could not even start")
+        return "the script could not even start"
     if raised and raised.type == "BdbQuit":
-        return GiveUp("the debugger was quit")
+        return "the debugger was quit"
     if latest.cause and latest.exit_status in options.fatal_exit_codes:
-        return GiveUp(f"{latest.exit_status} is one of --fatal-exit-codes")
+        return f"{latest.exit_status} is one of --fatal-exit-codes"
     if not options.restart_repeated_errors and tally.repeats >= _REPEATS_TO_GIVE_UP:
-        return GiveUp(
+        return (
             f"the same exception ended {_REPEATS_TO_GIVE_UP} attempts with no optimizer step "
             "between them (--restart-repeated-errors keeps trying)"
         )
     if tally.failures > options.max_restarts:
-        return GiveUp(f"--max-restarts is {options.max_restarts}")
-    if options.elastic_level == -1:
-        return GiveUp("--elastic-level is -1")
-    if tally.fruitless < 2:
-        return Restart(0.0)
-    return Restart(min(_FIRST_BACKOFF_S * 2 ** min(tally.fruitless - 2, 16), _LONGEST_BACKOFF_S))
+        return f"--max-restarts is {options.max_restarts}"
+    return "--elastic-level is -1" if options.elastic_level == -1 else None
 
 
 def _error_identity(verdict: Verdict) -> str | None:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from resil.core.processes import signal_name
 from resil.core.text import describe_place, short_path
 from resil.launch._policy.names import name_list
-from resil.launch._policy.verdict import Verdict
+from resil.launch._policy.verdict import Verdict, without_services
 from resil.launch._spec.status import ContainerStatus
 
 _TAIL_LINES = 8
@@ -31,7 +31,7 @@ def summarize(verdict: Verdict) -> str:
         lines.append(f"  The end of {short_path(cause.log) if cause.log else 'its output'}:")
         lines += [f"    | {_clip(line)}" for line in cause.log_tail[-_TAIL_LINES:]]
     fates = defaultdict(list)
-    for follower in verdict.statuses:
+    for follower in without_services(verdict.statuses):
         if follower is not cause and (fate := _fate(follower)):
             fates[fate].append(follower.name)
     commonest = sorted(fates, key=lambda fate: -len(fates[fate]))[:_MOST_FATES]

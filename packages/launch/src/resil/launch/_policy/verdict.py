@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from resil.core import ExitStatus
@@ -31,12 +31,34 @@ class StopRequest:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The diagnosis of an attempt, from which the recovery policy decides what happens next."""
+
     outcome: Literal["finished", "stopped", "failed"]
     exit_status: int
     cause: ContainerStatus | None = None
     statuses: Sequence[ContainerStatus] = ()
-    progressed: bool | None = False  # None if we could not see
+    progressed: bool | None = False  # It is None if the workers' steps cannot be seen.
     after_notice: bool = False
+    fault: Literal["worker", "lost node", "health check", "init command"] = "worker"
+    reason: str = ""  # This describes a fault whose cause is a node and not a container.
+
+    @property
+    def before_progress(self) -> bool:
+        """A worker failed before any step, so what it resumed from may be damaged."""
+        return self.fault == "worker" and self.progressed is False and not self.after_notice
+
+
+def node_fault(
+    fault: Literal["lost node", "health check"], reason: str, attempt: Verdict | None = None
+) -> Verdict:
+    """Blame a whole node. `attempt` is the verdict on the workers of the other nodes."""
+    attempt = attempt or Verdict("failed", 1)
+    return replace(attempt, outcome="failed", exit_status=1, cause=None, fault=fault, reason=reason)
+
+
+def without_services(statuses: Sequence[ContainerStatus]) -> list[ContainerStatus]:
+    """resil stops a service itself, so how it ended counts only if it failed first."""
+    return [s for s in statuses if not s.service or own_failures([s])]
 
 
 def own_failures(statuses: Sequence[ContainerStatus]) -> list[ContainerStatus]:
@@ -55,10 +77,10 @@ def root_cause(statuses: Sequence[ContainerStatus]) -> ContainerStatus | None:
     return wrong[0] if wrong else None
 
 
-def judge(statuses: Sequence[ContainerStatus], request: StopRequest | None) -> Verdict:
-    hidden = any(s.steps_are_hidden for s in statuses)
-    progressed = any(s.steps or s.saved_more for s in statuses) or (None if hidden else False)
-    statuses = [s for s in statuses if not s.service or own_failures([s])]
+def judge(everyone: Sequence[ContainerStatus], request: StopRequest | None) -> Verdict:
+    hidden = any(s.steps_are_hidden for s in everyone)
+    progressed = any(s.steps or s.saved_more for s in everyone) or (None if hidden else False)
+    statuses = without_services(everyone)
     # What a rank makes of the SIGTERM that follows another's failure is no notice.
     unprompted = [s for s in statuses if request or signal.SIGTERM not in s.signals_sent]
     stopped = any(s.agreed_stop for s in statuses) or any(
@@ -69,14 +91,14 @@ def judge(statuses: Sequence[ContainerStatus], request: StopRequest | None) -> V
     if failures:
         cause = root_cause(failures if warned else statuses) or failures[0]
         status = cause.exit_status or failures[0].exit_status
-        return Verdict("failed", status, cause, statuses, progressed, after_notice=warned)
+        return Verdict("failed", status, cause, everyone, progressed, after_notice=warned)
     all_clean = all(s.returncode == 0 for s in statuses)
     # Many scripts save and return on a notice. Only our own handler knows that they did not.
     work_done = not warned or all(s.left_handler for s in statuses)
     if all_clean and work_done and not stopped:
-        return Verdict("finished", ExitStatus.FINISHED, progressed=progressed)
+        return Verdict("finished", ExitStatus.FINISHED, None, everyone, progressed)
     status = request.exit_status if request else ExitStatus.STOPPED
-    return Verdict("stopped", status, progressed=progressed)
+    return Verdict("stopped", status, None, everyone, progressed)
 
 
 def _wrong(statuses: Sequence[ContainerStatus]) -> list[ContainerStatus]:

@@ -15,26 +15,21 @@ _LONGEST_SLEEP_S = 3600.0  # epoll's timeout overflows after 24 days
 
 
 class Loop:
-    def __init__(self) -> None:
-        self._selector = selectors.DefaultSelector()
+    def __init__(self, undo: ExitStack) -> None:
+        self._selector = undo.enter_context(selectors.DefaultSelector())
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._timer_order = itertools.count()
         self._signal_callbacks: dict[int, Callable[[int], None]] = {}
-        self._undo = ExitStack()
-        self._undo.callback(self._selector.close)
         self._signalled, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._undo.callback(os.close, self._signalled)
-        self._undo.callback(os.close, wakeup)
+        undo.callback(os.close, self._signalled)
+        undo.callback(os.close, wakeup)
         self.on_readable(self._signalled, self._dispatch_signals)
         self._wakeup = wakeup
         self._from_threads: deque[Callable[[], None]] = deque()
         self._hears_signals = threading.current_thread() is threading.main_thread()
         if self._hears_signals:
             earlier = signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-            self._undo.callback(signal.set_wakeup_fd, earlier)
-
-    def close(self) -> None:
-        self._undo.close()
+            undo.callback(signal.set_wakeup_fd, earlier)
 
     def on_readable(self, fd: int, callback: Callable[[], None]) -> None:
         self._selector.register(fd, selectors.EVENT_READ, callback)
@@ -43,12 +38,12 @@ class Loop:
         if fd in self._selector.get_map():
             self._selector.unregister(fd)
 
-    def on_signal(self, signum: int, callback: Callable[[int], None]) -> None:
-        """The callback runs in the loop, not in the handler. Only the main thread hears signals."""
+    def on_signal(self, signum: int, callback: Callable[[int], None], undo: ExitStack) -> None:
+        """Run the callback in the loop until `undo` closes. Only the main thread hears signals."""
         if self._hears_signals:
             self._signal_callbacks[signum] = callback
             earlier = signal.signal(signum, lambda *_: None)  # the wakeup pipe takes the note
-            self._undo.callback(signal.signal, signum, earlier or signal.SIG_DFL)
+            undo.callback(signal.signal, signum, earlier or signal.SIG_DFL)
 
     def call_from_thread(self, callback: Callable[[], None]) -> None:
         self._from_threads.append(callback)

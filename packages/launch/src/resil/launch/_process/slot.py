@@ -2,31 +2,24 @@
 
 import fcntl
 import json
-import logging
 import os
 import signal
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from resil.core import ExitStatus
 from resil.core.files import anonymous_file
-from resil.core.ipc import (
-    CHANNEL_FD,
-    COUNTERS_FD,
-    LINK_VARIABLE,
-    Channel,
-    Counters,
-    Message,
-    link_identity,
-)
+from resil.core.ipc.channel import Channel, Message
+from resil.core.ipc.counters import Counters
+from resil.core.ipc.link import CHANNEL_FD, COUNTERS_FD, LINK_VARIABLE, link_identity
 from resil.launch._output.console import console
 from resil.launch._output.relay import Relay, Stream, Tail
 from resil.launch._output.routes import STDERR, STDOUT, Route
 from resil.launch._process.loop import Loop
-from resil.launch._process.snapshot_memory import Loans
-from resil.launch._process.spawners import BOOT_FILE, Keeper, Parent, SpawnError, boot_environment
+from resil.launch._process.snapshot_memory import SnapshotMemory
+from resil.launch._process.spawners import BOOT_FILE, Keeper, Spawner, SpawnError, boot_environment
 from resil.launch._runtime import linux
 from resil.launch._runtime.inputs import PER_ATTEMPT_VARIABLES, PLACE_VARIABLES
 from resil.launch._runtime.stack_dump import STACKS_FD
@@ -35,10 +28,8 @@ from resil.launch._spec.job import Container
 from resil.launch._spec.options import LaunchOptions
 from resil.launch._spec.status import ContainerStatus, Raised
 
-_log = logging.getLogger("resil.launch")
 
-
-class Template(Parent):
+class Template(Spawner):
     pid: int
     has_torch: bool
     complete: bool
@@ -69,7 +60,7 @@ class Slot:
         self._tail = Tail()
         self._streams: dict[int, Stream] = {}
         self._early_exits: dict[int, int] = {}
-        self.loans = Loans()
+        self.snapshot_memory = SnapshotMemory()
         self.template: Template | None = None
         self.status = ContainerStatus(name=name, returncode=0)
         loop.on_readable(self._channel.fileno(), self.read_reports)
@@ -79,7 +70,7 @@ class Slot:
         self._loop.forget(self._channel.fileno())
         self._channel.close()
         self.counters.close()
-        self.loans.close()
+        self.snapshot_memory.free()
         os.close(self._workers_channel_fd)
         os.close(self._counters_fd)
         os.close(self.stacks_fd)
@@ -89,10 +80,10 @@ class Slot:
         container: Container,
         env: Mapping[str, str],
         routes: Mapping[int, Route],
-        standby: bool,
+        is_spare: bool,
     ) -> None:
         """Ask the template for a fork. All slots do, before any waits in `finish_start`."""
-        self.container, self._standby, self._began = container, standby, time.monotonic()
+        self.container, self._is_spare, self._began = container, is_spare, time.monotonic()
         self.env = {**env, LINK_VARIABLE: link_identity(self._workers_channel_fd)}
         self.status = ContainerStatus(
             name=container.name,
@@ -174,6 +165,7 @@ class Slot:
 
     def collect(self) -> None:
         self.status.steps = self.counters.steps
+        self.status.snapshot_step = self.counters.snapshot_step
         self.status.ran_s = (self.status.ended_at or time.monotonic()) - self._began
         self.status.log_tail = self._tail.lines()
 
@@ -201,12 +193,16 @@ class Slot:
                 status.left_handler = not report["signals"]
             case "lightning_handler":
                 status.lightning_handler = report["active"]
-            case "notice":
-                status.heard_notice = True
-            case "agreed_stop":
-                status.agreed_stop = True
-            case "event" if report["name"] == "restore":
-                status.restored_step = report["fields"]["step"]
+            case "event":
+                event = report["fields"]
+                status.heard_notice |= event["event"] == "worker_notice"
+                status.agreed_stop |= event["event"] == "worker_agreed_stop"
+                if event["event"] == "restore":
+                    status.restored_step = event["step"]
+            case "snapshot_memory":
+                files = self.snapshot_memory.files_for(report["purpose"], report["count"])
+                with closing(Channel(report["fds"][0])) as reply, suppress(OSError):
+                    reply.send("reply", files)
             case "template":
                 self._adopt_template(report)
 
@@ -263,7 +259,7 @@ class Slot:
                 will_restart=options.may_start_again,
                 arguments_change=bool(options.resume_args),
                 coverage=coverage,
-                standby=self._standby,
+                is_spare=self._is_spare,
             )
         fds = {number: stream.write_fd for number, stream in self._streams.items()}
         fds |= {CHANNEL_FD: self._workers_channel_fd, COUNTERS_FD: self._counters_fd}

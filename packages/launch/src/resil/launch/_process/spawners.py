@@ -11,7 +11,7 @@ from pathlib import Path
 
 import resil.core
 from resil.core import ResilError
-from resil.core.ipc import Channel, Message
+from resil.core.ipc.channel import Channel, Message
 from resil.launch._process.loop import Loop
 from resil.launch._runtime import boot, linux
 from resil.launch._runtime.keeper import SWEEP_TIMEOUT_S
@@ -30,7 +30,7 @@ def boot_environment(role: str, **arguments: object) -> dict[str, str]:
     return {"RESIL_BOOT": json.dumps({"roots": _ROOTS, "role": role, "arguments": arguments})}
 
 
-class Parent:
+class Spawner:
     def __init__(
         self, name: str, channel: Channel, loop: Loop, on_exit: Callable[[int, int], None]
     ):
@@ -77,7 +77,7 @@ class Parent:
             self._reply = message
 
 
-class Keeper(Parent):
+class Keeper(Spawner):
     def __init__(self, loop: Loop, on_exit: Callable[[int, int], None]) -> None:
         channel, theirs = Channel.pair()
         with linux.signals_blocked():  # inherited, so that it is safe from its first instant
@@ -123,9 +123,9 @@ class Keeper(Parent):
         with suppress(OSError, ValueError):
             self._channel.send("guard", on=on)
 
-    def sweep(self, spare: Collection[int]) -> list[int]:
-        """Kill every process of the job but `spare`, and return those that would not die."""
-        self.send("sweep", spare=list(spare))
+    def sweep(self, keep: Collection[int]) -> list[int]:
+        """Kill every process of the job but `keep`, and return those that would not die."""
+        self.send("sweep", keep=list(keep))
         survivors: list[int] = self.reply()["survivors"]
         return survivors
 

@@ -11,7 +11,7 @@ import socket
 from collections.abc import Callable
 
 from resil.core import UsageError
-from resil.core.ipc import Channel
+from resil.core.ipc.channel import Channel
 from resil.launch._process.loop import Loop
 
 _log = logging.getLogger("resil.launch")
@@ -39,7 +39,7 @@ class Listener:
         self.port: int = self.socket.getsockname()[1]
 
 
-class Store:
+class WorkerStore:
     def __init__(self, listener: Listener, loop: Loop, start_host: Callable[[int], None]) -> None:
         """`start_host` runs `store_host.main` somewhere, on the descriptor that it is given."""
         self._listener = listener

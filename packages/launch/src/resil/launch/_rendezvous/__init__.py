@@ -1,6 +1,6 @@
-"""How the nodes of a job act as one. docs/architecture.md has the protocol.
+"""How the nodes of a job agree. docs/design/architecture.md describes the protocol.
 
-Each node keeps a `Card` up to date. One node, the chair, reads the cards and publishes numbered
-`Order`s, which all follow. The store lets only one order have each number, so any node can take
-the chair when its holder falls silent.
+Each node keeps a `NodeReport` up to date. One node, the leader, reads the reports and publishes
+numbered `Decision`s, which all nodes follow. The store lets only one decision have each number,
+so any node can take the lead when the leader falls silent.
 """

@@ -1,4 +1,4 @@
-"""A board on torch's TCPStore. A child process speaks to it, as that takes torch."""
+"""A store on torch's TCPStore. A child process speaks to it, as that takes torch."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from resil.core import UsageError
-from resil.core.ipc import Channel
+from resil.core.ipc.channel import Channel
 from resil.launch._process.spawners import BOOT_FILE, boot_environment
 from resil.launch._process.worker_store import listening_socket
 from resil.launch._rendezvous import addresses
@@ -21,15 +21,15 @@ from resil.launch._spec.options import RendezvousOptions
 _EXIT_TIMEOUT_S = 10.0
 
 
-class C10dStore:
+class C10dBackend:
     """Hosts the store too, if it is this node's to host."""
 
-    def __init__(self, meeting: RendezvousOptions, job_id: str) -> None:
-        self._endpoint = endpoint = meeting.endpoints[0]
-        listener = _listen_if_host(meeting)
+    def __init__(self, rendezvous: RendezvousOptions, job_id: str) -> None:
+        self._endpoint = endpoint = rendezvous.endpoints[0]
+        listener = _listen_if_host(rendezvous)
         self.is_hosted_here = listener is not None
         self._channel, theirs = Channel.pair()
-        order = boot_environment(
+        boot = boot_environment(
             "c10d_store",
             launcher=os.getpid(),
             channel_fd=theirs,
@@ -37,11 +37,11 @@ class C10dStore:
             host=_reach(listener) if listener else addresses.numeric(endpoint.host),
             port=endpoint.port,
             prefix=f"resil/{job_id}",
-            silence_s=meeting.silence_s,
-            timeout_s=meeting.read_timeout_s,
+            silence_s=rendezvous.silence_s,
+            timeout_s=rendezvous.read_timeout_s,
         )
         # The store asks DNS about each new connection, and serves nobody while it waits.
-        env = {"RES_OPTIONS": "timeout:1 attempts:1", **os.environ, **order}
+        env = {"RES_OPTIONS": "timeout:1 attempts:1", **os.environ, **boot}
         with linux.signals_blocked():  # inherited: Slurm signals every process of a job
             self._process = subprocess.Popen(
                 [python_with_torch(), BOOT_FILE],
@@ -55,7 +55,7 @@ class C10dStore:
         if listener:
             listener.close()
 
-    def board(self) -> "C10dBoard":
+    def connect(self) -> "C10dStore":
         if not self.is_hosted_here:  # torch's own retries back off for seconds, and say nothing
             try:
                 socket.create_connection(self._endpoint, timeout=2).close()
@@ -63,12 +63,12 @@ class C10dStore:
                 raise StoreError(str(getattr(error, "strerror", None) or error)) from None
         return self.connection()
 
-    def connection(self) -> "C10dBoard":
+    def connection(self) -> "C10dStore":
         ours, theirs = Channel.pair()
         with suppress(OSError):  # then the first call will say so
             self._channel.send("connect", [theirs])
         os.close(theirs)
-        return C10dBoard(self, ours)
+        return C10dStore(self, ours)
 
     def close(self) -> None:
         self._process.kill()
@@ -77,13 +77,13 @@ class C10dStore:
         self._channel.close()
 
 
-class C10dBoard:
-    def __init__(self, store: C10dStore, channel: Channel) -> None:
-        self._store = store
+class C10dStore:
+    def __init__(self, backend: C10dBackend, channel: Channel) -> None:
+        self._backend = backend
         self._channel = channel
 
-    def clone(self) -> "C10dBoard":
-        return self._store.connection()
+    def clone(self) -> "C10dStore":
+        return self._backend.connection()
 
     def close(self) -> None:
         self._channel.close()
@@ -126,16 +126,16 @@ class C10dBoard:
         return reply["result"]
 
 
-def _listen_if_host(meeting: RendezvousOptions) -> socket.socket | None:
-    host, port = meeting.endpoints[0]
-    if not (addresses.is_this_machine(host) if meeting.is_host is None else meeting.is_host):
+def _listen_if_host(rendezvous: RendezvousOptions) -> socket.socket | None:
+    host, port = rendezvous.endpoints[0]
+    if not (addresses.is_this_machine(host) if rendezvous.is_host is None else rendezvous.is_host):
         return None
     try:
         return listening_socket(
             addresses.numeric(host) if addresses.is_loopback(host) else "", port
         )
     except OSError as error:
-        if meeting.is_host is None and error.errno == errno.EADDRINUSE:
+        if rendezvous.is_host is None and error.errno == errno.EADDRINUSE:
             return None  # another launcher on this machine came first
         raise UsageError(
             f"cannot host the job's store on port {port} ({os.strerror(error.errno or 0)}); "

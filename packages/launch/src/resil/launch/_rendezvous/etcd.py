@@ -1,4 +1,4 @@
-"""A board on etcd v3, through its JSON gateway.
+"""A store on etcd v3, through its JSON gateway.
 
 Heartbeats are leases, which unlike writes add nothing to etcd's history. Every key has a lease,
 so a job leaves nothing behind.
@@ -40,39 +40,39 @@ class _Refusal(StoreError):
         self.code = code
 
 
-class EtcdStore:
+class EtcdBackend:
     is_hosted_here = False
 
-    def __init__(self, meeting: RendezvousOptions, job_id: str) -> None:
-        self.meeting = meeting
-        self.prefix = f"{meeting.etcd_prefix.rstrip('/')}/{quote(job_id, safe='')}/"
-        self.tls = _tls_context(meeting) if meeting.protocol == "https" else None
+    def __init__(self, rendezvous: RendezvousOptions, job_id: str) -> None:
+        self.rendezvous = rendezvous
+        self.prefix = f"{rendezvous.etcd_prefix.rstrip('/')}/{quote(job_id, safe='')}/"
+        self.tls = _tls_context(rendezvous) if rendezvous.protocol == "https" else None
         self.token: str | None = None
         self.server = 0  # the last that answered
 
-    def board(self) -> "EtcdBoard":
-        return EtcdBoard(self)
+    def connect(self) -> "EtcdStore":
+        return EtcdStore(self)
 
     def close(self) -> None:
         pass
 
 
-class EtcdBoard:
-    def __init__(self, store: EtcdStore) -> None:
-        self._store = store
-        self._pools = urllib3.PoolManager(ssl_context=store.tls, retries=False)
+class EtcdStore:
+    def __init__(self, backend: EtcdBackend) -> None:
+        self._backend = backend
+        self._pools = urllib3.PoolManager(ssl_context=backend.tls, retries=False)
         self._registered: str | None = None
         self._job_renewed_at = -math.inf
         self._collected_until = 0
 
-    def clone(self) -> "EtcdBoard":
-        return EtcdBoard(self._store)
+    def clone(self) -> "EtcdStore":
+        return EtcdStore(self._backend)
 
     def close(self) -> None:
         self._pools.clear()
 
     def publish(self, number: int, text: str) -> bool:
-        key = self._order_key(number)
+        key = self._decision_key(number)
         put = {"key": key, "value": _encoded(text), "lease": self._lease_id("")}
         answer = self._call(
             "kv/txn",
@@ -92,7 +92,7 @@ class EtcdBoard:
         return int(names[0]) if names and names[0].isdecimal() else 0
 
     def read(self, number: int) -> str | None:
-        found = self._wait_for({"key": self._order_key(number)}, after=0)
+        found = self._wait_for({"key": self._decision_key(number)}, after=0)
         return _decoded(found[0].get("value", "")) if found else None
 
     def post(self, inbox: str, sender: str, text: str) -> None:
@@ -111,7 +111,7 @@ class EtcdBoard:
             self._grant("", _JOB_LEASE_S)
             self._job_renewed_at = time.monotonic()
         if self._registered != node:
-            self._grant(node, math.ceil(self._store.meeting.silence_s))
+            self._grant(node, math.ceil(self._backend.rendezvous.silence_s))
             self._call("kv/put", key=self._key(f"alive/{node}"), lease=self._lease_id(node))
             self._registered = node
         else:
@@ -126,9 +126,9 @@ class EtcdBoard:
         return list(set(nodes) - set(alive))
 
     def _key(self, name: str) -> str:
-        return _encoded(self._store.prefix + name)
+        return _encoded(self._backend.prefix + name)
 
-    def _order_key(self, number: int) -> str:
+    def _decision_key(self, number: int) -> str:
         return self._key(f"order/{number:012d}")
 
     def _folder(self, name: str) -> Json:
@@ -139,7 +139,7 @@ class EtcdBoard:
 
     def _lease_id(self, node: str) -> int:
         """Chosen by us, so that all nodes know the job's, and a lost answer loses nothing."""
-        digest = hashlib.sha256((self._store.prefix + node).encode()).digest()
+        digest = hashlib.sha256((self._backend.prefix + node).encode()).digest()
         return int.from_bytes(digest[:8], "big") >> 1
 
     def _grant(self, node: str, seconds: int) -> None:
@@ -169,7 +169,7 @@ class EtcdBoard:
 
     def _call(self, method: str, harmless: int | None = None, **request: object) -> Json:
         """Tries each server once. The answer is empty after the error code that is harmless."""
-        for tries_left in reversed(range(len(self._store.meeting.endpoints) + 1)):
+        for tries_left in reversed(range(len(self._backend.rendezvous.endpoints) + 1)):
             try:
                 self._log_in()
                 with self._request(method, request, _CALL_TIMEOUT_S) as response:
@@ -178,8 +178,8 @@ class EtcdBoard:
                 code = getattr(error, "code", None)
                 if harmless is not None and code == harmless:
                     return {}
-                if self._store.token and (code == _UNAUTHENTICATED or "auth" in str(error)):
-                    self._store.token = None  # it has expired, or is another server's
+                if self._backend.token and (code == _UNAUTHENTICATED or "auth" in str(error)):
+                    self._backend.token = None  # it has expired, or is another server's
                 elif code in (_INVALID, _DENIED, _UNAUTHENTICATED):
                     raise _refused(error) from None
                 if not tries_left:
@@ -187,23 +187,23 @@ class EtcdBoard:
         raise AssertionError("not reached")
 
     def _log_in(self) -> None:
-        if not self._store.token and (user := os.environ.get(USER_VARIABLE)):
+        if not self._backend.token and (user := os.environ.get(USER_VARIABLE)):
             login = {"name": user, "password": os.environ.get(PASSWORD_VARIABLE, "")}
             with self._request("auth/authenticate", login, _LOGIN_TIMEOUT_S) as response:
-                self._store.token = response.json()["token"]
+                self._backend.token = response.json()["token"]
 
     @contextmanager
     def _request(
         self, method: str, request: Json, timeout_s: float, streamed: bool = False
     ) -> Iterator[urllib3.BaseHTTPResponse]:
-        store, server, response = self._store, self._store.server, None
-        endpoints = store.meeting.endpoints
+        backend, server, response = self._backend, self._backend.server, None
+        endpoints = backend.rendezvous.endpoints
         try:
             response = self._pools.request(
                 "POST",
-                f"{store.meeting.protocol}://{endpoints[server]}/v3/{method}",
+                f"{backend.rendezvous.protocol}://{endpoints[server]}/v3/{method}",
                 json=request,
-                headers={"Authorization": store.token} if store.token else None,
+                headers={"Authorization": backend.token} if backend.token else None,
                 timeout=urllib3.Timeout(connect=_CALL_TIMEOUT_S, read=timeout_s),
                 preload_content=not streamed,
             )
@@ -220,7 +220,7 @@ class EtcdBoard:
         except (urllib3.exceptions.HTTPError, OSError, ValueError, KeyError) as error:
             if streamed and response and isinstance(error, urllib3.exceptions.ReadTimeoutError):
                 return  # nothing has happened for a while
-            store.server = (server + 1) % len(endpoints)
+            backend.server = (server + 1) % len(endpoints)
             reason = getattr(error.__cause__, "strerror", None) or str(error).rpartition(": ")[2]
             raise StoreError(reason) from None
         finally:
@@ -241,13 +241,13 @@ def _refused(error: StoreError) -> StoreGoneError:
     return StoreGoneError(f"{error}; check {USER_VARIABLE} and {PASSWORD_VARIABLE}")
 
 
-def _tls_context(meeting: RendezvousOptions) -> ssl.SSLContext:
+def _tls_context(rendezvous: RendezvousOptions) -> ssl.SSLContext:
     key = "ca_cert"
     try:
-        context = ssl.create_default_context(cafile=meeting.ca_cert)
-        if meeting.ssl_cert:
+        context = ssl.create_default_context(cafile=rendezvous.ca_cert)
+        if rendezvous.ssl_cert:
             key = "ssl_cert or ssl_cert_key"
-            context.load_cert_chain(meeting.ssl_cert, meeting.ssl_cert_key, password="")
+            context.load_cert_chain(rendezvous.ssl_cert, rendezvous.ssl_cert_key, password="")
     except OSError as error:
         raise UsageError(
             f"--rdzv-conf: cannot use {key} ({error.strerror}); name a PEM file with no password"

@@ -1,31 +1,67 @@
-"""Where the pods of a job meet."""
+"""The coordinator of a job that has one node, or whose pods meet through the user's Master."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from contextlib import ExitStack
 
-from resil.launch._spec.job import Job, PodInfo
+from resil.launch._output.run_folder import RunFolder
+from resil.launch._policy.outcome import JobOver, NodeState, Outcome, Stop, conclude, stopped
+from resil.launch._policy.recovery import Tally
+from resil.launch._policy.verdict import StopRequest, judge
+from resil.launch._process.loop import Loop
+from resil.launch._process.worker_store import Listener
+from resil.launch._rendezvous.master import InMemoryMaster, Master
+from resil.launch._rendezvous.node import Node, StopRequests
+from resil.launch._spec.options import LaunchOptions
 from resil.launch._spec.status import ContainerStatus
 
 
-class Master(ABC):
-    @abstractmethod
-    def join(self, job_id: str, pod: PodInfo) -> Job:
-        """Enter the next attempt, and return the job once its pods are known."""
+class LocalCoordinator:
+    """It has nobody to ask, so it makes each of the leader's decisions at once."""
 
-    @abstractmethod
-    def share(self, job: Job, ours: Sequence[ContainerStatus]) -> list[ContainerStatus]:
-        """Say how our containers ended, and return that for the containers of every pod."""
+    def __init__(self, options: LaunchOptions, master: Master | None) -> None:
+        self.master = master or InMemoryMaster()
+        self.host, self.address, self.ending = "", options.master_addr, False
+        self.meeting: str | None = None
+        self.stop: Stop | None = None
+        self._options, self._tally, self._in_attempt = options, Tally(), False
 
+    def listen(self) -> Listener:
+        return Listener(self.address, self._options.master_port)
 
-class InMemoryMaster(Master):
-    """The meeting place of a job with one pod."""
+    def connect(
+        self, folder: RunFolder, loop: Loop, notices: StopRequests, undo: ExitStack
+    ) -> None:
+        self._loop, self._notices = loop, notices
 
-    def __init__(self) -> None:
-        self._attempts = 0
+    def attach(self, node: Node, undo: ExitStack) -> None:
+        self._node = node
 
-    def join(self, job_id: str, pod: PodInfo) -> Job:
-        self._attempts += 1
-        return Job(id=job_id, attempt=self._attempts - 1, pods=(pod,), pod_rank=0)
+    def withdraw(self, outcome: Outcome) -> None:
+        pass
 
-    def share(self, job: Job, ours: Sequence[ContainerStatus]) -> list[ContainerStatus]:
-        return list(ours)
+    def prepare_attempt(self) -> None:
+        if outcome := self._stopped() or self._node.check_health() or self._stopped():
+            raise JobOver(outcome)
+        self._in_attempt = True
+
+    def has_ended(self) -> bool:
+        return False
+
+    def report(self, state: NodeState) -> None:
+        if self._in_attempt:
+            self.stop = Stop(reason=state, failed=state in ("failed", "victim"))
+
+    def report_notice(self, request: StopRequest) -> None:
+        pass
+
+    def raise_alarm(self) -> None:
+        self._node.hangs.diagnose_alone()
+
+    def conclude(self, statuses: list[ContainerStatus]) -> Outcome:
+        outcome = conclude(judge(statuses, self._notices.request), self._tally, self._options)
+        self._tally, self._in_attempt, self.stop = outcome.tally, False, None
+        return outcome
+
+    def _stopped(self) -> Outcome | None:
+        self._loop.run_once()  # A notice may be waiting to be read.
+        request = self._notices.request
+        return stopped(request.exit_status) if request else None

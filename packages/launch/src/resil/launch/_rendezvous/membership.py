@@ -1,14 +1,16 @@
-"""Which nodes take part in a round, with which ranks, and how to speak of them. Pure."""
+"""Which nodes take part in a attempt, with which ranks, and how to speak of them. Pure."""
 
 from collections.abc import Collection, Sequence
 
 from resil.launch._policy.names import name_list
-from resil.launch._rendezvous.messages import Card, Member
+from resil.launch._rendezvous.messages import Member, NodeReport
 
 _MOST_NAMED = 8
 
 
-def seat(ready: Collection[Card], earlier: Sequence[Member], most: int) -> tuple[Member, ...]:
+def assign_ranks(
+    ready: Collection[NodeReport], earlier: Sequence[Member], most: int
+) -> tuple[Member, ...]:
     """A node keeps its rank where it can, as its templates and snapshots depend on it."""
     had = {member.node: rank for rank, member in enumerate(earlier)}
     queue = sorted(
@@ -17,12 +19,12 @@ def seat(ready: Collection[Card], earlier: Sequence[Member], most: int) -> tuple
     )[:most]
     seats: dict[int, Member] = {}
     unseated = []
-    for card in queue:
-        wanted = had.get(card.node, card.rank)
+    for report in queue:
+        wanted = had.get(report.node, report.rank)
         if wanted is not None and wanted < len(queue) and wanted not in seats:
-            seats[wanted] = card.member
+            seats[wanted] = report.member
         else:
-            unseated.append(card.member)
+            unseated.append(report.member)
     rest = iter(unseated)
     return tuple(seats.get(rank) or next(rest) for rank in range(len(queue)))
 
@@ -43,19 +45,22 @@ def describe_members(roster: Sequence[Member], nodes: Collection[str]) -> str:
     return some_of(names)
 
 
-def roll_call(
-    ready: Collection[Card], here: Collection[Card], earlier: Sequence[Member], wanted: int
+def describe_arrivals(
+    ready: Collection[NodeReport],
+    here: Collection[NodeReport],
+    earlier: Sequence[Member],
+    wanted: int,
 ) -> str:
-    arrived = {card.node for card in ready}
+    arrived = {report.node for report in ready}
     text = f"{len(ready)} of {wanted} nodes have arrived"
     if ready:
-        text += f" ({some_of(sorted(card.member.name for card in ready))})"
-    if unready := sorted(card.member.name for card in here if card.node not in arrived):
+        text += f" ({some_of(sorted(report.member.name for report in ready))})"
+    if unready := sorted(report.member.name for report in here if report.node not in arrived):
         text += f"; still getting ready: {some_of(unready)}"
-    known = {card.node for card in here}
+    known = {report.node for report in here}
     if absent := {member.node for member in earlier} - known:
         return f"{text}; missing: {describe_members(earlier, absent)}"
-    ranks = {card.rank for card in here}
+    ranks = {report.rank for report in here}
     if None not in ranks and (open_ranks := [str(r) for r in range(wanted) if r not in ranks]):
         return f"{text}; missing: node rank {some_of(open_ranks)}"
     return f"{text}; {wanted - len(here)} missing" if len(here) < wanted else text

@@ -12,10 +12,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from resil.core import ResilError, UsageError
-from resil.launch._agent.coordinator import Progress, Stop
 from resil.launch._output.secrets import mask_message
-from resil.launch._policy.diagnosis import Diagnosis, Sight
-from resil.launch._policy.outcome import Outcome
+from resil.launch._policy.diagnosis import Diagnosis, Observation
+from resil.launch._policy.outcome import NodeState, Outcome, Stop
 from resil.launch._policy.recovery import Tally
 from resil.launch._policy.verdict import StopRequest
 from resil.launch._spec.job import PodInfo
@@ -25,6 +24,10 @@ from resil.launch._spec.status import ContainerStatus
 MOST_BYTES = 1 << 20  # etcd takes 1.5 MB by default
 _IN_ADDRESSES = f"{string.ascii_letters}{string.digits}_.:%-".encode()
 _LONGEST_TEXT = 100_000
+
+# Nodes of different releases must understand each other, so these keep their first names.
+_WIRE_NAMES = {"leader": "chair", "spec": "charter", "attempt": "round"}
+_WIRE_NAMES |= {"inspection": "look", "observation": "sight"}
 
 Word = Annotated[str, Meta(pattern=r"^\w[\w.-]*\Z", max_length=120)]
 Name = Annotated[str, Meta(min_length=1, max_length=255)]
@@ -54,7 +57,7 @@ class Member(Struct, frozen=True, array_like=True, gc=False):
         )
 
 
-class Charter(Struct, frozen=True):
+class JobSpec(Struct, frozen=True):
     """What the first node settles for all."""
 
     shape: dict[str, str]
@@ -63,20 +66,20 @@ class Charter(Struct, frozen=True):
     meeting: Word = "none"
 
 
-class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A node's whole state, so that a new chair needs only the latest."""
+class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=_WIRE_NAMES):
+    """A node's whole state, so that a new leader needs only the latest."""
 
     member: Member
     serial: Count = 0
     hosts_store: bool = False
     rank: Count | None = None  # the one that it would like
-    ready_for: int = -1  # a round
-    round: int = -1  # the last that it took part in
-    progress: Progress = "running"
+    ready_for: int = -1  # a attempt
+    attempt: int = -1  # the last that it took part in
+    progress: NodeState = "running"
     alarms: Count = 0
-    look: Count = 0  # that `sight` answers
-    sight: Sight | None = None
-    statuses: list[ContainerStatus] | None = None  # once the round is over here
+    inspection: Count = 0  # that `observation` answers
+    observation: Observation | None = None
+    statuses: list[ContainerStatus] | None = None  # once the attempt is over here
     request: StopRequest | None = None
     unfit: str | None = None
     withdrawn: Outcome | None = None
@@ -90,55 +93,55 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return not (self.request or self.unfit or self.withdrawn)
 
 
-class Order(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Decision(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=_WIRE_NAMES):
     """The job's whole state, but for the roster, which is sent only when it changes."""
 
     number: Count
-    chair: Word
-    charter: Charter
+    leader: Word
+    spec: JobSpec
     phase: Literal["gather", "run", "stop", "end"] = "gather"
-    round: Count = 0
-    roster_in: Count = 0  # the order that holds it; 0 before the first round
+    attempt: Count = 0
+    roster_in: Count = 0  # the decision that holds it; 0 before the first attempt
     roster: Annotated[tuple[Member, ...], Meta(max_length=MOST_NODES)] = ()
     tally: Tally = msgspec.field(default_factory=Tally)
     ending: bool = False
-    look: Count = 0
+    inspection: Count = 0
     diagnosis: Diagnosis | None = None
     stop: Stop | None = None
-    outcome: Outcome | None = None  # of the round before, or of the job
+    outcome: Outcome | None = None  # of the attempt before, or of the job
     released: tuple[Word, ...] = ()  # they asked to leave, and may
     present: tuple[Word, ...] = ()  # at the end
     say: str = ""
 
 
-class _Heading(Struct):
-    """The part of an order that every release can read."""
+class _Heading(Struct, rename=_WIRE_NAMES):
+    """The part of an decision that every release can read."""
 
-    charter: Charter
+    spec: JobSpec
 
 
 class InvalidMessageError(ResilError):
     pass
 
 
-Message = TypeVar("Message", Card, Order, _Heading)
+Message = TypeVar("Message", NodeReport, Decision, _Heading)
 
 
 def shape_of(options: LaunchOptions) -> dict[str, str]:
     assert options.rendezvous
-    meeting = options.rendezvous
+    rendezvous = options.rendezvous
     return {
         "resil's version": _version(),
-        "--nnodes": f"{meeting.min_nodes}:{meeting.max_nodes}",
+        "--nnodes": f"{rendezvous.min_nodes}:{rendezvous.max_nodes}",
         "--max-restarts": str(options.max_restarts),
         "--elastic-level": str(options.elasticity),
         "--run-mode": options.run_mode,
-        "the time for a node to count as lost": f"{meeting.lease_s:g} s",
+        "the time for a node to count as lost": f"{rendezvous.lease_s:g} s",
     }
 
 
-def check_shape(order_text: str, ours: dict[str, str]) -> None:
-    theirs = decode(order_text, _Heading).charter.shape
+def check_shape(decision_text: str, ours: dict[str, str]) -> None:
+    theirs = decode(decision_text, _Heading).spec.shape
     if differences := [
         f"{name} is {value} here, and {theirs.get(name, 'unset')} there"
         for name, value in ours.items()
@@ -150,13 +153,13 @@ def check_shape(order_text: str, ours: dict[str, str]) -> None:
         )
 
 
-def encode(message: Card | Order) -> str:
+def encode(message: NodeReport | Decision) -> str:
     try:
         data = msgspec.json.encode(message)
     except UnicodeEncodeError:  # a file name that is not UTF-8 ends up in a traceback
         data = msgspec.json.encode(_mended(msgspec.to_builtins(message)))
     if len(data) > MOST_BYTES:
-        longest = _LONGEST_TEXT if isinstance(message, Order) else 200
+        longest = _LONGEST_TEXT if isinstance(message, Decision) else 200
         data = msgspec.json.encode(_mended(msgspec.json.decode(data), longest))
     return data.decode()
 
@@ -166,10 +169,10 @@ def decode(text: str, kind: type[Message]) -> Message:
         if len(text) > MOST_BYTES:
             raise ValueError(f"it is over {MOST_BYTES} bytes")
         message = msgspec.json.decode(text, type=kind)
-        if isinstance(message, Order):
+        if isinstance(message, Decision):
             _check_numbers(message.stop.request if message.stop else None, message.outcome)
             _check_names(message.roster)
-        elif isinstance(message, Card):
+        elif isinstance(message, NodeReport):
             _check_numbers(message.request, message.withdrawn)
             _check_names([message.member])
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
@@ -182,7 +185,7 @@ def decode(text: str, kind: type[Message]) -> Message:
 def for_sharing(
     statuses: Sequence[ContainerStatus], host: str, began: float
 ) -> list[ContainerStatus]:
-    """Times count from the round's start, which all nodes saw at once, whatever their clocks."""
+    """Times count from the attempt's start, which all nodes saw at once, whatever their clocks."""
 
     def since(at: float | None) -> float | None:
         return None if at is None else at - began
@@ -214,7 +217,7 @@ def _version() -> str:
 
 
 def _check_names(members: Sequence[Member]) -> None:
-    """All in one piece: a pattern for each field would be most of the time of a large round."""
+    """All in one piece: a pattern for each field would be most of the time of a large attempt."""
     words = "".join([member.node + member.address for member in members])
     names = "".join([member.name for member in members])
     if words.encode().translate(None, _IN_ADDRESSES) or not names.isprintable():

@@ -6,9 +6,15 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from resil.launch._rendezvous import messages
-from resil.launch._rendezvous.leader import Chair
-from resil.launch._rendezvous.messages import Card, Charter, InvalidMessageError, Member, Order
-from resil.launch._rendezvous.store import Board, StoreError
+from resil.launch._rendezvous.leader import Leader
+from resil.launch._rendezvous.messages import (
+    Decision,
+    InvalidMessageError,
+    JobSpec,
+    Member,
+    NodeReport,
+)
+from resil.launch._rendezvous.store import Store, StoreError
 from resil.launch._spec.options import LaunchOptions
 
 _log = logging.getLogger("resil.launch")
@@ -16,7 +22,7 @@ _log = logging.getLogger("resil.launch")
 Roster = tuple[Member, ...]
 
 
-class Delegate:
+class Participant:
     """Any call may raise StoreError; `tick` then catches up.
 
     The node may run workers until `lease_until`. The others take it for lost only later. Once a
@@ -25,38 +31,38 @@ class Delegate:
 
     def __init__(
         self,
-        board: Board,
+        store: Store,
         options: LaunchOptions,
-        card: Card,
+        report: NodeReport,
         clock: Callable[[], float],
-        on_order: Callable[[Order, Roster], None],
+        on_decision: Callable[[Decision, Roster], None],
     ) -> None:
         assert options.rendezvous
-        self._board = board
+        self._store = store
         self._options = options
         self._lease_s = options.rendezvous.lease_s
         self._clock = clock
-        self._on_order = on_order
-        self._card = card
-        self._posted: tuple[str, Card] | None = None
+        self._on_decision = on_decision
+        self._report = report
+        self._posted: tuple[str, NodeReport] | None = None
         self._roster_in = 0
         self._former_name: str | None = None
-        self.order: Order
+        self.decision: Decision
         self.roster: Roster = ()
-        self.chair: Chair | None = None
+        self.leader: Leader | None = None
         self.lease_until: float | None = None  # None before this name's first beat
         self.contact_at = clock()
 
     @property
     def node(self) -> str:
-        return self._card.node
+        return self._report.node
 
-    def enter(self, charter: Charter, may_begin: bool = True) -> None:
+    def enter(self, spec: JobSpec, may_begin: bool = True) -> None:
         """Join the job that the store holds, or begin one. Raises UsageError if we do not match."""
         self.lease_until = None
         self._beat()
-        while not hasattr(self, "order"):
-            first = Order(number=self._board.newest() + 1, chair=self.node, charter=charter)
+        while not hasattr(self, "decision"):
+            first = Decision(number=self._store.newest() + 1, leader=self.node, spec=spec)
             if first.number == 1:
                 if not may_begin:
                     raise StoreError("its host has not begun this job")
@@ -64,120 +70,126 @@ class Delegate:
                 continue
             text = self._read(first.number - 1)
             try:
-                order = messages.decode(text, Order)
+                decision = messages.decode(text, Decision)
             except InvalidMessageError:
-                messages.check_shape(text, charter.shape)  # another release may have written it
+                messages.check_shape(text, spec.shape)  # another release may have written it
                 raise
-            if order.phase == "end":
+            if decision.phase == "end":
                 self._publish(first)
-            elif order.charter.shape != charter.shape and self._is_abandoned(order):
-                self._publish(replace(first, round=order.round + 1))  # a spare may be following
+            elif decision.spec.shape != spec.shape and self._is_abandoned(decision):
+                self._publish(
+                    replace(first, attempt=decision.attempt + 1)
+                )  # a spare may be following
             else:
-                messages.check_shape(text, charter.shape)
-                self._adopt(order)
+                messages.check_shape(text, spec.shape)
+                self._adopt(decision)
         self._post()
 
-    def say(self, card: Card) -> None:
-        earlier, self._card = self._card, card
-        if card.node != earlier.node:
-            self._former_name, self.lease_until, self.chair = earlier.node, None, None
+    def say(self, report: NodeReport) -> None:
+        earlier, self._report = self._report, report
+        if report.node != earlier.node:
+            self._former_name, self.lease_until, self.leader = earlier.node, None, None
             self.tick()
         elif not self._lapsed():
             self._post()
 
     def follow(self, text: str) -> None:
-        order = messages.decode(text, Order)
-        if order.number > self.order.number and self.order.phase != "end":
-            if order.charter != self.order.charter:
-                messages.check_shape(text, self.order.charter.shape)
-            self._adopt(order)
+        decision = messages.decode(text, Decision)
+        if decision.number > self.decision.number and self.decision.phase != "end":
+            if decision.spec != self.decision.spec:
+                messages.check_shape(text, self.decision.spec.shape)
+            self._adopt(decision)
             self._post()
 
     def hear(self, inbox: str, texts: Iterable[str]) -> None:
-        if self.chair and self.chair.node == inbox:
+        if self.leader and self.leader.node == inbox:
             for text in texts:
                 try:
-                    self.chair.hear(messages.decode(text, Card))
+                    self.leader.hear(messages.decode(text, NodeReport))
                 except InvalidMessageError as error:
                     _log.warning("ignored: %s", error)
 
-    def preside(self) -> None:
-        while self.chair and not self._lapsed() and (order := self.chair.propose(self._clock())):
-            if not self._publish(order):
-                return  # we have lost the chair, and will read to whom
+    def lead(self) -> None:
+        while (
+            self.leader and not self._lapsed() and (decision := self.leader.propose(self._clock()))
+        ):
+            if not self._publish(decision):
+                return  # we have lost the leader, and will read to whom
 
     def tick(self) -> None:
         """Call once in each heartbeat's interval."""
         if self._former_name:
-            self._board.leave(self._former_name)
+            self._store.leave(self._former_name)
             self._former_name = None
         if self._lapsed():
             return
         self._beat()
         self._post()
-        if self.chair:
-            self.chair.lose(self._board.silent(self.chair.watched()))
-        elif self.order.phase != "end" and self._board.silent([self.order.chair]):
+        if self.leader:
+            self.leader.lose(self._store.silent(self.leader.watched()))
+        elif self.decision.phase != "end" and self._store.silent([self.decision.leader]):
             changes = {"roster": (), "say": "", "diagnosis": None}
-            number = self.order.number + 1
-            self._publish(replace(self.order, number=number, chair=self._card.node, **changes))
+            number = self.decision.number + 1
+            self._publish(
+                replace(self.decision, number=number, leader=self._report.node, **changes)
+            )
             self._post()
 
     def ping(self) -> None:
-        self._board.newest()
+        self._store.newest()
 
     def leave(self) -> None:
-        self._board.leave(self._card.node)
+        self._store.leave(self._report.node)
 
     def still_here(self) -> set[str]:
         """The other nodes that have yet to read how the job ended."""
-        others = set(self.order.present) - {self._card.node}
-        return others - set(self._board.silent(others))
+        others = set(self.decision.present) - {self._report.node}
+        return others - set(self._store.silent(others))
 
     def _lapsed(self) -> bool:
         return self.lease_until is not None and self._clock() >= self.lease_until
 
     def _beat(self) -> None:
         sent_at = self._clock()
-        self._board.beat(self._card.node)
+        self._store.beat(self._report.node)
         self.contact_at = self._clock()
         if not self._lapsed():
             self.lease_until = sent_at + self._lease_s
 
     def _post(self) -> None:
-        state = self.order.chair, self._card
-        if state != self._posted and self.order.phase != "end" and self.lease_until is not None:
-            self._board.post(self.order.chair, self._card.node, messages.encode(self._card))
+        state = self.decision.leader, self._report
+        if state != self._posted and self.decision.phase != "end" and self.lease_until is not None:
+            self._store.post(self.decision.leader, self._report.node, messages.encode(self._report))
             self._posted = state
 
-    def _publish(self, order: Order) -> bool:
-        if published := self._board.publish(order.number, messages.encode(order)):
-            self._adopt(order)
+    def _publish(self, decision: Decision) -> bool:
+        if published := self._store.publish(decision.number, messages.encode(decision)):
+            self._adopt(decision)
         return published
 
     def _read(self, number: int) -> str:
-        if (text := self._board.read(number)) is None:
-            raise StoreError(f"order {number} is missing from the store")
+        if (text := self._store.read(number)) is None:
+            raise StoreError(f"decision {number} is missing from the store")
         return text
 
-    def _roster_of(self, order: Order) -> Roster:
-        if order.roster_in == self._roster_in:
+    def _roster_of(self, decision: Decision) -> Roster:
+        if decision.roster_in == self._roster_in:
             return self.roster
-        if order.roster_in in (0, order.number):
-            return order.roster
-        return messages.decode(self._read(order.roster_in), Order).roster
+        if decision.roster_in in (0, decision.number):
+            return decision.roster
+        return messages.decode(self._read(decision.roster_in), Decision).roster
 
-    def _is_abandoned(self, order: Order) -> bool:
-        nodes = {order.chair, *(member.node for member in self._roster_of(order))}
-        return len(self._board.silent(nodes)) == len(nodes)
+    def _is_abandoned(self, decision: Decision) -> bool:
+        nodes = {decision.leader, *(member.node for member in self._roster_of(decision))}
+        return len(self._store.silent(nodes)) == len(nodes)
 
-    def _adopt(self, order: Order) -> None:
-        self.roster, self._roster_in = self._roster_of(order), order.roster_in
-        self.order = order
-        if order.chair != self._card.node:
-            self.chair = None
+    def _adopt(self, decision: Decision) -> None:
+        self.roster, self._roster_in = self._roster_of(decision), decision.roster_in
+        self.decision = decision
+        if decision.leader != self._report.node:
+            self.leader = None
         else:
-            self.chair = self.chair or Chair(order.chair, self._options)
-            self.chair.hear(self._card)
-            self.chair.adopt(order, self.roster, self._clock())
-        self._on_order(order, self.roster)
+            self.leader = self.leader or Leader(decision.leader, self._options)
+            self.leader.hear(self._report)
+            self.leader.adopt(decision, self.roster, self._clock())
+        self._on_decision(decision, self.roster)

@@ -1,4 +1,4 @@
-"""Run a delegate in threads, so that a store that does not answer never blocks the launcher."""
+"""Run a participant in threads, so that a store that does not answer never blocks the launcher."""
 
 import threading
 import time
@@ -8,37 +8,35 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from resil.core import ResilError
-from resil.launch._rendezvous.messages import Card, Charter, Order
-from resil.launch._rendezvous.participant import Delegate, Roster
-from resil.launch._rendezvous.store import Board, StoreError
+from resil.launch._rendezvous.messages import Decision, JobSpec, NodeReport
+from resil.launch._rendezvous.participant import Participant, Roster
+from resil.launch._rendezvous.store import Store, StoreError
 from resil.launch._spec.options import LaunchOptions
 
 _RETRY_S = 0.1
 _HOSTS_HEAD_START_S = 3.0
-_CHAIR_POLL_S = 0.25  # the chair's own limits are seconds
+_LEADER_POLL_S = 0.25  # the leader's own limits are seconds
 _GOODBYE_POLL_S = 0.02
 
-Task = Callable[[Delegate], object]
+Task = Callable[[Participant], object]
 
 
 class Session:
-    """One thread owns the delegate. Two more wait on the store for it: for orders, and for cards.
-
-    The callbacks run in the first of them.
-    """
+    """One thread owns the participant and runs the callbacks. Two more wait on the store for it,
+    one for decisions and one for node reports."""
 
     def __init__(
         self,
-        open_board: Callable[[], Board],
+        open_store: Callable[[], Store],
         options: LaunchOptions,
-        on_order: Callable[[Order, Roster], None],
+        on_decision: Callable[[Decision, Roster], None],
         on_change: Callable[[], None],
     ) -> None:
         assert options.rendezvous
-        self._open_board = open_board
+        self._open_store = open_store
         self._options = options
         self._interval_s = options.rendezvous.keep_alive_interval_s
-        self._pass_on = on_order
+        self._pass_on = on_decision
         self._on_change = on_change
         self._tasks: SimpleQueue[Task] = SimpleQueue()
         self._closing = threading.Event()
@@ -49,14 +47,14 @@ class Session:
         self.contact_at: float | None = None
         self.stragglers = 0
 
-    def start(self, card: Card, charter: Charter) -> None:
+    def start(self, report: NodeReport, spec: JobSpec) -> None:
         assert self._options.rendezvous
-        defers = self._options.rendezvous.backend == "c10d" and not card.hosts_store
+        defers = self._options.rendezvous.backend == "c10d" and not report.hosts_store
         self._defers_until = None if defers else 0.0
-        self._thread = _start_thread("resil-rounds", partial(self._run, card, charter))
+        self._thread = _start_thread("resil-session", partial(self._run, report, spec))
 
-    def say(self, card: Card) -> None:
-        self._tasks.put(lambda delegate: delegate.say(card))
+    def say(self, report: NodeReport) -> None:
+        self._tasks.put(lambda participant: participant.say(report))
 
     def close(self, *, linger: bool, timeout_s: float) -> None:
         """With `linger`, wait for the others to have read how the job ended."""
@@ -67,98 +65,103 @@ class Session:
             self._thread.join(timeout_s)
         self._lingers = False
 
-    def _on_order(self, order: Order, roster: Roster) -> None:
+    def _on_decision(self, decision: Decision, roster: Roster) -> None:
         self.contact_at = self.contact_at or time.monotonic()  # the launcher may ask at once
-        self._pass_on(order, roster)
+        self._pass_on(decision, roster)
 
-    def _run(self, card: Card, charter: Charter) -> None:
+    def _run(self, report: NodeReport, spec: JobSpec) -> None:
         try:
             while not self._closing.is_set():
                 try:
-                    with closing(self._open_board()) as board:
-                        delegate = Delegate(
-                            board, self._options, card, time.monotonic, self._on_order
+                    with closing(self._open_store()) as store:
+                        participant = Participant(
+                            store, self._options, report, time.monotonic, self._on_decision
                         )
-                        self._enter(delegate, charter)
-                        self._serve(delegate, board)
+                        self._enter(participant, spec)
+                        self._serve(participant, store)
                 except StoreError as error:
                     self.trouble = str(error)
                     self._closing.wait(_RETRY_S)
         except Exception as error:
             self._fail(error)
 
-    def _enter(self, delegate: Delegate, charter: Charter) -> None:
+    def _enter(self, participant: Participant, spec: JobSpec) -> None:
         try:
-            delegate.enter(charter, self._may_begin(delegate))
+            participant.enter(spec, self._may_begin(participant))
         except StoreError:
-            if not hasattr(delegate, "order"):
+            if not hasattr(participant, "decision"):
                 raise
-        self._publish_state(delegate)
+        self._publish_state(participant)
 
-    def _may_begin(self, delegate: Delegate) -> bool:
+    def _may_begin(self, participant: Participant) -> bool:
         """c10d's host sets the job's shape, as it cannot be refused. But it may run another job."""
         if self._defers_until is None:
-            delegate.ping()
+            participant.ping()
             self._defers_until = time.monotonic() + _HOSTS_HEAD_START_S
         return time.monotonic() >= self._defers_until
 
-    def _serve(self, delegate: Delegate, board: Board) -> None:
-        _start_thread("resil-orders", partial(self._read_orders, board, delegate.order.number))
+    def _serve(self, participant: Participant, store: Store) -> None:
+        _start_thread(
+            "resil-decisions", partial(self._read_decisions, store, participant.decision.number)
+        )
         inbox, tick_at = None, 0.0
         while not self._closing.is_set():
-            if delegate.chair and delegate.chair.node != inbox:
-                inbox = delegate.chair.node
-                _start_thread("resil-cards", partial(self._collect, board, delegate, inbox))
+            if participant.leader and participant.leader.node != inbox:
+                inbox = participant.leader.node
+                _start_thread("resil-reports", partial(self._collect, store, participant, inbox))
             pause_s = max(tick_at - time.monotonic(), 0)
             with suppress(Empty):
-                task = self._tasks.get(timeout=min(pause_s, _CHAIR_POLL_S) if inbox else pause_s)
-                self._attempt(task, delegate)
+                task = self._tasks.get(timeout=min(pause_s, _LEADER_POLL_S) if inbox else pause_s)
+                self._attempt(task, participant)
             if time.monotonic() >= tick_at:
                 tick_at = time.monotonic() + self._interval_s
-                self._attempt(Delegate.tick, delegate)
+                self._attempt(Participant.tick, participant)
             if self._tasks.empty():
-                self._attempt(Delegate.preside, delegate)
-            self._publish_state(delegate)
+                self._attempt(Participant.lead, participant)
+            self._publish_state(participant)
         with suppress(ResilError):
-            delegate.leave()
-            while self._lingers and (others := delegate.still_here()):
+            participant.leave()
+            while self._lingers and (others := participant.still_here()):
                 self.stragglers = len(others)
                 time.sleep(_GOODBYE_POLL_S)
             self.stragglers = 0
 
-    def _attempt(self, task: Task, delegate: Delegate) -> None:
+    def _attempt(self, task: Task, participant: Participant) -> None:
         try:
-            task(delegate)
+            task(participant)
         except StoreError as error:
             self.trouble = str(error)
 
-    def _publish_state(self, delegate: Delegate) -> None:
-        self.contact_at = delegate.contact_at
-        if delegate.lease_until and (lease := (delegate.node, delegate.lease_until)) != self.lease:
+    def _publish_state(self, participant: Participant) -> None:
+        self.contact_at = participant.contact_at
+        if (
+            participant.lease_until
+            and (lease := (participant.node, participant.lease_until)) != self.lease
+        ):
             self.lease = lease
             self._on_change()
 
-    def _read_orders(self, board: Board, number: int) -> None:
-        def read(connection: Board) -> bool:
+    def _read_decisions(self, store: Store, number: int) -> None:
+        def read(connection: Store) -> bool:
             nonlocal number
             if (text := connection.read(number + 1)) is not None:
                 number += 1
-                self._tasks.put(lambda delegate: delegate.follow(text))
+                self._tasks.put(lambda participant: participant.follow(text))
             return True
 
-        self._keep_waiting(board, read)
+        self._keep_waiting(store, read)
 
-    def _collect(self, board: Board, delegate: Delegate, inbox: str) -> None:
-        def collect(connection: Board) -> bool:
+    def _collect(self, store: Store, participant: Participant, inbox: str) -> None:
+        def collect(connection: Store) -> bool:
             if texts := connection.collect(inbox):
-                self._tasks.put(lambda delegate: delegate.hear(inbox, texts))
-            return delegate.node == inbox
+                self._tasks.put(lambda participant: participant.hear(inbox, texts))
+            return participant.node == inbox
 
-        self._keep_waiting(board, collect)
+        self._keep_waiting(store, collect)
 
-    def _keep_waiting(self, board: Board, wait: Callable[[Board], bool]) -> None:
+    def _keep_waiting(self, store: Store, wait: Callable[[Store], bool]) -> None:
         try:
-            with closing(board.clone()) as connection:
+            with closing(store.clone()) as connection:
                 while not self._closing.is_set():
                     try:
                         if not wait(connection):
@@ -166,7 +169,7 @@ class Session:
                     except StoreError:
                         self._closing.wait(_RETRY_S)
         except Exception as error:
-            # Behind the orders that were read before: the last of them may explain it.
+            # Behind the decisions that were read before: the last of them may explain it.
             self._tasks.put(partial(_raise, error))
 
     def _fail(self, error: Exception) -> None:
@@ -177,7 +180,7 @@ class Session:
             raise error
 
 
-def _raise(error: Exception, _: Delegate) -> None:
+def _raise(error: Exception, _: Participant) -> None:
     raise error
 
 

@@ -14,10 +14,10 @@ class StoreGoneError(ResilError):
     """It will not."""
 
 
-class Board(Protocol):
+class Store(Protocol):
     """One connection, for one thread. Both errors above can come from any call."""
 
-    def clone(self) -> "Board": ...
+    def clone(self) -> "Store": ...
 
     def close(self) -> None: ...
 
@@ -42,4 +42,4 @@ class Board(Protocol):
         """It is silent from now on."""
 
     def silent(self, nodes: Collection[str]) -> list[str]:
-        """Those whose last beat is older than the board's limit, for certain."""
+        """Those whose last beat is older than the store's limit, for certain."""

@@ -15,7 +15,12 @@ def _boot() -> None:
     # Under PYTHON_EXEC the interpreter may not have resil; lend it ours, for this import only.
     lent = [root for root in order["roots"] if root not in sys.path]
     sys.path.extend(lent)
-    role = importlib.import_module(f"resil.launch._runtime.{order['role']}")
+    try:
+        role = importlib.import_module(f"resil.launch._runtime.{order['role']}")
+    except ImportError as error:
+        sys.exit(
+            f"resil: {sys.executable} needs the launcher's version of resil, or none ({error})"
+        )
     for root in lent:
         sys.path.remove(root)
     role.main(**order["arguments"])

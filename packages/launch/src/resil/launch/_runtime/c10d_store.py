@@ -1,6 +1,6 @@
-"""The launcher's board on torch's TCPStore, and the process that serves its calls.
+"""The launcher's store on torch's TCPStore, and the process that serves its calls.
 
-`_rendezvous/board.py` says what each call means.
+`_rendezvous/store.py` says what each call means.
 """
 
 import os
@@ -12,14 +12,14 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from resil.core.ipc import Channel
+from resil.core.ipc.channel import Channel
 from resil.core.processes import die_with
 from resil.launch._runtime import linux
 
 _LEFT = -(10**15)  # no late beat brings this back above zero
 
 
-class TcpBoard:
+class TcpStore:
     def __init__(self, store: Any, prefix: str, silence_s: float) -> None:
         self._store = store
         self._prefix = prefix
@@ -105,12 +105,12 @@ def main(
         return TCPStore(host, port, timeout=timeout, wait_for_workers=False, **role)
 
     def serve(channel: Channel) -> None:
-        board = None
+        store = None
         with suppress(EOFError, OSError):
             while request := channel.receive(None):
                 try:
-                    board = board or TcpBoard(connect(), prefix, silence_s)
-                    result = getattr(board, request["kind"])(*request["arguments"])
+                    store = store or TcpStore(connect(), prefix, silence_s)
+                    result = getattr(store, request["kind"])(*request["arguments"])
                 except RuntimeError as error:
                     channel.send("reply", error=_plain(str(error)))
                 else:

@@ -7,7 +7,7 @@ import time
 import traceback
 from types import TracebackType
 
-from resil.core.ipc import Link
+from resil.core.ipc.link import Link
 from resil.core.text import users_frame
 
 _OUR_FOLDER = os.path.dirname(__file__)

@@ -16,7 +16,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import NoReturn
 
-from resil.core.ipc import Channel, Message
+from resil.core.ipc.channel import Channel, Message
 from resil.core.processes import die_with
 from resil.launch._runtime import linux
 
@@ -32,7 +32,7 @@ def main(channel_fd: int) -> None:
         with suppress(EOFError, ConnectionError):
             keeper.serve()
     finally:
-        keeper.sweep(spare=())
+        keeper.sweep(keep=())
 
 
 class _Keeper:
@@ -58,21 +58,21 @@ class _Keeper:
                 self._handle(request)
             elif self._guarding and time.monotonic() >= self._lease_until:
                 self._guarding = False
-                self.sweep(spare=())
+                self.sweep(keep=())
 
     def _handle(self, request: Message) -> None:
         match request["kind"]:
             case "spawn":
                 self._spawn(request)
             case "sweep":
-                self._channel.send("reply", survivors=self.sweep(request["spare"]))
+                self._channel.send("reply", survivors=self.sweep(request["keep"]))
             case "lease":
                 self._lease_until = request["until"]
             case "guard":
                 self._guarding = request["on"]
 
-    def sweep(self, spare: Collection[int]) -> list[int]:
-        """Kill all descendants but `spare`; return those that would not die.
+    def sweep(self, keep: Collection[int]) -> list[int]:
+        """Kill all descendants but `keep`; return those that would not die.
 
         It only ever signals its own children, whose pids cannot be reused before it reaps
         them. Their children then become its own, and are killed in the next pass.
@@ -80,7 +80,7 @@ class _Keeper:
         deadline = time.monotonic() + SWEEP_TIMEOUT_S
         poller = select.poll()
         poller.register(self._child_ended, select.POLLIN)
-        while doomed := [pid for pid in linux.own_children() if pid not in spare]:
+        while doomed := [pid for pid in linux.own_children() if pid not in keep]:
             if time.monotonic() > deadline:
                 break
             for pid in doomed:

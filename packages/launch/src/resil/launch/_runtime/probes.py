@@ -9,8 +9,9 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from resil.core.ipc import DEBUGGER_SECTION, Link, launcher_link
-from resil.core.steps import is_filling_empty_state
+from resil.core.ipc.counters import DEBUGGER_SECTION
+from resil.core.ipc.link import Link
+from resil.core.steps import listen_to_steps, report_compiled_step
 from resil.launch._runtime import dynamo, stack_dump
 from resil.launch._runtime.after_import import after_import
 
@@ -19,10 +20,10 @@ _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 
 def install(link: Link) -> None:
     counter = _StepCounter(link)
-    after_import("torch.optim.optimizer", counter.hook_into)
+    after_import("torch.optim.optimizer", lambda _: listen_to_steps(counter))
     after_import("torch.amp.grad_scaler", counter.hook_into_scaler)
-    # The compiler calls a function that is marked so while it traces, and leaves it out.
-    after_import(dynamo.MODULE, lambda module: module.assume_constant_result(_report_compiled_step))
+    # The compiler calls a function with this mark while it traces, and leaves it out of the graph.
+    after_import(dynamo.MODULE, lambda module: module.assume_constant_result(report_compiled_step))
     after_import("torch.utils.data.dataloader", lambda module: _count_batches(link, module))
     after_import("pdb", lambda module: _report_prompts(link, module))
     for package in _LIGHTNING:
@@ -34,13 +35,8 @@ class _StepCounter:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._innermost = False
         self._origin: dict[str, object] | None = None
-        self._stepped: set[int] = set()  # optimizers, in this iteration
-
-    def hook_into(self, module: Any) -> None:
-        module.register_optimizer_step_pre_hook(self._before)
-        module.register_optimizer_step_post_hook(self._after)
+        self._stepped: set[int] = set()  # These optimizers have stepped in this iteration.
 
     def hook_into_scaler(self, module: Any) -> None:
         """A scaler that finds an overflow skips the optimizer, and its hook. The loop went on."""
@@ -57,23 +53,13 @@ class _StepCounter:
 
         module.GradScaler.update = counting
 
-    def _before(self, optimizer: object, args: object, kwargs: object) -> None:
-        self._innermost = True
-        if self._origin is None and not sys.modules["torch"].compiler.is_compiling():
-            self._origin = None if is_filling_empty_state() else _origin(optimizer)
+    def before_step(self, optimizer: Any) -> None:
+        if self._origin is None:
+            self._origin = _origin(optimizer)
 
-    def _after(self, optimizer: object, args: object, kwargs: object) -> None:
-        # Traced into a compiled graph, a write to shared memory would break that graph.
-        if sys.modules["torch"].compiler.is_compiling():
-            _report_compiled_step()
-            return
-        if not self._innermost:
-            return
-        self._innermost = False
+    def after_step(self, optimizer: Any) -> None:
         if id(optimizer) in self._stepped:
             self._stepped.clear()
-        elif is_filling_empty_state():
-            return
         if self._stepped:
             self._link.counters.beat()
         else:
@@ -95,11 +81,6 @@ def _origin(optimizer: Any) -> dict[str, object]:
             return {"from_step": int(first.get("step", 0))}
         return {"had_state": bool(first)}
     return {}
-
-
-def _report_compiled_step() -> None:
-    if link := launcher_link():
-        link.tell("steps_hidden")
 
 
 def _count_batches(link: Link, module: Any) -> None:

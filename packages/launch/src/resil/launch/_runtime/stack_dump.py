@@ -10,7 +10,7 @@ import os
 import signal
 from contextlib import suppress
 
-from resil.core.ipc import COUNTERS_FD
+from resil.core.ipc.link import COUNTERS_FD
 
 STACKS_FD = COUNTERS_FD + 1
 GENTLE_SIGNAL = signal.SIGURG  # ignored by default, so harmless if the script resets it

@@ -9,7 +9,7 @@ import signal
 from contextlib import suppress
 from typing import NoReturn
 
-from resil.core.ipc import Channel
+from resil.core.ipc.channel import Channel
 from resil.launch._runtime import linux
 
 

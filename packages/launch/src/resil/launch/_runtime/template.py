@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from resil.core.ipc import Channel, Message
+from resil.core.ipc.channel import Channel, Message
 from resil.core.processes import die_with
 from resil.launch._runtime import dynamo, linux, store_host
 

@@ -1,7 +1,7 @@
 """Run a worker's imports, and leave a template behind at the last point where that is safe.
 
 The first worker is therefore a plain cold start, and no import ever runs twice for it. Nobody
-can tell beforehand whether an import will spoil the process for forking, so a spare template
+can tell beforehand whether an import will spoil the process for forking, so a candidate template
 is taken along the way, and replaced for as long as all is well.
 """
 
@@ -16,7 +16,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import ModuleType
 from typing import Any
 
-from resil.core.ipc import Link, Message
+from resil.core.ipc.channel import Message
+from resil.core.ipc.link import Link
 from resil.core.text import is_library
 from resil.launch._runtime import hazards
 from resil.launch._runtime.generators import Generators
@@ -33,22 +34,22 @@ _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 class Warmer:
     def __init__(
-        self, link: Link, *, will_restart: bool, arguments_change: bool, standby: bool
+        self, link: Link, *, will_restart: bool, arguments_change: bool, is_spare: bool
     ) -> None:
-        """A standby has no rank yet. It exits where it would need one, and leaves its template."""
-        self._standby = standby
+        """A spare has no rank yet. It exits where it would need one, and leaves its template."""
+        self._is_spare = is_spare
         self._link = link
         self._will_restart = will_restart
         self._arguments_change = arguments_change
-        self._spare: Template | None = None
-        self._spare_has_torch = False
+        self._candidate: Template | None = None
+        self._candidate_has_torch = False
         self._unsaved_s = 0.0
         self._thread_origins: dict[str, str] = {}
         self._hazards = hazards.Hazards()
         self._generators = Generators()
         self._undo = ExitStack()
         self._prepare_for_imports()
-        self._inputs = Inputs(arguments_change, self._end_standby)
+        self._inputs = Inputs(arguments_change, self._exit_if_spare)
         self._undo.callback(self._inputs.close)
         self.active = True
 
@@ -56,7 +57,7 @@ class Warmer:
     def step(self, label: str) -> Iterator[None]:
         """Wraps one import. A later worker may begin its life on entering this."""
         if self.active and self._unsaved_s > _WORTH_A_FORK_S:
-            self._renew_spare()
+            self._renew_candidate()
         began = time.monotonic()
         yield
         if not self.active:
@@ -71,14 +72,14 @@ class Warmer:
     def finish(self) -> None:
         """Call after the last import. Most later workers begin their life here."""
         if self.active:
-            self._renew_spare()
+            self._renew_candidate()
         if self.active:
-            self._offer_spare(complete=True)
+            self._offer_candidate(complete=True)
 
     def close(self) -> None:
         self.active = False
         self._undo.close()
-        self._drop_spare()
+        self._drop_candidate()
 
     def hurry_exit(self) -> None:
         """After an exception. Taking torch's modules apart is a second of each such restart.
@@ -122,19 +123,19 @@ class Warmer:
         atexit.register(gc.unfreeze)
 
     def _our_fds(self) -> list[int]:
-        return [self._spare.channel.fileno()] if self._spare else []
+        return [self._candidate.channel.fileno()] if self._candidate else []
 
-    def _renew_spare(self) -> None:
+    def _renew_candidate(self) -> None:
         _flush_files(everywhere=self._hazards.has_logs_open(self._our_fds()))
         positions = self._hazards.read_positions(self._our_fds())
         self._inputs.note_open_files(self._hazards.open_files(self._our_fds()))
         generator_state = self._generators.capture()
         gc.freeze()  # or the collector would write to, and so copy, every shared page
-        older, self._spare = self._spare, None
+        older, self._candidate = self._candidate, None
         try:
             outcome = leave_template(self._inputs.changed, older)
         except OSError as error:
-            self._spare = older
+            self._candidate = older
             self._give_up(f"the worker could not be copied ({error})")
             return
         if not isinstance(outcome, Template):
@@ -143,51 +144,51 @@ class Warmer:
             self._generators.renew(generator_state)
         elif threads := hazards.native_threads():
             outcome.channel.close()
-            self._spare = older
+            self._candidate = older
             tid, name = next(iter(threads.items()))
             origin = self._thread_origins.get(tid, "an import")
             self._give_up(f"{origin} starts a native thread ({name}), such as OpenMP's")
         else:
             if older:
                 older.channel.close()
-            self._spare = outcome
-            self._spare_has_torch = "torch.distributed" in sys.modules
+            self._candidate = outcome
+            self._candidate_has_torch = "torch.distributed" in sys.modules
             self._unsaved_s = 0.0
 
-    def _end_standby(self) -> None:
-        if self._standby:
-            self._offer_spare(complete=False)
+    def _exit_if_spare(self) -> None:
+        if self._is_spare:
+            self._offer_candidate(complete=False)
 
     def _begin_attempt(self, request: Message) -> None:
-        self._standby = False
+        self._is_spare = False
         self.close()
         os.environ.update(request["env"])
         if self._arguments_change:
             self._inputs.set_arguments(request["arguments"])
 
     def _give_up(self, reason: str) -> None:
-        effect = "repeat the imports from there on" if self._spare else "will be cold"
+        effect = "repeat the imports from there on" if self._candidate else "will be cold"
         self.remark(f"{reason}, so restarts {effect}; do that after the other imports")
-        self._offer_spare(complete=False)
+        self._offer_candidate(complete=False)
 
-    def _offer_spare(self, complete: bool) -> None:
-        if spare := self._spare:
+    def _offer_candidate(self, complete: bool) -> None:
+        if candidate := self._candidate:
             self._link.tell(
                 "template",
-                [spare.channel.fileno()],
-                pid=spare.pid,
-                has_torch=self._spare_has_torch,
+                [candidate.channel.fileno()],
+                pid=candidate.pid,
+                has_torch=self._candidate_has_torch,
                 complete=complete,
                 variables_used=sorted(self._inputs.variables_used & PLACE_VARIABLES),
             )
-        if self._standby:
+        if self._is_spare:
             os._exit(0)
         self.close()
 
-    def _drop_spare(self) -> None:
-        if self._spare:
-            self._spare.channel.close()
-            self._spare = None
+    def _drop_candidate(self) -> None:
+        if self._candidate:
+            self._candidate.channel.close()
+            self._candidate = None
 
 
 def _flush_files(everywhere: bool) -> None:

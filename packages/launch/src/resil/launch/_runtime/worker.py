@@ -6,7 +6,7 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from resil.core.ipc import Link, launcher_link
+from resil.core.ipc.link import Link, launcher_link
 from resil.launch._runtime import dynamo, failure, prelude, probes, script, stack_dump
 from resil.launch._runtime.after_import import after_import
 from resil.launch._runtime.warmer import Warmer
@@ -20,7 +20,7 @@ def main(
     will_restart: bool,
     arguments_change: bool,
     coverage: bool,
-    standby: bool,
+    is_spare: bool,
 ) -> None:
     link = launcher_link()
     if link is None:
@@ -34,9 +34,9 @@ def main(
     warmer = None
     if warm:
         warmer = Warmer(
-            link, will_restart=will_restart, arguments_change=arguments_change, standby=standby
+            link, will_restart=will_restart, arguments_change=arguments_change, is_spare=is_spare
         )
-    elif standby:
+    elif is_spare:
         return
     _Worker(link, namespace, warmer, will_restart).run(target, is_module, preload)
 

@@ -51,6 +51,7 @@ class ContainerStatus:
     steps: int = 0
     steps_are_hidden: bool = False  # it is no Python, or its optimizer step is compiled
     restored_step: int = 0
+    snapshot_step: int | None = None  # The last step that it passed to `snapshot`.
     saved_more: bool = False  # --resume-if has a newer match than when it started
     ran_s: float = 0.0
 

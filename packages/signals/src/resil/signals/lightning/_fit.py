@@ -16,7 +16,7 @@ import torch.distributed as dist
 from resil.checkpoint._state.generators import global_states, set_global_states
 from resil.core import ExitStatus, all_gather_item
 from resil.core.distributed import has_process_group
-from resil.core.ipc import record_event
+from resil.core.ipc.link import record_event
 from resil.core.text import short_path
 from resil.signals._handler import DistributedSignalHandler
 from resil.signals.lightning import _loops as loops

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from resil.core.events import EventWriter
+from resil.core.events import JobEnd, JobStart, Requeue
+from resil.core.events.files import EventWriter
 from resil.core.files import take_lock
 from resil.core.text import format_duration
 from resil.slurm._state.batch import LOG_NAME, Batch, Plan, Record
@@ -51,23 +52,19 @@ class Run:
         for path in changed:
             self.say(f"warning: {path} has changed since this experiment was submitted")
         self._events.write(
-            "job_start",
-            job_id=self._job_id,
-            requeues=self.record.requeues,
-            submitted_at=self._plan.submitted_at,
-            changed_files=changed,
+            JobStart(self._plan.submitted_at, self._job_id, self.record.requeues, changed)
         )
         return True
 
     def note_requeue(self, reason: str) -> None:
         self.save()
-        self._events.write("requeue", job_id=self._job_id, reason=reason)
+        self._events.write(Requeue(reason, self._job_id))
         self.say(f"requeueing job {self._job_id}: {reason}")
 
     def end(self, exit_status: int, note: str = "") -> int:
         self.record.exit_status, self.record.note = exit_status, note
         self.save()
-        self._events.write("job_end", job_id=self._job_id, status=exit_status)
+        self._events.write(JobEnd(self._job_id, exit_status))
         self._events.close()
         self.say(
             f"job {self._job_id} ends with status {exit_status}" + (f": {note}" if note else "")

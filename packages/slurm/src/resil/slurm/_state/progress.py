@@ -1,18 +1,19 @@
 """How far an experiment has got, from its events."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from resil.core.events import events_named
+from resil.core import events
+from resil.core.events.files import load_events
 from resil.core.steps import resumed_from
 
-_EVENTS = ("job_start", "attempt", "restore", "first_step", "steps", "save", "failure")
+_KINDS: tuple[type[events.Event], ...] = (events.JobStart, events.Attempt, events.Restore)
+_KINDS += (events.FirstStep, events.Steps, events.Save, events.Failure)
 _CACHE = ".progress.json"
 _WORTH_CACHING_BYTES = 20_000
 
@@ -39,7 +40,7 @@ def read_progress(folder: str) -> Progress:
         with suppress(OSError, msgspec.MsgspecError), open(f"{folder}/{_CACHE}", "rb") as file:
             if (known := msgspec.json.decode(file.read(), type=Progress)).event_bytes == size:
                 return known
-    progress = summarize(sorted(events_named(folder, _EVENTS), key=lambda event: event["time"]))
+    progress = summarize(load_events(folder, *_KINDS))
     progress.event_bytes = size
     if size > _WORTH_CACHING_BYTES:
         with suppress(OSError):
@@ -47,39 +48,34 @@ def read_progress(folder: str) -> Progress:
     return progress
 
 
-def summarize(events: Iterable[Mapping[str, Any]]) -> Progress:
+def summarize(record: Iterable[events.Event]) -> Progress:
     progress, base, attempt = Progress(), 0, None
     failed: set[object] = set()
     must_resume = False
-    for event in events:
-        with suppress(KeyError, TypeError):
-            match event["event"]:
-                case "job_start":
-                    if not event["requeues"]:
-                        progress = Progress(step=progress.step)
-                    must_resume = bool(event["requeues"] and progress.step)
-                    progress.changed_files = list(event["changed_files"])
-                    progress.cause, attempt, failed = None, None, set()
-                case "attempt" if event["attempt"] != attempt:
-                    progress.restarts += attempt in failed
-                    base, attempt = 0, event["attempt"]
-                    must_resume &= not event.get("checkpoint")
-                case "restore" | "first_step":
-                    if resumed_at := event.get("step") or event.get("from_step"):
-                        base = resumed_from(base or None, resumed_at) or 0
-                    must_resume &= not (resumed_at or event.get("had_state"))
-                    if event["event"] == "first_step":
-                        progress.began_again, must_resume = (
-                            progress.began_again or must_resume,
-                            False,
-                        )
-                        progress.step = base + 1
-                case "steps":
-                    progress.step = base + event["steps"]
-                case "save":
-                    progress.step = max(progress.step or 0, event["step"])
-                case "failure":
-                    is_first = event["attempt"] not in failed
-                    progress.cause = str(event["cause"]) if is_first else progress.cause
-                    failed.add(event["attempt"])
+    for event in record:
+        match event:
+            case events.JobStart():
+                if not event.requeues:
+                    progress = Progress(step=progress.step)
+                must_resume = bool(event.requeues and progress.step)
+                progress.changed_files = event.changed_files
+                progress.cause, attempt, failed = None, None, set()
+            case events.Attempt() if event.attempt != attempt:
+                progress.restarts += attempt in failed
+                base, attempt = 0, event.attempt
+                must_resume &= not event.checkpoint
+            case events.Restore(step) if step:
+                base, must_resume = resumed_from(base or None, step) or 0, False
+            case events.FirstStep():
+                if isinstance(event.from_step, int) and event.from_step:
+                    base, must_resume = resumed_from(base or None, event.from_step) or 0, False
+                progress.began_again |= must_resume and event.had_state is not True
+                progress.step, must_resume = base + 1, False
+            case events.Steps():
+                progress.step = base + event.steps
+            case events.Save():
+                progress.step = max(progress.step or 0, event.step)
+            case events.Failure() if event.attempt not in failed:
+                progress.cause = event.cause
+                failed.add(event.attempt)
     return progress

@@ -15,13 +15,14 @@ from resil.core.files import anonymous_file
 
 _SIZE = mmap.PAGESIZE
 _STEPS, _BEATS, _BATCHES, _EXITING, _SECTIONS_ENTERED, _SECTION, _SECTION_LIMIT = range(7)
+_SNAPSHOT_STEP = 7  # It holds the step plus one, so that 0 can mean that there is none.
 _NAME = slice(64, 192)
 
 DEBUGGER_SECTION = "<debugger>"
 
 
 class Section(NamedTuple):
-    number: int  # tells two entries into one section apart
+    number: int  # This tells two entries into the same section apart.
     name: str
     limit_s: float
 
@@ -43,8 +44,8 @@ class Counters:
 
     @classmethod
     def create(cls) -> tuple["Counters", int]:
-        """A new pulse, and the descriptor to hand to the worker."""
-        fd = anonymous_file("resil-pulse")
+        """New counters, and the descriptor to hand to the worker."""
+        fd = anonymous_file("resil-counters")
         os.ftruncate(fd, _SIZE)
         return cls(fd), fd
 
@@ -52,6 +53,14 @@ class Counters:
     def steps(self) -> int:
         """Optimizer steps since the last reset."""
         return int(self._numbers[_STEPS])
+
+    @property
+    def snapshot_step(self) -> int | None:
+        """The step that the script last passed to `snapshot`, or restored from a snapshot."""
+        return int(stored) - 1 if (stored := self._numbers[_SNAPSHOT_STEP]) else None
+
+    def note_snapshot_step(self, step: int) -> None:
+        self._numbers[_SNAPSHOT_STEP] = step + 1
 
     def count_step(self) -> None:
         self._numbers[_STEPS] += 1
@@ -61,7 +70,7 @@ class Counters:
         self._numbers[_BEATS] += 1
 
     def count_batch(self) -> None:
-        """Unlike a beat, this does not end start-up: the first step is still to come."""
+        """Unlike a heartbeat, a batch does not end start-up, as no step may have been made yet."""
         self._numbers[_BATCHES] += 1
 
     def mark_exiting(self) -> None:
@@ -76,7 +85,7 @@ class Counters:
         try:
             yield
         finally:
-            self._open_sections.remove(section)  # threads can leave theirs in any order
+            self._open_sections.remove(section)  # Threads can leave theirs in any order.
             self._show_innermost_section()
 
     def read(self) -> Reading:
@@ -95,9 +104,8 @@ class Counters:
         self._memory.close()
 
     def _show_innermost_section(self) -> None:
-        self._numbers[_SECTION] = (
-            0  # so that a reader never pairs one's number with another's limit
-        )
+        # Cleared first, so that a reader never pairs one section's number with another's limit.
+        self._numbers[_SECTION] = 0
         for section in self._open_sections[-1:]:
             size = _NAME.stop - _NAME.start
             self._memory[_NAME] = section.name.encode(errors="replace")[:size].ljust(size, b"\0")

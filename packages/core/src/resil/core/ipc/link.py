@@ -1,0 +1,88 @@
+"""A worker's link to its launcher: two inherited descriptors, named in the environment."""
+
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+from resil.core.environment import RUN_DIR_VARIABLE
+from resil.core.ipc.channel import Channel
+from resil.core.ipc.counters import Counters
+
+_log = logging.getLogger("resil.core")
+
+LINK_VARIABLE = "RESIL_LINK"
+
+# These numbers are clear of those that shell scripts redirect, and of bash's own 255.
+CHANNEL_FD = 240
+COUNTERS_FD = 241
+
+_REPLY_TIMEOUT_S = 60.0
+
+Report = Literal[
+    "first_step",
+    "steps_hidden",  # The optimizer's step is compiled, so its hook no longer runs.
+    "raised",  # The script is ending with an exception or a non-zero status.
+    "handler",  # resil's signal handler was entered (with its "signals") or left (with none).
+    "lightning_handler",  # Lightning's own SIGTERM handler was installed or removed.
+    "template",  # The attached channel leads to a process that can fork later workers.
+    "remark",  # The user should read this once, however many ranks say it.
+    "event",  # The launcher should add this to the run's events.
+    "snapshot_memory",  # The worker asks for it. The reply goes to the attached channel.
+]
+
+
+def link_identity(channel_fd: int) -> str:
+    """What `LINK_VARIABLE` holds. A grandchild can inherit the variable without the descriptor,
+    so the number alone might name one of its own files."""
+    status = os.fstat(channel_fd)
+    return f"{status.st_dev}:{status.st_ino}"
+
+
+class Link:
+    def __init__(self) -> None:
+        self._channel = Channel(CHANNEL_FD)
+        self.counters = Counters(COUNTERS_FD)
+
+    def tell(self, report: Report, /, fds: Sequence[int] = (), **fields: object) -> None:
+        # A launcher that is gone takes the worker with it, which is no error of the script's.
+        with suppress(OSError):
+            self._channel.send(report, fds, **fields)
+
+    def snapshot_memory(self, purpose: str, count: int) -> list[int] | None:
+        """Ask for files in memory. The worker that replaces this one will get the same files."""
+        ours, theirs = Channel.pair()
+        self.tell("snapshot_memory", [theirs], purpose=purpose, count=count)
+        os.close(theirs)
+        with closing(ours), suppress(EOFError):
+            if reply := ours.receive(_REPLY_TIMEOUT_S):
+                return list(reply["fds"])
+        _log.warning("the launcher gave no memory for snapshots within %g s", _REPLY_TIMEOUT_S)
+        return None
+
+
+@cache
+def launcher_link() -> Link | None:
+    """The link, or None when `resil launch` did not start this process."""
+    with suppress(OSError):
+        if os.environ.get(LINK_VARIABLE) == link_identity(CHANNEL_FD):
+            return Link()
+    return None
+
+
+def record_event(
+    event: Literal["restore", "save", "worker_notice", "worker_agreed_stop"], **fields: object
+) -> None:
+    """Add an event from inside a worker. The launcher builds its struct if there is a launcher,
+    because the worker's interpreter (PYTHON_EXEC) may not have msgspec."""
+    fields["event"] = event
+    if link := launcher_link():
+        link.tell("event", fields=fields)
+    elif run_dir := os.environ.get(RUN_DIR_VARIABLE):
+        from resil.core.events.files import EventWriter, event_from
+
+        with closing(EventWriter(Path(run_dir), "worker")) as writer:
+            writer.write(event_from(fields))

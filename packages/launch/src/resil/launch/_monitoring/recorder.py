@@ -1,0 +1,78 @@
+"""Turn the starts, reports and exits of containers into the run's events and messages."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+from resil.core import events
+from resil.core.events.files import EventWriter, event_from
+from resil.core.ipc.channel import Message
+from resil.core.text import format_duration
+from resil.launch._output.run_folder import RunFolder
+from resil.launch._output.secrets import mask_command
+from resil.launch._process.slot import Slot
+from resil.launch._spec.entrypoint import command_line
+
+_log = logging.getLogger("resil.launch")
+
+
+class Recorder(EventWriter):
+    def __init__(self, folder: RunFolder) -> None:
+        super().__init__(folder.path if folder.writable else None, "launcher")
+        self._folder = folder
+        self._said: set[str] = set()
+        self._attempt: int | None = None
+        self._has_stepped = False
+        self.failed_at: float | None = None  # This is when the attempt before went wrong.
+
+    def begin(self, attempt: int | None) -> None:
+        """Containers that belong to no attempt, such as a health check, leave no events."""
+        self._attempt, self._has_stepped = attempt, False
+
+    def write_in_attempt(self, event: events.Event) -> None:
+        if self._attempt is not None and isinstance(event, events.AttemptEvent):
+            event.attempt = self._attempt
+            self.write(event)
+
+    def note_starts(self, slots: Sequence[Slot]) -> None:
+        for slot in slots:
+            status, command = slot.status, mask_command(command_line(slot.container.entrypoint))
+            _log.debug("started %s (pid %d): %s", status.name, status.pid, command)
+            self.write_in_attempt(events.Start(status.name, status.pid, status.warm, command))
+            if not status.warm and self._attempt is not None:
+                self._folder.record_environment(status.name, slot.env)
+
+    def note_exits(self, slots: Sequence[Slot]) -> None:
+        now = time.monotonic()
+        for status in (slot.status for slot in slots):
+            ago_s = round(max(now - (status.went_wrong_at or status.ended_at or now), 0), 3)
+            self.write_in_attempt(events.Exit(status.returncode, status.name, status.steps, ago_s))
+
+    def note_report(self, slot: Slot, report: Message, active: Sequence[Slot]) -> None:
+        match report["kind"]:
+            case "remark":
+                self._say_once(report["text"])
+            case "event":
+                self.write_in_attempt(
+                    event_from({"container": slot.status.name, **report["fields"]})
+                )
+            case "steps_hidden":
+                self._say_once(
+                    "optimizer.step is compiled, so steps cannot be seen; for hang detection, "
+                    "call resil.timers.heartbeat() in the loop"
+                )
+            case "cold_start":
+                self._say_once(f"attempt {self._attempt} starts cold: {report['reason']}")
+            case "first_step" if not self._has_stepped:
+                self._has_stepped = True
+                recovery_s = None if self.failed_at is None else report["at"] - self.failed_at
+                self.write_in_attempt(events.FirstStep(recovery_s, **report["origin"]))
+                if recovery_s is not None:
+                    kind = "warm" if all(each.status.warm for each in active) else "cold"
+                    took = format_duration(recovery_s)
+                    _log.info("training again %s after the failure (%s start)", took, kind)
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            _log.info("%s", text)

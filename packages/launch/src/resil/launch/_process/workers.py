@@ -1,0 +1,203 @@
+"""The containers that run on this node, and the processes that are kept between attempts."""
+
+import logging
+import os
+import resource
+import shutil
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Literal
+
+from resil.core import ResilError, UsageError
+from resil.core.ipc.channel import Message
+from resil.core.ipc.link import COUNTERS_FD
+from resil.launch._output.relay import Relay
+from resil.launch._output.routes import STDERR, STDOUT, Route, Router
+from resil.launch._output.run_folder import RunFolder
+from resil.launch._process.loop import Loop
+from resil.launch._process.slot import Slot, Template
+from resil.launch._process.spawners import BOOT_FILE, Keeper, boot_environment
+from resil.launch._process.worker_store import Listener, WorkerStore
+from resil.launch._spec.entrypoint import python_with_torch
+from resil.launch._spec.job import Container
+from resil.launch._spec.options import LaunchOptions
+from resil.launch._spec.status import ContainerStatus
+
+_log = logging.getLogger("resil.launch")
+
+_DESCRIPTORS_PER_SLOT = 22
+
+# A check is an init command or a health check. A spare runs only the script's imports.
+Purpose = Literal["work", "check", "spare"]
+
+
+class Workers:
+    def __init__(
+        self,
+        options: LaunchOptions,
+        folder: RunFolder,
+        listener: Listener,
+        loop: Loop,
+        on_report: Callable[[Slot, Message], None],
+        undo: ExitStack,
+    ) -> None:
+        self._options, self._loop, self._on_report = options, loop, on_report
+        self._router = Router(options.output, options.role, folder)
+        self._slots: dict[int | str, Slot] = {}  # The key is a position, as a rank can change.
+        self._emptied_logs: set[object] = set()
+        self._store_is_fresh = False
+        self.active: list[Slot] = []
+        self.environment: dict[str, str] = {}  # Every container gets these variables.
+        self._relay = Relay()
+        undo.callback(self._relay.close)
+        self.keeper = Keeper(loop, self._on_exit)
+        self._store = WorkerStore(listener, loop, self._start_store_host)
+        undo.callback(self._shut_down)
+        loop.on_signal(signal.SIGWINCH, self._on_resize, undo)
+        if signal.getsignal(signal.SIGTSTP) != signal.SIG_IGN:
+            loop.on_signal(signal.SIGTSTP, self._suspend, undo)
+
+    @property
+    def statuses(self) -> list[ContainerStatus]:
+        """Raises ResilError if the job can no longer be supervised."""
+        if self.keeper.gone:
+            raise ResilError("resil's keeper process was killed, and the workers with it")
+        for slot in self.active:
+            slot.notice_lost_template()
+        return [slot.status for slot in self.active]
+
+    @property
+    def running(self) -> list[Slot]:
+        return [slot for slot in self.active if slot.status.running]
+
+    @property
+    def all_ended(self) -> bool:
+        return not any(status.running for status in self.statuses)
+
+    def renew_store(self) -> None:
+        """Call this before telling other nodes that we are ready. Their workers may start first."""
+        if not self._store_is_fresh:
+            self._store.renew()
+            self._store_is_fresh = True
+
+    def serve_store(self) -> None:
+        """Fork the store's host now, because a template cannot while its worker runs."""
+        self.renew_store()
+        if self._template_with_torch():
+            self._store.serve_now()
+
+    def start(self, containers: Sequence[Container], attempt: int | None, purpose: Purpose) -> None:
+        self.renew_store()
+        self._store_is_fresh = attempt is None
+        self.active = [
+            self._slot_for(container.name if purpose == "check" else index, container, attempt)
+            for index, container in enumerate(containers)
+        ]
+        for index, (slot, container) in enumerate(zip(self.active, containers, strict=True)):
+            env = {**os.environ, **self.environment, **container.env}
+            if purpose == "check":
+                route = Route(files=(container.log,) if container.log else ())
+                routes: Mapping[int, Route] = {STDOUT: route, STDERR: route}
+                env.pop("TORCHELASTIC_ERROR_FILE", None)
+            else:
+                routes = self._router.routes(container, index, attempt or 0)
+                error_file = self._router.new_error_file(container, index, attempt or 0)
+                env["TORCHELASTIC_ERROR_FILE"] = str(error_file or "")
+            slot.begin_start(container, env, routes, is_spare=purpose == "spare")
+        for slot in self.active:
+            slot.finish_start()
+
+    def kill(self) -> None:
+        for slot in self.running:
+            slot.send_signal(signal.SIGKILL, whole_group=True)
+
+    def sweep(self) -> None:
+        """Kill whatever the ended containers have left behind, and complete their statuses."""
+        for slot in self.active:
+            slot.read_reports()
+        templates = [slot.template.pid for slot in self._slots.values() if slot.template]
+        if self._store.host_pid is None and not self._store_is_fresh:
+            self._store.close()  # A host that is still importing torch is swept too.
+        if survivors := self.keeper.sweep([*templates, self._store.host_pid or 0]):
+            _log.warning("pids %s outlived SIGKILL; they may be stuck in a driver", survivors)
+        self._relay.drain()
+        for slot in self.active:
+            slot.read_reports()
+            slot.collect()
+
+    def free_snapshots(self) -> None:
+        for slot in self._slots.values():
+            slot.snapshot_memory.free()
+
+    def pass_on_error_file(self, name: str) -> None:
+        """Copy that container's error file for whoever started the launcher, as torchrun does."""
+        target = os.environ.get("TORCHELASTIC_ERROR_FILE")
+        for slot in self.active:
+            if target and slot.status.name == name:
+                with suppress(OSError, KeyError):
+                    shutil.copyfile(slot.env["TORCHELASTIC_ERROR_FILE"], target)
+
+    def _slot_for(self, key: int | str, container: Container, attempt: int | None) -> Slot:
+        if key not in self._slots:
+            self._slots[key] = Slot(
+                container.name, self._options, self._loop, self.keeper, self._relay, self._on_report
+            )
+        is_first = attempt == 0 and container.log not in self._emptied_logs
+        if container.log and self._options.output.log_overwrite and is_first:
+            self._emptied_logs.add(container.log)
+            with suppress(OSError):
+                os.truncate(container.log, 0)
+        return self._slots[key]
+
+    def _on_exit(self, pid: int, returncode: int) -> None:
+        for slot in self.active:
+            slot.note_exit(pid, returncode)
+
+    def _template_with_torch(self) -> Template | None:
+        """Find one that is not busy waiting for a worker of its own."""
+        for slot in self._slots.values():
+            slot.read_reports()  # A worker offers its template before it connects to the store.
+            template, status = slot.template, slot.status
+            is_free = not (status.running and (status.warm or not status.pid))
+            if template and template.has_torch and not template.gone and is_free:
+                return template
+        return None
+
+    def _start_store_host(self, fd: int) -> None:
+        if template := self._template_with_torch():
+            template.send("host_store", [fd])
+            return
+        env = {**os.environ, **boot_environment("store_host", channel_fd=3)}
+        self.keeper.request_spawn([python_with_torch(), BOOT_FILE], env, {3: fd}, quiet=True)
+
+    def _on_resize(self, signum: int) -> None:
+        for slot in self.active:
+            slot.copy_window_size()
+        for slot in self.running:
+            slot.signal_quietly(signum, whole_group=True)
+
+    def _suspend(self, signum: int) -> None:
+        """Ctrl-Z reaches the launcher alone, because the workers have sessions of their own."""
+        for slot in self.running:
+            slot.signal_quietly(signal.SIGSTOP, whole_group=True)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        for slot in self.running:
+            slot.signal_quietly(signal.SIGCONT, whole_group=True)
+
+    def _shut_down(self) -> None:
+        if self.keeper.gone:  # Its sweep then falls to us, as far as process groups reach.
+            for slot in self.active:
+                slot.signal_quietly(signal.SIGKILL, whole_group=True)
+        self._store.close()
+        for slot in self._slots.values():
+            slot.close()
+        if not self.keeper.shut_down():
+            _log.warning("gave up waiting for the job's last processes to die")
+
+
+def check_descriptor_limit(containers: int) -> None:
+    needed = max(COUNTERS_FD + 15, _DESCRIPTORS_PER_SLOT * (containers + 2))
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if 0 <= limit < needed:
+        raise UsageError(f"the limit on open files is {limit}; raise it with ulimit -n {needed}")
