@@ -12,7 +12,7 @@ import pytest
 from harness import BIN
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 COMMANDS = [
     "launch",
     "submit",
@@ -51,7 +51,7 @@ def test_the_tutorial(work):
 def test_the_controller_examples(work):
     for name in ("train.py", "evaluate.py"):
         work.write(name, "")
-    for example in blocks(ROOT / "docs/controller.md", "python"):
+    for example in blocks(ROOT / "docs/guides/controller.md", "python"):
         work.python("-c", f"{example}\nassert status == 0").expect(0)
 
 
@@ -77,7 +77,7 @@ def test_the_reference_is_current():
     }
     listed = subprocess.check_output([BIN / "resil", "--help"], text=True).partition("Commands:")[2]
     assert re.findall(r"^  (\S+)", listed, re.MULTILINE) == COMMANDS
-    page = ROOT / "docs/commands.md"
+    page = ROOT / "docs/reference/commands.md"
     head = page.read_text().partition("\n## ")[0]
     text = head + "".join(
         f"\n## resil {name}\n\n```text\n{help_}```\n" for name, help_ in helps.items()
