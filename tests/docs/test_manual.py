@@ -1,5 +1,7 @@
 """The manual says what the product does, and the product installs."""
 
+import ast
+import importlib.util
 import os
 import re
 import subprocess
@@ -25,15 +27,31 @@ COMMANDS = [
     "stacks",
     "timer-server",
 ]
+PUBLIC_MODULES = [
+    "resil.checkpoint",
+    "resil.core",
+    "resil.launch",
+    "resil.signals",
+    "resil.signals.lightning",
+    "resil.signals.transformers",
+    "resil.slurm",
+    "resil.timers",
+]
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def public_names(module):
+    """Its `__all__`, read from the source, because importing Lightning takes many seconds."""
+    source = Path(importlib.util.find_spec(module).origin).read_text()
+    return ast.literal_eval(re.search(r"^__all__ = (\[.*?\])", source, re.MULTILINE | re.DOTALL)[1])
+
+
 @pytest.mark.slow
 def test_the_tutorial(work):
-    """Its last script, and each of its commands. `--cluster local` stands in for Slurm."""
+    """Both of its scripts, and each of its commands, just as they are printed."""
     page = ROOT / "docs/tutorial.md"
     plain, resilient = blocks(page, "python")
     work.write("plain.py", plain)
@@ -41,7 +59,6 @@ def test_the_tutorial(work):
     env = {"PATH": f"{BIN}:{os.environ['PATH']}"}
     output = ""
     for commands in blocks(page, "bash"):
-        commands = commands.replace("resil submit", "resil submit --cluster local")
         output += work.start("bash", "-ec", commands, env=env).expect(0)
     for said in ("started again", "FAILED 1 of 1", "Passed 2 of 2", "COMPLETED", "Goodput"):
         assert said in output
@@ -85,6 +102,14 @@ def test_the_reference_is_current():
     if os.environ.get("UPDATE_DOCS"):
         page.write_text(text)
     assert page.read_text() == text
+
+
+def test_the_api_reference_lists_exactly_the_public_names():
+    """Each `:::` line becomes an entry, and the site's strict build fails on one that cannot."""
+    listed = re.findall(r"^::: (\S+)$", (ROOT / "docs/reference/api.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(
+        f"{module}.{name}" for module in PUBLIC_MODULES for name in public_names(module)
+    )
 
 
 def test_shell_completion(work):
