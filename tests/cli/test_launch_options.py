@@ -1,12 +1,17 @@
 """Our options beside torchrun's, and wrong usage."""
 
 import socket
+from dataclasses import fields
 
 import pytest
 import typer.main
 
 from harness import BIN
 from resil.cli._app import app
+from resil.core.options import Option
+from resil.launch import LaunchOptions, OutputOptions
+from resil.launch._spec.flags import CommandFlags
+from resil.launch._spec.node_flags import NodeFlags
 
 
 def test_every_option_of_the_installed_torchrun_is_ours_too():
@@ -14,10 +19,15 @@ def test_every_option_of_the_installed_torchrun_is_ours_too():
 
     command = typer.main.get_command(app).commands["launch"]
     ours = {name: option for option in command.params for name in option.opts}
+    owners = (LaunchOptions, OutputOptions, NodeFlags, CommandFlags)
+    declared = (field for owner in owners for field in fields(owner) if Option in field.metadata)
+    defaults = {field.metadata[Option].name: field.default for field in declared}
     # None stands for "not given", which these must tell from torchrun's default.
     unset = {
         "nproc_per_node": "1",
         "nnodes": "1:1",
+        "tee": "0",
+        "redirects": "0",
         "rdzv_id": "none",
         "monitor_interval": 0.1,
         "start_method": "spawn",
@@ -31,8 +41,9 @@ def test_every_option_of_the_installed_torchrun_is_ours_too():
             option = ours[spelling.replace("_", "-")]
             assert option.is_flag == (action.nargs == 0), spelling
             assert option.envvar == f"PET_{action.dest.upper()}"
-            default = unset.get(action.dest) if option.default is None else option.default
-            assert (default or None) == (action.default or None), spelling
+        default = unset.get(action.dest, defaults[action.dest])
+        assert not defaults[action.dest] or action.dest not in unset
+        assert (default or None) == (action.default or None), action.dest
 
 
 def dry_run(work, *args, **kwargs):
@@ -140,7 +151,7 @@ def test_wrong_usage_is_one_line_and_starts_nothing(work, args, message):
 
 
 def test_help_is_short_with_the_everyday_options_first(work):
-    output = work.start(BIN / "resil", "launch", "--help").expect(0)
+    output = work.start(BIN / "resil", "launch", "--help", env={"COLUMNS": "102"}).expect(0)
     assert len(output.splitlines()) < 70
     assert output.index("--nproc-per-node") < output.index("--resume-args") < output.index("--tee")
 

@@ -6,28 +6,34 @@ from typing import Annotated, NoReturn
 import typer
 
 from resil.cli._checkpoints import checkpoints
-from resil.cli._drill import drill
+from resil.cli._drill import GROUP, DrillFlags, drill
 from resil.cli._experiments import cancel, logs, status
 from resil.cli._hangs import stacks, timer_server
 from resil.cli._launch import launch
-from resil.cli._launch_words import LaunchingCommand
+from resil.cli._output import warn
 from resil.cli._report import report
+from resil.cli._script_command import add_script_command
 from resil.cli._submit import submit
-from resil.cli._torchrun_syntax import SCRIPT_SETTINGS, ScriptCommand
 from resil.core import ExitStatus, ResilError, UsageError
+from resil.core.options import options_of
+from resil.launch._spec import options as launching
+from resil.launch._spec.flags import LAUNCH_OPTIONS
+from resil.slurm import _config as submitting
 
-# Plain help: rendering it with rich takes longer than all the rest of `resil --help`.
+_FOR_JOBS = {name: option for name, option in LAUNCH_OPTIONS.items() if name != "no_settings"}
+
+# The help is plain, since rendering it with rich takes longer than all the rest of `resil --help`.
 app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command(cls=ScriptCommand, context_settings=SCRIPT_SETTINGS)(launch)
-app.command(cls=LaunchingCommand, context_settings=SCRIPT_SETTINGS)(submit)
+add_script_command(app, launch, launching.GROUPS, LAUNCH_OPTIONS, {})
+add_script_command(app, submit, submitting.GROUPS, submitting.SUBMIT_OPTIONS, _FOR_JOBS)
 app.command()(status)
 app.command()(logs)
 app.command()(cancel)
-app.command(cls=LaunchingCommand, context_settings=SCRIPT_SETTINGS)(drill)
+add_script_command(app, drill, [GROUP], options_of(DrillFlags), LAUNCH_OPTIONS)
 app.command()(report)
 app.command()(checkpoints)
 app.command()(stacks)
@@ -66,7 +72,7 @@ def main() -> NoReturn:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print(f"resil: {message}", file=sys.stderr)
+    warn(message)
     sys.exit(status)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from resil.cli._table import print_table
+from resil.cli._output import print_table
 from resil.core import ResilError, UsageError
 from resil.core.text import format_duration, format_size
 

@@ -3,16 +3,15 @@
 import dataclasses
 import json
 import sys
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import typer
-
-from resil.cli import _values as values
-from resil.cli._launch import Text, Texts, ours
-from resil.cli._launch_words import check_launch_words, launch_words_of
-from resil.cli._table import print_table
-from resil.core import UsageError
+from resil.cli._launch import check_launch, take_script_kind
+from resil.cli._output import print_table, show_messages
+from resil.core import UsageError, parse_duration
+from resil.core.options import Given, fields_from, integer, option
 from resil.core.text import format_duration, short_path
+from resil.launch._spec.flags import launch_words, with_settings
 
 if TYPE_CHECKING:
     from resil.drill._drill import Drill, Result
@@ -20,51 +19,60 @@ if TYPE_CHECKING:
 GROUP = "Options"
 
 
-# fmt: off
-def drill(
-    context: typer.Context,
-    script: Annotated[str, typer.Argument(metavar="SCRIPT")],
-    script_args: Annotated[Texts, typer.Argument(metavar="ARGS")] = None,
-    faults: Annotated[Text, ours(
-        GROUP, "--faults", "A,B", "Default: kill,exception,preempt,hang,kill-during-save.")] = None,
-    steps: Annotated[int | None, ours(GROUP, "--steps", "N", "Cut each run short here.")] = None,
-    seed: Annotated[int, ours(GROUP, "--seed", "N", "Chooses the ranks and the steps.")] = 0,
-    timeout: Annotated[str, ours(GROUP, "--timeout", "30m", "For an unbroken run.")] = "30m",
-    yes: Annotated[bool, ours(
-        GROUP, "--yes", None, "Run it even if it may save over real checkpoints.")] = False,
-    as_json: Annotated[bool, ours(GROUP, "--json", None, "For CI.")] = False,
-) -> int:
+@dataclass(frozen=True, kw_only=True)
+class DrillFlags:
+    # fmt: off
+    faults: str | None = option(GROUP, "--faults A,B",
+        "Inject only some of kill, exception, preempt, hang and kill-during-save.")
+    steps: int | None = option(GROUP, "--steps N", "Cut each run short after N steps.", integer)
+    seed: int = option(GROUP, "--seed N",
+        "Choose other ranks and steps for the faults.", integer, default=0)
+    timeout_s: float = option(GROUP, "--timeout 30m",
+        "Allow an unbroken run this long.", parse_duration, default=1800.0)
+    yes: bool = option(GROUP, "--yes", "Run even if the script may save over real checkpoints.")
+    as_json: bool = option(GROUP, "--json", "Print the results as JSON.")
+    # fmt: on
+
+
+def drill(script: str, args: list[str], given: Given, typed: Given) -> int:
     """Prove that a script survives each kind of fault, and resumes with the same weights.
 
-    All that follows SCRIPT is the script's. The options of `resil launch` are accepted too. Exits
-    1 if a fault was not survived, or the run diverged.
+    Everything after SCRIPT goes to the script. The options of `resil launch` are accepted too. The
+    exit status is 1 if a fault was not survived or the run diverged.
     """
     from resil.drill._drill import Drill
     from resil.drill._trace import FAULTS
 
-    words, lead = launch_words_of(context)
+    show_messages()
+    flags = DrillFlags(**fields_from(DrillFlags, given))
+    # A drill runs on one node and to its end, whatever the file says of real runs.
+    launch = {
+        k: v
+        for k, v in with_settings(typed).items()
+        if k in typed or k not in ("nnodes", "time_limit")
+    }
+    checked, kind = dict(launch), take_script_kind(launch)
     job = Drill(
-        command=[*lead, script, *(script_args or ())],
-        launch_words=[*words, *(word for word in lead if word != "-m")],
-        faults=FAULTS if faults is None else faults.replace(",", " ").split(),
-        seed=seed,
-        steps=steps,
-        timeout_s=values.duration("--timeout", timeout),
+        command=[*kind, script, *args],
+        launch_words=[*launch_words(launch), *(word for word in kind if word != "-m")],
+        faults=FAULTS if flags.faults is None else flags.faults.replace(",", " ").split(),
+        seed=flags.seed,
+        steps=flags.steps,
+        timeout_s=flags.timeout_s,
         on_progress=_Progress(),
     )
     if script.endswith((".sh", ".bash")):
         raise UsageError("a drill cannot see into a shell script; name the Python script")
-    check_launch_words([*words, *lead], [script])
-    if not (yes or job.seems_to_save_in_run_folder()):
+    check_launch(checked, script)
+    if not (flags.yes or job.seems_to_save_in_run_folder()):
         _ask(script)
     results = job.run()
     job.on_progress("", None)
-    if as_json:
+    if flags.as_json:
         print(json.dumps(_as_json(job, results)))
     else:
         _print(job, results)
     return int(not all(result.passed for result in results))
-# fmt: on
 
 
 class _Progress:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from resil.cli._table import print_table
+from resil.cli._output import print_table, warn
 from resil.core import ResilError, UsageError
 from resil.core.text import short_path
 
@@ -101,10 +101,6 @@ def cancel(
         print(f"{sheep.sig}: job {sheep.job_id or '(none)'} {done}")
 
 
-def warn(text: str) -> None:
-    print(f"resil: {text}", file=sys.stderr)
-
-
 def wait_for(shepherd: "Shepherd", flock: "list[Sheep]", log: tuple[Path, int] | None) -> int:
     """For as long as the jobs take. Returns the status of the first that did not complete."""
     gap_s, ask_at, said = _FIRST_GAP_S, 0.0, ""
@@ -163,9 +159,8 @@ def _parts(sheep: "Sheep") -> list[tuple[str, ...]]:
 
 def _shepherd(root: str | None) -> "Shepherd":
     from resil.slurm import Shepherd
-    from resil.slurm._submit.settings import find_settings
 
-    return Shepherd(find_settings().root if root is None else root, warn)
+    return Shepherd(root, warn)
 
 
 def find_experiment(id_: str) -> "Sheep":

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from resil.cli._logging import show_messages
+from resil.cli._output import show_messages
 from resil.core.processes import NOTICE_SIGNALS, signal_name
 
 if TYPE_CHECKING:
@@ -30,7 +30,6 @@ def timer_server(
     as_json: Annotated[bool, typer.Option("--json", help="Log JSON lines.")] = False,
 ) -> None:
     """Signal processes whose timers expire."""
-    from resil.launch import ConsoleHandler
     from resil.launch._output.console import console
     from resil.timers import FileTimerServer
 
@@ -39,7 +38,7 @@ def timer_server(
         stops.add(signal.SIGHUP)
     # Before any thread starts, so that all inherit it. Slurm's warnings are not for us.
     signal.pthread_sigmask(signal.SIG_BLOCK, {*stops, *NOTICE_SIGNALS})
-    show_messages(ConsoleHandler())
+    show_messages()
     output = console(1)  # a reader that stalls must not stall the watchdog
 
     def log_event(name: str, request: "FileTimerRequest | None") -> None:

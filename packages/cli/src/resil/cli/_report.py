@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from resil.cli._experiments import find_experiment
-from resil.cli._table import print_table
+from resil.cli._output import print_table
 from resil.core import UsageError
 from resil.core.text import short_path
 

@@ -3,11 +3,14 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, fields
 from datetime import timedelta
-from typing import Literal
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
 from resil.core import UsageError, parse_duration
+from resil.core.options import check_allowed, integer, option, options_of
 from resil.core.processes import NOTICE_SIGNALS, catchable_signal
 from resil.core.text import Duration
 
@@ -28,49 +31,121 @@ _NOT_FOR_SBATCH = {
 }
 
 
+# These are the headings of the help, in their order.
+GROUPS: tuple[str, ...] = ("Resources", "Where and how it runs", "Many experiments")
+GROUPS += ("An experiment that has a job", "What counts as the same experiment")
+GROUPS += ("Time limits", "Afterwards")
+RESOURCES, WHERE, MANY, AGAIN, IDENTITY, LIMITS, AFTER = GROUPS
+Kind = TypeVar("Kind")
+_once = partial(option, storable=False)
+
+
+def _sbatch_pairs(texts: Sequence[str]) -> dict[str, str | bool]:
+    pairs = (text.partition("=") for text in texts)
+    return {key: value if equals else True for key, equals, value in pairs}
+
+
+def _remembering_arguments(kind: type[Kind]) -> type[Kind]:
+    """An argument must win over resil.toml even if it equals the field's default."""
+    plain_init = kind.__init__
+
+    @wraps(plain_init)
+    def init(self: Any, **given: Any) -> None:
+        plain_init(self, **given)
+        # `dataclasses.replace` passes every field, so there only a changed value counts.
+        is_copy = len(given) == len(fields(self))
+        names = [
+            f.name
+            for f in fields(self)
+            if f.name in given and not (is_copy and given[f.name] == f.default)
+        ]
+        vars(self)["_given"] = {name: getattr(self, name) for name in names}
+
+    kind.__init__ = init  # type: ignore[method-assign]
+    return kind
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class SubmitFlags:
+    """The options of `resil submit` that are not part of one job's config."""
+
+    profile: str | None = _once(RESOURCES, "--profile NAME", "Use this profile of resil.toml.")
+    root: str | None = option(WHERE, "--root DIR",
+        "Keep all experiments here, not in the project's .resil.")
+    sweep: Sequence[str] = _once(MANY, "--sweep KEY=A,B...",
+        "Run once with KEY=A and once with KEY=B. Sweeps multiply.")
+    grid: Path | None = option(MANY, "--grid FILE",
+        "Run once for each line of arguments, or each item of a JSON list.", Path, storable=False)
+    name: str | None = _once(IDENTITY, "--name NAME", "Tell equal commands apart by this name.")
+    ignore: Sequence[str] = option(IDENTITY, "--ignore PATTERN...",
+        "Leave matching options and keys out of the signature.")
+    config_files: Sequence[str] = option(IDENTITY, "--config-files FILE...",
+        "Refuse to repeat the experiment once this file has changed.")
+    dry_run: bool = _once(AFTER, "--dry-run", "Show the batch script, and submit nothing.")
+    wait: bool = _once(AFTER, "--wait", "Wait for the job, and exit with its status.")
+    follow: bool = _once(AFTER, "--follow", "Wait for the job, and show its log meanwhile.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class SubmitRules:
-    """With none set, an experiment that has a job is left alone."""
+    """When an experiment that already has a job gets another. With no rule set, it does not."""
 
-    retry: bool = False  # a failed, cancelled, timed-out or missing one
-    replace: bool = False  # a live one
-    replace_done: bool = False  # a completed one
-    fresh: bool = False  # any that is over or replaced, with its folder set aside
-    accept_changes: bool = False  # to the files that it names
+    retry: bool = _once(AGAIN, "--retry", "Submit it again if it ended without completing.")
+    replace: bool = _once(AGAIN, "--replace", "Do so even if its job is live, and cancel that.")
+    replace_done: bool = _once(AGAIN, "--replace-done", "Submit it again if it has completed.")
+    fresh: bool = _once(AGAIN, "--fresh", "Set its folder aside, and start from nothing.")
+    accept_changes: bool = _once(AGAIN, "--accept-changes", "Go on though its files have changed.")
 
     @property
     def resubmits(self) -> bool:
         return self.retry or self.replace or self.replace_done or self.fresh
 
 
+@_remembering_arguments
 @dataclass(frozen=True, kw_only=True)
 class SlurmConfig:
-    """Each field is the `resil submit` option of the same name. See docs/slurm.md."""
+    """What a job asks for. Each field is the `resil submit` option of that name, and a field that
+    is left out takes its value from resil.toml. A bare number is minutes for `time`, as in Slurm,
+    and gigabytes for memory. `launch_options` holds words such as `--max-restarts=5`."""
 
-    gpus: int = 0
-    gpus_per_node: int | None = None
-    nodes: int | None = None
-    mem_per_gpu: str | float | None = None  # a bare number is gigabytes
-    mem: str | float | None = None
-    cpus_per_gpu: int | None = None
-    cpus_per_task: int | None = None
-    time: Duration | None = None  # a bare number is minutes, as for Slurm
-    partition: str | None = None
-    qos: str | None = None
-    account: str | None = None
-    constraint: str | None = None
-    exclude: str | None = None
-    comment: str | None = None
-    setup: Sequence[str] = ()
-    max_num_timeout: int = 20
-    array_parallelism: int | None = None
-    one_task_per_node: bool = True
-    lead_time: Duration | None = None
-    signal: str | int | None = None
-    sbatch: Mapping[str, str | int | bool] = field(default_factory=dict)
+    gpus: int = option(RESOURCES, "--gpus N", "Ask for N GPUs in all.", integer, default=0)
+    time: Duration | None = option(RESOURCES, "--time 12h", "Ask for this long each time it runs.")
+    nodes: int | None = option(RESOURCES, "--nodes N",
+        "Use N nodes. The default is as few as have the GPUs.", integer)
+    gpus_per_node: int | None = option(RESOURCES, "--gpus-per-node N",
+        "Each node has N GPUs. The default is the partition's number.", integer)
+    cpus_per_gpu: int | None = option(RESOURCES, "--cpus-per-gpu N",
+        "Ask for N CPUs for each GPU.", integer, rival="cpus_per_task")
+    cpus_per_task: int | None = option(RESOURCES, "--cpus-per-task N",
+        "Ask for N CPUs for all the workers of a node.", integer, rival="cpus_per_gpu")
+    mem_per_gpu: str | float | None = option(RESOURCES, "--mem-per-gpu 40G",
+        "Ask for this much memory for each GPU.", rival="mem")
+    mem: str | float | None = option(RESOURCES, "--mem 200G",
+        "Ask for this much memory on each node.", rival="mem_per_gpu")
+    partition: str | None = option(WHERE, "--partition NAME", "Run in this partition.")
+    qos: str | None = option(WHERE, "--qos NAME", "Run with this quality of service.")
+    account: str | None = option(WHERE, "--account NAME", "Charge this account.")
+    constraint: str | None = option(WHERE, "--constraint FEATURES", "Use only nodes with these.")
+    exclude: str | None = option(WHERE, "--exclude NODES", "Keep away from these nodes.")
+    comment: str | None = option(WHERE, "--comment TEXT", "Give the job this comment in Slurm.")
+    sbatch: Mapping[str, str | int | bool] = option(WHERE, "--sbatch KEY[=VALUE]...",
+        "Pass any other option to sbatch, as in mail-type=END.", _sbatch_pairs, default=dict)
+    setup: Sequence[str] = option(WHERE, "--setup CMD...", "Run this shell line first in the job.")
+    cluster: Literal["auto", "slurm", "local"] = option(WHERE, "--cluster slurm|local|auto",
+        "With local, the job runs on this machine in the background.",
+        allowed=("auto", "slurm", "local"), default="slurm")
+    git_save: bool = option(WHERE, "--[no-]git-save", "Run from a clone of the current commit.")
+    one_task_per_node: bool = option(WHERE, "--[no-]one-task-per-node",
+        "Turn this off for one Slurm task per GPU, with no launcher.", default=True)
+    array_parallelism: int | None = option(MANY, "--array-parallelism N",
+        "Run at most N at once. The default is 256, or 1 when local.", integer)
+    max_num_timeout: int = option(LIMITS, "--max-num-timeout N",
+        "Requeue after up to N time limits. The default is 20.", integer, default=20)
+    lead_time: Duration | None = option(LIMITS, "--lead-time 2m",
+        "Send the notice this long before the time limit.")
+    signal: str | int | None = option(LIMITS, "--signal USR2", "Send the notice as this signal.")
     launch_options: Sequence[str] = ()
-    git_save: bool = False
-    cluster: Literal["auto", "slurm", "local"] = "slurm"
 
     def __post_init__(self) -> None:
         for name in ("setup", "launch_options"):
@@ -87,8 +162,7 @@ class SlurmConfig:
         for name, value in ({name: getattr(self, name) for name in _WORDS} | self.extra).items():
             if value is not None and re.search(r"[\x00-\x1f\x7f]", str(value)):
                 raise UsageError(f"{flag(name)} must be one line, with no control character")
-        if self.cluster not in ("auto", "slurm", "local"):
-            raise UsageError(f"--cluster must be auto, slurm or local, not {self.cluster!r}")
+        check_allowed(self)
         for one, other in (("mem", "mem_per_gpu"), ("cpus_per_task", "cpus_per_gpu")):
             if getattr(self, one) is not None and getattr(self, other) is not None:
                 raise UsageError(f"give {flag(one)} or {flag(other)}, not both")
@@ -151,6 +225,11 @@ class SlurmConfig:
         if not size or (not size[2] and float(size[1]) > _MOST_BARE_GB):
             raise UsageError(f"{flag(name)} takes a size with its unit, as in 40G, not {value!r}")
         return math.ceil(float(size[1]) * _MEGABYTES[size[2] or "g"])
+
+
+# fmt: on
+
+SUBMIT_OPTIONS = options_of(SlurmConfig, SubmitFlags, SubmitRules)
 
 
 def flag(name: str) -> str:

@@ -7,7 +7,7 @@ from functools import cached_property
 from resil.core.processes import signal_name
 from resil.launch._controllers.base import Controller
 from resil.launch._process.placement import Placement, place_workers
-from resil.launch._rendezvous.addresses import is_loopback
+from resil.launch._spec.addresses import is_loopback
 
 _log = logging.getLogger("resil.launch")
 

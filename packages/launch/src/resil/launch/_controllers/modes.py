@@ -10,7 +10,7 @@ from resil.core import UsageError
 from resil.launch._controllers.base import Controller
 from resil.launch._controllers.collective import CollectiveController
 from resil.launch._process.placement import Placement, place_workers
-from resil.launch._spec.options import Endpoint
+from resil.launch._spec.addresses import Endpoint
 
 PLUG_IN_GROUP = "resil.run_modes"
 

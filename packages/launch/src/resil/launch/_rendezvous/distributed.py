@@ -21,13 +21,14 @@ from resil.launch._policy.outcome import JobOver, NodeState, Outcome, Stop, give
 from resil.launch._policy.verdict import StopRequest, judge, own_failures
 from resil.launch._process.loop import Loop
 from resil.launch._process.worker_store import Listener
-from resil.launch._rendezvous import addresses, messages
+from resil.launch._rendezvous import messages
 from resil.launch._rendezvous.c10d import C10dBackend
 from resil.launch._rendezvous.master import Master
 from resil.launch._rendezvous.messages import Decision, JobSpec, Member, NodeReport
 from resil.launch._rendezvous.node import Node, StopRequests
 from resil.launch._rendezvous.participant import Roster
 from resil.launch._rendezvous.session import Session
+from resil.launch._spec import addresses
 from resil.launch._spec.job import Job, PodInfo
 from resil.launch._spec.options import LaunchOptions
 from resil.launch._spec.status import ContainerStatus

@@ -1,61 +1,40 @@
-"""What a launch can be asked for. Each field is the `resil launch` option of the same name."""
+"""What a launch can be asked for. A field that `resil launch` has an option for declares it."""
 
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from resil.core import UsageError
+from resil.core import UsageError, parse_duration
+from resil.core.options import NO_END, check_allowed, integer, integers, option
+from resil.launch._spec import values
+from resil.launch._spec.addresses import Endpoint
 from resil.launch._spec.entrypoint import Entrypoint
 
-MOST_WORKERS = 1024
-MOST_NODES = 4096
-NUMA_MODES = ("node", "socket", "exclusive", "core-complex")
+MOST_WORKERS, MOST_NODES = 1024, 4096
+_WORKERS = range(1, MOST_WORKERS + 1)
 
-# 1 is stdout, 2 is stderr and 3 is both; one choice for all, or one for each local rank.
+# These are the headings of the help, in their order.
+GROUPS = ("Everyday", "Restarting", "Several nodes", "Hangs", "Stopping", "What to run", "Output")
+EVERYDAY, RESTART, NODES, HANGS, STOP, PROGRAM, OUTPUT = GROUPS
+
+# 1 is stdout, 2 is stderr and 3 is both. It is one choice for all, or one for each local rank.
 Streams = int | Mapping[int, int]
 
 
 @dataclass(frozen=True, kw_only=True)
-class OutputOptions:
-    log_dir: Path | None = None
-    log_overwrite: bool = False
-    redirects: Streams = 0
-    tee: Streams = 0
-    local_ranks_filter: Collection[int] = ()
-    duplicate_stdout_filters: Sequence[str] = ()
-    duplicate_stderr_filters: Sequence[str] = ()
-
-
-class Endpoint(NamedTuple):
-    host: str
-    port: int
-
-    @classmethod
-    def parse(cls, text: str, default_port: int) -> "Endpoint":
-        parts = re.fullmatch(r"(?:\[([\w:.%-]+)\]|([\w.-]+))(?::(\d{1,5}))?", text.strip())
-        if not parts or int(parts[3] or 0) > 65535:
-            shown = "one with a login in it" if "@" in text else repr(text[:100])
-            raise UsageError(f"an endpoint is HOST:PORT or [IPV6]:PORT, not {shown}")
-        return cls(parts[1] or parts[2], int(parts[3] or default_port))
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-
-@dataclass(frozen=True, kw_only=True)
 class RendezvousOptions:
-    """For a job on several nodes. From `is_host` on, the fields are the keys of --rdzv-conf."""
+    """Where the nodes of a job meet. From `is_host` on, the fields are keys of `--rdzv-conf`."""
 
-    endpoint: str  # for etcd it can be several, with commas between
+    endpoint: str  # For etcd there can be several, with commas between them.
     min_nodes: int
     max_nodes: int
     backend: Literal["c10d", "etcd"] = "c10d"
     node_rank: int | None = None
     local_addr: str | None = None
-    run_name: str | None = None  # of the default run folder
+    run_name: str | None = None  # This names the default run folder.
 
     is_host: bool | None = None
     join_timeout_s: float = 600.0
@@ -111,12 +90,12 @@ class RendezvousOptions:
 
     @property
     def lease_s(self) -> float:
-        """For how long a node may train with no answer from the store."""
+        """How long a node may go on training while the store does not answer."""
         return self.keep_alive_interval_s * self.keep_alive_max_attempt
 
     @property
     def silence_s(self) -> float:
-        """After which the others go on without it. By then it has killed its workers."""
+        """How long the others wait for a silent node. By then it has killed its workers."""
         return self.lease_s + 1.0
 
     @property
@@ -124,80 +103,103 @@ class RendezvousOptions:
         return self.join_timeout_s if self.rejoin_timeout_s is None else self.rejoin_timeout_s
 
 
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions:
+    """Where the workers' output goes. Each field is the `resil launch` option of that name."""
+
+    log_overwrite: bool = option(OUTPUT, "--log-overwrite", "Empty the run folder's logs first.")
+    local_ranks_filter: Collection[int] = option(OUTPUT, "--local-ranks-filter 0,1",
+        "Show the output of these local ranks only.", integers, default=(), torchrun=True)
+    tee: Streams = option(OUTPUT, "-t --tee STREAMS", "Put the rank before each line of stdout "
+        "(1), stderr (2) or both (3).", values.streams, default=0, torchrun=True)
+    redirects: Streams = option(OUTPUT, "-r --redirects STREAMS",
+        "Send these streams to files only.", values.streams, default=0, torchrun=True)
+    log_dir: Path | None = option(OUTPUT, "--log-dir DIR",
+        "Keep the files of --tee and --redirects here.", Path, torchrun=True)
+    duplicate_stdout_filters: Sequence[str] = option(None, "--duplicate-stdout-filters A,B",
+        parse=values.filters, default=(), torchrun=True)
+    duplicate_stderr_filters: Sequence[str] = option(None, "--duplicate-stderr-filters A,B",
+        parse=values.filters, default=(), torchrun=True)
+
+
 @dataclass(frozen=True, kw_only=True)
 class LaunchOptions:
+    """What a `Controller` runs, and how. Most fields are the `resil launch` option of that name,
+    and those that end in `_s` are in seconds. A wrong value raises `UsageError`."""
+
     entrypoint: Entrypoint | None = None
-    nproc_per_node: int | str | None = None
-    devices: Sequence[int] = ()
-    virtual_local_rank: bool = False
-    numa_binding: str | None = None
-    role: str = "default"
-    init: Sequence[str] = ()
-
     rendezvous: RendezvousOptions | None = None
-    elastic_level: int | None = None
-    health_check: str | None = None
-    run_mode: str = "collective"
-    server_num: int | None = None
-    trainer_num: int | None = None
-
-    max_restarts: int = 0
-    renew_restarts: bool = False
-    restart_mode: Literal["warm", "cold"] = "warm"
-    preload: Sequence[str] = ()
-    fatal_exit_codes: Collection[int] = ()
-    restart_repeated_errors: bool = False
-    resume_args: Sequence[str] = ()
-    resume_if: str | None = None
-
-    hang_timeout_s: float | None = None
-    learn_hang_timeout: bool = False  # `auto`; then `hang_timeout_s` is the least that it can be
-    startup_timeout_s: float | None = None
-    teardown_timeout_s: float | None = None
-
-    grace_s: float = 30.0
-    time_limit_s: float | None = None
-    signals_to_handle: Collection[int] = ()
-
-    run_dir: Path | None = None
-    run_id: str | None = None
-    master_addr: str = "127.0.0.1"
-    master_port: int = 0
     output: OutputOptions = field(default_factory=OutputOptions)
+    learn_hang_timeout: bool = False  # This is `auto`. `hang_timeout_s` is then its least value.
+    run_id: str | None = None
+    master_addr: str = "127.0.0.1"  # The worker store of a job on one node listens here.
+    master_port: int = 0
+
+    nproc_per_node: int | str | None = option(EVERYDAY, "--nproc-per-node N",
+        "Start N workers, or one for each device with auto, cpu or gpu.", values.worker_count,
+        _WORKERS, torchrun=True, rival="devices")
+    devices: Sequence[int] = option(EVERYDAY, "--devices 0,2",
+        "Start one worker on each of these GPUs.", integers, default=(), rival="nproc_per_node")
+    max_restarts: int = option(EVERYDAY, "--max-restarts N",
+        "Restart up to N times after a failure. The default is 0.", integer, range(NO_END),
+        default=0, torchrun=True)
+    run_dir: Path | None = option(EVERYDAY, "--run-dir DIR",
+        "Keep logs and events here, not in a new folder in .resil/runs.", Path, storable=False)
+
+    resume_args: Sequence[str] = option(RESTART, "--resume-args ARGS",
+        "Add these arguments to resume, as in '--resume {checkpoint}'.", values.words, default=())
+    resume_if: str | None = option(RESTART, "--resume-if GLOB",
+        "Add --resume-args once a file matches this, as in 'out/*.pt'.")
+    restart_mode: Literal["warm", "cold"] = option(RESTART, "--restart-mode warm|cold",
+        "A warm restart, the default, skips the imports.", allowed=("warm", "cold"), default="warm")
+    preload: Sequence[str] = option(RESTART, "--preload MODULE...",
+        "Keep this module warm too, if the script imports it late.")
+    fatal_exit_codes: Collection[int] = option(RESTART, "--fatal-exit-codes 3,42",
+        "Never restart after these exit statuses.", integers, default=())
+    restart_repeated_errors: bool = option(RESTART, "--restart-repeated-errors",
+        "Keep restarting when the same exception comes three times.")
+    renew_restarts: bool = option(RESTART, "--[no-]renew-restarts",
+        "Count the restarts anew whenever training gets further.")
+
+    elastic_level: int | None = option(NODES, "--elastic-level LEVEL",
+        "After a failure, end (-1), restart (0) or also resize (1).", integer, (-1, 0, 1))
+    health_check: str | None = option(NODES, "--health-check CMD",
+        "Run this before each attempt. A node that fails it leaves.")
+
+    hang_timeout_s: float | None = option(HANGS, "--hang-timeout 5m|auto",
+        "Treat this long without a step as a failure.", values.hang_timeout)
+    startup_timeout_s: float | None = option(HANGS, "--startup-timeout 20m",
+        "Allow this long for the first step.", parse_duration)
+    teardown_timeout_s: float | None = option(HANGS, "--teardown-timeout 5m",
+        "Allow the other ranks this long once one has finished.", parse_duration)
+
+    time_limit_s: float | None = option(STOP, "--time-limit 90m",
+        "Send the workers a notice this long after the start.", parse_duration)
+    grace_s: float = option(STOP, "--grace 30s", "Give workers this long to stop before they get "
+        "SIGKILL.", parse_duration, default=30.0, rival="shutdown_timeout")
+    signals_to_handle: Collection[int] = option(STOP, "--signals-to-handle NAMES",
+        "Stop the job in order on these signals too.", values.signals, default=(), torchrun=True)
+
+    init: Sequence[str] = option(PROGRAM, "--init CMD...",
+        "Run this shell line once, before any worker starts.")
+    run_mode: str = option(PROGRAM, "--run-mode MODE",
+        "Choose collective (the default), ps, rpc or a plug-in's mode.", default="collective")
+    server_num: int | None = option(PROGRAM, "--server-num N",
+        "In ps mode, start N servers on each node.", integer, _WORKERS)
+    trainer_num: int | None = option(PROGRAM, "--trainer-num N",
+        "In ps mode, start N trainers on each node.", integer, _WORKERS)
+    virtual_local_rank: bool = option(PROGRAM, "--virtual-local-rank",
+        "Let each worker see only its own GPU, as cuda:0.", torchrun=True)
+    numa_binding: str | None = option(PROGRAM, "--numa-binding MODE",
+        "Bind workers by node, socket, exclusive or core-complex.",
+        allowed=("node", "socket", "exclusive", "core-complex"), torchrun=True)
+    role: str = option(None, "--role NAME", default="default", torchrun=True)
 
     def __post_init__(self) -> None:
-        count = self.nproc_per_node
-        _require(
-            not isinstance(count, int) or 1 <= count <= MOST_WORKERS,
-            f"--nproc-per-node must be from 1 to {MOST_WORKERS}, not {count}",
-        )
-        for flag, number in (
-            ("--server-num", self.server_num),
-            ("--trainer-num", self.trainer_num),
-        ):
-            _require(
-                number is None or 1 <= number <= MOST_WORKERS,
-                f"{flag} must be from 1 to {MOST_WORKERS}, not {number}",
-            )
-        _require(
-            self.elastic_level in (None, -1, 0, 1),
-            f"--elastic-level must be -1, 0 or 1, not {self.elastic_level}",
-        )
-        _require(
-            len(set(self.devices)) == len(self.devices),
-            "--devices names a GPU twice; give each once, as in 0,2",
-        )
-        _require(
-            self.numa_binding in (None, *NUMA_MODES),
-            f"--numa-binding must be one of {', '.join(NUMA_MODES)}, not {self.numa_binding!r}",
-        )
-        _require(
-            self.max_restarts >= 0, f"--max-restarts must be 0 or more, not {self.max_restarts}"
-        )
-        _require(
-            self.restart_mode in ("warm", "cold"),
-            f"--restart-mode must be warm or cold, not {self.restart_mode!r}",
-        )
+        check_allowed(self)
+        are_distinct = len(set(self.devices)) == len(self.devices)
+        _require(are_distinct, "--devices names a GPU twice; give each once, as in 0,2")
         for module in self.preload:
             _require(
                 all(part.isidentifier() for part in module.split(".")),
@@ -243,6 +245,8 @@ class LaunchOptions:
     @property
     def may_start_again(self) -> bool:
         return self.elasticity >= 0 and bool(self.max_restarts or self.rendezvous)
+
+# fmt: on
 
 
 def _require(condition: bool, otherwise: str) -> None:

@@ -69,8 +69,7 @@ def describe_experiment(
     kind, target, args = _split(words)
     counted = list(_without(ignore, args))
     files = {path: fingerprints.of(path, cwd) for word in counted for path in paths_in(word)}
-    named = [config_files] if isinstance(config_files, str | os.PathLike) else config_files
-    for path in [os.fspath(each) for each in named]:
+    for path in [os.fspath(each) for each in config_files]:
         if (files.setdefault(path, fingerprints.of(path, cwd))) is None:
             raise UsageError(f"the config file {path} does not exist; check the path from {cwd}")
     # No argument can hold a NUL, so these marks cannot be mistaken for one.
@@ -102,9 +101,7 @@ def _split(words: list[str]) -> tuple[Kind, str, list[str]]:
 
 
 def _without(ignore: Collection[str], args: Sequence[str]) -> Iterator[str]:
-    patterns = [
-        pattern.lstrip("-") for pattern in ([ignore] if isinstance(ignore, str) else ignore)
-    ]
+    patterns = [pattern.lstrip("-") for pattern in ignore]
     may_be_value = False
     for index, word in enumerate(args):
         if word == "--":

@@ -3,10 +3,12 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from resil.core import ResilError, UsageError
+from resil.core.settings import Settings
 from resil.slurm._commands import Sighting
 from resil.slurm._config import SlurmConfig, SubmitRules
 from resil.slurm._state.batch import LOG_NAME, Batch, Record
@@ -16,6 +18,7 @@ from resil.slurm._state.states import is_over
 from resil.slurm._state.survey import Survey, survey
 from resil.slurm._submit.commit import Commit, Group, Wish, check_files
 from resil.slurm._submit.draft import Draft, cluster_for
+from resil.slurm._submit.settings import SubmitDefaults, default_root
 
 if TYPE_CHECKING:
     import submitit
@@ -96,17 +99,26 @@ class Sheep:
 
 
 class Shepherd:
-    """Keeps one job for each experiment under `root`. Any number can share that at once.
+    """Keeps one job for each experiment. Any number of shepherds can share a root at once.
+
+    It takes its defaults from resil.toml, as `resil submit` does.
 
     Args:
-        root: a folder that the cluster's nodes can see.
-        log: takes warnings; by default they go to the `resil.slurm` logger.
+        root: The folder for all experiments, which the cluster's nodes must be able to see.
+            The default is the project's `.resil`.
+        log: A function that gets warnings. By default they go to the `resil.slurm` logger.
+        profile: The profile of resil.toml to use.
     """
 
     def __init__(
-        self, root: str | os.PathLike[str], log: Callable[[str], None] | None = None
+        self,
+        root: str | os.PathLike[str] | None = None,
+        log: Callable[[str], None] | None = None,
+        *,
+        profile: str | None = None,
     ) -> None:
-        self._root = Root(root)
+        self._settings, self._profile = Settings(), profile
+        self._root = Root(default_root(self._settings) if root is None else root)
         self._log = log or _log.warning
         self._warned: set[str] = set()
         self._ledger = self._root.load()
@@ -128,7 +140,16 @@ class Shepherd:
     ) -> Sheep:
         """`argv` begins with a script, `module:function`, `-m MODULE` or `--no-python COMMAND`."""
         fingerprints = self._fingerprints if self._array else Fingerprints()
-        return Sheep(self, describe_experiment(argv, name, ignore, config_files, fingerprints))
+        files = [config_files] if isinstance(config_files, str | os.PathLike) else config_files
+        files = [*self._defaults.config_files, *files]
+        own = [ignore] if isinstance(ignore, str) else list(ignore)
+        stored, known = self._defaults.ignore, self._ledger.entries
+        experiment = describe_experiment(argv, name, [*stored, *own], files, fingerprints)
+        if stored and known and experiment.sig not in known:
+            # It may have been submitted before the file's `ignore` applied, and must not run twice.
+            earlier = describe_experiment(argv, name, own, files, fingerprints)
+            experiment = earlier if earlier.sig in known else experiment
+        return Sheep(self, experiment)
 
     def get_sheep_from_sig(self, sig: str) -> Sheep | None:
         """A prefix will do, if only one experiment has it."""
@@ -166,8 +187,9 @@ class Shepherd:
     ) -> None:
         """At `commit`, give it a job if it has none, or if the rules say so."""
         rules = rules or SubmitRules()
-        if self._array and config != self._array.config:
+        if self._array and config != self._array_config:
             raise UsageError("an array shares one config; pass the one that job_array was given")
+        config = self._array.config if self._array else self._defaults.complete(config)
         if not (self._array and self._array.wishes):
             cluster_for(config)
         if entry := self._ledger.entries.get(sheep.sig):
@@ -192,7 +214,8 @@ class Shepherd:
         """What is submitted inside goes as one array. An exception drops all of it."""
         if self._array:
             raise UsageError("job_array cannot be nested")
-        self._array = group = Group(config, {})
+        self._array = group = Group(self._defaults.complete(config), {})
+        self._array_config = config
         self._fingerprints = Fingerprints()
         try:
             yield
@@ -210,6 +233,11 @@ class Shepherd:
         groups, cancels = self._groups, self._cancels
         self._groups, self._cancels, self._wished = [], set(), set()
         return self._commit(groups, cancels) if groups or cancels else []
+
+    @cached_property
+    def _defaults(self) -> SubmitDefaults:
+        """Read only for a submission, so that a mistake in the file does not block a cancel."""
+        return SubmitDefaults(self._settings, self._profile)
 
     def _commit(self, groups: list[Group], cancels: set[str]) -> list[Sheep]:
         with self._root.locked() as lock_fd:

@@ -1,10 +1,28 @@
 """Which address is whose. None of this needs the machine's own name to resolve."""
 
 import ipaddress
+import re
 import socket
 from contextlib import suppress
+from typing import NamedTuple
 
-from resil.launch._spec.options import Endpoint
+from resil.core import UsageError
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str, default_port: int) -> "Endpoint":
+        parts = re.fullmatch(r"(?:\[([\w:.%-]+)\]|([\w.-]+))(?::(\d{1,5}))?", text.strip())
+        if not parts or int(parts[3] or 0) > 65535:
+            shown = "one with a login in it" if "@" in text else repr(text[:100])
+            raise UsageError(f"an endpoint is HOST:PORT or [IPV6]:PORT, not {shown}")
+        return cls(parts[1] or parts[2], int(parts[3] or default_port))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 def is_loopback(host: str) -> bool:

@@ -1,34 +1,31 @@
-"""From the many ways to say where a job's nodes meet, to one."""
+"""Reduce the many ways to say where a job's nodes meet to one `RendezvousOptions`."""
 
 import logging
 import os
 import re
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from resil.cli import _values
-from resil.cli._torchrun_options import ignore
-from resil.core import UsageError
+from resil.core import UsageError, parse_duration
 from resil.core.environment import Step, slurm_step
+from resil.core.options import Option, integer, option
+from resil.launch._spec import addresses, values
+from resil.launch._spec.addresses import Endpoint
+from resil.launch._spec.options import NODES, RendezvousOptions
 
-if TYPE_CHECKING:
-    from resil.launch import RendezvousOptions
-
-_log = logging.getLogger("resil.cli")
+_log = logging.getLogger("resil.launch")
 
 _LOOPBACK = "127.0.0.1"
 _STATIC_PORT = 29500
 _SLURM_REJOIN_S = 30.0  # Slurm replaces no node within a job
 
-_DURATION_KEYS = [
-    "join_timeout",
-    "rejoin_timeout",
-    "last_call_timeout",
-    "read_timeout",
-    "close_timeout",
-    "keep_alive_interval",
-]
-_TEXT_KEYS = ["protocol", "ca_cert", "ssl_cert", "ssl_cert_key", "etcd_prefix"]
+_TIMEOUTS = [f"{what}_timeout" for what in ("join", "rejoin", "last_call", "read", "close")]
+_CONF_KEYS: dict[str, Any] = {
+    **dict.fromkeys([*_TIMEOUTS, "keep_alive_interval"], parse_duration),
+    **dict.fromkeys(["protocol", "ca_cert", "ssl_cert", "ssl_cert_key", "etcd_prefix"], str),
+    "keep_alive_max_attempt": integer,
+    "is_host": values.boolean,
+}
 _OLDER_KEYS = {
     "timeout": "join_timeout",
     "cacert": "ca_cert",
@@ -38,7 +35,7 @@ _OLDER_KEYS = {
 
 
 class Place(NamedTuple):
-    rendezvous: "RendezvousOptions | None"
+    rendezvous: RendezvousOptions | None
     run_id: str | None
     store_address: str = _LOOPBACK  # for a job on one node
     store_port: int = 0
@@ -46,18 +43,29 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class NodeFlags:
-    nnodes: str | None
-    node_rank: int | None
-    standalone: bool
-    master: str | None
-    master_addr: str | None
-    master_port: int | None
-    local_addr: str | None
-    rdzv_backend: str
-    rdzv_endpoint: str | None
-    rdzv_id: str | None
-    job_id: str | None
-    rdzv_conf: str | None
+    # fmt: off
+    nnodes: str | None = option(NODES, "--nnodes N|MIN:MAX",
+        "Run on this many nodes. The default is 1, or those of srun.", torchrun=True)
+    rdzv_endpoint: str | None = option(NODES, "--rdzv-endpoint HOST:PORT",
+        "The nodes meet here, at one of them or at etcd.", torchrun=True, rival="master")
+    rdzv_backend: str = option(NODES, "--rdzv-backend c10d|etcd",
+        "With etcd, the job outlives any of its nodes.", default="static", torchrun=True)
+    rdzv_id: str | None = option(NODES, "--rdzv-id ID",
+        "The nodes know their job by this name.", torchrun=True, rival="job_id")
+    rdzv_conf: str | None = option(NODES, "--rdzv-conf KEY=VALUE",
+        "Set join_timeout, is_host and more, with commas between.", torchrun=True)
+    master: str | None = option(NODES, "--master [etcd://]HOST:PORT",
+        "This is short for --rdzv-endpoint with --rdzv-backend.", rival="rdzv_endpoint")
+    job_id: str | None = option(NODES, "--job-id ID",
+        "This is short for --rdzv-id.", rival="rdzv_id")
+    master_port: int | None = option(NODES, "--master-port PORT",
+        "Listen on this port. One node takes any free one by default.", integer, torchrun=True)
+    master_addr: str | None = option(None, "--master-addr HOST", torchrun=True)
+    local_addr: str | None = option(None, "--local-addr HOST", torchrun=True)
+    node_rank: int | None = option(None, "--node-rank N", "", integer, torchrun=True,
+        storable=False)
+    standalone: bool = option(None, "--standalone", torchrun=True, rival="nnodes")
+    # fmt: on
 
     def place(self, in_allocation: bool) -> Place:
         """`in_allocation` supposes one, for checking the options of a job that is yet to start."""
@@ -77,8 +85,6 @@ class NodeFlags:
             return flags._on_one_node()
         if flags.standalone:
             raise UsageError("--standalone is for one node; leave it out, or leave out --nnodes")
-        from resil.launch import RendezvousOptions
-
         run_id = flags.rdzv_id
         if step and not (flags.rdzv_endpoint or flags.master_addr):
             fields, run_id = flags._from_slurm(step), run_id or step.name
@@ -106,6 +112,9 @@ class NodeFlags:
         backend = "etcd" if scheme == "etcd" else "c10d"
         return replace(flags, rdzv_endpoint=endpoint, rdzv_backend=backend)
 
+    def _ignore_master(self, why: str) -> None:
+        ignore(why, master_addr=self.master_addr, master_port=self.master_port)
+
     def _from_slurm(self, step: Step) -> dict[str, Any]:
         if self.rdzv_backend.startswith("etcd"):
             raise UsageError("--rdzv-backend etcd needs --rdzv-endpoint HOST:PORT")
@@ -118,15 +127,9 @@ class NodeFlags:
         }
 
     def _from_endpoint(self) -> dict[str, Any]:
-        from resil.launch._spec.options import Endpoint
-
         fields: dict[str, Any] = {"node_rank": self.node_rank}
         if self.rdzv_endpoint:
-            ignore(
-                "--rdzv-endpoint is given",
-                master_addr=self.master_addr,
-                master_port=self.master_port,
-            )
+            self._ignore_master("--rdzv-endpoint is given")
         if self.rdzv_backend != "static":
             backend = "etcd" if self.rdzv_backend == "etcd-v2" else self.rdzv_backend
             if backend == "etcd" and not self.rdzv_id:
@@ -147,8 +150,6 @@ class NodeFlags:
 
     def _on_one_node(self) -> Place:
         """Where the workers' store listens. Port 0 is any free one."""
-        from resil.launch._spec.options import Endpoint
-
         if self.node_rank:
             raise UsageError(f"--node-rank {self.node_rank} needs --nnodes; one node has rank 0")
         host, port = self.master_addr or self.local_addr, self.master_port
@@ -158,23 +159,22 @@ class NodeFlags:
                 if self.standalone
                 else "one node needs no rendezvous"
             )
-            ignore(
-                why,
-                rdzv_endpoint=self.rdzv_endpoint,
-                master_addr=self.master_addr,
-                master_port=self.master_port,
-            )
+            ignore(why, rdzv_endpoint=self.rdzv_endpoint)
+            self._ignore_master(why)
             ignore(why, rdzv_backend=self.rdzv_backend not in ("static", "c10d"))
             host, port = self.local_addr, None
         elif self.rdzv_endpoint:
-            ignore(
-                "--rdzv-endpoint is given",
-                master_addr=self.master_addr,
-                master_port=self.master_port,
-            )
+            self._ignore_master("--rdzv-endpoint is given")
             host, port = Endpoint.parse(self.rdzv_endpoint, _STATIC_PORT)
         ignore("one node needs no rendezvous", rdzv_conf=self.rdzv_conf)
         return Place(None, self.rdzv_id, _loopback_address(host), port or 0)
+
+
+def ignore(why: str, **given: object) -> None:
+    """Tell the user that these options change nothing, for each that was given."""
+    for name, value in given.items():
+        if value:
+            _log.warning("--%s has no effect: %s", name.replace("_", "-"), why)
 
 
 def workers_under_slurm() -> int | None:
@@ -199,25 +199,17 @@ def _conf(text: str | None) -> dict[str, Any]:
             raise UsageError(f"{flag} would show in ps; set RESIL_ETCD_{key.upper()} instead")
         if not value:
             raise UsageError("--rdzv-conf takes KEY=VALUE pairs, as in join_timeout=900,is_host=1")
-        if key in _DURATION_KEYS:
-            fields[f"{key}_s"] = _values.duration(flag, value)
-        elif key in _TEXT_KEYS:
-            fields[key] = value
-        elif key == "keep_alive_max_attempt":
-            fields[key] = _values.integers(flag, value, "5")[0]
-        elif key == "is_host":
-            fields[key] = _values.boolean(flag, value)
+        if parse := _CONF_KEYS.get(key):
+            name = f"{key}_s" if parse is parse_duration else key
+            fields[name] = Option(None, "--rdzv-conf", parse=parse).value_of(value, flag)
         else:
-            known = ", ".join([*_DURATION_KEYS, *_TEXT_KEYS, "keep_alive_max_attempt", "is_host"])
-            _log.warning("%s has no effect: resil knows %s", flag, known)
+            _log.warning("%s has no effect: resil knows %s", flag, ", ".join(_CONF_KEYS))
     if "ca_cert" in fields or "ssl_cert" in fields:
         fields.setdefault("protocol", "https")
     return fields
 
 
 def _loopback_address(host: str | None) -> str:
-    from resil.launch._rendezvous import addresses
-
     if host is None:
         return _LOOPBACK
     if addresses.is_loopback(bare := host.strip("[]")):

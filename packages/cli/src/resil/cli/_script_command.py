@@ -1,0 +1,100 @@
+"""Build a command that runs a script from declared options, and parse it as torchrun would."""
+
+import difflib
+from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter, Signature
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from resil.core import UsageError
+from resil.core.options import Given, Option
+
+# It gets the script, the script's arguments, its own options, and those for `resil launch`.
+Handler = Callable[[str, list[str], Given, Given], int]
+
+
+def add_script_command(
+    app: typer.Typer,
+    handler: Handler,
+    groups: Sequence[str],
+    own: Mapping[str, Option],
+    passed_on: Mapping[str, Option],
+) -> None:
+    options = {**passed_on, **own}
+
+    def command(script: str, args: list[str] | None, **values: Any) -> int:
+        given = {name: value for name, value in values.items() if value is not None}
+        ours = {name: given.pop(name) for name in own if name in given}
+        return handler(script, args or [], ours, given)
+
+    class Command(TyperCommand):
+        def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+            spelt_out = args if ctx.resilient_parsing else _spelt_out(args, options, ctx.info_name)
+            return super().parse_args(ctx, spelt_out)
+
+        def collect_usage_pieces(self, ctx: Any) -> list[str]:
+            return ["[OPTIONS]", "SCRIPT", "[ARGS]..."]
+
+        def format_options(self, ctx: Any, formatter: Any) -> None:
+            for group in groups:
+                with formatter.section(group):
+                    listed = (each for each in own.values() if each.group == group)
+                    formatter.write_dl([(o.usage.replace(" --", ", --"), o.help) for o in listed])
+
+    # Typer reads a command's options from its signature.
+    command.__signature__ = Signature(  # type: ignore[attr-defined]
+        [
+            _parameter("script", str, typer.Argument(metavar="SCRIPT"), Parameter.empty),
+            _parameter("args", list[str] | None, typer.Argument(metavar="ARGS")),
+            *(_as_parameter(option, is_own=name in own) for name, option in options.items()),
+        ]
+    )
+    command.__annotations__ = {}
+    settings = {"allow_interspersed_args": False}
+    app.command(handler.__name__, cls=Command, help=handler.__doc__, context_settings=settings)(
+        command
+    )
+
+
+def _parameter(name: str, kind: Any, info: Any, default: Any = None) -> Parameter:
+    return Parameter(
+        name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info]
+    )
+
+
+def _as_parameter(option: Option, is_own: bool) -> Parameter:
+    kind = bool if option.is_switch else list[str] if option.is_repeatable else str
+    flags = [word for word in option.usage.split() if word.startswith("-")]
+    if "[no-]" in option.usage:
+        flags = [f"{option.flag}/--no-{option.flag[2:]}"]
+    variable = f"PET_{option.name.upper()}" if option.torchrun and is_own else None
+    info = typer.Option(*flags, envvar=variable, help=option.help, hidden=not option.group)
+    return _parameter(option.name, kind | None, info)
+
+
+def _spelt_out(args: list[str], options: Mapping[str, Option], command: str) -> list[str]:
+    """Spell out forms such as `--nproc_per_node`, `--nnode` and `-r=3` before the script."""
+    by_flag: dict[str, Option | None] = {"-h": None, "--help": None}
+    for each in options.values():
+        spellings = each.usage.replace("[no-]", "no-").split()
+        by_flag |= {word: each for word in (each.flag, *spellings) if word.startswith("-")}
+    words, rest = [], list(args)
+    while rest and rest[0].startswith("-") and rest[0] != "--":
+        typed, equals, value = (word := rest.pop(0)).partition("=")
+        flag = typed.replace("_", "-")
+        # Only torchrun's options can be cut short, so that a new one of ours breaks no command.
+        longer = [f for f, o in by_flag.items() if f.startswith(flag) and o and o.torchrun]
+        flag = longer[0] if flag not in by_flag and len(longer) == 1 else flag
+        if flag in by_flag:
+            words.append(f"{flag}{equals if flag.startswith('--') else ''}{value}")
+            if (option := by_flag[flag]) and not option.is_switch and not equals and rest:
+                words.append(rest.pop(0))
+        elif flag.startswith("--"):
+            close = difflib.get_close_matches(flag, list(by_flag), n=1)
+            hint = f"did you mean {close[0]}?" if close else f"see resil {command} --help"
+            raise UsageError(f"no such option: {flag}; {hint}")
+        else:
+            words.append(word)
+    return [*words, *rest]

@@ -1,0 +1,128 @@
+"""From the options of `resil launch`, as they were typed or stored, to `LaunchOptions`."""
+
+import logging
+import os
+import re
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from resil.core import UsageError
+from resil.core.options import Given, fields_from, option, options_of, over_stored
+from resil.core.settings import Settings
+from resil.core.text import short_path
+from resil.launch._spec.entrypoint import Entrypoint
+from resil.launch._spec.node_flags import NodeFlags, ignore, workers_under_slurm
+from resil.launch._spec.options import EVERYDAY, PROGRAM, LaunchOptions, OutputOptions
+
+_log = logging.getLogger("resil.launch")
+
+_USUAL_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandFlags:
+    """The options that only the command has. The last four are torchrun's, and have no effect."""
+
+    # fmt: off
+    dry_run: bool = option(EVERYDAY, "--dry-run",
+        "Print what would be started, and start nothing.", storable=False)
+    no_settings: bool = option(EVERYDAY, "--no-settings",
+        "Do not take defaults from the [launch] table of resil.toml.", storable=False)
+    module: bool = option(PROGRAM, "-m --module",
+        "Run SCRIPT as a module, as python -m does.", torchrun=True, storable=False)
+    no_python: bool = option(PROGRAM, "--no-python",
+        "Run SCRIPT as a command, not with Python.", torchrun=True, storable=False)
+    # fmt: on
+    run_path: bool = option(None, "--run-path", torchrun=True)
+    shutdown_timeout: str | None = option(
+        None, "--shutdown-timeout S", torchrun=True, rival="grace"
+    )
+    monitor_interval: str | None = option(None, "--monitor-interval S", torchrun=True)
+    start_method: str | None = option(None, "--start-method NAME", torchrun=True)
+    event_log_handler: str = option(None, "--event-log-handler NAME", default="null", torchrun=True)
+    logs_specs: str | None = option(None, "--logs-specs NAME", torchrun=True)
+
+    def entrypoint(self, script: str, args: Sequence[str]) -> Entrypoint:
+        if self.run_path:
+            ignore("--run-path is given", module=self.module, no_python=self.no_python)
+        if self.run_path or not (self.module or self.no_python):
+            return Entrypoint.script(script, *args)
+        if self.module and self.no_python:
+            raise UsageError("-m runs a Python module and --no-python a command; give only one")
+        return (Entrypoint.module if self.module else Entrypoint.command)(script, *args)
+
+
+LAUNCH_OPTIONS = options_of(NodeFlags, LaunchOptions, CommandFlags, OutputOptions)
+
+
+def with_settings(given: Given) -> Given:
+    """Add the defaults of the project's [launch] table, and say which file that is in."""
+    settings = Settings()
+    if given.get("no_settings") or not settings.file:
+        return given
+    try:
+        table = settings.table.get("launch", {})
+    except UsageError as error:
+        # A file that was written for `resil submit` must not stop a launch, even if it is broken.
+        with suppress(OSError):
+            if re.search(rb"(?m)^\W*\[[\w. ]*launch\b", settings.file.read_bytes()):
+                raise
+        _log.warning("%s. Going on without it", error)
+        return given
+    if stored := settings.given(table, LAUNCH_OPTIONS, "[launch]"):
+        _log.info("using the launch settings in %s", short_path(settings.file))
+    return over_stored(stored, given, LAUNCH_OPTIONS)
+
+
+def launch_words(given: Given) -> list[str]:
+    return [word for name, value in given.items() for word in LAUNCH_OPTIONS[name].words(value)]
+
+
+def launch_options(
+    given: Given, script: str, args: Sequence[str], *, in_allocation: bool = False
+) -> LaunchOptions:
+    """`in_allocation` checks the options of a Slurm job that has yet to start."""
+    flags = CommandFlags(**fields_from(CommandFlags, given))
+    place = NodeFlags(**fields_from(NodeFlags, given)).place(in_allocation)
+    grace = flags.shutdown_timeout or os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
+    ignore("--grace is given", shutdown_timeout="grace" in given and flags.shutdown_timeout)
+    fields = fields_from(LaunchOptions, {"grace": grace, **given} if grace else given)
+    if not fields.get("devices"):
+        fields.setdefault("nproc_per_node", workers_under_slurm())
+    if "server_num" in given or "trainer_num" in given:
+        fields.setdefault("run_mode", "ps")
+    options = LaunchOptions(
+        entrypoint=flags.entrypoint(script, args),
+        rendezvous=place.rendezvous,
+        output=OutputOptions(**fields_from(OutputOptions, given)),
+        learn_hang_timeout=given.get("hang_timeout", "").lower().startswith("auto"),
+        run_id=place.run_id,
+        master_addr=place.store_address,
+        master_port=place.store_port,
+        **fields,
+    )
+    _warn_of_idle_options(options, flags)
+    return options
+
+
+def _warn_of_idle_options(options: LaunchOptions, flags: CommandFlags) -> None:
+    output = options.output
+    if options.run_mode in ("collective", "rpc"):
+        counts = {"server_num": options.server_num, "trainer_num": options.trainer_num}
+        ignore("it is for --run-mode ps", **counts)
+    ignore("resil sees an exit at once", monitor_interval=flags.monitor_interval)
+    ignore("see --restart-mode", start_method=flags.start_method)
+    ignore("events go to the run folder", event_log_handler=flags.event_log_handler != "null")
+    ignore("resil loads no torchrun plug-in", logs_specs=flags.logs_specs)
+    ignore(
+        "it copies from the streams of --tee",
+        duplicate_stdout_filters=output.tee in (0, 2) and output.duplicate_stdout_filters,
+        duplicate_stderr_filters=output.tee in (0, 1) and output.duplicate_stderr_filters,
+    )
+    if options.entrypoint and options.entrypoint.kind == "command":
+        ignore("the workers are not Python", preload=options.preload)
+    left_out = [each.name for each in _USUAL_SIGNALS if each not in options.signals_to_handle]
+    if options.signals_to_handle and left_out:
+        _log.warning("--signals-to-handle only adds: resil still handles %s", ", ".join(left_out))

@@ -1,0 +1,55 @@
+"""Turn the text of a launch option into its value. The caller adds the flag to any error."""
+
+import re
+import shlex
+
+from resil.core import parse_duration
+from resil.core.options import INTEGER
+from resil.core.processes import catchable_signal
+
+
+def hang_timeout(text: str) -> float | None:
+    """Read `5m`, `auto` or `auto:10s`. After `auto`, the duration is the limit's least value."""
+    word, colon, least = text.partition(":")
+    if word.lower() != "auto":
+        return parse_duration(text)
+    return parse_duration(least) if colon else None
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in ("1", "true", "t", "yes", "y", "0", "false", "f", "no", "n"):
+        raise ValueError(f"takes true or false, not {text!r}")
+    return text.lower()[0] in "1ty"
+
+
+def worker_count(text: str) -> int | str:
+    if not (text.isidentifier() or re.fullmatch(INTEGER, text.strip())):
+        raise ValueError(f"takes a number, auto, cpu or gpu, not {text!r}")
+    return text if text.isidentifier() else int(text)
+
+
+def streams(text: str) -> int | dict[int, int]:
+    if re.fullmatch(r"[0-3]", text):
+        return int(text)
+    if not re.fullmatch(r"\d{1,9}:[0-3](,\d{1,9}:[0-3])*", text):
+        raise ValueError(
+            "takes 1 (stdout), 2 (stderr), 3 (both) or RANK:STREAMS pairs "
+            f"as in 0:1,1:2, not {text!r}"
+        )
+    return {int(rank): int(choice) for rank, choice in re.findall(r"(\d+):(\d)", text)}
+
+
+def filters(text: str) -> list[str]:
+    """Commas separate the filters, and a double comma stands for a comma."""
+    return [word.replace("\0", ",") for word in text.replace(",,", "\0").split(",") if word]
+
+
+def signals(text: str) -> list[int]:
+    return [catchable_signal(name) for name in text.split(",") if name.strip()]
+
+
+def words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise ValueError(f"{str(error).lower()} in {text!r}; quote as in a shell") from None
