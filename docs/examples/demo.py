@@ -32,8 +32,7 @@ def train(folder, kill):
     job = subprocess.Popen(
         [sys.executable, "-m", "resil.cli", "launch", *options, script, "--steps", str(STEPS)],
         cwd=folder,
-        # Two ranks on the CPU, whatever GPUs there are, and none of c10d's remarks on DNS.
-        env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "TORCH_CPP_LOG_LEVEL": "ERROR"},
+        env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},  # The two ranks share the CPU.
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -6,7 +6,6 @@ resil launch --nproc-per-node 2 --max-restarts 3 docs/examples/gpt.py [--text FI
 import argparse
 import os
 import time
-import warnings
 from pathlib import Path
 
 import torch
@@ -31,7 +30,6 @@ def parse_args():
 
 
 def main():
-    warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata 0.11 calls it
     args = parse_args()
     corpus = Corpus.load(args.text)
     on_gpu = torch.cuda.is_available()

@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 
+from cluster import free_port
 from harness import BIN, OnTerminal
 
 TWO = "--nproc-per-node=2"
@@ -75,6 +76,7 @@ def test_a_notice_while_the_devices_are_being_counted(work):
     job.until(psutil.Process(job.pid).children, "the child that asks torch")
     job.signal(signal.SIGUSR1)
     job.expect(75)
+    assert not work.events("start")
 
 
 def test_time_limit(work):
@@ -125,11 +127,36 @@ def test_a_workers_exit_75_stops_the_others_in_the_end(work):
 
 
 def test_a_notice_during_a_pause_between_attempts(work):
+    """The launcher is held in the pause while it is signalled, so no later attempt can hear it."""
     work.script("os._exit(1)")
     job = work.launch("--max-restarts=99", "train.py")
     job.await_output("in 2 s")
+    job.signal(signal.SIGSTOP)
+    job.until(lambda: psutil.Process(job.pid).status() == psutil.STATUS_STOPPED, "it to be held")
+    attempts = len(work.events("attempt"))
+    for signum in (signal.SIGTERM, signal.SIGCONT):
+        job.signal(signum)
+    assert "run it again to continue" in job.expect(75)
+    assert len(work.events("attempt")) == attempts
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_no_worker_starts_after_a_notice_during_the_health_check(work, nodes):
+    work.script("mark('started')")
+    check = "--health-check=touch checking; sleep 1000"
+    place = [f"--nnodes={nodes}", f"--master=127.0.0.1:{free_port()}"] * (nodes > 1)
+    job = work.launch(*place, check, "train.py")
+    job.await_mark("checking")
     job.signal(signal.SIGTERM)
     job.expect(75)
+    assert not work.events("start")
+
+
+def test_the_time_limit_covers_the_wait_for_the_store(work):
+    work.script("pass")
+    store = [f"--master=127.0.0.1:{free_port()}", "--rdzv-conf=is_host=0,join_timeout=20"]
+    output = work.launch("--nnodes=2", *store, "--time-limit=0.5", "train.py").expect(75)
+    assert "the time limit of 0.5 s is up" in output
 
 
 def test_python_behind_a_shell_script_gets_time_to_save(work):
@@ -151,6 +178,7 @@ def test_a_shell_script_can_trap_the_notice(work):
     job.await_mark("up")
     job.signal(signal.SIGUSR1)
     job.expect(75)
+    assert not work.events("start")
     assert (work / "trapped").exists()
 
 

@@ -8,7 +8,14 @@ import psutil
 import pytest
 
 from resil.core import UsageError
-from resil.launch import Controller, Entrypoint, LaunchOptions
+from resil.launch import (
+    ContainerStatus,
+    Controller,
+    Entrypoint,
+    InMemoryMaster,
+    LaunchOptions,
+    RendezvousOptions,
+)
 
 
 class Pair(Controller):
@@ -64,3 +71,23 @@ def test_a_wrong_pod_starts_nothing(tmp_path, build, error):
     with pytest.raises(UsageError, match=error):
         controller(LaunchOptions(run_dir=tmp_path / "run")).run()
     assert not (tmp_path / "run").exists()
+
+
+def test_a_master_of_your_own_runs_each_attempt_and_displaces_the_rendezvous(tmp_path, caplog):
+    calls = []
+
+    class Noting(InMemoryMaster):
+        def join(self, job_id, pod):
+            calls.append("join")
+            return super().join(job_id, pod)
+
+        def share(self, job, ours):
+            calls.append("share")
+            remote = ContainerStatus(name="remote", returncode=3 * (not job.attempt), ended_at=1)
+            return [*ours, remote]
+
+    rendezvous = RendezvousOptions(endpoint="127.0.0.1:1", min_nodes=2, max_nodes=2)
+    options = LaunchOptions(run_dir=tmp_path, max_restarts=1, rendezvous=rendezvous)
+    assert Pair(options, master=Noting()).run() == 0
+    assert calls == ["join", "share"] * 2
+    assert "does not use the rendezvous options" in caplog.text

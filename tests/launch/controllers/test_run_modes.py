@@ -3,6 +3,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from cluster import Cluster, expect_all, free_port
 from harness import EXAMPLES
 
@@ -84,3 +86,23 @@ def test_a_plug_in_package_adds_a_mode(work):
     work.launch("--run-mode=twice", "train.py", env=env).expect(0)
     assert len(list(work.path.glob("ready-*"))) == 2
     assert "cannot be loaded" in work.launch("--run-mode=broken", "train.py", env=env).expect(2)
+
+
+@pytest.mark.parametrize("progress", ["a checkpoint", "a server's steps"])
+def test_restarts_are_renewed_by_progress_in_ps_mode(work, progress):
+    work.script(f"""
+        from resil.core.ipc.link import launcher_link
+        if os.environ["ROLE_NAME"] == "server":
+            for _ in range(attempt() + 1 if "steps" in {progress!r} else 0):
+                launcher_link().counters.count_step()
+            ready()
+            idle()
+        await_mark(f"ready-0-{{attempt()}}")
+        if "checkpoint" in {progress!r}:
+            mark(f"{{attempt()}}.pt")
+        os._exit(int(attempt() < 3))
+    """)
+    resume = ["--resume-args={checkpoint}", "--resume-if=*.pt"]
+    work.launch(
+        "--run-mode=ps", "--max-restarts=1", "--renew-restarts", *resume, "train.py"
+    ).expect(0)

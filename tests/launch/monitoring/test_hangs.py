@@ -330,3 +330,21 @@ def test_stacks_still_work_after_lightning_has_reset_every_signal(work):
         """
     )
     assert "hung at train.py:6" in work.launch("--hang-timeout=2", "train.py").expect(137)
+
+
+def test_the_limit_falls_back_after_hangs_that_were_real(work):
+    work.script(
+        BEATS
+        + """
+    beat_for(0.3)
+    if attempt() < 2:
+        idle()
+    while not os.path.exists("go"):
+        beat_for(0.1)
+    """
+    )
+    job = work.launch("--hang-timeout=1", "--max-restarts=9", "train.py")
+    job.await_output("the limit is doubled, to 2 s")
+    job.await_output("the hang limit is back to 1 s")
+    work.write("go", "")
+    job.expect(0)

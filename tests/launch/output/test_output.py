@@ -171,3 +171,17 @@ def test_training_goes_on_when_the_disk_is_full(work):
     output = work.launch("train.py").expect(0)
     assert output.count("rank-0.log (No space left on device)") == 1
     assert "two" in output
+
+
+def test_a_plain_job_shows_no_warning_from_a_dependency(work):
+    """The tests' network has no DNS, which makes torch's store warn about its host name."""
+    work.script("""
+        import torch
+        from torchdata.stateful_dataloader import StatefulDataLoader
+        from resil.checkpoint import Epochs
+        torch.distributed.init_process_group("gloo")
+        print(*Epochs(StatefulDataLoader([7]), 1).batches())
+        torch.distributed.destroy_process_group()
+    """)
+    output = work.launch("train.py", env={"TORCH_CPP_LOG_LEVEL": "WARNING"}).expect(0)
+    assert output.splitlines() == ["[resil] logs are in run", "tensor([7])"]

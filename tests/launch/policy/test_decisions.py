@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from resil.core.memory import oom_kill_count
 from resil.launch import ContainerStatus, LaunchOptions
 from resil.launch._output.secrets import mask_environment, mask_message, mask_text
-from resil.launch._policy.recovery import GiveUp, Tally, count, decide
+from resil.launch._policy.recovery import GiveUp, LeaveNode, Restart, RollBack, Tally, count, decide
 from resil.launch._policy.root_cause import summarize
-from resil.launch._policy.verdict import StopRequest, judge
+from resil.launch._policy.verdict import StopRequest, judge, node_fault
 from resil.launch._spec.status import Raised
 
 NOTICE = StopRequest(signal.SIGTERM, "", at=1)
@@ -94,6 +94,33 @@ def test_only_the_same_exception_with_no_progress_between_gives_up():
     assert gives_up(("at 0x1f", 7), ("at 0x2e", 0), ("at 0x3d", 0))
     assert not gives_up(("a", 0), ("a", 1), ("a", 0))
     assert not gives_up(("a", 0), ("b", 0), ("a", 0))
+
+
+def test_snapshots_are_given_up_when_one_exception_comes_twice_after_one_step():
+    def recovery(*attempts):
+        verdicts = [judge([rank(1, m, steps=1, snapshot_step=at)], None) for m, at in attempts]
+        return decide_after(verdicts, LaunchOptions(max_restarts=9))
+
+    back = RollBack(0, past_snapshots=True, past_checkpoint=False)
+    assert [recovery(*[("a", 7)] * n) for n in (1, 2, 3, 4)] == [Restart(0), back] * 2
+    assert recovery(("a", 7), ("a", 8)) == recovery(("a", 7), ("b", 7)) == Restart(0)
+    assert recovery(("a", None), ("a", None)) == Restart(0)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "expected"),
+    [
+        (judge([rank(-11)], None), RollBack(0, past_snapshots=False, past_checkpoint=True)),
+        (judge([rank(-11, steps=1)], None), Restart(0)),
+        (judge([rank(-11, steps_are_hidden=True)], None), Restart(0)),
+        (node_fault("lost node", "it froze"), Restart(0)),
+        (node_fault("health check", "no GPU"), LeaveNode("")),
+        (judge([rank(3)], None), GiveUp("3 is one of --fatal-exit-codes")),
+    ],
+)
+def test_each_kind_of_recovery(verdict, expected):
+    options = LaunchOptions(max_restarts=1, fatal_exit_codes=[3], resume_args=["x"], resume_if="*")
+    assert decide_after([verdict], options) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The limits of hang detection, on a clock that the test moves."""
 
+import pytest
+
 from resil.core.ipc.counters import Reading, Section
 from resil.launch import LaunchOptions
 from resil.launch._policy.hang_limit import HangLimit, Movement, SilenceClock
@@ -75,3 +77,37 @@ def test_a_loop_that_polls_is_not_moving():
     assert not moving("ssssspssss")
     assert moving("aabbbcccdd")
     assert not moving("abcdef" + "z" * 10)
+
+
+def killed(options, limit, beats):
+    attempt(options, limit, *[1] * beats)
+    limit.note_kill("train.py:7")
+
+
+def test_doubling_is_bounded():
+    options = LaunchOptions(hang_timeout_s=10)
+    limit, limits_s = HangLimit(options), []
+    for _ in range(10):
+        killed(options, limit, 3)
+        limits_s.append(limit.seconds)
+    assert limits_s == [10, 20, 20, 40, 40, 80, 80, 80, 80, 80]
+
+
+@pytest.mark.parametrize(("pause_s", "limit_s"), [(1, 10), (15, 20), (35, 40)])
+def test_past_the_kills_the_limit_keeps_only_the_doubling_that_was_needed(pause_s, limit_s):
+    options = LaunchOptions(hang_timeout_s=10)
+    limit = HangLimit(options)
+    for beats in (100, 2, 2, 2):
+        killed(options, limit, beats)
+    attempt(options, limit, *[1] * 150)  # It may not have reached the slow place yet.
+    assert limit.seconds == 40
+    attempt(options, limit, 1, pause_s, *[1] * 300)
+    assert limit.seconds == limit_s
+
+
+def test_rare_hangs_at_one_place_do_not_add_up():
+    options = LaunchOptions(hang_timeout_s=10)
+    limit = HangLimit(options)
+    for beats in (10, 1000):
+        killed(options, limit, beats)
+    assert limit.seconds == 10

@@ -52,22 +52,26 @@ class Settings:
 
     def given(self, table: object, options: Mapping[str, Option], title: str = "") -> Given:
         """The values of one table as if they had been typed. `title` names it in messages."""
-        if not isinstance(table, dict):
-            raise UsageError(f"{self.file}: write {title} as a table, with its keys below it")
-        known = [name for name, option in options.items() if option.storable]
         given = {}
-        for key, value in table.items():
-            if (name := key.replace("-", "_")) not in known:
-                command = "launch" if title == "[launch]" else "submit"
-                hint = suggestion(name, [*known, *(() if title else ("profiles", "launch"))])
-                hint = hint or f"; see resil {command} --help"
-                if name in options:
-                    hint = f"; {options[name].flag} can be given only on the command line"
-                where = f" in {title}" if title else ""
-                raise UsageError(f"{self.file}: unknown key {name!r}{where}{hint}")
+        for name, value in self.by_name(table, options, title).items():
             given[name] = _as_typed(value, options[name], f"{self.file}: {name}")
             options[name].value_of(given[name], f"{self.file}: {name}")
         return given
+
+    def by_name(self, table: object, options: Mapping[str, Option], title: str) -> dict[str, Any]:
+        """The table with option names for keys. Raises UsageError for a key that is none."""
+        if not isinstance(table, dict):
+            raise UsageError(f"{self.file}: write {title} as a table, with its keys below it")
+        known = [name for name, option in options.items() if option.storable]
+        values = {key.replace("-", "_"): value for key, value in table.items()}
+        for name in (name for name in values if name not in known):
+            command = "launch" if title == "[launch]" else "submit"
+            hint = suggestion(name, known if title else [*known, "profiles", "launch"])
+            if name in options:
+                hint = f"; {options[name].flag} can be given only on the command line"
+            where, hint = title and f" in {title}", hint or f"; see resil {command} --help"
+            raise UsageError(f"{self.file}: unknown key {name!r}{where}{hint}")
+        return values
 
 
 def suggestion(typed: str, known: Collection[str]) -> str:

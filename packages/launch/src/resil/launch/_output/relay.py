@@ -27,6 +27,11 @@ _TAIL_BYTES = 1 << 14
 _HOLD_S = 0.02
 _DRAIN_TIMEOUT_S = 3.0
 _DRAIN_READS = 32  # more than a pipe holds; a live writer must not keep a drain going
+# torch's store wants a name for its own log lines, and warns in each process if DNS has none for
+# the address. Nothing depends on that name, so the warning goes to the log files only.
+_HOST_NAME_WARNING = re.compile(
+    rb"\[W[^]\n]{,60}\] \[c10d\] The hostname of the client socket cannot be retrieved.{,20}\n"
+)
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -108,9 +113,10 @@ class Stream:
         if not data:
             return
         route = self._route
-        self._tail.add(data)
         for path in route.files:
             self._append(path, data)
+        data = _HOST_NAME_WARNING.sub(b"", data)
+        self._tail.add(data)
         if route.prefix:
             data = self._prefixed(data)
         if route.shown:

@@ -168,7 +168,8 @@ class Workers:
         if template := self._template_with_torch():
             template.send("host_store", [fd])
             return
-        env = {**os.environ, **boot_environment("store_host", channel_fd=3)}
+        boot = boot_environment("store_host", channel_fd=3)
+        env = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, **boot}
         self.keeper.request_spawn([python_with_torch(), BOOT_FILE], env, {3: fd}, quiet=True)
 
     def _on_resize(self, signum: int) -> None:

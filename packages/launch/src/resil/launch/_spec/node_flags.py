@@ -62,8 +62,7 @@ class NodeFlags:
         "Listen on this port. One node takes any free one by default.", integer, torchrun=True)
     master_addr: str | None = option(None, "--master-addr HOST", torchrun=True)
     local_addr: str | None = option(None, "--local-addr HOST", torchrun=True)
-    node_rank: int | None = option(None, "--node-rank N", "", integer, torchrun=True,
-        storable=False)
+    node_rank: int | None = option(None, "--node-rank N", "", integer, torchrun=True)
     standalone: bool = option(None, "--standalone", torchrun=True, rival="nnodes")
     # fmt: on
 

@@ -1,0 +1,91 @@
+"""The [launch] table of resil.toml."""
+
+import pytest
+
+from harness import BIN
+
+FOR_SUBMIT = 'max-restarts = 7\nnproc-per-node = 5\npartition = "a100"\n[profiles.big]\ngpus = 8\n'
+FOR_LAUNCH = '[launch]\nnproc-per-node = 2\nmax_restarts = 3\ninit = ["echo stored"]\n'
+USING = "[resil] using the launch settings in "
+
+
+def dry_run(work, *args, status=0, **kwargs):
+    work.script("pass")
+    return work.launch("--dry-run", *args, "train.py", **kwargs).expect(status)
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("resil.toml", FOR_SUBMIT + FOR_LAUNCH),
+        ("pyproject.toml", FOR_LAUNCH.replace("[launch]", "[tool.resil.launch]")),
+    ],
+)
+def test_launch_reads_its_table_and_says_so(work, file, text):
+    work.write(file, text)
+    output = dry_run(work)
+    assert output.count(f"{USING}{file}\n") == 1
+    for expected in (" WORLD_SIZE=2\n", "MAX_RESTARTS=3\n", "echo stored"):
+        assert expected in output
+
+
+@pytest.mark.parametrize(
+    ("text", "args"),
+    [(FOR_SUBMIT, []), ("nonsense = 1", []), (FOR_LAUNCH, ["--no-settings"])],
+)
+def test_what_is_not_for_launch_changes_nothing(work, text, args):
+    work.write("resil.toml", text)
+    output = dry_run(work, *args)
+    assert " WORLD_SIZE=1\n" in output
+    assert "MAX_RESTARTS=0\n" in output
+    assert "[resil]" not in output
+
+
+def test_what_is_typed_wins_or_adds(work):
+    work.write("resil.toml", FOR_LAUNCH)
+    env = {"PET_MAX_RESTARTS": "4", "CUDA_VISIBLE_DEVICES": "5,6,7"}
+    output = dry_run(work, "--devices=2", "--init=echo typed", env=env)
+    assert " WORLD_SIZE=1\n" in output
+    assert "MAX_RESTARTS=4\n" in output
+    assert output.index("echo stored") < output.index("echo typed")
+
+
+def test_a_broken_file_that_has_no_launch_table_only_warns(work):
+    work.write("resil.toml", "time = 12h")
+    assert "Going on without it" in dry_run(work)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[launch]\ngrace = 12s", "Text needs quotes"),
+        ("[launch]\nmax-restart = 1", "'max_restart' in [launch]; did you mean 'max_restarts'?"),
+        ("[launch]\npartition = 'a'", "'partition' in [launch]"),
+        ("[launch]\nrun-dir = 'a'", "--run-dir can be given only on the command line"),
+        ("[launch]\ngrace = 'soon'", "resil.toml: grace: 'soon' is not a duration"),
+        ("[launch]\nmax-restarts = 1.5", "resil.toml: max_restarts takes a whole number"),
+        ("[launch]\nrenew-restarts = 'yes'", "takes true or false"),
+        ("launch = 1", "write [launch] as a table"),
+    ],
+)
+def test_a_mistake_is_one_line(work, text, message):
+    work.write("resil.toml", text)
+    (line,) = dry_run(work, status=2).splitlines()
+    assert message in line
+
+
+def test_a_submitted_job_never_reads_the_table(work):
+    work.script("mark(f'rank-{rank()}')")
+    work.write("resil.toml", 'cluster = "local"\n' + FOR_LAUNCH)
+    work.start(BIN / "resil", "submit", "--wait", "train.py").expect(0)
+    work.await_no_process()
+    assert [file.name for file in work.path.glob("rank-*")] == ["rank-0"]
+
+
+def test_a_drill_launches_with_the_table(work):
+    work.script("mark(f'rank-{rank()}')")
+    work.write("resil.toml", FOR_LAUNCH + 'time-limit = "1h"\nnnodes = 4')
+    output = work.start(BIN / "resil", "drill", "--yes", "train.py").expect(2)
+    assert "the script made 0 optimizer steps" in output
+    assert output.count(USING) == 1
+    assert len(list(work.path.glob("rank-*"))) == 2
