@@ -1,4 +1,4 @@
-"""The `resil` command: parse, call, print."""
+"""The `resil` command. It only parses options, calls the other packages and prints."""
 
 from resil.cli._app import main
 

@@ -52,7 +52,9 @@ def _show_version(wanted: bool) -> None:
 def _resil(
     version: Annotated[
         bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+        typer.Option(
+            "--version", callback=_show_version, is_eager=True, help="Show the version and exit."
+        ),
     ] = False,
 ) -> None:
     """Keep PyTorch training alive through crashes, hangs and preemptions."""
@@ -61,7 +63,7 @@ def _resil(
 def main() -> NoReturn:
     _fill_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a user's text, in any locale
+        sys.stdout.reconfigure(errors="backslashreplace")  # Any locale must take a user's text.
     try:
         exit_status = app(sys.argv[1:] or ["--help"], prog_name="resil", standalone_mode=False)
     except typer.TyperException as error:
@@ -77,7 +79,7 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def _fill_closed_streams() -> None:
-    """Or the first file that we open would be taken for stdout."""
+    """Open closed standard streams, or the first file that we open would be taken for one."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)

@@ -12,15 +12,19 @@ from resil.core.text import format_duration, format_size
 
 
 def checkpoints(
-    directory: Annotated[Path, typer.Argument(metavar="DIR", help="A Checkpointer's directory.")],
+    directory: Annotated[
+        Path, typer.Argument(metavar="DIR", help="This is a Checkpointer's folder.")
+    ],
     verify: Annotated[bool, typer.Option("--verify", help="Read and check every byte.")] = False,
     export: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Write the newest whole one as a file for torch.load."),
+        typer.Option(
+            metavar="FILE", help="Write the newest whole checkpoint to a file for torch.load."
+        ),
     ] = None,
-    step: Annotated[int | None, typer.Option(metavar="N", help="Only this step.")] = None,
+    step: Annotated[int | None, typer.Option(metavar="N", help="Use only this step.")] = None,
 ) -> int:
-    """List, verify or export checkpoints. Exits 1 if one is damaged."""
+    """List, verify or export checkpoints. The exit status is 1 if one is damaged."""
     from resil import checkpoint
 
     found = checkpoint.list_checkpoints(directory)

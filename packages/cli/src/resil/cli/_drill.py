@@ -76,7 +76,7 @@ def drill(script: str, args: list[str], given: Given, typed: Given) -> int:
 
 
 class _Progress:
-    """A line for each trial. On a terminal it counts the steps, too."""
+    """Prints a line for each trial. On a terminal, the line also counts the steps."""
 
     def __init__(self) -> None:
         self._trial = ""

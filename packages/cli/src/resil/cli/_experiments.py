@@ -18,23 +18,23 @@ if TYPE_CHECKING:
     from resil.slurm import Sheep, Shepherd
 
 Root = Annotated[
-    str | None, typer.Option(metavar="DIR", help="As for submit. Default: the project's .resil.")
+    str | None, typer.Option(metavar="DIR", help="Look here, not in the project's .resil.")
 ]
-_ID_HELP = "A signature, its prefix, or a job id."
+_ID_HELP = "Give a signature, the start of one, or a job id."
 _FEWEST_DIGITS = 4
 _LOG_POLL_S = 0.2
-_FIRST_GAP_S, _LONGEST_GAP_S = 1.0, 30.0  # between questions to Slurm
+_FIRST_GAP_S, _LONGEST_GAP_S = 1.0, 30.0  # The gap between questions to Slurm grows.
 _WATCH_GAP_S = 5.0
 _WIDEST_ARGUMENTS = 60
 
 
 def status(
     ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help=_ID_HELP)] = None,
-    watch: Annotated[bool, typer.Option("--watch", help="Refresh until all are over.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="For machines.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh until all jobs end.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     root: Root = None,
 ) -> None:
-    """Show how each experiment stands."""
+    """Show the state and the progress of each experiment."""
     shepherd = _shepherd(root)
     while True:
         shepherd.update()
@@ -55,8 +55,8 @@ def status(
 
 def logs(
     id_: Annotated[str, typer.Argument(metavar="ID", help=_ID_HELP)],
-    follow: Annotated[bool, typer.Option("-f", "--follow", help="Until the job is over.")] = False,
-    rank: Annotated[int | None, typer.Option(metavar="N", help="Only this rank's.")] = None,
+    follow: Annotated[bool, typer.Option("-f", "--follow", help="Follow it to its end.")] = False,
+    rank: Annotated[int | None, typer.Option(metavar="N", help="Show only this rank.")] = None,
     root: Root = None,
 ) -> None:
     """Show an experiment's output, from all of its jobs."""
@@ -77,7 +77,7 @@ def logs(
 
 def cancel(
     ids: Annotated[
-        list[str], typer.Argument(metavar="ID...", help=f"{_ID_HELP} Or an array's id.")
+        list[str], typer.Argument(metavar="ID...", help=f"{_ID_HELP} An array's id works too.")
     ],
     root: Root = None,
 ) -> None:
@@ -102,7 +102,7 @@ def cancel(
 
 
 def wait_for(shepherd: "Shepherd", flock: "list[Sheep]", log: tuple[Path, int] | None) -> int:
-    """For as long as the jobs take. Returns the status of the first that did not complete."""
+    """Wait for as long as the jobs take. Return the status of the first that did not complete."""
     gap_s, ask_at, said = _FIRST_GAP_S, 0.0, ""
     path, offset = log or (None, 0)
     while True:
@@ -131,7 +131,7 @@ def size_of(log: Path) -> int:
 
 
 def differences(flock: "list[Sheep]") -> list[str]:
-    """For each, the arguments that not all of them have."""
+    """For each experiment, return those of its arguments that not all of them have."""
     from resil.launch._output.secrets import mask_command
 
     parts = [_parts(sheep) for sheep in flock]
@@ -143,7 +143,7 @@ def differences(flock: "list[Sheep]") -> list[str]:
 
 
 def _parts(sheep: "Sheep") -> list[tuple[str, ...]]:
-    """An option stays with its value."""
+    """Split the command into parts to compare. An option stays together with its value."""
     target, *args = sheep.argv
     parts: list[tuple[str, ...]] = [(f"({sheep.name})",)] if sheep.name else []
     parts.append((short_path(target),))
@@ -168,7 +168,7 @@ def find_experiment(id_: str) -> "Sheep":
 
 
 def _find(shepherd: "Shepherd", id_: str) -> "list[Sheep]":
-    """An array's id finds all of it. A short number may be another root's job, so is no prefix."""
+    """An array's id finds all its jobs. A short number may be a job's, so it is never a prefix."""
     if sheep := shepherd.get_sheep_from_job_id(id_):
         return [sheep]
     if array := [each for each in shepherd.flock() if (each.job_id or "").startswith(f"{id_}_")]:
@@ -236,7 +236,7 @@ def _print_rows(rows: list[dict[str, Any]]) -> None:
 
 
 def _copy(log: Path, offset: int) -> int:
-    """Opened anew each time, which makes NFS look for more."""
+    """Print the log from `offset` on. Opening it anew each time makes NFS look for more."""
     with suppress(FileNotFoundError), log.open("rb") as file:
         file.seek(offset)
         while block := file.read(1 << 16):

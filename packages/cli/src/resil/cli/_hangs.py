@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def stacks(
     run: Annotated[
-        str | None, typer.Argument(metavar="RUN", help="A run folder. Default: the latest.")
+        str | None, typer.Argument(metavar="RUN", help="Give a run folder, or get the latest run.")
     ] = None,
 ) -> None:
     """Show where each rank of a live job is."""
@@ -26,20 +26,20 @@ def stacks(
 
 
 def timer_server(
-    path: Annotated[str, typer.Argument(metavar="PATH", help="The named pipe to make.")],
+    path: Annotated[str, typer.Argument(metavar="PATH", help="Make the named pipe here.")],
     as_json: Annotated[bool, typer.Option("--json", help="Log JSON lines.")] = False,
 ) -> None:
-    """Signal processes whose timers expire."""
+    """Run a watchdog that signals processes whose timers expire."""
     from resil.launch._output.console import console
     from resil.timers import FileTimerServer
 
     stops = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT}
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         stops.add(signal.SIGHUP)
-    # Before any thread starts, so that all inherit it. Slurm's warnings are not for us.
+    # This comes before any thread starts, so that all inherit it. Slurm's notices are not for us.
     signal.pthread_sigmask(signal.SIG_BLOCK, {*stops, *NOTICE_SIGNALS})
     show_messages()
-    output = console(1)  # a reader that stalls must not stall the watchdog
+    output = console(1)  # A reader that stalls must not stall the watchdog.
 
     def log_event(name: str, request: "FileTimerRequest | None") -> None:
         details = {"skipped": server.skipped} if name == "watchdog stopped" else {}

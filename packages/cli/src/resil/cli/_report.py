@@ -17,11 +17,11 @@ def report(
     run: Annotated[
         str | None,
         typer.Argument(
-            metavar="RUN", help="A run folder, signature or job id. Default: the latest."
+            metavar="RUN", help="Give a run folder, a signature or a job id, or get the latest run."
         ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="For machines.")] = False,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a web page too.")] = None,
 ) -> None:
     """Show where a run's time went."""
     from resil.report import _words

@@ -4,7 +4,7 @@ from enum import IntEnum
 
 
 class ResilError(Exception):
-    """Base of resil's own errors. The message is written to be shown without a traceback."""
+    """The base of resil's own errors. The message is written to be shown without a traceback."""
 
 
 class UsageError(ResilError, ValueError):
@@ -12,9 +12,9 @@ class UsageError(ResilError, ValueError):
 
 
 class ExitStatus(IntEnum):
-    """Statuses with a fixed meaning. Any other is that of a failure's root cause."""
+    """The exit statuses that have a fixed meaning. Any other comes from a failure's root cause."""
 
     FINISHED = 0
     USAGE = 2
-    STOPPED = 75  # EX_TEMPFAIL in sysexits.h: "try again later"
+    STOPPED = 75  # This is EX_TEMPFAIL in sysexits.h, which means "try again later".
     INTERRUPTED = 130

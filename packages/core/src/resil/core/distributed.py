@@ -14,12 +14,12 @@ Scalar = TypeVar("Scalar", bool, int, float)
 
 def has_process_group() -> bool:
     dist = sys.modules.get("torch.distributed")
-    # Looked up with a default, as another thread may still be importing it.
+    # The lookup has a default, because another thread may still be importing the module.
     return bool(getattr(dist, "is_initialized", bool)())
 
 
 def get_device(local_rank: int | None = None) -> torch.device:
-    """The device for collectives on the current backend; the CPU with no process group.
+    """Return the device that collectives need on the current backend, or the CPU without one.
 
     A backend that serves both, such as `cpu:gloo,cuda:nccl`, gets the CPU, which needs no sync.
     """
@@ -33,7 +33,7 @@ def all_gather_item(
     async_op: bool = False,
     local_rank: int | None = None,
 ) -> list[Scalar]:
-    """One scalar from each rank of the group, in rank order. It always waits for the result."""
+    """Return one scalar from each rank of the group, in rank order. It always waits for them."""
     if not has_process_group():
         return [item]
     import torch

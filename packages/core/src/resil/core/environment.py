@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 SAVE_DIR_VARIABLE = "RESIL_SAVE_DIR"
-_PORTS = range(10000, 20000)  # below those that the kernel hands out
+_PORTS = range(10000, 20000)  # These are below the ports that the kernel hands out.
 RUN_DIR_VARIABLE = "RESIL_RUN_DIR"
-EXPERIMENT_VARIABLE = "RESIL_EXPERIMENT"  # its signature, under `resil submit`
+EXPERIMENT_VARIABLE = "RESIL_EXPERIMENT"  # `resil submit` puts the signature here.
 
 
 def redirected(folder: Path) -> Path:
-    """`folder` is absolute. One that is in the trial's run folder already stays."""
+    """Move an absolute folder into the trial's own, so that a drill spares real checkpoints."""
     if not (home := os.environ.get(SAVE_DIR_VARIABLE)) or folder.is_relative_to(Path(home).parent):
         return folder
     return Path(home, *folder.parts[1:])
@@ -28,13 +28,13 @@ class Step(NamedTuple):
 
     @property
     def port(self) -> int:
-        """The same on every node. A requeued job gets another, clear of its last run's sockets."""
+        """A port that all nodes agree on. A requeued job gets another, to avoid old sockets."""
         key = f"{self.name}/{os.environ.get('SLURM_RESTART_COUNT', 0)}"
         return _PORTS[zlib.crc32(key.encode()) % len(_PORTS)]
 
 
 def slurm_step() -> Step | None:
-    """None in a batch script, which has most of Slurm's variables too, and in `srun --pty`."""
+    """Return the srun step that this process is in. A batch script or `srun --pty` is in none."""
     env = os.environ
     if "SLURM_STEP_NODELIST" not in env or "SLURM_PTY_PORT" in env:
         return None

@@ -49,7 +49,11 @@ def sync_tree(path: Path) -> None:
 
 
 def take_lock(fd: int, wait_s: float = 0.0, *, shared: bool = False) -> bool:
-    """False if another still holds it. Raises OSError where the file system has no locks."""
+    """Lock a file across machines, and return False if another process still holds the lock.
+
+    The lock belongs to the open file, so a script that reads the file does not drop it, and a child
+    that inherits the descriptor keeps it. Raises OSError where the file system has no locks.
+    """
     deadline = time.monotonic() + wait_s
     while True:
         try:
@@ -101,7 +105,7 @@ class Appender:
         try:
             if fd is not None:
                 os.close(fd)
-        except OSError as error:  # NFS reports a failed write only now
+        except OSError as error:  # NFS reports a failed write only now.
             _log.warning("cannot write %s (%s)", self.path, error.strerror)
 
 
@@ -114,7 +118,7 @@ def anonymous_file(name: str) -> int:
     """A descriptor for a file in memory that has no path, and so cannot be left behind."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create(name)
-    import tempfile  # Pythons that were built against an old glibc lack memfd_create
+    import tempfile  # A Python that was built against an old glibc lacks memfd_create.
 
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 
 class Memory(NamedTuple):
-    limit: int  # bytes
-    available: int  # of those; the page cache counts as free
+    limit: int  # Both fields are in bytes.
+    available: int  # The page cache counts as available.
 
 
 def tightest_memory(root: Path = Path("/")) -> Memory:
-    """That of the machine, or of the cgroup above us that has the least room."""
+    """Return the memory of the machine, or of the cgroup above us that has the least room."""
     machine = root / "proc/meminfo"
     total, available = (
         1024 * (_field(machine, name) or 0) for name in ("MemTotal", "MemAvailable")
@@ -23,7 +23,7 @@ def tightest_memory(root: Path = Path("/")) -> Memory:
             ("memory.max", "memory.current", ""),
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
         ):
-            with suppress(OSError, ValueError):  # with no limit, the file says "max"
+            with suppress(OSError, ValueError):  # With no limit, the file says "max".
                 limit, used = (int((group / name).read_text()) for name in (limit_file, usage_file))
                 kinds = (f"{prefix}active_file", f"{prefix}inactive_file")
                 cache = sum(_field(group / "memory.stat", kind) or 0 for kind in kinds)
@@ -47,7 +47,7 @@ def _field(file: Path, name: str) -> int | None:
 
 
 def _cgroups(root: Path) -> list[Path]:
-    """Our own first. A container often sees only an ancestor's."""
+    """List our cgroups' folders, our own first. A container often sees only an ancestor's."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

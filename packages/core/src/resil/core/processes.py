@@ -42,7 +42,7 @@ def prctl(option: int, argument: int | bytes) -> None:
 
 def die_with(parent: int, signum: int = signal.SIGKILL) -> None:
     prctl(_PR_SET_PDEATHSIG, signum)
-    if os.getppid() != parent:  # it died before we asked
+    if os.getppid() != parent:  # The parent died before we asked.
         os.kill(os.getpid(), signum)
 
 

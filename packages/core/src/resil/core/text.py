@@ -22,15 +22,15 @@ _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
 _TERM = rf"({_NUMBER})\s*([a-z]+)\s*"
 _CLOCK = r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)"
 
-Place = tuple[str, int, str]  # file, line, function
+Place = tuple[str, int, str]  # It holds the file, the line and the function.
 
 _LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|/src/resil/")
 
 
 def parse_duration(value: Duration) -> float:
-    """Seconds in `30`, `"1.5s"`, `"90m"`, `"1h30m"`, `"12:00:00"`, `"1-00:00:00"` or a timedelta.
+    """Return the seconds in `30`, `"90m"`, `"1h30m"`, `"12:00:00"`, `"1-00:00:00"` or a timedelta.
 
-    A bare number is seconds. `"1:30"` is refused: people mean hours by it, and Slurm minutes.
+    A bare number is seconds. `"1:30"` is refused, as people mean hours by it and Slurm minutes.
     """
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
@@ -59,7 +59,7 @@ def _parse_text(text: str) -> float:
 
 
 def format_duration(seconds: float) -> str:
-    """Three figures or so, for messages."""
+    """Spell a duration for a message, to about three figures."""
     if seconds < 99.95:
         return f"{round(seconds, 3):.3g} s"
     if seconds < 100 * 60:
@@ -68,7 +68,7 @@ def format_duration(seconds: float) -> str:
 
 
 def format_size(count: float) -> str:
-    """Bytes, to three figures."""
+    """Spell a number of bytes for a message, to three figures."""
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"
@@ -81,7 +81,7 @@ def is_library(file: str) -> bool:
 
 
 def users_frame(outermost_first: Sequence[Place]) -> Place | None:
-    """The innermost frame in the user's own code; failing that, the innermost of all."""
+    """Return the innermost frame in the user's own code, or else the innermost of all."""
     frames = [frame for frame in outermost_first if not is_library(frame[0])] or outermost_first
     return frames[-1] if frames else None
 

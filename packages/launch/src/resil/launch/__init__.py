@@ -1,4 +1,4 @@
-"""Start, watch and restart the workers of a job. See docs/controller.md."""
+"""Start, watch and restart the workers of a job. See docs/guides/controller.md."""
 
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from resil.launch._spec.options import LaunchOptions, OutputOptions, RendezvousOptions
     from resil.launch._spec.status import ContainerStatus
 
-# Imported on first use, because every worker imports this package on its way to `_runtime`.
+# These are imported on first use, as every worker imports this package on its way to `_runtime`.
 _HOMES = {
     "_controllers.base": "Controller",
     "_controllers.collective": "CollectiveController",

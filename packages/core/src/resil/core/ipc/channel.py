@@ -28,12 +28,12 @@ class Channel:
 
     def __init__(self, fd: int) -> None:
         self._socket = _Socket(fileno=fd)
-        # Undoes a default timeout that the script may have set for its own sockets.
+        # This undoes a default timeout that the script may have set for its own sockets.
         self._socket.setblocking(True)
 
     @classmethod
     def pair(cls) -> tuple["Channel", int]:
-        """Our end, and the descriptor of the end to hand to the other process."""
+        """Return our end, and the descriptor of the end to hand to the other process."""
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         return cls(ours.detach()), theirs.detach()
 
@@ -47,7 +47,7 @@ class Channel:
         """Raises OSError if the other end is gone, or takes nothing for some seconds."""
         packet = json.dumps({"kind": kind, **fields}).encode()
         with ExitStack() as cleanup:
-            if len(packet) > _PACKET_BYTES:  # a command line can outgrow a socket's buffer
+            if len(packet) > _PACKET_BYTES:  # A command line can outgrow a socket's buffer.
                 file = cleanup.enter_context(open(anonymous_file("resil-message"), "wb"))
                 file.write(packet)
                 file.seek(0)

@@ -1,8 +1,8 @@
 """A worker's progress, in memory that it shares with the launcher.
 
-A message for each step would wake the launcher a thousand times a second. This costs the
-worker a store, and the launcher looks when it has a question. It holds counts and no times:
-only the launcher knows which time was spent suspended or in a debugger.
+A message for each step would wake the launcher a thousand times a second, whereas a counter costs
+the worker one write to memory. There are no times in it, because only the launcher knows which time
+was spent suspended or in a debugger.
 """
 
 import mmap

@@ -20,7 +20,7 @@ class ResumePoint:
         self._pattern = os.path.expanduser(pattern)
         self._chosen: _Match | None = None
         self._newest_then: list[_Match] = []
-        self._suspect: _Match | None = None  # stays passed over until it is rewritten
+        self._suspect: _Match | None = None  # It is passed over until it is rewritten.
 
     def choose(self) -> str | None:
         matches = self._matches()
@@ -29,7 +29,7 @@ class ResumePoint:
         return self._chosen.path if self._chosen else None
 
     def has_moved_on(self) -> bool:
-        """A match has been written since the last choice: progress, however it was made."""
+        """Whether a match was written since the last choice, which counts as progress."""
         return self._matches()[:1] != self._newest_then
 
     def roll_back(self) -> None:
@@ -50,7 +50,7 @@ class ResumePoint:
         return (matches[0].path, matches[1].path) if can_go_back else None
 
     def _matches(self) -> list[_Match]:
-        """The newest first. Coarse clocks make ties, in which step-10 is newer than step-9."""
+        """List the matches, newest first. If their times are equal, step-10 beats step-9."""
         matches = []
         for path in glob.glob(self._pattern, recursive=True):
             with suppress(OSError):

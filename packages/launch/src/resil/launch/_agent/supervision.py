@@ -1,4 +1,4 @@
-"""Watch one attempt, and bring it to an end: signal, wait, SIGKILL."""
+"""Watch one attempt, and bring it to an end with a signal, a wait, and then SIGKILL."""
 
 import logging
 import signal
@@ -131,13 +131,13 @@ def _kill_those_who_cannot_save(agent: Agent) -> None:
 def _ask_to_stop(slot: Slot, wanted: int) -> None:
     status = slot.status
     listeners = [status.pid] if slot.is_python else slot.group()
-    if status.handler_signals:  # it saves, even for Ctrl-C
+    if status.handler_signals:  # resil's handler makes the script save, even for Ctrl-C.
         signum = wanted if wanted in status.handler_signals else status.handler_signals[0]
     elif wanted != signal.SIGABRT and any(linux.catches(pid, wanted) for pid in listeners):
-        signum = wanted  # not SIGABRT, which only faulthandler catches, to dump core
+        signum = wanted  # SIGABRT is left out, as only faulthandler catches it, to dump core.
     else:
         signum = signal.SIGTERM
     # A worker that handles the signal still needs its loader workers.
     handles_it = slot.is_python and linux.catches(status.pid, signum)
     slot.send_signal(signum, whole_group=not handles_it)
-    slot.signal_quietly(signal.SIGCONT, whole_group=True)  # a stopped process cannot react
+    slot.signal_quietly(signal.SIGCONT, whole_group=True)  # A stopped process cannot react.

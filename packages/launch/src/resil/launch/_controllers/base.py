@@ -1,4 +1,4 @@
-"""The life of a job on one node."""
+"""The base of all controllers, which runs a job's attempts on this node."""
 
 import glob
 import logging
@@ -34,10 +34,10 @@ _PLACEHOLDER = re.compile(r"\$\{local_rank\}|(?<!\$)\{(?:run_dir|run_id|checkpoi
 
 
 class Controller(ABC):
-    """Subclass it and override `build_pod`, and perhaps `build_job`; then call `run` once.
+    """Runs this node's part of a job. Override `build_pod` to say what it starts, and call `run`.
 
-    Each attempt goes through `build_job`, `build_pod`, `deploy_pod`, `watch` and `stop`.
-    `finalize` is called once, at the end.
+    Each attempt goes through `build_job`, `build_pod`, `deploy_pod`, `watch` and `stop`. `finalize`
+    is called once, at the end. Pods meet through `master`, if one is given.
     """
 
     job: Job
@@ -57,14 +57,15 @@ class Controller(ABC):
         return self._folder.path
 
     def build_job(self) -> None:
-        """Set `self.job`, by meeting the other pods."""
+        """Set `self.job` for the next attempt, by calling `join_job`."""
         self.join_job(workers=1)
 
     @abstractmethod
     def build_pod(self) -> None:
-        """Fill the empty `self.pod`, with `add_container`."""
+        """Fill the empty `self.pod` by calling `add_container`."""
 
     def join_job(self, workers: int, ports: Sequence[int] = ()) -> None:
+        """Tell the master how many workers this pod has, and set `self.job` from its answer."""
         info = PodInfo(
             name=socket.gethostname(),
             workers=workers,
@@ -85,8 +86,8 @@ class Controller(ABC):
         init: bool = False,
         service: bool = False,
     ) -> Container:
-        """`log` may be relative to the run folder. Init containers run first, one by one. A service
-        is stopped once all the other containers of the job are done."""
+        """Add a process to the pod. `log` may be relative to the run folder. Init containers run
+        first, one by one. A service is stopped once all the job's other containers are done."""
         if isinstance(command, str) or not command:
             raise UsageError("a container's command is a list of words, or an Entrypoint")
         siblings = self.pod.init_containers if init else self.pod.containers
@@ -108,7 +109,7 @@ class Controller(ABC):
         return container
 
     def entrypoint_for(self, local_rank: int) -> Entrypoint:
-        """The options' entry point, with placeholders filled in and resume arguments added."""
+        """Return the options' entry point, with its placeholders and resume arguments filled in."""
         entrypoint = self.options.entrypoint
         if entrypoint is None:
             raise UsageError("there is nothing to run; set LaunchOptions.entrypoint")
@@ -155,7 +156,7 @@ class Controller(ABC):
             self.finalize()
 
     def describe(self) -> str:
-        """What `run` would start. It starts and writes nothing."""
+        """Return a description of what `run` would start. Nothing is started or written."""
         with self._resources:
             self._prepare()
         lines = [f"pod {self.pod.name}, run folder {self.run_dir}"]

@@ -13,6 +13,8 @@ _log = logging.getLogger("resil.launch")
 
 
 class CollectiveController(Controller):
+    """Starts `nproc_per_node` equal workers with torchrun's variables. It is the default mode."""
+
     def build_job(self) -> None:
         self.join_job(workers=len(self._placements))
 
@@ -35,7 +37,7 @@ class CollectiveController(Controller):
         return placements
 
     def _loopback_defaults(self) -> dict[str, str]:
-        """Left alone, RPC listens on the address of the machine's name."""
+        """Keep a loopback job on loopback. RPC would listen on the machine's own address."""
         if not is_loopback(self.job.pods[0].store_address):
             return {}
         return {
@@ -67,7 +69,7 @@ class CollectiveController(Controller):
             or "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
         }
         defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
-        if workers > 1:  # or each would start a thread for every core
+        if workers > 1:  # Otherwise each worker would start a thread for every core.
             defaults["OMP_NUM_THREADS"] = 1
         env |= {name: os.environ.get(name, value) for name, value in defaults.items()}
         if placement.visible_devices is not None:

@@ -16,7 +16,7 @@ PLUG_IN_GROUP = "resil.run_modes"
 
 
 class RPCController(CollectiveController):
-    """For `torch.distributed.rpc`: `init_rpc(os.environ["RESIL_WORKER_NAME"], ...)`."""
+    """Starts workers for `torch.distributed.rpc`, each with a name in `RESIL_WORKER_NAME`."""
 
     def _environment(self, rank: int, placement: Placement) -> dict[str, str]:
         name = {"RESIL_WORKER_NAME": f"worker{rank}"}
@@ -24,7 +24,7 @@ class RPCController(CollectiveController):
 
 
 class PSController(CollectiveController):
-    """Parameter servers and trainers, the same numbers of them on each node."""
+    """Starts parameter servers and trainers, the same numbers of them on each node."""
 
     _ports: Sequence[int] = ()
 
@@ -73,7 +73,7 @@ class PSController(CollectiveController):
 
     @cached_property
     def _placements(self) -> list[Placement]:
-        """The trainers'."""
+        """Only the trainers are placed on devices."""
         count = self.options.trainer_num or self.options.nproc_per_node
         return place_workers(replace(self.options, nproc_per_node=count))
 
@@ -82,7 +82,7 @@ def controller_for(mode: str) -> type[Controller]:
     built_in = {"collective": CollectiveController, "ps": PSController, "rpc": RPCController}
     if mode in built_in:
         return built_in[mode]
-    from importlib.metadata import entry_points  # it takes a tenth of the launcher's start
+    from importlib.metadata import entry_points  # It would slow every start by a tenth.
 
     plug_ins = entry_points(group=PLUG_IN_GROUP)
     if mode not in plug_ins.names:
@@ -102,7 +102,7 @@ def controller_for(mode: str) -> type[Controller]:
 
 
 def _free_ports(wanted: Sequence[int]) -> list[int]:
-    """The wanted ones where they are free, which keeps a template that has read them warm."""
+    """Pick free ports. Keeping the wanted ones keeps a template that has read them warm."""
     with ExitStack() as held:
         probes = [held.enter_context(socket.socket()) for _ in wanted]
         for probe, port in zip(probes, wanted, strict=True):

@@ -1,4 +1,4 @@
-"""The GPUs' use and errors, from NVML. With no driver it says nothing."""
+"""Read the GPUs' use and errors from NVML. With no driver, there is nothing to report."""
 
 import threading
 from collections import deque
@@ -12,14 +12,14 @@ _MOST_ERRORS = 100
 
 class Gpu(NamedTuple):
     index: int  # type: ignore[assignment]  # NVML's, as nvidia-smi shows it
-    use: int | None  # per cent
+    use: int | None  # This is in per cent.
     memory: int | None
     memory_limit: int | None
     uncorrected_errors: int | None
 
 
 class GpuWatch:
-    """In a thread, because a call to a sick GPU can block for minutes."""
+    """It works in a thread of its own, because a call to a sick GPU can block for minutes."""
 
     def __init__(self) -> None:
         self.latest: list[Gpu] = []
@@ -85,7 +85,7 @@ class GpuWatch:
         self.latest = gpus
 
     def _ask(self, index: int | None, call: Callable[..., Any], *arguments: object) -> Any:
-        """None for what this GPU, or its MIG mode, does not support."""
+        """Make an NVML call. The result is None if this GPU or its MIG mode does not support it."""
         try:
             return call(*arguments)
         except self._nvml.NVMLError as error:

@@ -22,8 +22,8 @@ from resil.launch._spec.options import LaunchOptions
 _log = logging.getLogger("resil.launch")
 
 _TICK_S = 0.1
-_LAZY_TICK_S = 1.0  # when nothing can be killed
-_LATE_S = 0.5  # a tick that is later than this was held up by a suspension
+_LAZY_TICK_S = 1.0  # This tick is enough when no limit can kill a worker.
+_LATE_S = 0.5  # A tick that is later than this was held up by a suspension.
 _IO_BYTES = 1 << 20
 
 
@@ -73,12 +73,12 @@ class HangWatch:
         """Ranks that wait for a hung one time out too, and one of them may be the first."""
         if self._blamed:
             return
-        if not self._watching:  # the attempt is ending, so the others are no suspects
+        if not self._watching:  # The attempt is ending, so the others are not suspects.
             self._slots = [slot]
         self._raise("timer", f"the timer {scope!r} expired", container=slot.status.name)
 
     def blame_whoever_kept_them_waiting(self) -> None:
-        """For when ranks have timed out on a peer, and none has failed by itself."""
+        """Call this when ranks have timed out on a peer, and none has failed by itself."""
         self._raise("peer_timeout", "another rank timed out waiting for it")
 
     def diagnose_alone(self) -> None:
@@ -97,7 +97,7 @@ class HangWatch:
         ]
         readings = [slot.counters.read() for slot in suspects]
         stacks = take_stacks(suspects)
-        stopped = [stack for stack in stacks.values() if stack.stopped]  # which we let run
+        stopped = [stack for stack in stacks.values() if stack.stopped]
         in_debugger = any(stack.in_debugger for stack in stacks.values())
         self._suspended = bool(stopped) and len(stopped) == len(stacks)
         if concern and concern.kind in ("timer", "peer_timeout"):
@@ -112,7 +112,7 @@ class HangWatch:
         return Observation(concern=concern, busy=busy, debugged=self._debugged, stacks=stacks)
 
     def act_on(self, diagnosis: Diagnosis) -> None:
-        """Every node does, and the culprit's kills it."""
+        """Every node acts on a diagnosis, and the node that has the culprit kills it."""
         concern, hang, name = diagnosis.concern, diagnosis.hang, diagnosis.culprit
         slot = next((slot for slot in self._slots if slot.status.name == name), None)
         if not concern.fatal:
@@ -184,8 +184,8 @@ class HangWatch:
         self._concern = None
 
     def _sample(self, running: Sequence[Slot], stall: Stall) -> None:
-        """Spread over the second half of the limit, so that looking does not delay a kill. A
-        mere warning can wait, and a job that asked for nothing is disturbed less."""
+        """Samples are spread over the second half of the limit, so that they do not delay a kill.
+        If only a warning is at stake they come later, which disturbs the job less."""
         first_at = stall.limit_s * (0.4 if stall.fatal else 1.0)
         due_at = max(first_at, self._sampled_at + stall.limit_s / 2 / SAMPLES)
         if stall.silent_s >= due_at:

@@ -24,8 +24,8 @@ _OUR_FOLDER = os.path.join("resil", "launch", "_runtime", "")
 
 
 def take_stacks(slots: Sequence[Slot], *, wake: bool = True) -> dict[str, Stack]:
-    """By container name, for those that are running. To give its stack, a stopped process must
-    run for some milliseconds; without `wake` it gives none."""
+    """Return the stacks of the running containers, by name. A stopped process must run for some
+    milliseconds to give its stack, so without `wake` it gives none."""
     states = {slot: process_state(slot) for slot in slots if slot.status.running}
     stopped = [slot for slot, state in states.items() if state == "T"]
     running = [s for s, state in states.items() if state != "t" and (wake or state != "T")]
@@ -34,7 +34,7 @@ def take_stacks(slots: Sequence[Slot], *, wake: bool = True) -> dict[str, Stack]
     _await_dumps(
         _ask([slot for slot in running if slot not in stopped], GENTLE_SIGNAL), _GENTLE_WAIT_S
     )
-    # One that is ready to run has only been kept from a CPU; it may be anywhere in Python.
+    # A process that is ready to run is only waiting for a CPU, so it gets more time to answer.
     silent = [slot for slot in running if not _dump(slot)]
     _await_dumps([slot for slot in silent if process_state(slot) == "R"], _GENTLE_WAIT_S)
     asked = _ask([slot for slot in running if not _dump(slot)], FORCED_SIGNAL)
@@ -61,7 +61,7 @@ def process_state(slot: Slot) -> str | None:
 
 
 def _ask(slots: Sequence[Slot], signum: int) -> list[Slot]:
-    """Only those that have our handler: the signal might kill any other."""
+    """Signal only the processes that have our handler, as the signal might kill any other."""
     able = [slot for slot in slots if slot.is_python and linux.catches(slot.status.pid, signum)]
     for slot in able:
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""How `resil stacks` reaches a live launcher: a socket that has no file, named in the events."""
+"""`resil stacks` reaches a live launcher through an abstract socket that its events name."""
 
 import os
 import socket
@@ -35,16 +35,16 @@ class StacksSocket:
     def _serve(self) -> None:
         with suppress(OSError), self._socket.accept()[0] as connection:
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            if struct.unpack("3i", credentials)[1] in (0, os.geteuid()):  # it has no file mode
+            if struct.unpack("3i", credentials)[1] in (0, os.geteuid()):  # It has no file mode.
                 connection.settimeout(_SEND_TIMEOUT_S)
                 answer = self._answer() or "no worker is running at the moment"
                 connection.sendall(answer.encode(errors="backslashreplace"))
 
 
 def live_stacks(run: str | os.PathLike[str] | None = None) -> str:
-    """The grouped stacks of this machine's ranks of a live job. It is left running.
+    """Return the grouped stacks of a live job's ranks on this machine. The job keeps running.
 
-    `run` is a run folder, or the name of one under `.resil/runs`; by default the latest.
+    `run` is a run folder, or the name of one under `.resil/runs`. The default is the latest run.
     """
     folder = Path(run) if run and os.path.isdir(run) else DEFAULT_PARENT / (run or "latest")
     launches = load_events(folder, Launch)

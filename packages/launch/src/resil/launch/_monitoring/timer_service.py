@@ -16,7 +16,7 @@ _log = logging.getLogger("resil.launch")
 
 
 class TimerService(FileTimerServer):
-    """Leaves the killing of a worker to the loop, which takes everyone's stacks first."""
+    """It leaves the killing of a worker to the loop, which takes every rank's stack first."""
 
     def __init__(
         self, loop: Loop, running: Callable[[], list[Slot]], on_expiry: Callable[[Slot, str], None]

@@ -1,4 +1,4 @@
-"""Watch what the workers use of the machine: for the events, and as evidence after a failure."""
+"""Watch what the workers use of the machine, for the events and as evidence after a failure."""
 
 import signal
 import time
@@ -28,7 +28,7 @@ def event_gap_s(age_s: float) -> float:
 
 @dataclass
 class _Use:
-    """A worker's, with its loader workers."""
+    """What one worker uses, together with its loader workers."""
 
     first_bytes: int
     first_at: float
@@ -61,7 +61,7 @@ class UsageWatch:
         self._gpu_errors: list[str] = []
 
     def end(self) -> None:
-        """Completes the statuses."""
+        """Add what was seen to the statuses of the attempt that has ended."""
         if not self._slots:
             return
         self._record_steps(is_last=True)
@@ -90,7 +90,7 @@ class UsageWatch:
             family = linux.family(slot.status.pid)
             if resident := sum(each.resident_bytes for each in family):
                 use = self._uses.setdefault(slot.status.name, _Use(resident, now))
-                if slot.counters.steps and not use.has_stepped:  # starting up is no growth
+                if slot.counters.steps and not use.has_stepped:  # Start-up is not growth.
                     use.first_bytes, use.first_at, use.has_stepped = resident, now, True
                 use.bytes, use.at, use.cpu_s = resident, now, sum(each.cpu_s for each in family)
         gap_s = event_gap_s(now - self._born_at)

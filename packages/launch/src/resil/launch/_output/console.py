@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 
 _BUFFER_BYTES = 8 << 20
-_CHUNK_BYTES = 4096  # small, so that a slow reader can be told from a stalled one
+_CHUNK_BYTES = 4096  # It is small, so that a slow reader can be told from a stalled one.
 _STALL_S = 2.0
 
 
@@ -26,7 +26,7 @@ class Console:
         threading.Thread(target=self._pump, name=f"resil-console-{fd}", daemon=True).start()
 
     def write_output(self, data: bytes) -> None:
-        """Keeps pace with a reader that is slow, but drops output for one that has stalled."""
+        """Keep pace with a reader that is slow, but drop output for one that has stalled."""
         with self._changed:
             if not self._wait_for_reader(lambda: self._buffered < _BUFFER_BYTES):
                 self._dropped += len(data)
@@ -37,13 +37,13 @@ class Console:
             self._enqueue(data)
 
     def write_line(self, text: str) -> None:
-        """Never waits, and never lands in the middle of a progress bar."""
+        """Write a message without waiting, and never into the middle of a progress bar."""
         with self._changed:
             line = f"{text}\n" if self._at_line_start else f"\n{text}\n"
             self._enqueue(line.encode(errors="backslashreplace"))
 
     def flush(self, stall_s: float = _STALL_S) -> bool:
-        """False if the reader first took nothing for that long."""
+        """Wait for all output to be read. Return False if the reader stalls for `stall_s`."""
         with self._changed:
             return self._wait_for_reader(lambda: not self._buffered, max(stall_s, _STALL_S))
 
@@ -83,7 +83,7 @@ class Console:
         while chunk:
             try:
                 chunk = chunk[os.write(self.fd, chunk) :]
-            except BlockingIOError:  # another process made the shared descriptor non-blocking
+            except BlockingIOError:  # Another process made the descriptor non-blocking.
                 select.select([], [self.fd], [])
             except OSError:
                 return False
@@ -94,7 +94,8 @@ _consoles: dict[int, Console] = {}
 
 
 def console(fd: int) -> Console:
-    """For descriptor 1 or 2. One serves both when they are one file, which keeps their order."""
+    """Return the console of descriptor 1 or 2. If they are one file they share it, to keep
+    order."""
     if fd == 2 and os.path.sameopenfile(1, 2):
         fd = 1
     if fd not in _consoles:

@@ -26,7 +26,7 @@ _TAIL_BYTES = 1 << 14
 # lines apart, and still shows a prompt or a progress bar at once to the eye.
 _HOLD_S = 0.02
 _DRAIN_TIMEOUT_S = 3.0
-_DRAIN_READS = 32  # more than a pipe holds; a live writer must not keep a drain going
+_DRAIN_READS = 32  # This is more than a pipe holds, yet a live writer cannot keep it going.
 # torch's store wants a name for its own log lines, and warns in each process if DNS has none for
 # the address. Nothing depends on that name, so the warning goes to the log files only.
 _HOST_NAME_WARNING = re.compile(
@@ -66,7 +66,7 @@ class Stream:
         self.read_fd, self.write_fd = os.openpty() if as_terminal else os.pipe()
         os.set_blocking(self.read_fd, False)
         if as_terminal:
-            tty.setraw(self.write_fd)  # the real terminal translates newlines; once is enough
+            tty.setraw(self.write_fd)  # The real terminal already translates newlines.
             self.copy_window_size()
         self._route = Route()
         self._files: dict[Path, Appender] = {}
@@ -143,7 +143,7 @@ class Stream:
 
 
 class Relay:
-    """Only its thread touches a stream that was added; the methods queue work for it."""
+    """Only the relay's thread touches a stream, so the methods queue work for that thread."""
 
     def __init__(self) -> None:
         self._streams: list[Stream] = []

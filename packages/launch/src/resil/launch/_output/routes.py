@@ -18,7 +18,7 @@ _NAMES = {STDOUT: "stdout", STDERR: "stderr"}
 
 @dataclass(frozen=True, kw_only=True)
 class Route:
-    """For one stream of one container in one attempt."""
+    """Where one stream of one container goes in one attempt."""
 
     shown: bool = True
     prefix: str = ""
@@ -46,7 +46,7 @@ class Router:
         return {stream: self._route(container, index, attempt, stream) for stream in _NAMES}
 
     def new_error_file(self, container: Container, index: int, attempt: int) -> Path | None:
-        """Where `@record` may write. Its folder must exist, and an earlier run's file must not."""
+        """Return a path for `@record` to write, in a folder that exists and with no old file."""
         if self._log_dir:
             path = self._log_dir / f"attempt_{attempt}" / str(index) / "error.json"
         else:

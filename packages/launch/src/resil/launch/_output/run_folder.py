@@ -1,4 +1,4 @@
-"""The folder that holds a run's logs, error files and events. See docs/formats.md."""
+"""The folder that holds a run's logs, error files and events. See docs/reference/formats.md."""
 
 import json
 import logging
@@ -18,10 +18,10 @@ DEFAULT_PARENT = Path(".resil", "runs")
 
 
 class RunFolder:
-    """Knows its paths from the start, and touches the disk only in `create`."""
+    """It knows its paths from the start, and writes nothing before `create`."""
 
     def __init__(self, path: Path | None, run_id: str | None, host: str = "") -> None:
-        # Goes into the names that would otherwise be the same on each of several nodes.
+        # The suffix goes into names that would otherwise be the same on each of several nodes.
         self.node_suffix = f".{host}" if host else ""
         self._is_default = path is None
         self.run_id = run_id or (path and _stored_id(Path(path))) or os.urandom(4).hex()
@@ -72,7 +72,7 @@ class RunFolder:
             return
         with suppress(OSError):
             (self.path / "env").mkdir(exist_ok=True)
-            # Only for the owner: masking by name cannot know every secret.
+            # Only the owner may read it, because masking by name cannot know every secret.
             flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
             with open(os.open(self.path / "env" / f"{name}.json", flags, 0o600), "w") as file:
                 json.dump(mask_environment(env), file, indent=1)

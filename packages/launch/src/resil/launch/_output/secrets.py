@@ -41,7 +41,7 @@ def mask_command(words: Sequence[str]) -> str:
 
 
 def mask_message(text: str) -> str:
-    """For a worker's own words, where `pad_token=0` is no secret: mask what is known to be one."""
+    """Mask only known secrets in a worker's own words, where `pad_token=0` is not one."""
     for name, value in os.environ.items():
         if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name):
             text = text.replace(value, MASK)
@@ -49,7 +49,7 @@ def mask_message(text: str) -> str:
 
 
 def mask_text(text: str) -> str:
-    """Logins in URLs, well-known token formats, and `key=value` or `--key value` in a line."""
+    """Mask logins in URLs, well-known token formats, and secret `key=value` or `--key value`."""
     text = _KNOWN_TOKEN.sub(MASK, _URL_LOGIN.sub(MASK, text))
     for match in reversed(list(_NAMED_VALUE.finditer(text))):
         name, separator = match[1], match[2]

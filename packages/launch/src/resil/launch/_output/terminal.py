@@ -20,7 +20,7 @@ def flush_consoles(grace_s: float) -> None:
 
 
 def restore_terminal_later(undo: ExitStack) -> None:
-    """A worker that is killed at a prompt leaves the terminal with no echo."""
+    """Put the modes back when `undo` closes. A worker that is killed at a prompt turns echo off."""
 
     def in_foreground() -> bool:
         return os.tcgetpgrp(0) == os.getpgrp()

@@ -1,4 +1,4 @@
-"""Whether the job has hung, and on which rank, from what each of its nodes sees. Pure."""
+"""Decide whether the job has hung, and on which rank, from what each of its nodes sees."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,23 +14,23 @@ ConcernKind = Literal["startup", "step", "teardown", "section", "timer", "peer_t
 class Concern:
     kind: ConcernKind
     reason: str
-    fatal: bool = True  # else it earns only a warning
-    container: str | None = None  # whose section or timer it is
+    fatal: bool = True  # A concern that is not fatal earns only a warning.
+    container: str | None = None  # The section or timer belongs to this container.
     silent_s: float = 0.0
 
     @property
     def is_mere_silence(self) -> bool:
-        """Which is no hang while any rank moves: the others may be waiting for that one."""
+        """Silence is no hang while any rank moves, as the others may be waiting for that one."""
         return self.kind in ("startup", "step", "teardown")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Observation:
-    """One node's."""
+    """What one node sees of its own workers when it looks for a hang."""
 
     concern: Concern | None = None
     busy: bool = False
-    debugged: bool = False  # at some time in this attempt
+    debugged: bool = False  # A rank has been in the debugger at some time in this attempt.
     stacks: dict[str, Stack] = field(default_factory=dict)
 
 
@@ -60,12 +60,12 @@ def diagnose(observations: Sequence[Observation]) -> Diagnosis | None:
         if any(observation.debugged for observation in observations):
             return None
     elif len(stacks) > 1 and all(stack.stopped for stack in stacks.values()):
-        return None  # the job was suspended
+        return None  # The whole job was suspended.
     culprit = concern.container
     if culprit is None or culprit not in stacks or stacks[culprit].in_collective:
         culprit = odd_one_out(stacks)
     hang = Hang(
-        at=0.0,  # the culprit's node knows
+        at=0.0,  # The culprit's node fills in the time.
         reason=concern.reason,
         place=stacks[culprit].place,
         stacks=describe(stacks, culprit),

@@ -1,4 +1,4 @@
-"""When a job has been silent for too long: pure decisions over pulse readings and a clock.
+"""Decide when a job has been silent for too long, from its workers' counters and a clock.
 
 The job is silent only when all ranks are. One that evaluates or saves alone keeps the others
 waiting, and that is no hang.
@@ -14,9 +14,9 @@ from resil.core.text import format_duration
 from resil.launch._spec.options import LaunchOptions
 
 _LEAST_LEARNT_S = 60.0
-_MARGIN = 5  # times the longest gap seen
-_BEATS_TO_LEARN = 10  # the first steps can compile, each for a different length of time
-_WHILE_LEARNING = 10  # times the least limit
+_MARGIN = 5  # A learnt limit is this many times the longest gap seen.
+_BEATS_TO_LEARN = 10  # The first steps can compile, each for a different length of time.
+_WHILE_LEARNING = 10  # Until then, the limit is this many times its least value.
 _KILLS_TO_DOUBLE = 2
 _LARGEST_FACTOR = 8
 SAMPLES = 10
@@ -27,9 +27,9 @@ class Stall(NamedTuple):
     kind: Literal["startup", "step", "section", "teardown"]
     silent_s: float
     limit_s: float
-    fatal: bool  # else it earns only a warning
+    fatal: bool  # A stall that is not fatal earns only a warning.
     look_first: bool = False
-    container: str | None = None  # whose section it is
+    container: str | None = None  # The section belongs to this container.
     section: str = ""
 
     @property
@@ -86,7 +86,7 @@ class HangLimit:
 
 
 class SilenceClock:
-    """For one attempt. Its clock starts at 0, and leaves out suspensions."""
+    """Measures the silences of one attempt. Its time starts at 0, and leaves out suspensions."""
 
     def __init__(self, options: LaunchOptions, limit: HangLimit) -> None:
         self._options = options
@@ -100,7 +100,7 @@ class SilenceClock:
         self._sections_began: dict[tuple[str, int], float] = {}
 
     def excuse(self, now: float) -> None:
-        """The time so far was not the job's, such as time in a debugger."""
+        """Do not hold the time so far against the job, for instance after a debugger."""
         self._active_at = now
         self._sections_began = dict.fromkeys(self._sections_began, now)
 
@@ -109,7 +109,7 @@ class SilenceClock:
         self._seen, self._beating, self._was_beating = dict(readings), False, True
 
     def observe(self, now: float, readings: Mapping[str, Reading], ending: bool) -> Stall | None:
-        """The limit that the job is closest to. `ending`: a rank is done, or all are stopping."""
+        """Return the limit that the job is closest to. It is `ending` once a rank is done."""
         before, self._seen = self._seen, dict(readings)
         beats = max(r.beats - before.get(name, Reading()).beats for name, r in readings.items())
         if beats and self._beating:
@@ -120,7 +120,7 @@ class SilenceClock:
         began_ending, self._ending = ending and not self._ending, ending
         if began_ending or ((self._beating or ending) and (readings != before or in_sections)):
             self._active_at = now
-        elif in_sections:  # start-up has one limit in all, less the time in sections
+        elif in_sections:  # Start-up has one limit in all, which sections do not use up.
             self._active_at += elapsed_s
         phase = self._phase_stall(now - self._active_at, ending)
         if in_sections:
@@ -150,7 +150,7 @@ class SilenceClock:
 
 
 class Movement:
-    """Whether a silent job is still going somewhere, from its last few samples."""
+    """Tells from its last few samples whether a silent job is still going somewhere."""
 
     def __init__(self) -> None:
         self._samples: deque[Mapping[str, object]] = deque(maxlen=SAMPLES)
@@ -164,7 +164,7 @@ class Movement:
 
     @property
     def moving(self) -> bool:
-        """A loop that polls and sleeps is caught elsewhere now and then, but not this often."""
+        """A loop that polls and sleeps is seen at another line now and then, but not this often."""
         steps = list(pairwise(self._samples))
         changes = Counter(name for old, new in steps for name in new if new[name] != old.get(name))
         return max(changes.values(), default=0) >= _CHANGES_IF_MOVING

@@ -5,7 +5,7 @@ _SHORTEST_RANGE = 4
 
 
 def name_list(names: list[str]) -> str:
-    """Containers as a message names them: "ranks 0, 2, 8-15"."""
+    """Name containers for a message, as in "ranks 0, 2, 8-15"."""
     if not all(re.fullmatch(r"rank-\d{1,9}", name) for name in names):
         return ", ".join(names)
     ranks = sorted(int(name.removeprefix("rank-")) for name in names)

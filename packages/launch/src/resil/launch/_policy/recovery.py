@@ -62,8 +62,8 @@ class Tally:
 def count(tally: Tally, verdict: Verdict, options: LaunchOptions) -> Tally:
     statuses = verdict.statuses
     step = max((status.restored_step + status.steps for status in statuses), default=0)
-    # Steps alone are no proof: a script that never saves can crash at one step for ever. But
-    # one with a checkpoint of its own starts counting anew in each attempt.
+    # Having made steps proves nothing, as a script that never saves can crash at one step for ever.
+    # But one with its own checkpoints counts from 0 in each attempt, so time counts too.
     got_further = (
         step > tally.furthest_step
         or any(status.saved_more for status in statuses)

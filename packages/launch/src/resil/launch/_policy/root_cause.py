@@ -1,4 +1,4 @@
-"""The "Root cause" text."""
+"""Put a failure into words, as the "Root cause" message. Each kind of cause is phrased here."""
 
 import signal
 import textwrap

@@ -9,19 +9,19 @@ from resil.core.text import Place, describe_place, is_library, users_frame
 from resil.launch._policy.names import name_list
 
 _DEBUGGER = re.compile(r"/(bdb|pdb)\.py$|/(ipdb|pudb|debugpy|_pydevd_bundle)/")
-# A backward pass is here because DDP waits for its all-reduce in it.
+# autograd is listed because DDP waits for its all-reduce inside the backward pass.
 _WAITS_FOR_PEERS = re.compile(r"/torch/(distributed/|nn/parallel/|autograd/|cuda/)")
-# These are C code, so the innermost frame is the caller's.
+# These calls are C code, so they show only in the source line of the caller's frame.
 _WAITING_CALL = re.compile(r"\.(wait|item|tolist|cpu|synchronize)\(\)")
 _SHOWN_FRAMES = 10
 _SHOWN_GROUPS = 20
 
 
 class Stack(NamedTuple):
-    frames: tuple[Place, ...]  # the outermost first; empty if it could not be taken
+    frames: tuple[Place, ...]  # The outermost is first. It is empty if none could be taken.
     stopped: bool = False
-    traced: bool = False  # held by gdb or the like
-    line: str = ""  # the innermost frame's source
+    traced: bool = False  # The process is held by gdb or a similar tool.
+    line: str = ""  # This is the source line of the innermost frame.
 
     @property
     def place(self) -> Place | None:
@@ -39,9 +39,9 @@ class Stack(NamedTuple):
 
 
 def groups(stacks: Mapping[str, Stack]) -> list[tuple[Stack, list[str]]]:
-    """Equal stacks with their containers, the likeliest culprits first.
+    """Group equal stacks with their containers, and put the likeliest culprits first.
 
-    On a GPU a rank can wait at any line that needs a result, so being few counts too.
+    On a GPU a rank can wait at any line that needs a result, so a small group is suspect too.
     """
     names = defaultdict(list)
     for name, stack in stacks.items():
@@ -76,7 +76,7 @@ def describe(stacks: Mapping[str, Stack], culprit: str | None = None) -> str:
 
 
 def _frame_lines(stack: Stack) -> list[str]:
-    """The user's own frames, and the library call that the innermost of them is in."""
+    """Show the user's own frames, and the library call that the innermost of them is in."""
     frames = stack.frames
     if not frames:
         return ["(no Python stack)"]

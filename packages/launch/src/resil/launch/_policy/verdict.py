@@ -1,4 +1,4 @@
-"""How an attempt ended, and whose fault it was: pure functions of the containers' statuses."""
+"""Judge how an attempt ended, and whose fault it was, from the containers' statuses."""
 
 import signal
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _DEATHS_BY_NOTICE = {128 + signum for signum in NOTICE_SIGNALS}
 
 @dataclass(frozen=True)
 class StopRequest:
-    """A signal to the launcher, or its time limit."""
+    """The job must stop, because the launcher got a signal or reached its time limit."""
 
     signum: int
     reason: str
@@ -62,12 +62,12 @@ def without_services(statuses: Sequence[ContainerStatus]) -> list[ContainerStatu
 
 
 def own_failures(statuses: Sequence[ContainerStatus]) -> list[ContainerStatus]:
-    """Those that went wrong with no help from another rank or from us, the earliest first."""
+    """List the containers that failed with no help from another rank or from us, earliest first."""
     return [s for s in _wrong(statuses) if not s.is_victim and not _after_our_signal(s)]
 
 
 def root_cause(statuses: Sequence[ContainerStatus]) -> ContainerStatus | None:
-    """The first to go wrong is often a victim: a dying rank closes its sockets before it exits."""
+    """Find the culprit. It may not be first, as a dying rank closes its sockets before it exits."""
     wrong = _wrong(statuses)
     if own := own_failures(statuses):
         return own[0]
@@ -81,7 +81,7 @@ def judge(everyone: Sequence[ContainerStatus], request: StopRequest | None) -> V
     hidden = any(s.steps_are_hidden for s in everyone)
     progressed = any(s.steps or s.saved_more for s in everyone) or (None if hidden else False)
     statuses = without_services(everyone)
-    # What a rank makes of the SIGTERM that follows another's failure is no notice.
+    # We send SIGTERM after another rank's failure too, and that must not be taken for a notice.
     unprompted = [s for s in statuses if request or signal.SIGTERM not in s.signals_sent]
     stopped = any(s.agreed_stop for s in statuses) or any(
         s.returncode == ExitStatus.STOPPED for s in unprompted
@@ -93,7 +93,7 @@ def judge(everyone: Sequence[ContainerStatus], request: StopRequest | None) -> V
         status = cause.exit_status or failures[0].exit_status
         return Verdict("failed", status, cause, everyone, progressed, after_notice=warned)
     all_clean = all(s.returncode == 0 for s in statuses)
-    # Many scripts save and return on a notice. Only our own handler knows that they did not.
+    # Many scripts save and return on a notice. Only our own handler can tell that work was done.
     work_done = not warned or all(s.left_handler for s in statuses)
     if all_clean and work_done and not stopped:
         return Verdict("finished", ExitStatus.FINISHED, None, everyone, progressed)
@@ -116,7 +116,7 @@ def _after_our_signal(status: ContainerStatus) -> bool:
 
 
 def _explained_by_stop(status: ContainerStatus, request: StopRequest | None) -> bool:
-    if request and not request.is_notice:  # after Ctrl-C, whatever follows is the user's wish
+    if request and not request.is_notice:  # After Ctrl-C, the user wanted whatever follows.
         late = request.at <= (status.went_wrong_at or 0)
         return late or status.exit_status == request.exit_status
     return status.exit_status in _DEATHS_BY_NOTICE or status.lost_peer

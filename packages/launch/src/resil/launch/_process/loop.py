@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-_LONGEST_SLEEP_S = 3600.0  # epoll's timeout overflows after 24 days
+_LONGEST_SLEEP_S = 3600.0  # epoll's timeout overflows after 24 days.
 
 
 class Loop:
@@ -42,13 +42,13 @@ class Loop:
         """Run the callback in the loop until `undo` closes. Only the main thread hears signals."""
         if self._hears_signals:
             self._signal_callbacks[signum] = callback
-            earlier = signal.signal(signum, lambda *_: None)  # the wakeup pipe takes the note
+            earlier = signal.signal(signum, lambda *_: None)  # The wakeup pipe notes it.
             undo.callback(signal.signal, signum, earlier or signal.SIG_DFL)
 
     def call_from_thread(self, callback: Callable[[], None]) -> None:
         self._from_threads.append(callback)
         with suppress(BlockingIOError):
-            os.write(self._wakeup, b"\0")  # no signal has this number
+            os.write(self._wakeup, b"\0")  # No signal has the number 0.
 
     def after(self, delay_s: float, callback: Callable[[], None]) -> None:
         entry = (time.monotonic() + delay_s, next(self._timer_order), callback)
@@ -67,7 +67,7 @@ class Loop:
     def run_once(self, until: float = 0.0) -> None:
         until = min(until, self._timers[0][0]) if self._timers else until
         for key, _ in self._selector.select(min(until - time.monotonic(), _LONGEST_SLEEP_S)):
-            if self._selector.get_map().get(key.fd) is key:  # an earlier callback may drop it
+            if self._selector.get_map().get(key.fd) is key:  # A callback may have dropped it.
                 key.data()
         while self._timers and self._timers[0][0] <= time.monotonic():
             heapq.heappop(self._timers)[2]()

@@ -1,4 +1,4 @@
-"""How many workers to start, on which GPUs and CPUs."""
+"""Work out how many workers to start, and on which GPUs and CPUs."""
 
 import json
 import logging
@@ -19,10 +19,10 @@ _SURVEY_TIMEOUT_S = 300
 
 @dataclass(frozen=True)
 class Placement:
-    """For one worker."""
+    """Where one worker runs."""
 
-    local_rank: int  # as the worker sees it
-    visible_devices: str | None  # None leaves CUDA_VISIBLE_DEVICES alone
+    local_rank: int  # This is the local rank that the worker is told.
+    visible_devices: str | None  # With None, CUDA_VISIBLE_DEVICES is left alone.
     cpus: tuple[int, ...]
 
 

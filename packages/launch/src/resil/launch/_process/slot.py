@@ -35,7 +35,7 @@ class Template(Spawner):
     complete: bool
     made_for: object
     env: Mapping[str, str]
-    open_variables: set[str]  # those that can change without making it stale
+    open_variables: set[str]  # These can change without making the template stale.
 
 
 class Slot:
@@ -56,7 +56,7 @@ class Slot:
         self._channel, self._workers_channel_fd = Channel.pair()
         self.counters, self._counters_fd = Counters.create()
         self.stacks_fd = anonymous_file("resil-stacks")
-        fcntl.fcntl(self.stacks_fd, fcntl.F_SETFL, os.O_APPEND)  # so that we can empty it
+        fcntl.fcntl(self.stacks_fd, fcntl.F_SETFL, os.O_APPEND)  # So we can empty it safely.
         self._tail = Tail()
         self._streams: dict[int, Stream] = {}
         self._early_exits: dict[int, int] = {}
@@ -82,7 +82,7 @@ class Slot:
         routes: Mapping[int, Route],
         is_spare: bool,
     ) -> None:
-        """Ask the template for a fork. All slots do, before any waits in `finish_start`."""
+        """Ask the template for a fork. Every slot does so before any waits in `finish_start`."""
         self.container, self._is_spare, self._began = container, is_spare, time.monotonic()
         self.env = {**env, LINK_VARIABLE: link_identity(self._workers_channel_fd)}
         self.status = ContainerStatus(
@@ -131,14 +131,14 @@ class Slot:
         self.signal_quietly(signum, whole_group=whole_group)
 
     def signal_quietly(self, signum: int, *, whole_group: bool) -> None:
-        """For signals that are not meant to end it."""
+        """Send a signal that is not meant to end the process, and so is not put in its status."""
         if not self.status.pid:
             return
         with suppress(ProcessLookupError, PermissionError):
             try:
                 (os.killpg if whole_group else os.kill)(self.status.pid, signum)
             except ProcessLookupError:
-                if self.status.running:  # just forked, and not yet the leader of a group
+                if self.status.running:  # It was just forked, and does not lead a group yet.
                     os.kill(self.status.pid, signum)
 
     def group(self) -> list[int]:
@@ -147,14 +147,14 @@ class Slot:
 
     def note_exit(self, pid: int, returncode: int) -> None:
         status = self.status
-        if not status.pid:  # its parent's reply is still on its way to `finish_start`
+        if not status.pid:  # The reply with its pid is still on its way to `finish_start`.
             self._early_exits[pid] = returncode
         if pid != status.pid or not status.running:
             return
         self.read_reports()
         status.returncode, status.ended_at = returncode, time.monotonic()
         if status.went_wrong_at is not None and not status.raised and returncode != -signal.SIGKILL:
-            self._relay.drain()  # its last words may show that it was a victim
+            self._relay.drain()  # Its last words may show that it was a victim.
             self.collect()
             status.raised = _read_error_file(self.env.get("TORCHELASTIC_ERROR_FILE"), status)
 
@@ -218,7 +218,7 @@ class Slot:
 
     def _template_identity(self) -> object:
         entrypoint = self.container.entrypoint
-        if self._options.resume_args:  # then the template was kept from reading them
+        if self._options.resume_args:  # The template was kept from reading the arguments.
             entrypoint = entrypoint.with_args(())
         return entrypoint, set(self.env), set(self.container.cpus)
 
@@ -238,7 +238,7 @@ class Slot:
             for number, route in routes.items():
                 target = console(number)
                 if number == STDERR and target is console(STDOUT) and route == routes[STDOUT]:
-                    self._streams[STDERR] = self._streams[STDOUT]  # keeps their order
+                    self._streams[STDERR] = self._streams[STDOUT]  # That keeps them in order.
                     continue
                 as_terminal = route.shown and not route.prefix and os.isatty(number)
                 self._streams[number] = Stream(target, self._tail, as_terminal=as_terminal)
@@ -264,8 +264,8 @@ class Slot:
         fds = {number: stream.write_fd for number, stream in self._streams.items()}
         fds |= {CHANNEL_FD: self._workers_channel_fd, COUNTERS_FD: self._counters_fd}
         fds[STACKS_FD] = self.stacks_fd
-        # Slurm sends its warning to every process, and an uncaught one kills. But a shell
-        # cannot trap a signal that was ignored when it started.
+        # Slurm sends its notice to every process, and an uncaught one kills, so it starts out
+        # ignored. The exception is a shell with traps, which cannot trap an ignored signal.
         ignored = [] if sets_shell_traps(entrypoint) else [signal.SIGUSR1, signal.SIGUSR2]
         self._keeper.request_spawn(
             argv, env, fds, cpus=self.container.cpus, ignored_signals=ignored
@@ -281,7 +281,7 @@ class Slot:
 
 
 def _read_error_file(path: str | None, status: ContainerStatus) -> Raised | None:
-    """What `@record` wrote, for a Python that runs behind a shell script."""
+    """Read what `@record` wrote. It is all we know of a Python that runs behind a shell script."""
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         kind, _, message = json.loads(Path(path or "").read_text())["message"]["message"].partition(
             ": "

@@ -15,7 +15,7 @@ class SnapshotMemory:
         self._files: dict[str, list[int]] = {}
 
     def files_for(self, purpose: str, count: int) -> list[int]:
-        """The same files as last time, or new and empty ones."""
+        """Return the same files as last time, or new and empty ones."""
         files = self._files.pop(purpose, None)
         self._files[purpose] = files or [anonymous_file("resil-snapshot") for _ in range(count)]
         self.free(keep=_MOST_PURPOSES)

@@ -26,7 +26,7 @@ class SpawnError(ResilError):
 
 
 def boot_environment(role: str, **arguments: object) -> dict[str, str]:
-    """Makes `BOOT_FILE` call `main(**arguments)` in the module `role` of `_runtime`."""
+    """Return the variables that make `BOOT_FILE` call `_runtime.ROLE.main(**arguments)`."""
     return {"RESIL_BOOT": json.dumps({"roots": _ROOTS, "role": role, "arguments": arguments})}
 
 
@@ -80,7 +80,7 @@ class Spawner:
 class Keeper(Spawner):
     def __init__(self, loop: Loop, on_exit: Callable[[int, int], None]) -> None:
         channel, theirs = Channel.pair()
-        with linux.signals_blocked():  # inherited, so that it is safe from its first instant
+        with linux.signals_blocked():  # It inherits this, and so is safe from the start.
             self._process = subprocess.Popen(
                 [sys.executable, "-S", "-E", BOOT_FILE],
                 env={**os.environ, **boot_environment("keeper", channel_fd=theirs)},
@@ -114,12 +114,12 @@ class Keeper(Spawner):
         )
 
     def extend_lease(self, until: float) -> None:
-        """Any thread may call this."""
+        """Let the job's processes live until that time. Any thread may call this."""
         with suppress(OSError, ValueError):
             self._channel.send("lease", until=until)
 
     def guard(self, on: bool) -> None:
-        """While it is on, the end of the lease kills every process of the job."""
+        """While the guard is on, the keeper kills every process of the job if the lease ends."""
         with suppress(OSError, ValueError):
             self._channel.send("guard", on=on)
 
@@ -130,7 +130,7 @@ class Keeper(Spawner):
         return survivors
 
     def shut_down(self) -> bool:
-        """False if it is still waiting for some process to die."""
+        """End the keeper. Return False if it is still waiting for some process to die."""
         self.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_REPLY_TIMEOUT_S)

@@ -35,7 +35,7 @@ class Listener:
                 f"cannot listen on {address} port {port} ({os.strerror(error.errno or 0)}); "
                 "leave out --master-addr and --master-port to get a free port"
             ) from None
-        self.address = address or "127.0.0.1"  # as this machine reaches it
+        self.address = address or "127.0.0.1"  # This machine reaches the port here.
         self.port: int = self.socket.getsockname()[1]
 
 
@@ -46,7 +46,7 @@ class WorkerStore:
         self._loop = loop
         self._start_host = start_host
         self._host: Channel | None = None
-        self.host_pid: int | None = None  # set while it is serving
+        self.host_pid: int | None = None  # It is set while the host is serving.
 
     def renew(self) -> None:
         """Have an empty store ready for the next attempt."""

@@ -1,4 +1,4 @@
-"""A store on torch's TCPStore. A child process speaks to it, as that takes torch."""
+"""A rendezvous store on torch's TCPStore. A child process speaks to it, since that needs torch."""
 
 import errno
 import os
@@ -22,7 +22,7 @@ _EXIT_TIMEOUT_S = 10.0
 
 
 class C10dBackend:
-    """Hosts the store too, if it is this node's to host."""
+    """Starts that child, which also hosts the store if this node is the host."""
 
     def __init__(self, rendezvous: RendezvousOptions, job_id: str) -> None:
         self._endpoint = endpoint = rendezvous.endpoints[0]
@@ -42,7 +42,7 @@ class C10dBackend:
         )
         # The store asks DNS about each new connection, and serves nobody while it waits.
         env = {"RES_OPTIONS": "timeout:1 attempts:1", **os.environ, **boot}
-        with linux.signals_blocked():  # inherited: Slurm signals every process of a job
+        with linux.signals_blocked():  # The child inherits this. Slurm signals all of a job.
             self._process = subprocess.Popen(
                 [python_with_torch(), BOOT_FILE],
                 env={**env, "TORCH_CPP_LOG_LEVEL": "FATAL"},
@@ -56,7 +56,7 @@ class C10dBackend:
             listener.close()
 
     def connect(self) -> "C10dStore":
-        if not self.is_hosted_here:  # torch's own retries back off for seconds, and say nothing
+        if not self.is_hosted_here:  # torch's own retries are silent, and take seconds.
             try:
                 socket.create_connection(self._endpoint, timeout=2).close()
             except (OSError, UnicodeError) as error:
@@ -65,7 +65,7 @@ class C10dBackend:
 
     def connection(self) -> "C10dStore":
         ours, theirs = Channel.pair()
-        with suppress(OSError):  # then the first call will say so
+        with suppress(OSError):  # If this fails, the first call will say so.
             self._channel.send("connect", [theirs])
         os.close(theirs)
         return C10dStore(self, ours)
@@ -136,7 +136,7 @@ def _listen_if_host(rendezvous: RendezvousOptions) -> socket.socket | None:
         )
     except OSError as error:
         if rendezvous.is_host is None and error.errno == errno.EADDRINUSE:
-            return None  # another launcher on this machine came first
+            return None  # Another launcher on this machine came first.
         raise UsageError(
             f"cannot host the job's store on port {port} ({os.strerror(error.errno or 0)}); "
             "give every node another port"

@@ -1,4 +1,4 @@
-"""The master of a job on several nodes: the launcher's own thread, following the decisions."""
+"""The coordinator of a job on several nodes. It follows the leader's decisions in the main loop."""
 
 import logging
 import os
@@ -41,7 +41,7 @@ _log = logging.getLogger("resil.launch")
 _POLL_S = 0.1
 _FIRST_REMARK_S, _REMIND_S = 10.0, 60.0
 _GOODBYE_S = 2.0
-_KEEPERS_DELAY_S = 0.5  # it is the backstop for a launcher that has frozen
+_KEEPERS_DELAY_S = 0.5  # The keeper kills later than we do, and so only if we have frozen.
 
 
 class DistributedCoordinator(Master):
@@ -61,7 +61,7 @@ class DistributedCoordinator(Master):
         self._roster: Roster = ()
         self._pods: tuple[PodInfo, ...] = ()
         self._ranks: dict[str, int] = {}
-        self._outcome: tuple[int, Outcome] | None = None  # The latest, with its attempt's number.
+        self._outcome: tuple[int, Outcome] | None = None  # It has its attempt's number.
         self._began: float | None = None  # It is set while this node is in an attempt.
         self._cut_off = self._released = False
 
@@ -151,7 +151,7 @@ class DistributedCoordinator(Master):
             self._say(alarms=self._report.alarms + 1)
 
     def share(self, job: Job, ours: Sequence[ContainerStatus]) -> list[ContainerStatus]:
-        """Of the other nodes' containers it returns only the root cause: there can be thousands."""
+        """Of other nodes' containers, which can be thousands, return only the root cause."""
         began, self._began, self.stop, self.ending = self._began or 0.0, None, None, False
         self._node.workers.keeper.guard(False)
         if self._cut_off:
@@ -164,7 +164,7 @@ class DistributedCoordinator(Master):
             return self._outcome is not None and self._outcome[0] >= job.attempt
 
         while not concluded():
-            if self._decision.attempt > job.attempt:  # we were away when it was said
+            if self._decision.attempt > job.attempt:  # We were cut off when it was concluded.
                 self._outcome = job.attempt, Outcome(exit_status=1, again=True)
             else:
                 self._raise_if_over()
@@ -277,7 +277,7 @@ class DistributedCoordinator(Master):
     def _begin_attempt(self, job_id: str) -> Job:
         decision, rank = self._decision, self._ranks[self._report.node]
         self._began, self.stop = time.monotonic(), decision.stop
-        # Not sent: the leader has nothing to learn from it, and would hear it from every node.
+        # This is not sent, as the leader would hear it from every node and learn nothing.
         self._report = replace(
             self._report,
             attempt=decision.attempt,
@@ -311,20 +311,20 @@ class DistributedCoordinator(Master):
             self._fence(f"no answer from the store for {format_duration(self._rendezvous.lease_s)}")
 
     def _fence(self, reason: str) -> None:
-        """The others may be about to train without us, so no rank here may even save."""
+        """Kill our workers at once. The others may train on without us, so none may even save."""
         if self._began is not None and not self._cut_off:
             self._cut_off, self.stop = True, Stop(reason=reason, failed=True)
             self._node.workers.kill()
             _log.warning("%s: killing this node's workers", reason)
 
     def _come_back(self) -> None:
-        """Under a new name, since the old one may have been given up for lost."""
+        """Rejoin under a new name, since the leader may have given the old one up for lost."""
         self._cut_off = False
         member = replace(self._report.member, node=_new_name())
         self._say(member=member, ready_for=-1, statuses=None, observation=None)
 
     def _wait(self, condition: Callable[[], object]) -> None:
-        """The leader's limits and the store's bound it."""
+        """This wait is bounded by the leader's own limits, and by that on the store's silence."""
         self._loop.wait_for(lambda: condition() or self._ending(), None)
 
     def _wait_for_news(self, decision: Decision, name: str) -> None:
@@ -335,13 +335,13 @@ class DistributedCoordinator(Master):
             raise JobOver(outcome)
 
     def _ending(self) -> Outcome | None:
-        """Why this node's part in the job is over, if it is."""
+        """Return why this node's part in the job is over, if it is."""
         session, report, request = self._session, self._report, self._notices.request
         if self._decision.phase == "end":
             return self._decision.outcome or stopped(0)
         silent_s = time.monotonic() - (session.contact_at or 0)
         unreachable = session.error or silent_s > self._rendezvous.lease_s
-        may_leave = self._released and not report.hosts_store  # whose store the others still need
+        may_leave = self._released and not report.hosts_store  # The others need its store.
         if request and (may_leave or unreachable or self._notices.hurry):
             return stopped(request.exit_status)
         if may_leave:

@@ -1,7 +1,7 @@
-"""A store on etcd v3, through its JSON gateway.
+"""A rendezvous store on etcd v3, through its JSON gateway.
 
-Heartbeats are leases, which unlike writes add nothing to etcd's history. Every key has a lease,
-so a job leaves nothing behind.
+Heartbeats are leases, which unlike writes add nothing to etcd's history. Every key has a lease, so
+a job leaves nothing behind.
 """
 
 import base64
@@ -24,11 +24,11 @@ from resil.launch._spec.options import RendezvousOptions
 
 USER_VARIABLE, PASSWORD_VARIABLE = "RESIL_ETCD_USER", "RESIL_ETCD_PASSWORD"
 
-_CALL_TIMEOUT_S = 1.5  # so that a beat can try a second server within the lease
-_LOGIN_TIMEOUT_S = 10.0  # bcrypt is slow by design
+_CALL_TIMEOUT_S = 1.5  # A heartbeat must be able to try a second server within the lease.
+_LOGIN_TIMEOUT_S = 10.0  # bcrypt is slow by design.
 _WATCH_TIMEOUT_S = 10.0
 _JOB_LEASE_S = 600
-# gRPC's status codes.
+# These are gRPC's status codes.
 _INVALID, _NOT_FOUND, _DENIED, _PRECONDITION, _UNAUTHENTICATED = 3, 5, 7, 9, 16
 
 Json = dict[str, Any]
@@ -48,7 +48,7 @@ class EtcdBackend:
         self.prefix = f"{rendezvous.etcd_prefix.rstrip('/')}/{quote(job_id, safe='')}/"
         self.tls = _tls_context(rendezvous) if rendezvous.protocol == "https" else None
         self.token: str | None = None
-        self.server = 0  # the last that answered
+        self.server = 0  # This is the index of the server that answered last.
 
     def connect(self) -> "EtcdStore":
         return EtcdStore(self)
@@ -132,19 +132,19 @@ class EtcdStore:
         return self._key(f"order/{number:012d}")
 
     def _folder(self, name: str) -> Json:
-        return {"key": self._key(f"{name}/"), "range_end": self._key(f"{name}0")}  # "/" + 1
+        return {"key": self._key(f"{name}/"), "range_end": self._key(f"{name}0")}  # "0" follows "/"
 
     def _names(self, answer: Json) -> list[str]:
         return [_decoded(each["key"]).rpartition("/")[2] for each in answer.get("kvs", ())]
 
     def _lease_id(self, node: str) -> int:
-        """Chosen by us, so that all nodes know the job's, and a lost answer loses nothing."""
+        """We choose the ids, so that all nodes know the job's and a lost answer does no harm."""
         digest = hashlib.sha256((self._backend.prefix + node).encode()).digest()
         return int.from_bytes(digest[:8], "big") >> 1
 
     def _grant(self, node: str, seconds: int) -> None:
         if not self._call("lease/grant", _PRECONDITION, ID=self._lease_id(node), TTL=seconds):
-            self._renew(node)  # it was there already
+            self._renew(node)  # The lease was there already.
 
     def _renew(self, node: str) -> None:
         answer = self._call("lease/keepalive", ID=self._lease_id(node))
@@ -168,7 +168,7 @@ class EtcdStore:
         return []
 
     def _call(self, method: str, harmless: int | None = None, **request: object) -> Json:
-        """Tries each server once. The answer is empty after the error code that is harmless."""
+        """Try each server once. If one gives the `harmless` error code, the answer is empty."""
         for tries_left in reversed(range(len(self._backend.rendezvous.endpoints) + 1)):
             try:
                 self._log_in()
@@ -179,7 +179,7 @@ class EtcdStore:
                 if harmless is not None and code == harmless:
                     return {}
                 if self._backend.token and (code == _UNAUTHENTICATED or "auth" in str(error)):
-                    self._backend.token = None  # it has expired, or is another server's
+                    self._backend.token = None  # It has expired, or is another server's.
                 elif code in (_INVALID, _DENIED, _UNAUTHENTICATED):
                     raise _refused(error) from None
                 if not tries_left:
@@ -219,7 +219,7 @@ class EtcdStore:
             ) from None
         except (urllib3.exceptions.HTTPError, OSError, ValueError, KeyError) as error:
             if streamed and response and isinstance(error, urllib3.exceptions.ReadTimeoutError):
-                return  # nothing has happened for a while
+                return  # Nothing has happened for a while.
             backend.server = (server + 1) % len(endpoints)
             reason = getattr(error.__cause__, "strerror", None) or str(error).rpartition(": ")[2]
             raise StoreError(reason) from None

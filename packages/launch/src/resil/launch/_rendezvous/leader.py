@@ -24,13 +24,13 @@ from resil.launch._rendezvous import membership
 from resil.launch._rendezvous.messages import Decision, Member, NodeReport
 from resil.launch._spec.options import LaunchOptions
 
-_GROWTH_WAIT_S = 2.0  # for nodes that were started together
+_GROWTH_WAIT_S = 2.0  # Nodes that were started together should join together.
 _QUIET_S = 2.0
 _REMIND_S = 60.0
 
 
 class Leader:
-    """`propose` changes nothing that matters: an decision counts once it comes back in `adopt`."""
+    """`propose` changes nothing that matters. A decision counts once it comes back in `adopt`."""
 
     def __init__(self, node: str, options: LaunchOptions) -> None:
         assert options.rendezvous
@@ -43,7 +43,7 @@ class Leader:
         self._decision: Decision
         self._roster: Sequence[Member] = ()
         self._stage: tuple[str, int] | None = None
-        self._since: dict[str, float] = {}  # when each condition came true, in this phase
+        self._since: dict[str, float] = {}  # It tells since when each condition has held.
         self._now = self._said_at = 0.0
         self._said = ""
         self._alarms_inspected = self._alarms_now = (0, 0)
@@ -72,7 +72,7 @@ class Leader:
         self._gone.update(nodes)
 
     def watched(self) -> set[str]:
-        """The nodes that are thought to be alive."""
+        """Return the nodes that are thought to be alive."""
         return {*self._reports, *(member.node for member in self._roster)} - self._gone
 
     def propose(self, now: float) -> Decision | None:
@@ -94,7 +94,7 @@ class Leader:
         )
 
     def _lasted(self, condition: str, holds: object = True) -> float:
-        """For how long it has held; -1 if it does not."""
+        """Return how long the condition has held in this phase, or -1 if it does not hold."""
         if not holds:
             self._since.pop(condition, None)
             return -1.0
@@ -109,14 +109,13 @@ class Leader:
         return self._rendezvous.min_nodes, self._rendezvous.max_nodes
 
     def _unheard(self) -> int:
-        """Members that a new leader has yet to hear from."""
+        """Count the members that a new leader has yet to hear from."""
         return sum(m.node not in self._reports and m.node not in self._gone for m in self._roster)
 
     def _is_abandoned(self) -> bool | None:
-        """No node that is here has ever run in this job: it died whole, and begins again.
-
-        None while it is too soon to say: after an outage of the store, all come back renamed.
-        """
+        """Whether the whole job has died, so that only new nodes are here and it begins again. It
+        is None while that is unsure, as all nodes come back renamed after an outage of the
+        store."""
         members = {member.node for member in self._roster}
         has_run = any(report.attempt >= 0 for report in self._alive())
         seems_s = self._lasted("abandoned", members and members <= self._gone and not has_run)
@@ -217,7 +216,7 @@ class Leader:
         return [report for report in reports if report and report.attempt == self._decision.attempt]
 
     def _awaited(self) -> set[str]:
-        """The members that have not said how the attempt ended for them."""
+        """Return the members that have not yet said how the attempt ended for them."""
         ended = {report.node for report in self._in_attempt() if report.statuses is not None}
         return {member.node for member in self._roster} - ended
 
@@ -271,7 +270,7 @@ class Leader:
         return self._ask_to_stop(signal.SIGTERM, f"{names} can join", regrouping=True)
 
     def _inspect(self, reports: Sequence[NodeReport]) -> Decision | None:
-        """One node's silence proves nothing, so each alarm makes all of them inspection."""
+        """One node's silence proves nothing, so each alarm makes all nodes look for a hang."""
         inspection = self._decision.inspection
         if inspection != self._judged_inspection:
             observations = [
@@ -311,7 +310,7 @@ class Leader:
         ends_job = self._request_that_ends_the_job()
         request = (ends_job or asking[0]).request if ends_job or asking else None
         stop = decision.stop or Stop(reason="")
-        lost -= {report.node for report in asking}  # its notice has explained that
+        lost -= {report.node for report in asking}  # Their notices explain their going.
         request = request or stop.request
         verdict = judge([each for report in reports for each in report.statuses or ()], request)
         if lost:

@@ -1,4 +1,4 @@
-"""Where the pods of a job meet."""
+"""The public interface through which the pods of a job meet. Every coordinator offers one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,6 +8,8 @@ from resil.launch._spec.status import ContainerStatus
 
 
 class Master(ABC):
+    """The place where pods meet. Pass one to a `Controller` to connect nodes in your own way."""
+
     @abstractmethod
     def join(self, job_id: str, pod: PodInfo) -> Job:
         """Enter the next attempt, and return the job once its pods are known."""
@@ -18,7 +20,7 @@ class Master(ABC):
 
 
 class InMemoryMaster(Master):
-    """The rendezvous place of a job with one pod."""
+    """The default master, for a job that has one pod."""
 
     def __init__(self) -> None:
         self._attempts = 0

@@ -1,4 +1,4 @@
-"""Which nodes take part in a attempt, with which ranks, and how to speak of them. Pure."""
+"""Choose the nodes of an attempt and their ranks, and name them in messages."""
 
 from collections.abc import Collection, Sequence
 
@@ -35,7 +35,7 @@ def some_of(names: Sequence[str]) -> str:
 
 
 def describe_members(roster: Sequence[Member], nodes: Collection[str]) -> str:
-    """As in "gpu7 (ranks 8-15)"."""
+    """Name nodes with their ranks, as in "gpu7 (ranks 8-15)"."""
     names, first = [], 0
     for member in roster:
         if member.node in nodes:

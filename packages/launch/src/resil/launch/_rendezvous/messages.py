@@ -1,4 +1,4 @@
-"""All that goes through the store. It is JSON, and checked field by field when it is read."""
+"""The messages that go through the store. They are JSON, and are checked whenever they are read."""
 
 import signal
 import string
@@ -21,7 +21,7 @@ from resil.launch._spec.job import PodInfo
 from resil.launch._spec.options import MOST_NODES, MOST_WORKERS, LaunchOptions
 from resil.launch._spec.status import ContainerStatus
 
-MOST_BYTES = 1 << 20  # etcd takes 1.5 MB by default
+MOST_BYTES = 1 << 20  # etcd takes up to 1.5 MB by default.
 _IN_ADDRESSES = f"{string.ascii_letters}{string.digits}_.:%-".encode()
 _LONGEST_TEXT = 100_000
 
@@ -58,7 +58,7 @@ class Member(Struct, frozen=True, array_like=True, gc=False):
 
 
 class JobSpec(Struct, frozen=True):
-    """What the first node settles for all."""
+    """What the first node settles for all. Every node must have the same `shape`."""
 
     shape: dict[str, str]
     run_id: Annotated[str, Meta(pattern=r"^[^\x00]+\Z", max_length=1000)]
@@ -72,14 +72,14 @@ class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=_
     member: Member
     serial: Count = 0
     hosts_store: bool = False
-    rank: Count | None = None  # the one that it would like
-    ready_for: int = -1  # a attempt
-    attempt: int = -1  # the last that it took part in
+    rank: Count | None = None  # The node would like to have this rank.
+    ready_for: int = -1  # It is ready for the attempt with this number.
+    attempt: int = -1  # This is the last attempt that it took part in.
     progress: NodeState = "running"
     alarms: Count = 0
-    inspection: Count = 0  # that `observation` answers
+    inspection: Count = 0  # `observation` answers the inspection with this number.
     observation: Observation | None = None
-    statuses: list[ContainerStatus] | None = None  # once the attempt is over here
+    statuses: list[ContainerStatus] | None = None  # They are set once the attempt is over.
     request: StopRequest | None = None
     unfit: str | None = None
     withdrawn: Outcome | None = None
@@ -94,28 +94,28 @@ class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=_
 
 
 class Decision(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=_WIRE_NAMES):
-    """The job's whole state, but for the roster, which is sent only when it changes."""
+    """The job's whole state, except that the roster of members is sent only when it changes."""
 
     number: Count
     leader: Word
     spec: JobSpec
     phase: Literal["gather", "run", "stop", "end"] = "gather"
     attempt: Count = 0
-    roster_in: Count = 0  # the decision that holds it; 0 before the first attempt
+    roster_in: Count = 0  # The decision with this number holds the roster. At first it is 0.
     roster: Annotated[tuple[Member, ...], Meta(max_length=MOST_NODES)] = ()
     tally: Tally = msgspec.field(default_factory=Tally)
     ending: bool = False
     inspection: Count = 0
     diagnosis: Diagnosis | None = None
     stop: Stop | None = None
-    outcome: Outcome | None = None  # of the attempt before, or of the job
-    released: tuple[Word, ...] = ()  # they asked to leave, and may
-    present: tuple[Word, ...] = ()  # at the end
+    outcome: Outcome | None = None  # It is that of the attempt before, or of the job.
+    released: tuple[Word, ...] = ()  # These nodes asked to leave, and may now do so.
+    present: tuple[Word, ...] = ()  # These nodes were alive when the job ended.
     say: str = ""
 
 
 class _Heading(Struct, rename=_WIRE_NAMES):
-    """The part of an decision that every release can read."""
+    """The part of a decision that every release can read."""
 
     spec: JobSpec
 
@@ -156,7 +156,7 @@ def check_shape(decision_text: str, ours: dict[str, str]) -> None:
 def encode(message: NodeReport | Decision) -> str:
     try:
         data = msgspec.json.encode(message)
-    except UnicodeEncodeError:  # a file name that is not UTF-8 ends up in a traceback
+    except UnicodeEncodeError:  # A traceback can have a file name that is not UTF-8.
         data = msgspec.json.encode(_mended(msgspec.to_builtins(message)))
     if len(data) > MOST_BYTES:
         longest = _LONGEST_TEXT if isinstance(message, Decision) else 200
@@ -217,7 +217,7 @@ def _version() -> str:
 
 
 def _check_names(members: Sequence[Member]) -> None:
-    """All in one piece: a pattern for each field would be most of the time of a large attempt."""
+    """Check all names in one piece, as a pattern for each would dominate a large job's restart."""
     words = "".join([member.node + member.address for member in members])
     names = "".join([member.name for member in members])
     if words.encode().translate(None, _IN_ADDRESSES) or not names.isprintable():
@@ -232,7 +232,7 @@ def _check_numbers(request: StopRequest | None, outcome: Outcome | None) -> None
 
 
 def _mended(value: object, longest: int | None = None, key: str = "") -> object:
-    """With texts that can be encoded; and with `longest`, with less of them."""
+    """Make a message's texts encodable, and cut each to `longest` characters if that is given."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()[:longest]
     if isinstance(value, dict):

@@ -23,10 +23,10 @@ Roster = tuple[Member, ...]
 
 
 class Participant:
-    """Any call may raise StoreError; `tick` then catches up.
+    """Any call may raise StoreError, and the next `tick` then catches up.
 
-    The node may run workers until `lease_until`. The others take it for lost only later. Once a
-    lease has run out, it stays so, and the node must come back under a new name.
+    The node may run workers until `lease_until`. The others take it for lost only later. A lease
+    that has run out cannot be renewed, so the node must then come back under a new name.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Participant:
         self.decision: Decision
         self.roster: Roster = ()
         self.leader: Leader | None = None
-        self.lease_until: float | None = None  # None before this name's first beat
+        self.lease_until: float | None = None  # It is None until this name's first beat.
         self.contact_at = clock()
 
     @property
@@ -72,14 +72,14 @@ class Participant:
             try:
                 decision = messages.decode(text, Decision)
             except InvalidMessageError:
-                messages.check_shape(text, spec.shape)  # another release may have written it
+                messages.check_shape(text, spec.shape)  # Another release may have written it.
                 raise
             if decision.phase == "end":
                 self._publish(first)
             elif decision.spec.shape != spec.shape and self._is_abandoned(decision):
                 self._publish(
                     replace(first, attempt=decision.attempt + 1)
-                )  # a spare may be following
+                )  # A spare may still be following, so the attempts count on.
             else:
                 messages.check_shape(text, spec.shape)
                 self._adopt(decision)
@@ -114,10 +114,10 @@ class Participant:
             self.leader and not self._lapsed() and (decision := self.leader.propose(self._clock()))
         ):
             if not self._publish(decision):
-                return  # we have lost the leader, and will read to whom
+                return  # Another node has taken the lead, and we will read its decision.
 
     def tick(self) -> None:
-        """Call once in each heartbeat's interval."""
+        """Call this once in each heartbeat's interval."""
         if self._former_name:
             self._store.leave(self._former_name)
             self._former_name = None
@@ -142,7 +142,7 @@ class Participant:
         self._store.leave(self._report.node)
 
     def still_here(self) -> set[str]:
-        """The other nodes that have yet to read how the job ended."""
+        """Return the other nodes that have yet to read how the job ended."""
         others = set(self.decision.present) - {self._report.node}
         return others - set(self._store.silent(others))
 

@@ -15,7 +15,7 @@ from resil.launch._spec.options import LaunchOptions
 
 _RETRY_S = 0.1
 _HOSTS_HEAD_START_S = 3.0
-_LEADER_POLL_S = 0.25  # the leader's own limits are seconds
+_LEADER_POLL_S = 0.25  # This is enough, as the leader's own limits are seconds.
 _GOODBYE_POLL_S = 0.02
 
 Task = Callable[[Participant], object]
@@ -41,9 +41,9 @@ class Session:
         self._tasks: SimpleQueue[Task] = SimpleQueue()
         self._closing = threading.Event()
         self._lingers = False
-        self.error: ResilError | None = None  # that ended the session
-        self.trouble = "it does not answer"  # the latest that did not
-        self.lease: tuple[str, float] = ("", 0.0)  # whose, and until when
+        self.error: ResilError | None = None  # This error has ended the session.
+        self.trouble = "it does not answer"  # This is the latest passing error.
+        self.lease: tuple[str, float] = ("", 0.0)  # It holds a node name and an end time.
         self.contact_at: float | None = None
         self.stragglers = 0
 
@@ -66,7 +66,7 @@ class Session:
         self._lingers = False
 
     def _on_decision(self, decision: Decision, roster: Roster) -> None:
-        self.contact_at = self.contact_at or time.monotonic()  # the launcher may ask at once
+        self.contact_at = self.contact_at or time.monotonic()  # It may be read at once.
         self._pass_on(decision, roster)
 
     def _run(self, report: NodeReport, spec: JobSpec) -> None:
@@ -94,7 +94,7 @@ class Session:
         self._publish_state(participant)
 
     def _may_begin(self, participant: Participant) -> bool:
-        """c10d's host sets the job's shape, as it cannot be refused. But it may run another job."""
+        """Let c10d's host begin the job, since it cannot be refused. Wait only briefly for it."""
         if self._defers_until is None:
             participant.ping()
             self._defers_until = time.monotonic() + _HOSTS_HEAD_START_S
@@ -169,7 +169,7 @@ class Session:
                     except StoreError:
                         self._closing.wait(_RETRY_S)
         except Exception as error:
-            # Behind the decisions that were read before: the last of them may explain it.
+            # The error queues behind the decisions already read, as the last may explain it.
             self._tasks.put(partial(_raise, error))
 
     def _fail(self, error: Exception) -> None:

@@ -1,4 +1,4 @@
-"""The little that the nodes need of a store."""
+"""What the nodes need of a rendezvous store: numbered decisions, inboxes and heartbeats."""
 
 from collections.abc import Collection
 from typing import Protocol
@@ -7,39 +7,39 @@ from resil.core import ResilError
 
 
 class StoreError(ResilError):
-    """It may work later."""
+    """A call to the store has failed, but it may work later."""
 
 
 class StoreGoneError(ResilError):
-    """It will not."""
+    """The store cannot be used, and trying again will not help."""
 
 
 class Store(Protocol):
-    """One connection, for one thread. Both errors above can come from any call."""
+    """A connection for one thread. Any call can raise either of the errors above."""
 
     def clone(self) -> "Store": ...
 
     def close(self) -> None: ...
 
     def publish(self, number: int, text: str) -> bool:
-        """False if another text has that number."""
+        """Store a decision. Return False if another already has that number."""
 
     def newest(self) -> int:
-        """The highest number so far; 0 if there is none."""
+        """Return the highest number so far, or 0 if there is no decision."""
 
     def read(self, number: int) -> str | None:
-        """Waits for it. None if it has not come for a while."""
+        """Wait for a decision. Return None if it has not come after a while."""
 
     def post(self, inbox: str, sender: str, text: str) -> None:
-        """It may replace what the sender posted before."""
+        """Leave a node report. It may replace what the sender posted before."""
 
     def collect(self, inbox: str) -> list[str]:
-        """What is new. Waits for some, and is empty if none has come for a while."""
+        """Wait for new node reports. The list is empty if none has come after a while."""
 
     def beat(self, node: str) -> None: ...
 
     def leave(self, node: str) -> None:
-        """It is silent from now on."""
+        """Make the node count as silent from now on."""
 
     def silent(self, nodes: Collection[str]) -> list[str]:
-        """Those whose last beat is older than the store's limit, for certain."""
+        """Return the nodes whose last beat is certainly older than the limit."""

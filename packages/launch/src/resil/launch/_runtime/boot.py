@@ -5,14 +5,14 @@ def _boot() -> None:
     import sys
 
     if not getattr(sys.flags, "safe_path", False):
-        del sys.path[0]  # this file's folder
+        del sys.path[0]  # That is this file's folder.
 
     import importlib
     import json
     import os
 
     order = json.loads(os.environ.pop("RESIL_BOOT"))
-    # Under PYTHON_EXEC the interpreter may not have resil; lend it ours, for this import only.
+    # Under PYTHON_EXEC the interpreter may not have resil, so it sees ours for this one import.
     lent = [root for root in order["roots"] if root not in sys.path]
     sys.path.extend(lent)
     try:

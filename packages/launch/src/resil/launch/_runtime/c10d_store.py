@@ -16,7 +16,7 @@ from resil.core.ipc.channel import Channel
 from resil.core.processes import die_with
 from resil.launch._runtime import linux
 
-_LEFT = -(10**15)  # no late beat brings this back above zero
+_LEFT = -(10**15)  # No late beat brings this count back above zero.
 
 
 class TcpStore:
@@ -24,7 +24,7 @@ class TcpStore:
         self._store = store
         self._prefix = prefix
         self._silence_s = silence_s
-        self._beats: dict[str, tuple[bytes, float]] = {}  # each count, and when we first saw it
+        self._beats: dict[str, tuple[bytes, float]] = {}  # A count, and when we first saw it.
 
     def publish(self, number: int, text: str) -> bool:
         stored: bytes = self._store.compare_set(f"{self._prefix}/order/{number}", "", text)
@@ -62,7 +62,7 @@ class TcpStore:
             self._store.check(new)
         ):
             for key in new:
-                self._store.add(key, 0)  # a get would wait for it
+                self._store.add(key, 0)  # A get would wait for a missing key.
         asked_at = time.monotonic()
         counts = self._store.multi_get(list(keys.values())) if keys else []
         answered_at = time.monotonic()

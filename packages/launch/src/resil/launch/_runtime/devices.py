@@ -10,7 +10,7 @@ from resil.core.processes import NOTICE_SIGNALS, die_with
 
 def main(launcher: int, question: str, **details: Any) -> None:
     die_with(launcher)
-    signal.pthread_sigmask(signal.SIG_BLOCK, NOTICE_SIGNALS)  # Slurm signals every process
+    signal.pthread_sigmask(signal.SIG_BLOCK, NOTICE_SIGNALS)  # Slurm signals us too.
     answer = _count(**details) if question == "count" else _numa_cpus(**details)
     sys.stdout.write(f"\n{json.dumps(answer)}\n")
 
@@ -29,7 +29,7 @@ def _numa_cpus(mode: str, workers: int) -> list[list[int]]:
 
     if not torch.cuda.is_available():
         return []
-    # Private, but torch has no public way to ask, and this gives exactly torchrun's sets.
+    # This is private, but torch has no public way to ask, and it gives exactly torchrun's sets.
     from torch.numa.binding import AffinityMode, NumaOptions, _get_logical_cpus_to_bind_to
 
     options = NumaOptions(affinity_mode=AffinityMode(mode))

@@ -21,7 +21,7 @@ def settings() -> dict[str, str]:
 
 
 def setting_still_to_come(source_files: Iterable[str]) -> str | None:
-    """One that the user's code mentions, and that has not been set yet."""
+    """Return a setting that the user's code mentions and that has not been set yet."""
     for path in source_files:
         with suppress(OSError), open(path, errors="replace") as file:
             for name in _SETTING.findall(file.read()):

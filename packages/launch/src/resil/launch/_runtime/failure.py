@@ -15,20 +15,20 @@ _LONGEST_MESSAGE = 2000
 
 
 def report(link: Link, error: BaseException, *, before_script: bool) -> None:
-    """Tell the launcher now: exit handlers may take long, and the rank's victims will not."""
+    """Tell the launcher at once. Exit handlers may take long, and the victims will not wait."""
     returncode = 1
     if isinstance(error, SystemExit):
         returncode = error.code & 0xFF if isinstance(error.code, int) else 1
         if error.code is None or returncode == 0:
             return
-        error = error.__context__ or error  # Hydra and others catch, print and exit
+        error = error.__context__ or error  # Hydra and others catch, print and exit.
     frames = traceback.extract_tb(_without_our_frames(error.__traceback__))
     place = users_frame([(f.filename, f.lineno or 0, f.name) for f in frames])
     message = traceback.format_exception_only(error)[-1].partition(":")[2].strip()
     if isinstance(error, SyntaxError) and error.filename:
         place = (error.filename, error.lineno or 0, "<module>")
     else:
-        with contextlib.suppress(Exception):  # a broken __str__
+        with contextlib.suppress(Exception):  # Its __str__ may be broken.
             message = str(error)
     link.tell(
         "raised",

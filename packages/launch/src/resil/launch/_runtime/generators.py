@@ -9,7 +9,7 @@ from typing import Any
 
 from resil.launch._runtime.after_import import after_import
 
-_WORDS = 624  # in a Mersenne Twister's key, which `random` and numpy both use
+_WORDS = 624  # A Mersenne Twister, as in `random` and numpy, has a key of this many words.
 _MOST_TWISTS = 256
 
 # A generator's state is its seed (for a twister, its key) and how far it has got from there.
@@ -50,7 +50,7 @@ class Generators:
         after_import(name, lambda _: self._fresh.update({name: _state(name)}))
 
     def review(self) -> bool:
-        """Call after each import. True if numbers have been drawn with no seed."""
+        """Call this after each import. It returns True if numbers were drawn with no seed."""
         drawn = False
         for name, fresh in self._fresh.items():
             if name in self._seeded or (now := _state(name)) == fresh:
@@ -62,11 +62,11 @@ class Generators:
         return drawn
 
     def capture(self) -> object:
-        """What a fork destroys."""
+        """Return the state that a fork would destroy, for `renew` to put back."""
         return sys.modules["random"].getstate() if "random" in self._seeded else None
 
     def renew(self, captured: object) -> None:
-        """Call in a forked worker."""
+        """Call this in a forked worker."""
         if captured:
             sys.modules["random"].setstate(captured)
         unseeded = self._fresh.keys() - self._seeded

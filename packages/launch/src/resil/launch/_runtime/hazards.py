@@ -10,18 +10,18 @@ from contextlib import suppress
 
 from resil.launch._runtime import linux
 
-_HARMLESS_THREADS = {"jemalloc_bg_thd"}  # pyarrow's; the allocator works without it
+_HARMLESS_THREADS = {"jemalloc_bg_thd"}  # pyarrow starts it, and works without it.
 
 
 class Hazards:
-    """Compares the process with how it was before the script began."""
+    """Compares the process as it is now with how it was before the script began."""
 
     def __init__(self) -> None:
         self._inherited_fds = set(_open_fds())
         self._inherited_memory = _shared_memory()
 
     def find(self, our_fds: Collection[int]) -> str | None:
-        """The first hazard, worded to follow "this line"."""
+        """Describe the first hazard, in words that can follow "this line"."""
         cuda, dist = sys.modules.get("torch.cuda"), sys.modules.get("torch.distributed")
         if cuda and cuda.is_initialized():
             return "starts CUDA"
@@ -37,14 +37,14 @@ class Hazards:
         if _shared_memory() - self._inherited_memory:
             return "makes shared memory"
         for fd, name in self._new_fds(our_fds).items():
-            if name == "/dev/nvidia-uvm":  # NVML opens the other device files, harmlessly
+            if name == "/dev/nvidia-uvm":  # NVML opens the other device files, harmlessly.
                 return "starts CUDA"
             if not (_is_read_only_file(fd) or _is_shareable(fd)):
                 return f"keeps {name} open"
         return None
 
     def read_positions(self, our_fds: Collection[int]) -> dict[int, int]:
-        """Where the imports have got to in the files that they hold open for reading."""
+        """Return the position in each file that the imports hold open for reading."""
         readers = filter(_is_read_only_file, self._new_fds(our_fds))
         return {fd: os.lseek(fd, 0, os.SEEK_CUR) for fd in readers}
 
@@ -60,7 +60,7 @@ class Hazards:
 
 
 def reopen(read_positions: dict[int, int]) -> None:
-    """Give a forked worker file positions of its own; a fork shares them."""
+    """Give a forked worker file positions of its own, as a fork shares them."""
     for fd, position in read_positions.items():
         own = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
         os.lseek(own, position, os.SEEK_SET)
@@ -69,7 +69,7 @@ def reopen(read_positions: dict[int, int]) -> None:
 
 
 def native_threads() -> dict[str, str]:
-    """Names by id. Meaningful just after a fork: OpenBLAS ends its pool for one, OpenMP not."""
+    """Name the other threads by id. Ask just after a fork, for which OpenBLAS ends its pool."""
     others = (tid for tid in os.listdir("/proc/self/task") if tid != str(os.getpid()))
     names = {tid: linux.read_proc(f"self/task/{tid}/comm").strip() for tid in others}
     return {tid: name for tid, name in names.items() if name and name not in _HARMLESS_THREADS}
@@ -78,7 +78,7 @@ def native_threads() -> dict[str, str]:
 def _open_fds() -> dict[int, str]:
     names = {}
     for fd in os.listdir("/proc/self/fd"):
-        with suppress(FileNotFoundError):  # the listing's own descriptor
+        with suppress(FileNotFoundError):  # The listing's own descriptor is gone by now.
             names[int(fd)] = os.readlink(f"/proc/self/fd/{fd}")
     return names
 

@@ -51,21 +51,21 @@ def _called_by_user() -> bool:
     """Whether the user's code asked, directly or through the standard library."""
     frame: Any = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith((__file__, "<", _STANDARD_LIBRARY)):
-        if "importlib" in frame.f_code.co_filename:  # it searches folders for every import
+        if "importlib" in frame.f_code.co_filename:  # It searches folders for every import.
             return False
         frame = frame.f_back
     return _is_users(frame.f_code.co_filename)
 
 
 def _is_copying_environment() -> bool:
-    """Whether a read is one of all, made by `os.environ.copy()` or `.items()`."""
+    """Whether a read is part of reading all variables, as in `os.environ.copy()` or `.items()`."""
     code = sys._getframe(2).f_code
     in_standard_library = code.co_filename.startswith(("<", _STANDARD_LIBRARY))
     return in_standard_library and code.co_name in ("copy", "__iter__")
 
 
 class Inputs:
-    """Files become stamps to check before each fork. What is sure to change is a hazard."""
+    """It notes files, to check them before each fork. An input sure to change is a hazard."""
 
     def __init__(self, arguments_change: bool, before_place_is_used: Callable[[], None]) -> None:
         # Installing or removing a package changes its site folder.
@@ -89,14 +89,14 @@ class Inputs:
             self._watch_arguments()
 
     def close(self) -> None:
-        self._watching = False  # an audit hook cannot be removed
+        self._watching = False  # An audit hook cannot be removed.
         self._undo.close()
 
     def hazard(self, unseeded_draws: bool) -> str | None:
-        """Call after each import."""
+        """Call this after each import. It describes what that import must not have read."""
         self._watching = False
         self._note_failed_imports()
-        # Taken only now, because imports often look for a folder and then make it.
+        # This is checked only now, because imports often look for a folder and then make it.
         self._existed = {path: _stamp(path) is not None for path in self._existed}
         if self._arguments_change and sys.argv is not self._argv:
             self._hazard = _USES_ARGV
@@ -111,7 +111,7 @@ class Inputs:
         self._open_inodes = {path: _inode(path) for path in paths}
 
     def changed(self) -> str | None:
-        """A path that is no longer as the imports found it."""
+        """Return a path that is no longer as the imports found it, if there is one."""
         changed = [
             *(path for path, stamp in self.files.items() if _stamp(path) != stamp),
             *(path for path, was in self._existed.items() if (_stamp(path) is not None) != was),
@@ -120,7 +120,7 @@ class Inputs:
         return changed[0] if changed else None
 
     def set_arguments(self, arguments: list[str]) -> None:
-        for argv in (sys.argv, self._argv):  # `from sys import argv` holds the second
+        for argv in (sys.argv, self._argv):  # `from sys import argv` holds the second list.
             argv[1:] = arguments
 
     def _audit(self, event: str, details: tuple[Any, ...]) -> None:
@@ -157,8 +157,8 @@ class Inputs:
                 self._existed |= {f"{stem}.py": False, f"{stem}/__init__.py": False}
 
     def _watch_stat(self) -> None:
-        """No audit event tells of `os.path.exists`. Its own name must stay as it is, since
-        `from os.path import exists` would keep a wrapper for good; so wrap what it calls."""
+        """Notice `os.path.exists`, which has no audit event. We wrap the `stat` that it calls,
+        because `from os.path import exists` would keep a wrapper of its own name for good."""
 
         def watched(original: Callable[..., Any]) -> Callable[..., Any]:
             def stat(path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -216,10 +216,8 @@ class Inputs:
     def _watch_arguments(self) -> None:
         def watched(method: Callable[..., Any]) -> Callable[..., Any]:
             def call(argv: list[str], *args: Any) -> Any:
-                if (method.__name__, args) != (
-                    "__getitem__",
-                    (0,),
-                ):  # the script's name stays the same
+                reads_script_name = method.__name__ == "__getitem__" and args == (0,)
+                if not reads_script_name:
                     self._hazard = _USES_ARGV
                 return method(argv, *args)
 

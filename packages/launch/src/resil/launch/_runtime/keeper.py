@@ -20,7 +20,7 @@ from resil.core.ipc.channel import Channel, Message
 from resil.core.processes import die_with
 from resil.launch._runtime import linux
 
-SWEEP_TIMEOUT_S = 60.0  # a killed process that holds a GPU's memory can take this long to go
+SWEEP_TIMEOUT_S = 60.0  # A killed process that holds GPU memory can take this long to go.
 
 
 def main(channel_fd: int) -> None:
@@ -43,7 +43,7 @@ class _Keeper:
         self._child_ended, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        # Slurm signals every process of a job. All others stay blocked, as we were started.
+        # Slurm signals every process of a job, so all other signals stay blocked, as they began.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
 
     def serve(self) -> NoReturn:
@@ -84,7 +84,7 @@ class _Keeper:
             if time.monotonic() > deadline:
                 break
             for pid in doomed:
-                with suppress(PermissionError):  # it became another user's, through sudo
+                with suppress(PermissionError):  # sudo made it another user's.
                     os.kill(pid, signal.SIGKILL)
             poller.poll(50)
             self._reap()
@@ -112,7 +112,7 @@ class _Keeper:
             os.write(failure_in, str(error.strerror).encode())
         for fd in (failure_in, *request["fds"]):
             os.close(fd)
-        with open(failure_out, "rb") as pipe:  # closed by a successful exec
+        with open(failure_out, "rb") as pipe:  # A successful exec closes the pipe.
             failure = pipe.read().decode()
         if failure and not request["quiet"]:
             self._channel.send("reply", refusal=failure)
@@ -132,7 +132,7 @@ def _become(request: Message, keeper: int, failure_fd: int) -> NoReturn:
         moved = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, above_all) for fd in request["fds"]]
         for fd, target in zip(moved, request["fd_numbers"], strict=True):
             os.dup2(fd, target)
-        for signum in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):  # Python changed these
+        for signum in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):  # Python set these.
             signal.signal(signum, signal.SIG_DFL)
         for signum in request["ignored_signals"]:
             signal.signal(signum, signal.SIG_IGN)

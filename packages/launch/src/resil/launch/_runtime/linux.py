@@ -35,7 +35,7 @@ def signals_blocked() -> Iterator[None]:
 
 
 def read_proc(path: str) -> str:
-    """A file under /proc; empty if its process has gone."""
+    """Read a file under /proc. The text is empty if its process has gone."""
     with suppress(OSError), open(f"/proc/{path}", errors="replace") as file:
         return file.read()
     return ""
@@ -51,7 +51,7 @@ class Process(NamedTuple):
 
 
 def process(pid: int) -> Process | None:
-    fields = read_proc(f"{pid}/stat").rpartition(")")[2].split()  # the name may hold anything
+    fields = read_proc(f"{pid}/stat").rpartition(")")[2].split()  # A name can hold a ")".
     if not fields:
         return None
     cpu_s = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
@@ -65,23 +65,23 @@ def processes() -> list[Process]:
 
 
 def own_children() -> list[int]:
-    """Children of this single-threaded process, zombies included."""
+    """List the children of this single-threaded process, zombies included."""
     pid = os.getpid()
     listing = f"{pid}/task/{pid}/children"
-    if os.path.exists(f"/proc/{listing}"):  # a kernel option; far quicker than the search
+    if os.path.exists(f"/proc/{listing}"):  # This kernel option is far quicker than a search.
         return [int(child) for child in read_proc(listing).split()]
     return [each.pid for each in processes() if each.parent == pid]
 
 
 def family(pid: int) -> list[Process]:
-    """A process, and the descendants of its main thread where the kernel lists them."""
+    """List a process, and the descendants of its main thread where the kernel shows them."""
     children = map(int, read_proc(f"{pid}/task/{pid}/children").split())
     found = process(pid)
     return [found, *(each for child in children for each in family(child))] if found else []
 
 
 def io_bytes(pid: int) -> int:
-    """Read and written so far, through any kind of file."""
+    """Count the bytes that a process has read and written so far, through any kind of file."""
     counts = dict(line.split(": ") for line in read_proc(f"{pid}/io").splitlines())
     return int(counts.get("rchar", 0)) + int(counts.get("wchar", 0))
 
@@ -90,7 +90,7 @@ def signal_main_thread(pid: int, signum: int) -> None:
     libc = ctypes.CDLL(None)
     if hasattr(libc, "tgkill"):
         libc.tgkill(pid, pid, int(signum))
-    else:  # before glibc 2.30; the kernel prefers the main thread anyway
+    else:  # glibc before 2.30 lacks it, but the kernel prefers the main thread anyway.
         os.kill(pid, signum)
 
 

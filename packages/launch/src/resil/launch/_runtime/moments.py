@@ -32,7 +32,7 @@ def depends_on_the_moment(path: str, unseeded_draws: bool) -> str | None:
             warnings.simplefilter("ignore")
             body = ast.parse(file.read()).body
     except (OSError, SyntaxError, ValueError):
-        return None  # generated code under a made-up file name
+        return None  # This is generated code with a made-up file name.
     functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
     for owner in (node for node in body if isinstance(node, ast.ClassDef)):
         for method in owner.body:

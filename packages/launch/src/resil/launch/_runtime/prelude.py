@@ -41,7 +41,7 @@ class Statement(NamedTuple):
 class Split(NamedTuple):
     prelude: list[Statement]
     rest: CodeType
-    # The line that ended the prelude, when imports follow it.
+    # This line ended the prelude. It is set only if imports follow it.
     blocking_line: int | None
 
 
@@ -49,7 +49,7 @@ def split(script: Script) -> Split:
     if script.source is None:
         return Split([], script.code, None)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # compiling the whole script has shown them once
+        warnings.simplefilter("ignore")  # Compiling the script has shown them already.
         body = ast.parse(script.source).body
         harmless = next((i for i, node in enumerate(body) if not _is_harmless(node)), len(body))
         end = max((i + 1 for i in range(harmless) if _is_worth_keeping(body[i])), default=0)
@@ -62,7 +62,7 @@ def split(script: Script) -> Split:
 
 
 def run_at_import(node: ast.AST) -> list[ast.AST]:
-    """`node` and all below it, except for the bodies of functions."""
+    """List `node` and all below it that runs at import, which leaves out functions' bodies."""
     children = list(ast.iter_child_nodes(node))
     if isinstance(node, _FUNCTIONS):
         skipped = node.body if isinstance(node.body, list) else [node.body]
@@ -86,7 +86,7 @@ def _is_harmless(statement: ast.stmt) -> bool:
 
 
 def _is_worth_keeping(statement: ast.stmt) -> bool:
-    """Imports are the point. Edits of the environment must also precede what we preload."""
+    """Imports are worth it, and so are edits of the environment that must precede a preload."""
     return any(
         isinstance(node, _IMPORTS)
         or (
@@ -101,7 +101,7 @@ def _is_worth_keeping(statement: ast.stmt) -> bool:
 def _compile(script: Script, body: list[ast.stmt], start: int, end: int) -> CodeType:
     part = body[start:end]
     if start and part and isinstance(part[0], ast.Expr):
-        part.insert(0, ast.copy_location(ast.Pass(), part[0]))  # or a string would be __doc__
+        part.insert(0, ast.copy_location(ast.Pass(), part[0]))  # A string would be __doc__.
     code: CodeType = compile(
         ast.Module(part, type_ignores=[]),
         script.code.co_filename,

@@ -39,7 +39,7 @@ class _StepCounter:
         self._stepped: set[int] = set()  # These optimizers have stepped in this iteration.
 
     def hook_into_scaler(self, module: Any) -> None:
-        """A scaler that finds an overflow skips the optimizer, and its hook. The loop went on."""
+        """Count a step that a scaler skips for an overflow, as the optimizer's hook misses it."""
         update = module.GradScaler.update
         steps_at_update: WeakKeyDictionary[object, int] = WeakKeyDictionary()
 
@@ -74,10 +74,11 @@ class _StepCounter:
 
 
 def _origin(optimizer: Any) -> dict[str, object]:
-    """Signs of a resume that any script leaves: an optimizer with state before its first step."""
-    with suppress(Exception):  # a user's optimizer may keep anything there
+    """Look for the sign of a resume that any script leaves: state before the first step."""
+    with suppress(Exception):  # A user's optimizer may keep anything in its state.
         first: Any = next(filter(None, optimizer.state.values()), {})
-        if "step" in first or (not first and "betas" in optimizer.defaults):  # Adam's kin count
+        # Adam and its kin count their steps, so for them no state means step 0.
+        if "step" in first or (not first and "betas" in optimizer.defaults):
             return {"from_step": int(first.get("step", 0))}
         return {"had_state": bool(first)}
     return {}
@@ -120,7 +121,7 @@ def _report_lightnings_handler(link: Link) -> None:
         earlier = install_handler(signalnum, handler)
         if signalnum == signal.SIGTERM:
             link.tell("lightning_handler", active=type(handler).__module__.startswith(_LIGHTNING))
-        elif signalnum == stack_dump.FORCED_SIGNAL:  # after a fit, it resets every signal
+        elif signalnum == stack_dump.FORCED_SIGNAL:  # Lightning resets all signals after a fit.
             stack_dump.install_forced()
         return earlier
 

@@ -50,7 +50,7 @@ def load(target: str, is_module: bool, namespace: dict[str, Any]) -> Script:
         if main := PathFinder.find_spec("__main__", sys.path[:1]):
             return _load_spec(main, namespace)
         raise NotFoundError(f"can't find '__main__' module in {sys.path[0]!r}", 1)
-    path = os.path.join(os.getcwd(), target)  # Python does not normalise it either
+    path = os.path.join(os.getcwd(), target)  # Python does not normalise it either.
     kind = SourcelessFileLoader if path.endswith(".pyc") else SourceFileLoader
     loader = kind("__main__", path)
     namespace.update(__file__=path, __loader__=loader)
@@ -73,7 +73,7 @@ def _find_module(name: str) -> ModuleSpec:
         spec = importlib.util.find_spec(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
-            raise  # the package exists, and one of its own imports failed
+            raise  # The package exists, and one of its own imports failed.
         spec = None
     if spec is None:
         raise NotFoundError(f"No module named {name}", 1)

@@ -13,12 +13,12 @@ from contextlib import suppress
 from resil.core.ipc.link import COUNTERS_FD
 
 STACKS_FD = COUNTERS_FD + 1
-GENTLE_SIGNAL = signal.SIGURG  # ignored by default, so harmless if the script resets it
+GENTLE_SIGNAL = signal.SIGURG  # It is ignored by default, so a script may safely reset it.
 FORCED_SIGNAL = signal.SIGRTMAX - 3
 
 
 def install() -> None:
-    with suppress(OSError):  # a PYTHON_EXEC wrapper may have closed the descriptor
+    with suppress(OSError):  # A PYTHON_EXEC wrapper may have closed the descriptor.
         os.set_inheritable(STACKS_FD, False)
         signal.signal(GENTLE_SIGNAL, _dump)
         signal.siginterrupt(GENTLE_SIGNAL, False)

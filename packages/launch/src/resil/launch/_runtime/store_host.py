@@ -22,7 +22,7 @@ def main(channel_fd: int) -> NoReturn:
     store = None
     with suppress(EOFError, ConnectionError):
         while request := channel.receive(None):
-            del store  # closes its connections, and its copy of the listening socket
+            del store  # This closes its connections and its copy of the listening socket.
             store = TCPStore(
                 request["address"],
                 request["port"],
@@ -31,4 +31,4 @@ def main(channel_fd: int) -> NoReturn:
                 master_listen_fd=request["fds"][0],
             )
             channel.send("serving", pid=os.getpid())
-    os._exit(0)  # a fork of a worker must not run the script's exit handlers
+    os._exit(0)  # A fork of a worker must not run the script's exit handlers.

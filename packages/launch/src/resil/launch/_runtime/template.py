@@ -26,7 +26,7 @@ class Template(NamedTuple):
 def leave_template(
     changed_input: Callable[[], str | None], older: Template | None
 ) -> Template | Message:
-    """Returns the template here, and later returns the launcher's request in each of its forks.
+    """Return a new template. Later this returns again in each of its forks, with their request.
 
     Raises OSError if no template can be made.
     """
@@ -42,7 +42,7 @@ def leave_template(
         if is_template:
             ours.close()
             if older:
-                older.channel.close()  # our copy would keep it alive
+                older.channel.close()  # Our copy would keep the older template alive.
             return _serve(Channel(theirs), changed_input)
     os.close(theirs)
     with suppress(EOFError):
@@ -54,14 +54,14 @@ def leave_template(
 
 def _fork() -> int:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # about threads; the caller checks
+        warnings.simplefilter("ignore", DeprecationWarning)  # The caller checks for threads.
         return os.fork()
 
 
 def _fork_detached() -> bool:
-    """Fork a child of the keeper, which the script cannot wait for or signal. True in it."""
+    """Fork a child of the keeper, which the script cannot wait for. Return True in that child."""
     if middle := _fork():
-        with suppress(ChildProcessError):  # the script may ignore SIGCHLD
+        with suppress(ChildProcessError):  # The script may ignore SIGCHLD.
             os.waitpid(middle, 0)
         return False
     with suppress(OSError):
@@ -72,7 +72,7 @@ def _fork_detached() -> bool:
 
 
 def _serve(channel: Channel, changed_input: Callable[[], str | None]) -> Message:
-    """Returns only in a new worker. Any other way out must skip the script's exit handlers."""
+    """This returns only in a new worker. Any other way out must skip the script's exit handlers."""
     try:
         template = os.getpid()
         name = linux.rename_process("resil-template")

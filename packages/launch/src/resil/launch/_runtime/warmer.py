@@ -24,11 +24,11 @@ from resil.launch._runtime.generators import Generators
 from resil.launch._runtime.inputs import PLACE_VARIABLES, Inputs
 from resil.launch._runtime.template import Template, leave_template
 
-# A fork costs some milliseconds; imports that took less than this are cheaper to repeat.
+# A fork costs some milliseconds, so imports that took less than this are cheaper to repeat.
 _WORTH_A_FORK_S = 0.05
 # Imports make little garbage and many objects, and the collector takes a fifth of their time.
 _IMPORT_GC_THRESHOLD = 200_000
-# Makes torch.cuda.is_available() ask NVML, which unlike CUDA survives a fork.
+# This makes torch.cuda.is_available() ask NVML, which unlike CUDA survives a fork.
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
@@ -55,7 +55,7 @@ class Warmer:
 
     @contextmanager
     def step(self, label: str) -> Iterator[None]:
-        """Wraps one import. A later worker may begin its life on entering this."""
+        """Wrap one import in this. A later worker may begin its life on entering it."""
         if self.active and self._unsaved_s > _WORTH_A_FORK_S:
             self._renew_candidate()
         began = time.monotonic()
@@ -70,7 +70,7 @@ class Warmer:
             self._give_up(f"{label} {found}")
 
     def finish(self) -> None:
-        """Call after the last import. Most later workers begin their life here."""
+        """Call this after the last import. Most later workers begin their life here."""
         if self.active:
             self._renew_candidate()
         if self.active:
@@ -82,10 +82,10 @@ class Warmer:
         self._drop_candidate()
 
     def hurry_exit(self) -> None:
-        """After an exception. Taking torch's modules apart is a second of each such restart.
+        """Skip taking torch's modules apart after an exception, which saves a second per restart.
 
-        They stay frozen instead. Python then empties the modules that something still refers
-        to, so the user's are finalized all the same.
+        They stay frozen instead. Python then empties the modules that something still refers to, so
+        the user's modules are finalized all the same.
         """
         atexit.unregister(gc.unfreeze)
         files = (
@@ -119,7 +119,7 @@ class Warmer:
             if gc.get_threshold()[0] == _IMPORT_GC_THRESHOLD:
                 gc.set_threshold(*usual)
 
-        # Frozen, the script's globals would never be collected, nor its open files flushed.
+        # If the script's globals stayed frozen, its open files would never be flushed at exit.
         atexit.register(gc.unfreeze)
 
     def _our_fds(self) -> list[int]:
@@ -130,7 +130,7 @@ class Warmer:
         positions = self._hazards.read_positions(self._our_fds())
         self._inputs.note_open_files(self._hazards.open_files(self._our_fds()))
         generator_state = self._generators.capture()
-        gc.freeze()  # or the collector would write to, and so copy, every shared page
+        gc.freeze()  # Otherwise the collector would write to, and copy, every shared page.
         older, self._candidate = self._candidate, None
         try:
             outcome = leave_template(self._inputs.changed, older)
@@ -192,10 +192,10 @@ class Warmer:
 
 
 def _flush_files(everywhere: bool) -> None:
-    """What an import left in a buffer would otherwise be written again by every worker."""
+    """Flush buffers before a fork, or every worker would write what an import left in them."""
     files: list[Any] = [sys.stdout, sys.stderr]
     if everywhere:
-        gc.unfreeze()  # frozen objects are not listed
+        gc.unfreeze()  # Frozen objects are not listed.
         writers = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
         files += [each for each in gc.get_objects() if type(each) in writers]
     for file in files:

@@ -59,10 +59,10 @@ class _Worker:
             finally:
                 if self._warmer:
                     self._warmer.close()
-                pid = os.getpid()  # we may be a fork by now
+                pid = os.getpid()  # We may be a fork by now.
             exec(rest, self._namespace)
         except BaseException as error:
-            if os.getpid() == pid:  # not in a child that the script forked
+            if os.getpid() == pid:  # A child that the script forked must not report.
                 failure.report(self._link, error, before_script=self._before_script)
             if isinstance(error, script.NotFoundError):
                 print(f"{sys.executable}: {error}", file=sys.stderr)
@@ -77,7 +77,7 @@ class _Worker:
 
     def _run_imports(self, target: str, is_module: bool, preload: list[str]) -> Any:
         try:
-            with self._step(f"loading {target}"):  # -m imports the module's packages
+            with self._step(f"loading {target}"):  # -m imports the module's packages.
                 program = script.load(target, is_module, self._namespace)
         except (script.NotFoundError, SyntaxError):
             self._before_script = True

@@ -1,4 +1,4 @@
-"""Which address is whose. None of this needs the machine's own name to resolve."""
+"""Work with the addresses of nodes. None of this needs the machine's own name to resolve."""
 
 import ipaddress
 import re
@@ -26,7 +26,7 @@ class Endpoint(NamedTuple):
 
 
 def is_loopback(host: str) -> bool:
-    """As it is written. A name that only resolves to loopback may be good on other nodes."""
+    """Judge the host as it is written. A name that resolves to loopback here may not elsewhere."""
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
@@ -44,13 +44,13 @@ def is_this_machine(host: str) -> bool:
 
 
 def facing(endpoint: Endpoint) -> str:
-    """This machine's address on the way to the endpoint."""
+    """Return the address from which this machine reaches the endpoint."""
     if is_loopback(endpoint.host):
         return numeric(endpoint.host)
     with suppress(OSError, UnicodeError):
         for family, kind, _, _, address in socket.getaddrinfo(*endpoint, type=socket.SOCK_DGRAM):
             with suppress(OSError), socket.socket(family, kind) as probe:
-                probe.connect(address)  # which sends nothing
+                probe.connect(address)  # Connecting a datagram socket sends nothing.
                 ours: str = probe.getsockname()[0]
                 # Debian gives a machine's own name a loopback address.
                 return endpoint.host if is_loopback(ours) else ours

@@ -15,7 +15,7 @@ from resil.core import UsageError
 
 @dataclass(frozen=True)
 class Entrypoint:
-    """Scripts and modules can start warm and explain their failures; commands just run."""
+    """What a container runs. Only a script or a module can restart warm and explain a failure."""
 
     kind: Literal["script", "module", "command"]
     target: str
@@ -23,7 +23,7 @@ class Entrypoint:
 
     @classmethod
     def script(cls, path: str | os.PathLike[str], *args: str) -> "Entrypoint":
-        """A Python script. Shell scripts and binaries are recognised, and become commands."""
+        """Run a Python script. A shell script or a binary is recognised, and run as a command."""
         path = os.fspath(path)
         if path.endswith((".sh", ".bash")) or _head(path, 4) == b"\x7fELF":
             return cls.command(os.path.join(".", path), *args)
@@ -31,10 +31,12 @@ class Entrypoint:
 
     @classmethod
     def module(cls, name: str, *args: str) -> "Entrypoint":
+        """Run a Python module, as `python -m` does."""
         return cls("module", name, args)
 
     @classmethod
     def command(cls, program: str | os.PathLike[str], *args: str) -> "Entrypoint":
+        """Run any other program."""
         return cls("command", os.fspath(program), args)
 
     def with_args(self, args: Iterable[str]) -> "Entrypoint":
@@ -46,12 +48,12 @@ def python_executable() -> str:
 
 
 def python_with_torch() -> str:
-    """For our own helpers: the launcher may be installed apart from the workers' torch."""
+    """Choose the Python for our helpers. The launcher may be installed apart from torch."""
     return sys.executable if find_spec("torch") else python_executable()
 
 
 def command_line(entrypoint: Entrypoint) -> list[str]:
-    """What one would type to run it."""
+    """Return the words that one would type to run it."""
     target = entrypoint.target
     if entrypoint.kind != "command":
         flags = ["-u", "-m"] if entrypoint.kind == "module" else ["-u"]
@@ -79,7 +81,7 @@ def check_runnable(entrypoint: Entrypoint) -> None:
         if target.endswith(".py") or os.sep in target or not all(target.split(".")):
             raise UsageError(f"-m takes a module's name, as in pkg.train; drop -m to run {target}")
         package = target.partition(".")[0]
-        ours = python_executable() == sys.executable  # another interpreter has other packages
+        ours = python_executable() == sys.executable  # Another Python has other packages.
         if ours and not (PathFinder.find_spec(package, [os.getcwd()]) or find_spec(package)):
             raise UsageError(
                 f"no such module: {package}; install it, or run from its parent folder"
@@ -110,7 +112,7 @@ def _suggestion(path: str) -> str:
 
 def _head(path: str, size: int) -> bytes:
     try:
-        if os.path.isfile(path):  # reading a pipe would use it up
+        if os.path.isfile(path):  # Reading a pipe would use it up.
             with open(path, "rb") as file:
                 return file.read(size)
     except OSError:

@@ -1,7 +1,4 @@
-"""A job is a set of pods, one for each node. A pod is a set of containers, one for each process.
-
-These describe one attempt, and hold nothing that is running.
-"""
+"""Jobs, pods and containers. They describe one attempt, and hold nothing that is running."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -12,16 +9,20 @@ from resil.launch._spec.entrypoint import Entrypoint
 
 @dataclass(frozen=True, kw_only=True)
 class Container:
+    """One process of a pod, as `Controller.add_container` describes it."""
+
     name: str
     entrypoint: Entrypoint
-    env: Mapping[str, str]  # on top of the launcher's own
+    env: Mapping[str, str]  # These are added to the launcher's own variables.
     log: Path | None
-    cpus: Collection[int] = ()  # empty for all of the launcher's
-    service: bool = False  # it is stopped once all the other containers of the job are done
+    cpus: Collection[int] = ()  # If it is empty, the process may use all CPUs.
+    service: bool = False  # A service is stopped once the job's other containers are done.
 
 
 @dataclass(kw_only=True)
 class Pod:
+    """The containers that one node runs in one attempt."""
+
     name: str
     containers: list[Container] = field(default_factory=list)
     init_containers: list[Container] = field(default_factory=list)
@@ -35,16 +36,18 @@ class PodInfo:
     workers: int
     store_address: str
     store_port: int
-    ports: tuple[int, ...] = ()  # for its containers
+    ports: tuple[int, ...] = ()  # Its containers listen on these.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """The pods that take part in one attempt."""
+
     id: str
-    attempt: int  # 0 for the first
-    pods: tuple[PodInfo, ...]  # in rank order
-    pod_rank: int  # ours
-    provisional: bool = False  # the pods have not met yet; this is for checks and for a spare
+    attempt: int  # The first attempt is number 0.
+    pods: tuple[PodInfo, ...]  # They are in rank order.
+    pod_rank: int  # This is the index of our own pod.
+    provisional: bool = False  # The pods have not met yet, so this job is only a guess.
 
     @property
     def world_size(self) -> int:
@@ -52,5 +55,5 @@ class Job:
 
     @property
     def first_rank(self) -> int:
-        """The global rank of our pod's first worker."""
+        """The global rank of our own pod's first worker."""
         return sum(pod.workers for pod in self.pods[: self.pod_rank])

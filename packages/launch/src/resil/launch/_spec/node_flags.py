@@ -17,7 +17,7 @@ _log = logging.getLogger("resil.launch")
 
 _LOOPBACK = "127.0.0.1"
 _STATIC_PORT = 29500
-_SLURM_REJOIN_S = 30.0  # Slurm replaces no node within a job
+_SLURM_REJOIN_S = 30.0  # Slurm replaces no node within a job, so a long wait is useless.
 
 _TIMEOUTS = [f"{what}_timeout" for what in ("join", "rejoin", "last_call", "read", "close")]
 _CONF_KEYS: dict[str, Any] = {
@@ -37,7 +37,7 @@ _OLDER_KEYS = {
 class Place(NamedTuple):
     rendezvous: RendezvousOptions | None
     run_id: str | None
-    store_address: str = _LOOPBACK  # for a job on one node
+    store_address: str = _LOOPBACK  # Only a job on one node uses this and the port.
     store_port: int = 0
 
 
@@ -67,7 +67,7 @@ class NodeFlags:
     # fmt: on
 
     def place(self, in_allocation: bool) -> Place:
-        """`in_allocation` supposes one, for checking the options of a job that is yet to start."""
+        """With `in_allocation`, suppose that srun has started us, to check a future job."""
         flags = self._with_short_forms_spelt_out()
         step = Step("slurm", 2, 2, 0, "first") if in_allocation else slurm_step()
         step = None if flags.standalone else step
@@ -148,7 +148,7 @@ class NodeFlags:
         return fields | {"endpoint": str(endpoint), "is_host": is_host}
 
     def _on_one_node(self) -> Place:
-        """Where the workers' store listens. Port 0 is any free one."""
+        """Choose where the worker store listens. Port 0 stands for any free one."""
         if self.node_rank:
             raise UsageError(f"--node-rank {self.node_rank} needs --nnodes; one node has rank 0")
         host, port = self.master_addr or self.local_addr, self.master_port
@@ -177,7 +177,7 @@ def ignore(why: str, **given: object) -> None:
 
 
 def workers_under_slurm() -> int | None:
-    """One for each GPU, when srun has started one launcher on each node."""
+    """Ask for a worker on each GPU, if srun has started one launcher on each node."""
     step, gpus = slurm_step(), os.environ.get("SLURM_GPUS_ON_NODE", "")
     return int(gpus) or None if step and step.tasks == step.nodes and gpus.isdecimal() else None
 

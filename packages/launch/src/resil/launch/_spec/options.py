@@ -235,7 +235,7 @@ class LaunchOptions:
 
     @property
     def elasticity(self) -> int:
-        """`elastic_level`, or what follows from the other options."""
+        """The elastic level in force, which follows from the other options if none is given."""
         if self.elastic_level is not None:
             return self.elastic_level
         if self.rendezvous and self.rendezvous.min_nodes < self.rendezvous.max_nodes:

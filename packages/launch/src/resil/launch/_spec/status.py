@@ -36,23 +36,25 @@ class Hang:
     at: float
     reason: str
     place: Place | None
-    stacks: str  # of all ranks, grouped, as text
+    stacks: str  # This text shows the stacks of all ranks, grouped.
     at_teardown: bool = False
-    all_waiting: bool = False  # every rank was in a collective, so this one is only the rarest
+    all_waiting: bool = False  # All ranks were in a collective, so the blame is a guess.
 
 
 @dataclass(kw_only=True)
 class ContainerStatus:
+    """How one container stands, or how it ended."""
+
     name: str
-    host: str = ""  # once it is shared with other nodes
+    host: str = ""  # It is set once the status is shared with other nodes.
     service: bool = False
     pid: int = 0
     warm: bool = False
     steps: int = 0
-    steps_are_hidden: bool = False  # it is no Python, or its optimizer step is compiled
+    steps_are_hidden: bool = False  # It is not Python, or its optimizer step is compiled.
     restored_step: int = 0
     snapshot_step: int | None = None  # The last step that it passed to `snapshot`.
-    saved_more: bool = False  # --resume-if has a newer match than when it started
+    saved_more: bool = False  # --resume-if has a newer match than when it started.
     ran_s: float = 0.0
 
     returncode: int | None = None
@@ -61,13 +63,13 @@ class ContainerStatus:
     hang: Hang | None = None
     log: str | None = None
     log_tail: list[str] = field(default_factory=list)
-    oom_kills: int | None = None  # by how much its cgroup's count rose, if that can be read
-    evidence: list[str] = field(default_factory=list)  # from watching the machine
+    oom_kills: int | None = None  # Its cgroup's out-of-memory count rose by this much.
+    evidence: list[str] = field(default_factory=list)  # The usage watch adds to this.
 
     signals_sent: list[int] = field(default_factory=list)
     first_signalled_at: float | None = None
 
-    handler_signals: list[int] = field(default_factory=list)  # while resil's handler is entered
+    handler_signals: list[int] = field(default_factory=list)  # resil's handler has these.
     left_handler: bool = False
     lightning_handler: bool = False
     heard_notice: bool = False
@@ -79,7 +81,7 @@ class ContainerStatus:
 
     @property
     def exit_status(self) -> int:
-        """As a shell would show it. If we had to kill it on its way out, what it meant to be."""
+        """Its status as a shell would show it. If we killed it on its way out, that is ignored."""
         if self.raised and (self.running or self.ended_by_us or self.returncode == 0):
             return self.raised.returncode
         return shell_status(self.returncode or 0)
@@ -101,17 +103,17 @@ class ContainerStatus:
 
     @property
     def lost_peer(self) -> bool:
-        """It failed because another rank had gone."""
+        """Whether it failed because another rank had gone."""
         return self._last_words_match(_PEER_GONE)
 
     @property
     def is_victim(self) -> bool:
-        """It failed because another rank had gone, or kept it waiting."""
+        """Whether it failed because another rank had gone or kept it waiting."""
         return self.lost_peer or self._last_words_match(_PEER_LATE)
 
     @property
     def needs_every_rank(self) -> bool:
-        """Its SIGTERM handler can do nothing once another rank is lost."""
+        """Whether it has a SIGTERM handler that can do nothing once another rank is lost."""
         return bool(self.handler_signals or self.lightning_handler) and not self.agreed_stop
 
     def _last_words_match(self, pattern: re.Pattern[str]) -> bool:
