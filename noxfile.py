@@ -1,4 +1,4 @@
-"""The project's tasks. `python3 noxfile.py` checks everything; `-l` lists the sessions.
+"""The project's tasks. `python3 noxfile.py` runs the usual checks, and `-l` lists all sessions.
 
 It needs only Python. Its tools go into `.venv/`, and are installed again only when
 `pyproject.toml` or the lists below change.
@@ -14,8 +14,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
+# The tests spend about half their time waiting for deadlines, so two share each core.
+TEST_PROCESSES = str(min(2 * len(os.sched_getaffinity(0)), 16))
 
-PRODUCT = ["torch==2.13.0", "numpy", "--editable", "."]
+PRODUCT = ["torch==2.13.0", "--editable", "."]
 TOOLS = [
     "--editable",
     ".[etcd,lightning,transformers]",
@@ -23,6 +25,9 @@ TOOLS = [
     "hatchling",
     "hypothesis",
     "import-linter~=2.18",
+    "mkdocs>=1.6,<2",
+    "mkdocstrings>=1.0,<2",
+    "mkdocstrings-python>=2.0,<3",
     "mypy~=2.5.0",
     "psutil",
     "pytest",
@@ -39,7 +44,8 @@ def install(name, requirements):
     if stamp.exists() and stamp.read_text() == digest:
         return
     print(f"Installing the {name} into {VENV}", flush=True)
-    if subprocess.call([PYTHON, "-m", "pip", "install", "--quiet", *requirements], cwd=ROOT):
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    if subprocess.call([*pip, *requirements], cwd=ROOT):
         sys.exit(f"pip could not install the {name}: see its message above.")
     stamp.write_text(digest)
 
@@ -60,7 +66,7 @@ if __name__ == "__main__":
 
 import nox  # noqa: E402 - not there until the lines above have run
 
-nox.options.sessions = ["lint", "types", "tests", "system"]
+nox.options.sessions = ["lint", "types", "docs", "tests"]
 nox.options.default_venv_backend = "none"
 
 
@@ -107,17 +113,24 @@ def types(session):
 
 
 @nox.session
+def docs(session):
+    """Build the manual into out/site. A broken link or reference is an error."""
+    prepare(session)
+    session.run(PYTHON, "-m", "mkdocs", "build", "--strict")
+
+
+@nox.session
 def tests(session):
     """Run the tests. Arguments after `--` go to pytest."""
     prepare(session)
-    session.run(*loopback_only(), PYTHON, "-m", "pytest", "-n", "auto", *session.posargs)
+    session.run(*loopback_only(), PYTHON, "-m", "pytest", "-n", TEST_PROCESSES, *session.posargs)
 
 
 @nox.session
 def thorough(session):
     """Run the costly variations that `tests` leaves out. Do so before a release."""
     prepare(session)
-    chosen = ["-n", "auto", "-m", "thorough", *session.posargs]
+    chosen = ["-n", TEST_PROCESSES, "-m", "thorough", *session.posargs]
     session.run(*loopback_only(), PYTHON, "-m", "pytest", *chosen)
 
 
@@ -134,7 +147,7 @@ def system(session):
 
 def install_servers(session):
     if os.geteuid() != 0:
-        session.error("This session needs root. `-s lint types tests` runs all the others.")
+        session.error("This session needs root. Without -s, the sessions that run need none.")
     session.run("tests/install-servers", external=True)
 
 

@@ -24,7 +24,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: python3 noxfile.py -s lint types tests thorough demo
+      - run: python3 noxfile.py -s lint types docs tests thorough demo
 
   system:
     runs-on: ubuntu-latest

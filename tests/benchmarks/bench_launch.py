@@ -16,7 +16,7 @@ import psutil
 BIN = Path(sys.executable).parent
 LAUNCHERS = {"resil": [BIN / "resil", "launch"], "torchrun": [BIN / "torchrun"]}
 GIVE_UP_S = 45
-RUNS, HEAVY_RUNS, RESTARTS = 10, 4, 200
+RUNS, HEAVY_RUNS, GPT2_RUNS, RESTARTS = 10, 4, 3, 200
 
 
 class Run:
@@ -124,6 +124,21 @@ def compare(title, runs, key, unit, scale=1):
     return title, *cells, f"{medians[0] / medians[1]:.3g}"
 
 
+def gpt2():
+    def recovery(launcher):
+        with Run(launcher, script="gpt2_steps.py") as run:
+            run.first_step()
+            step_s = run.both_report("step_time")[0][1]
+            return {"step": step_s, "recovery": run.recovery_s()}
+
+    runs = {launcher: [] for launcher in LAUNCHERS}
+    for _ in range(GPT2_RUNS):
+        for launcher in LAUNCHERS:
+            runs[launcher].append(recovery(launcher))
+    yield compare("GPT-2: SIGKILL to the next step", runs, "recovery", "s")
+    yield compare("GPT-2: step time", runs, "step", "s")
+
+
 def many_restarts():
     with Run("resil") as run:
         run.first_step()
@@ -162,4 +177,5 @@ def rows():
     heavy = take_turns(HEAVY_RUNS, heavy=True)
     yield compare("Heavy imports: SIGKILL to the next step", heavy, "recovery", "s")
     yield compare("Heavy imports: command to first step", heavy, "start", "s")
+    yield from gpt2()
     yield many_restarts()

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from resil import slurm
 from resil.cli._output import print_table, warn
 from resil.core import ResilError, UsageError
 from resil.core.text import short_path
+from resil.launch._output.secrets import mask_command
 
 if TYPE_CHECKING:
     from resil.slurm import Sheep, Shepherd
@@ -35,7 +37,7 @@ def status(
     root: Root = None,
 ) -> None:
     """Show the state and the progress of each experiment."""
-    shepherd = _shepherd(root)
+    shepherd = slurm.Shepherd(root, warn)
     while True:
         shepherd.update()
         flock = [s for each in ids for s in _find(shepherd, each)] if ids else shepherd.flock()
@@ -60,7 +62,7 @@ def logs(
     root: Root = None,
 ) -> None:
     """Show an experiment's output, from all of its jobs."""
-    shepherd = _shepherd(root)
+    shepherd = slurm.Shepherd(root, warn)
     sheep = _find_one(shepherd, id_)
     log = sheep.log if rank is None else sheep.folder / f"rank-{rank}.log"
     if follow and not sheep.is_done():
@@ -82,7 +84,7 @@ def cancel(
     root: Root = None,
 ) -> None:
     """Cancel experiments. Their workers get a notice first."""
-    shepherd = _shepherd(root)
+    shepherd = slurm.Shepherd(root, warn)
     shepherd.update()
     flock = []
     for each in ids:
@@ -126,14 +128,8 @@ def wait_for(shepherd: "Shepherd", flock: "list[Sheep]", log: tuple[Path, int] |
     return 0
 
 
-def size_of(log: Path) -> int:
-    return log.stat().st_size if log.exists() else 0
-
-
 def differences(flock: "list[Sheep]") -> list[str]:
     """For each experiment, return those of its arguments that not all of them have."""
-    from resil.launch._output.secrets import mask_command
-
     parts = [_parts(sheep) for sheep in flock]
     common = set.intersection(*map(set, parts)) if len(flock) > 1 else set()
     shown: dict[tuple[str, ...], str] = {}
@@ -157,14 +153,8 @@ def _parts(sheep: "Sheep") -> list[tuple[str, ...]]:
     return parts
 
 
-def _shepherd(root: str | None) -> "Shepherd":
-    from resil.slurm import Shepherd
-
-    return Shepherd(root, warn)
-
-
 def find_experiment(id_: str) -> "Sheep":
-    return _find_one(_shepherd(None), id_)
+    return _find_one(slurm.Shepherd(None, warn), id_)
 
 
 def _find(shepherd: "Shepherd", id_: str) -> "list[Sheep]":

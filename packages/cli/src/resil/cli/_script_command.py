@@ -44,13 +44,10 @@ def add_script_command(
                     formatter.write_dl([(o.usage.replace(" --", ", --"), o.help) for o in listed])
 
     # Typer reads a command's options from its signature.
-    command.__signature__ = Signature(  # type: ignore[attr-defined]
-        [
-            _parameter("script", str, typer.Argument(metavar="SCRIPT"), Parameter.empty),
-            _parameter("args", list[str] | None, typer.Argument(metavar="ARGS")),
-            *(_as_parameter(option, is_own=name in own) for name, option in options.items()),
-        ]
-    )
+    script = _parameter("script", str, typer.Argument(metavar="SCRIPT"), Parameter.empty)
+    args = _parameter("args", list[str] | None, typer.Argument(metavar="ARGS"))
+    flags = (_as_parameter(option, is_own=name in own) for name, option in options.items())
+    command.__signature__ = Signature([script, args, *flags])  # type: ignore[attr-defined]
     command.__annotations__ = {}
     settings = {"allow_interspersed_args": False}
     app.command(handler.__name__, cls=Command, help=handler.__doc__, context_settings=settings)(

@@ -46,15 +46,9 @@ def submit(script: str, args: list[str], given: Given, launch: Given) -> int:
         checked | {"module": True} if is_function else checked, module if is_function else script
     )
     with shepherd.job_array(config):
-        flock = [
-            shepherd.get_sheep_from_argv(
-                [*kind, script, *args, *row],
-                name=flags.name,
-                ignore=flags.ignore,
-                config_files=flags.config_files,
-            )
-            for row in rows
-        ]
+        identity = {key: given[key] for key in ("name", "ignore", "config_files") if key in given}
+        argvs = ([*kind, script, *args, *row] for row in rows)
+        flock = [shepherd.get_sheep_from_argv(argv, **identity) for argv in argvs]
         for sheep in flock:
             shepherd.maybe_submit_lazy(sheep, config, rules)
     flock = list({sheep.sig: sheep for sheep in flock}.values())
@@ -64,7 +58,7 @@ def submit(script: str, args: list[str], given: Given, launch: Given) -> int:
     if flags.dry_run:
         _show_drafts(shepherd)
         return 0
-    log_from = _experiments.size_of(flock[0].log) if not rules.fresh else 0
+    log_from = flock[0].log.stat().st_size if flock[0].log.exists() and not rules.fresh else 0
     submitted = {sheep.sig for sheep in shepherd.commit()}
     _say_what_was_done(flock, submitted)
     if flags.wait or flags.follow:

@@ -40,12 +40,9 @@ def slurm_step() -> Step | None:
         return None
     first = re.match(r"(?:[^,\[]|\[[^\]]*\])*", env["SLURM_STEP_NODELIST"])
     try:
-        return Step(
-            f"slurm-{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}",
-            int(env["SLURM_STEP_NUM_NODES"]),
-            int(env["SLURM_STEP_NUM_TASKS"]),
-            int(env["SLURM_NODEID"]),
-            re.sub(r"\[(\w+)[^\]]*\]", r"\1", first[0] if first else ""),
-        )
+        name = f"slurm-{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}"
+        nodes, tasks = int(env["SLURM_STEP_NUM_NODES"]), int(env["SLURM_STEP_NUM_TASKS"])
+        first_host = re.sub(r"\[(\w+)[^\]]*\]", r"\1", first[0] if first else "")
+        return Step(name, nodes, tasks, int(env["SLURM_NODEID"]), first_host)
     except (KeyError, ValueError):
         return None

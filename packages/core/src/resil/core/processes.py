@@ -14,11 +14,8 @@ def catchable_signal(value: int | str) -> signal.Signals:
     """Read a signal given as 15, "15", "term" or "SIGTERM"; refuse one that has no handler."""
     text = str(int(value)) if isinstance(value, int) else str(value).strip().upper()
     try:
-        found = (
-            signal.Signals(int(text))
-            if text.isdecimal()
-            else signal.Signals["SIG" + text.removeprefix("SIG")]
-        )
+        name = "SIG" + text.removeprefix("SIG")
+        found = signal.Signals(int(text)) if text.isdecimal() else signal.Signals[name]
     except (KeyError, ValueError):
         raise UsageError(f"{value!r} is not a signal; use a name such as SIGTERM") from None
     if found in (signal.SIGKILL, signal.SIGSTOP):

@@ -62,11 +62,8 @@ class Coordinator(Protocol):
 
 def coordinator_for(options: LaunchOptions, master: Master | None) -> Coordinator:
     if options.rendezvous and master:
-        _log.warning(
-            "master= is given, so resil does not use the rendezvous options; leave master= out "
-            "to meet the other nodes at %s",
-            options.rendezvous.endpoint,
-        )
+        fix = f"leave master= out to meet the other nodes at {options.rendezvous.endpoint}"
+        _log.warning("master= is given, so resil does not use the rendezvous options; %s", fix)
     elif options.rendezvous:
         # A job on one node starts sooner without this import.
         from resil.launch._rendezvous.distributed import DistributedCoordinator

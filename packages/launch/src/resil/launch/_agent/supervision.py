@@ -109,12 +109,9 @@ def stop(agent: Agent) -> None:
 def _culprit_is_known(agent: Agent) -> bool:
     """A rank that has finished early is a culprit too, whether it ran here or on another node."""
     statuses = agent.workers.statuses
-    return (
-        bool(own_failures(statuses))
-        or agent.coordinator.ending
-        or any(status.returncode == 0 for status in statuses)
-        or all(status.went_wrong_at is not None for status in statuses)
-    )
+    has_finished = agent.coordinator.ending or any(status.returncode == 0 for status in statuses)
+    all_went_wrong = all(status.went_wrong_at is not None for status in statuses)
+    return bool(own_failures(statuses)) or has_finished or all_went_wrong
 
 
 def _kill_those_who_cannot_save(agent: Agent) -> None:

@@ -21,12 +21,8 @@ class CollectiveController(Controller):
     def build_pod(self) -> None:
         for local_rank, placement in enumerate(self._placements):
             rank = self.job.first_rank + local_rank
-            self.add_container(
-                self.entrypoint_for(local_rank),
-                name=f"rank-{rank}",
-                env=self._environment(rank, placement),
-                cpus=placement.cpus,
-            )
+            env, entrypoint = self._environment(rank, placement), self.entrypoint_for(local_rank)
+            self.add_container(entrypoint, name=f"rank-{rank}", env=env, cpus=placement.cpus)
 
     @cached_property
     def _placements(self) -> list[Placement]:
@@ -47,6 +43,7 @@ class CollectiveController(Controller):
     def _environment(self, rank: int, placement: Placement) -> dict[str, str]:
         job = self.job
         workers = job.pods[job.pod_rank].workers
+        signals = ",".join(map(signal_name, self.options.signals_to_handle))
         env = {
             "RANK": rank,
             "LOCAL_RANK": placement.local_rank,
@@ -63,10 +60,7 @@ class CollectiveController(Controller):
             "TORCHELASTIC_RESTART_COUNT": job.attempt,
             "TORCHELASTIC_MAX_RESTARTS": self.options.max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": True,
-            "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(
-                map(signal_name, self.options.signals_to_handle)
-            )
-            or "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+            "TORCHELASTIC_SIGNALS_TO_HANDLE": signals or "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
         }
         defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
         if workers > 1:  # Otherwise each worker would start a thread for every core.

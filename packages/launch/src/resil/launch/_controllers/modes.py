@@ -55,15 +55,10 @@ class PSController(CollectiveController):
                     "RESIL_ENDPOINT": pods[job.pod_rank][local_rank],
                     "RESIL_WORKER_NAME": f"{role}{role_rank}",
                 }
+                env = self._environment(rank, placement) | lists | own | self._loopback_defaults()
+                name, entrypoint = f"{role}-{role_rank}", self.entrypoint_for(local_rank)
                 self.add_container(
-                    self.entrypoint_for(local_rank),
-                    name=f"{role}-{role_rank}",
-                    env=self._environment(rank, placement)
-                    | lists
-                    | own
-                    | self._loopback_defaults(),
-                    cpus=placement.cpus,
-                    service=role == "server",
+                    entrypoint, name=name, env=env, cpus=placement.cpus, service=role == "server"
                 )
                 rank += 1
 
@@ -90,7 +85,7 @@ def controller_for(mode: str) -> type[Controller]:
         raise UsageError(
             f"--run-mode {mode} {problem}; choose from {', '.join([*built_in, *plug_ins.names])}, "
             f"or install a package with a Controller in the entry point group {PLUG_IN_GROUP} "
-            "(see docs/run-modes.md)"
+            "(see docs/guides/run-modes.md)"
         )
     try:
         found = plug_ins[mode].load()

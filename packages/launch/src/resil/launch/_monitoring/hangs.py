@@ -89,12 +89,8 @@ class HangWatch:
     def observe(self) -> Observation:
         concern = self._concern
         timed = concern.container if concern and concern.kind == "timer" else None
-        suspects = [
-            slot
-            for slot in self._slots
-            if slot.status.running
-            and (slot.status.went_wrong_at is None or slot.status.name == timed)
-        ]
+        running = (slot for slot in self._slots if slot.status.running)
+        suspects = [s for s in running if s.status.went_wrong_at is None or s.status.name == timed]
         readings = [slot.counters.read() for slot in suspects]
         stacks = take_stacks(suspects)
         stopped = [stack for stack in stacks.values() if stack.stopped]
@@ -119,11 +115,9 @@ class HangWatch:
             where = describe_place(hang.place) if hang.place else None
             if slot:
                 self._writer.write(events.Stall(name, concern.silent_s, where))
-            _log.warning(
-                "the job may be hung: %s. With --hang-timeout it would be restarted.\n%s",
-                concern.reason,
-                textwrap.indent(hang.stacks, "  "),
-            )
+            advice = "With --hang-timeout it would be restarted."
+            stacks = textwrap.indent(hang.stacks, "  ")
+            _log.warning("the job may be hung: %s. %s\n%s", concern.reason, advice, stacks)
             return
         self._blamed = True
         self.end()

@@ -87,8 +87,5 @@ def _dump(slot: Slot) -> str:
 def _parse(dump: str) -> tuple[Place, ...]:
     first = dump.partition(_HEADER)[2].partition(_HEADER)[0]
     text = _ESCAPE.sub(lambda escape: chr(int(escape[1][1:], 16)), first)
-    return tuple(
-        (file, int(line) if line.isdecimal() else 0, function)
-        for file, line, function in reversed(_FRAME.findall(text))
-        if _OUR_FOLDER not in file
-    )
+    frames = (frame for frame in reversed(_FRAME.findall(text)) if _OUR_FOLDER not in frame[0])
+    return tuple((file, int(line) if line.isdecimal() else 0, name) for file, line, name in frames)

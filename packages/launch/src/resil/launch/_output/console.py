@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import cache
 
 _BUFFER_BYTES = 8 << 20
 _CHUNK_BYTES = 4096  # It is small, so that a slow reader can be told from a stalled one.
@@ -90,17 +91,13 @@ class Console:
         return True
 
 
-_consoles: dict[int, Console] = {}
+_console_of = cache(Console)
 
 
 def console(fd: int) -> Console:
     """Return the console of descriptor 1 or 2. If they are one file they share it, to keep
     order."""
-    if fd == 2 and os.path.sameopenfile(1, 2):
-        fd = 1
-    if fd not in _consoles:
-        _consoles[fd] = Console(fd)
-    return _consoles[fd]
+    return _console_of(1 if fd == 2 and os.path.sameopenfile(1, 2) else fd)
 
 
 class ConsoleHandler(logging.Handler):

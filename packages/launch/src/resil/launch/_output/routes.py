@@ -68,11 +68,7 @@ class Router:
         keeps_files = str(options.log_dir) != os.devnull
         if (teed or redirected) and keeps_files:
             files.append(base / str(index) / f"{name}.log")
-        filters = (
-            options.duplicate_stdout_filters
-            if stream == STDOUT
-            else options.duplicate_stderr_filters
-        )
+        filters = getattr(options, f"duplicate_{name}_filters")
         filtered = filters and teed and wanted and keeps_files
         return Route(
             shown=wanted and (teed or not redirected),

@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from resil.core.files import Appender, hide_from_git, replacing
@@ -43,12 +43,8 @@ class RunFolder:
                 draft.write_text(json.dumps({"version": FORMAT_VERSION, "run_id": self.run_id}))
         except OSError as error:
             self.writable = False
-            _log.warning(
-                "cannot write the run folder %s (%s); going on without logs. "
-                "--run-dir names another",
-                self.path,
-                error.strerror,
-            )
+            problem = f"cannot write the run folder {self.path} ({error.strerror})"
+            _log.warning("%s; going on without logs. --run-dir names another", problem)
             return
         if self._is_default:
             with suppress(OSError):
@@ -59,8 +55,7 @@ class RunFolder:
         if overwrite:
             with suppress(OSError):
                 os.truncate(pod_log, 0)
-        handler = _FileHandler(pod_log)
-        undo.callback(handler.close)
+        handler = _FileHandler(undo.enter_context(closing(Appender(pod_log))))
         logging.getLogger("resil").addHandler(handler)
         undo.callback(logging.getLogger("resil").removeHandler, handler)
 
@@ -79,17 +74,13 @@ class RunFolder:
 
 
 class _FileHandler(logging.Handler):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, file: Appender) -> None:
         super().__init__()
-        self._file = Appender(path)
+        self._file = file
         self.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
 
     def emit(self, record: logging.LogRecord) -> None:
         self._file.write(f"{self.format(record)}\n".encode(errors="backslashreplace"))
-
-    def close(self) -> None:
-        self._file.close()
-        super().close()
 
 
 def _stored_id(path: Path) -> str | None:

@@ -1,7 +1,9 @@
 """What an attempt means for the job. It is worked out once, and every node gets the result."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from resil.core import ExitStatus
 from resil.core.text import format_duration
@@ -40,10 +42,10 @@ class Failure:
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    exit_status: int
+    exit_status: Annotated[int, Meta(ge=0, lt=256)]
     failure: Failure | None = None
     again: bool = False
-    delay_s: float = 0.0
+    delay_s: Annotated[float, Meta(ge=0, lt=3600)] = 0.0
     roll_back: RollBack | None = None
     remark: str = ""  # This tells the user what happens next.
     tally: Tally = field(default_factory=Tally)

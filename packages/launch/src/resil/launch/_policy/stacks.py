@@ -63,11 +63,8 @@ def describe(stacks: Mapping[str, Stack], culprit: str | None = None) -> str:
             state = ", in the debugger"
         elif stack.in_collective:
             waits_for_all = blameless or culprit in names
-            state = (
-                ", in a collective"
-                if waits_for_all
-                else f", waiting for {name_list([str(culprit)])}"
-            )
+            awaited = name_list([str(culprit)])
+            state = ", in a collective" if waits_for_all else f", waiting for {awaited}"
         else:
             state = ""
         lines.append(f"{name_list(names)}{state}:")

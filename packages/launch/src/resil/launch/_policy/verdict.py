@@ -3,7 +3,9 @@
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from resil.core import ExitStatus
 from resil.core.processes import NOTICE_SIGNALS
@@ -16,7 +18,7 @@ _DEATHS_BY_NOTICE = {128 + signum for signum in NOTICE_SIGNALS}
 class StopRequest:
     """The job must stop, because the launcher got a signal or reached its time limit."""
 
-    signum: int
+    signum: Annotated[int, Meta(gt=0, lt=signal.NSIG)]
     reason: str
     at: float
 

@@ -102,16 +102,9 @@ class Keeper(Spawner):
         quiet: bool = False,
     ) -> None:
         """`fds` maps the child's descriptors to ours. Unless `quiet`, a reply gives the pid."""
-        self.send(
-            "spawn",
-            list(fds.values()),
-            fd_numbers=list(fds),
-            argv=list(argv),
-            env=dict(env),
-            cpus=list(cpus),
-            quiet=quiet,
-            ignored_signals=list(ignored_signals),
-        )
+        command = {"argv": list(argv), "env": dict(env), "fd_numbers": list(fds)}
+        settings = {"cpus": list(cpus), "ignored_signals": list(ignored_signals)}
+        self.send("spawn", list(fds.values()), quiet=quiet, **command, **settings)
 
     def extend_lease(self, until: float) -> None:
         """Let the job's processes live until that time. Any thread may call this."""

@@ -4,8 +4,9 @@ import errno
 import os
 import socket
 import subprocess
-from collections.abc import Collection
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from resil.core import UsageError
@@ -88,30 +89,9 @@ class C10dStore:
     def close(self) -> None:
         self._channel.close()
 
-    def publish(self, number: int, text: str) -> bool:
-        return bool(self._call("publish", number, text))
-
-    def newest(self) -> int:
-        return int(self._call("newest"))
-
-    def read(self, number: int) -> str | None:
-        text: str | None = self._call("read", number)
-        return text
-
-    def post(self, inbox: str, sender: str, text: str) -> None:
-        self._call("post", inbox, sender, text)
-
-    def collect(self, inbox: str) -> list[str]:
-        return list(self._call("collect", inbox))
-
-    def beat(self, node: str) -> None:
-        self._call("beat", node)
-
-    def leave(self, node: str) -> None:
-        self._call("leave", node)
-
-    def silent(self, nodes: Collection[str]) -> list[str]:
-        return list(self._call("silent", list(nodes)))
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        """Every other call of a `Store` goes to the child, which has a method of that name."""
+        return partial(self._call, method)
 
     def _call(self, method: str, *arguments: object) -> Any:
         """The child bounds the wait, and the launcher gives up on the session in any case."""

@@ -71,19 +71,12 @@ class DistributedCoordinator(Master):
     def connect(
         self, folder: RunFolder, loop: Loop, notices: StopRequests, undo: ExitStack
     ) -> None:
-        rendezvous, self._loop, self._notices, self._connected = (
-            self._rendezvous,
-            loop,
-            notices,
-            True,
-        )
+        self._loop, self._notices, self._connected = loop, notices, True
+        rendezvous = self._rendezvous
         backend = _open_backend(self._options)
         undo.callback(backend.close)
-        self._report = NodeReport(
-            member=Member(_new_name(), self.host, 1, "unknown", 1),
-            hosts_store=backend.is_hosted_here,
-            rank=rendezvous.node_rank,
-        )
+        member, hosts = Member(_new_name(), self.host, 1, "unknown", 1), backend.is_hosted_here
+        self._report = NodeReport(member=member, hosts_store=hosts, rank=rendezvous.node_rank)
         self._session = Session(backend.connect, self._options, self._queue, self._wake)
         shape, run_name = messages.shape_of(self._options), rendezvous.run_name or folder.name
         self._session.start(
@@ -214,11 +207,8 @@ class DistributedCoordinator(Master):
             linger=hosts, timeout_s=self._rendezvous.close_timeout_s if hosts else _GOODBYE_S
         )
         if session.stragglers:
-            _log.warning(
-                "waited %s (close_timeout) for %d nodes to hear that the job is over",
-                format_duration(self._rendezvous.close_timeout_s),
-                session.stragglers,
-            )
+            waited = f"waited {format_duration(self._rendezvous.close_timeout_s)} (close_timeout)"
+            _log.warning("%s for %d nodes to hear that the job is over", waited, session.stragglers)
 
     @property
     def _where(self) -> str:
@@ -278,15 +268,8 @@ class DistributedCoordinator(Master):
         decision, rank = self._decision, self._ranks[self._report.node]
         self._began, self.stop = time.monotonic(), decision.stop
         # This is not sent, as the leader would hear it from every node and learn nothing.
-        self._report = replace(
-            self._report,
-            attempt=decision.attempt,
-            rank=rank,
-            progress="running",
-            alarms=0,
-            inspection=0,
-            observation=None,
-        )
+        blank = {"progress": "running", "alarms": 0, "inspection": 0, "observation": None}
+        self._report = replace(self._report, attempt=decision.attempt, rank=rank, **blank)
         self._node.workers.keeper.guard(True)
         if decision.inspection:
             self._say(inspection=decision.inspection, observation=self._node.hangs.observe())

@@ -74,21 +74,13 @@ class EtcdStore:
     def publish(self, number: int, text: str) -> bool:
         key = self._decision_key(number)
         put = {"key": key, "value": _encoded(text), "lease": self._lease_id("")}
-        answer = self._call(
-            "kv/txn",
-            compare=[{"key": key, "target": "CREATE", "result": "EQUAL", "create_revision": 0}],
-            success=[{"request_put": put}],
-        )
+        is_new = {"key": key, "target": "CREATE", "result": "EQUAL", "create_revision": 0}
+        answer = self._call("kv/txn", compare=[is_new], success=[{"request_put": put}])
         return bool(answer.get("succeeded"))
 
     def newest(self) -> int:
-        newest: Json = {
-            "sort_order": "DESCEND",
-            "sort_target": "KEY",
-            "limit": 1,
-            "keys_only": True,
-        }
-        names = self._names(self._call("kv/range", **self._folder("order"), **newest))
+        newest: Json = {"sort_order": "DESCEND", "sort_target": "KEY", "limit": 1}
+        names = self._names(self._folder("order") | newest)
         return int(names[0]) if names and names[0].isdecimal() else 0
 
     def read(self, number: int) -> str | None:
@@ -122,7 +114,7 @@ class EtcdStore:
 
     def silent(self, nodes: Collection[str]) -> list[str]:
         one = {"key": self._key(f"alive/{min(nodes)}")} if len(nodes) == 1 else None
-        alive = self._names(self._call("kv/range", **one or self._folder("alive"), keys_only=True))
+        alive = self._names(one or self._folder("alive"))
         return list(set(nodes) - set(alive))
 
     def _key(self, name: str) -> str:
@@ -134,7 +126,8 @@ class EtcdStore:
     def _folder(self, name: str) -> Json:
         return {"key": self._key(f"{name}/"), "range_end": self._key(f"{name}0")}  # "0" follows "/"
 
-    def _names(self, answer: Json) -> list[str]:
+    def _names(self, keys: Json) -> list[str]:
+        answer = self._call("kv/range", **keys, keys_only=True)
         return [_decoded(each["key"]).rpartition("/")[2] for each in answer.get("kvs", ())]
 
     def _lease_id(self, node: str) -> int:

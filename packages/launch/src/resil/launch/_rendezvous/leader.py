@@ -137,12 +137,8 @@ class Leader:
 
     def _release(self) -> Decision | None:
         busy = {m.node for m in self._roster} if self._decision.phase != "gather" else set()
-        leaving = [
-            report
-            for report in self._alive()
-            if not (report.stays or report.node in busy or report.node in self._released)
-            and not (report.request and report.hosts_store)
-        ]
+        going = (r for r in self._alive() if not r.stays and not (r.request and r.hosts_store))
+        leaving = [r for r in going if r.node not in busy and r.node not in self._released]
         if not leaving:
             return None
         say = "; ".join(f"{c.member.name} leaves the job: {_why_leaving(c)}" for c in leaving[:8])
@@ -167,12 +163,9 @@ class Leader:
         quorum_s = self._lasted("quorum", len(ready) >= least)
         if self._roster:
             members = {member.node for member in self._roster}
-            expected = [
-                report
-                for report in here
-                if report.ready_for < decision.attempt
-                and (report.node in members or (report.ready_for >= 0 and len(ready) < most))
-            ]
+            late = (report for report in here if report.ready_for < decision.attempt)
+            has_room = len(ready) < most
+            expected = [r for r in late if r.node in members or (r.ready_for >= 0 and has_room)]
             complete = not expected and not self._unheard()
         else:
             complete = len(ready) >= most or quorum_s >= rendezvous.last_call_timeout_s
@@ -273,14 +266,9 @@ class Leader:
         """One node's silence proves nothing, so each alarm makes all nodes look for a hang."""
         inspection = self._decision.inspection
         if inspection != self._judged_inspection:
-            observations = [
-                report.observation
-                for report in reports
-                if report.inspection == inspection and report.observation
-            ]
-            answered = {
-                report.node for report in reports if report.inspection == inspection
-            } | self._gone
+            answers = [report for report in reports if report.inspection == inspection]
+            observations = [answer.observation for answer in answers if answer.observation]
+            answered = {answer.node for answer in answers} | self._gone
             if any(member.node not in answered for member in self._roster):
                 return None
             if diagnosis := diagnose(observations):

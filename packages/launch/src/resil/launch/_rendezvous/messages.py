@@ -1,6 +1,5 @@
 """The messages that go through the store. They are JSON, and are checked whenever they are read."""
 
-import signal
 import string
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,6 +23,7 @@ from resil.launch._spec.status import ContainerStatus
 MOST_BYTES = 1 << 20  # etcd takes up to 1.5 MB by default.
 _IN_ADDRESSES = f"{string.ascii_letters}{string.digits}_.:%-".encode()
 _LONGEST_TEXT = 100_000
+_version = cache(version)
 
 # Nodes of different releases must understand each other, so these keep their first names.
 _WIRE_NAMES = {"leader": "chair", "spec": "charter", "attempt": "round"}
@@ -131,7 +131,7 @@ def shape_of(options: LaunchOptions) -> dict[str, str]:
     assert options.rendezvous
     rendezvous = options.rendezvous
     return {
-        "resil's version": _version(),
+        "resil's version": _version("resil"),
         "--nnodes": f"{rendezvous.min_nodes}:{rendezvous.max_nodes}",
         "--max-restarts": str(options.max_restarts),
         "--elastic-level": str(options.elasticity),
@@ -170,10 +170,8 @@ def decode(text: str, kind: type[Message]) -> Message:
             raise ValueError(f"it is over {MOST_BYTES} bytes")
         message = msgspec.json.decode(text, type=kind)
         if isinstance(message, Decision):
-            _check_numbers(message.stop.request if message.stop else None, message.outcome)
             _check_names(message.roster)
         elif isinstance(message, NodeReport):
-            _check_numbers(message.request, message.withdrawn)
             _check_names([message.member])
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
         raise InvalidMessageError(
@@ -190,30 +188,20 @@ def for_sharing(
     def since(at: float | None) -> float | None:
         return None if at is None else at - began
 
-    return [
-        replace(
-            status,
-            host=host,
-            ended_at=since(status.ended_at),
-            first_signalled_at=since(status.first_signalled_at),
-            hang=status.hang and replace(status.hang, at=status.hang.at - began),
-            raised=status.raised
-            and replace(
-                status.raised,
-                at=status.raised.at - began,
-                message=mask_message(status.raised.message),
-            ),
-            log_tail=[mask_message(line)[:500] for line in status.log_tail]
-            if status.went_wrong_at is not None or status.returncode == 0
-            else [],
-        )
-        for status in statuses
-    ]
+    def shared(status: ContainerStatus) -> ContainerStatus:
+        status, hang, raised = replace(status, host=host), status.hang, status.raised
+        may_matter = status.went_wrong_at is not None or status.returncode == 0
+        status.log_tail = [mask_message(line)[:500] for line in status.log_tail if may_matter]
+        status.ended_at = since(status.ended_at)
+        status.first_signalled_at = since(status.first_signalled_at)
+        status.hang = hang and replace(hang, at=hang.at - began)
+        if raised:
+            status.raised = replace(
+                raised, at=raised.at - began, message=mask_message(raised.message)
+            )
+        return status
 
-
-@cache
-def _version() -> str:
-    return version("resil")
+    return list(map(shared, statuses))
 
 
 def _check_names(members: Sequence[Member]) -> None:
@@ -222,13 +210,6 @@ def _check_names(members: Sequence[Member]) -> None:
     names = "".join([member.name for member in members])
     if words.encode().translate(None, _IN_ADDRESSES) or not names.isprintable():
         raise ValueError("a node's name or address has a character that none can have")
-
-
-def _check_numbers(request: StopRequest | None, outcome: Outcome | None) -> None:
-    if request and not 0 < request.signum < signal.NSIG:
-        raise ValueError(f"{request.signum} is no signal")
-    if outcome and not (0 <= outcome.exit_status < 256 and 0 <= outcome.delay_s < 3600):
-        raise ValueError("its status or delay is out of range")
 
 
 def _mended(value: object, longest: int | None = None, key: str = "") -> object:

@@ -126,7 +126,7 @@ class Participant:
         self._beat()
         self._post()
         if self.leader:
-            self.leader.lose(self._store.silent(self.leader.watched()))
+            self.leader.lose(self._store.silent(list(self.leader.watched())))
         elif self.decision.phase != "end" and self._store.silent([self.decision.leader]):
             changes = {"roster": (), "say": "", "diagnosis": None}
             number = self.decision.number + 1
@@ -144,7 +144,7 @@ class Participant:
     def still_here(self) -> set[str]:
         """Return the other nodes that have yet to read how the job ended."""
         others = set(self.decision.present) - {self._report.node}
-        return others - set(self._store.silent(others))
+        return others - set(self._store.silent(list(others)))
 
     def _lapsed(self) -> bool:
         return self.lease_until is not None and self._clock() >= self.lease_until
@@ -181,7 +181,7 @@ class Participant:
 
     def _is_abandoned(self, decision: Decision) -> bool:
         nodes = {decision.leader, *(member.node for member in self._roster_of(decision))}
-        return len(self._store.silent(nodes)) == len(nodes)
+        return len(self._store.silent(list(nodes))) == len(nodes)
 
     def _adopt(self, decision: Decision) -> None:
         self.roster, self._roster_in = self._roster_of(decision), decision.roster_in

@@ -1,6 +1,5 @@
 """What the nodes need of a rendezvous store: numbered decisions, inboxes and heartbeats."""
 
-from collections.abc import Collection
 from typing import Protocol
 
 from resil.core import ResilError
@@ -41,5 +40,5 @@ class Store(Protocol):
     def leave(self, node: str) -> None:
         """Make the node count as silent from now on."""
 
-    def silent(self, nodes: Collection[str]) -> list[str]:
+    def silent(self, nodes: list[str]) -> list[str]:
         """Return the nodes whose last beat is certainly older than the limit."""

@@ -16,13 +16,9 @@ from resil.launch._runtime.moments import depends_on_the_moment
 # The launcher gives these a new value for each attempt.
 PER_ATTEMPT_VARIABLES = ("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE")
 # These change when the job's nodes do. A template outlasts that, unless its imports used them.
-PLACE_VARIABLES = frozenset(
-    {
-        *("RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
-        *("MASTER_ADDR", "MASTER_PORT", "RESIL_WORKER_NAME"),
-        *("RESIL_ENDPOINT", "RESIL_SERVER_ENDPOINTS", "RESIL_TRAINER_ENDPOINTS"),
-    }
-)
+PLACE_VARIABLES = {"RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK"}
+PLACE_VARIABLES |= {"ROLE_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "RESIL_WORKER_NAME"}
+PLACE_VARIABLES |= {"RESIL_ENDPOINT", "RESIL_SERVER_ENDPOINTS", "RESIL_TRAINER_ENDPOINTS"}
 
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib", "/usr/share/")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"

@@ -54,11 +54,9 @@ def split(script: Script) -> Split:
         harmless = next((i for i, node in enumerate(body) if not _is_harmless(node)), len(body))
         end = max((i + 1 for i in range(harmless) if _is_worth_keeping(body[i])), default=0)
         blocked = any(isinstance(node, _IMPORTS) for node in body[harmless:])
-        return Split(
-            [Statement(body[i].lineno, _compile(script, body, i, i + 1)) for i in range(end)],
-            _compile(script, body, end, len(body)),
-            body[harmless].lineno if blocked else None,
-        )
+        prelude = [Statement(body[i].lineno, _compile(script, body, i, i + 1)) for i in range(end)]
+        rest = _compile(script, body, end, len(body))
+        return Split(prelude, rest, body[harmless].lineno if blocked else None)
 
 
 def run_at_import(node: ast.AST) -> list[ast.AST]:
@@ -87,26 +85,16 @@ def _is_harmless(statement: ast.stmt) -> bool:
 
 def _is_worth_keeping(statement: ast.stmt) -> bool:
     """Imports are worth it, and so are edits of the environment that must precede a preload."""
-    return any(
-        isinstance(node, _IMPORTS)
-        or (
-            isinstance(node, ast.Subscript)
-            and isinstance(node.ctx, ast.Store)
-            and ast.unparse(node.value).endswith("environ")
-        )
-        for node in run_at_import(statement)
-    )
+    nodes = run_at_import(statement)
+    stores = (n for n in nodes if isinstance(n, ast.Subscript) and isinstance(n.ctx, ast.Store))
+    edits_environment = any(ast.unparse(store.value).endswith("environ") for store in stores)
+    return edits_environment or any(isinstance(node, _IMPORTS) for node in nodes)
 
 
 def _compile(script: Script, body: list[ast.stmt], start: int, end: int) -> CodeType:
     part = body[start:end]
     if start and part and isinstance(part[0], ast.Expr):
         part.insert(0, ast.copy_location(ast.Pass(), part[0]))  # A string would be __doc__.
-    code: CodeType = compile(
-        ast.Module(part, type_ignores=[]),
-        script.code.co_filename,
-        "exec",
-        flags=script.code.co_flags & _FUTURE_FLAGS,
-        dont_inherit=True,
-    )
+    module, flags = ast.Module(part, type_ignores=[]), script.code.co_flags & _FUTURE_FLAGS
+    code: CodeType = compile(module, script.code.co_filename, "exec", flags, dont_inherit=True)
     return code

@@ -82,13 +82,8 @@ def _find_module(name: str) -> ModuleSpec:
 
 def _load_spec(spec: ModuleSpec, namespace: dict[str, Any]) -> Script:
     loader: Any = spec.loader
-    namespace.update(
-        __file__=spec.origin,
-        __cached__=spec.cached,
-        __loader__=loader,
-        __package__=spec.parent,
-        __spec__=spec,
-    )
+    namespace.update(__file__=spec.origin, __cached__=spec.cached, __package__=spec.parent)
+    namespace.update(__loader__=loader, __spec__=spec)
     code = loader.get_code(spec.name)
     if code is None:
         raise NotFoundError(f"No code object available for {spec.name}", 1)

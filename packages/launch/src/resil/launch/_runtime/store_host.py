@@ -23,12 +23,9 @@ def main(channel_fd: int) -> NoReturn:
     with suppress(EOFError, ConnectionError):
         while request := channel.receive(None):
             del store  # This closes its connections and its copy of the listening socket.
+            address, port, (fd,) = request["address"], request["port"], request["fds"]
             store = TCPStore(
-                request["address"],
-                request["port"],
-                is_master=True,
-                wait_for_workers=False,
-                master_listen_fd=request["fds"][0],
+                address, port, is_master=True, wait_for_workers=False, master_listen_fd=fd
             )
             channel.send("serving", pid=os.getpid())
     os._exit(0)  # A fork of a worker must not run the script's exit handlers.

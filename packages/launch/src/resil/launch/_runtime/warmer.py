@@ -88,11 +88,8 @@ class Warmer:
         the user's modules are finalized all the same.
         """
         atexit.unregister(gc.unfreeze)
-        files = (
-            (m, vars(m).get("__file__"))
-            for m in list(sys.modules.values())
-            if type(m) is ModuleType
-        )
+        modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
+        files = ((module, vars(module).get("__file__")) for module in modules)
         vars(sys)["_resil_modules"] = [m for m, file in files if file and not is_library(file)]
 
     def users_modules(self) -> list[str]:

@@ -17,6 +17,7 @@ _log = logging.getLogger("resil.launch")
 
 _LOOPBACK = "127.0.0.1"
 _STATIC_PORT = 29500
+_NO_RENDEZVOUS = "one node needs no rendezvous"
 _SLURM_REJOIN_S = 30.0  # Slurm replaces no node within a job, so a long wait is useless.
 
 _TIMEOUTS = [f"{what}_timeout" for what in ("join", "rejoin", "last_call", "read", "close")]
@@ -26,12 +27,8 @@ _CONF_KEYS: dict[str, Any] = {
     "keep_alive_max_attempt": integer,
     "is_host": values.boolean,
 }
-_OLDER_KEYS = {
-    "timeout": "join_timeout",
-    "cacert": "ca_cert",
-    "cert": "ssl_cert",
-    "key": "ssl_cert_key",
-}
+_OLDER_KEYS = {"timeout": "join_timeout", "cacert": "ca_cert"}
+_OLDER_KEYS |= {"cert": "ssl_cert", "key": "ssl_cert_key"}
 
 
 class Place(NamedTuple):
@@ -72,12 +69,9 @@ class NodeFlags:
         step = Step("slurm", 2, 2, 0, "first") if in_allocation else slurm_step()
         step = None if flags.standalone else step
         if step and flags.nnodes is None and step.nodes > 1 and step.tasks != step.nodes:
-            _log.warning(
-                "srun started %d launchers on %d nodes, so each is a job of its own; for one job, "
-                "give srun --ntasks-per-node=1",
-                step.tasks,
-                step.nodes,
-            )
+            counts = f"srun started {step.tasks} launchers on {step.nodes} nodes"
+            fix = "for one job, give srun --ntasks-per-node=1"
+            _log.warning("%s, so each is a job of its own; %s", counts, fix)
             step = None
         least, most = _node_counts(flags.nnodes or str(step.nodes if step else 1))
         if most == 1:
@@ -153,11 +147,7 @@ class NodeFlags:
             raise UsageError(f"--node-rank {self.node_rank} needs --nnodes; one node has rank 0")
         host, port = self.master_addr or self.local_addr, self.master_port
         if self.standalone or self.rdzv_backend != "static":
-            why = (
-                "--standalone picks a free port"
-                if self.standalone
-                else "one node needs no rendezvous"
-            )
+            why = "--standalone picks a free port" if self.standalone else _NO_RENDEZVOUS
             ignore(why, rdzv_endpoint=self.rdzv_endpoint)
             self._ignore_master(why)
             ignore(why, rdzv_backend=self.rdzv_backend not in ("static", "c10d"))
@@ -165,7 +155,7 @@ class NodeFlags:
         elif self.rdzv_endpoint:
             self._ignore_master("--rdzv-endpoint is given")
             host, port = Endpoint.parse(self.rdzv_endpoint, _STATIC_PORT)
-        ignore("one node needs no rendezvous", rdzv_conf=self.rdzv_conf)
+        ignore(_NO_RENDEZVOUS, rdzv_conf=self.rdzv_conf)
         return Place(None, self.rdzv_id, _loopback_address(host), port or 0)
 
 

@@ -52,36 +52,28 @@ class RendezvousOptions:
     etcd_prefix: str = "/resil"
 
     def __post_init__(self) -> None:
-        _require(
-            1 <= self.min_nodes <= self.max_nodes <= MOST_NODES,
-            f"--nnodes takes N or MIN:MAX, from 1 to {MOST_NODES}",
-        )
-        _require(
-            self.node_rank is None or 0 <= self.node_rank < self.max_nodes,
-            f"--node-rank must be from 0 to {self.max_nodes - 1}, not {self.node_rank}",
-        )
-        _require(self.backend in ("c10d", "etcd"), "--rdzv-backend must be static, c10d or etcd")
-        _require(
-            len(self.endpoints) == 1 or self.backend == "etcd", "only etcd takes several endpoints"
-        )
-        _require(
-            all(endpoint.port for endpoint in self.endpoints),
-            "the other nodes cannot find port 0; give all of them one port, such as 29400",
-        )
-        _require(
-            self.local_addr is None or bool(re.fullmatch(r"[\w.:%-]{1,255}", self.local_addr)),
-            f"--local-addr takes a host's name or address, not {self.local_addr!r}",
-        )
-        _require(self.protocol in ("http", "https"), "--rdzv-conf: protocol is http or https")
-        _require(
-            self.keep_alive_interval_s >= 0.05 and self.keep_alive_max_attempt >= 2,
-            "--rdzv-conf: keep_alive_interval must be 0.05 or more, and keep_alive_max_attempt 2",
-        )
-        _require(
-            self.join_timeout_s > 0 and self.read_timeout_s > self.lease_s,
-            "--rdzv-conf: join_timeout must be above 0, and read_timeout above keep_alive_interval "
-            f"times keep_alive_max_attempt ({self.lease_s:g} s)",
-        )
+        if not 1 <= self.min_nodes <= self.max_nodes <= MOST_NODES:
+            raise UsageError(f"--nnodes takes N or MIN:MAX, from 1 to {MOST_NODES}")
+        if (rank := self.node_rank) is not None and not 0 <= rank < self.max_nodes:
+            raise UsageError(f"--node-rank must be from 0 to {self.max_nodes - 1}, not {rank}")
+        if self.backend not in ("c10d", "etcd"):
+            raise UsageError("--rdzv-backend must be static, c10d or etcd")
+        if len(self.endpoints) > 1 and self.backend != "etcd":
+            raise UsageError("only etcd takes several endpoints")
+        if not all(endpoint.port for endpoint in self.endpoints):
+            raise UsageError("the other nodes cannot find port 0; give all one port, such as 29400")
+        if self.local_addr is not None and not re.fullmatch(r"[\w.:%-]{1,255}", self.local_addr):
+            raise UsageError(f"--local-addr takes a name or an address, not {self.local_addr!r}")
+        if self.protocol not in ("http", "https"):
+            raise UsageError("--rdzv-conf: protocol is http or https")
+        if self.keep_alive_interval_s < 0.05 or self.keep_alive_max_attempt < 2:
+            least = "keep_alive_interval must be 0.05 or more, and keep_alive_max_attempt 2 or more"
+            raise UsageError(f"--rdzv-conf: {least}")
+        if self.join_timeout_s <= 0 or self.read_timeout_s <= self.lease_s:
+            raise UsageError(
+                "--rdzv-conf: join_timeout must be above 0, and read_timeout above "
+                f"keep_alive_interval times keep_alive_max_attempt ({self.lease_s:g} s)"
+            )
 
     @property
     def endpoints(self) -> list[Endpoint]:
@@ -198,40 +190,26 @@ class LaunchOptions:
 
     def __post_init__(self) -> None:
         check_allowed(self)
-        are_distinct = len(set(self.devices)) == len(self.devices)
-        _require(are_distinct, "--devices names a GPU twice; give each once, as in 0,2")
-        for module in self.preload:
-            _require(
-                all(part.isidentifier() for part in module.split(".")),
-                f"--preload takes one module's name, as in torch.nn, not {module!r}",
-            )
-        _require(
-            all(0 < code < 256 for code in self.fatal_exit_codes),
-            "--fatal-exit-codes must be from 1 to 255; signal N is 128+N",
-        )
-        _require(
-            bool(self.resume_args) == bool(self.resume_if),
-            "--resume-args and --resume-if go together, as in "
-            "--resume-args '--resume {checkpoint}' --resume-if 'out/*.pt'",
-        )
-        _require(self.grace_s >= 0, "--grace must be 0 or more")
-        limits = {
-            "--time-limit": self.time_limit_s,
-            "--hang-timeout": self.hang_timeout_s,
-            "--startup-timeout": self.startup_timeout_s,
-            "--teardown-timeout": self.teardown_timeout_s,
-        }
-        for flag, limit_s in limits.items():
-            _require(limit_s is None or limit_s > 0, f"{flag} must be above 0, or left out")
-        _require(
-            0 <= self.master_port < 65536,
-            f"--master-port must be from 0 to 65535, not {self.master_port}",
-        )
+        if len(set(self.devices)) < len(self.devices):
+            raise UsageError("--devices names a GPU twice; give each once, as in 0,2")
+        for name in self.preload:
+            if not all(part.isidentifier() for part in name.split(".")):
+                raise UsageError(f"--preload takes one module's name, as in torch.nn, not {name!r}")
+        if not all(0 < code < 256 for code in self.fatal_exit_codes):
+            raise UsageError("--fatal-exit-codes must be from 1 to 255; signal N is 128+N")
+        if bool(self.resume_args) != bool(self.resume_if):
+            example = "--resume-args '--resume {checkpoint}' --resume-if 'out/*.pt'"
+            raise UsageError(f"--resume-args and --resume-if go together, as in {example}")
+        if not self.grace_s >= 0:
+            raise UsageError("--grace must be 0 or more")
+        for name in ("time_limit", "hang_timeout", "startup_timeout", "teardown_timeout"):
+            if (limit_s := getattr(self, f"{name}_s")) is not None and not limit_s > 0:
+                raise UsageError(f"--{name.replace('_', '-')} must be above 0, or left out")
+        if not 0 <= self.master_port < 65536:
+            raise UsageError(f"--master-port must be from 0 to 65535, not {self.master_port}")
         for flag, folder in (("--run-dir", self.run_dir), ("--log-dir", self.output.log_dir)):
-            _require(
-                folder is None or not os.path.isfile(folder),
-                f"{flag} {folder} is a file; name a folder",
-            )
+            if folder is not None and os.path.isfile(folder):
+                raise UsageError(f"{flag} {folder} is a file; name a folder")
 
     @property
     def elasticity(self) -> int:
@@ -245,10 +223,3 @@ class LaunchOptions:
     @property
     def may_start_again(self) -> bool:
         return self.elasticity >= 0 and bool(self.max_restarts or self.rendezvous)
-
-# fmt: on
-
-
-def _require(condition: bool, otherwise: str) -> None:
-    if not condition:
-        raise UsageError(otherwise)
