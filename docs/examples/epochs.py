@@ -3,8 +3,6 @@
 resil launch --max-restarts 3 docs/examples/epochs.py
 """
 
-import warnings
-
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -17,7 +15,6 @@ ACCUMULATE = 4
 
 
 def main():
-    warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata 0.11 calls it
     torch.manual_seed(0)
     points = torch.randn(1200, 8)
     labels = (points.norm(dim=1) > 2.7).long()
