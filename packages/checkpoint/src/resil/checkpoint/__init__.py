@@ -1,4 +1,4 @@
-"""Save and restore a run exactly. See docs/checkpoints.md."""
+"""Save and restore a run exactly. See docs/guides/checkpoints.md."""
 
 import warnings
 from typing import TYPE_CHECKING

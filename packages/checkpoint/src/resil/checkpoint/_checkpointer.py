@@ -3,9 +3,8 @@ import operator
 import os
 import time
 from collections.abc import Collection, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 from resil.checkpoint._disk.directory import Directory
@@ -23,21 +22,19 @@ from resil.timers import section
 
 _log = logging.getLogger("resil.checkpoint")
 
-_LAST_STEP = 10**18 - 1
-
 
 class Checkpointer:
-    """Saves and restores a run exactly. All ranks make the same calls, in the same order.
+    """Saves and restores a run exactly. All ranks must make the same calls, in the same order.
 
     Args:
-        directory: for this job alone; all nodes must see it.
-        state: by name: anything with `state_dict` and `load_state_dict`, a tensor, a generator,
-            an `Epochs`, or a dict of plain values.
-        keep: how many checkpoints stay on disk.
-        per_rank: the names in `state` whose tensors differ between ranks. Generators, loaders
-            and buffers are known to.
-        overhead: the share of training time that `snapshot` may take; 0 turns it off.
-        timeout: how long a rank waits for the others, and the hang limit of a save or restore.
+        directory: The folder for this run's checkpoints. All nodes must be able to see it.
+        state: What to save, by name. A value can be anything with `state_dict` and
+            `load_state_dict`, a tensor, a random generator, an `Epochs`, or a dict of plain values.
+        keep: How many checkpoints stay on disk.
+        per_rank: The names in `state` whose tensors differ between ranks. Random generators,
+            loaders and buffers are always saved for each rank, and need not be named.
+        overhead: The share of training time that `snapshot` may take. 0 turns snapshots off.
+        timeout: How long a rank waits for the others, and the hang limit of a save or restore.
     """
 
     def __init__(
@@ -70,24 +67,19 @@ class Checkpointer:
         self._open()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception) and self._undo and not self._saver.has_all_ranks():
             _log.warning("the other ranks have not joined the last save; not waiting for it")
-            return  # its writer keeps the memory and the lock
+            return  # The writer thread still needs the memory and the lock.
         try:
             self.close()
         except CheckpointError as failure:
             if error is None or isinstance(error, SystemExit):
                 raise
-            _log.warning("%s", failure)  # the script's own exception is the root cause
+            _log.warning("%s", failure)  # The script's own exception is the root cause.
 
     def restore(self) -> int:
-        """Load the newest step that is whole on every rank, and return it; 0 for a new run."""
+        """Load the newest step that is whole on every rank, and return it. A new run gets 0."""
         self.wait()
         began = time.monotonic()
         with section("restore", self._timeout_s):
@@ -101,9 +93,9 @@ class Checkpointer:
         return restored.step
 
     def save(self, step: int) -> None:
-        """Copy the state, and write it in the background. `step` is what `restore` will return.
+        """Copy the state, and write it to disk in the background, as the checkpoint of `step`.
 
-        It first waits for the save before, and raises CheckpointError if that one failed.
+        This first waits for the previous save, and raises CheckpointError if that one failed.
         """
         step, began = _checked(step), time.monotonic()
         self.wait()
@@ -114,26 +106,27 @@ class Checkpointer:
     def snapshot(self, step: int) -> bool:
         """Copy the state to memory that outlives this process. Call it after every step.
 
-        False if it was skipped: to stay within `overhead`, or with no `resil launch`.
+        Returns False if the snapshot was skipped, to keep within `overhead` or for want of memory.
+        Without `resil launch`, which holds that memory, every snapshot is skipped.
         """
         self._open()
         return self._snapshots.offer(_checked(step))
 
     def wait(self) -> None:
-        """Return once the last save is durable. Raises CheckpointError if it failed."""
+        """Wait until the last save has reached the disk. Raises CheckpointError if it failed."""
         self._open()
         with section("save", self._timeout_s):
             self._saver.wait()
 
     def close(self) -> None:
-        """What leaving the `with` block does: wait, and release the directory."""
+        """Wait for the last save and release the directory, as leaving the `with` block does."""
         if self._undo:
             try:
                 self.wait()
             except CheckpointError:
                 self._release()
                 raise
-            # Not after a Ctrl-C in the wait: the writer still needs its memory and the lock.
+            # This is no `finally`: after a Ctrl-C, the writer still needs its memory and the lock.
             self._release()
 
     def _release(self) -> None:
@@ -150,27 +143,19 @@ class Checkpointer:
             undo.callback(peers.close)
             self._folder = Directory(self.directory)
             undo.callback(self._folder.unlock)
-            directory_id, session = peers.agree(
-                lambda: None, lambda _: (self._folder.lock(), os.urandom(4).hex())
-            )
+            ids = peers.from_rank_0(lambda: (self._folder.lock(), os.urandom(4).hex()))
+            directory_id, session = ids
             self._saver = Saver(self._state, self._folder, Peers(self._timeout_s), self._keep)
             self._saver.may_go_back = self._may_go_back
             undo.callback(self._saver.close)
-            self._snapshots = Snapshots(
-                self._state,
-                peers,
-                directory_id=f"{directory_id}:{self.directory}",
-                session=session,
-                overhead=self._overhead,
-            )
+            owner = f"{directory_id}:{self.directory}"
+            self._snapshots = Snapshots(self._state, peers, owner, session, self._overhead)
             undo.callback(lambda: self._snapshots.close(self._saver.saved_step))
             self._undo = undo.pop_all()
 
 
 def _checked(step: Any) -> int:
-    try:
-        if 0 <= (number := operator.index(step)) <= _LAST_STEP:
+    with suppress(TypeError):
+        if 0 <= (number := operator.index(step)) < 10**18:  # A folder's name has 18 digits at most.
             return number
-    except TypeError:
-        pass
     raise UsageError(f"step must be a whole number from 0 up, not {step!r}")

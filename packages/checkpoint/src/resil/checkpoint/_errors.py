@@ -2,8 +2,8 @@ from resil.core import ResilError
 
 
 class CheckpointError(ResilError):
-    """A save or a restore failed. Every rank raises it, at the same call."""
+    """A save or a restore failed. Every rank raises this error at the same call."""
 
 
 class DamageError(CheckpointError):
-    """This checkpoint cannot be read, but an older one may."""
+    """A checkpoint cannot be read, but an older one may still be whole."""

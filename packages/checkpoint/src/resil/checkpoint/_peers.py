@@ -1,4 +1,4 @@
-"""Agreement between the ranks, on a gloo group of our own.
+"""Let the ranks agree on each stage of a save or restore, over a gloo group of resil's own.
 
 The script's group may be NCCL, is busy with training while we save, and may be destroyed before
 a save ends. Messages are JSON.
@@ -21,28 +21,24 @@ from resil.core.text import format_duration, short_path
 
 
 class Peers:
-    """One thread at a time may use it."""
+    """The connection to the other ranks. Only one thread at a time may use it."""
 
     def __init__(self, timeout_s: float) -> None:
-        self.rank, self.size = (
-            (dist.get_rank(), dist.get_world_size()) if has_process_group() else (0, 1)
-        )
+        self.rank = dist.get_rank() if has_process_group() else 0
+        self.size = dist.get_world_size() if has_process_group() else 1
         self.timeout_s = timeout_s
         self._group: Any = None
+        self._failure: str | None = None  # Once the group has failed, every later call fails too.
         if self.size > 1:
             store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
             # torchrun keeps one store across restarts, and a process makes several of these.
             scope = f"resil/checkpoint/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
             prefix = f"{scope}/{store.add(f'{scope}/groups/{self.rank}', 1)}"
+            store, timeout = dist.PrefixStore(prefix, store), timedelta(seconds=timeout_s)
             try:
-                self._group = dist.ProcessGroupGloo(
-                    dist.PrefixStore(prefix, store),
-                    self.rank,
-                    self.size,
-                    timedelta(seconds=timeout_s),
-                )
+                self._group = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
             except RuntimeError as error:
-                raise self._lost("every rank to open its Checkpointer", error) from None
+                raise self._lost("every rank to open its Checkpointer", str(error)) from None
 
     def close(self) -> None:
         self._group = None
@@ -56,9 +52,13 @@ class Peers:
         """
         return self.assign(work, lambda results: [decide(results)] * self.size)
 
+    def from_rank_0(self, work: Callable[[], Any]) -> Any:
+        """Do `work` on rank 0 alone, and return its result on every rank."""
+        return self.agree(lambda: None, lambda _: work())
+
     def assign(self, work: Callable[[], Any], decide: Callable[[list[Any]], Sequence[Any]]) -> Any:
-        """As `agree`, but `decide` has an answer for each rank."""
-        ours, cause = self._attempt(work)
+        """Work like `agree`, except that `decide` returns a separate answer for each rank."""
+        ours, cause = self._try(work)
         if self.rank:
             self._send(0, ours)
             answer = self._receive(0)
@@ -67,71 +67,56 @@ class Peers:
             if failures := [report for report in reports if "error" in report]:
                 answer = min(failures, key=lambda failure: failure["is_damage"])
             else:
-                answer, cause = self._attempt(lambda: decide([r["value"] for r in reports]))
-            answers = (
-                [answer] * self.size
-                if "error" in answer
-                else [{"value": v} for v in answer["value"]]
-            )
+                answer, cause = self._try(lambda: decide([r["value"] for r in reports]))
+            is_error = "error" in answer
+            answers = [answer] * self.size if is_error else [{"value": v} for v in answer["value"]]
             for rank in range(1, self.size):
                 self._send(rank, answers[rank])
             answer = answers[0]
         if "error" in answer:
+            kind = DamageError if answer["is_damage"] else CheckpointError
             unforeseen = None if isinstance(cause, ResilError | OSError) else cause
-            raise (DamageError if answer["is_damage"] else CheckpointError)(
-                answer["error"]
-            ) from unforeseen
+            raise kind(answer["error"]) from unforeseen
         return answer["value"]
 
-    def _attempt(self, action: Callable[[], Any]) -> tuple[dict[str, Any], Exception | None]:
+    def _try(self, action: Callable[[], Any]) -> tuple[dict[str, Any], Exception | None]:
         try:
             return {"value": action()}, None
         except Exception as error:
-            who = f"rank {self.rank}: " if self.rank else ""
-            return {
-                "error": who + _describe(error),
-                "is_damage": isinstance(error, DamageError),
-            }, error
+            text = (f"rank {self.rank}: " if self.rank else "") + _describe(error)
+            return {"error": text, "is_damage": isinstance(error, DamageError)}, error
 
     def _send(self, rank: int, message: dict[str, Any]) -> None:
         data = torch.frombuffer(bytearray(json.dumps(message).encode()), dtype=torch.uint8)
-        try:
-            for part in (torch.tensor([len(data)], device="cpu"), data):
-                self._group.send([part], rank, 0).wait()
-        except RuntimeError as error:
-            raise self._lost(f"rank {rank}", error) from None
+        for part in (torch.tensor([len(data)], device="cpu"), data):
+            self._transfer("send", part, rank)
 
     def _receive(self, rank: int) -> dict[str, Any]:
-        try:
-            length = torch.zeros(1, dtype=torch.int64, device="cpu")
-            self._group.recv([length], rank, 0).wait()
-            data = bytearray(int(length))
-            self._group.recv([torch.frombuffer(data, dtype=torch.uint8)], rank, 0).wait()
-        except RuntimeError as error:
-            raise self._lost(f"rank {rank}", error) from None
-        message: dict[str, Any] = json.loads(data)
-        return message
+        length = torch.zeros(1, dtype=torch.int64, device="cpu")
+        self._transfer("recv", length, rank)
+        data = bytearray(int(length))
+        self._transfer("recv", torch.frombuffer(data, dtype=torch.uint8), rank)
+        return dict(json.loads(data))
 
-    def _lost(self, awaited: str, error: RuntimeError) -> CheckpointError:
-        """gloo's own words stay in: the launcher tells a victim from a culprit by them."""
-        self._group = _Broken(error)  # closing our connections releases those who wait for us
-        words = str(error).partition("\n")[0].partition(". This is typically")[0]
+    def _transfer(self, direction: str, tensor: torch.Tensor, rank: int) -> None:
+        if self._failure is None:
+            try:
+                getattr(self._group, direction)([tensor], rank, 0).wait()
+                return
+            except RuntimeError as error:
+                # Dropping the group closes its connections, which frees the ranks that wait for us.
+                self._group, self._failure = None, str(error)
+        raise self._lost(f"rank {rank}", self._failure)
+
+    def _lost(self, awaited: str, failure: str) -> CheckpointError:
+        """Quote gloo's words, as the launcher tells a victim from a root cause by them."""
+        words = failure.partition("\n")[0].partition(". This is typically")[0]
         if re.search(r"time(d )?out", words, re.IGNORECASE):
             return CheckpointError(
                 f"waited {format_duration(self.timeout_s)} (timeout=) for {awaited}; all ranks "
                 f"must make the same calls ({words})"
             )
         return CheckpointError(f"lost the connection while waiting for {awaited} ({words})")
-
-
-class _Broken:
-    def __init__(self, error: RuntimeError) -> None:
-        self._message = str(error)
-
-    def send(self, *_: object) -> None:
-        raise RuntimeError(self._message)
-
-    recv = send
 
 
 def _describe(error: Exception) -> str:

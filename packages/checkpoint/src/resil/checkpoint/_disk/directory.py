@@ -1,20 +1,12 @@
-"""The folder of a run's checkpoints, as its one writer sees it: rank 0."""
+"""The folder of a run's checkpoints. Only rank 0 locks it, adds to it and deletes from it."""
 
 import logging
 import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from resil.checkpoint._disk.stored import (
-    MANIFEST,
-    OUR_FILE,
-    Checksum,
-    list_checkpoints,
-    manifest_text,
-    next_name,
-)
+from resil.checkpoint._disk import stored
 from resil.checkpoint._errors import CheckpointError
 from resil.core.files import commit, sync, take_lock
 from resil.core.text import short_path
@@ -22,9 +14,9 @@ from resil.core.text import short_path
 _log = logging.getLogger("resil.checkpoint")
 
 _DEBRIS = re.compile(r"\.step-[0-9.]+\.[0-9a-f]{8}\.partial")
-_LOCK_WAIT_S = 3.0  # for a killed job's last process to go
+_LOCK_WAIT_S = 3.0  # The last process of a killed job may take this long to exit.
 
-# A fork would share the lock, and keep it after our death.
+# A forked child closes these locks, or it would go on holding them after this process dies.
 _locked_here: dict[Path, "Directory"] = {}
 
 
@@ -43,7 +35,7 @@ class Directory:
         self._lock: int | None = None
 
     def lock(self) -> str:
-        """Returns a name for this directory that changes if it is deleted and made again."""
+        """Lock the directory, and return an id that changes if it is deleted and made again."""
         if self.path in _locked_here:
             raise CheckpointError(
                 f"{short_path(self.path)} is open in another Checkpointer; close that one first"
@@ -52,17 +44,19 @@ class Directory:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
-            if self.path.is_dir() and list_checkpoints(self.path):
-                return "read-only"  # good for a restore; a save will say what is wrong
+            if self.path.is_dir() and stored.list_checkpoints(self.path):
+                return "read-only"  # A restore still works, and a save will say what is wrong.
             raise CheckpointError(
                 f"cannot write {short_path(self.path)} ({error.strerror}); name another directory"
             ) from None
         _locked_here[self.path] = self
         self._take_lock(self._lock)
-        with suppress(OSError):  # a full disk must not prevent a restore
+        with suppress(OSError):  # A full disk must not prevent a restore.
             if not os.pread(self._lock, 1, 0):
                 os.write(self._lock, os.urandom(8).hex().encode())
-            self._remove_debris()
+            for path in self.path.iterdir():
+                if _DEBRIS.fullmatch(path.name) and not path.is_symlink():
+                    self.discard(path)
         return os.pread(self._lock, 16, 0).hex()
 
     def unlock(self) -> None:
@@ -73,58 +67,48 @@ class Directory:
 
     def new_draft(self, step: int) -> Path:
         self.path.mkdir(parents=True, exist_ok=True)
-        draft = self._debris_name(next_name(self.path, step))
+        draft = self._debris_name(stored.next_name(self.path, step))
         draft.mkdir()
         return draft
 
-    def commit(
-        self, draft: Path, step: int, world_size: int, files: Mapping[str, Checksum]
-    ) -> Path:
-        """The files must be durable already."""
-        (draft / MANIFEST).write_text(manifest_text(step, world_size, files))
-        sync(draft / MANIFEST)
-        target = self.path / next_name(self.path, step)
+    def commit(self, draft: Path, step: int, ranks: int, files: dict[str, stored.Checksum]) -> Path:
+        """Turn a draft, whose files are already synced, into a checkpoint."""
+        (draft / stored.MANIFEST).write_text(stored.manifest_text(step, ranks, files))
+        sync(draft / stored.MANIFEST)
+        target = self.path / stored.next_name(self.path, step)
         commit(draft, target)
-        sync(self.path.parent)  # the directory itself may be new
+        sync(self.path.parent)  # The directory itself may be new.
         self.damaged.discard(target.name)
         return target
 
     def prune(self, newest: Path, step: int, keep: int) -> None:
-        """Later steps are left: they are damaged ones that we passed over, and may be mended."""
+        """Delete old checkpoints. Later steps stay: they are damaged, but may be mended."""
         kept_steps = {step}
-        for stored in reversed(list_checkpoints(self.path)):
-            if stored.path == newest or stored.step > step:
+        for old in reversed(stored.list_checkpoints(self.path)):
+            if old.path == newest or old.step > step:
                 continue
-            if len(kept_steps) < keep and stored.step not in kept_steps:
-                if stored.path.name not in self.damaged and not stored.damage():
-                    kept_steps.add(stored.step)
-            elif _is_all_ours(stored.path):
-                # Renamed first, so that a crash leaves no half of a checkpoint in sight.
-                self.discard(stored.path.rename(self._debris_name(stored.path.name)))
+            if len(kept_steps) < keep and old.step not in kept_steps:
+                if old.path.name not in self.damaged and not old.damage():
+                    kept_steps.add(old.step)
+            elif _is_all_ours(old.path):
+                # The folder is renamed first, so that a crash leaves no half-deleted checkpoint.
+                self.discard(old.path.rename(self._debris_name(old.path.name)))
 
     def discard(self, debris: Path) -> None:
         with suppress(OSError):
-            for name in filter(OUR_FILE.fullmatch, os.listdir(debris)):
+            for name in filter(stored.OUR_FILE.fullmatch, os.listdir(debris)):
                 (debris / name).unlink()
             debris.rmdir()
 
     def _debris_name(self, name: str) -> Path:
         return self.path / f".{name}.{os.urandom(4).hex()}.partial"
 
-    def _remove_debris(self) -> None:
-        for path in self.path.iterdir():
-            if _DEBRIS.fullmatch(path.name) and not path.is_symlink():
-                self.discard(path)
-
     def _take_lock(self, fd: int) -> None:
         try:
             is_ours = take_lock(fd, _LOCK_WAIT_S)
         except OSError as error:
-            _log.warning(
-                "cannot lock %s (%s): make sure that no other job writes it",
-                short_path(self.path),
-                error.strerror,
-            )
+            problem = f"cannot lock {short_path(self.path)} ({error.strerror})"
+            _log.warning("%s: make sure that no other job writes it", problem)
             return
         if not is_ours:
             raise CheckpointError(
@@ -134,6 +118,6 @@ class Directory:
 
 
 def _is_all_ours(folder: Path) -> bool:
-    if folder.is_symlink() or not (folder / MANIFEST).is_file():
+    if folder.is_symlink() or not (folder / stored.MANIFEST).is_file():
         return False
-    return all(OUR_FILE.fullmatch(name) for name in os.listdir(folder))
+    return all(stored.OUR_FILE.fullmatch(name) for name in os.listdir(folder))

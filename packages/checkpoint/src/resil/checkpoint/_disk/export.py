@@ -12,8 +12,11 @@ from resil.core.files import replacing
 
 
 def export_checkpoint(checkpoint: StoredCheckpoint, file: str | os.PathLike[str]) -> None:
-    """Write one file for `torch.load`: each name of the state with its whole `state_dict`, as
-    rank 0 had it. It needs no process group, and memory for the whole state."""
+    """Write a checkpoint as one file that `torch.load` can read.
+
+    The file maps each name in the state to its whole `state_dict`, as rank 0 had it. Exporting
+    needs no process group, but it needs enough memory for the whole state.
+    """
     if damage := checkpoint.damage(verify=True):
         raise DamageError(f"step {checkpoint.step} is damaged: {damage}")
     reader = Reader(checkpoint.path, 0)
@@ -23,11 +26,9 @@ def export_checkpoint(checkpoint: StoredCheckpoint, file: str | os.PathLike[str]
         targets[where] = torch.empty(spec.shape, dtype=dtype_named(spec.dtype))
         return targets[where]
 
-    state = {
-        name: join(structure, (name,), target, portable=True)
-        for name, structure in reader.structure().items()
-        if name != GENERATORS
-    }
+    structures = reader.structure()
+    structures.pop(GENERATORS, None)
+    state = {name: join(each, (name,), target, portable=True) for name, each in structures.items()}
     reader.fill(targets)
     try:
         with replacing(Path(file)) as draft, draft.open("wb") as stream:

@@ -1,8 +1,8 @@
 """Read a checkpoint with torch.distributed.checkpoint, and run no code from it.
 
-torch unpickles `.metadata` and plain values as they come. Here the first may name only its own
-classes, and the second are never read: the structure, which is JSON, has them too. Tensors go
-through `torch.load(weights_only=True)`.
+torch would unpickle `.metadata` and the plain values unchecked. Here `.metadata` may name only
+torch's own classes, and plain values come from the structure, which is JSON. Tensors go through
+`torch.load(weights_only=True)`.
 """
 
 import json
@@ -31,7 +31,7 @@ _ALLOWED = {
 
 
 class Reader:
-    """One rank's view of a checkpoint. Whatever goes wrong is a DamageError."""
+    """Reads one rank's part of a checkpoint, and raises DamageError if that goes wrong."""
 
     def __init__(self, path: Path, rank: int) -> None:
         self._rank = rank
@@ -70,7 +70,7 @@ class Reader:
         try:
             yield
         except (MemoryError, torch.OutOfMemoryError):
-            raise  # an older checkpoint would be no smaller
+            raise  # Falling back would not help, as an older checkpoint is no smaller.
         except Exception as error:
             reason = str(error).partition("\n")[0]
             raise DamageError(f"cannot read {short_path(self._path)} ({reason})") from None

@@ -1,4 +1,4 @@
-"""A save: training waits for a copy, and a thread writes and commits it."""
+"""Save a checkpoint: training waits while the state is copied, and a thread writes the copy."""
 
 import heapq
 import logging
@@ -22,8 +22,8 @@ from resil.checkpoint._disk.writing import Piece
 from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._memory.arena import Arena, Layout
 from resil.checkpoint._peers import Peers
-from resil.checkpoint._state.state import State, local_part
-from resil.checkpoint._state.tree import Json, Where, key_of
+from resil.checkpoint._state.state import State
+from resil.checkpoint._state.tree import Json, Where, key_of, local_part
 from resil.core.files import anonymous_file
 from resil.core.ipc.link import record_event
 from resil.core.text import format_duration, short_path
@@ -31,10 +31,10 @@ from resil.core.text import format_duration, short_path
 _log = logging.getLogger("resil.checkpoint")
 
 _SAMPLED_VALUES = 8
-# A new thread holds the GIL while its starter waits. Later it can use the gaps in torch's calls.
+# The writer starts after this pause, or it would hold the GIL while training waits to go on.
 _HEAD_START_S = 0.002
 _JOIN_WAIT_S = 5.0
-_LAST_WORDS_S = 2.0  # a writer that waits for a peer can say which
+_REPORT_MARGIN_S = 2.0  # This lets a writer time out first, and say which rank it waited for.
 
 
 @dataclass
@@ -42,7 +42,7 @@ class _Copy:
     structure: dict[str, Json]
     pieces: list[Piece] = field(default_factory=list)
     values: list[Any] = field(default_factory=list)
-    # By entry, over the tensors that should be the same on every rank.
+    # These hold a hash for each entry, of the tensors that should be the same on every rank.
     shapes: dict[str, int] = field(default_factory=dict)
     samples: dict[str, int] = field(default_factory=dict)
 
@@ -58,30 +58,30 @@ class Saver:
         self._failure: CheckpointError | None = None
         self._is_first = True
         self._joined = threading.Event()
-        self.may_go_back = False  # restore() has looked at the later checkpoints
+        self.may_go_back = False  # Until restore() has run, checkpoints on disk are another run's.
         self.saved_step: int | None = None
 
     def start(self, step: int, began: float) -> None:
-        """Call `wait` first."""
+        """Copy the state and start the writer. The caller must `wait` for the last save first."""
         copy: _Copy | Exception
         try:
             copy = self._copy()
         except Exception as error:
-            copy = error  # the other ranks must hear of it, or they would wait for us
+            copy = error  # The other ranks must hear of the error, or they would wait for this one.
         blocked_s = time.monotonic() - began
         self._joined.clear()
-        # Not a daemon: a script that never closes its Checkpointer still gets its last save.
+        # The thread is no daemon, so a script that never calls close() still gets its last save.
         self._thread = threading.Timer(_HEAD_START_S, self._run, (step, copy, blocked_s))
         self._thread.name, self._thread.daemon = "resil-save", False
         self._thread.start()
 
     def has_all_ranks(self) -> bool:
-        """Whether a save under way can end. A rank that is in a collective never joins."""
+        """Return whether all ranks have joined the save. One stuck in a collective never does."""
         return not self._thread or self._joined.wait(_JOIN_WAIT_S)
 
     def wait(self) -> None:
         if self._thread:
-            self._thread.join(self._peers.timeout_s + _LAST_WORDS_S)
+            self._thread.join(self._peers.timeout_s + _REPORT_MARGIN_S)
             if self._thread.is_alive():
                 raise CheckpointError(
                     f"waited {format_duration(self._peers.timeout_s)} (timeout=) for a save to be "
@@ -99,12 +99,12 @@ class Saver:
     def _copy(self) -> _Copy:
         rank, capture = self._peers.rank, self._state.capture()
         copy, sources, shared = _Copy(capture.structure), [], {}
-        ours = []
+        ours = []  # Each item is a tensor that this rank writes, and whether it is the rank's own.
         for where, tensor in capture.tensors.items():
             if isinstance(tensor, DTensor):
                 if tensor.device_mesh.get_coordinate() is not None:
-                    ours.append((where, self._state.entries[str(where[0])].per_rank))
-            elif self._state.is_per_rank(where):
+                    ours.append((where, self._state.entry_at(where).per_rank))
+            elif self._state.entry_at(where).is_per_rank(where):
                 ours.append((where, True))
             else:
                 shared[where] = tensor
@@ -114,7 +114,7 @@ class Saver:
                 tensor = capture.tensors[where]
                 key = writing.rank_key(rank if is_own else 0, key_of(where))
                 # Stock torch rebuilds a state from these paths, and should find only the user's.
-                in_state = key == key_of(where) and not self._state.entries[str(where[0])].per_rank
+                in_state = key == key_of(where) and not self._state.entry_at(where).per_rank
                 copy.pieces.append(Piece.of(key, where if in_state else (key,), tensor))
                 sources.append(local_part(tensor))
             layout = Layout(sources)
@@ -135,7 +135,7 @@ class Saver:
             self._failure.__cause__ = error.__cause__
             for draft in drafts:
                 self._directory.discard(draft)
-            if self._peers.rank == 0:  # now, as it is raised only at the next save
+            if self._peers.rank == 0:  # Log the failure now, as only the next call will raise it.
                 _log.error("%s", self._failure)
             return
         self.saved_step = step
@@ -154,12 +154,8 @@ class Saver:
                     extras += writing.plain_pieces(name, copy.structure[name])
             copy.pieces += [piece for piece, _ in extras]
             copy.values += [value for _, value in extras]
-            return {
-                "step": step,
-                "pieces": copy.pieces,
-                "shapes": copy.shapes,
-                "samples": copy.samples,
-            }
+            hashes = {"shapes": copy.shapes, "samples": copy.samples}
+            return {"step": step, "pieces": copy.pieces, **hashes}
 
         def plan(offers: list[Json]) -> list[Json]:
             self._check(step, offers)
@@ -202,11 +198,8 @@ class Saver:
                 )
         differing = (_first_difference(ours["samples"], theirs["samples"]) for theirs in offers)
         if name := next(filter(None, differing), None):
-            _log.warning(
-                "%r differs between ranks, but only one copy of each tensor is saved; "
-                "name it in per_rank",
-                name,
-            )
+            problem = f"{name!r} differs between ranks, but only one copy of each tensor is saved"
+            _log.warning("%s; name it in per_rank", problem)
         if not self.may_go_back:
             if self._directory.path.is_dir() and (there := list_checkpoints(self._directory.path)):
                 raise CheckpointError(
@@ -217,7 +210,7 @@ class Saver:
 
 
 def _our_share(shared: Mapping[Where, torch.Tensor], rank: int, world_size: int) -> list[Where]:
-    """Each rank copies only the replicas that it will write. All work this out alike."""
+    """Pick the replicated tensors that this rank writes. All ranks compute the same division."""
     if world_size == 1:
         return list(shared)
     loads, ours = [(0, each) for each in range(world_size)], []
@@ -248,5 +241,5 @@ def _first_difference(ours: Mapping[str, int], theirs: Mapping[str, int]) -> str
 
 
 def _appears(folder: Path) -> bool:
-    """Listing its parent makes an NFS client look again."""
+    """Return whether the folder exists. Listing its parent makes an NFS client look again."""
     return folder.is_dir() or (folder.parent.is_dir() and folder.name in os.listdir(folder.parent))

@@ -1,4 +1,4 @@
-"""One checkpoint on disk: its name, its manifest and its health. See docs/formats.md."""
+"""One checkpoint on disk: its name, manifest and health. See docs/reference/formats.md."""
 
 import json
 import os
@@ -37,25 +37,34 @@ class Checksum(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredCheckpoint:
+    """One checkpoint on disk, as `list_checkpoints` finds it.
+
+    Attributes:
+        path: The checkpoint's folder.
+        step: The step that was saved.
+        saved_at: When it was saved, in Unix seconds.
+        world_size: How many ranks saved it.
+    """
+
     path: Path
     step: int
-    saved_at: float = 0.0  # Unix seconds
+    saved_at: float = 0.0
     world_size: int = 0
     _files: Mapping[str, Checksum] = field(default_factory=dict, repr=False)
     _unreadable: str | None = field(default=None, repr=False)
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The total size of the checkpoint's files, in bytes."""
         return sum(checksum.size for checksum in self._files.values())
 
     def damage(self, *, verify: bool = False) -> str | None:
-        """What is wrong with it, if anything. With `verify`, every byte is read and checked."""
+        """Return what is wrong with the checkpoint, or None. `verify` also checks every byte."""
         return damage_in_share(self, 0, 1, verify=verify)
 
 
 def list_checkpoints(directory: str | os.PathLike[str]) -> list[StoredCheckpoint]:
-    """The oldest first. Of two saves of one step, the later is last."""
+    """Return the checkpoints in a directory by step, and for one step in the order of saving."""
     try:
         names = os.listdir(directory)
     except OSError as error:
@@ -70,7 +79,7 @@ def open_checkpoint(path: Path) -> StoredCheckpoint:
     step, manifest = _step_and_repeat(path.name)[0], path / MANIFEST
     try:
         stored = json.loads(manifest.read_bytes())
-        if stored["version"] > FORMAT_VERSION:  # passing over it would throw its work away
+        if stored["version"] > FORMAT_VERSION:  # Skipping this checkpoint would lose its work.
             raise CheckpointError(f"{short_path(path)} was written by a newer resil; upgrade")
         files = {name: Checksum(**checksum) for name, checksum in stored["files"].items()}
         world_size = int(stored["world_size"])
@@ -81,17 +90,13 @@ def open_checkpoint(path: Path) -> StoredCheckpoint:
             raise ValueError(f"it is for step {stored['step']}")
         return StoredCheckpoint(path, step, float(stored["time"]), world_size, files)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        reason = getattr(error, "strerror", error)
-        return StoredCheckpoint(
-            path, step, _unreadable=f"cannot read {short_path(manifest)} ({reason})"
-        )
+        problem = f"cannot read {short_path(manifest)} ({getattr(error, 'strerror', error)})"
+        return StoredCheckpoint(path, step, _unreadable=problem)
 
 
-def damage_in_share(
-    stored: StoredCheckpoint, share: int, shares: int, *, verify: bool
-) -> str | None:
-    """Looks at every `shares`-th file, so that ranks can divide the reading."""
-    for name in sorted(stored._files)[share::shares]:
+def damage_in_share(stored: StoredCheckpoint, rank: int, ranks: int, *, verify: bool) -> str | None:
+    """Check one rank's share of the files, so that the ranks can divide the reading."""
+    for name in sorted(stored._files)[rank::ranks]:
         path, expected = stored.path / name, stored._files[name]
         try:
             if (size := path.stat().st_size) != expected.size:

@@ -25,7 +25,7 @@ _TENSOR = object()
 
 
 class Piece(NamedTuple):
-    """A tensor, a shard of one, or with no dtype a plain value. It travels as JSON."""
+    """A tensor, a shard of one, or (with no dtype) a plain value. Ranks exchange it as JSON."""
 
     key: str
     where: Sequence[str | int]
@@ -40,18 +40,15 @@ class Piece(NamedTuple):
         if isinstance(tensor, DTensor):
             (item,) = default_planner.create_default_local_save_plan({key: tensor}, False).items
             assert item.tensor_data
-            offsets, sizes = (
-                list(item.tensor_data.chunk.offsets),
-                list(item.tensor_data.chunk.sizes),
-            )
+            chunk = item.tensor_data.chunk
+            offsets, sizes = list(chunk.offsets), list(chunk.sizes)
         dtype = str(tensor.dtype).removeprefix("torch.")
         return cls(key, where, dtype, list(tensor.shape), offsets, sizes)
 
     def as_item(self) -> planner.WriteItem:
         if self.dtype is None:
-            return planner.WriteItem(
-                metadata.MetadataIndex(self.key), planner.WriteItemType.BYTE_IO
-            )
+            index = metadata.MetadataIndex(self.key)
+            return planner.WriteItem(index, planner.WriteItemType.BYTE_IO)
         chunk = metadata.ChunkStorageMetadata(torch.Size(self.offsets), torch.Size(self.sizes))
         properties = metadata.TensorProperties(dtype_named(self.dtype))
         data = planner.TensorWriteData(chunk, properties, torch.Size(self.whole))
@@ -60,7 +57,7 @@ class Piece(NamedTuple):
 
 
 def rank_key(rank: int, key: str) -> str:
-    """Rank 0's own values have the plain key, where stock torch looks for them."""
+    """Return the key of a per-rank value. Rank 0 keeps the plain key, which stock torch reads."""
     return f"{RESERVED}.rank-{rank}.{key}" if rank else key
 
 
@@ -74,7 +71,7 @@ def structure_piece(rank: int, structure: Mapping[str, Json]) -> tuple[Piece, to
 
 
 def plain_pieces(name: str, structure: Json) -> Iterator[tuple[Piece, Any]]:
-    """Plain values as stock torch expects them. resil reads them from the structure instead."""
+    """Yield the plain values for stock torch to read. resil reads them from the structure."""
 
     def walk(value: Any, where: Where) -> Iterator[tuple[Piece, Any]]:
         if isinstance(value, Mapping):
@@ -91,13 +88,13 @@ def plain_pieces(name: str, structure: Json) -> Iterator[tuple[Piece, Any]]:
 
 
 def choose_writers(offers: Sequence[Sequence[Piece]]) -> list[list[int]]:
-    """For each rank, which of its pieces to write: one that several hold is written once."""
+    """Choose the pieces that each rank writes, so that one which several hold is written once."""
     holders: dict[tuple[str, tuple[int, ...], tuple[int, ...]], list[tuple[int, int]]] = {}
     missing: dict[str, int] = {}
     for rank, pieces in enumerate(offers):
         for index, piece in enumerate(pieces):
             missing.setdefault(piece.key, math.prod(piece.whole))
-            if math.prod(piece.sizes) or not math.prod(piece.whole):  # an empty shard adds nothing
+            if math.prod(piece.sizes) or not math.prod(piece.whole):  # Skip an empty shard.
                 place = (piece.key, tuple(piece.offsets), tuple(piece.sizes))
                 holders.setdefault(place, []).append((rank, index))
     chosen: list[list[int]] = [[] for _ in offers]
@@ -115,7 +112,7 @@ def choose_writers(offers: Sequence[Sequence[Piece]]) -> list[list[int]]:
 
 
 def write_pieces(draft: Path, rank: int, pieces: Sequence[Piece], values: Sequence[Any]) -> Json:
-    """Write and sync this rank's file. The result is its report to `write_metadata`."""
+    """Write and sync this rank's file, and return its report for `write_metadata`."""
     writer = _Writer(draft)
     plan = planner.SavePlan([piece.as_item() for piece in pieces])
     plan = writer.prepare_global_plan([planner.SavePlan([])] * rank + [plan])[rank]
@@ -130,7 +127,7 @@ def write_pieces(draft: Path, rank: int, pieces: Sequence[Piece], values: Sequen
 
 
 def write_metadata(draft: Path, reports: Sequence[Json]) -> dict[str, Checksum]:
-    """Returns the checksums of all files."""
+    """Write `.metadata` from the ranks' reports, and return the checksums of all files."""
     plans, results, places = [], [], {}
     for report in reports:
         items = []
@@ -147,25 +144,22 @@ def write_metadata(draft: Path, reports: Sequence[Json]) -> dict[str, Checksum]:
     return {".metadata": Checksum.of(draft / ".metadata"), **files}
 
 
-def _has_branches(items: Sequence[Any]) -> bool:
-    return any(
-        item is _TENSOR
-        or isinstance(item, Mapping)
-        or (isinstance(item, list | tuple) and _has_branches(item))
-        for item in items
-    )
+def _has_branches(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_has_branches, value))
+    return value is _TENSOR or isinstance(value, Mapping)
 
 
 class _Writer(dcp.FileSystemWriter):
     def __init__(self, path: Path) -> None:
-        super().__init__(path, per_thread_copy_ahead=0)  # the tensors have left the GPU already
+        super().__init__(path, per_thread_copy_ahead=0)  # The tensors have already left the GPU.
 
     def storage_meta(self) -> metadata.StorageMeta:
-        return metadata.StorageMeta()  # without the draft's path
+        return metadata.StorageMeta()  # The default would record the draft's temporary path.
 
 
 class _Source:
-    """The one method of a SavePlanner that a writer calls."""
+    """Stands in for a SavePlanner, of which a writer calls only this method."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values

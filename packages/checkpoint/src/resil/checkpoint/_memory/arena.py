@@ -10,13 +10,13 @@ from resil.checkpoint._state.allocation import aligned
 
 
 class Layout:
-    """Where each tensor goes. Tied weights share one place."""
+    """The offset of each tensor in an arena. Tied weights share one offset."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         places: dict[object, int] = {}
         self.size = 0
         self.offsets: list[int] = []
-        self.originals: list[int] = []  # the indices of those that are no alias of an earlier one
+        self.originals: list[int] = []  # These index the tensors that alias no earlier one.
         self.kinds = [(tensor.dtype, tensor.shape) for tensor in tensors]
         for index, (tensor, kind) in enumerate(zip(tensors, self.kinds, strict=True)):
             identity = (tensor.data_ptr() or id(tensor), tensor.stride(), kind)
@@ -28,7 +28,7 @@ class Layout:
 
 
 class Arena:
-    """It is a shared mapping of a file in memory, so forking a loader's workers copies nothing."""
+    """A shared mapping of a file in memory, so that forking DataLoader processes copies nothing."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -40,7 +40,7 @@ class Arena:
         return max(0, size - os.fstat(self.fd).st_size)
 
     def reserve(self, size: int) -> None:
-        """Takes the pages now: a fault on each would make the first copy five times as slow."""
+        """Map the memory and take its pages now, as page faults slow the first copy fivefold."""
         if self._memory is None or len(self._memory) < size:
             self.unmap()
             size = max(size, mmap.PAGESIZE)
@@ -49,9 +49,9 @@ class Arena:
             self._memory = mmap.mmap(self.fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
 
     def copy_in(self, tensors: Sequence[torch.Tensor], layout: Layout) -> list[torch.Tensor]:
-        """Returns the copies. Call `reserve` first, and this with gradients off."""
+        """Copy the tensors and return the copies. Call it after `reserve`, with gradients off."""
         if self._views_are_for != (wanted := (layout.kinds, layout.offsets)):
-            with torch.inference_mode(False):  # or they could be written only in that mode
+            with torch.inference_mode(False):  # Inference tensors are read-only outside that mode.
                 self._views = list(map(self.view, layout.offsets, tensors))
             self._views_are_for = wanted
         for index in layout.originals:
@@ -59,14 +59,14 @@ class Arena:
         return self._views
 
     def view(self, offset: int, like: torch.Tensor) -> torch.Tensor:
-        """Each has a storage of just its own bytes, so torch.save writes no more than those."""
+        """Make a tensor whose storage is only its own bytes, so that torch.save writes no more."""
         if not like.numel():
             return torch.empty(like.shape, dtype=like.dtype)
         flat = torch.frombuffer(self._memory, dtype=like.dtype, count=like.numel(), offset=offset)
         return flat.view(like.shape)
 
     def unmap(self) -> None:
-        """The mapping goes with the last tensor that refers to it."""
+        """Drop the mapping. Python unmaps it once no tensor refers to it any more."""
         self._memory, self._views, self._views_are_for = None, [], None
 
     def free(self) -> None:

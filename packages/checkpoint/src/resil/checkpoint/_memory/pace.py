@@ -1,4 +1,4 @@
-"""When to take a snapshot: pure arithmetic, which all ranks do on the same figures."""
+"""Decide when to take a snapshot, from the sizes and times that the ranks have measured."""
 
 import math
 from typing import NamedTuple
@@ -8,16 +8,16 @@ _MOST_CALLS_APART = 1000
 
 
 class Figures(NamedTuple):
-    size: int  # of the last snapshot, in bytes
-    cost_s: float  # of the last snapshot
-    trained_s: float  # since then
+    size: int  # The last snapshot had this many bytes.
+    cost_s: float  # Taking it held up training for this long.
+    trained_s: float  # Training has run for this long since then.
 
 
 class Plan(NamedTuple):
-    """Comparing figures is a collective, so the ranks agree on how many calls to leave it."""
+    """What to do until the next plan. Planning is a collective, so most calls must go without."""
 
     take_now: bool
-    calls_to_meeting: int
+    calls_to_next_plan: int
     take_until_then: bool
 
 
@@ -27,13 +27,13 @@ def slowest(all_figures: list[Figures]) -> Figures:
 
 
 def plan(figures: Figures, overhead: float, calls: int, calls_since_snapshot: int) -> Plan:
-    """`calls` counts all so far, this one included."""
-    if figures.size < SMALL_STATE_BYTES:  # but an optimizer's state appears only as it steps
+    """Plan the next calls of `snapshot()`. `calls` counts all of them so far, and this one too."""
+    if figures.size < SMALL_STATE_BYTES:  # Plan again soon, as an optimizer's state appears late.
         return Plan(True, min(calls, _MOST_CALLS_APART), True)
     needed_s = figures.cost_s / overhead
     step_s = max(figures.trained_s / calls_since_snapshot, 1e-9)
     is_due = figures.trained_s >= needed_s
     remaining_s = needed_s if is_due else needed_s - figures.trained_s
-    # Steps may turn slow, so the distance at most doubles: an estimate is soon corrected.
+    # Steps may turn slow, so the gap between plans at most doubles, and a bad guess ends soon.
     apart = min(math.ceil(remaining_s / step_s), 2 * calls_since_snapshot, _MOST_CALLS_APART)
     return Plan(is_due, max(apart, 1), False)

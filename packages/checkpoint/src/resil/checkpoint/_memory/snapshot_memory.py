@@ -13,24 +13,24 @@ from typing import Any
 import torch
 
 from resil.checkpoint._memory.arena import Arena, Layout
-from resil.checkpoint._state.state import Capture, Restoration, local_part
-from resil.checkpoint._state.tree import Json, key_of
+from resil.checkpoint._state.state import Capture, Restoration
+from resil.checkpoint._state.tree import Json, key_of, local_part
 from resil.core.memory import tightest_memory
 from resil.core.text import format_size
 
-FILES = 3  # the index, and two copies
+FILES = 3  # One file holds the index, and the other two hold a snapshot each.
 
 _INDEX_BYTES = 1024
-_USABLE_SHARE = 0.8  # of the free memory; training and the next save need some too
+_USABLE_SHARE = 0.8  # Training and the next save need the rest of the free memory.
 
 
 class NoRoomError(Exception):
-    pass
+    """The node has too little free memory for snapshots."""
 
 
-class Shelf:
+class SnapshotMemory:
     def __init__(self, fds: Sequence[int], owner: str) -> None:
-        """Whatever is there from another `owner` is forgotten."""
+        """Open the launcher's files, and ignore any snapshots that another `owner` left in them."""
         self._index_fd = fds[0]
         self._arenas = [Arena(fd) for fd in fds[1:]]
         stored = json.loads(os.pread(self._index_fd, _INDEX_BYTES, 0) or b"{}")
@@ -46,7 +46,7 @@ class Shelf:
 
     @property
     def steps(self) -> dict[str, int]:
-        """The whole snapshots, by name."""
+        """The step of each whole snapshot, by the snapshot's name."""
         return {copy["name"]: copy["step"] for copy in self.index["copies"] if copy}
 
     def note(self, **fields: object) -> None:
@@ -63,8 +63,8 @@ class Shelf:
         for arena in self._arenas:
             arena.free()
 
-    def make_room(self, size: int) -> None:
-        """Asked first, because past a cgroup's limit the kernel kills instead of refusing."""
+    def require_room(self, size: int) -> None:
+        """Check before allocating, as past a cgroup's limit the kernel kills the process."""
         if shortfall := sum(arena.shortfall(size) for arena in self._arenas):
             ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             needed, free = shortfall * ranks_here, tightest_memory().available
@@ -77,7 +77,7 @@ class Shelf:
     def reserve(self, size: int) -> None:
         older, newer = self._arenas[self._older], self._arenas[1 - self._older]
         older.reserve(size)
-        if not self.index["copies"][1 - self._older]:  # or its description would be in the way
+        if not self.index["copies"][1 - self._older]:  # A snapshot in use keeps its present size.
             newer.reserve(size)
 
     def put(
@@ -96,7 +96,7 @@ class Shelf:
         self._older = 1 - self._older
 
     def describe(self, name: str) -> tuple[dict[str, Json], dict[str, int]]:
-        """Its structure, and where its tensors are."""
+        """Return a snapshot's structure, and the offset of each of its tensors."""
         arena, copy = self._find(name)
         structure, offsets = json.loads(os.pread(arena.fd, copy["text"], copy["size"]))
         return structure, offsets

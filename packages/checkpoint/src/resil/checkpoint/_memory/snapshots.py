@@ -8,94 +8,92 @@ import torch
 
 from resil.checkpoint._memory import pace
 from resil.checkpoint._memory.arena import Layout
-from resil.checkpoint._memory.snapshot_memory import FILES, NoRoomError, Shelf
+from resil.checkpoint._memory.snapshot_memory import FILES, NoRoomError, SnapshotMemory
 from resil.checkpoint._peers import Peers
-from resil.checkpoint._state.state import Capture, State, local_part
+from resil.checkpoint._state.state import Capture, State
+from resil.checkpoint._state.tree import local_part
 from resil.core.ipc.link import launcher_link
 
 _log = logging.getLogger("resil.checkpoint")
 
 
 class Snapshot(NamedTuple):
-    name: str  # the same on every rank, and never used twice
+    name: str  # The name is the same on every rank, and is never used twice.
     step: int
-    saved_since: bool  # so that, of the two for this step, the disk has the later
+    saved_since: bool  # If so, a checkpoint of the same step is newer than this snapshot.
 
 
 class Snapshots:
-    """All ranks make the same calls. Without `resil launch` they do nothing."""
+    """Takes and restores snapshots, if `resil launch` is there. All ranks make the same calls."""
 
     def __init__(
-        self, state: State, peers: Peers, *, directory_id: str, session: str, overhead: float
+        self, state: State, peers: Peers, directory_id: str, session: str, overhead: float
     ) -> None:
         self._state = state
         self._peers = peers
         self._session = session
         self._overhead = overhead
-        self._shelf: Shelf | None = None
+        self._memory: SnapshotMemory | None = None
         self._link = link = launcher_link()
         if link and overhead and (fds := link.snapshot_memory(directory_id, FILES)):
-            self._shelf = Shelf(fds, owner=f"{peers.rank}/{peers.size}")
-        self._enabled = peers.agree(lambda: self._shelf is not None, all)
+            self._memory = SnapshotMemory(fds, owner=f"{peers.rank}/{peers.size}")
+        self._enabled = peers.agree(lambda: self._memory is not None, all)
         self._trouble: str | None = None
-        self._calls = self._meeting_call = self._snapshot_call = 0
-        self._take_between_meetings = False
+        self._calls = self._next_plan_call = self._snapshot_call = 0
+        self._take_until_next_plan = False
         self._size, self._cost_s, self._taken_at = 0, 0.0, time.monotonic()
 
     def close(self, saved_step: int | None) -> None:
-        """A snapshot that is newer than the disk stays, for a crash after the loop."""
-        if shelf := self._shelf:
-            if saved_step is not None and saved_step >= max(shelf.steps.values(), default=0):
-                shelf.free()
-            shelf.close()
+        """Free the snapshots, unless one is newer than the last save: the script may yet crash."""
+        if memory := self._memory:
+            if saved_step is not None and saved_step >= max(memory.steps.values(), default=0):
+                memory.free()
+            memory.close()
 
     def choose(self) -> Snapshot | None:
-        """The newest snapshot that every rank has."""
-        if not (self._enabled and self._shelf):
+        """Return the newest snapshot that every rank has."""
+        if not (self._enabled and self._memory):
             return None
-        shelf = self._shelf
-        chosen = self._peers.agree(lambda: shelf.steps, _newest_in_common)
+        memory = self._memory
+        chosen = self._peers.agree(lambda: memory.steps, _newest_in_common)
         if not chosen:
             return None
         name, step = chosen
-        saved_since = self._peers.agree(lambda: name in shelf.index.get("before_save", ()), any)
+        saved_since = self._peers.agree(lambda: name in memory.index.get("before_save", ()), any)
         return Snapshot(name, step, saved_since)
 
     def note_save(self) -> None:
-        if self._shelf:
-            self._shelf.note(before_save=list(self._shelf.steps))
+        if self._memory:
+            self._memory.note(before_save=list(self._memory.steps))
 
     def restore(self, snapshot: Snapshot) -> None:
-        assert self._shelf
-        structure, offsets = self._shelf.describe(snapshot.name)
+        assert self._memory
+        structure, offsets = self._memory.describe(snapshot.name)
         restoration = self._state.prepare(structure)
-        self._shelf.fill(snapshot.name, offsets, restoration)
+        self._memory.fill(snapshot.name, offsets, restoration)
         self._state.apply(restoration)
 
     def carry_on_from(self, snapshot: Snapshot | None) -> None:
-        if self._shelf:
-            self._shelf.keep_only(snapshot.name if snapshot else None)
+        if self._memory:
+            self._memory.keep_only(snapshot.name if snapshot else None)
         if snapshot:
             self._show_launcher(snapshot.step)
 
     def offer(self, step: int) -> bool:
-        """Whether it was taken."""
-        if not (self._enabled and self._shelf):
+        """Take a snapshot if one is due, and return whether one was taken."""
+        if not (self._enabled and self._memory):
             return False
         self._calls += 1
         self._show_launcher(step)
-        is_due = (
-            self._meet(self._shelf)
-            if self._calls >= self._meeting_call
-            else self._take_between_meetings
-        )
+        must_plan = self._calls >= self._next_plan_call
+        is_due = self._plan(self._memory) if must_plan else self._take_until_next_plan
         if is_due and not self._trouble:
             try:
-                self._take(self._shelf, step)
+                self._take(self._memory, step)
                 return True
             except (NoRoomError, OSError) as error:
-                self._trouble = str(error)  # the others hear of it at the next meeting
-                self._shelf.free()
+                self._trouble = str(error)  # The other ranks hear of it when they next plan.
+                self._memory.free()
         return False
 
     def _show_launcher(self, step: int) -> None:
@@ -103,11 +101,13 @@ class Snapshots:
         if self._link:
             self._link.counters.note_snapshot_step(step)
 
-    def _meet(self, shelf: Shelf) -> bool:
+    def _plan(self, memory: SnapshotMemory) -> bool:
+        """Agree with the other ranks on a new plan, and return whether a snapshot is due now."""
+
         def report() -> tuple[pace.Figures, str | None]:
-            if not self._snapshot_call:  # before any rank has allocated, or it would count twice
+            if not self._snapshot_call:  # Check before any rank allocates, or that counts twice.
                 try:
-                    shelf.make_room(self._capture()[2].size)
+                    memory.require_room(self._capture()[2].size)
                 except NoRoomError as error:
                     self._trouble = str(error)
             figures = pace.Figures(self._size, self._cost_s, time.monotonic() - self._taken_at)
@@ -118,18 +118,17 @@ class Snapshots:
                 _log.warning("%s; carrying on with the checkpoints on disk alone", trouble)
                 return None
             figures = pace.slowest([pace.Figures(*figures) for figures, _ in reports])
-            return pace.plan(
-                figures, self._overhead, self._calls, self._calls - self._snapshot_call
-            )
+            calls_since_snapshot = self._calls - self._snapshot_call
+            return pace.plan(figures, self._overhead, self._calls, calls_since_snapshot)
 
         answer = self._peers.agree(report, decide)
         if answer is None:
             self._enabled = False
-            shelf.free()
+            memory.free()
             return False
         plan = pace.Plan(*answer)
-        self._meeting_call = self._calls + plan.calls_to_meeting
-        self._take_between_meetings = plan.take_until_then
+        self._next_plan_call = self._calls + plan.calls_to_next_plan
+        self._take_until_next_plan = plan.take_until_then
         return plan.take_now
 
     def _capture(self) -> tuple[Capture, list[torch.Tensor], Layout]:
@@ -138,18 +137,18 @@ class Snapshots:
             tensors = list(map(local_part, capture.tensors.values()))
         return capture, tensors, Layout(tensors)
 
-    def _take(self, shelf: Shelf, step: int) -> None:
+    def _take(self, memory: SnapshotMemory, step: int) -> None:
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            torch.cuda.synchronize()  # or the queued steps would count as our cost
+            torch.cuda.synchronize()  # Otherwise the queued steps count as the snapshot's cost.
         began = time.monotonic()
         capture, tensors, layout = self._capture()
         captured = time.monotonic()
         if self._snapshot_call:
-            shelf.make_room(layout.size)
-        shelf.reserve(layout.size)
-        began += time.monotonic() - captured  # allocating is paid once
+            memory.require_room(layout.size)
+        memory.reserve(layout.size)
+        began += time.monotonic() - captured  # Allocating happens once, so it is not counted.
         with torch.no_grad():
-            shelf.put(f"{self._session}-{self._calls}", step, capture, tensors, layout)
+            memory.put(f"{self._session}-{self._calls}", step, capture, tensors, layout)
         self._snapshot_call, self._taken_at = self._calls, time.monotonic()
         self._size, self._cost_s = layout.size, self._taken_at - began
 

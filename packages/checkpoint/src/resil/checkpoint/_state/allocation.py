@@ -9,11 +9,11 @@ import torch
 
 _ALIGNMENT = 64
 _WORTH_A_BLOCK_BYTES = 1 << 16
-_BLOCK_BYTES = 1 << 28  # of address space; pages are taken as they are touched
+_BLOCK_BYTES = 1 << 28  # This is only address space. Pages are taken as they are touched.
 
 
 class FreshMemory:
-    """New CPU tensors on huge pages. Faulting in small ones takes most of a restore's time."""
+    """Allocates CPU tensors on huge pages, as faults on small pages would dominate a restore."""
 
     def __init__(self) -> None:
         self._block: mmap.mmap | None = None

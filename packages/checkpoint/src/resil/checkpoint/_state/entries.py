@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from resil.checkpoint._state import generators
 from resil.checkpoint._state.epochs import Epochs
 from resil.checkpoint._state.loader import Position
-from resil.checkpoint._state.tree import Where
+from resil.checkpoint._state.tree import Where, local_part
 from resil.core import UsageError
 
 _COMPILED = re.compile(r"(^|(?<=\.))_orig_mod\.")
@@ -24,12 +23,12 @@ _NAMES_SHOWN = 3
 
 
 class MisfitError(Exception):
-    """The stored state is for another model."""
+    """The stored state does not fit the script's objects, as when the model has changed."""
 
 
 class Entry(ABC):
     per_rank = False
-    in_place = False  # the tensors that `read` returns are the ones to fill
+    in_place = False  # If True, a restore fills the very tensors that `read` returns.
 
     @abstractmethod
     def read(self) -> Any: ...
@@ -44,12 +43,12 @@ class Entry(ABC):
         return self.per_rank
 
     def model_for(self, where: Where) -> torch.Tensor | None:
-        """A tensor that is sharded as the stored one should be, when there is none yet."""
+        """Return a tensor to copy the sharding from, for a stored one that does not exist yet."""
         return None
 
 
 class ModuleEntry(Entry):
-    """Keys are those of the bare model, so that DDP and compilation can come and go."""
+    """A module, saved under the bare model's keys so that DDP and compilation can come and go."""
 
     in_place = True
 
@@ -79,16 +78,15 @@ class ModuleEntry(Entry):
     def check(self, state: Any) -> None:
         current = self.read()
         _require_same_names(current, state)
-        for key in self._parameter_keys & set(current):  # some modules resize a buffer on loading
+        for key in self._parameter_keys & set(current):  # A module may resize a buffer on loading.
             if not is_lazy(current[key]) and current[key].shape != state[key].shape:
-                raise MisfitError(
-                    f"{key} is {list(state[key].shape)} there and {list(current[key].shape)} here"
-                )
+                saved, now = list(state[key].shape), list(current[key].shape)
+                raise MisfitError(f"{key} was saved as {saved} and is {now} now")
 
     def write(self, state: Any, same_world: bool) -> None:
         current = self._module.state_dict()
         ours: Any = OrderedDict((key, state[self._bare(key)]) for key in current)
-        ours._metadata = getattr(current, "_metadata", None)  # or BatchNorm takes it for ancient
+        ours._metadata = getattr(current, "_metadata", None)  # BatchNorm reads its version here.
         self._module.load_state_dict(ours)
 
     def _bare(self, key: str) -> str:
@@ -97,14 +95,13 @@ class ModuleEntry(Entry):
             for prefix in self._wrappers:
                 if bare.startswith(f"{prefix}module."):
                     bare = prefix + bare.removeprefix(f"{prefix}module.")
-            self._bare_keys[key] = _COMPILED.sub("", bare).replace(
-                "_checkpoint_wrapped_module.", ""
-            )
+            bare = _COMPILED.sub("", bare)
+            self._bare_keys[key] = bare.replace("_checkpoint_wrapped_module.", "")
         return self._bare_keys[key]
 
 
 class OptimizerEntry(Entry):
-    """Parameters go by name where the state has their module, and so may change their order.
+    """An optimizer. If its module is in the state, parameters go by name and may change order.
 
     torch's own helpers do the same, but they step an optimizer that has no state yet.
     """
@@ -136,32 +133,27 @@ class OptimizerEntry(Entry):
         self._restoring = {}
         stored, current = state["param_groups"], self.read()["param_groups"]
         if len(stored) != len(current):
-            raise MisfitError(
-                f"it has {len(stored)} parameter groups there and {len(current)} here"
-            )
+            raise MisfitError(f"it had {len(stored)} parameter groups, and has {len(current)} now")
         for there, here in zip(stored, current, strict=True):
             if any((key in here) != (key in there) for key in ("betas", "momentum")):
-                raise MisfitError("it was another kind of optimizer there")
+                raise MisfitError("what was saved is another kind of optimizer")
             _require_same_names(here["params"], there["params"])
             there["params"] = here["params"]
 
     def write(self, state: Any, same_world: bool) -> None:
         self._optimizer.load_state_dict(state)
-        # That casts all state to its parameter's type, which would round float32 master weights.
+        # torch casts all state to its parameter's type, which would round float32 master weights.
         for label, parameter in self._labelled().items():
             for key, stored in state["state"].get(label, {}).items():
                 loaded = self._optimizer.state[parameter].get(key)
-                if (
-                    isinstance(loaded, torch.Tensor)
-                    and key != "step"
-                    and loaded.dtype != stored.dtype
-                ):
+                is_cast = isinstance(loaded, torch.Tensor) and loaded.dtype != stored.dtype
+                if is_cast and key != "step":
                     self._optimizer.state[parameter][key] = stored.to(loaded.device)
 
     def _labelled(self) -> dict[str, torch.Tensor]:
         parameters = [p for group in self._optimizer.param_groups for p in group["params"]]
         labelled = {self._names.get(id(p), str(i)): p for i, p in enumerate(parameters)}
-        if len(labelled) < len(parameters):  # two modules use one name
+        if len(labelled) < len(parameters):  # Two modules use the same name.
             return {str(index): parameter for index, parameter in enumerate(parameters)}
         return labelled
 
@@ -188,8 +180,8 @@ class TensorEntry(Entry):
 
     def check(self, state: Any) -> None:
         if not isinstance(state, torch.Tensor) or state.shape != self._tensor.shape:
-            there = list(state.shape) if isinstance(state, torch.Tensor) else "no tensor"
-            raise MisfitError(f"it is {there} there and {list(self._tensor.shape)} here")
+            saved = list(state.shape) if isinstance(state, torch.Tensor) else "something else"
+            raise MisfitError(f"it was saved as {saved} and is {list(self._tensor.shape)} now")
 
     def write(self, state: Any, same_world: bool) -> None:
         with torch.no_grad():
@@ -197,18 +189,18 @@ class TensorEntry(Entry):
 
 
 class ValuesEntry(Entry):
-    """A key that the checkpoint lacks keeps its value, so that a script can gain a counter."""
+    """A dict of plain values. Keys that were not saved are kept, so a script can gain a counter."""
 
     def __init__(self, values: dict[Any, Any]) -> None:
         self._values = values
-        self.filled: set[int] = set()  # the addresses of tensors that hold something else
+        self.filled: set[int] = set()  # The tensors at these addresses are already restored.
 
     def read(self) -> dict[Any, Any]:
         return self._values
 
     def check(self, state: Any) -> None:
         if not isinstance(state, Mapping):
-            raise MisfitError("it is no dict there")
+            raise MisfitError("what was saved is not a dict")
 
     def is_per_rank(self, where: Where) -> bool:
         return True
@@ -218,7 +210,7 @@ class ValuesEntry(Entry):
             self._values[key] = self._merged(self._values.get(key), stored)
 
     def _merged(self, current: Any, stored: Any) -> Any:
-        """In place where it can be, as a model or an optimizer may refer to what is there."""
+        """Restore in place where possible, as a model or optimizer may refer to the old object."""
         if isinstance(current, dict) and isinstance(stored, Mapping):
             merged = {key: self._merged(current.get(key), each) for key, each in stored.items()}
             current.clear()
@@ -233,22 +225,18 @@ class ValuesEntry(Entry):
             return stored
         if (current.shape, current.dtype) != (stored.shape, stored.dtype):
             return stored
-        if (address := address_of(current)) in self.filled:
+        if (address := local_part(current).data_ptr()) in self.filled:
             return current if torch.equal(current, stored.to(current.device)) else stored
         self.filled.add(address)
         with torch.no_grad():
             return current.copy_(stored)
 
 
-def address_of(tensor: torch.Tensor) -> int:
-    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).data_ptr()
-
-
 class GeneratorEntry(Entry):
     per_rank = True
 
     def __init__(self, generator: object | None) -> None:
-        """With None, the process's own: Python's, numpy's, torch's and CUDA's."""
+        """None stands for the global generators of Python, numpy, torch and CUDA."""
         self._generator = generator
 
     def read(self) -> Any:
@@ -276,9 +264,8 @@ class LoaderEntry(Entry):
 
     def check(self, state: Any) -> None:
         if set(state) != set(self.read()):
-            raise MisfitError(
-                f"it was not {'an Epochs' if self._epochs else 'a bare loader'} there"
-            )
+            kind = "an Epochs" if self._epochs else "a bare loader"
+            raise MisfitError(f"what was saved is not {kind}")
 
     def write(self, state: Any, same_world: bool) -> None:
         if self._epochs:

@@ -13,8 +13,8 @@ class Epochs:
     carries on in the epoch that it was saved in.
 
     Args:
-        loader: a `torchdata.stateful_dataloader.StatefulDataLoader`.
-        count: how many epochs; by default they never end.
+        loader: A `torchdata.stateful_dataloader.StatefulDataLoader`.
+        count: How many epochs to run. By default they never end.
     """
 
     def __init__(self, loader: Any, count: int | None = None) -> None:
@@ -25,23 +25,23 @@ class Epochs:
         self.epoch = 0
         self._position = Position.of(loader)
         self._position.loop_resumes_its_epoch = True
-        self._passes_before = self._position.passes  # this epoch's
+        self._passes_before = self._position.passes  # Passes that began before this epoch.
 
     def __iter__(self) -> Iterator[int]:
         while self.count is None or self.epoch < self.count:
             self._position.set_epoch(self.epoch)
             yield self.epoch
-            self._position.end_restored_pass()  # the loop may have had enough of it
+            self._position.end_restored_pass()  # The loop may have left the pass unfinished.
             self.epoch, self._passes_before = self.epoch + 1, self._position.passes
 
     def batches(self) -> Iterator[Any]:
-        """The batches of all epochs in one stream, for a loop over steps."""
+        """Yield the batches of all epochs as one stream, for a loop that counts steps."""
         empty_passes = 0
         for _ in self:
             batches = iter(self.loader)
             first = list(itertools.islice(batches, 1))
             empty_passes = 0 if first else empty_passes + 1
-            if empty_passes > 1:  # one is the rest of a restored pass
+            if empty_passes > 1:  # A single empty pass can be the rest of a restored one.
                 raise UsageError("the loader yields no batch; is its dataset smaller than one?")
             while first:
                 yield first.pop()
@@ -54,9 +54,8 @@ class Epochs:
         return {
             "epoch": self.epoch + is_done,
             "passes_before": position.passes if is_done else self._passes_before,
-            "position": position.state_dict(
-                end_the_pass=not has_begun
-            ),  # it may have been cut short
+            # Until this epoch's pass begins, the loader holds one that the loop may have cut short.
+            "position": position.state_dict(end_the_pass=not has_begun),
         }
 
     def _load_state_dict(self, state: dict[str, Any], *, same_world: bool) -> None:
@@ -66,6 +65,6 @@ class Epochs:
 
 def not_stateful(lead: str, loader: object) -> UsageError:
     return UsageError(
-        f"{lead} a {type(loader).__name__}, which cannot say where it is; use "
+        f"{lead} a {type(loader).__name__}, which cannot save its position in the data; use "
         "torchdata.stateful_dataloader.StatefulDataLoader, which takes the same arguments"
     )

@@ -16,7 +16,7 @@ def is_generator(value: object) -> bool:
 
 
 def state_of(generator: Any) -> Any:
-    """The modules `random` and `numpy.random` count as generators."""
+    """Return a generator's state. The modules `random` and `numpy.random` count as generators."""
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if hasattr(generator, "bit_generator") and not hasattr(generator, "get_state"):
@@ -44,7 +44,7 @@ def global_states() -> dict[str, Any]:
     if numpy_random := sys.modules.get("numpy.random"):
         states["numpy"] = state_of(numpy_random)
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        states["cuda"] = torch.cuda.get_rng_state()  # asking the other GPUs would start them
+        states["cuda"] = torch.cuda.get_rng_state()  # Asking the other GPUs would initialize them.
     return states
 
 

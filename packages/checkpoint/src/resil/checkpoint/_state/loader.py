@@ -4,7 +4,7 @@ It omits the sampler's epoch. `iter(loader)` draws from generators, so a resume 
 often, and a lazy shuffle comes out differently. And from a pass's last batch it resumes into an
 empty pass. All three are closed in `iter(loader)`, so that the user's loop needs no change.
 
-This is all that resil needs of torchdata's internals; tests/checkpoint/test_loader.py pins it.
+Only this module uses torchdata's internals, and tests/checkpoint/state/test_loader.py pins them.
 """
 
 import itertools
@@ -28,17 +28,17 @@ def is_stateful_loader(value: object) -> bool:
 
 
 class Position:
-    """Where a loader is. Use `Position.of`: a loader has only one."""
+    """A loader's position in its data. A loader has only one, so get it with `Position.of`."""
 
     def __init__(self, loader: Any) -> None:
-        # Not a cycle: the collector would stop the loader's workers late, and take 5 s for each.
+        # With a reference cycle, the loader's processes would be stopped late, at 5 s for each.
         self._loader: Any = weakref.proxy(loader)
         self._plain_iter: Callable[[Any], Iterator[Any]] = type(loader).__iter__
-        self._pending: dict[str, Any] | None = None  # restored, and not yet iterated
+        self._pending: dict[str, Any] | None = None  # A restored state waits here for `iter`.
         self._generators_at_start: dict[str, Any] | None = None
         self._epoch_offset = 0
         self.passes = 0
-        self.loop_resumes_its_epoch = False  # so that an empty rest of the pass is right
+        self.loop_resumes_its_epoch = False  # If so, a restored pass may rightly be empty.
 
     @classmethod
     def of(cls, loader: Any) -> "Position":
@@ -63,7 +63,7 @@ class Position:
                 each.set_epoch(epoch)
 
     def state_dict(self, *, end_the_pass: bool = False) -> dict[str, Any]:
-        started = self._loader._iterator is not None  # or asking would start a pass
+        started = self._loader._iterator is not None  # If not, state_dict() would start a pass.
         state = self._pending or {
             "loader": self._loader.state_dict() if started else None,
             "passes": self.passes,
@@ -103,13 +103,13 @@ class Position:
         return self._plain_iter(loader)
 
     def _resume(self, loader: Any, saved: dict[str, Any]) -> Iterator[Any]:
-        """A generator, so that a new pass draws from the generators when it would have."""
+        """Finish the saved pass. This is lazy, so a new pass draws random numbers no earlier."""
         was_over, loops_epoch = self.pass_is_over, self._epoch()
         rest = self._rebuild_iterator(saved)
         offset = (saved["epoch"] or 0) - (loops_epoch or 0)
         if not was_over:
             for batch in rest:
-                self._epoch_offset = offset  # for a loop that counts its epochs from 0 again
+                self._epoch_offset = offset  # The loop may count its epochs from 0 again.
                 yield batch
                 yield from rest
                 return
@@ -123,8 +123,10 @@ class Position:
         yield from self._begin_pass(loader)
 
     def _loop_shows_its_epoch(self, saved: dict[str, Any]) -> bool:
-        """With nothing left of the saved pass, is this one meant to end it, or to be the next?
-        An epoch that has not moved on is evidence only if the loop ever moves it."""
+        """Return whether the loop is known to be still in the saved epoch, with no batch left.
+
+        An unchanged epoch number shows that only if the loop ever calls `set_epoch`.
+        """
         shuffles = any(getattr(each, "shuffle", False) is True for each in self._parts())
         first_of_many = saved["epoch"] == 0 and saved["passes"] == 1 and shuffles
         return bool(self.loop_resumes_its_epoch or saved["epoch"] or first_of_many)
@@ -138,13 +140,12 @@ class Position:
             self._set_all_generator_states(self._generators_at_start or now)
             loader.load_state_dict(saved["loader"])
             loader._iterator = iterator = loader._get_iterator()
-            if iterator._finished:  # or a stateful sampler would apply its offset to the next pass
+            if iterator._finished:  # A stateful sampler must not keep its offset for the next pass.
                 next(iterator._sampler_iter, None)
             elif isinstance(indices := iterator._sampler_iter, itertools.islice):
-                # It would shuffle only at the next batch, with the generators as they are then.
-                iterator._sampler_iter = itertools.chain(
-                    list(itertools.islice(indices, 1)), indices
-                )
+                # Shuffle now. At the next batch, the random generators will be in another state.
+                first = list(itertools.islice(indices, 1))
+                iterator._sampler_iter = itertools.chain(first, indices)
         except StopIteration:
             raise CheckpointError(
                 "the loader has fewer batches than were saved as done; undo the change to its data"

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.distributed import tensor as dtensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils.data import DataLoader
 
-from resil.checkpoint._state import entries
+from resil.checkpoint._state import entries, tree
 from resil.checkpoint._state.allocation import FreshMemory
 from resil.checkpoint._state.entries import Entry, MisfitError
 from resil.checkpoint._state.epochs import Epochs, not_stateful
 from resil.checkpoint._state.generators import is_generator
 from resil.checkpoint._state.loader import is_stateful_loader
-from resil.checkpoint._state.tree import Json, TensorSpec, Where, dtype_named, join, split
+from resil.checkpoint._state.tree import Json, TensorSpec, Where
 from resil.core import UsageError
 
 RESERVED = "resil"
@@ -22,13 +22,13 @@ GENERATORS = f"{RESERVED}.generators"
 
 
 class Capture(NamedTuple):
-    structure: dict[str, Json]  # by entry
-    tensors: dict[Where, torch.Tensor]  # the live ones
+    structure: dict[str, Json]  # The keys are the names of the entries.
+    tensors: dict[Where, torch.Tensor]  # These are the script's own tensors, not copies.
 
 
 class Restoration(NamedTuple):
-    values: dict[str, Any]  # by entry
-    targets: dict[Where, torch.Tensor]  # the tensors in those, still to be filled
+    values: dict[str, Any]  # The keys are the names of the entries.
+    targets: dict[Where, torch.Tensor]  # These are the tensors in `values`, still to be filled.
 
 
 class State:
@@ -39,58 +39,53 @@ class State:
         if unknown := set(per_rank) - set(state):
             raise UsageError(f"per_rank names {unknown.pop()!r}, which is not in state")
         members = [(top, *member) for top in state for member in _members(top, state[top])]
-        modules = {
-            name: entries.ModuleEntry(value)
-            for _, name, value in members
-            if isinstance(value, torch.nn.Module)
-        }
+        found = ((name, value) for _, name, value in members if isinstance(value, torch.nn.Module))
+        modules = {name: entries.ModuleEntry(module) for name, module in found}
         self.entries: dict[str, Entry] = {}
         for top, name, value in members:
             entry = modules.get(name) or _entry_for(name, value, modules.values())
             entry.per_rank |= top in per_rank
             self.entries[name] = entry
-        self.entries[GENERATORS] = entries.GeneratorEntry(None)  # last, as the others may draw
+        # The global generators are restored last, as restoring the others may draw from them.
+        self.entries[GENERATORS] = entries.GeneratorEntry(None)
 
     def capture(self) -> Capture:
         tensors: dict[Where, torch.Tensor] = {}
-        structure = {name: split(e.read(), (name,), tensors) for name, e in self.entries.items()}
+        values = ((name, entry.read()) for name, entry in self.entries.items())
+        structure = {name: tree.split(value, (name,), tensors) for name, value in values}
         return Capture(structure, tensors)
 
-    def is_per_rank(self, where: Where) -> bool:
-        return self.entries[str(where[0])].is_per_rank(where)
+    def entry_at(self, where: Where) -> Entry:
+        return self.entries[str(where[0])]
 
     def prepare(self, structure: Mapping[str, Json], *, is_new_rank: bool = False) -> Restoration:
-        """Changes nothing. Raises MisfitError if the structure is not of this state."""
+        """Check and allocate for a restore, but change nothing yet. Raises MisfitError."""
         current = self.capture().tensors
         restoration, memory = Restoration({}, {}), FreshMemory()
 
         def target(where: Where, spec: TensorSpec) -> torch.Tensor:
-            entry = self.entries[str(where[0])]
-            restoration.targets[where] = tensor = _target(
-                entry, where, spec, current.get(where), memory
-            )
-            return tensor
+            entry = self.entry_at(where)
+            restoration.targets[where] = _target(entry, where, spec, current.get(where), memory)
+            return restoration.targets[where]
 
         for name, entry in self.entries.items():
             if is_new_rank and isinstance(entry, entries.GeneratorEntry):
-                continue  # a copy of another rank's would repeat that rank's dropout
+                continue  # With another rank's generators, it would repeat that rank's dropout.
             if name not in structure:
                 known = ", ".join(each for each in structure if each != GENERATORS)
                 raise MisfitError(f"it has no {name!r}, only {known}")
             try:
-                restoration.values[name] = value = join(structure[name], (name,), target)
+                restoration.values[name] = value = tree.join(structure[name], (name,), target)
                 entry.check(value)
             except MisfitError as error:
                 raise MisfitError(f"in {name!r}, {error}") from None
             except (KeyError, TypeError, AttributeError):
-                raise MisfitError(f"{name!r} was another kind of thing there") from None
+                raise MisfitError(f"{name!r} was saved from another kind of object") from None
         return restoration
 
     def apply(self, restoration: Restoration, *, same_world: bool = True) -> None:
-        targets = restoration.targets.items()
-        filled = {
-            entries.address_of(t) for where, t in targets if self.entries[str(where[0])].in_place
-        }
+        in_place = (t for where, t in restoration.targets.items() if self.entry_at(where).in_place)
+        filled = {tree.local_part(tensor).data_ptr() for tensor in in_place}
         for name, value in restoration.values.items():
             if isinstance(entry := self.entries[name], entries.ValuesEntry):
                 entry.filled = filled
@@ -100,20 +95,13 @@ class State:
                 raise MisfitError(f"{name!r} refused it: {error!r}") from error
 
 
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """Call it with gradients off."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
 def _members(name: object, value: Any) -> Iterator[tuple[str, Any]]:
-    """A list or dict of optimizers, say, is one entry for each."""
+    """Yield the entries for one name. A list or dict of stateful objects gives one for each."""
     if not isinstance(name, str) or name.partition(".")[0] in ("", RESERVED):
         raise UsageError(f"{name!r} cannot be a name in state; use a word other than {RESERVED!r}")
     if isinstance(value, list | tuple | dict) and value:
         inner = value if isinstance(value, dict) else dict(enumerate(value))
-        if all(
-            _is_stateful(each) or isinstance(each, Epochs | DataLoader) for each in inner.values()
-        ):
+        if all(_is_stateful(v) or isinstance(v, Epochs | DataLoader) for v in inner.values()):
             for key, each in inner.items():
                 yield f"{name}.{key}", each
             return
@@ -150,30 +138,21 @@ def _entry_for(name: str, value: Any, modules: Collection[entries.ModuleEntry]) 
 def _target(
     entry: Entry, where: Where, spec: TensorSpec, live: torch.Tensor | None, memory: FreshMemory
 ) -> torch.Tensor:
-    dtype = dtype_named(spec.dtype)
-    if (
-        entry.in_place
-        and live is not None
-        and (list(live.shape), live.dtype) == (spec.shape, dtype)
-    ):
+    """Choose or allocate the tensor into which a stored one is read."""
+    dtype = tree.dtype_named(spec.dtype)
+    if live is not None and entry.in_place and (*live.shape, live.dtype) == (*spec.shape, dtype):
         return live
     model = entry.model_for(where) if live is None else live
     if isinstance(model, DTensor):
         if list(model.shape) == spec.shape and (spec.shape or spec.shards):
             return torch.empty_like(model, dtype=dtype)
         if spec.shards and len(spec.shards) == model.device_mesh.ndim:
-            placements = [
-                dtensor.Replicate() if d is None else dtensor.Shard(d) for d in spec.shards
-            ]
+            placements = [Replicate() if dim is None else Shard(dim) for dim in spec.shards]
             mesh = model.device_mesh
             return dtensor.empty(spec.shape, dtype=dtype, device_mesh=mesh, placements=placements)
     if spec.device == "cuda" and torch.cuda.is_available():
-        return torch.empty(
-            spec.shape, dtype=dtype, device="cuda" if model is None else model.device
-        )
-    # Such a tensor cannot grow in place, which an optimizer's state never does.
-    return (
-        memory.empty(spec.shape, dtype)
-        if isinstance(entry, entries.OptimizerEntry)
-        else torch.empty(spec.shape, dtype=dtype, device="cpu")
-    )
+        device = "cuda" if model is None else model.device
+        return torch.empty(spec.shape, dtype=dtype, device=device)
+    if isinstance(entry, entries.OptimizerEntry):
+        return memory.empty(spec.shape, dtype)  # This cannot grow, but optimizer state never does.
+    return torch.empty(spec.shape, dtype=dtype, device="cpu")

@@ -5,6 +5,7 @@ import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib import import_module
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from resil.core import UsageError
 
-Where = tuple[str | int, ...]  # the way from the top of the state down to a value
+Where = tuple[str | int, ...]  # These keys lead from the top of the state down to a value.
 Json = Any
 
 _SCALARS = {type(None), bool, int, float, str}
@@ -32,24 +33,29 @@ _SEQUENCE_TAGS = {kind: tag for tag, kind in _SEQUENCES.items()}
 class TensorSpec(NamedTuple):
     dtype: str
     shape: list[int]
-    device: str  # its type alone: a rank may get another GPU
-    shards: list[int | None] | None  # of a DTensor: the dimension that each mesh axis splits
+    device: str  # Only the device's type is kept, as a rank may get another GPU.
+    shards: list[int | None] | None  # Each axis of a DTensor's mesh splits this dimension.
 
 
 def key_of(where: Where) -> str:
-    """The name that torch.distributed.checkpoint would give it."""
+    """Return the key that torch.distributed.checkpoint would give to this value."""
     return ".".join(map(str, where))
 
 
 def dtype_named(name: str) -> torch.dtype:
-    found = vars(torch).get(name)  # not getattr, which imports some names
+    found = vars(torch).get(name)  # getattr would import a module for some names.
     if not isinstance(found, torch.dtype):
         raise ValueError(f"{name!r} is not a dtype")
     return found
 
 
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's shard of a DTensor, or a plain tensor. Turn gradients off to fill it."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def split(value: Any, where: Where, tensors: dict[Where, torch.Tensor]) -> Json:
-    """Adds the tensors to `tensors`, uncopied."""
+    """Return the structure of a value, and add its tensors to `tensors` without copying them."""
     kind = type(value)
     if kind in _SCALARS:
         return value
@@ -80,7 +86,7 @@ def join(
     *,
     portable: bool = False,
 ) -> Any:
-    """The inverse of `split`. The tensors may be filled afterwards.
+    """Rebuild the value that `split` took apart. Its tensors may be filled afterwards.
 
     A `portable` result has only what `torch.load` accepts by default: no numpy, and no Path.
     """
@@ -99,7 +105,8 @@ def join(
         tensor = tensor_for(where, TensorSpec(*body))
         return tensor.numpy() if tag == "array" and not portable else tensor
     if tag == "number":
-        return body[1] if portable else _numpy_number(*body)
+        dtype, number = body
+        return number if portable else import_module("numpy").dtype(dtype).type(number)
     return body if tag == "path" and portable else _BUILD_RARE[tag](body)
 
 
@@ -137,19 +144,12 @@ def _split_rare(value: Any, where: Where, tensors: dict[Where, torch.Tensor]) ->
     if isinstance(value, PurePath):
         return {"path": str(value)}
     if hasattr(value, "load_state_dict"):
-        raise UsageError(
-            f"cannot save {key_of(where)} inside a dict; give it its own name in state"
-        )
+        name = key_of(where)
+        raise UsageError(f"cannot save {name} inside a dict; give it its own name in state")
     raise UsageError(
         f"cannot save {key_of(where)}: loading a {type(value).__name__} would run code; "
         "use numbers, strings, lists, dicts and tensors, or give it state_dict and load_state_dict"
     )
-
-
-def _numpy_number(dtype: str, value: float) -> Any:
-    import numpy
-
-    return numpy.dtype(dtype).type(value)
 
 
 _BUILD_RARE: dict[str, Callable[[str], Any]] = {
