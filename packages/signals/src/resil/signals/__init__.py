@@ -1,4 +1,4 @@
-"""Turn a warning to any rank into one stop that all ranks agree on. See docs/preemption.md.
+"""Turn a notice to any rank into one stop that all ranks agree on. See docs/guides/preemption.md.
 
 The framework callbacks are in `resil.signals.lightning` and `resil.signals.transformers`.
 """

@@ -1,7 +1,7 @@
-"""Keep a handler's signals right in child processes.
+"""Make child processes react rightly to the signals that a handler catches.
 
-Slurm signals every process of a job. A DataLoader worker must outlast that, or the step that is
-being finished fails. Any other child must not inherit our handler, or nothing could end it.
+Slurm signals every process of a job. A DataLoader process must survive that, or the step that is
+being finished fails. Any other child must not inherit our handler, or the signal could not end it.
 """
 
 import functools
@@ -11,26 +11,27 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 _LOADER_PACKAGES = ("torch.utils.data.", "torchdata.")
 
-# For each handler that is entered, oldest first: what its signals were handled by before.
+# Each entered handler, oldest first, lists here the Python handlers that it replaced.
 _displaced: list[dict[signal.Signals, Any]] = []
 _forking = threading.local()
 
 
-def guard(displaced: dict[signal.Signals, Any]) -> Callable[[], None]:
-    """Look after the children that start from now on. Returns the function that ends this."""
+@contextmanager
+def guard(displaced: dict[signal.Signals, Any]) -> Iterator[None]:
+    """Protect the child processes that start inside the block."""
     _install_hooks()
     _displaced.append(displaced)
-
-    def end() -> None:
+    try:
+        yield
+    finally:
         _displaced[:] = [each for each in _displaced if each is not displaced]
-
-    return end
 
 
 def _signals() -> set[signal.Signals]:
@@ -39,13 +40,13 @@ def _signals() -> set[signal.Signals]:
 
 @functools.cache
 def _install_hooks() -> None:
-    """They stay for good, and do nothing while no handler is entered."""
+    """Hook into forks and process starts for good. The hooks idle while no handler is entered."""
     os.register_at_fork(
         before=_block, after_in_parent=_unblock, after_in_child=_restore_handlers_in_child
     )
     start = BaseProcess.start
 
-    # torch offers no hook for the workers of loaders that we never see.
+    # torch has no hook for the start of a DataLoader process, and we never see the loader.
     @functools.wraps(start)
     def start_and_shield(process: BaseProcess) -> None:
         caller = sys._getframe(1).f_globals.get("__name__", "")
@@ -53,7 +54,7 @@ def _install_hooks() -> None:
             return start(process)
         _start_helper_processes(process)
         process.run = functools.partial(_run_shielded, _signals(), os.getpid())  # type: ignore[method-assign]
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _signals())  # the worker inherits this
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _signals())  # The child inherits this.
         try:
             return start(process)
         finally:
@@ -63,7 +64,7 @@ def _install_hooks() -> None:
 
 
 def _start_helper_processes(process: BaseProcess) -> None:
-    """Left to `start`, the tracker would undo our mask, and a fork server would keep it."""
+    """Start them before we block signals: the tracker undoes a mask, and a fork server keeps it."""
     method = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
     if method != "fork":
         from multiprocessing import forkserver, resource_tracker
@@ -72,8 +73,8 @@ def _start_helper_processes(process: BaseProcess) -> None:
 
 
 def _run_shielded(signals: Collection[signal.Signals], parent: int) -> None:
-    """Block the signals rather than ignore them: torch installs its own handler after this, and
-    the parent's `terminate()` must still work, which takes knowing the sender."""
+    """Run a DataLoader process with the signals blocked. Ignoring them would not do, as torch sets
+    its own handler later, and the parent's `terminate()` can be told apart only by its sender."""
 
     def end_when_the_parent_asks() -> None:
         while True:
@@ -89,19 +90,19 @@ def _run_shielded(signals: Collection[signal.Signals], parent: int) -> None:
 
 
 def _unblock_in_own_children(signals: Collection[signal.Signals]) -> None:
-    """Such as a dataset's ffmpeg, which would inherit the mask and could not be terminated."""
+    """Keep the mask from children such as a dataset's ffmpeg, which could not be terminated."""
     os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, signals))
     popen: Callable[..., None] = subprocess.Popen.__init__
 
     @functools.wraps(popen)
     def popen_with_fork_hooks(*args: Any, preexec_fn: Any = None, **kwargs: Any) -> None:
-        popen(*args, preexec_fn=preexec_fn or int, **kwargs)  # they run only if there is one
+        popen(*args, preexec_fn=preexec_fn or int, **kwargs)  # Fork hooks need some preexec_fn.
 
     subprocess.Popen.__init__ = popen_with_fork_hooks  # type: ignore[method-assign]
 
 
 def _block() -> None:
-    """Or a signal that came just after the fork would go to our handler, and be lost."""
+    """Block the signals over a fork, or our handler in the new child could swallow one."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _signals())
 
 

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterable
 from contextlib import ExitStack
 from queue import SimpleQueue
-from types import FrameType, TracebackType
 from typing import Any, Literal
 
 from resil.core import UsageError, all_gather_item, parse_duration
@@ -24,12 +23,12 @@ _entered: list["DistributedSignalHandler"] = []
 class DistributedSignalHandler:
     """Notes a signal to any rank, so that all ranks can stop at one step.
 
-    Every rank enters it, in the main thread, and calls `should_stop()` at the same places.
+    Every rank enters the handler in its main thread, and calls `should_stop()` at the same places.
 
     Args:
-        sig: one signal or several, by number or name.
-        deadline: act as if signalled, this long after entering.
-        timeout: how long `should_stop()` waits for the other ranks, once there is a notice.
+        sig: The signal to catch, or several, by number or by name.
+        deadline: If given, the handler acts as if it were signalled this long after it is entered.
+        timeout: How long `should_stop()` waits for the other ranks, once there is a notice.
     """
 
     def __init__(
@@ -47,7 +46,7 @@ class DistributedSignalHandler:
         self._deadline_s = None if deadline is None else parse_duration(deadline)
         self._timeout_s = parse_duration(timeout)
         self.sig = self._signals if several else self._signals[0]
-        self.original_handler: Any = None  # that of the first signal
+        self.original_handler: Any = None  # This is what handled the first signal before.
         self.released = False
         self._pid: int | None = None
         self._reset()
@@ -68,7 +67,7 @@ class DistributedSignalHandler:
                 displaced[signum] = earlier = signal.signal(signum, self._on_signal)
                 undo.callback(signal.signal, signum, signal.SIG_DFL if earlier is None else earlier)
             self.original_handler = displaced[self._signals[0]]
-            undo.callback(_children.guard(displaced))
+            undo.enter_context(_children.guard(displaced))
             if self._deadline_s is not None:
                 timer = threading.Timer(self._deadline_s, self.request_stop)
                 timer.daemon = True
@@ -83,27 +82,22 @@ class DistributedSignalHandler:
         self._pid, self.released = os.getpid(), False
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         self._release(failing=kind is not None and not issubclass(kind, SystemExit))
 
     def release(self) -> bool:
-        """Put the earlier handlers back. False if there was nothing to release."""
+        """Put the earlier signal handlers back. Returns False if there was nothing to release."""
         return self._release(failing=False)
 
     def request_stop(self) -> None:
         """Act as if this rank had been signalled. Any thread or signal handler may call it."""
         self._noticed = self._gate.closed = True
-        self._cues.put("notice")  # unlike a lock, this is safe in a signal handler
+        self._cues.put("notice")  # Unlike a lock, a SimpleQueue is safe in a signal handler.
 
     def should_stop(self) -> bool:
-        """Call once a step. It turns True on every rank at the same call, and stays True.
+        """Return whether to stop. It turns True on every rank at the same call, and stays True.
 
-        Raises AgreementError if, after a notice, a rank does not answer within the timeout.
+        Call it once a step. Raises AgreementError if, after a notice, a rank fails to answer.
         """
         gate = self._gate
         if self._alone:
@@ -112,14 +106,14 @@ class DistributedSignalHandler:
         return gate.closed and self._decide()
 
     def signals_received(self) -> list[bool]:
-        """Which ranks have had the signal, or a request to stop. This is a collective."""
+        """Return for each rank whether it has had a notice. This is a collective."""
         received = [self._noticed]
         if has_process_group():
             import torch
 
             received = [bool(flag) for flag in all_gather_item(int(self._noticed), torch.int32)]
         if any(received):
-            self._record_once("worker_agreed_stop")  # all ranks know now, and will act on it
+            self._record_once("worker_agreed_stop")  # All ranks know now, and will act on it.
         return received
 
     def _reset(self) -> None:
@@ -130,7 +124,7 @@ class DistributedSignalHandler:
         self._noticed = self._stopped = False
         self._recorded: set[str] = set()
 
-    def _on_signal(self, signum: int, frame: FrameType | None) -> None:
+    def _on_signal(self, signum: int, frame: object) -> None:
         self.request_stop()
 
     def _find_peers(self) -> None:
@@ -157,13 +151,13 @@ class DistributedSignalHandler:
         if self.released or self._pid is None:
             return False
         self.released = True
-        if self._pid != os.getpid():  # a fork, whose handlers were put back at its birth
+        if self._pid != os.getpid():  # A forked child had its handlers put back at the fork.
             return True
         with self._undo:
             if self._noticed:
                 self._record_once("worker_notice")
             if self._alone and not failing:
-                self._find_peers()  # or the others would wait for our pledge
+                self._find_peers()  # Otherwise the other ranks would wait for this one's count.
             if self._negotiator:
                 self._negotiator.leave(linger=not failing)
         return True

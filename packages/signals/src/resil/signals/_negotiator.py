@@ -12,19 +12,19 @@ from queue import SimpleQueue
 from typing import Any, Literal
 
 from resil.core.text import format_duration
-from resil.signals._agreement import AgreementError, Ballot, Gate
+from resil.signals._agreement import Agreement, AgreementError, Gate
 
 _log = logging.getLogger("resil.signals")
 
 Cue = Literal["notice", "woken", "leave"]
 
-_BELL_TIMEOUT = timedelta(days=20)  # then the wait is renewed; c10d's limit is 24 days
+_WAKE_TIMEOUT = timedelta(days=20)  # c10d allows 24 days at most, so the wait is renewed.
 _LINGER_S = 10.0
 _STORE_ANSWER_S = 5.0
 
 
 class Negotiator:
-    """Two sleeping threads: one on the store, for other ranks, and one on `cues`, for ours."""
+    """Runs two threads. One waits on the store for other ranks, and one on `cues` for this rank."""
 
     def __init__(self, gate: Gate, cues: "SimpleQueue[Cue]", timeout_s: float) -> None:
         import torch.distributed as dist
@@ -33,10 +33,11 @@ class Negotiator:
         self._cues = cues
         self._timeout_s = timeout_s
         self._pid = os.getpid()
+        self._connected = threading.Event()
         self._settled = threading.Event()
         self._outcome: int | AgreementError = AgreementError("the store did not answer")
         self._leaving = False
-        self._impatient = False
+        self._timed_out = False
         self._linger = True
 
         world: Any = dist.group.WORLD
@@ -45,20 +46,19 @@ class Negotiator:
         scope = f"resil/stop/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         name = f"{scope}/{store.add(f'{scope}/handlers/{rank}', 1)}"
         self._hosts_store = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        self._thread = threading.Thread(
-            target=self._run,
-            args=(store, name, rank, dist.get_world_size()),
-            name="resil-stop",
-            daemon=True,
-        )
+        args = store, name, rank, dist.get_world_size()
+        self._thread = threading.Thread(target=self._run, args=args, name="resil-stop", daemon=True)
         self._thread.start()
         # A thread that is still inside the store when Python exits aborts the process.
         atexit.register(self._finish)
+        # An open connection shows at once that the store has died, but c10d keeps retrying a new
+        # one until its own long timeout. So training goes on only when the thread has connected.
+        self._connected.wait(_STORE_ANSWER_S)
 
     def stop_call(self) -> int:
-        """Wait for the decision."""
+        """Wait for the decision, and return the number of the call at which all ranks stop."""
         if not self._settled.wait(self._timeout_s):
-            self._impatient = True
+            self._timed_out = True
             self._settled.wait(_STORE_ANSWER_S)
         if isinstance(self._outcome, AgreementError):
             raise AgreementError(
@@ -71,9 +71,8 @@ class Negotiator:
         self._leaving, self._linger = True, linger
         self._cues.put("leave")
         if linger and not self._settled.wait(self._timeout_s):
-            _log.warning(
-                "waited %s to tell the store that we left", format_duration(self._timeout_s)
-            )
+            waited = format_duration(self._timeout_s)
+            _log.warning("waited %s to tell the store that this rank has left its handler", waited)
 
     def _finish(self) -> None:
         if os.getpid() == self._pid:
@@ -82,41 +81,40 @@ class Negotiator:
             self._thread.join(_LINGER_S + _STORE_ANSWER_S)
 
     def _run(self, store: Any, name: str, rank: int, world_size: int) -> None:
-        """Holding `store` keeps its server up, in a rank 0 that has destroyed its group."""
+        """Agree on a stop. Holding `store` keeps it up even after rank 0 destroys its group."""
         listener = None
         try:
-            # A connection each: the group's own is blocked while the loop waits on it.
-            talk = store.clone()
-            ballot = Ballot(talk, name, rank, world_size)
-            listener = threading.Thread(
-                target=self._listen,
-                args=(store.clone(), ballot.bell),
-                name="resil-bell",
-                daemon=True,
-            )
+            # Each thread has its own connection, as the group's is blocked while the loop uses it.
+            connection = store.clone()
+            agreement = Agreement(connection, name, rank, world_size)
+            args = store.clone(), agreement.wake_key
+            listener = threading.Thread(target=self._listen, args=args, name="resil-wake")
+            listener.daemon = True
             listener.start()
+            self._connected.set()
             cue = self._cues.get()
-            calls = self._gate.pledge()
+            calls = self._gate.close()
             if cue == "notice":
-                ballot.wake_all()
-            ballot.pledge(calls)
-            talk.set(ballot.bell, "1")  # ends the listener, whatever the cue was
+                agreement.wake_all()
+            agreement.report(calls)
+            connection.set(agreement.wake_key, "1")  # This ends the listener, whatever the cue was.
             listener.join(_STORE_ANSWER_S)
-            self._await_decision(ballot)
-            ballot.sign_off()
+            self._await_decision(agreement)
+            agreement.sign_off()
             self._settled.set()
             if self._hosts_store:
-                self._keep_store_up(ballot)
+                self._keep_store_up(agreement)
         except RuntimeError as error:
             if not self._settled.is_set():
                 reason = str(error).partition("\n")[0]
                 self._outcome = AgreementError(f"the store is gone ({reason})")
+        finally:
+            self._connected.set()
+            self._settled.set()
             if listener:
                 listener.join(_STORE_ANSWER_S)
-        finally:
-            self._settled.set()
 
-    def _listen(self, store: Any, bell: str) -> None:
+    def _listen(self, store: Any, wake_key: str) -> None:
         import torch.distributed as dist
 
         # A lost store is no reason to stop. It becomes an error only if we have to agree.
@@ -124,33 +122,33 @@ class Negotiator:
             while True:
                 began = time.monotonic()
                 try:
-                    store.wait([bell], _BELL_TIMEOUT)
+                    store.wait([wake_key], _WAKE_TIMEOUT)
                     break
                 except dist.DistStoreError:
-                    if time.monotonic() - began < _BELL_TIMEOUT.total_seconds() / 2:
+                    if time.monotonic() - began < _WAKE_TIMEOUT.total_seconds() / 2:
                         raise
             self._cues.put("woken")
 
-    def _await_decision(self, ballot: Ballot) -> None:
-        """Until the loop leaves, or has waited for its timeout in `stop_call`."""
+    def _await_decision(self, agreement: Agreement) -> None:
+        """Poll for the decision until it is known, or until this rank leaves its handler."""
         for _ in _polls():
             if self._leaving:
                 return
-            if self._impatient:
-                ballot.abandon()
+            if self._timed_out:
+                agreement.abandon()
             try:
-                if (call := ballot.decision()) is not None:
+                if (call := agreement.decision()) is not None:
                     self._outcome = call
                     return
             except AgreementError as error:
                 self._outcome = error
                 return
 
-    def _keep_store_up(self, ballot: Ballot) -> None:
+    def _keep_store_up(self, agreement: Agreement) -> None:
         """With no launcher, the store dies with rank 0, and a slower rank may still need it."""
         deadline = time.monotonic() + _LINGER_S
         for _ in _polls():
-            if ballot.all_signed_off() or not self._linger:
+            if agreement.all_signed_off() or not self._linger:
                 return
             if time.monotonic() > deadline:
                 _log.info("waited %g s for the other ranks to leave their handlers", _LINGER_S)
@@ -158,7 +156,7 @@ class Negotiator:
 
 
 def _polls() -> Iterator[None]:
-    """c10d's blocking waits cannot be interrupted, and log a warning each time they run out."""
+    """Pace a polling loop. c10d's own waits cannot be interrupted, and warn when they run out."""
     pause_s = 0.0005
     while True:
         yield

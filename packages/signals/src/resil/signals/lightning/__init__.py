@@ -1,4 +1,4 @@
-"""Preemption and automatic resume for Lightning. See docs/preemption.md."""
+"""Preemption and automatic resume for Lightning. See docs/guides/lightning.md."""
 
 import itertools
 import logging
@@ -9,13 +9,8 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from resil.core import UsageError, parse_duration, signature
-from resil.core.environment import (
-    EXPERIMENT_VARIABLE,
-    RUN_DIR_VARIABLE,
-    SAVE_DIR_VARIABLE,
-    redirected,
-)
+from resil.core import UsageError, environment, parse_duration, signature
+from resil.core.environment import EXPERIMENT_VARIABLE, redirected
 from resil.core.text import Duration
 from resil.signals._handler import DistributedSignalHandler, Signals
 
@@ -38,22 +33,23 @@ __all__ = ["PreemptionCallback"]
 
 _log = logging.getLogger("resil.signals")
 
-# Read now: Hydra moves into a folder named by the clock, and parsers consume their arguments.
+# These are read at import, before Hydra changes folder or a parser consumes the arguments.
 _START_FOLDER = Path.cwd()
 _SCRIPT = getattr(sys.modules["__main__"], "__file__", None)
 _SIGNATURE = signature(_SCRIPT or ".", sys.argv[1:] if _SCRIPT else sys.orig_argv[1:])
-_fits = itertools.count()  # a script that fits several models resumes each on its own
+_fits = itertools.count()  # A script that fits several models resumes each one separately.
 
 
 class PreemptionCallback(Callback):
-    """On a notice to any rank: finish the optimizer step, save, and exit 75. Resumes by itself.
+    """Stops a `fit` on a notice to any rank: it finishes the optimizer step, saves, and exits 75.
+
+    When the same command runs again, it resumes from the newest checkpoint by itself.
 
     Args:
-        sig: one signal or several; SIGTERM by default.
-        dirpath: where runs keep their state, each in a folder named by its signature.
-            By default `.resil/lightning` in the folder that the script was started in;
-            under `resil submit`, `lightning` in the experiment's folder.
-        save_every: also save this often, as in "10m", so that a crash loses little.
+        sig: The signal to catch, or several. The default is SIGTERM.
+        dirpath: Where runs keep their state, each in a folder named by its signature. The default
+            is `.resil/lightning`, or `lightning` in the experiment's folder under `resil submit`.
+        save_every: Also save this often, as in "10m", so that a crash loses little.
     """
 
     def __init__(
@@ -63,11 +59,11 @@ class PreemptionCallback(Callback):
         dirpath: str | os.PathLike[str] | None = None,
         save_every: Duration | None = None,
     ) -> None:
-        # Only plain values until `setup`, because a Trainer may pickle its callbacks.
+        # Keep only plain values until `setup`, because a Trainer may pickle its callbacks.
         self._sig = DistributedSignalHandler(signal.SIGTERM if sig is None else sig).sig
         if "://" in str(dirpath):
             raise UsageError(f"dirpath must be a folder on a file system, not {dirpath}")
-        home = os.environ.get(RUN_DIR_VARIABLE) if EXPERIMENT_VARIABLE in os.environ else None
+        home = EXPERIMENT_VARIABLE in os.environ and os.environ.get(environment.RUN_DIR_VARIABLE)
         default = Path(home or _START_FOLDER / ".resil", "lightning")
         self._root = redirected(Path(dirpath).expanduser().absolute() if dirpath else default)
         self._save_every_s = None if save_every is None else parse_duration(save_every)
@@ -85,20 +81,19 @@ class PreemptionCallback(Callback):
 
     @property
     def preemption_supported(self) -> bool:
-        """False when `fit` runs outside the main thread, where Python hears no signal."""
+        """Whether notices are heard. They are not if `fit` runs outside the main thread."""
         return self._supported
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit" or trainer.fast_dev_run:
-            # Nothing to save. But Lightning's handler would hang the ranks, or exit 0.
+            # There is nothing to save, but Lightning's handler would hang the ranks or exit 0.
             self._other_stage = Loops(trainer)
             self._other_stage.keep_lightnings_handlers_out()
             return
-        if SAVE_DIR_VARIABLE in os.environ:  # we resume from what these save
+        if environment.SAVE_DIR_VARIABLE in os.environ:  # A drill must redirect these saves too.
             for saver in trainer.checkpoint_callbacks:
-                saver.dirpath = str(
-                    redirected(Path(getattr(saver, "dirpath", None) or "checkpoints").absolute())
-                )
+                folder = Path(getattr(saver, "dirpath", None) or "checkpoints").absolute()
+                saver.dirpath = str(redirected(folder))
         self._interrupted = False
         self._supported = threading.current_thread() is threading.main_thread()
         handler = DistributedSignalHandler(self._sig)

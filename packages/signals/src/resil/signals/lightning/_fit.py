@@ -28,12 +28,11 @@ _log = logging.getLogger("resil.signals")
 
 _CHECKPOINT_KEY = "resil"
 _CHILD_EXIT_S = 30.0
-_SAVE_LIMIT = "30m"
 
 
 class Fit:
-    """All ranks call each method at the same points. It stops only where Lightning can resume:
-    after an optimizer step, at the start of an epoch, or in a validation, which is then redone."""
+    """Stops a fit only where Lightning can resume it: after an optimizer step, at the start of an
+    epoch, or in a validation, which is then redone. All ranks make the same calls."""
 
     def __init__(
         self, trainer: Any, handler: DistributedSignalHandler, save_every_s: float | None
@@ -59,13 +58,10 @@ class Fit:
             self._index.lock()
             if entry := self._index.newest_whole():
                 newest = entry.path
-                _log.warning(
-                    "resuming from %s (step %d); to start afresh, delete %s",
-                    short_path(entry.path),
-                    entry.step,
-                    short_path(run_home),
-                )
-        # Rank 0 decides: the others' arguments, and their view of the disk, can differ.
+                source = f"{short_path(entry.path)} (step {entry.step})"
+                folder = short_path(run_home)
+                _log.warning("resuming from %s; to start afresh, delete %s", source, folder)
+        # Rank 0 decides, because the other ranks' arguments and view of the disk can differ.
         self._home, newest = trainer.strategy.broadcast((home, newest))
         if newest:
             self._resumed = True
@@ -102,27 +98,26 @@ class Fit:
     def at_batch_end(self) -> None:
         self.has_advanced = True
         self._loops.note_batch()
-        heartbeat()  # a batch that only accumulates gradients is progress too
+        heartbeat()  # A batch that only accumulates gradients is progress too.
 
     def at_validation_start(self) -> None:
         trainer = self._trainer
-        counts = (
-            trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
-        )
-        # Ranks must ask equally often, and their validation sets can differ in size.
+        is_sanity_check = trainer.sanity_checking
+        counts = trainer.num_sanity_val_batches if is_sanity_check else trainer.num_val_batches
+        # All ranks must call should_stop() equally often, but their validation sets can differ.
         batches = min(all_gather_item(float(sum(counts)), torch.float64))
         self._validation_polls = 0 if math.isinf(batches) and trainer.world_size > 1 else batches
         self._poll_in_validation()
 
     def at_validation_batch(self) -> None:
-        if self.has_advanced:  # before that, start-up has no limit to renew
+        if self.has_advanced:  # An earlier heartbeat would end start-up too soon.
             heartbeat()
         self._validation_polls -= 1
         if self._validation_polls > 0:
             self._poll_in_validation()
 
     def save_the_end(self) -> None:
-        """Or the same command would redo the steps since the last checkpoint."""
+        """Save when training ends, or running the same command again would redo the last steps."""
         trainer = self._trainer
         last_step = self._index.last_step if self._index else None
         outdated = last_step != trainer.global_step or trainer.should_stop
@@ -130,21 +125,20 @@ class Fit:
             self._save()
 
     def annotate(self, checkpoint: loops.Checkpoint) -> None:
+        """Add to a checkpoint what an exact resume needs, and list it in the run's index."""
         trainer, token = self._trainer, os.urandom(16).hex()
         ours = {"version": FORMAT_VERSION, "token": token, "stopped_early": trainer.should_stop}
         checkpoint[_CHECKPOINT_KEY] = ours
         ours["position"] = self._loops.position(redo_validation=self.interrupted)
         if self.interrupted and self._earlier_loader_states:
-            loops.store_loader_states(checkpoint, self._earlier_loader_states)
+            loops.fit_loop_state(checkpoint)["combined_loader"] = self._earlier_loader_states
         # Lightning keeps rank 0's loader alone, and would hand its position to every rank.
-        if (states := loops.stored_loader_states(checkpoint)) and has_process_group():
-            ours["loaders"] = [None] * trainer.world_size
-            dist.all_gather_object(ours["loaders"], states)
+        states = loops.fit_loop_state(checkpoint).get("combined_loader")
+        if states and has_process_group():
+            ours["loaders"] = self._gather(states)
         redone = self.interrupted and trainer.validating
-        ours["generators"] = [self._generators_before_validation if redone else global_states()]
-        if has_process_group():
-            mine, ours["generators"] = ours["generators"][0], [None] * trainer.world_size
-            dist.all_gather_object(ours["generators"], mine)
+        generators = self._generators_before_validation if redone else global_states()
+        ours["generators"] = self._gather(generators) if has_process_group() else [generators]
         # A save in the middle of a batch has a loader that is already past that batch.
         if self._index and self._saving_to and not self._loops.is_mid_batch:
             try:
@@ -155,23 +149,30 @@ class Fit:
                 _log.warning("cannot list %s for resuming: %s", self._saving_to, error)
 
     def adopt(self, checkpoint: loops.Checkpoint) -> None:
+        """Restore what `annotate` added to the checkpoint."""
         ours = checkpoint.get(_CHECKPOINT_KEY, {})
         if len(ours.get("loaders", ())) == self._trainer.world_size:
-            loops.store_loader_states(checkpoint, ours["loaders"][self._trainer.global_rank])
+            states = ours["loaders"][self._trainer.global_rank]
+            loops.fit_loop_state(checkpoint)["combined_loader"] = states
         if "position" in ours and not self.has_advanced:
             self._loops.carry_on_from(ours["position"], lambda: self._set_generators(ours))
         if self._resumed and ours.get("stopped_early"):
             self._trainer.should_stop = True
-        # In a new folder, named by a logger's version or the clock, they would forget their best.
+        # Each saver keeps its old folder. In a new one, it would forget its best checkpoints.
         for saver in self._trainer.checkpoint_callbacks if self._resumed else ():
             if folder := checkpoint.get("callbacks", {}).get(saver.state_key, {}).get("dirpath"):
                 saver.dirpath = folder
+
+    def _gather(self, value: Any) -> list[Any]:
+        gathered = [None] * self._trainer.world_size
+        dist.all_gather_object(gathered, value)
+        return gathered
 
     def _note_generators(self) -> None:
         self._generators_before_validation = global_states()
 
     def _set_generators(self, ours: loops.Checkpoint) -> None:
-        """A rank that is new keeps its own."""
+        """Restore this rank's random generators. A rank that is new keeps its own."""
         for states in ours.get("generators", [])[self._trainer.global_rank :][:1]:
             set_global_states(states)
 
@@ -203,7 +204,7 @@ class Fit:
     def _save_and_list(self, save: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
         self._saving_to, began = os.fspath(filepath), time.monotonic()
         try:
-            with section("save", _SAVE_LIMIT):
+            with section("save", "30m"):
                 save(filepath, *args, **kwargs)
         finally:
             self._saving_to = None
@@ -216,11 +217,11 @@ class Fit:
         name = trainer.strategy.broadcast(f"step-{trainer.global_step}-{os.urandom(3).hex()}.ckpt")
         path: Path = self._home / name
         trainer.save_checkpoint(path, weights_only=False)
-        trainer.strategy.checkpoint_io.teardown()  # waits for asynchronous saves
+        trainer.strategy.checkpoint_io.teardown()  # This waits for asynchronous saves.
         trainer.strategy.barrier()
         if self._index:
             self._index.confirm_own_save()
-        trainer.strategy.barrier()  # torchrun kills all ranks when the first exits 75
+        trainer.strategy.barrier()  # torchrun kills all ranks as soon as one of them exits 75.
         return path
 
     def _stop(self) -> NoReturn:

@@ -1,4 +1,4 @@
-"""All that resil needs of Lightning's internals. tests/signals/test_lightning.py pins it.
+"""resil's use of Lightning's internals, which tests/signals/lightning/test_lightning.py pins.
 
 Lightning has no hook that can choose the checkpoint, none at the end of an iteration, and no
 way to leave signals alone. Its loops also resume wrongly in ways that lose or repeat data.
@@ -16,11 +16,11 @@ _log = logging.getLogger("resil.signals")
 
 Checkpoint = dict[str, Any]
 
-_LONGEST_ACCUMULATION = 64  # batches; a module may also step optimizers that Lightning never sees
+_LONGEST_ACCUMULATION = 64  # After this many batches, assume an optimizer that Lightning can't see.
 
 
 class Loops:
-    """Changes one Trainer, for one `fit`."""
+    """Patches one Trainer's loops for one `fit`, until `restore` undoes the patches."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -34,7 +34,7 @@ class Loops:
         self._undo.close()
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """`wrapper` gets the original method, and then its arguments."""
+        """Replace a method by `wrapper`, which gets the original method before the arguments."""
         original = getattr(owner, name)
         if name in vars(owner):
             self._undo.callback(setattr, owner, name, original)
@@ -60,7 +60,7 @@ class Loops:
         self._wrap_once(self._trainer._checkpoint_connector, "resume_start", resume_start)
 
     def after_each_iteration(self, callback: Callable[[], None]) -> None:
-        """After the module's own hooks, the logging, and any validation."""
+        """Call back after the module's own hooks, the logging, and any validation."""
 
         def on_advance_end(original: Any, *args: Any) -> None:
             original(*args)
@@ -69,7 +69,7 @@ class Loops:
         self.wrap(self._epoch, "on_advance_end", on_advance_end)
 
     def before_each_epoch(self, callback: Callable[[], None]) -> None:
-        """Before any callback's `on_train_epoch_start`, so that a resume repeats none."""
+        """Call back before any `on_train_epoch_start` hook, so that a resume repeats none."""
 
         def on_advance_start(original: Any) -> None:
             if not self._fit.restarted_mid_epoch:
@@ -79,7 +79,7 @@ class Loops:
         self.wrap(self._fit, "on_advance_start", on_advance_start)
 
     def before_each_validation(self, callback: Callable[[], None]) -> None:
-        """Before its loader draws a seed."""
+        """Call back before the validation loader draws its seed."""
 
         def run(original: Any) -> Any:
             callback()
@@ -88,40 +88,40 @@ class Loops:
         self.wrap(self._epoch.val_loop, "run", run)
 
     def position(self, *, redo_validation: bool) -> dict[str, Any]:
-        """What `carry_on_from` needs beyond Lightning's own counters."""
+        """Return what `carry_on_from` needs beyond Lightning's own counters."""
         batches = self._epoch.batch_progress.total
         in_batch_hooks = batches.completed < batches.processed
         validating = self._trainer.validating
         metrics = dict(self._trainer.callback_metrics)
         if (in_batch_hooks or validating) and (self.is_last_batch or self.is_finishing):
-            # The epoch's averages, for the hooks that will end it with no batch behind them.
+            # After a resume, the hooks that end this epoch see no batch, but need its averages.
             metrics |= self._epoch._results.metrics(on_step=False)["callback"]
+        tensors = {name: each for name, each in metrics.items() if isinstance(each, torch.Tensor)}
         return {
             "iteration_is_open": in_batch_hooks or validating,
             "validation_was_cut": validating and redo_validation,
             "validated": validating and not redo_validation,
-            "metrics": {name: float(value) for name, value in metrics.items() if _is_scalar(value)},
+            "metrics": {name: float(each) for name, each in tensors.items() if each.numel() == 1},
         }
 
     def carry_on_from(self, position: dict[str, Any], on_arrival: Callable[[], None]) -> None:
-        """Put the loops where they were, in place of Lightning's own restart logic. That can
-        skip an epoch, a validation or a plateau scheduler, or shuffle as for epoch 0.
+        """Put the loops back where they were, and then call `on_arrival`.
 
-        `on_arrival` is called when all that follows would also follow in an unbroken fit.
+        This replaces Lightning's own restart logic, which can skip an epoch, a validation or a
+        plateau scheduler, or shuffle as for epoch 0.
         """
-
         max_steps = self._epoch.max_steps
 
         def run(original: Any) -> None:
             if position["validation_was_cut"] and 0 <= max_steps <= self._trainer.global_step:
-                # Only until the loop is entered, for its last validation.
+                # Lightning would skip the loop and its last validation. Entering it undoes this.
                 self._epoch.max_steps = self._trainer.global_step + 1
             original()
 
         def reset(original: Any) -> None:
             torch.set_grad_enabled(True)
             metrics = {name: torch.tensor(value) for name, value in position["metrics"].items()}
-            self._trainer.callback_metrics.update(metrics)  # for the schedulers that watch one
+            self._trainer.callback_metrics.update(metrics)  # A scheduler may watch one of these.
             self._place_loops(position, max_steps, on_arrival)
 
         self.wrap(self._fit, "_load_combined_loader_states", self._load_loaders)
@@ -147,10 +147,9 @@ class Loops:
         return bool(batches.ready > batches.processed)
 
     def note_batch(self) -> None:
-        step, self._last_step = self._last_step, self._trainer.global_step
-        self._batches_since_a_step = (
-            0 if step != self._last_step else self._batches_since_a_step + 1
-        )
+        has_stepped = self._last_step != self._trainer.global_step
+        self._last_step = self._trainer.global_step
+        self._batches_since_a_step = 0 if has_stepped else self._batches_since_a_step + 1
 
     @property
     def is_last_batch(self) -> bool:
@@ -158,14 +157,13 @@ class Loops:
 
     @property
     def batches_done(self) -> int:
-        """In this epoch."""
+        """How many batches of the current epoch are done."""
         return 0 if self.is_last_batch else int(self._epoch.batch_progress.current.processed)
 
     @property
     def loaders_are_stateful(self) -> bool:
-        return all(
-            hasattr(each, "load_state_dict") for each in self._fit._combined_loader.flattened
-        )
+        loaders = self._fit._combined_loader.flattened
+        return all(hasattr(loader, "load_state_dict") for loader in loaders)
 
     @property
     def loader_runs_ahead(self) -> bool:
@@ -184,7 +182,7 @@ class Loops:
         for loader in self._fit._combined_loader.flattened:
             for owner in (loader, getattr(loader, "batch_sampler", None)):
                 sampler: Any = getattr(owner, "sampler", None)
-                if hasattr(sampler, "set_epoch"):  # Lightning does this after the first iter()
+                if hasattr(sampler, "set_epoch"):  # Lightning does this only after iter().
                     sampler.set_epoch(self._fit.epoch_progress.current.processed)
         if self._fit._combined_loader_states_to_load:
             self._fit._restarting = True
@@ -195,7 +193,7 @@ class Loops:
     ) -> None:
         fit, epoch = self._fit, self._epoch
         for loop in (fit, epoch, epoch.val_loop):
-            loop.on_iteration_done()  # clears every mark of a restart
+            loop.on_iteration_done()  # This clears Lightning's own marks of a restart.
         self._last_step = self._trainer.global_step
         epochs = fit.epoch_progress.total
         mid_epoch = epochs.started > epochs.processed
@@ -234,33 +232,26 @@ class Loops:
         self._wrap_once(epoch, "on_run_start", on_run_start)
 
     def _restore_what_the_epochs_start_sets(self) -> None:
-        """It is in no checkpoint. Other callbacks' hooks are left out: they must not run twice."""
+        """Redo the hooks whose effects no checkpoint holds. Other callbacks must not run twice."""
         trainer, module = self._trainer, self._trainer.lightning_module
         for callback in trainer.callbacks:
             if any(k.__name__ == "GradientAccumulationScheduler" for k in type(callback).__mro__):
                 callback.on_train_epoch_start(trainer, module)
-        module._current_fx_name = "on_train_epoch_start"  # so that it may call self.log
+        module._current_fx_name = "on_train_epoch_start"  # This lets the hook call self.log.
         module.on_train_epoch_start()
         module._current_fx_name = None
         if self.is_last_batch or self.is_finishing:
-            self._wrap_once(module, "on_train_epoch_end", _forgiving)
+            self._wrap_once(module, "on_train_epoch_end", _warn_if_it_fails)
 
 
-def _forgiving(hook: Callable[[], None]) -> None:
-    """A hook that averages outputs which died with the last process would fail every resume."""
+def _warn_if_it_fails(hook: Callable[[], None]) -> None:
+    """Run a hook that may average outputs lost with the last process. It must not fail a resume."""
     try:
         hook()
     except (ArithmeticError, LookupError, RuntimeError, ValueError) as error:
         _log.warning("on_train_epoch_end saw no batch since the resume, and raised %r", error)
 
 
-def _is_scalar(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.numel() == 1
-
-
-def stored_loader_states(checkpoint: Checkpoint) -> Any:
-    return checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader")
-
-
-def store_loader_states(checkpoint: Checkpoint, states: Any) -> None:
-    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = states
+def fit_loop_state(checkpoint: Checkpoint) -> Any:
+    """Return the dict in which Lightning keeps the loaders' states, under "combined_loader"."""
+    return checkpoint["loops"]["fit_loop"]["state_dict"]

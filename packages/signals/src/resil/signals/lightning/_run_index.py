@@ -22,7 +22,7 @@ from resil.core.files import replacing, sync_tree
 _log = logging.getLogger("resil.signals")
 
 FORMAT_VERSION = 1
-_IN_FLIGHT = 4  # asynchronous saves whose files may not exist yet
+_IN_FLIGHT = 4  # The files of this many asynchronous saves may not exist yet.
 
 
 @dataclass
@@ -30,11 +30,11 @@ class Entry:
     path: str
     token: str
     step: int
-    size: int | None = None  # known for our own saves, once they are durable
+    size: int | None = None  # The size is known only for resil's own saves, once they are synced.
 
 
 class RunIndex:
-    """Only rank 0 uses it."""
+    """The file `index.json` of one fit. Only rank 0 reads and writes it."""
 
     def __init__(self, home: Path) -> None:
         self.home = home
@@ -43,11 +43,11 @@ class RunIndex:
         self._lock: int | None = None
 
     def lock(self) -> None:
-        """Two copies of one command would resume from, and delete, each other's checkpoints."""
+        """Keep out a second copy of the command, which would use and delete these checkpoints."""
         try:
             self.home.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(self.home / "lock", os.O_RDWR | os.O_CREAT, 0o666)
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, forks lack it
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # A fork would inherit a flock.
         except BlockingIOError:
             raise ResilError(
                 f"the run in {self.home.parent} is already running; give each experiment its own "
@@ -78,11 +78,12 @@ class RunIndex:
         return None
 
     def add(self, path: str, token: str, step: int) -> None:
-        """Call before the save, so that no crash can leave a checkpoint unlisted."""
+        """List a checkpoint. Call this before the save, so that no crash leaves one unlisted."""
         older, recent = self._entries[:-_IN_FLIGHT], self._entries[-_IN_FLIGHT:]
         latest = {entry.path: entry for entry in older}
         kept = [entry for entry in older if latest[entry.path] is entry and _exists(entry.path)]
-        self._entries = [*kept, *recent, Entry(_absolute(path), token, step)]
+        path = path if "://" in path else os.path.abspath(os.path.expanduser(path))
+        self._entries = [*kept, *recent, Entry(path, token, step)]
         self._write()
 
     def confirm_own_save(self) -> None:
@@ -97,7 +98,7 @@ class RunIndex:
                 if earlier.is_dir():
                     shutil.rmtree(earlier)
                 earlier.unlink(missing_ok=True)
-        for debris in self.home.glob(".step-*.partial"):  # of saves that a crash cut off
+        for debris in self.home.glob(".step-*.partial"):  # A crash cut these saves off.
             debris.unlink(missing_ok=True)
 
     def _read(self) -> list[Entry]:
@@ -106,10 +107,9 @@ class RunIndex:
             if stored["version"] > FORMAT_VERSION:
                 raise ResilError(f"{self._file} was written by a newer resil; upgrade to resume")
             entries = [Entry(**entry) for entry in stored["checkpoints"]]
-            return [
-                replace(e, path=e.path if "://" in e.path else str(self.home / e.path))
-                for e in entries
-            ]
+            for entry in entries:
+                entry.path = entry.path if "://" in entry.path else str(self.home / entry.path)
+            return entries
         except (FileNotFoundError, NotADirectoryError):
             return []
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -126,10 +126,6 @@ class RunIndex:
             draft.write_text(json.dumps(stored, indent=1))
 
 
-def _absolute(path: str) -> str:
-    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
-
-
 def _open_system(path: str) -> Any:
     return fsspec.core.url_to_fs(path)[0] if "://" in path else fsspec.filesystem("file")
 
@@ -139,9 +135,9 @@ def _exists(path: str) -> bool:
 
 
 def _is_whole(entry: Entry) -> bool:
-    """Without unpickling anything. A zip file's index is at its end, so a torn one won't open."""
+    """Check a checkpoint without unpickling it. A zip file that is cut off does not open."""
     system = _open_system(entry.path)
-    if entry.size is not None:  # this also serves a CheckpointIO with a format of its own
+    if entry.size is not None:  # This also works for a CheckpointIO with a format of its own.
         return bool(system.isdir(entry.path) or system.size(entry.path) == entry.size)
     path = f"{entry.path}/meta.pt" if system.isdir(entry.path) else entry.path  # FSDP's shards
     try:

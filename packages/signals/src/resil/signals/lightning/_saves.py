@@ -13,7 +13,7 @@ from resil.core.files import replacing
 
 
 class SaveTimer:
-    """Rank 0's clock decides. It also says when to ask next, so few steps need a collective."""
+    """Says when a save is due by rank 0's clock. That takes a collective, so most steps skip it."""
 
     def __init__(self, interval_s: float, broadcast: Callable[[Any], Any]) -> None:
         self._interval_s = interval_s
@@ -28,21 +28,21 @@ class SaveTimer:
         if self._calls < self._next_look:
             return False
         share: float = self._broadcast((time.monotonic() - self._began) / self._interval_s)
-        # Steps can turn slower, so it looks again after at most as many as it has seen.
+        # Steps can turn slower, so the number of calls at most doubles before the next look.
         self._next_look = int(self._calls / max(share, 0.5))
         return share >= 1
 
 
 def plain_writer(checkpoint_io: Any) -> Any:
-    """Lightning's own TorchCheckpointIO, if that is what writes in the end."""
+    """Return the TorchCheckpointIO under any wrappers, or None if another class writes."""
     while (inner := getattr(checkpoint_io, "checkpoint_io", None)) is not None:
         checkpoint_io = inner
     return checkpoint_io if type(checkpoint_io).__name__ == "TorchCheckpointIO" else None
 
 
 def save_atomically(original: Any, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
-    """Lightning writes to the temp folder and then moves the file, which across file systems is
-    a copy; and it syncs nothing."""
+    """Write beside the target, sync and rename. Lightning syncs nothing, and moves the file from
+    the temp folder, which is not atomic across file systems."""
     if "://" in str(path) or storage_options is not None:
         original(checkpoint, path, storage_options=storage_options)
         return

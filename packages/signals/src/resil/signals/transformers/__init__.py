@@ -1,4 +1,4 @@
-"""Preemption for Hugging Face's `Trainer`. See docs/preemption.md."""
+"""Preemption for Hugging Face's `Trainer`. See docs/guides/transformers.md."""
 
 import logging
 import signal
@@ -27,7 +27,11 @@ _log = logging.getLogger("resil.signals")
 
 
 class PreemptionCallback(TrainerCallback):
-    """On a notice to any rank: finish the step, let the Trainer save, and exit 75."""
+    """Stops training on a notice to any rank: it finishes the step, saves, and exits 75.
+
+    Args:
+        sig: The signal to catch, or several. The default is SIGTERM.
+    """
 
     def __init__(self, sig: Signals | None = None) -> None:
         self._handler = DistributedSignalHandler(signal.SIGTERM if sig is None else sig)
@@ -37,22 +41,23 @@ class PreemptionCallback(TrainerCallback):
 
     @property
     def interrupted(self) -> bool:
+        """Whether the last `train` was stopped by a notice."""
         return self._interrupted
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._handler.release()  # no hook tells us of a `train()` that raised
+        self._handler.release()  # An earlier `train()` may have raised, which no hook reports.
         self._handler.__enter__()
         self._training, self._interrupted, self._first_step = True, False, state.global_step
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        heartbeat()  # for an optimizer whose step is compiled
+        heartbeat()  # resil cannot see the step of a compiled optimizer by itself.
         if self._handler.should_stop() and state.global_step < state.max_steps:
             self._interrupted = control.should_save = True
-            control.should_evaluate = False  # it would come before the save
+            control.should_evaluate = False  # An evaluation would delay the save.
             args.save_only_model = False
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if state.global_step > self._first_step:  # before that, start-up has no limit to renew
+        if state.global_step > self._first_step:  # An earlier heartbeat would end start-up.
             heartbeat()
         # A resume would skip the last evaluation, and could then delete the last weights as worse.
         can_stop = self._training and state.global_step < state.max_steps
@@ -61,19 +66,19 @@ class PreemptionCallback(TrainerCallback):
             return
         self._interrupted, args.save_only_model = True, False
         if state.global_step > self._first_step:
-            # Private, but `control.should_save` is read only when the evaluation is over.
+            # This method is private, but `control.should_save` is read only after the evaluation.
             trainer._save_checkpoint(trainer.model_wrapped, None)
         self.on_save(args, state, control)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not self._interrupted:
             return
-        _barrier()  # each rank writes its own generators
+        _barrier()  # Each rank writes its own random generators into the checkpoint.
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
         if args.should_save and folder.exists():
             sync_tree(folder)
             _log.warning("stopped on a notice after step %d; saved %s", state.global_step, folder)
-        _barrier()  # torchrun kills all ranks when the first exits 75
+        _barrier()  # torchrun kills all ranks as soon as one of them exits 75.
         self._handler.release()
         sys.exit(ExitStatus.STOPPED.value)
 
@@ -83,7 +88,7 @@ class PreemptionCallback(TrainerCallback):
 
 
 def _training_trainer() -> Any:
-    """Callbacks are not given their Trainer, but it is on the stack."""
+    """Find the Trainer on the stack, because callbacks are not given it."""
     frame: Any = sys._getframe()
     while frame:
         if frame.f_code.co_name == "train" and isinstance(frame.f_locals.get("self"), Trainer):

@@ -11,21 +11,18 @@ _log = logging.getLogger("resil.signals")
 
 # Each line is one thing that a resume needs, in the forms that the Trainer's strategies write.
 _NEEDED = (
-    ("trainer_state.json",),  # written last
+    ("trainer_state.json",),  # The Trainer writes this file last.
     ("*.safetensors", "*model*.bin", "pytorch_model_fsdp*", "global_step*"),
     ("*optimizer*", "global_step*"),
     ("rng_state*.pth",),
 )
-_LONGEST_HEADER = 100 << 20  # safetensors' own limit
+_LONGEST_HEADER = 100 << 20  # This is safetensors' own limit.
 
 
 def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
-    """The newest whole checkpoint, or None. Pass it to `train(resume_from_checkpoint=...)`."""
-    folders = {
-        int(step[1]): folder
-        for folder in Path(output_dir).glob("checkpoint-*")
-        if (step := re.fullmatch(r"checkpoint-(\d+)", folder.name))
-    }
+    """Return the newest whole checkpoint or None, to pass to `train(resume_from_checkpoint=)`."""
+    found = Path(output_dir).glob("checkpoint-*")
+    folders = {int(m[1]): f for f in found if (m := re.fullmatch(r"checkpoint-(\d+)", f.name))}
     for _, folder in sorted(folders.items(), reverse=True):
         if not (flaw := _flaw(folder)):
             return str(folder)
@@ -53,7 +50,7 @@ def _is_cut_off(file: Path) -> bool:
         if file.suffix == ".json":
             json.loads(file.read_bytes())
         elif file.suffix in (".pt", ".pth", ".bin"):
-            return not zipfile.is_zipfile(file)  # a zip file's index is at its end
+            return not zipfile.is_zipfile(file)  # A zip file's index is at its end.
         elif file.suffix == ".safetensors":
             return file.stat().st_size < _safetensors_size(file)
     except (OSError, ValueError):
