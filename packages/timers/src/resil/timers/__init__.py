@@ -1,7 +1,4 @@
-"""Deadlines, heartbeats and the watchdog that enforces them. See docs/hangs.md.
-
-Importing this does not import torch.
-"""
+"""Deadlines, heartbeats and the timer server, all without torch. See docs/guides/timers.md."""
 
 from resil.timers._client import FileTimerClient, configure, expires
 from resil.timers._progress import heartbeat, section

@@ -6,15 +6,12 @@ import signal as signals
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Protocol
+from contextlib import _GeneratorContextManager, contextmanager, suppress
+from typing import Protocol
 
 from resil.core import UsageError, parse_duration
 from resil.core.text import Duration
 from resil.timers._request import LONGEST_LINE, encode
-
-if TYPE_CHECKING:
-    from contextlib import _GeneratorContextManager
 
 TIMER_FILE_VARIABLE = "TORCHELASTIC_TIMER_FILE"
 
@@ -28,10 +25,14 @@ class Client(Protocol):
 
 
 class FileTimerClient:
-    """Sets timers on a `FileTimerServer`, ours or torch's, which sends `signal` when one expires.
+    """Sets timers on a `FileTimerServer`, whether resil's or torch's.
 
-    It holds nothing open, so it is safe across threads, forks and a server's restart. torch's
-    server would also check no deadline for as long as a writer held the pipe.
+    The client keeps nothing open, so it is safe across threads, forks and a server's restart.
+    torch's server would also check no deadline for as long as a writer held the pipe open.
+
+    Args:
+        file_path: The server's named pipe.
+        signal: The signal that this process gets when a timer expires. With 0, it gets none.
     """
 
     def __init__(self, file_path: str | os.PathLike[str], signal: int = signals.SIGKILL) -> None:
@@ -42,14 +43,14 @@ class FileTimerClient:
         self.signal = signal
 
     def acquire(self, scope_id: str, expiration_time: float) -> None:
-        """Set the timer, or move it, to a Unix time. Raises BrokenPipeError with no server."""
+        """Set or move a timer, to expire at a Unix time. Raises BrokenPipeError with no server."""
         if not math.isfinite(expiration_time):
-            raise UsageError(
-                f"a timer cannot expire at {expiration_time}; use time.time() + seconds"
-            )
+            fix = "use time.time() + seconds"
+            raise UsageError(f"a timer cannot expire at {expiration_time}; {fix}")
         self._send(encode(os.getpid(), scope_id, expiration_time, self.signal))
 
     def release(self, scope_id: str) -> None:
+        """Cancel the timer of this scope."""
         self._send(encode(os.getpid(), scope_id, -1, 0))
 
     def _send(self, request: str) -> None:
@@ -68,7 +69,7 @@ class FileTimerClient:
             ) from None
         try:
             try:
-                fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)  # only a pipe answers; quicker than fstat
+                fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)  # Only a pipe answers, and fstat is slower.
             except OSError:
                 message = f"{self._path} is not a timer server's pipe; check the path"
                 raise BrokenPipeError(message) from None
@@ -84,7 +85,7 @@ class FileTimerClient:
         poller = select.poll()
         poller.register(fd, select.POLLOUT)
         while poller.poll(max(deadline - time.monotonic(), 0) * 1000):
-            with suppress(BlockingIOError):  # another writer took the room
+            with suppress(BlockingIOError):  # Another writer took the room first.
                 os.write(fd, line)
                 return
         raise BrokenPipeError(
@@ -105,20 +106,29 @@ def configure(client: Client | None) -> None:
 def expires(
     after: Duration, scope: str | None = None, client: Client | None = None
 ) -> "_GeneratorContextManager[None]":
-    """A context manager or decorator: the process is signalled if the code takes longer.
+    """Signal this process if a block or a decorated function takes too long.
 
-    The client is the one given, or the configured one, or one for `TORCHELASTIC_TIMER_FILE`,
-    which `resil launch` sets. The scope defaults to the caller's file and line.
+    Args:
+        after: How long the code may take.
+        scope: The timer's name. The default is the caller's file and line.
+        client: The default is the configured client, or else one for the pipe that
+            `TORCHELASTIC_TIMER_FILE` names. `resil launch` sets that variable.
     """
     caller = sys._getframe(1)
     scope = scope or f"{caller.f_code.co_filename}#{caller.f_lineno}"
-    overdue = isinstance(after, int | float) and after < 0  # as from `deadline - time.time()`
+    overdue = isinstance(after, int | float) and after < 0  # `deadline - time.time()` can be so.
     return _timed(0.0 if overdue else parse_duration(after), scope, client)
 
 
 @contextmanager
 def _timed(after_s: float, scope: str, client: Client | None) -> Iterator[None]:
-    client = client or _configured or _client_from_environment()
+    if not (client := client or _configured):
+        if not (path := os.environ.get(TIMER_FILE_VARIABLE)):
+            raise RuntimeError(
+                "expires() has no timer client: run under `resil launch`, set "
+                f"{TIMER_FILE_VARIABLE}, or call configure(FileTimerClient(path))"
+            )
+        client = FileTimerClient(path)
     # Threads and recursion can be in one scope at once, and must not release each other's timer.
     name, count, mine = scope, 1, object()
     while _scopes_in_use.setdefault(name, mine) is not mine:
@@ -129,16 +139,7 @@ def _timed(after_s: float, scope: str, client: Client | None) -> Iterator[None]:
         try:
             yield
         finally:
-            with suppress(BrokenPipeError):  # the timer went with its server
+            with suppress(BrokenPipeError):  # The server has gone, and the timer with it.
                 client.release(name)
     finally:
         del _scopes_in_use[name]
-
-
-def _client_from_environment() -> Client:
-    if path := os.environ.get(TIMER_FILE_VARIABLE):
-        return FileTimerClient(path)
-    raise RuntimeError(
-        "expires() has no timer client: run under `resil launch`, set "
-        f"{TIMER_FILE_VARIABLE}, or call configure(FileTimerClient(path))"
-    )

@@ -12,7 +12,7 @@ _EVENT_BYTES = 16
 
 
 class RunningClock:
-    """`scontrol suspend` and Ctrl-Z stop the workers with us, and the monotonic clock runs on."""
+    """Leaves out suspensions, as `scontrol suspend` and Ctrl-Z stop the workers too."""
 
     def __init__(self, wakes_for: Iterable[int]) -> None:
         self._epoll = select.epoll()
@@ -29,14 +29,14 @@ class RunningClock:
         return time.monotonic() - self.suspended_s
 
     def notice_gap(self) -> None:
-        """Time in which the sleeping thread was awake, yet did not run, was a suspension too."""
+        """Count as suspended any long gap in which this thread neither slept nor ran."""
         earlier, self._awake_at = self._awake_at, (time.monotonic(), time.thread_time())
         if earlier:
             gap_s = (self._awake_at[0] - earlier[0]) - (self._awake_at[1] - earlier[1])
             self.suspended_s += gap_s if gap_s > _TOO_LATE_S else 0.0
 
     def sleep(self, timeout_s: float | None) -> bool:
-        """Until a descriptor is readable, which returns True. Call it with all signals blocked."""
+        """Return True once a descriptor is readable, or else False. Block all signals first."""
         self.notice_gap()
         began = time.monotonic()
         timeout_ms = -1 if timeout_s is None else math.ceil(max(timeout_s, 0) * 1000)

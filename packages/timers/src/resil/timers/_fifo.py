@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from resil.core import UsageError
 
-_PIPE_BYTES = 1 << 20  # the most that Linux gives without privileges: 10,000 requests
+_PIPE_BYTES = 1 << 20  # Linux gives no more without privileges. It holds about 10,000 requests.
 
 
 class PipeInUseError(UsageError):
@@ -17,7 +17,7 @@ class PipeInUseError(UsageError):
 
 class Fifo:
     def __init__(self, path: str | None) -> None:
-        """With no path it is an anonymous pipe, which not even SIGKILL can leave behind."""
+        """Make a named pipe, or with no path an anonymous one, which can never be left behind."""
         self._named = path is not None
         if path is None:
             ends = os.pipe()
@@ -37,7 +37,7 @@ class Fifo:
             fcntl.fcntl(self.fd, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
     def read(self) -> bytes:
-        """All that is in the pipe now."""
+        """Return all that is in the pipe now, without waiting."""
         try:
             return os.read(self.fd, _PIPE_BYTES)
         except BlockingIOError:
@@ -51,20 +51,20 @@ class Fifo:
 
 
 def _open_for_good(path: str) -> int:
-    """Being a writer too, we never wait for a client, and never see one's end of file."""
+    """Open the pipe for writing too, so that the server never waits for a client or reads EOF."""
     return os.open(path, os.O_RDWR | os.O_NONBLOCK)
 
 
 def _create(path: str) -> int:
-    """The pipe gets its name only once it is being read, so it never looks stale to a rival."""
+    """Make the pipe, and name it only once it is open, so that no other server finds it stale."""
     draft = f"{path}.{os.urandom(4).hex()}"
     os.mkfifo(draft, 0o600)
     try:
-        os.chmod(draft, 0o600)  # whatever the umask
+        os.chmod(draft, 0o600)  # The umask may have taken bits away.
         fd = _open_for_good(draft)
         try:
             _remove_if_stale(path)
-            os.link(draft, path)  # unlike a rename, this fails if a rival was quicker
+            os.link(draft, path)  # Unlike a rename, this fails if another server was quicker.
         except BaseException:
             os.close(fd)
             raise
@@ -83,7 +83,7 @@ def _remove_if_stale(path: str) -> None:
     try:
         os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
     except OSError as error:
-        if error.errno != errno.ENXIO:  # which means that it has no reader
+        if error.errno != errno.ENXIO:  # ENXIO means that the pipe has no reader.
             raise
     else:
         raise PipeInUseError(f"another server is reading {path}; stop it, or choose another path")

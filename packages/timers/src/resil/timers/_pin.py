@@ -1,4 +1,4 @@
-"""A hold on one process, which does not pass to the next process with its pid."""
+"""A handle on one process, which never refers to a later process that reuses its pid."""
 
 import errno
 import os
@@ -6,28 +6,28 @@ import select
 import signal
 from contextlib import suppress
 
-_NO_SUCH_PROCESS = (errno.ESRCH, errno.EINVAL, errno.ENOENT)  # the last two: a thread's id
+_NO_SUCH_PROCESS = (errno.ESRCH, errno.EINVAL, errno.ENOENT)  # A thread's id gives the last two.
 
 
-class Pin:
+class ProcessHandle:
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._fd: int | None = None
-        self._birth: str | None = None
+        self._start_time: str | None = None
         try:
             self._fd = os.pidfd_open(pid)
             self._exit = select.poll()
             self._exit.register(self._fd, select.POLLIN)
         except (AttributeError, OSError) as error:
-            # Before Linux 5.3, or out of descriptors: the start time tells processes apart too.
+            # With no pidfd (before Linux 5.3, or out of descriptors), go by the start time.
             if getattr(error, "errno", None) not in _NO_SUCH_PROCESS:
-                self._birth = _birth(pid)
+                self._start_time = _start_time(pid)
 
     @property
     def is_alive(self) -> bool:
         if self._fd is not None:
             return not self._exit.poll(0)
-        return self._birth is not None and self._birth == _birth(self._pid)
+        return self._start_time is not None and self._start_time == _start_time(self._pid)
 
     def send_signal(self, signum: int) -> None:
         """Raises ProcessLookupError if the process has gone."""
@@ -41,10 +41,10 @@ class Pin:
     def close(self) -> None:
         if self._fd is not None:
             os.close(self._fd)
-        self._fd = self._birth = None
+        self._fd = self._start_time = None
 
 
-def _birth(pid: int) -> str | None:
+def _start_time(pid: int) -> str | None:
     with suppress(OSError), open(f"/proc/{pid}/stat", errors="replace") as file:
         fields = file.read().rpartition(")")[2].split()
         if fields and fields[0] != "Z":

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from json.encoder import encode_basestring_ascii
 
 VERSION = 1
-LONGEST_LINE = select.PIPE_BUF  # a longer write could be mixed with another process's
+LONGEST_LINE = select.PIPE_BUF  # A longer write could be mixed with another process's.
 
 _LINE = '{"version": 1, "pid": %d, "scope_id": %s, "expiration_time": %r, "signal": %d}'
 _OPENING = b'{"version"'
@@ -16,9 +16,13 @@ _OPENING = b'{"version"'
 
 @dataclass
 class FileTimerRequest:
-    """`expiration_time` is Unix time; a negative one releases the timer.
+    """A request to set or release one timer.
 
-    On expiry the worker gets `signal`. One of 0 or less only reports.
+    Attributes:
+        worker_pid: The process that the timer belongs to.
+        scope_id: The timer's name within that process.
+        expiration_time: The Unix time at which the timer expires. A negative one releases it.
+        signal: The signal to send on expiry. With 0 or less, the expiry is only reported.
     """
 
     worker_pid: int
@@ -28,11 +32,12 @@ class FileTimerRequest:
     version: int = field(default=VERSION, init=False)
 
     def to_json(self) -> str:
+        """Return the request as the line of JSON that goes through the pipe."""
         return encode(self.worker_pid, self.scope_id, self.expiration_time, self.signal)
 
 
 def encode(pid: int, scope_id: str, expiration_time: float, signal: int) -> str:
-    """What `json.dumps` would give, but quicker."""
+    """Return what `json.dumps` would give for a request, but faster."""
     when = expiration_time if type(expiration_time) is int else float(expiration_time)
     return _LINE % (pid, encode_basestring_ascii(scope_id), when, signal)
 

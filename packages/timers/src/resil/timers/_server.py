@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, overload
 
 from resil.core import UsageError
@@ -18,20 +19,22 @@ _log = logging.getLogger("resil.timers")
 
 LogEvent = Callable[[str, FileTimerRequest | None], None]
 
-_PID_LIMIT = 1 << 22  # Linux's PID_MAX_LIMIT
+_PID_LIMIT = 1 << 22  # This is Linux's PID_MAX_LIMIT.
 _STOP_TIMEOUT_S = 10.0
 _BUSY_SLEEP_S = 0.1
-# Waking us is half the cost of a request. In this pause, more can arrive without it.
+# Waking the server is half the cost of a request, so it pauses to let several requests gather.
 _GATHER_S = 0.001
 
 
 class FileTimerServer:
-    """A watchdog thread: it reads timer requests from a named pipe, and signals a process whose
-    timer expires. It sleeps until the next deadline or request.
+    """A thread that reads timer requests from a pipe, and signals a process whose timer expires.
 
-    `max_interval` is the longest sleep while a timer is set. It bounds only how much time is
-    given back to the timers when the process turns out to have been suspended.
-    `log_event(name, request)` is called from the thread, and should be quick.
+    Args:
+        file_path: Where to make the named pipe.
+        max_interval: The longest sleep while a timer is set. It delays no expiry, and only bounds
+            how much time the timers get back when the process turns out to have been suspended.
+        daemon: Whether the thread is a daemon.
+        log_event: The thread calls this with an event's name and its request. It should be quick.
     """
 
     @overload
@@ -96,12 +99,8 @@ class FileTimerServer:
             undo.callback(self._clock.close)
             self._stopping, self._suspended_at_last_read_s = False, 0.0
             self._emit("watchdog started", None)
-            self._thread = threading.Thread(
-                target=self._watch,
-                args=(self._clock, woken),
-                name="resil-timers",
-                daemon=self._daemon,
-            )
+            watch = partial(self._watch, self._clock, woken)
+            self._thread = threading.Thread(target=watch, name="resil-timers", daemon=self._daemon)
             self._thread.start()
             self._undo = undo.pop_all()
 
@@ -118,7 +117,7 @@ class FileTimerServer:
                 _log.warning("waited %g s for the watchdog's log_event to return", _STOP_TIMEOUT_S)
                 return
         with self._lock:
-            for pid in self._table.pids:
+            for pid in list(self._table.processes):
                 self._table.clear(pid)
             self._wake = self._clock = None
             self._undo.close()
@@ -130,29 +129,31 @@ class FileTimerServer:
         self.stop()
 
     def register_timers(self, timer_requests: Iterable[FileTimerRequest]) -> None:
+        """Set or release timers, as if these requests had come through the pipe."""
         with self._lock:
             self._register(timer_requests, late_s=0.0)
             self._wake_thread()
 
     def clear_timers(self, worker_pids: Iterable[int]) -> None:
+        """Drop all timers of these processes."""
         with self._lock:
             for pid in worker_pids:
                 for timer in self._table.clear(pid):
                     self._emit("clear timer", timer.request)
 
     def get_expired_timers(self, deadline: float) -> dict[int, list[FileTimerRequest]]:
-        """The timers that expire by that Unix time, by pid, the earliest first."""
+        """Return each pid's timers that expire by the Unix time `deadline`, the earliest first."""
         with self._lock:
-            # A timer's own expiration_time must find it, though two clocks were read in between.
+            # Add 1 ms for reading two clocks, so that a timer's own expiration_time finds it.
             then = deadline - time.time() + self._now() + 1e-3
-            expired = {pid: self._table.expired(pid, then) for pid in self._table.pids}
+            expired = {pid: self._table.expired(pid, then) for pid in self._table.processes}
         return {pid: [t.request for t in timers] for pid, timers in expired.items() if timers}
 
     def _open_fifo(self) -> Fifo:
         return Fifo(self._file_path)
 
     def _signal(self, request: FileTimerRequest) -> None:
-        self._table.pin(request.worker_pid).send_signal(request.signal)
+        self._table.processes[request.worker_pid].send_signal(request.signal)
 
     def _now(self) -> float:
         return self._clock.now() if self._clock else time.monotonic()
@@ -170,7 +171,7 @@ class FileTimerServer:
                 time.sleep(_GATHER_S)
             with self._lock:
                 timer = self._table.earliest()
-            # A stop that comes together with a request shows only as a sleep that ran over.
+            # A suspension that ends together with a request shows only as a sleep that ran over.
             # So after a request, when more are likely, the next sleep is short.
             longest_s = _BUSY_SLEEP_S if busy else self._longest_sleep_s
             idle = longest_s if busy else None
@@ -183,7 +184,7 @@ class FileTimerServer:
     def _enforce(self, notice_gap: Callable[[], None] = lambda: None) -> None:
         with self._lock:
             while True:
-                # The time first, and then the pipe: any release sent by then is sure to be read.
+                # Read the time before the pipe, so that every release sent by then is seen.
                 notice_gap()
                 now = self._now()
                 if clock := self._clock:
@@ -214,19 +215,18 @@ class FileTimerServer:
                 self._emit("set timer", request)
             else:
                 self._refused += 1
-                self._warn_once(
-                    f"refusing timers beyond {MOST_TIMERS}, or {MOST_PROCESSES} processes"
-                )
+                limits = f"{MOST_TIMERS}, or {MOST_PROCESSES} processes"
+                self._warn_once(f"refusing timers beyond {limits}")
 
     def _expire(self, pid: int, now: float) -> None:
         expired = [timer.request for timer in self._table.expired(pid, now)]
-        if not self._table.pin(pid).is_alive:
+        if not self._table.processes[pid].is_alive:
             self.clear_timers([pid])
             return
         fatal = next((request for request in expired if request.signal > 0), None)
         try:
             if fatal:
-                self._signal(fatal)  # before any callback can delay it
+                self._signal(fatal)  # Signal first, so that no callback can delay it.
         except ProcessLookupError:
             fatal = None
         except (OSError, ValueError) as error:
@@ -240,7 +240,7 @@ class FileTimerServer:
             self._emit("kill worker process", fatal)
         if any(request.signal > 0 for request in expired):
             self.clear_timers([pid])
-        for request in expired:  # one that only reports leaves the process's later timers set
+        for request in expired:  # A timer with no signal leaves the process's later timers set.
             self._table.release(pid, request.scope_id)
 
     def _emit(self, name: str, request: FileTimerRequest | None) -> None:

@@ -5,11 +5,11 @@ import itertools
 from contextlib import closing
 from typing import NamedTuple
 
-from resil.timers._pin import Pin
+from resil.timers._pin import ProcessHandle
 from resil.timers._request import FileTimerRequest
 
 MOST_TIMERS = 100_000
-MOST_PROCESSES = 512  # each takes a descriptor, of which 1,024 is a usual limit
+MOST_PROCESSES = 512  # Each process takes a descriptor, and a usual limit on those is 1,024.
 
 
 class Timer(NamedTuple):
@@ -21,20 +21,22 @@ class Timer(NamedTuple):
 class TimerTable:
     def __init__(self) -> None:
         self._timers: dict[int, dict[str, Timer]] = {}
-        self._pins: dict[int, Pin] = {}
-        self._heap: list[Timer] = []  # also holds released timers, until they come to the top
+        self.processes: dict[int, ProcessHandle] = {}
+        self._heap: list[Timer] = []  # A released timer stays in here until it comes to the top.
         self._order = itertools.count()
         self._count = 0
 
     def set(self, request: FileTimerRequest, deadline: float) -> bool:
-        """False if the table is full."""
+        """Set or move a timer. Returns False if the table is full."""
         pid = request.worker_pid
-        if pid in self._pins and not self._pins[pid].is_alive and _exists(pid):
-            self.clear(pid)  # this is a new process with an old pid
+        if pid in self.processes and not self.processes[pid].is_alive:
+            with closing(ProcessHandle(pid)) as successor:
+                if successor.is_alive:  # The request comes from a new process with an old pid.
+                    self.clear(pid)
         if not self._has_room_for(request):
             return False
-        if pid not in self._pins:
-            self._pins[pid], self._timers[pid] = Pin(pid), {}
+        if pid not in self.processes:
+            self.processes[pid], self._timers[pid] = ProcessHandle(pid), {}
         self._count += request.scope_id not in self._timers[pid]
         timer = self._timers[pid][request.scope_id] = Timer(deadline, next(self._order), request)
         heapq.heappush(self._heap, timer)
@@ -51,19 +53,12 @@ class TimerTable:
         return timer
 
     def clear(self, pid: int) -> list[Timer]:
-        if pid not in self._pins:
+        if pid not in self.processes:
             return []
-        self._pins.pop(pid).close()
+        self.processes.pop(pid).close()
         timers = list(self._timers.pop(pid).values())
         self._count -= len(timers)
         return timers
-
-    @property
-    def pids(self) -> list[int]:
-        return list(self._pins)
-
-    def pin(self, pid: int) -> Pin:
-        return self._pins[pid]
 
     def earliest(self) -> Timer | None:
         while self._heap:
@@ -80,15 +75,10 @@ class TimerTable:
         def fits() -> bool:
             timers = self._timers.get(request.worker_pid)
             if timers is None:
-                return self._count < MOST_TIMERS and len(self._pins) < MOST_PROCESSES
+                return self._count < MOST_TIMERS and len(self.processes) < MOST_PROCESSES
             return self._count < MOST_TIMERS or request.scope_id in timers
 
         if not fits():
-            for pid in [pid for pid, pin in self._pins.items() if not pin.is_alive]:
+            for pid in [pid for pid, process in self.processes.items() if not process.is_alive]:
                 self.clear(pid)
         return fits()
-
-
-def _exists(pid: int) -> bool:
-    with closing(Pin(pid)) as pin:
-        return pin.is_alive
