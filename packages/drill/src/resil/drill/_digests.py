@@ -1,4 +1,4 @@
-"""Hashes of tensors and generators. They run on the tensors' own device, and draw nothing."""
+"""Hash tensors and random generators, on the tensors' own device and without drawing numbers."""
 
 import random
 import sys
@@ -15,23 +15,18 @@ _DEEPEST = 6
 
 
 def digest(value: object) -> int:
-    """Of the tensors and numbers in it, in order."""
-    parts = [
-        _of_tensor(each) if isinstance(each, torch.Tensor) else each for each in _leaves(value)
-    ]
+    """Hash the tensors and numbers that a value holds, in their order."""
+    parts = [_of_tensor(v) if isinstance(v, torch.Tensor) else v for v in _leaves(value)]
     return zlib.crc32(repr(parts).encode())
 
 
 def sample(tensors: Sequence[torch.Tensor]) -> list[float]:
-    """Always from the same places."""
+    """Return a few of the tensors' values, taken from the same places every time."""
     chosen = tensors[:: max(len(tensors) // _SAMPLE_SIZE, 1)]
     each = max(_SAMPLE_SIZE // max(len(chosen), 1), 1)
     flat = (_local(tensor).reshape(-1) for tensor in chosen)
-    return [
-        abs(x) if isinstance(x, complex) else x
-        for f in flat
-        for x in f[:: max(len(f) // each, 1)][:each].tolist()
-    ]
+    values = (x for f in flat for x in f[:: max(len(f) // each, 1)][:each].tolist())
+    return [abs(x) if isinstance(x, complex) else x for x in values]
 
 
 def generators() -> dict[str, int]:
@@ -61,16 +56,12 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _of_tensor(tensor: torch.Tensor) -> int:
-    """Its bits, each word weighted by its place. The sums wrap around."""
+    """Hash a tensor's bits, as a sum that weights each word by its place and may wrap around."""
     tensor = _local(tensor)
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
         return 0
-    words = (
-        tensor.resolve_conj()
-        .reshape(-1)
-        .contiguous()
-        .view(_INTEGERS[min(tensor.element_size(), 8)])
-    )
+    flat = tensor.resolve_conj().reshape(-1).contiguous()
+    words = flat.view(_INTEGERS[min(tensor.element_size(), 8)])
     total = 0
     for chunk in torch.split(words, _CHUNK):
         total = total * 31 + int((chunk * _weights(chunk.device)[: len(chunk)]).sum())

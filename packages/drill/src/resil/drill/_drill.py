@@ -1,4 +1,4 @@
-"""A whole drill: two unbroken runs, and then one for each fault."""
+"""Run a whole drill: two unbroken trials as the baseline, and then one trial for each fault."""
 
 import ast
 import json
@@ -19,8 +19,8 @@ from resil.core.files import hide_from_git
 from resil.core.text import short_path
 from resil.drill import _trace
 from resil.drill._judge import Baseline, Finding, Trial, judge, last_step, shares_state
-from resil.drill._trace import FAULTS, Call, Plan, Track
-from resil.drill._trial import SAVES, Ran, run_trial
+from resil.drill._trace import FAULTS, Plan, Track
+from resil.drill._trial import SAVES, TrialRun, run_trial
 
 _PARENT = Path(".resil", "drills")
 _FEWEST_STEPS = 6
@@ -32,21 +32,19 @@ _OTHER_SAVER = re.compile(r"(torch|dcp)\.save$|save_file$|save_pretrained$|pickl
 @dataclass(frozen=True, kw_only=True)
 class Result:
     plan: Plan
-    recovered: bool | None  # None if the fault found no moment to land
+    recovered: bool | None  # This is None if there was no moment at which to inject the fault.
     finding: Finding
     folder: Path
 
     @property
     def passed(self) -> bool:
-        return self.recovered is not False and self.finding.result not in (
-            "diverged",
-            "started again",
-        )
+        resumed_wrongly = self.finding.result in ("diverged", "started again")
+        return self.recovered is not False and not resumed_wrongly
 
 
 @dataclass(kw_only=True)
 class Drill:
-    command: Sequence[str]  # a script or `-m MODULE`, and its arguments
+    command: Sequence[str]  # This is a script or `-m MODULE`, and then its arguments.
     launch_words: Sequence[str] = ()
     faults: Sequence[str] = FAULTS
     seed: int = 0
@@ -96,9 +94,8 @@ class Drill:
             self.folder.mkdir(parents=True)
             hide_from_git(self.folder.parents[1])
         except OSError as error:
-            raise UsageError(
-                f"cannot write {self.folder} ({error.strerror}); run it elsewhere"
-            ) from None
+            problem = f"cannot write {self.folder} ({error.strerror})"
+            raise UsageError(f"{problem}; run the drill from a folder that you can write") from None
         first, second = (self._run_unbroken(f"unbroken-{number}") for number in (1, 2))
         self._unbroken = str(first.folder)
         self.baseline = baseline = Baseline(first.trial, second.trial)
@@ -108,45 +105,43 @@ class Drill:
                 f"{baseline.differs_at}. So only this was judged: that the weights and the "
                 "optimizer's state come back, and whatever else both runs agreed on."
             )
-        self._tail_s = second.ended_at - max(call.at for call in _last_calls(second.trial))
+        last_call_at = max(attempts[-1].calls[-1].at for attempts in second.trial.values())
+        self._tail_s = second.ended_at - last_call_at
         self._limit_s = 4 * max(first.seconds, second.seconds) + 120
 
     def _source(self) -> str:
+        """Find the file that the command runs, without importing any package on the way."""
         if self.command[0] != "-m":
             return self.command[0]
         folders: list[str] | None = [os.getcwd()]
-        for part in (*self.command[1].split("."), "__main__"):  # without running any of it
+        for part in (*self.command[1].split("."), "__main__"):
             if not (spec := PathFinder.find_spec(part, folders)):
                 break
             if not (folders := list(spec.submodule_search_locations or ())):
                 return str(spec.origin)
         return ""
 
-    def _run(self, name: str, plan: Plan, words: Sequence[str], limit_s: float) -> Ran:
-        folder = self.folder / name
+    def _run(self, name: str, plan: Plan, words: Sequence[str], limit_s: float) -> TrialRun:
+        folder, plan = self.folder / name, plan._replace(last_step=self.steps)
+
+        def show_progress() -> None:
+            self.on_progress(name, _latest_step(folder))
+
         self.on_progress(name, None)
-        ran = run_trial(
-            folder,
-            plan._replace(last_step=self.steps),
-            [*self.launch_words, *words],
-            self.command,
-            limit_s,
-            lambda: self.on_progress(name, _latest_step(folder)),
-        )
-        if (
-            self._trials
-            and (ran.trial or not ran.trouble)
-            and shares_state(ran.trial, self._trials)
-        ):
+        words = [*self.launch_words, *words]
+        ran = run_trial(folder, plan, words, self.command, limit_s, show_progress)
+        failed_at_once = ran.trouble and not ran.trial
+        if self._trials and not failed_at_once and shares_state(ran.trial, self._trials):
             raise UsageError(
                 f"the trials share state: {name} went on from where an earlier one had got to, so "
                 "there is no verdict. Have the script save under {run_dir} or RESIL_RUN_DIR. What "
-                "it has just saved elsewhere is the drill's, and not a real run's"
+                "it has just saved elsewhere comes from this drill, so do not resume a real run "
+                "from it"
             )
         self._trials.append(ran.trial)
         return ran
 
-    def _run_unbroken(self, name: str) -> Ran:
+    def _run_unbroken(self, name: str) -> TrialRun:
         ran = self._run(name, Plan(), ["--max-restarts=0"], self.timeout_s)
         log = short_path(ran.folder / "output.log")
         if ran.trouble:
@@ -164,17 +159,17 @@ class Drill:
 
     def run_fault(self, fault: str) -> Result:
         limit_s = self._limit_s
-        baseline, dice = self.baseline, random.Random(f"{self.seed} {fault}")
+        baseline, rng = self.baseline, random.Random(f"{self.seed} {fault}")
         middle = range(baseline.steps // 3 + 1, 2 * baseline.steps // 3 + 1)
-        # Before its first save, no script could pass.
+        # The fault must come after the first save, as no script could resume without one.
         steps = [step for step in middle if step > (baseline.first_save or 0)] or middle
         ranks = sorted({track.rank for track in baseline.tracks})
-        plan = Plan(fault, dice.choice(ranks), dice.choice(steps), unbroken=self._unbroken)
+        plan = Plan(fault, rng.choice(ranks), rng.choice(steps), unbroken=self._unbroken)
         words = [f"--max-restarts={_RESTARTS}", "--elastic-level=0"]
         if fault == "hang" and self._has_hang_timeout:
             limit_s += self.timeout_s
         elif fault == "hang":
-            # The end of a run can be one long silence: a last evaluation, say.
+            # The limit must outlast the silence at the end of a run, such as a last evaluation.
             hang_s = max(_SHORTEST_HANG_S, _HANG_MARGIN * max(baseline.gaps_s), 2 * self._tail_s)
             words.append(f"--hang-timeout={hang_s:.1f}")
             limit_s += hang_s
@@ -191,22 +186,17 @@ class Drill:
         return result
 
     def _explained(self, finding: Finding, trial: Trial) -> Finding:
-        if finding.result != "started again" or any(lives[0].saves for lives in trial.values()):
+        has_saved = any(attempts[0].saves for attempts in trial.values())
+        if finding.result != "started again" or has_saved:
             return finding
         step = trial[self.baseline.lead][0].last_step
         fix = "; raise --steps, or save more often" if self.steps else ""
         return replace(finding, cause=f"{finding.cause}: nothing was saved by step {step}{fix}")
 
 
-def _last_calls(trial: Trial) -> list[Call]:
-    return [lives[-1].calls[-1] for lives in trial.values()]
-
-
 def _latest_step(folder: Path) -> int | None:
-    with (
-        suppress(OSError, ValueError, IndexError),
-        _trace.trace_file(folder, Track(0, 0)).open("rb") as file,
-    ):
+    trace = _trace.trace_file(folder, Track(0, 0))
+    with suppress(OSError, ValueError, IndexError), trace.open("rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - 16384, 0))
         kind, fields = json.loads(file.read().split(b"\n")[-2])
         return int(fields if kind == "save" else fields[0])

@@ -1,4 +1,4 @@
-"""The faults, as a worker brings them on itself."""
+"""The faults that a drill injects. Each one is caused from inside a worker."""
 
 import functools
 import os
@@ -22,11 +22,11 @@ _NOT_SAVES = ("__pycache__", "torchinductor", "triton", "wandb")
 
 
 class DrillError(RuntimeError):
-    pass
+    """The exception that the fault `exception` raises in the script."""
 
 
 def claim(folder: Path) -> bool:
-    """A trial has one fault, however many workers come to its step."""
+    """Return True for the first caller only, so that a trial has exactly one fault."""
     try:
         (folder / FIRED).touch(exist_ok=False)
     except FileExistsError:
@@ -34,7 +34,7 @@ def claim(folder: Path) -> bool:
     return True
 
 
-def strike(fault: str, folder: Path) -> None:
+def inject(fault: str, folder: Path) -> None:
     match fault:
         case "kill":
             os.kill(os.getpid(), signal.SIGKILL)
@@ -47,13 +47,13 @@ def strike(fault: str, folder: Path) -> None:
 
 
 def hang() -> None:
-    """The drill ends it."""
+    """Sleep until the launcher or the drill ends this worker."""
     while True:
         time.sleep(3600)
 
 
 def _preempt(launcher: int) -> None:
-    """Wait until the notice has come round, or a quick script would be at its end by then."""
+    """Signal the launcher and wait for its notice, or a quick script would finish before that."""
     if threading.current_thread() is not threading.main_thread():
         os.kill(launcher, signal.SIGTERM)
         return
@@ -69,16 +69,16 @@ def _preempt(launcher: int) -> None:
 
 
 def watch_saves(on_save: Callable[[], bool]) -> None:
-    """A save is a `torch.save` to a file, or a rename. If `on_save` is True, die amid that one."""
+    """Call `on_save` at each `torch.save` to a file and each rename. If it returns True, die."""
     save = torch.save
 
     @functools.wraps(save)
     def saving(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
         save(obj, f, *args, **kwargs)
-        with suppress(OSError, AttributeError):  # a buffer in memory
+        with suppress(OSError, AttributeError):  # A buffer in memory has no file, and is no save.
             target = f if isinstance(f, str | os.PathLike) else f.flush() or f.fileno()
             if on_save():
-                os.truncate(target, os.stat(target).st_size // 2)  # as it was half-way through
+                os.truncate(target, os.stat(target).st_size // 2)  # Leave the save half-written.
                 os.kill(os.getpid(), signal.SIGKILL)
 
     def before_rename(event: str, details: tuple[Any, ...]) -> None:

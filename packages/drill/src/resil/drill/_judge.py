@@ -1,4 +1,4 @@
-"""Compare a trial with the unbroken runs. Pure."""
+"""Compare a trial with the unbroken runs, and name the likeliest cause of a difference."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,20 +7,19 @@ from itertools import pairwise
 from statistics import median
 from typing import Literal
 
-from resil.drill._trace import Call, Life, Track, distance
+from resil.drill._trace import Attempt, Call, Track, distance
 
-Trial = Mapping[Track, Sequence[Life]]
-Calls = dict[tuple[int, Track], Call]  # by step
+Trial = Mapping[Track, Sequence[Attempt]]
+Calls = dict[tuple[int, Track], Call]  # The key is a step and a track.
+Verdict = Literal["identical", "rounding", "consistent", "diverged", "started again", "not judged"]
 
-_SHARE_OF_AN_UPDATE = 0.01  # that rounding can account for
+_SHARE_OF_AN_UPDATE = 0.01  # Rounding can explain a difference of this much of one update.
 _ROUNDINGS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    result: Literal[
-        "identical", "rounding", "consistent", "diverged", "started again", "not judged"
-    ]
+    result: Verdict
     seconds_lost: float | None = None
     steps_redone: int | None = None
     first_different_step: int | None = None
@@ -33,7 +32,7 @@ class Baseline:
     def __init__(self, first: Trial, second: Trial) -> None:
         self.calls, other = _calls(first), _calls(second)
         self.tracks = list(first)
-        self.lead = max(first, key=lambda track: first[track][0].last_step)  # it counts the steps
+        self.lead = max(first, key=lambda track: first[track][0].last_step)  # It steps most often.
         self.steps = last_step(first)
         self.has_fixed_length = self.calls.keys() == other.keys()
         pairs = [(call, other[key]) for key, call in sorted(self.calls.items()) if key in other]
@@ -50,7 +49,8 @@ class Baseline:
         self._in_turn = list(pairwise(first[self.lead][0].calls))
         self.gaps_s = [later.at - earlier.at for earlier, later in self._in_turn]
         self.edits_weights = any(a.weights != b.weights_before for a, b in self._in_turn)
-        self.first_save = min((s for lives in first.values() for s in lives[0].saves), default=None)
+        saves = (step for attempts in first.values() for step in attempts[0].saves)
+        self.first_save = min(saves, default=None)
 
     def draws_in_each_step(self, name: str) -> bool:
         return all(a.generators.get(name) != b.generators.get(name) for a, b in self._in_turn)
@@ -61,14 +61,15 @@ class Baseline:
 
 
 def last_step(trial: Trial) -> int:
-    return max((lives[-1].last_step for lives in trial.values()), default=0)
+    return max((attempts[-1].last_step for attempts in trial.values()), default=0)
 
 
 def shares_state(trial: Trial, earlier: Sequence[Trial]) -> bool:
-    """Whether it began where another trial had got to."""
-    for track, lives in trial.items():
-        start = lives[0].start.weights
-        calls = (call for each in earlier for life in each.get(track, ()) for call in life.calls)
+    """Return whether the trial resumed from weights that an earlier trial had reached."""
+    for track, attempts in trial.items():
+        start = attempts[0].start.weights
+        past = (attempt for each in earlier for attempt in each.get(track, ()))
+        calls = (call for attempt in past for call in attempt.calls)
         is_initial = any(start == each[track][0].start.weights for each in earlier if track in each)
         if not is_initial and any(start in (call.weights, call.weights_before) for call in calls):
             return True
@@ -76,23 +77,19 @@ def shares_state(trial: Trial, earlier: Sequence[Trial]) -> bool:
 
 
 def judge(trial: Trial, baseline: Baseline) -> Finding:
-    lives = trial[baseline.lead]
-    breaks = list(pairwise(lives))
+    attempts = trial[baseline.lead]
+    breaks = list(pairwise(attempts))
     finding = Finding(
         result="identical",
         steps_redone=sum(max(old.last_step - new.start.step, 0) for old, new in breaks),
-        seconds_lost=_seconds_lost(lives, baseline) if breaks else None,
+        seconds_lost=_seconds_lost(attempts, baseline) if breaks else None,
     )
-    resumes = [(track, life.start) for track, each in trial.items() for life in each[1:]]
-    step = lives[-1].start.step
+    resumes = [(track, attempt.start) for track, each in trial.items() for attempt in each[1:]]
+    step = attempts[-1].start.step
     for track, start in resumes:
         is_lost = start.match == "none" and not baseline.edits_weights
         if start.step == 0 and track.optimizer == baseline.lead.optimizer:
-            why = (
-                "its weights are those of no earlier step"
-                if is_lost
-                else "it began again at step 0"
-            )
+            why = "its weights match no earlier step" if is_lost else "it began again at step 0"
             return replace(finding, result="started again", cause=why)
     for track, start in resumes:
         why = ""
@@ -112,31 +109,32 @@ def judge(trial: Trial, baseline: Baseline) -> Finding:
 
 
 def _calls(trial: Trial) -> Calls:
-    """A step that was done again counts as it was the last time."""
+    """Collect a trial's calls. Of a step that was done more than once, the last time counts."""
     calls: Calls = {}
-    for track, lives in trial.items():
-        for index, life in enumerate(lives):
-            until = min((later.start.step for later in lives[index + 1 :]), default=math.inf)
-            calls |= {(call.step, track): call for call in life.calls if call.step <= until}
+    for track, attempts in trial.items():
+        for index, attempt in enumerate(attempts):
+            until = min((later.start.step for later in attempts[index + 1 :]), default=math.inf)
+            calls |= {(call.step, track): call for call in attempt.calls if call.step <= until}
     return calls
 
 
-def _seconds_lost(lives: Sequence[Life], baseline: Baseline) -> float | None:
-    """Until it is one step past where it was, less the time of that step."""
-    last, later = lives[0].calls[-1], [call for life in lives[1:] for call in life.calls]
-    caught_up = next(
-        (call for call in later if call.step > last.step), later[-1] if later else None
-    )
-    return max(caught_up.at - last.at - median(baseline.gaps_s), 0.0) if caught_up else None
+def _seconds_lost(attempts: Sequence[Attempt], baseline: Baseline) -> float | None:
+    """Measure from the fault until the run is a step further, and take off that step's time."""
+    last = attempts[0].calls[-1]
+    later = [call for attempt in attempts[1:] for call in attempt.calls]
+    if not later:
+        return None
+    caught_up = next((call for call in later if call.step > last.step), later[-1])
+    return max(caught_up.at - last.at - median(baseline.gaps_s), 0.0)
 
 
 def _compare(
     calls: Calls, baseline: Baseline, lost_states: Mapping[Track, int]
-) -> tuple[Literal["identical", "rounding", "consistent", "diverged"], int | None, str | None]:
+) -> tuple[Verdict, int | None, str | None]:
+    """Return the result, the first step that differs from the baseline, and the cause."""
     turns: dict[tuple[int, int], list[tuple[int, Call, Call]]] = {}
-    for step, track in sorted(
-        calls.keys() & baseline.calls.keys(), key=lambda k: baseline.calls[k].at
-    ):
+    in_both = calls.keys() & baseline.calls.keys()
+    for step, track in sorted(in_both, key=lambda key: baseline.calls[key].at):
         pair = track.rank, calls[step, track], baseline.calls[step, track]
         turns.setdefault((step, track.optimizer), []).append(pair)
     is_comparable, rounds_from = baseline.differs_at is None, None
@@ -145,16 +143,13 @@ def _compare(
             continue
         pairs.sort(key=lambda pair: pair[0])
         is_first = is_comparable and rounds_from is None
-        state_is_lost = any(
-            t.optimizer == optimizer and step >= at for t, at in lost_states.items()
-        )
+        state_is_lost = any(step >= at for t, at in lost_states.items() if t.optimizer == optimizer)
         if evidence := list(_evidence(pairs, baseline, is_first, state_is_lost)):
             also = f"; also, {evidence[1]}" if evidence[1:] else ""
             return "diverged", step, evidence[0] + also
         for rank, ours, theirs in pairs if is_first else ():
-            if not _is_rounding(
-                ours, theirs, baseline.calls.get((step - 1, Track(rank, optimizer)))
-            ):
+            before = baseline.calls.get((step - 1, Track(rank, optimizer)))
+            if not _is_rounding(ours, theirs, before):
                 why = "other state was not restored: data and generators agree, gradients do not"
                 return "diverged", step, why
             rounds_from = step
@@ -166,7 +161,7 @@ def _compare(
 def _evidence(
     pairs: Sequence[tuple[int, Call, Call]], baseline: Baseline, is_first: bool, state_is_lost: bool
 ) -> Iterator[str]:
-    """The likeliest cause first. `is_first`: up to this step, every bit was the same."""
+    """Yield causes, the likeliest first. `is_first` says that no earlier step has differed."""
     same_gradients = is_first and all(a.gradients == b.gradients for _, a, b in pairs)
     rates = next(((a.rates, b.rates) for _, a, b in pairs if a.rates != b.rates), None)
     rates = rates if baseline.repeats["rates"] else None
@@ -183,11 +178,9 @@ def _evidence(
         for name in baseline.generators
         if a.generators.get(name) != b.generators.get(name) and baseline.draws_in_each_step(name)
     ]
-    other_data = [
-        (rank, a) for rank, a, b in pairs if a.data != b.data and baseline.repeats["data"]
-    ]
-    for rank, call in other_data[:1]:
-        if call.from_loader or not generators:  # or the data may be drawn from that generator
+    other_data = [(rank, a) for rank, a, b in pairs if a.data != b.data]
+    for rank, call in other_data[:1] if baseline.repeats["data"] else ():
+        if call.from_loader or not generators:  # Other data may be drawn from that generator.
             yield f"the data order was not restored{_on(rank, pairs)}"
     yield from generators[:1]
 
@@ -201,6 +194,6 @@ def _is_rounding(ours: Call, theirs: Call, before: Call | None) -> bool:
     noise = _ROUNDINGS * theirs.epsilon * math.hypot(*theirs.sample)
     if distance(ours.sample, theirs.sample) > _SHARE_OF_AN_UPDATE * update + noise:
         return False
-    # In a short type, that noise is more than a whole update.
+    # In a 16-bit type that noise is more than a whole update, so check the gradients too.
     allowed = max(_SHARE_OF_AN_UPDATE, 2 * theirs.epsilon) * math.hypot(*theirs.gradient_sample)
     return distance(ours.gradient_sample, theirs.gradient_sample) <= allowed

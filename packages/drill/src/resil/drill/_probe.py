@@ -1,4 +1,4 @@
-"""`--preload` brings this into a trial's workers. It traces each step, and places the fault."""
+"""Trace each step of a trial's worker, and inject the fault. `--preload` imports this module."""
 
 import atexit
 import functools
@@ -21,11 +21,11 @@ from resil.drill._trace import Call, Plan, Start, Track
 
 
 class Probe:
-    """It is made in the template, so it learns of its worker only at the first step."""
+    """The probe is made in the template, so it learns its rank only at the first step."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._numbers: dict[torch.Tensor | None, int] = {}  # by an optimizer's first parameter
+        self._numbers: dict[torch.Tensor | None, int] = {}  # An optimizer's first weight names it.
         self._steps: dict[Track, int] = {}
         self._pid: int | None = None
         self._before_step: tuple[Start, list[float]]
@@ -75,13 +75,12 @@ class Probe:
         start, rates = self._before_step
         track, plan = self._track(optimizer), self._plan
         if track not in self._steps:
-            earlier = _trace.read_lives(_trace.trace_file(self._folder, track))
-            unbroken = plan.unbroken and _trace.read_lives(
-                _trace.trace_file(Path(plan.unbroken), track)
-            )
-            self._write(track, "start", located := _trace.locate(start, earlier, unbroken or ()))
+            earlier = _trace.read_attempts(_trace.trace_file(self._folder, track))
+            unbroken_file = plan.unbroken and _trace.trace_file(Path(plan.unbroken), track)
+            unbroken = _trace.read_attempts(unbroken_file) if unbroken_file else []
+            self._write(track, "start", located := _trace.locate(start, earlier, unbroken))
             if earlier or not plan.fault:
-                # Nothing resumes from this worker, so its exit need not take torch apart.
+                # Nothing resumes from this worker, so it may skip the slow cleanup at its exit.
                 atexit.unregister(gc.unfreeze)
             self._steps[track], self._pid = located.step, os.getpid()
         self._steps[track] = step = self._steps[track] + 1
@@ -92,7 +91,7 @@ class Probe:
             _faults.hang()
         is_due = (track.rank, step) == (plan.rank, plan.step)
         if is_due and plan.fault not in (None, "kill-during-save") and _faults.claim(self._folder):
-            _faults.strike(str(plan.fault), self._folder)
+            _faults.inject(str(plan.fault), self._folder)
 
     def _describe(
         self, optimizer: torch.optim.Optimizer, step: int, weights_before: int, rates: list[float]
@@ -118,7 +117,7 @@ class Probe:
         )
 
     def _on_save(self) -> bool:
-        if os.getpid() != self._pid:  # no step yet, or a child of the script
+        if os.getpid() != self._pid:  # Either no step was made yet, or this is a child process.
             return False
         track, step = max(self._steps.items(), key=lambda item: item[1])
         self._write(track, "save", step)

@@ -1,4 +1,4 @@
-"""What a trial's workers write down, and how their lives join into one run."""
+"""The traces that a trial's workers write, and how their attempts join into one run."""
 
 import json
 import math
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-TRIAL_VARIABLE = "RESIL_DRILL"  # the trial's folder
+TRIAL_VARIABLE = "RESIL_DRILL"  # This variable gives the workers their trial's folder.
 PLAN, LAUNCHER, FIRED = "plan.json", "launcher.pid", "fired"
 FAULTS = ("kill", "exception", "preempt", "hang", "kill-during-save")
 
@@ -18,23 +18,23 @@ class Plan(NamedTuple):
     fault: str | None = None
     rank: int = 0
     step: int = 0
-    last_step: int | None = None  # --steps
-    unbroken: str | None = None  # the folder of such a run
+    last_step: int | None = None  # `--steps` cuts the trial short here.
+    unbroken: str | None = None  # This is the folder of an unbroken trial.
 
 
 class Track(NamedTuple):
-    """Each optimizer counts its own steps: one may step less often than another."""
+    """One optimizer on one rank. Each counts its own steps, as some step less often than others."""
 
     rank: int
-    optimizer: int  # in the order of their making
+    optimizer: int  # Optimizers are numbered in the order in which the script makes them.
 
 
 class Call(NamedTuple):
-    """One call of `optimizer.step`."""
+    """One call of `optimizer.step`. The weights, state, gradients and data are hashes."""
 
     step: int
     at: float
-    weights_before: int  # a script may clamp them between two steps
+    weights_before: int  # A script may change the weights between two steps, as by clamping.
     weights: int
     state: int
     rates: list[float]
@@ -42,26 +42,28 @@ class Call(NamedTuple):
     data: int
     from_loader: bool
     generators: dict[str, int]
-    sample: list[float]  # of the weights
+    sample: list[float]  # These are a few values of the weights.
     gradient_sample: list[float]
-    epsilon: float  # of their type
+    epsilon: float  # This is the precision of the weights' type.
 
 
 class Start(NamedTuple):
     """Where an optimizer stood before its first step in a worker."""
 
     step: int
-    match: Literal["exact", "weights", "near", "none"]  # with an earlier step
+    match: Literal["exact", "weights", "near", "none"]  # How well it matches an earlier step.
     weights: int
     state: int
     sample: list[float]
 
 
 @dataclass
-class Life:
+class Attempt:
+    """The trace of one track in one attempt."""
+
     start: Start
     calls: list[Call] = field(default_factory=list)
-    saves: list[int] = field(default_factory=list)  # after which steps
+    saves: list[int] = field(default_factory=list)  # The script saved after these steps.
 
     @property
     def last_step(self) -> int:
@@ -76,32 +78,32 @@ def tracks_in(folder: Path) -> list[Track]:
     return sorted(Track(*map(int, file.stem.split("-")[1:])) for file in folder.glob("trace-*"))
 
 
-def read_lives(file: Path) -> list[Life]:
-    lives: list[Life] = []
+def read_attempts(file: Path) -> list[Attempt]:
+    attempts: list[Attempt] = []
     for line in file.read_text().split("\n")[:-1] if file.exists() else ():
         kind, fields = json.loads(line)
         if kind == "start":
-            lives.append(Life(Start(*fields)))
+            attempts.append(Attempt(Start(*fields)))
         elif kind == "call":
-            lives[-1].calls.append(Call(*fields))
+            attempts[-1].calls.append(Call(*fields))
         else:
-            lives[-1].saves.append(fields)
-    return lives
+            attempts[-1].saves.append(fields)
+    return attempts
 
 
-def read_trial(folder: Path) -> dict[Track, list[Life]]:
-    found = {track: read_lives(trace_file(folder, track)) for track in tracks_in(folder)}
-    return {track: lives for track, lives in found.items() if lives and lives[0].calls}
+def read_trial(folder: Path) -> dict[Track, list[Attempt]]:
+    found = {track: read_attempts(trace_file(folder, track)) for track in tracks_in(folder)}
+    return {track: attempts for track, attempts in found.items() if attempts and attempts[0].calls}
 
 
-def locate(start: Start, earlier: Sequence[Life], unbroken: Sequence[Life]) -> Start:
-    """A script does not say which step it resumes from, but its weights do."""
+def locate(start: Start, earlier: Sequence[Attempt], unbroken: Sequence[Attempt]) -> Start:
+    """Work out from its weights which step an attempt resumed from, as the script does not say."""
     if not earlier:
         return start
     past = [earlier[0].start]
-    for life in (*unbroken, *earlier):
-        state = life.start.state
-        for call in life.calls:
+    for attempt in (*unbroken, *earlier):
+        state = attempt.start.state
+        for call in attempt.calls:
             past.append(Start(call.step - 1, "exact", call.weights_before, state, []))
             past.append(Start(call.step, "exact", call.weights, state := call.state, call.sample))
     same = [each for each in past if each.weights == start.weights]

@@ -28,14 +28,14 @@ _POLL_S = 0.05
 _EXIT_WAIT_S = 90.0
 
 
-@dataclass(frozen=True, kw_only=True)
-class Ran:
+@dataclass(frozen=True)
+class TrialRun:
     folder: Path
     trial: Trial
     fired: bool
     seconds: float
     ended_at: float
-    trouble: str | None  # why it did not get to its end
+    trouble: str | None  # This says why the script did not reach its end, if it did not.
 
 
 def run_trial(
@@ -45,7 +45,7 @@ def run_trial(
     command: Sequence[str],
     limit_s: float,
     on_step: Callable[[], None],
-) -> Ran:
+) -> TrialRun:
     folder.mkdir(parents=True)
     (folder / _trace.PLAN).write_text(json.dumps(plan))
     argv = [sys.executable, "-m", "resil.cli", "launch", "--no-settings", *launch_words]
@@ -53,36 +53,27 @@ def run_trial(
     began = time.monotonic()
     status = _launch(argv, folder, began + limit_s, on_step)
     if plan.fault == "preempt" and status == ExitStatus.STOPPED:
-        status = _launch(argv, folder, began + limit_s, on_step)  # as a scheduler would
+        status = _launch(argv, folder, began + limit_s, on_step)  # A scheduler would requeue it.
     trouble = None
     if status is None:
         trouble = f"it had not ended after {format_duration(limit_s)}"
     elif status:
         failures = load_events(folder, Failure)
         trouble = failures[-1].cause if failures else f"resil launch exited {status}"
-    return Ran(
-        folder=folder,
-        trial=_trace.read_trial(folder),
-        fired=(folder / _trace.FIRED).exists(),
-        seconds=time.monotonic() - began,
-        ended_at=time.monotonic(),
-        trouble=trouble,
-    )
+    trial, fired = _trace.read_trial(folder), (folder / _trace.FIRED).exists()
+    now = time.monotonic()
+    return TrialRun(folder, trial, fired, seconds=now - began, ended_at=now, trouble=trouble)
 
 
 def _launch(
     argv: list[str], folder: Path, deadline: float, on_step: Callable[[], None]
 ) -> int | None:
-    """The exit status; 0 once --steps has cut it short, and None if the time ran out."""
-    # A drill is one node's, and no part of an experiment that it may be run from.
-    env = {
-        k: v for k, v in os.environ.items() if k not in ("SLURM_STEP_NODELIST", EXPERIMENT_VARIABLE)
-    }
-    env |= {
-        _trace.TRIAL_VARIABLE: str(folder),
-        SAVE_DIR_VARIABLE: str(folder / SAVES),
-        "WANDB_MODE": "disabled",
-    }
+    """Return the exit status, which is 0 if --steps cut the run short, or None after a timeout."""
+    env = os.environ | {_trace.TRIAL_VARIABLE: str(folder), SAVE_DIR_VARIABLE: str(folder / SAVES)}
+    env["WANDB_MODE"] = "disabled"
+    # A drill runs on one node, and is no part of a Slurm job or experiment that it is started in.
+    for name in ("SLURM_STEP_NODELIST", EXPERIMENT_VARIABLE):
+        env.pop(name, None)
     drill = os.getpid()
     with (folder / "output.log").open("ab") as log:
         launcher = subprocess.Popen(
@@ -110,7 +101,7 @@ def _launch(
 
 
 def _end(launcher: "subprocess.Popen[bytes]") -> None:
-    """A second Ctrl-C makes it kill the workers at once, and it still waits for them to go."""
+    """Send SIGINT until the launcher exits. At the second, it kills and reaps its workers."""
     deadline = time.monotonic() + _EXIT_WAIT_S
     while launcher.poll() is None:
         if time.monotonic() > deadline:
