@@ -1,4 +1,4 @@
-"""Give each second of a run to exactly one part. Pure."""
+"""Assign each second of a run to exactly one part, such as training, saving or restarting."""
 
 import math
 from bisect import bisect_left
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
 
-from resil.report._reading import Launcher, Record, Round, launches
+from resil.report._reading import Attempt, Launcher, Record, launches
 
 TRAINING, QUEUEING, START_UP = "training", "queueing", "start-up"
 REDONE, SAVING, HANGING, RESTARTING = "redone steps", "saving", "hanging", "restarting"
@@ -28,7 +28,7 @@ class Interruption:
     cause: str
     is_failure: bool
     cost_s: float = 0.0
-    steps_redone: int | None = None  # None if nothing shows where the script went on from
+    steps_redone: int | None = None  # This is None if no event shows where the script resumed.
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Account:
     spans: list[Span] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
     interruptions: list[Interruption] = field(default_factory=list)
-    saves: list[tuple[float, float]] = field(default_factory=list)  # blocked and writing
+    saves: list[tuple[float, float]] = field(default_factory=list)  # (blocked_s, write_s)
     step: int = 0
     status: int | None = None
     sees_steps: bool = True
@@ -67,14 +67,14 @@ class Account:
 
     @property
     def best_interval_s(self) -> float | None:
-        """Young's formula; but a save must be written before the next begins."""
+        """The best time between saves by Young's formula, but no less than one save takes."""
         if not self.failure_gap_s or self.save_cost_s is None:
             return None
         writing_s = fmean(sum(save) for save in self.saves)
         return max(math.sqrt(2 * self.save_cost_s * self.failure_gap_s), writing_s)
 
     def give(self, part: str, until: float) -> None:
-        """The time from the end of what is accounted for."""
+        """Assign to `part` the time from the end of the last span up to `until`."""
         if until > (start := self.ended):
             self.spans.append(Span(start, until, part))
             self.seconds[part] += until - start
@@ -82,12 +82,12 @@ class Account:
 
 @dataclass(slots=True)
 class _Stretch:
-    """A round, with its place in the run."""
+    """An attempt, with what the report works out about its place in the whole run."""
 
-    round: Round
-    launched: float | None  # for a launch's first round
+    attempt: Attempt
+    launched: float | None  # Only the first attempt of a launch has this time.
     trained_until: float = 0.0
-    first: int = 0  # of its steps that still count
+    first: int = 0  # The steps from `first` to `last` have not been redone by a later attempt.
     last: int = 0
     step_s: float = 0.0
     redone_s: float = 0.0
@@ -101,12 +101,12 @@ def account_for(record: Record) -> Account | None:
     stretches = _lay_out(groups)
     first = min(each.began + each.shift for each in groups[0])
     starts = sorted(record.job_starts)
+    attempts = [each.attempt for each in stretches]
     account = Account(
         launchers=[launcher for group in groups for launcher in group],
         began=min([first, *(min(each) for each in starts[:1])]),
         status=_exit_status(groups[-1]),
-        sees_steps=any(each.round.first_step for each in stretches)
-        or not any(each.round.closed for each in stretches),
+        sees_steps=any(a.first_step for a in attempts) or not any(a.closed for a in attempts),
         skipped=record.skipped,
     )
     _find_interruptions(stretches, sorted(record.requeues), account)
@@ -118,9 +118,9 @@ def account_for(record: Record) -> Account | None:
 
 
 def _exit_status(group: Sequence[Launcher]) -> int | None:
-    """That of the nodes of its last round. One that left before has its own."""
-    last = max(max(each.rounds, default=-1) for each in group)
-    members = [each for each in group if max(each.rounds, default=-1) == last]
+    """Return the status of the nodes in the last attempt. A node that left earlier is ignored."""
+    last = max(max(each.attempts, default=-1) for each in group)
+    members = [each for each in group if max(each.attempts, default=-1) == last]
     return next((each.status for each in members if each.status is not None), None)
 
 
@@ -128,11 +128,11 @@ def _lay_out(groups: Sequence[Sequence[Launcher]]) -> list[_Stretch]:
     stretches, previous_end = [], 0.0
     for group in groups:
         began = min(each.began + each.shift for each in group)
-        overlap_s = max(previous_end - began, 0.0)  # a later launch, on a clock that is behind
-        views: dict[int, list[tuple[Round, float]]] = {}
+        overlap_s = max(previous_end - began, 0.0)  # A later launch may have a clock that lags.
+        views: dict[int, list[tuple[Attempt, float]]] = {}
         for launcher in group:
             launcher.shift += overlap_s
-            for number, view in launcher.rounds.items():
+            for number, view in launcher.attempts.items():
                 views.setdefault(number, []).append((view, launcher.shift))
         for index, number in enumerate(sorted(views)):
             stretches.append(_Stretch(_merged(views[number]), None if index else began + overlap_s))
@@ -140,27 +140,28 @@ def _lay_out(groups: Sequence[Sequence[Launcher]]) -> list[_Stretch]:
     return stretches
 
 
-def _merged(views: Sequence[tuple[Round, float]]) -> Round:
+def _merged(views: Sequence[tuple[Attempt, float]]) -> Attempt:
+    """Combine the nodes' views of one attempt, each with the shift of its clock, into one."""
     if len(views) == 1 and not views[0][1]:
         return views[0][0]
 
     def times(name: str) -> list[float]:
         return [at + shift for view, shift in views if (at := getattr(view, name)) is not None]
 
-    rounds = [view for view, _ in views]
-    return Round(
+    attempts = [view for view, _ in views]
+    return Attempt(
         began=min(times("began")),
         ended=max(times("ended")),
-        closed=any(view.closed for view in rounds),
+        closed=any(view.closed for view in attempts),
         first_step=min(times("first_step"), default=None),
-        from_step=max((v.from_step for v in rounds if v.from_step is not None), default=None),
-        steps=max(view.steps for view in rounds),
+        from_step=max((v.from_step for v in attempts if v.from_step is not None), default=None),
+        steps=max(view.steps for view in attempts),
         trouble=min(times("trouble"), default=None),
         hung_from=min(times("hung_from"), default=None),
         hung_until=min(times("hung_until"), default=None),
         stop=max(times("stop"), default=None),
-        stop_reason=next(filter(None, (view.stop_reason for view in rounds)), None),
-        cause=next(filter(None, (view.cause for view in rounds)), None),
+        stop_reason=next(filter(None, (view.stop_reason for view in attempts)), None),
+        cause=next(filter(None, (view.cause for view in attempts)), None),
         saves=sorted((at + shift, *rest) for view, shift in views for at, *rest in view.saves),  # type: ignore[misc]
     )
 
@@ -169,61 +170,59 @@ def _find_interruptions(
     stretches: Sequence[_Stretch], requeues: Sequence[tuple[float, str]], account: Account
 ) -> None:
     for stretch, following in zip(stretches, [*stretches[1:], None], strict=False):
-        round_ = stretch.round
-        if round_.first_step is None and not account.sees_steps:
-            round_.first_step = round_.began
-        ends = (round_.hung_from, round_.trouble if round_.cause else round_.stop or round_.trouble)
-        stretch.trained_until = at = min([round_.ended, *filter(None, ends)])
-        if round_.cause:
-            stretch.interruption = Interruption(at, round_.cause, is_failure=True)
-        elif following and not round_.closed:
-            stretch.interruption = Interruption(
-                at, round_.stop_reason or _VANISHED, not round_.stop
-            )
-        elif round_.stop or (following and (round_.trouble or following.launched is None)):
-            until = following.round.began if following else math.inf
-            index = bisect_left(requeues, (round_.began, ""))
+        attempt = stretch.attempt
+        if attempt.first_step is None and not account.sees_steps:
+            attempt.first_step = attempt.began
+        broke_at = attempt.trouble if attempt.cause else attempt.stop or attempt.trouble
+        at = min([attempt.ended, *filter(None, (attempt.hung_from, broke_at))])
+        stretch.trained_until = at
+        if attempt.cause:
+            stretch.interruption = Interruption(at, attempt.cause, is_failure=True)
+        elif following and not attempt.closed:
+            cause = attempt.stop_reason or _VANISHED
+            stretch.interruption = Interruption(at, cause, is_failure=not attempt.stop)
+        elif attempt.stop or (following and (attempt.trouble or following.launched is None)):
+            until = following.attempt.began if following else math.inf
+            index = bisect_left(requeues, (attempt.began, ""))
             requeued = [reason for when, reason in requeues[index : index + 1] if when < until]
             regrouped = following and following.launched is None
-            cause = round_.stop_reason or (
-                "the nodes changed" if regrouped else "it stopped itself"
-            )
-            stretch.interruption = Interruption(at, "".join(requeued) or cause, is_failure=False)
+            guess = "the nodes changed" if regrouped else "it stopped itself"
+            cause = "".join(requeued) or attempt.stop_reason or guess
+            stretch.interruption = Interruption(at, cause, is_failure=False)
         if stretch.interruption:
             account.interruptions.append(stretch.interruption)
 
 
 def _find_redone_steps(stretches: Sequence[_Stretch], account: Account) -> None:
-    standing: list[_Stretch] = []  # those with steps that still count
+    standing: list[_Stretch] = []  # These have steps that no later attempt has redone.
     blamed: Interruption | None = None
     for stretch in stretches:
-        round_ = stretch.round
-        if round_.first_step is not None:
-            if round_.from_step is not None:
-                if standing and not (earlier := standing[-1]).round.closed:
-                    # It made more steps than it lived to tell of.
-                    unseen_s = max(round_.from_step - account.step, 0) * earlier.step_s
-                    earlier.trained_until = min(
-                        earlier.trained_until + unseen_s, stretch.launched or round_.began
-                    )
-                lost_s = _undo(standing, round_.from_step)
+        attempt = stretch.attempt
+        if attempt.first_step is not None:
+            if attempt.from_step is not None:
+                if standing and not (earlier := standing[-1]).attempt.closed:
+                    # The earlier launcher vanished, perhaps before it had recorded its last steps.
+                    unseen_s = max(attempt.from_step - account.step, 0) * earlier.step_s
+                    latest = stretch.launched or attempt.began
+                    earlier.trained_until = min(earlier.trained_until + unseen_s, latest)
+                lost_s = _undo(standing, attempt.from_step)
                 if blamed:
-                    blamed.steps_redone = max(account.step - round_.from_step, 0)
+                    blamed.steps_redone = max(account.step - attempt.from_step, 0)
                     blamed.cost_s += lost_s
-                account.step = round_.from_step
-            trained_s = max(stretch.trained_until - round_.first_step, 0)
-            stretch.step_s = trained_s / max(round_.steps - 1, 1)  # the first is part of starting
-            stretch.first, stretch.last = account.step + 1, account.step + round_.steps
+                account.step = attempt.from_step
+            trained_s = max(stretch.trained_until - attempt.first_step, 0)
+            stretch.step_s = trained_s / max(attempt.steps - 1, 1)  # Step 1 counts as start-up.
+            stretch.first, stretch.last = account.step + 1, account.step + attempt.steps
             standing.append(stretch)
-            account.step += round_.steps
+            account.step += attempt.steps
             blamed = None
         elif blamed and stretch.interruption:
-            stretch.interruption.steps_redone = 0  # it had made none
+            stretch.interruption.steps_redone = 0  # This attempt made no step that could be lost.
         blamed = blamed or stretch.interruption
 
 
 def _undo(standing: list[_Stretch], step: int) -> float:
-    """The time of all steps after this one."""
+    """Mark all steps after `step` as redone, and return the time that they took."""
     lost_s = 0.0
     while standing and (stretch := standing[-1]).last > step:
         lost_s += (seconds := (stretch.last - max(step, stretch.first)) * stretch.step_s)
@@ -237,27 +236,27 @@ def _undo(standing: list[_Stretch], step: int) -> float:
 def _give_out_time(
     stretches: Iterable[_Stretch], job_starts: Sequence[float], account: Account
 ) -> None:
-    waiting: Interruption | None = None  # for training to go on
+    waiting: Interruption | None = None  # Its cost grows until training goes on.
     starting = START_UP
     for stretch in stretches:
-        round_, before = stretch.round, account.ended
+        attempt, before = stretch.attempt, account.ended
         if stretch.launched is not None:
             index = bisect_left(job_starts, stretch.launched)
             has_own_job = index and job_starts[index - 1] >= before
             account.give(QUEUEING, job_starts[index - 1] if has_own_job else stretch.launched)
             starting = START_UP
-        account.give(starting, round_.first_step or stretch.trained_until)
+        account.give(starting, attempt.first_step or stretch.trained_until)
         if waiting:
             waiting.cost_s += account.ended - before
-        for at, blocked_s, write_s in round_.saves:
+        for at, blocked_s, write_s in attempt.saves:
             account.saves.append((blocked_s, write_s))
             if at < stretch.trained_until:
                 _train(account, stretch, at)
                 account.give(SAVING, min(at + blocked_s, stretch.trained_until))
         _train(account, stretch, stretch.trained_until)
         before, waiting = account.ended, stretch.interruption
-        account.give(HANGING, round_.hung_until or 0.0)
-        account.give(RESTARTING if round_.cause else SAVING, round_.ended)
+        account.give(HANGING, attempt.hung_until or 0.0)
+        account.give(RESTARTING if attempt.cause else SAVING, attempt.ended)
         if waiting:
             waiting.cost_s += account.ended - before
         starting = RESTARTING

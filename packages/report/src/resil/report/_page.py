@@ -1,4 +1,4 @@
-"""An account as one page: inline SVG, no script, and nothing fetched."""
+"""Draw an account as one HTML page, with inline SVG. It runs no script and fetches nothing."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +13,7 @@ from resil.report._reading import Launcher
 _WIDTH, _LEFT, _ROW, _CHART = 1000, 110, 24, 130
 _PLOT = _WIDTH - _LEFT - 10
 _MOST_SPANS, _MOST_NODES, _MOST_ROWS = 2000, 64, 1000
-# Okabe and Ito's, which the colour-blind can tell apart.
+# This is Okabe and Ito's palette, whose colours people with colour blindness can tell apart.
 _COLOURS = ("#009e73", "#b8b8b8", "#56b4e9", "#e69f00", "#0072b2", "#cc79a7", "#d55e00")
 _CLASS = {part: f"p{index}" for index, part in enumerate(PARTS)}
 _STYLE = """
@@ -31,22 +31,18 @@ i { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
     for name, colour in zip(_CLASS.values(), _COLOURS, strict=True)
 )
 
-Series = dict[str, list[list[tuple[float, float]]]]  # by node, a line for each launcher
+Series = dict[str, list[list[tuple[float, float]]]]  # Each node has a line for each launcher.
 
 
 def page(account: Account, title: str) -> str:
     nodes = _nodes(account)
     rows = _words.interruption_rows(account)
+    parts = [[f'<i class="{_CLASS[p]}"></i>{p}', *rest] for p, *rest in _words.time_rows(account)]
+    shown = [map(escape, row) for row in rows[-_MOST_ROWS:]]
     body = [
         f"<h1>{escape(title)}</h1><p>{escape(_words.headline(account))}. ",
         f"From {_words.clock(account.began)}.</p>",
-        _table(
-            ["Part", "Time", "Share"],
-            (
-                [f'<i class="{_CLASS[row[0]]}"></i>{row[0]}', *row[1:]]
-                for row in _words.time_rows(account)
-            ),
-        ),
+        _table(["Part", "Time", "Share"], parts),
         *(f"<p>{escape(remark)}</p>" for remark in _words.remarks(account)),
         f"<h2>Timeline</h2>{_timeline(account, nodes)}",
         "<h2>Time for a step</h2>",
@@ -55,10 +51,7 @@ def page(account: Account, title: str) -> str:
         _chart(account, _series(nodes, "memory"), format_size),
         f"<h2>Interruptions: {len(rows):,}</h2>",
         f"<p>The last {_MOST_ROWS:,} are shown.</p>" * (len(rows) > _MOST_ROWS),
-        _table(
-            ["When", "Cost", "Steps redone", "Cause"], (map(escape, r) for r in rows[-_MOST_ROWS:])
-        )
-        * bool(rows),
+        _table(["When", "Cost", "Steps redone", "Cause"], shown) if rows else "",
     ]
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
@@ -70,14 +63,11 @@ def page(account: Account, title: str) -> str:
 
 
 def _nodes(account: Account) -> dict[str, list[Launcher]]:
-    """Launchers that share a host at one time get a row each."""
+    """Group the launchers by host. Those that run on one host at the same time get a row each."""
     nodes: dict[str, list[Launcher]] = {}
     for launcher in account.launchers:
-        name, count = launcher.host, 1
-        while (
-            name in nodes
-            and (last := nodes[name][-1]).ended + last.shift > launcher.began + launcher.shift
-        ):
+        name, count, began = launcher.host, 1, launcher.began + launcher.shift
+        while name in nodes and (last := nodes[name][-1]).ended + last.shift > began:
             name = f"{launcher.host} ({(count := count + 1)})"
         nodes.setdefault(name, []).append(launcher)
     return nodes
@@ -114,7 +104,7 @@ def _timeline(account: Account, nodes: dict[str, list[Launcher]]) -> str:
     spans = _coarse(account) if len(account.spans) > _MOST_SPANS else account.spans
     rows = [("whole job", [(account.began, account.ended)])]
     for name, launchers in list(nodes.items())[:_MOST_NODES]:
-        rows.append((name, [_time_in_job(each) for each in launchers if each.rounds]))
+        rows.append((name, [_time_in_job(each) for each in launchers if each.attempts]))
     shapes = []
     for index, (name, stays) in enumerate(rows):
         shapes.append(_label(name, index * _ROW + 14))
@@ -126,21 +116,19 @@ def _timeline(account: Account, nodes: dict[str, list[Launcher]]) -> str:
             for span in spans
             if (start := max(span.start, came)) < (end := min(span.end, went))
         ]
-    more = len(nodes) - _MOST_NODES
-    return _svg(
-        account, len(rows) * _ROW, "timeline", shapes
-    ) + f"<p>And {more} more nodes.</p>" * (more > 0)
+    svg, more = _svg(account, len(rows) * _ROW, "timeline", shapes), len(nodes) - _MOST_NODES
+    return f"{svg}<p>And {more} more nodes.</p>" if more > 0 else svg
 
 
 def _time_in_job(launcher: Launcher) -> tuple[float, float]:
-    """A spare's wait is left blank."""
-    first = min(launcher.rounds)
-    came = launcher.rounds[first].began if first else launcher.began
+    """Return when a launcher joined the job and when it left. A spare's wait is not included."""
+    first = min(launcher.attempts)
+    came = launcher.attempts[first].began if first else launcher.began
     return came + launcher.shift, launcher.ended + launcher.shift
 
 
 def _coarse(account: Account) -> list[Span]:
-    """Each column shows the part that has most of it."""
+    """Merge the spans into columns one pixel wide, each showing the part that fills most of it."""
     width_s = account.wall_s / _PLOT
     columns: dict[int, Counter[str]] = defaultdict(Counter)
     for start, end, part in account.spans:
@@ -149,25 +137,21 @@ def _coarse(account: Account) -> list[Span]:
             columns[column][part] += min(end, column + 1) - max(start, column)  # type: ignore[assignment]
     spans = []
     for part, run in groupby(sorted(columns), key=lambda n: columns[n].most_common(1)[0][0]):
-        first, *rest = run
-        edges = (account.began + n * width_s for n in (first, first + len(rest) + 1))
-        spans.append(Span(next(edges), next(edges), part))
+        numbers = list(run)
+        start, end = (account.began + n * width_s for n in (numbers[0], numbers[0] + len(numbers)))
+        spans.append(Span(start, end, part))
     return spans
 
 
 def _series(nodes: dict[str, list[Launcher]], name: str) -> Series:
     return {
-        node: [
-            [(at + each.shift, value) for at, value in getattr(each, name)] for each in launchers
-        ]
+        node: [[(at + each.shift, y) for at, y in getattr(each, name)] for each in launchers]
         for node, launchers in list(nodes.items())[:_MOST_NODES]
     }
 
 
 def _chart(account: Account, series: Series, spell: Callable[[float], str]) -> str:
-    top = max(
-        (value for lines in series.values() for line in lines for _, value in line), default=0
-    )
+    top = max((y for lines in series.values() for line in lines for _, y in line), default=0)
     if top <= 0:
         return "<p>The run has no sample yet.</p>"
     shapes = [
@@ -186,9 +170,8 @@ def _chart(account: Account, series: Series, spell: Callable[[float], str]) -> s
                 x = round(_x(account, at))
                 peaks[x] = max(peaks.get(x, 0), value)
             points = [f"{x},{_CHART * (1 - value / top):.1f}" for x, value in peaks.items()]
-            width = ' style="stroke-width: 5"' * (len(points) == 1)  # a dot
-            shapes.append(
-                f'<polyline stroke="{colour}"{width} points="{" ".join([*points, points[-1]])}"/>'
-            )
+            width = ' style="stroke-width: 5"' * (len(points) == 1)  # One point is drawn as a dot.
+            path = " ".join([*points, points[-1]])
+            shapes.append(f'<polyline stroke="{colour}"{width} points="{path}"/>')
     named = f"<p>{' &nbsp; '.join(legend)}</p>" if 1 < len(legend) <= len(_COLOURS) else ""
     return _svg(account, _CHART, "chart", shapes) + named

@@ -1,4 +1,4 @@
-"""From the files of events to launches and their rounds, on one clock."""
+"""Read a run's event files into launchers and their attempts, and put all on one clock."""
 
 import math
 import os
@@ -12,26 +12,26 @@ from resil.core.events import Event
 from resil.core.events.files import event_files, parse_event
 from resil.core.steps import resumed_from
 
-_MOST_SAMPLES = 2000  # of memory, for each launcher
+_MOST_SAMPLES = 2000  # About this many samples of memory are read from each file.
 
 
 @dataclass(slots=True)
-class Round:
-    """One node's view of it, or all of theirs."""
+class Attempt:
+    """One attempt, as one node saw it or as all nodes saw it together."""
 
     began: float
-    ended: float  # or was last heard of
-    closed: bool = False  # its containers' exits are on record
+    ended: float  # If the launcher vanished, this is the time of its last event.
+    closed: bool = False  # This is True once the exit of a worker is on record.
     first_step: float | None = None
     from_step: int | None = None
     steps: int = 0
-    trouble: float | None = None  # when the first container went wrong or ended
+    trouble: float | None = None  # The first worker to exit with an error did so at this time.
     hung_from: float | None = None
     hung_until: float | None = None
     stop: float | None = None
     stop_reason: str | None = None
     cause: str | None = None
-    saves: list[tuple[float, float, float]] = field(default_factory=list)  # from, blocked, written
+    saves: list[tuple[float, float, float]] = field(default_factory=list)  # (at, blocked, written)
 
 
 @dataclass
@@ -39,11 +39,11 @@ class Launcher:
     host: str
     began: float
     ended: float
-    meeting: str | None = None
+    rendezvous: str | None = None  # The launchers of one job share this id.
     status: int | None = None
-    shift: float = 0.0  # brings its times onto the job's clock
+    shift: float = 0.0  # Adding this to the launcher's times brings them onto the job's clock.
     node_rank: int = 0
-    rounds: dict[int, Round] = field(default_factory=dict)
+    attempts: dict[int, Attempt] = field(default_factory=dict)
     step_times: list[tuple[float, float]] = field(default_factory=list)
     memory: list[tuple[float, float]] = field(default_factory=list)
 
@@ -51,7 +51,7 @@ class Launcher:
 @dataclass
 class Record:
     launchers: list[Launcher] = field(default_factory=list)
-    job_starts: list[tuple[float, float]] = field(default_factory=list)  # and when submitted
+    job_starts: list[tuple[float, float]] = field(default_factory=list)  # (started, submitted)
     requeues: list[tuple[float, str]] = field(default_factory=list)
     skipped: int = 0
 
@@ -69,22 +69,22 @@ def read_run(run_dir: str | os.PathLike[str]) -> Record:
 
 
 def launches(record: Record) -> list[list[Launcher]]:
-    """The launchers that met, with their clocks aligned: they begin each round together."""
+    """Group the launchers by job, and align their clocks by when each attempt began."""
     groups = defaultdict(list)
     for launcher in record.launchers:
-        groups[launcher.meeting or id(launcher)].append(launcher)
+        groups[launcher.rendezvous or id(launcher)].append(launcher)
     for group in groups.values():
-        group.sort(key=lambda each: (min(each.rounds, default=math.inf), each.node_rank))
+        group.sort(key=lambda each: (min(each.attempts, default=math.inf), each.node_rank))
         began: dict[int, float] = {}
         for launcher in group:
-            gaps = [began[n] - round_.began for n, round_ in launcher.rounds.items() if n in began]
+            gaps = [began[n] - each.began for n, each in launcher.attempts.items() if n in began]
             launcher.shift = median(gaps) if gaps else 0.0
-            began = {n: r.began + launcher.shift for n, r in launcher.rounds.items()} | began
+            began = {n: a.began + launcher.shift for n, a in launcher.attempts.items()} | began
     return sorted(groups.values(), key=lambda group: group[0].began)
 
 
 def _events(file: str, record: Record) -> Iterator[tuple[float, Event]]:
-    """Time never goes back in one file, and of many samples of memory only some are read."""
+    """Yield a file's events, with times that never go back and with usage samples thinned out."""
     latest, correction = 0.0, 0.0
     stride = max(os.path.getsize(file) // (_MOST_SAMPLES * 1000), 1)
     samples = 0
@@ -107,13 +107,13 @@ class _Reader:
     def __init__(self, record: Record) -> None:
         self._record = record
         self._launcher: Launcher | None = None
-        self._round: Round | None = None
-        self._counted = 0.0, 0  # when, and how many steps
+        self._attempt: Attempt | None = None
+        self._counted = 0.0, 0  # This is the time of the last count of steps, and that count.
 
     def take(self, at: float, event: Event) -> None:
         launcher = self._launcher
         if isinstance(event, events.Launch):
-            self._launcher, self._round = Launcher(event.pod, at, at, event.meeting or None), None
+            self._launcher, self._attempt = Launcher(event.pod, at, at, event.meeting or None), None
             self._record.launchers.append(self._launcher)
         elif isinstance(event, events.JobStart):
             self._record.job_starts.append((at, event.submitted_at))
@@ -122,14 +122,14 @@ class _Reader:
         elif launcher:
             launcher.ended = at
             if isinstance(event, events.Attempt):
-                self._round = launcher.rounds[event.attempt] = Round(at, at)
+                self._attempt = launcher.attempts[event.attempt] = Attempt(at, at)
                 launcher.node_rank = event.node_rank
             elif isinstance(event, events.End):
                 launcher.status = event.status
-            elif self._round:
-                self._take_in_round(at, event, launcher, self._round)
+            elif self._attempt:
+                self._take_in_attempt(at, event, launcher, self._attempt)
 
-    def _take_in_round(self, at: float, event: Event, launcher: Launcher, now: Round) -> None:
+    def _take_in_attempt(self, at: float, event: Event, launcher: Launcher, now: Attempt) -> None:
         if not now.closed:
             now.ended = at
         match event:

@@ -1,11 +1,12 @@
-"""An account as sentences and as JSON."""
+"""Put an account into sentences, table rows and JSON."""
 
+import re
 import time
 from typing import Any
 
 from resil.core import ExitStatus
 from resil.core.text import format_duration
-from resil.report._account import PARTS, Account
+from resil.report._account import Account
 
 JSON_VERSION = 1
 
@@ -36,26 +37,16 @@ def _has_blind_restart(account: Account) -> bool:
 
 
 def time_rows(account: Account) -> list[list[str]]:
-    return [
-        [
-            part,
-            format_duration(account.seconds[part]),
-            f"{account.seconds[part] / (account.wall_s or 1):.1%}",
-        ]
-        for part in PARTS
-    ]
+    wall_s = account.wall_s or 1
+    return [[part, format_duration(s), f"{s / wall_s:.1%}"] for part, s in account.seconds.items()]
 
 
 def interruption_rows(account: Account) -> list[list[str]]:
-    return [
-        [
-            clock(each.at),
-            format_duration(each.cost_s),
-            "?" if each.steps_redone is None else str(each.steps_redone),
-            each.cause,
-        ]
-        for each in account.interruptions
-    ]
+    rows = []
+    for each in account.interruptions:
+        redone = "?" if each.steps_redone is None else str(each.steps_redone)
+        rows.append([clock(each.at), format_duration(each.cost_s), redone, each.cause])
+    return rows
 
 
 def remarks(account: Account) -> list[str]:
@@ -67,9 +58,8 @@ def remarks(account: Account) -> list[str]:
             f"for {format_duration(account.save_cost_s or 0)}."
         )
     else:
-        lacking = (
-            "no failure" if account.failure_gap_s is None else "no save by one of resil's savers"
-        )
+        has_failed = account.failure_gap_s is not None
+        lacking = "no save by one of resil's savers" if has_failed else "no failure"
         said.append(f"No checkpoint interval is suggested, as there was {lacking}.")
     if not account.sees_steps:
         said.append("No optimizer step was seen, so all of each attempt counts as training.")
@@ -90,17 +80,10 @@ def as_json(account: Account) -> dict[str, Any]:
         "wall_s": account.wall_s,
         "goodput": account.goodput,
         "step": account.step,
-        "seconds": {
-            part.replace("-", "_").replace(" ", "_"): s for part, s in account.seconds.items()
-        },
+        "seconds": {re.sub("[- ]", "_", part): s for part, s in account.seconds.items()},
         "interruptions": [
-            {
-                "time": each.at,
-                "cause": each.cause,
-                "cost_s": each.cost_s,
-                "steps_redone": each.steps_redone,
-            }
-            for each in account.interruptions
+            {"time": i.at, "cause": i.cause, "cost_s": i.cost_s, "steps_redone": i.steps_redone}
+            for i in account.interruptions
         ],
         "mean_time_to_failure_s": account.failure_gap_s,
         "mean_save_s": account.save_cost_s,
