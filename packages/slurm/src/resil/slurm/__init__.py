@@ -1,4 +1,4 @@
-"""Keep each experiment running as exactly one Slurm job. See docs/slurm.md."""
+"""Keep each experiment running as exactly one Slurm job. See docs/guides/slurm.md."""
 
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from resil.slurm._config import SlurmConfig, SubmitRules
     from resil.slurm._submit.shepherd import Sheep, Shepherd
 
-# Imported on first use, because every task of a job imports this package.
+# These names are imported on first use, because every task of a job imports this package.
 _HOMES = {
     "_commands": "SlurmError",
     "_config": "SlurmConfig SubmitRules",

@@ -1,4 +1,4 @@
-"""Slurm's commands, and how to read their answers."""
+"""Run Slurm's commands, and read their answers."""
 
 import os
 import re
@@ -15,14 +15,15 @@ from resil.core import ResilError, UsageError
 # A stopped controller makes squeue block for 18 s, and a frozen database sacct for 45 s.
 _TIMEOUT_S = 60.0
 _ACCOUNTING_TIMEOUT_S = 20.0
-_IDS_AT_ONCE = 10_000  # an argument has at most 128 kB
+_IDS_AT_ONCE = 10_000  # Linux allows one argument 128 kB at most.
 _NO_ANSWER = re.compile(
     r"timed out|unable to contact|connection (refused|reset|failure)|bytes were transmitted"
     r"|unexpected message|^waited|gave no job id",
     re.IGNORECASE,
 )
 _KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-# Another job's would make ours ask for its CPUs, or look like its requeue. The others filter.
+# An outer job's variables would make ours ask for its CPUs or look requeued. SQUEUE_* and the
+# like would filter the answers.
 _DROPPED_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_")
 _OUTER_JOB = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*|ROLE_NAME|POD_NAME"
@@ -36,11 +37,11 @@ class SlurmError(ResilError):
 
     @property
     def is_silence(self) -> bool:
-        """Then the command may have taken effect all the same."""
+        """Whether Slurm gave no clear answer, so that the command may still have taken effect."""
         return bool(_NO_ANSWER.search(str(self)))
 
 
-class Sighting(NamedTuple):
+class JobStatus(NamedTuple):
     job_id: str
     state: str
     reason: str = ""
@@ -56,7 +57,7 @@ def is_installed() -> bool:
 
 
 def environment(keep_gpus: bool = False) -> dict[str, str]:
-    """Ours, less what belongs to a job that we may be inside."""
+    """Return this process's environment, without the variables of a job that it may be inside."""
     inside = "SLURM_JOB_ID" in os.environ or "RESIL_RUN_DIR" in os.environ
     return {
         name: value
@@ -95,8 +96,8 @@ def run(
 
 
 def submit(script: Path, options: Collection[str], lock_fd: int, *flags: str) -> str:
-    """sbatch holds the lock too, so that nobody acts while that of a killed submitter runs on."""
-    # Variables outrank a script's own lines.
+    """Run sbatch, which inherits the lock, so that it stays held if the submitter is killed."""
+    # An SBATCH_* variable would override the script's own line, so those are dropped.
     names = {_SBATCH_VARIABLES.get(name, name.upper().replace("-", "_")) for name in options}
     outranking = {f"SBATCH_{name}" for name in (*names, "ARRAY_INX", "NO_REQUEUE", "ERROR", "WAIT")}
     env = {name: value for name, value in environment().items() if name not in outranking}
@@ -107,34 +108,25 @@ def submit(script: Path, options: Collection[str], lock_fd: int, *flags: str) ->
     return str(ids[-1]) if ids else ""
 
 
-def queue() -> list[tuple[str, Sighting]]:
-    """All of this user's jobs that the controller remembers, with their names."""
-    fields = "--format=%i|%T|%r|%j"
-    answer = run(
-        "squeue", "--noheader", "--all", "--array", "--states=all", f"--user={os.getuid()}", fields
-    )
+def queue() -> list[tuple[str, JobStatus]]:
+    """Return the name and status of each job of this user that Slurm's controller remembers."""
+    flags = ["--noheader", "--all", "--array", "--states=all", f"--user={os.getuid()}"]
+    answer = run("squeue", *flags, "--format=%i|%T|%r|%j")
     rows = (line.split("|") for line in answer.splitlines())
-    return [
-        (row[-1], Sighting(row[0], row[1], "" if row[2] == "None" else row[2]))
-        for row in rows
-        if len(row) >= 4
-    ]
+    whole = (row for row in rows if len(row) >= 4)
+    return [(r[-1], JobStatus(r[0], r[1], "" if r[2] == "None" else r[2])) for r in whole]
 
 
-def history(job_ids: Collection[str]) -> list[tuple[str, Sighting]]:
+def history(job_ids: Collection[str]) -> list[tuple[str, JobStatus]]:
+    """Return the names and statuses that Slurm's accounting has for these jobs."""
     ids, found = sorted({job_id.partition("_")[0] for job_id in job_ids}), []
+    flags = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State,JobName"]
     for start in range(0, len(ids), _IDS_AT_ONCE):
-        answer = run(
-            *("sacct", "--noheader", "--parsable2", "--allocations"),
-            *(
-                "--format=JobID,State,JobName",
-                f"--jobs={','.join(ids[start : start + _IDS_AT_ONCE])}",
-            ),
-            timeout_s=_ACCOUNTING_TIMEOUT_S,
-        )
+        jobs = ",".join(ids[start : start + _IDS_AT_ONCE])
+        answer = run("sacct", *flags, f"--jobs={jobs}", timeout_s=_ACCOUNTING_TIMEOUT_S)
         rows = (line.split("|") for line in answer.splitlines())
-        # As in "CANCELLED by 123".
-        found += [(r[-1], Sighting(r[0], r[1].partition(" ")[0])) for r in rows if len(r) >= 3]
+        # Only the first word is the state, as in "CANCELLED by 123".
+        found += [(r[-1], JobStatus(r[0], r[1].partition(" ")[0])) for r in rows if len(r) >= 3]
     return found
 
 
@@ -144,15 +136,15 @@ def cancel(job_ids: Sequence[str]) -> None:
 
 
 def fields(text: str) -> dict[str, str]:
-    """From scontrol. The first of each name, as a user's own text comes later."""
+    """Parse scontrol's NAME=VALUE pairs. The first wins, as a user's own text comes later."""
     return dict(reversed(re.findall(r"(?:^|\s)([A-Za-z]+)=(\S*)", text)))
 
 
 class Site:
-    """What a submission must know of the cluster. Each question is asked once."""
+    """Asks Slurm what a submission needs to know about the cluster."""
 
     def partition(self, wanted: str | None) -> Partition | None:
-        """The first that is named, or the default one."""
+        """Return the first partition in `wanted`, or the cluster's default one."""
         name = (wanted or os.environ.get("SBATCH_PARTITION", "")).partition(",")[0]
         for each in self._partitions:
             if each["PartitionName"] == name or (not name and each.get("Default") == "YES"):
@@ -163,13 +155,10 @@ class Site:
         return None
 
     def gpus_per_node(self, partition: Partition | None, constraint: str | None) -> int:
-        """That of most of its nodes with GPUs; 0 if it has none."""
+        """Return the most common number of GPUs on the matching nodes that have any, or else 0."""
         where = [f"--partition={partition.name}"] if partition else []
-        needed = (
-            set((constraint or "").split("&"))
-            if re.fullmatch(r"[\w&.-]+", constraint or "")
-            else set()
-        )
+        is_plain_list = constraint and re.fullmatch(r"[\w&.-]+", constraint)
+        needed = set(str(constraint).split("&") if is_plain_list else ())
         counts = Counter[int]()
         for line in run("sinfo", "--noheader", "--Node", "--format=%f|%G", *where).splitlines():
             features, _, resources = line.partition("|")

@@ -15,12 +15,12 @@ from resil.core.processes import NOTICE_SIGNALS, catchable_signal
 from resil.core.text import Duration
 
 _USUAL_LEAD_S = 120
-_LONGEST_LEAD_S = 65535  # Slurm's
+_LONGEST_LEAD_S = 65535  # This is Slurm's own limit.
 _MOST_BARE_GB = 4096
 _MEGABYTES = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
 _COUNTS = ("gpus_per_node", "nodes", "cpus_per_gpu", "cpus_per_task", "array_parallelism")
-_WORDS = ("partition", "qos", "account", "constraint", "exclude", "comment")
-# resil's guarantees rest on these, or it works them out from a field.
+TEXT_FIELDS = ("partition", "qos", "account", "constraint", "exclude", "comment")
+# --sbatch may not set these options, because resil relies on them or works them out from a field.
 _NOT_FOR_SBATCH = {
     **dict.fromkeys(("array", "chdir", "error", "output", "open-mode"), "resil sets it"),
     **dict.fromkeys(("no-requeue", "wait", "wrap", "clusters"), "resil could not follow the job"),
@@ -46,7 +46,7 @@ def _sbatch_pairs(texts: Sequence[str]) -> dict[str, str | bool]:
 
 
 def _remembering_arguments(kind: type[Kind]) -> type[Kind]:
-    """An argument must win over resil.toml even if it equals the field's default."""
+    """Record which arguments were given, as they win over resil.toml even at their default."""
     plain_init = kind.__init__
 
     @wraps(plain_init)
@@ -54,11 +54,9 @@ def _remembering_arguments(kind: type[Kind]) -> type[Kind]:
         plain_init(self, **given)
         # `dataclasses.replace` passes every field, so there only a changed value counts.
         is_copy = len(given) == len(fields(self))
-        names = [
-            f.name
-            for f in fields(self)
-            if f.name in given and not (is_copy and given[f.name] == f.default)
-        ]
+        names = [f.name for f in fields(self) if f.name in given]
+        if is_copy:
+            names = [f.name for f in fields(self) if given[f.name] != f.default]
         vars(self)["_given"] = {name: getattr(self, name) for name in names}
 
     kind.__init__ = init  # type: ignore[method-assign]
@@ -89,7 +87,10 @@ class SubmitFlags:
 
 @dataclass(frozen=True, kw_only=True)
 class SubmitRules:
-    """When an experiment that already has a job gets another. With no rule set, it does not."""
+    """Says when an experiment that already has a job gets another. With no rule set, it gets none.
+
+    Each field is the `resil submit` flag of that name, as `retry` is `--retry`.
+    """
 
     retry: bool = _once(AGAIN, "--retry", "Submit it again if it ended without completing.")
     replace: bool = _once(AGAIN, "--replace", "Do so even if its job is live, and cancel that.")
@@ -99,15 +100,18 @@ class SubmitRules:
 
     @property
     def resubmits(self) -> bool:
+        """Whether any rule is set that can give an experiment another job."""
         return self.retry or self.replace or self.replace_done or self.fresh
 
 
 @_remembering_arguments
 @dataclass(frozen=True, kw_only=True)
 class SlurmConfig:
-    """What a job asks for. Each field is the `resil submit` option of that name, and a field that
-    is left out takes its value from resil.toml. A bare number is minutes for `time`, as in Slurm,
-    and gigabytes for memory. `launch_options` holds words such as `--max-restarts=5`."""
+    """What a job asks of Slurm. Each field is the `resil submit` option of that name.
+
+    A field that is left out takes its value from resil.toml. A bare number means minutes for
+    `time`, and gigabytes for memory. `launch_options` holds words such as `--max-restarts=5`.
+    """
 
     gpus: int = option(RESOURCES, "--gpus N", "Ask for N GPUs in all.", integer, default=0)
     time: Duration | None = option(RESOURCES, "--time 12h", "Ask for this long each time it runs.")
@@ -153,13 +157,12 @@ class SlurmConfig:
                 object.__setattr__(self, name, [getattr(self, name)])
         for name in ("gpus", "max_num_timeout", *_COUNTS):
             value, least = getattr(self, name), int(name in _COUNTS)
-            if not (value is None and least) and not (
-                type(value) is int and least <= value < 10**6
-            ):
-                raise UsageError(
-                    f"{flag(name)} takes a whole number from {least} up, not {value!r}"
-                )
-        for name, value in ({name: getattr(self, name) for name in _WORDS} | self.extra).items():
+            is_valid = type(value) is int and least <= value < 10**6
+            if not is_valid and not (value is None and least):
+                wanted = f"a whole number from {least} up"
+                raise UsageError(f"{flag(name)} takes {wanted}, not {value!r}")
+        texts = {name: getattr(self, name) for name in TEXT_FIELDS}
+        for name, value in (texts | self.extra).items():
             if value is not None and re.search(r"[\x00-\x1f\x7f]", str(value)):
                 raise UsageError(f"{flag(name)} must be one line, with no control character")
         check_allowed(self)
@@ -171,11 +174,12 @@ class SlurmConfig:
                 f"{self.launch_options[0].partition('=')[0]} needs resil launch, which runs only "
                 "with --one-task-per-node"
             )
-        # Each of these raises if it must.
+        # Reading these checks them, as each raises UsageError for a bad value.
         _ = self.lead_s, self.warning_signal, self.megabytes("mem"), self.megabytes("mem_per_gpu")
 
     @property
     def minutes(self) -> int | None:
+        """The time limit in whole minutes, or None to leave it to the cluster."""
         if self.time is None:
             return None
         text = self.time if isinstance(self.time, timedelta) else str(self.time).strip()
@@ -189,7 +193,7 @@ class SlurmConfig:
 
     @property
     def lead_s(self) -> int:
-        """How long before the time limit the warning comes."""
+        """How many seconds before the time limit the job gets its notice."""
         limit_s = (self.minutes or math.inf) * 60
         if self.lead_time is None:
             return int(min(_USUAL_LEAD_S, limit_s / 4))
@@ -200,7 +204,7 @@ class SlurmConfig:
 
     @property
     def warning_signal(self) -> str:
-        """A launcher passes on whichever its workers catch. With none, they expect SIGTERM."""
+        """The name of the notice's signal. By default it is USR2, or TERM with no launcher."""
         signum = catchable_signal(self.signal or ("USR2" if self.one_task_per_node else "TERM"))
         if signum not in NOTICE_SIGNALS:
             raise UsageError(f"--signal must be TERM, USR1 or USR2, not {signum.name}")
@@ -208,6 +212,7 @@ class SlurmConfig:
 
     @property
     def extra(self) -> dict[str, str | int | bool]:
+        """The options in `sbatch`, checked and spelled as sbatch takes them."""
         options = {key.lstrip("-").replace("_", "-"): value for key, value in self.sbatch.items()}
         for key in options:
             if not re.fullmatch(r"[a-z][a-z-]+", key):
@@ -217,11 +222,11 @@ class SlurmConfig:
         return {key: value for key, value in options.items() if value is not False}
 
     def megabytes(self, name: Literal["mem", "mem_per_gpu"]) -> int | None:
+        """Return the field `mem` or `mem_per_gpu` in megabytes, or None if it is not set."""
         if (value := getattr(self, name)) is None:
             return None
-        size = re.fullmatch(
-            r"(\d{1,9}(?:\.\d+)?) *(?:([kmgt])(?:i?b)?)?", str(value).strip().lower()
-        )
+        text = str(value).strip().lower()
+        size = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *(?:([kmgt])(?:i?b)?)?", text)
         if not size or (not size[2] and float(size[1]) > _MOST_BARE_GB):
             raise UsageError(f"{flag(name)} takes a size with its unit, as in 40G, not {value!r}")
         return math.ceil(float(size[1]) * _MEGABYTES[size[2] or "g"])

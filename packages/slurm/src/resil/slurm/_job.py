@@ -1,5 +1,6 @@
 """The batch step of a job: it runs srun, and is the one process that may requeue."""
 
+import operator
 import os
 import signal
 import subprocess
@@ -20,7 +21,7 @@ from resil.slurm._execution.run import Run
 from resil.slurm._state.batch import Batch
 
 _CONTROLLER_WAIT_S = 600.0
-_KILL_WAIT_S = 3600.0  # far over any site's KillWait, in which the workers may be saving
+_KILL_WAIT_S = 3600.0  # This is far above any site's KillWait, in which workers may be saving.
 _RETRY_S = 2.0
 _POLL_S = 0.1
 
@@ -31,7 +32,7 @@ class Supervisor:
         self._batch, self._plan = batch, batch.plan()
         self._index = int(env.get("SLURM_ARRAY_TASK_ID", 0))
         self._job_id = env["SLURM_JOB_ID"]
-        if "SLURM_ARRAY_JOB_ID" in env:  # an element's own number can mean the whole array
+        if "SLURM_ARRAY_JOB_ID" in env:  # An element's own job id can stand for the whole array.
             self._job_id = f"{env['SLURM_ARRAY_JOB_ID']}_{self._index}"
         requeues = int(env.get("SLURM_RESTART_COUNT", 0))
         self._run = Run(batch, self._plan, self._index, self._job_id, requeues)
@@ -47,9 +48,7 @@ class Supervisor:
         srun = subprocess.Popen(self._srun_command(), stdin=subprocess.DEVNULL)
         job = self._watch(srun)
         status = None if srun.returncode is None else shell_status(srun.returncode)
-        steps, stops, losses = (
-            now - then for now, then in zip(self._counts(), earlier, strict=True)
-        )
+        steps, stops, losses = map(operator.sub, self._counts(), earlier)
         stop_mark = self._batch.stop_mark(self._index, self._run.record.requeues)
         if status == 0 and self._plan.launch_options is None and (stops or stop_mark.exists()):
             status = ExitStatus.STOPPED
@@ -60,11 +59,10 @@ class Supervisor:
         try:
             status = self._settle(Ending(status, job or self._show_job(), time.time(), losses > 0))
         except SlurmError as error:
-            status = self._run.end(
-                status or 1, f"it could not be requeued: {error}; --retry goes on"
-            )
+            note = f"it could not be requeued: {error}; --retry goes on"
+            status = self._run.end(status or 1, note)
         try:
-            srun.wait(_KILL_WAIT_S)  # if it still runs, Slurm is about to send SIGKILL
+            srun.wait(_KILL_WAIT_S)  # If srun still runs, Slurm is about to send it SIGKILL.
         except subprocess.TimeoutExpired:
             self._run.say(f"waited {_KILL_WAIT_S:g} s for Slurm to end srun; leaving it to Slurm")
         return status
@@ -78,12 +76,12 @@ class Supervisor:
         return ["srun", *options, sys.executable, "-m", "resil.slurm._task", str(self._batch.path)]
 
     def _watch(self, srun: "subprocess.Popen[bytes]") -> dict[str, str] | None:
-        """Until srun ends, which the job's time limit bounds; or with the job, if it is killed."""
+        """Wait for srun to end. If Slurm starts to kill the job first, return the job's fields."""
         while srun.poll() is None:
             if not self._signals:
                 time.sleep(_POLL_S)
             elif (signum := self._signals.pop()) != signal.SIGTERM:
-                srun.send_signal(signum)  # it passes these on
+                srun.send_signal(signum)  # srun passes the signal on to the tasks.
             else:
                 with suppress(SlurmError):
                     if requeue.is_being_killed(job := self._show_job()):
@@ -105,7 +103,7 @@ class Supervisor:
         if not decision.requeue:
             if requeue.is_being_killed(ending.job) and not decision.note:
                 self._run.save()
-                return status  # whether it is over is Slurm's to say
+                return status  # Slurm is ending the job, and decides whether it runs again.
             return self._run.end(status, decision.note)
         record.timeouts += decision.requeue in ("time limit", "notice")
         record.fruitless_losses += decision.requeue == "lost node"
@@ -114,8 +112,8 @@ class Supervisor:
         return status
 
     def _requeue(self, ending: Ending) -> None:
-        """The kill sequence can reach scontrol before its answer does. So on any failure we look
-        at the job again, which also keeps a retry from reviving one that was cancelled."""
+        """Requeue the job, and look at it again after any failure. Slurm may have killed scontrol
+        as part of the requeue, and a retry must not revive a job that was cancelled meanwhile."""
         deadline = time.monotonic() + _CONTROLLER_WAIT_S
         timed_out = requeue.is_being_killed(ending.job)
         while timed_out or not requeue.is_being_killed(self._show_job()):

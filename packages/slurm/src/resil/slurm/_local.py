@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from resil.core import ExitStatus
@@ -21,12 +22,12 @@ _POLL_S = 0.2
 
 
 def start(batch: Batch) -> str:
-    """The runner inherits the lock that shows it alive, so there is no moment without it."""
+    """Start the runner. It inherits the lock that shows it is alive, so that never has a gap."""
     with open(batch.alive, "a") as alive, open(batch.path / "runner.log", "a") as log:
         take_lock(alive.fileno())
         command = [sys.executable, "-m", "resil.slurm._local", str(batch.path)]
         subprocess.run(
-            ["sh", "-c", '"$@" &', "-", *command],  # so that it is no child of ours to reap
+            ["sh", "-c", '"$@" &', "-", *command],  # The runner is then not our child to reap.
             env=_commands.environment(keep_gpus=True),
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -63,14 +64,12 @@ def _run(batch: Batch, plan: Plan, index: int, stopping: threading.Event) -> Non
             start_new_session=True,
         )
     told = False
-    while job.poll() is None:  # training takes as long as it takes, and the grace bounds a stop
+    while job.poll() is None:  # This needs no deadline, as the launcher's grace bounds a stop.
         if not told and unwanted():
             os.killpg(job.pid, signal.SIGTERM)
             told = True
-        try:
+        with suppress(subprocess.TimeoutExpired):
             job.wait(_POLL_S)
-        except subprocess.TimeoutExpired:
-            continue
     status = shell_status(job.returncode)
     stopped = status == ExitStatus.STOPPED and not batch.is_cancelled(index)
     run.end(status, "it stopped before the end; --retry goes on" if stopped else "")

@@ -17,7 +17,7 @@ from resil.core.processes import NOTICE_SIGNALS, die_with, shell_status
 from resil.slurm._execution.run import RUN_LOCK
 from resil.slurm._state.batch import Batch, Task
 
-LOCAL_VARIABLE = "RESIL_LOCAL_JOB"  # the index, and the pid of what runs it
+LOCAL_VARIABLE = "RESIL_LOCAL_JOB"  # This holds a local job's index, and its runner's pid.
 
 
 def main(batch: Batch) -> NoReturn:
@@ -30,18 +30,16 @@ def main(batch: Batch) -> NoReturn:
     try:
         os.chdir(task.cwd)
     except OSError as error:
-        sys.exit(
-            f"resil: cannot enter {task.cwd} ({error.strerror}); the nodes must see that folder"
-        )
+        problem = f"cannot enter {task.cwd} ({error.strerror})"
+        sys.exit(f"resil: {problem}; the nodes must see that folder")
     with suppress(OSError):
         lock = os.open(Path(task.folder, RUN_LOCK), os.O_RDWR | os.O_CREAT, 0o666)
         os.set_inheritable(lock, True)
         take_lock(lock, shared=True)
     env.update(plan.env, **{RUN_DIR_VARIABLE: task.folder, EXPERIMENT_VARIABLE: task.sig})
     if plan.python_path:
-        env["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [*plan.python_path, env.get("PYTHONPATH")])
-        )
+        folders = filter(None, [*plan.python_path, env.get("PYTHONPATH")])
+        env["PYTHONPATH"] = os.pathsep.join(folders)
     if plan.launch_options is None:
         requeues = int(env.get("SLURM_RESTART_COUNT", 0))
         sys.exit(_run_as_rank(task, batch.stop_mark(int(index), requeues)))
@@ -52,7 +50,8 @@ def main(batch: Batch) -> NoReturn:
 
 
 def _run_as_rank(task: Task, stop_mark: Path) -> int:
-    """A stop is exit 0 and a mark, or --kill-on-bad-exit would kill ranks that still save."""
+    """Run the script with no launcher. After a stop this leaves a mark and returns 0, because
+    srun's --kill-on-bad-exit would otherwise kill the ranks that are still saving."""
     env, step, noticed = os.environ, slurm_step(), []
     assert step
     rank = env["SLURM_PROCID"]
@@ -66,12 +65,10 @@ def _run_as_rank(task: Task, stop_mark: Path) -> int:
         MASTER_PORT=str(step.port),
         TORCHELASTIC_RUN_ID=task.run_id,
     )
-    for signum in NOTICE_SIGNALS:  # Slurm sends them to the script as well
+    for signum in NOTICE_SIGNALS:  # Slurm sends these to the script too, so none is passed on.
         signal.signal(signum, lambda number, _: noticed.append(number))
-    words = [
-        word.replace("{run_dir}", task.folder).replace("{run_id}", task.run_id)
-        for word in task.command
-    ]
+    words = [word.replace("{run_dir}", task.folder) for word in task.command]
+    words = [word.replace("{run_id}", task.run_id) for word in words]
     if words[0] == "--no-python":
         command = words[1:]
     else:
@@ -87,7 +84,7 @@ def _run_as_rank(task: Task, stop_mark: Path) -> int:
     )
     status = shell_status(script.wait())
     with suppress(subprocess.TimeoutExpired):
-        tee.wait(2)  # a child of the script may hold the pipe
+        tee.wait(2)  # A child of the script may keep the pipe open, so this wait is short.
     tee.kill()
     if status == ExitStatus.STOPPED or (noticed and status in (0, *(128 + n for n in noticed))):
         stop_mark.touch()

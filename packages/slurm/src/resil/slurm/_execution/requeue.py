@@ -1,4 +1,4 @@
-"""Whether a job goes back into the queue. Pure; docs/slurm.md has the table."""
+"""Decide whether a job goes back into the queue. docs/guides/slurm.md has the rules as a table."""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
@@ -8,15 +8,15 @@ from resil.core.processes import NOTICE_SIGNALS
 from resil.slurm._state.batch import Plan, Record
 
 _MOST_FRUITLESS_LOSSES = 3
-_EARLY_WARNING_S = 60  # Slurm looks at time limits only now and then
+_EARLY_NOTICE_S = 60  # Slurm checks time limits only now and then, so a notice can come early.
 _DEATHS_BY_NOTICE = {128 + signum for signum in NOTICE_SIGNALS}
 
 Reason = Literal["preemption", "time limit", "notice", "lost node"]
 
 
 class Ending(NamedTuple):
-    status: int | None  # of srun; None while it still runs
-    job: Mapping[str, str]  # what scontrol shows
+    status: int | None  # This is srun's exit status, or None while srun still runs.
+    job: Mapping[str, str]  # These are the fields that `scontrol show job` prints.
     now: float
     lost_node: bool = False
 
@@ -35,32 +35,29 @@ def decide(ending: Ending, record: Record, plan: Plan) -> Decision:
     if ending.status == 0:
         return Decision()
     if is_being_killed(job):
-        # A cancel looks like Slurm's own requeue, and ours would bring that job back to life.
+        # A cancel looks like Slurm's own requeue, and requeueing would revive a cancelled job.
         was_requeued = int(job.get("Restarts", 0)) > record.requeues
         timed_out = job.get("Reason") == "TimeLimit" and not was_requeued
         return _counted("time limit", record, plan) if timed_out else Decision()
     preempted = job.get("PreemptTime", "None") != "None"
     end = job.get("EndTime", "")
-    warned = end.isdecimal() and ending.now > int(end) - plan.lead_s - _EARLY_WARNING_S
-    # A notice kills a task that has only just started.
-    if ending.status == ExitStatus.STOPPED or (
-        ending.status in _DEATHS_BY_NOTICE and (preempted or warned)
-    ):
+    warned = end.isdecimal() and ending.now > int(end) - plan.lead_s - _EARLY_NOTICE_S
+    # A task that has only just started has no handler yet, so a notice kills it.
+    died_of_notice = ending.status in _DEATHS_BY_NOTICE and (preempted or warned)
+    if ending.status == ExitStatus.STOPPED or died_of_notice:
         if preempted:
             return Decision("preemption")
         return _counted("time limit" if warned else "notice", record, plan)
     if ending.lost_node:
         if record.fruitless_losses < _MOST_FRUITLESS_LOSSES:
             return Decision("lost node")
-        return Decision(
-            note=f"it lost a node {record.fruitless_losses + 1} times with no step between"
-        )
+        losses = record.fruitless_losses + 1
+        return Decision(note=f"it lost a node {losses} times with no step between")
     return Decision()
 
 
 def _counted(reason: Reason, record: Record, plan: Plan) -> Decision:
     if record.timeouts < plan.max_num_timeout:
         return Decision(reason)
-    return Decision(
-        note=f"out of time, and --max-num-timeout is {plan.max_num_timeout}; --retry goes on"
-    )
+    limit = f"--max-num-timeout is {plan.max_num_timeout}"
+    return Decision(note=f"out of time, and {limit}; --retry goes on")

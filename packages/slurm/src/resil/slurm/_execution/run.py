@@ -13,7 +13,7 @@ from resil.core.text import format_duration
 from resil.slurm._state.batch import LOG_NAME, Batch, Plan, Record
 from resil.slurm._state.experiment import Fingerprints
 
-RUN_LOCK = "job.lock"  # every task holds it shared, for as long as it can write
+RUN_LOCK = "job.lock"  # Every task holds a shared lock on this file for as long as it can write.
 
 _PREDECESSOR_WAIT_S = 900.0
 
@@ -31,7 +31,7 @@ class Run:
         self._events = EventWriter(self.folder, "job")
 
     def begin(self, interrupted: Callable[[], bool]) -> bool:
-        """False if it must not run."""
+        """Record that the job has started. Returns False if the job must not run."""
         if self.record.job_id != self._job_id:
             self.say(f"job {self._job_id} does not run, as it repeats job {self.record.job_id}")
             return False
@@ -39,21 +39,18 @@ class Run:
         if self._batch.is_cancelled(self._index):
             self.end(1, "it had been cancelled")
             return False
-        # Slurm starts a requeued job only when it is gone, and a dead node's lock can linger.
+        # A requeued job does not wait: its last run has ended, but a dead node's lock can linger.
         if not self.record.requeues and not self._await_predecessor(interrupted):
-            waited = format_duration(_PREDECESSOR_WAIT_S)
-            self.end(
-                1, f"waited up to {waited} for an earlier job to stop writing in {self.folder}"
-            )
+            waited = f"waited up to {format_duration(_PREDECESSOR_WAIT_S)}"
+            self.end(1, f"{waited} for an earlier job to stop writing in {self.folder}")
             return False
         again = f", after requeue {self.record.requeues}" if self.record.requeues else ""
         self.say(f"job {self._job_id} of {self.task.sig} starts on {os.uname().nodename}{again}")
         changed = Fingerprints().changed(self.task.files, self.task.cwd)
         for path in changed:
             self.say(f"warning: {path} has changed since this experiment was submitted")
-        self._events.write(
-            JobStart(self._plan.submitted_at, self._job_id, self.record.requeues, changed)
-        )
+        event = JobStart(self._plan.submitted_at, self._job_id, self.record.requeues, changed)
+        self._events.write(event)
         return True
 
     def note_requeue(self, reason: str) -> None:
@@ -66,9 +63,8 @@ class Run:
         self.save()
         self._events.write(JobEnd(self._job_id, exit_status))
         self._events.close()
-        self.say(
-            f"job {self._job_id} ends with status {exit_status}" + (f": {note}" if note else "")
-        )
+        reason = f": {note}" if note else ""
+        self.say(f"job {self._job_id} ends with status {exit_status}{reason}")
         return exit_status
 
     def save(self) -> None:

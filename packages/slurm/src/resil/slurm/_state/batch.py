@@ -1,4 +1,4 @@
-"""What a job reads, all written before sbatch, and the little that it writes back."""
+"""A submission's files: the plan that its jobs read, and the records that they write back."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +18,7 @@ class Task(Struct, kw_only=True):
     run_id: str
     folder: str
     cwd: str
-    command: list[str]  # what follows `resil launch`, or else Python
+    command: list[str]  # These words follow `resil launch`, or `python` if there is no launcher.
     files: dict[str, str]
 
 
@@ -27,8 +27,8 @@ class Plan(Struct, kw_only=True):
     submitted_at: float
     tasks: list[Task]
     env: dict[str, str]
-    python_path: list[str]  # ahead of the job's own
-    launch_options: list[str] | None  # None for no launcher
+    python_path: list[str]  # These folders go ahead of the job's own PYTHONPATH.
+    launch_options: list[str] | None  # None means that the tasks run with no launcher.
     srun_options: list[str]
     lead_s: int
     max_num_timeout: int
@@ -36,14 +36,14 @@ class Plan(Struct, kw_only=True):
 
 
 class Record(Struct, kw_only=True):
-    """A job's own word. It finds a job that Slurm has forgotten, and outlasts a requeue."""
+    """What a job records about itself. It outlasts a requeue, and Slurm's memory of the job."""
 
     version: int = FORMAT_VERSION
     job_id: str
     requeues: int = 0
     timeouts: int = 0
-    fruitless_losses: int = 0
-    exit_status: int | None = None  # once it is over for good
+    fruitless_losses: int = 0  # This counts the nodes that were lost with no step in between.
+    exit_status: int | None = None  # This is set only when the job is over for good.
     note: str = ""
 
 
@@ -53,7 +53,7 @@ class Batch:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.script = path / "job.sbatch"
-        self.alive = path / "alive"  # locked by what runs a local one
+        self.alive = path / "alive"  # The runner of a local submission keeps this file locked.
 
     def write(self, plan: Plan, script: str) -> None:
         self.path.mkdir(parents=True)
@@ -74,11 +74,8 @@ class Batch:
         return self.path / f"{index}.out"
 
     def record(self, index: int) -> Record | None:
-        with (
-            suppress(OSError, msgspec.MsgspecError),
-            open(f"{self.path}/{index}.json", "rb") as file,
-        ):
-            return msgspec.json.decode(file.read(), type=Record)
+        with suppress(OSError, msgspec.MsgspecError):
+            return msgspec.json.decode((self.path / f"{index}.json").read_bytes(), type=Record)
         return None
 
     def any_record(self) -> Record | None:
@@ -90,7 +87,7 @@ class Batch:
             draft.write_bytes(msgspec.json.encode(record))
 
     def cancel(self, index: int | None = None) -> None:
-        """One element or all of them. It then never runs again, whatever Slurm does."""
+        """Mark one element or all as cancelled, so that they never run, whatever Slurm does."""
         self.path.mkdir(parents=True, exist_ok=True)
         (self.path / f"{'all' if index is None else index}.cancelled").touch()
 

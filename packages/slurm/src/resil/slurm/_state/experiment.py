@@ -31,13 +31,13 @@ class Experiment(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Fingerprints:
-    """Remembers them, as the experiments of a sweep name the same files."""
+    """Tells whether files have changed. It caches, as a sweep's experiments name the same files."""
 
     def __init__(self) -> None:
         self._known: dict[str, str | None] = {}
 
     def of(self, path: str, cwd: str) -> str | None:
-        """A small file's content, where anything else leads to, or None if it is not there."""
+        """Return a small file's hash, the real path of anything else, or None if it is missing."""
         path = os.path.join(cwd, os.path.expanduser(path))
         if path not in self._known:
             self._known[path] = None
@@ -86,7 +86,7 @@ def describe_experiment(
 
 
 def paths_in(word: str) -> list[str]:
-    """What an argument may name."""
+    """Return the paths that an argument may name: the whole word, and what follows its `=`."""
     return [path for path in dict.fromkeys([word, word.partition("=")[2]]) if path]
 
 

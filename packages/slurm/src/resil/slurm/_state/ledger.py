@@ -1,4 +1,4 @@
-"""Which experiment has which jobs. One file, so that a whole array is recorded in one step."""
+"""The ledger lists each experiment's jobs. It is one file, so an array is recorded in one step."""
 
 import os
 from collections.abc import Iterator
@@ -24,19 +24,19 @@ class Submission(Struct, kw_only=True, omit_defaults=True):
     cluster: Literal["slurm", "local"]
     is_array: bool = False
     id: str | None = None
-    void: bool = False  # it was not found, and must not run if it turns up
+    void: bool = False  # If set, its job was never found, and must not run if it turns up.
 
 
 class Job(Struct, kw_only=True, omit_defaults=True):
-    tag: str  # of its submission; it is in the job's name
+    tag: str  # This is the tag of the job's submission, which also ends the job's name.
     index: int = 0
-    ended_as: str | None = None  # kept, since Slurm forgets
+    ended_as: str | None = None  # The final state is kept here, because Slurm forgets it.
 
 
 class Entry(Struct, kw_only=True):
     experiment: Experiment
     run_id: str
-    jobs: list[Job]  # the latest last
+    jobs: list[Job]  # The latest job comes last.
 
 
 class Ledger(Struct, kw_only=True):
@@ -54,7 +54,7 @@ class _Heading(Struct):
 
 
 class Root:
-    """The folder that holds it all. See docs/formats.md."""
+    """The experiment root, which holds the ledger. See docs/reference/formats.md."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
@@ -81,12 +81,12 @@ class Root:
             ) from None
 
     def save(self, ledger: Ledger) -> None:
-        """Call it with the lock."""
+        """Write the ledger. The caller must hold its lock."""
         write_privately(self._file, msgspec.json.encode(ledger))
 
     @contextmanager
     def locked(self, wait_s: float = LOCK_WAIT_S) -> Iterator[int]:
-        """Yields the lock's descriptor. Any OSError inside becomes a ResilError."""
+        """Hold the ledger's lock, and yield its descriptor. An OSError becomes a ResilError."""
         try:
             if not self.path.exists():
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -107,7 +107,7 @@ class Root:
 
 
 def write_privately(path: Path, data: bytes) -> None:
-    """It holds the scripts' arguments, and those may hold secrets."""
+    """Write a file that only its owner can read, as a script's arguments may hold secrets."""
     with replacing(path) as draft:
         draft.touch(0o600)
         draft.write_bytes(data)

@@ -19,18 +19,18 @@ _WORTH_CACHING_BYTES = 20_000
 
 
 class Progress(Struct, kw_only=True):
-    """Of the latest job, but for `step`."""
+    """An experiment's progress. `step` covers all of its jobs, and the rest only the latest."""
 
     restarts: int = 0
     step: int | None = None
-    cause: str | None = None  # of the latest failure
-    began_again: bool = False  # it was requeued, trains, and shows no sign of having resumed
+    cause: str | None = None  # This is the root cause of the latest failure.
+    began_again: bool = False  # If set, a requeued job trains with no sign of having resumed.
     changed_files: list[str] = []
     event_bytes: int = 0
 
 
 def read_progress(folder: str) -> Progress:
-    """Most experiments are over, so the answer is kept for as long as no event is added."""
+    """Summarize the events. Most experiments are over, so the answer is cached until they grow."""
     try:
         with os.scandir(f"{folder}/events") as files:
             size = sum(file.stat().st_size for file in files)

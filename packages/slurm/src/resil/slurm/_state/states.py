@@ -1,14 +1,14 @@
-"""What state a job is in, and what to do about it. Pure."""
+"""Work out which state a job is in, and whether its experiment should get another job."""
 
 from typing import Literal
 
-from resil.slurm._commands import Sighting
+from resil.slurm._commands import JobStatus
 from resil.slurm._config import SubmitRules
 from resil.slurm._state.batch import Record
 
 UNKNOWN, MISSING, SUBMITTING = "UNKNOWN", "MISSING", "SUBMITTING"
 _FINAL = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE"}
-# sacct shows these amid a requeue too. But it is asked only once squeue has dropped the job, and
+# sacct also shows these during a requeue. But it is asked only once squeue has dropped the job, and
 # squeue shows a requeue as COMPLETING and then PENDING.
 _FINAL |= {"PREEMPTED", "NODE_FAIL", MISSING}
 
@@ -18,9 +18,9 @@ def is_over(state: str | None) -> bool:
 
 
 def state_after_queue(
-    accounted: Sighting | None, has_accounting: bool, record: Record | None, cancelled: bool
+    accounted: JobStatus | None, has_accounting: bool, record: Record | None, cancelled: bool
 ) -> str:
-    """For a job that the controller, which did answer, no longer holds."""
+    """Return the state of a job that squeue no longer lists, from whatever else is known."""
     if accounted and is_over(accounted.state):
         return accounted.state
     if record and record.exit_status == 0:

@@ -7,24 +7,22 @@ from dataclasses import dataclass, field
 
 from resil.core.files import is_locked
 from resil.slurm import _commands
-from resil.slurm._commands import Sighting, SlurmError
+from resil.slurm._commands import JobStatus, SlurmError
 from resil.slurm._state.batch import Batch
 from resil.slurm._state.ledger import Job, Ledger, Root
 from resil.slurm._state.states import MISSING, SUBMITTING, UNKNOWN, is_over, state_after_queue
 
 _TAG = re.compile(r"\.([0-9a-f]{10})$")
 
-Key = tuple[str, int]  # a submission's tag, and an index in it
-
 
 @dataclass
 class Survey:
-    seen: dict[Key, Sighting] = field(default_factory=dict)
-    strays: list[str] = field(default_factory=list)  # live, with our tag, and not wanted
+    seen: dict[tuple[str, int], JobStatus] = field(default_factory=dict)  # Keys are (tag, index).
+    strays: list[str] = field(default_factory=list)  # These live jobs repeat a submission of ours.
     unreachable: SlurmError | None = None
 
-    def of(self, job: Job) -> Sighting:
-        return self.seen.get((job.tag, job.index)) or Sighting("", job.ended_as or UNKNOWN)
+    def of(self, job: Job) -> JobStatus:
+        return self.seen.get((job.tag, job.index)) or JobStatus("", job.ended_as or UNKNOWN)
 
 
 def job_name(label: str, tag: str) -> str:
@@ -34,10 +32,10 @@ def job_name(label: str, tag: str) -> str:
 def survey(
     root: Root, ledger: Ledger, jobs: Collection[Job], warn: Callable[[str], None]
 ) -> Survey:
-    """It fills in the ledger's missing ids and final states."""
+    """Find the status of each job, and fill in the ledger's missing ids and final states."""
     found = Survey()
     on_slurm = [job for job in jobs if ledger.submissions[job.tag].cluster == "slurm"]
-    queue: dict[str, dict[str, Sighting]] = {}
+    queue: dict[str, dict[str, JobStatus]] = {}
     if on_slurm:
         try:
             queue = _by_tag(_commands.queue())
@@ -47,17 +45,14 @@ def survey(
     for tag, submission in ledger.submissions.items():
         if submission.id is None and not submission.void:
             submission.id = _lost_id(Batch(root.batch(tag)), queue.get(tag, {}))
-        found.strays += [
-            job_id
-            for job_id, sighting in queue.get(tag, {}).items()
-            if job_id.partition("_")[0] != submission.id and not is_over(sighting.state)
-        ]
+        live = (job_id for job_id, seen in queue.get(tag, {}).items() if not is_over(seen.state))
+        found.strays += [job_id for job_id in live if job_id.partition("_")[0] != submission.id]
     forgotten = []
     for job in on_slurm:
         if (job_id := ledger.id_of(job)) is None:
-            found.seen[job.tag, job.index] = Sighting("", SUBMITTING)
-        elif sighting := queue.get(job.tag, {}).get(job_id):
-            found.seen[job.tag, job.index] = sighting
+            found.seen[job.tag, job.index] = JobStatus("", SUBMITTING)
+        elif status := queue.get(job.tag, {}).get(job_id):
+            found.seen[job.tag, job.index] = status
         elif job.ended_as is None:
             forgotten.append((job, job_id))
     _look_up(root, forgotten, found, warn)
@@ -65,28 +60,28 @@ def survey(
     for job in jobs:
         if ledger.submissions[job.tag].cluster == "local" and job.ended_as is None:
             batch = Batch(root.batch(job.tag))
-            if job.tag not in alive:  # asked before any record is read, as that comes first
+            if job.tag not in alive:  # Check the lock first, or a job that just ended looks lost.
                 alive[job.tag] = is_locked(batch.alive)
             job_id = ledger.id_of(job)
             state = _local_state(batch, job.index, alive[job.tag]) if job_id else SUBMITTING
-            found.seen[job.tag, job.index] = Sighting(job_id or "", state)
-        if sighting := found.seen.get((job.tag, job.index)):
-            is_certain = is_over(sighting.state) and sighting.state != MISSING
-            job.ended_as = sighting.state if is_certain else None
+            found.seen[job.tag, job.index] = JobStatus(job_id or "", state)
+        if status := found.seen.get((job.tag, job.index)):
+            is_certain = is_over(status.state) and status.state != MISSING
+            job.ended_as = status.state if is_certain else None
     return found
 
 
-def _by_tag(rows: Iterable[tuple[str, Sighting]]) -> dict[str, dict[str, Sighting]]:
-    """An id alone proves nothing: Slurm reuses them."""
-    tagged: dict[str, dict[str, Sighting]] = {}
-    for name, sighting in rows:
+def _by_tag(rows: Iterable[tuple[str, JobStatus]]) -> dict[str, dict[str, JobStatus]]:
+    """Group jobs by the tag in their name. An id alone proves nothing, as Slurm reuses ids."""
+    tagged: dict[str, dict[str, JobStatus]] = {}
+    for name, status in rows:
         if tag := _TAG.search(name):
-            tagged.setdefault(tag[1], {})[sighting.job_id] = sighting
+            tagged.setdefault(tag[1], {})[status.job_id] = status
     return tagged
 
 
 def _lost_id(batch: Batch, queued: Collection[str]) -> str | None:
-    """That of a submission whose submitter never learnt it."""
+    """Find the job id of a submission whose submitter died before it could record the id."""
     if record := batch.any_record():
         return record.job_id.partition("_")[0]
     if is_locked(batch.alive):
@@ -115,7 +110,7 @@ def _look_up(
             with suppress(OSError):
                 record, cancelled = batch.record(job.index), batch.is_cancelled(job.index)
         state = state_after_queue(accounted, history is not None, record, cancelled)
-        found.seen[job.tag, job.index] = Sighting(job_id, state)
+        found.seen[job.tag, job.index] = JobStatus(job_id, state)
 
 
 def _local_state(batch: Batch, index: int, alive: bool) -> str:

@@ -1,7 +1,7 @@
-"""Carry out a shepherd's plans. All of it happens under the ledger's lock.
+"""Carry out the submissions and cancels that a shepherd has collected, under the ledger's lock.
 
-The intent is recorded before sbatch, and the job's name holds its tag. So wherever a submitter
-dies, the next one either finds the job and adopts it, or voids the tag and submits anew.
+A submission is recorded before sbatch runs, and the job's name holds its tag. So wherever a
+submitter dies, the next one either finds the job and adopts it, or voids the tag and submits anew.
 """
 
 import os
@@ -15,7 +15,7 @@ from tempfile import NamedTemporaryFile
 from resil.core import ResilError, UsageError
 from resil.core.text import format_duration
 from resil.slurm import _commands, _local
-from resil.slurm._commands import Sighting, Site, SlurmError
+from resil.slurm._commands import JobStatus, Site, SlurmError
 from resil.slurm._config import SlurmConfig, SubmitRules
 from resil.slurm._state.batch import Batch
 from resil.slurm._state.experiment import Experiment, Fingerprints
@@ -29,16 +29,16 @@ _STOP_POLL_S = 0.5
 
 
 @dataclass(frozen=True)
-class Wish:
+class Request:
     experiment: Experiment
     rules: SubmitRules
-    known_tag: str | None  # of the job that its author saw
+    known_tag: str | None  # This is the tag of the latest job when the request was made.
 
 
 @dataclass
 class Group:
     config: SlurmConfig
-    wishes: dict[str, Wish]
+    requests: dict[str, Request]
 
 
 class Commit:
@@ -47,46 +47,39 @@ class Commit:
         self._ledger = ledger
         self._warn = warn
         self._fresh: set[str] = set()
-        self._doomed: list[Job] = []
+        self._to_cancel: list[Job] = []
         self.found = Survey()
         self.submitted: list[str] = []
 
     def prepare(self, groups: Sequence[Group], cancels: Collection[str]) -> list[Draft]:
-        """Asks and decides, and changes nothing but the ledger in memory."""
+        """Ask Slurm and decide what to do. This changes nothing but the ledger in memory."""
         entries = self._ledger.entries
-        sigs = {sig for group in groups for sig in group.wishes if sig in entries}
-        self._doomed = [
-            job
-            for entry in entries.values()
-            for job in entry.jobs
-            if self._ledger.id_of(job) in cancels or f"{job.tag}_{job.index}" in cancels
-        ]
-        self._look([*self._doomed, *(entries[sig].jobs[-1] for sig in sigs)])
+        sigs = {sig for group in groups for sig in group.requests if sig in entries}
+        for job in (job for entry in entries.values() for job in entry.jobs):
+            if self._ledger.id_of(job) in cancels or f"{job.tag}_{job.index}" in cancels:
+                self._to_cancel.append(job)
+        self._look([*self._to_cancel, *(entries[sig].jobs[-1] for sig in sigs)])
         self._voided = self._void_lost_submissions()
         site, drafts, fingerprints = Site(), [], Fingerprints()
         for group in groups:
-            wanted = [
-                w.experiment for w in group.wishes.values() if self._wants_job(w, fingerprints)
-            ]
-            drafts += make_drafts(self._root, wanted, group.config, site) if wanted else []
+            wanted = [r for r in group.requests.values() if self._wants_job(r, fingerprints)]
+            if wanted:
+                experiments = [request.experiment for request in wanted]
+                drafts += make_drafts(self._root, experiments, group.config, site)
         for draft in drafts:
             earlier = (entries[e.sig].jobs[-1] for e in draft.experiments if e.sig in entries)
-            draft.after = [
-                self.found.of(job).job_id
-                for job in earlier
-                if self._cluster(job) == "slurm"
-                and self.found.of(job).state in ("RUNNING", "COMPLETING")
-            ]
+            on_slurm = (self.found.of(job) for job in earlier if self._cluster(job) == "slurm")
+            draft.after = [job.job_id for job in on_slurm if job.state in ("RUNNING", "COMPLETING")]
         return drafts
 
     def carry_out(self, drafts: Sequence[Draft], lock_fd: int) -> None:
         for tag in self._voided:
             Batch(self._root.batch(tag)).cancel()
         for draft in drafts:
-            if draft.snapshot:
-                draft.snapshot.make()
-            if draft.cluster == "slurm" and (self._doomed or self._fresh):
-                _try_out(draft, lock_fd)  # before anything is given up for it
+            if draft.clone:
+                draft.clone.make()
+            if draft.cluster == "slurm" and (self._to_cancel or self._fresh):
+                _try_out(draft, lock_fd)  # Nothing is cancelled for a job that Slurm would refuse.
         self._cancel()
         self._set_folders_aside()
         self._root.save(self._ledger)
@@ -97,13 +90,13 @@ class Commit:
         return self._ledger.submissions[job.tag].cluster
 
     def _look(self, jobs: Sequence[Job]) -> None:
-        for job in jobs:  # with no answer, the last one must not stand
+        for job in jobs:  # If Slurm does not answer now, its earlier answer must not be used.
             self.found.seen.pop((job.tag, job.index), None)
         found = survey(self._root, self._ledger, jobs, self._warn)
         self.found = Survey(self.found.seen | found.seen, found.strays, found.unreachable)
 
     def _void_lost_submissions(self) -> set[str]:
-        """With the lock held, no sbatch is under way: what is not in the queue never got there."""
+        """Forget the submissions that never reached the queue. Under the lock, none still can."""
         tags = {tag for (tag, _), seen in self.found.seen.items() if seen.state == SUBMITTING}
         for tag in tags:
             self._forget(tag)
@@ -115,18 +108,17 @@ class Commit:
             entry.jobs = [job for job in entry.jobs if job.tag != tag]
             if not entry.jobs:
                 del self._ledger.entries[sig]
-        self._doomed = [job for job in self._doomed if job.tag != tag]
+        self._to_cancel = [job for job in self._to_cancel if job.tag != tag]
 
-    def _wants_job(self, wish: Wish, fingerprints: Fingerprints) -> bool:
-        experiment, rules = wish.experiment, wish.rules
+    def _wants_job(self, request: Request, fingerprints: Fingerprints) -> bool:
+        experiment, rules = request.experiment, request.rules
         entry = self._ledger.entries.get(experiment.sig)
         if entry is None:
             return True
         job = entry.jobs[-1]
-        if (job.tag, job.index) not in self.found.seen and not (
-            job.ended_as or self.found.unreachable
-        ):
-            self._look([job])  # it was behind one that is void now
+        is_known = (job.tag, job.index) in self.found.seen or job.ended_as or self.found.unreachable
+        if not is_known:
+            self._look([job])  # The job that was surveyed in its place has just been voided.
         check_files(entry.experiment, experiment, rules, fingerprints)
         if rules.accept_changes:
             entry.experiment = experiment
@@ -139,46 +131,44 @@ class Commit:
         if self._ledger.id_of(job) is None:
             state = SUBMITTING
         elif self.found.unreachable and self._cluster(job) == "slurm" and rules.resubmits:
-            state = UNKNOWN  # it may have been requeued by hand
-        elif any(job is each for each in self._doomed) and not is_over(state):
+            state = UNKNOWN  # Even a job that had ended may have been requeued by hand.
+        elif any(job is each for each in self._to_cancel) and not is_over(state):
             state = "CANCELLED"
-        elif job.tag != wish.known_tag and not is_over(state):
-            return False  # another submitter has just done what this one came for
+        elif job.tag != request.known_tag and not is_over(state):
+            return False  # Another submitter has just given the experiment a new job.
         action = decide(state, rules)
         if action == "unsure":
             why = self.found.unreachable or "Slurm's accounting does not answer"
             if self.found.unreachable or not rules.replace:
                 fix = "try again later" if self.found.unreachable else "--replace submits it anyway"
-                raise SlurmError(
-                    f"cannot tell how the job of {experiment.sig} stands ({why}); {fix}"
-                )
-            action = "submit"  # the queue has answered, so it is not running
+                problem = f"cannot tell how the job of {experiment.sig} stands ({why})"
+                raise SlurmError(f"{problem}; {fix}")
+            action = "submit"  # squeue did answer, so the job is not running.
         if action == "leave" and rules.fresh:
             raise UsageError(f"{experiment.sig} is {state}; add --replace to cancel it")
         if action == "replace":
-            self._doomed.append(job)
+            self._to_cancel.append(job)
         if action != "leave" and rules.fresh:
             self._fresh.add(experiment.sig)
         return action != "leave"
 
     def _cancel(self) -> None:
-        """Only what the queue has just shown under one of our tags."""
-        if self.found.unreachable and any(self._cluster(job) == "slurm" for job in self._doomed):
+        """Cancel only jobs that the queue has just shown under one of this root's tags."""
+        if self.found.unreachable and any(self._cluster(job) == "slurm" for job in self._to_cancel):
             raise SlurmError(f"nothing was cancelled; try again later ({self.found.unreachable})")
-        live = [job for job in self._doomed if not is_over(self.found.of(job).state)]
+        live = [job for job in self._to_cancel if not is_over(self.found.of(job).state)]
         for job in live:
             Batch(self._root.batch(job.tag)).cancel(job.index)
-        ids = [self.found.of(job) for job in live if self._cluster(job) == "slurm"]
-        _commands.cancel(
-            [*(seen.job_id for seen in ids if seen.state != UNKNOWN), *self.found.strays]
-        )
+        on_slurm = [self.found.of(job) for job in live if self._cluster(job) == "slurm"]
+        ids = [status.job_id for status in on_slurm if status.state != UNKNOWN]
+        _commands.cancel([*ids, *self.found.strays])
 
     def _may_still_write(self, job: Job) -> bool:
         state = self.found.of(job).state
         return bool(self.found.unreachable) if state == UNKNOWN else not is_over(state)
 
     def _set_folders_aside(self) -> None:
-        """Their jobs must have ended first, or they would write into the new ones."""
+        """Rename the folders for --fresh, once their jobs can no longer write into the new ones."""
         jobs = [self._ledger.entries[sig].jobs[-1] for sig in self._fresh]
         deadline = time.monotonic() + _STOP_WAIT_S
         while jobs := list(filter(self._may_still_write, jobs)):
@@ -196,9 +186,8 @@ class Commit:
 
     def _submit(self, draft: Draft, lock_fd: int) -> None:
         ledger, tag = self._ledger, draft.tag
-        submission = ledger.submissions[tag] = Submission(
-            cluster=draft.cluster, is_array=draft.is_array
-        )
+        submission = Submission(cluster=draft.cluster, is_array=draft.is_array)
+        ledger.submissions[tag] = submission
         jobs, run_ids = [], []
         for index, experiment in enumerate(draft.experiments):
             new = Entry(experiment=experiment, run_id=f"{experiment.sig}-{tag[:4]}", jobs=[])
@@ -211,18 +200,17 @@ class Commit:
         draft.batch.write(draft.plan(run_ids), draft.script())
         self._root.save(ledger)
         try:
-            submission.id = (
-                _commands.submit(draft.batch.script, draft.options(), lock_fd)
-                if draft.cluster == "slurm"
-                else _local.start(draft.batch)
-            )
+            if draft.cluster == "slurm":
+                submission.id = _commands.submit(draft.batch.script, draft.options(), lock_fd)
+            else:
+                submission.id = _local.start(draft.batch)
         except SlurmError as error:
-            self._look(jobs)  # it can fail, and have queued the job
+            self._look(jobs)  # sbatch can fail even though it has queued the job.
             if submission.id is None:
                 raise self._give_up(draft, error) from None
         self._root.save(ledger)
         for job in jobs:
-            self.found.seen[tag, job.index] = Sighting(ledger.id_of(job) or "", "PENDING")
+            self.found.seen[tag, job.index] = JobStatus(ledger.id_of(job) or "", "PENDING")
         self.submitted += [experiment.sig for experiment in draft.experiments]
 
     def _give_up(self, draft: Draft, error: SlurmError) -> SlurmError:
@@ -243,7 +231,7 @@ class Commit:
 def check_files(
     earlier: Experiment, now: Experiment, rules: SubmitRules, fingerprints: Fingerprints
 ) -> None:
-    """A file that is new since then may be the job's own output."""
+    """Refuse an experiment whose files have changed. A new file may be its output, so is fine."""
     if rules.fresh or rules.accept_changes:
         return
     if changed := fingerprints.changed(earlier.files, now.cwd):

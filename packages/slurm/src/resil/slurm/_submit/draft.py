@@ -16,20 +16,20 @@ from resil.slurm._state.batch import Batch, Plan, Task
 from resil.slurm._state.experiment import Experiment, paths_in
 from resil.slurm._state.ledger import Root
 from resil.slurm._state.survey import job_name
-from resil.slurm._submit.git import Snapshot
+from resil.slurm._submit.git import Clone
 from resil.slurm._submit.resources import Options, Resources, resources_for
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Draft:
     root: Root
     cluster: Literal["slurm", "local"]
     config: SlurmConfig
     resources: Resources
-    snapshot: Snapshot | None
+    clone: Clone | None
     experiments: Sequence[Experiment]
     is_array: bool
-    after: Sequence[str] = ()  # the jobs that must have stopped first
+    after: Sequence[str] = ()  # The jobs with these ids must have ended before this one starts.
     tag: str = field(default_factory=lambda: os.urandom(5).hex())
 
     @property
@@ -52,21 +52,21 @@ class Draft:
         return options
 
     def script(self) -> str:
-        from resil.slurm._submit.submitit_api import batch_script  # it is slow to import
+        from resil.slurm._submit.submitit_api import batch_script  # submitit is slow to import.
 
         module = "resil.slurm._job" if self.cluster == "slurm" else "resil.slurm._task"
         command = shlex.join(["exec", sys.executable, "-m", module, str(self.batch.path)])
         return batch_script(self.options(), self.config.setup, command)
 
     def plan(self, run_ids: Sequence[str]) -> Plan:
-        first, snapshot = self.experiments[0], self.snapshot
+        first, clone = self.experiments[0], self.clone
         # Python would put the working folder, which is the live tree, ahead of the clone.
-        hides_cwd = snapshot and first.kind in ("module", "function")
+        hides_cwd = clone and first.kind in ("module", "function")
         return Plan(
             submitted_at=time.time(),
             tasks=list(map(self._task, self.experiments, run_ids)),
             env={"PYTHONSAFEPATH": "1"} if hides_cwd else {},
-            python_path=snapshot.python_path(first.cwd) if snapshot else [],
+            python_path=clone.python_path(first.cwd) if clone else [],
             launch_options=self.resources.launch,
             srun_options=self.resources.srun,
             lead_s=self.config.lead_s,
@@ -75,10 +75,10 @@ class Draft:
         )
 
     def command(self, experiment: Experiment) -> list[str]:
-        target, args, snapshot = experiment.target, experiment.args, self.snapshot
-        if snapshot:
-            args = [snapshot.argument(word, experiment) for word in args]
-            copy = snapshot.file(target, experiment.cwd)
+        target, args, clone = experiment.target, experiment.args, self.clone
+        if clone:
+            args = [clone.argument(word, experiment) for word in args]
+            copy = clone.file(target, experiment.cwd)
             if experiment.kind == "script" and not copy:
                 raise UsageError(f"--git-save: {target} is not in the commit; git add it")
             target = copy or target
@@ -94,21 +94,17 @@ class Draft:
         return [target, *args]
 
     def _task(self, experiment: Experiment, run_id: str) -> Task:
-        snapshot, given = (
-            self.snapshot,
-            {path for word in experiment.args for path in paths_in(word)},
-        )
+        files = dict(experiment.files)
+        for path in (path for word in experiment.args for path in paths_in(word)):
+            if self.clone and path in files and self.clone.file(path, experiment.cwd):
+                del files[path]  # The job reads the clone's copy, which cannot change.
         return Task(
             sig=experiment.sig,
             run_id=run_id,
             folder=str(self.root.folder(experiment.sig)),
             cwd=experiment.cwd,
             command=self.command(experiment),
-            files={
-                path: fingerprint
-                for path, fingerprint in experiment.files.items()
-                if not (snapshot and path in given and snapshot.file(path, experiment.cwd))
-            },
+            files=files,
         )
 
 
@@ -126,34 +122,22 @@ def cluster_for(config: SlurmConfig) -> Literal["slurm", "local"]:
 def make_drafts(
     root: Root, experiments: Sequence[Experiment], config: SlurmConfig, site: Site
 ) -> list[Draft]:
-    """Several, if the array is over the cluster's limit."""
-    if "\\" in str(root.path) or not str(root.path).isprintable():
-        raise UsageError(
-            f"Slurm cannot write its output under {str(root.path)!r}; name another --root"
-        )
+    """Make one draft, or several if the array is larger than the cluster allows."""
+    if "\\" in (path := str(root.path)) or not path.isprintable():
+        raise UsageError(f"Slurm cannot write its output under {path!r}; name another --root")
     cluster = cluster_for(config)
     resources = resources_for(config, site if cluster == "slurm" else None)
-    snapshot = Snapshot.of(experiments[0], root.path / "code") if config.git_save else None
+    clone = Clone.of(experiments[0], root.path / "code") if config.git_save else None
     size = site.largest_array if cluster == "slurm" and len(experiments) > 1 else len(experiments)
-    if config.array_parallelism and size < len(experiments):  # the limit is for all parts together
+    if config.array_parallelism and size < len(experiments):  # The parts share the one limit.
         parts = -(-len(experiments) // size)
         resources = replace(resources, parallelism=max(config.array_parallelism // parts, 1))
     fetches = config.setup or any(word.startswith("--init") for word in config.launch_options)
     for experiment in experiments:
         if experiment.kind == "script" and not (fetches or os.path.exists(experiment.target)):
             raise UsageError(f"no such script: {experiment.target}")
-    drafts = [
-        Draft(
-            root=root,
-            cluster=cluster,
-            config=config,
-            resources=resources,
-            snapshot=snapshot,
-            experiments=experiments[start : start + size],
-            is_array=size > 1,
-        )
-        for start in range(0, len(experiments), size)
-    ]
-    for experiment in experiments if snapshot else ():
-        drafts[0].command(experiment)
+    chunks = [experiments[start : start + size] for start in range(0, len(experiments), size)]
+    drafts = [Draft(root, cluster, config, resources, clone, chunk, size > 1) for chunk in chunks]
+    for experiment in experiments if clone else ():
+        drafts[0].command(experiment)  # This raises if the script is not in the commit.
     return drafts

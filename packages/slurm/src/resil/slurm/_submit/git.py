@@ -10,19 +10,17 @@ from pathlib import Path
 from resil.core import UsageError
 from resil.slurm._state.experiment import Experiment, paths_in
 
-_TIMEOUT_S = 600
-
 
 @dataclass(frozen=True)
-class Snapshot:
+class Clone:
     top: Path
     commit: str
-    clone: Path
+    path: Path
     tracked: frozenset[str]
 
     @classmethod
-    def of(cls, experiment: Experiment, parent: Path) -> "Snapshot":
-        """It writes nothing."""
+    def of(cls, experiment: Experiment, parent: Path) -> "Clone":
+        """Check the repository and describe its clone, which `make` creates later."""
         is_script = experiment.kind == "script"
         start = os.path.dirname(experiment.target) if is_script else experiment.cwd
         top = Path(_git(start, "rev-parse", "--show-toplevel").strip())
@@ -36,44 +34,41 @@ class Snapshot:
         return cls(top, commit, parent / commit, frozenset(tracked))
 
     def make(self) -> None:
-        """Call it with the ledger's lock."""
-        if self.clone.exists():
+        """Create the clone if it does not exist yet. The caller must hold the ledger's lock."""
+        if self.path.exists():
             return
-        draft = self.clone.with_suffix(".partial")
+        draft = self.path.with_suffix(".partial")
         shutil.rmtree(draft, ignore_errors=True)
         draft.parent.mkdir(parents=True, exist_ok=True)
         _clone(self.top, self.commit, draft)
-        # An argument may name a tracked file as its output, and other jobs share this copy.
+        # The files are made read-only, as jobs share them and may name one as their output.
         for file in (draft / name for name in self.tracked if name):
             if file.is_file() and not file.is_symlink():
                 file.chmod(file.stat().st_mode & ~0o222)
-        draft.rename(self.clone)
+        draft.rename(self.path)
 
     def file(self, path: str, cwd: str) -> str | None:
-        """Its copy, if it is one of the commit's."""
+        """Return the path of a file's copy in the clone, or None if git does not track it."""
         relative = os.path.relpath(os.path.realpath(os.path.join(cwd, path)), self.top)
-        return str(self.clone / relative) if relative in self.tracked else None
+        return str(self.path / relative) if relative in self.tracked else None
 
     def argument(self, word: str, experiment: Experiment) -> str:
         for path in paths_in(word):
-            if os.path.lexists(os.path.join(experiment.cwd, path)) and (
-                copy := self.file(path, experiment.cwd)
-            ):
+            exists = os.path.lexists(os.path.join(experiment.cwd, path))
+            if exists and (copy := self.file(path, experiment.cwd)):
                 return word.removesuffix(path) + copy
         return word
 
     def python_path(self, cwd: str) -> list[str]:
-        """Ahead of an editable install, and of a PYTHONPATH that leads into the live tree."""
+        """Return the clone's folders that must hide the live tree and its editable install."""
         given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         folders = (Path(each).resolve() for each in (cwd, *given, str(self.top), f"{self.top}/src"))
-        inside = (
-            f.relative_to(self.top) for f in folders if f.is_dir() and f.is_relative_to(self.top)
-        )
-        return list(dict.fromkeys(str(self.clone / folder) for folder in inside))
+        inside = (f for f in folders if f.is_dir() and f.is_relative_to(self.top))
+        return list(dict.fromkeys(str(self.path / f.relative_to(self.top)) for f in inside))
 
 
 def _clone(source: Path, commit: str, target: Path) -> None:
-    """Submodules come from their copies here, so that no network is needed."""
+    """Clone a commit. Submodules come from their local copies, so that no network is needed."""
     _git(source, "clone", "--quiet", "--no-checkout", "--", str(source), str(target))
     _git(target, "checkout", "--quiet", "--detach", commit)
     for entry in _git(target, "ls-files", "-z", "--stage").split("\0"):
@@ -83,13 +78,9 @@ def _clone(source: Path, commit: str, target: Path) -> None:
 
 
 def _git(folder: str | Path, *arguments: str) -> str:
+    argv = ["git", "-C", str(folder), *arguments]
     try:
-        result = subprocess.run(
-            ["git", "-C", str(folder), *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_TIMEOUT_S,
-        )
+        result = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=600)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise UsageError(f"--git-save cannot run git: {error}") from None
     if result.returncode:

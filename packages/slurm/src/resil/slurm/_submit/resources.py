@@ -1,13 +1,12 @@
-"""From a config to the options of sbatch, srun and `resil launch`."""
+"""Turn a SlurmConfig into the options of sbatch, srun and `resil launch`."""
 
 import re
 from dataclasses import dataclass
 
 from resil.core import UsageError
 from resil.slurm._commands import Partition, Site
-from resil.slurm._config import SlurmConfig, flag
+from resil.slurm._config import TEXT_FIELDS, SlurmConfig, flag
 
-_RESTARTS = 3
 _TIME_TO_REQUEUE_S = 10
 _SLURMS_ARRAY_PARALLELISM = 256
 
@@ -23,11 +22,12 @@ class Resources:
 
 
 def resources_for(config: SlurmConfig, site: Site | None) -> Resources:
-    """With no site, for this machine."""
+    """Work out the options for a job on `site`, or on this machine if that is None."""
     partition = site.partition(config.partition) if site else None
     nodes, gpus = _layout(config, site, partition)
     if not site and (nodes > 1 or not config.one_task_per_node):
-        raise UsageError("--cluster local is one task on one node; leave out the other options")
+        fix = "leave out --nodes and --no-one-task-per-node"
+        raise UsageError(f"--cluster local is one task on one node; {fix}")
     for name in ("mem_per_gpu", "cpus_per_gpu"):
         if getattr(config, name) and not gpus:
             instead = "--mem" if name == "mem_per_gpu" else "--cpus-per-task"
@@ -48,14 +48,11 @@ def resources_for(config: SlurmConfig, site: Site | None) -> Resources:
         "time": config.minutes,
         "signal": f"{config.warning_signal}@{config.lead_s}",
         "requeue": True,
-        **{
-            name: getattr(config, name) or None
-            for name in ("partition", "qos", "account", "constraint", "exclude", "comment")
-        },
+        **{name: getattr(config, name) or None for name in TEXT_FIELDS},
     }
     sbatch = {name: value for name, value in wanted.items() if value is not None} | config.extra
     srun = [f"--kill-on-bad-exit={int(not config.one_task_per_node)}"]
-    if "cpus-per-task" in sbatch:  # which srun stopped inheriting in Slurm 22.05
+    if "cpus-per-task" in sbatch:  # Since Slurm 22.05, srun does not inherit this option.
         srun.append(f"--cpus-per-task={sbatch['cpus-per-task']}")
     return Resources(
         sbatch=sbatch,
@@ -66,16 +63,15 @@ def resources_for(config: SlurmConfig, site: Site | None) -> Resources:
 
 
 def _layout(config: SlurmConfig, site: Site | None, partition: Partition | None) -> tuple[int, int]:
-    """The nodes, and the GPUs on each."""
+    """Return the number of nodes, and the number of GPUs on each."""
     gpus, nodes, each = config.gpus, config.nodes, config.gpus_per_node
     if not gpus:
         return nodes or 1, each or 0
     if nodes:
         if gpus % nodes or (each and gpus // nodes > each):
+            among = f"{nodes} nodes of {each}" if each else f"{nodes} nodes"
             raise UsageError(
-                f"{gpus} GPUs do not divide evenly among {nodes} nodes"
-                + (f" of {each}" if each else "")
-                + "; change --gpus or --nodes"
+                f"{gpus} GPUs do not divide evenly among {among}; change --gpus or --nodes"
             )
         return nodes, gpus // nodes
     each = each or (site.gpus_per_node(partition, config.constraint) if site else gpus)
@@ -93,12 +89,12 @@ def _layout(config: SlurmConfig, site: Site | None, partition: Partition | None)
 
 
 def _launch_options(config: SlurmConfig, gpus: int, partition: Partition | None) -> list[str]:
-    """The user's come last, and so override ours."""
+    """Return the options of `resil launch`. The user's come last, and so override resil's."""
     left_s = max(config.lead_s, partition.grace_s if partition else 0)
     given = {option.partition("=")[0] for option in config.launch_options}
     if "--run-dir" in given:
-        raise UsageError("--run-dir is the experiment's folder here; --root moves all of those")
-    options = [f"--max-restarts={_RESTARTS}", "--renew-restarts"]
+        raise UsageError("--run-dir is the experiment's folder here; use --root to move that")
+    options = ["--max-restarts=3", "--renew-restarts"]
     if "--shutdown-timeout" not in given:
         options.append(f"--grace={left_s - min(_TIME_TO_REQUEUE_S, left_s // 4)}")
     if gpus and "--devices" not in given:

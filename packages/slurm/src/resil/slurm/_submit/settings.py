@@ -23,10 +23,8 @@ class SubmitDefaults:
         if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
             raise UsageError(f"{settings.file}: a profile is a table, as in [profiles.big]")
         if profile is not None and profile not in tables:
-            where, hint = (
-                settings.file or "resil.toml or pyproject.toml",
-                suggestion(profile, tables),
-            )
+            where = settings.file or "resil.toml or pyproject.toml"
+            hint = suggestion(profile, tables)
             raise UsageError(f"there is no profile {profile!r} in {where}{hint}")
         for name, each in tables.items():
             if "root" in settings.given(each, options, f"[profiles.{name}]"):

@@ -3,20 +3,20 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from resil.core import ResilError, UsageError
 from resil.core.settings import Settings
-from resil.slurm._commands import Sighting
+from resil.slurm._commands import JobStatus
 from resil.slurm._config import SlurmConfig, SubmitRules
 from resil.slurm._state.batch import LOG_NAME, Batch, Record
 from resil.slurm._state.experiment import Experiment, Fingerprints, describe_experiment
 from resil.slurm._state.ledger import Job, Root
 from resil.slurm._state.states import is_over
 from resil.slurm._state.survey import Survey, survey
-from resil.slurm._submit.commit import Commit, Group, Wish, check_files
+from resil.slurm._submit.commit import Commit, Group, Request, check_files
 from resil.slurm._submit.draft import Draft, cluster_for
 from resil.slurm._submit.settings import SubmitDefaults, default_root
 
@@ -29,7 +29,7 @@ _HANDLE_REFRESH_S = 5.0
 
 
 class Sheep:
-    """An experiment with its latest job, as its shepherd last saw them. Get one from there."""
+    """An experiment and its latest job, as last seen by the `Shepherd` that made this object."""
 
     def __init__(self, shepherd: "Shepherd", experiment: Experiment) -> None:
         self._shepherd = shepherd
@@ -40,51 +40,56 @@ class Sheep:
 
     @property
     def sig(self) -> str:
+        """The experiment's signature."""
         return self._experiment.sig
 
     @property
     def name(self) -> str | None:
+        """The name that the experiment was given, if any."""
         return self._experiment.name
 
     @property
     def argv(self) -> list[str]:
+        """The experiment's script, module or command, followed by its arguments."""
         lead = {"module": ["-m"], "command": ["--no-python"]}.get(self._experiment.kind, [])
         return [*lead, self._experiment.target, *self._experiment.args]
 
     @property
     def folder(self) -> Path:
-        """The job's RESIL_RUN_DIR."""
+        """The experiment's run folder, which its jobs find in `RESIL_RUN_DIR`."""
         return self._shepherd._root.folder(self.sig)
 
     @property
     def log(self) -> Path:
-        """All output of all its jobs."""
+        """The file that holds the output of all the experiment's jobs."""
         return self.folder / LOG_NAME
 
     @property
     def job_id(self) -> str | None:
+        """The id of the latest job, or None if there is none."""
         return self._shepherd._ledger.id_of(self._jobs[-1]) if self._jobs else None
 
     @property
     def job(self) -> "submitit.Job[None] | None":
+        """A submitit handle on the latest job, or None if there is none."""
         return self._shepherd._handle(self, self._jobs[-1]) if self.job_id else None
 
     @property
     def earlier_jobs(self) -> "list[submitit.Job[None]]":
-        """The oldest first."""
+        """Handles on the jobs before the latest, the oldest first."""
         return [self._shepherd._handle(self, job) for job in self._jobs[:-1]]
 
     @property
     def reason(self) -> str:
-        """Slurm's, for a job that waits."""
-        return self._shepherd._sighting(self._jobs[-1]).reason if self.state() == "PENDING" else ""
+        """Slurm's reason why the job is pending, or an empty string if it is not pending."""
+        return self._shepherd._status(self._jobs[-1]).reason if self.state() == "PENDING" else ""
 
     def state(self) -> str | None:
-        """Slurm's word, or MISSING, UNKNOWN or SUBMITTING. None if it has never had a job."""
-        return self._shepherd._sighting(self._jobs[-1]).state if self._jobs else None
+        """Return the job's Slurm state, or MISSING, UNKNOWN or SUBMITTING. With no job, None."""
+        return self._shepherd._status(self._jobs[-1]).state if self._jobs else None
 
     def is_done(self) -> bool:
-        """Whether its job is over, well or badly."""
+        """Return whether the latest job is over, whether or not it succeeded."""
         return is_over(self.state())
 
     @property
@@ -126,7 +131,7 @@ class Shepherd:
         self._updated_at: float | None = None
         self._fingerprints = Fingerprints()
         self._groups: list[Group] = []
-        self._wished: set[str] = set()
+        self._requested: set[str] = set()
         self._array: Group | None = None
         self._cancels: set[str] = set()
 
@@ -138,7 +143,14 @@ class Shepherd:
         ignore: Collection[str] = (),
         config_files: Collection[str | os.PathLike[str]] = (),
     ) -> Sheep:
-        """`argv` begins with a script, `module:function`, `-m MODULE` or `--no-python COMMAND`."""
+        """Return the experiment for a command, whether or not it has been submitted.
+
+        Args:
+            argv: A script, `module:function`, `-m MODULE` or `--no-python COMMAND`, with arguments.
+            name: A name that tells equal commands apart.
+            ignore: Patterns for the options and keys to leave out of the signature.
+            config_files: Files that must not change between two submissions of the experiment.
+        """
         fingerprints = self._fingerprints if self._array else Fingerprints()
         files = [config_files] if isinstance(config_files, str | os.PathLike) else config_files
         files = [*self._defaults.config_files, *files]
@@ -152,58 +164,57 @@ class Shepherd:
         return Sheep(self, experiment)
 
     def get_sheep_from_sig(self, sig: str) -> Sheep | None:
-        """A prefix will do, if only one experiment has it."""
+        """Return the experiment with this signature or unique prefix of one, or None."""
         entries = self._ledger.entries
-        found = (
-            [sig] if sig in entries else [each for each in entries if sig and each.startswith(sig)]
-        )
+        found = [sig] if sig in entries else [s for s in entries if sig and s.startswith(sig)]
         if len(found) > 1:
-            raise UsageError(f"{sig} begins {found[0]} and {found[1]}; give more of it")
+            raise UsageError(f"{sig} matches both {found[0]} and {found[1]}; give more of it")
         return Sheep(self, entries[found[0]].experiment) if found else None
 
     def get_sheep_from_job_id(self, job_id: str | int) -> Sheep | None:
+        """Return the experiment that has or had this job, or None."""
         for entry in reversed(self._ledger.entries.values()):
             if any(self._ledger.id_of(job) == str(job_id) for job in entry.jobs):
                 return Sheep(self, entry.experiment)
         return None
 
     def flock(self) -> list[Sheep]:
-        """Every experiment that has had a job, the oldest first."""
+        """Return every experiment that has had a job, the oldest first."""
         return [Sheep(self, entry.experiment) for entry in self._ledger.entries.values()]
 
     def update(self) -> None:
-        """Ask Slurm about all jobs at once."""
+        """Refresh the states of all jobs, by asking Slurm about all of them at once."""
         self._ledger, before = self._root.load(), self._root.load()
         jobs = [job for entry in self._ledger.entries.values() for job in entry.jobs]
         self._found = survey(self._root, self._ledger, jobs, self._warn)
         self._updated_at = time.monotonic()
         if self._ledger != before:
-            with suppress(ResilError), self._root.locked(wait_s=0):  # or the next one will
+            with suppress(ResilError), self._root.locked(wait_s=0):  # A later update can save it.
                 if self._root.load() == before:
                     self._root.save(self._ledger)
 
     def maybe_submit_lazy(
         self, sheep: Sheep, config: SlurmConfig, rules: SubmitRules | None = None
     ) -> None:
-        """At `commit`, give it a job if it has none, or if the rules say so."""
+        """Have `commit` give the experiment a job, if it has none or if `rules` say so."""
         rules = rules or SubmitRules()
         if self._array and config != self._array_config:
             raise UsageError("an array shares one config; pass the one that job_array was given")
         config = self._array.config if self._array else self._defaults.complete(config)
-        if not (self._array and self._array.wishes):
+        if not (self._array and self._array.requests):
             cluster_for(config)
         if entry := self._ledger.entries.get(sheep.sig):
             fingerprints = self._fingerprints if self._array else Fingerprints()
             check_files(entry.experiment, sheep._experiment, rules, fingerprints)
-        if sheep.sig not in self._wished:
-            self._wished.add(sheep.sig)
+        if sheep.sig not in self._requested:
+            self._requested.add(sheep.sig)
             if not self._array:
                 self._groups.append(Group(config, {}))
-            wish = Wish(sheep._experiment, rules, entry.jobs[-1].tag if entry else None)
-            (self._array or self._groups[-1]).wishes[sheep.sig] = wish
+            request = Request(sheep._experiment, rules, entry.jobs[-1].tag if entry else None)
+            (self._array or self._groups[-1]).requests[sheep.sig] = request
 
     def cancel_lazy(self, job: "Sheep | submitit.Job[None] | str") -> None:
-        """At `commit`, cancel it. A job that is not provably this root's is left alone."""
+        """Have `commit` cancel a job. One that is not known to be this root's is left alone."""
         if isinstance(job, Sheep):
             self._cancels.update(f"{each.tag}_{each.index}" for each in job._jobs[-1:])
         else:
@@ -211,7 +222,7 @@ class Shepherd:
 
     @contextmanager
     def job_array(self, config: SlurmConfig) -> Iterator[None]:
-        """What is submitted inside goes as one array. An exception drops all of it."""
+        """Group the block's submissions into one array. An exception drops all of them."""
         if self._array:
             raise UsageError("job_array cannot be nested")
         self._array = group = Group(self._defaults.complete(config), {})
@@ -221,17 +232,17 @@ class Shepherd:
             yield
             self._groups.append(group)
         except BaseException:
-            self._wished -= set(group.wishes)
+            self._requested -= set(group.requests)
             raise
         finally:
             self._array = None
 
     def commit(self) -> list[Sheep]:
-        """Cancel, then submit. Returns the sheep that have got a new job."""
+        """Carry out the lazy cancels and then the submissions. Returns the sheep with new jobs."""
         if self._array:
             raise UsageError("call commit after the job_array block")
         groups, cancels = self._groups, self._cancels
-        self._groups, self._cancels, self._wished = [], set(), set()
+        self._groups, self._cancels, self._requested = [], set(), set()
         return self._commit(groups, cancels) if groups or cancels else []
 
     @cached_property
@@ -255,21 +266,18 @@ class Shepherd:
         return [Sheep(self, self._ledger.entries[sig].experiment) for sig in commit.submitted]
 
     def _drafts(self) -> list[Draft]:
-        """What `commit` would submit."""
-        return Commit(self._root, self._root.load(), self._warn).prepare(
-            self._groups, self._cancels
-        )
+        """Return what `commit` would submit, for a dry run."""
+        commit = Commit(self._root, self._root.load(), self._warn)
+        return commit.prepare(self._groups, self._cancels)
 
-    def _sighting(self, job: Job) -> Sighting:
-        is_known = (
-            job.ended_as or (job.tag, job.index) in self._found.seen or self._found.unreachable
-        )
-        if not is_known and self._updated_at is None:
+    def _status(self, job: Job) -> JobStatus:
+        is_known = job.ended_as or (job.tag, job.index) in self._found.seen
+        if not (is_known or self._found.unreachable) and self._updated_at is None:
             self.update()
         return self._found.of(job)
 
     def _handle(self, sheep: Sheep, job: Job) -> "submitit.Job[None]":
-        from resil.slurm._submit.submitit_api import JobHandle  # it is slow to import
+        from resil.slurm._submit.submitit_api import JobHandle  # submitit is slow to import.
 
         def ask() -> str:
             if time.monotonic() - (self._updated_at or -_HANDLE_REFRESH_S) >= _HANDLE_REFRESH_S:
@@ -277,9 +285,7 @@ class Shepherd:
             now = (each for each in sheep._jobs if (each.tag, each.index) == (job.tag, job.index))
             return self._found.of(next(now, job)).state
 
-        def cancel() -> None:
-            self._commit([], {f"{job.tag}_{job.index}"})
-
+        cancel = partial(self._commit, [], {f"{job.tag}_{job.index}"})
         return JobHandle(sheep.log, self._ledger.id_of(job) or "", ask, cancel)
 
     def _warn(self, text: str) -> None:

@@ -1,4 +1,4 @@
-"""All that resil takes from submitit. `_make_sbatch_string` is private to it."""
+"""All that resil uses of submitit, including its private `_make_sbatch_string`."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,14 +12,14 @@ from resil.slurm._submit.resources import Options
 
 
 def batch_script(options: Options, setup: Sequence[str], command: str) -> str:
-    unset: dict[str, Any] = {"time": None, "wckey": None}  # so that the site's defaults hold
+    unset: dict[str, Any] = {"time": None, "wckey": None}  # The site's defaults then apply.
     return _make_sbatch_string(
         command,
         folder=Path(),
         setup=[f"{{ {line}\n}} || exit" for line in setup if line.strip()] or None,
         stderr_to_stdout=True,
         use_srun=False,
-        # It spells its own keys with underscores, and ours must replace them.
+        # submitit spells its own keys with underscores, and ours must match to replace them.
         additional_parameters={
             name if name == "open-mode" else name.replace("-", "_"): value
             for name, value in options.items()
@@ -29,11 +29,11 @@ def batch_script(options: Options, setup: Sequence[str], command: str) -> str:
 
 
 class JobHandle(submitit.Job[None]):
-    """submitit's handle on a job. It has no result, and takes its state from the shepherd:
-    submitit's own watcher takes a job that is being requeued for finished."""
+    """A submitit handle on a job. It has no result, and takes its state from the shepherd, because
+    submitit's own watcher would report a job that is being requeued as finished."""
 
     def __init__(
-        self, log: Path, job_id: str, ask: Callable[[], str], cancel: Callable[[], None]
+        self, log: Path, job_id: str, ask: Callable[[], str], cancel: Callable[[], object]
     ) -> None:
         super().__init__(log.parent, job_id)
         self._log = log

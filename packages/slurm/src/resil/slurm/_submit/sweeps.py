@@ -1,4 +1,4 @@
-"""From --sweep and --grid to the arguments of each experiment."""
+"""Expand --sweep and --grid into the arguments of each experiment."""
 
 import itertools
 import json
@@ -15,16 +15,15 @@ _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 
 def expand(sweeps: Sequence[str], grid: Path | None) -> list[list[str]]:
-    """Each row of the grid, with each combination of the sweeps."""
+    """Combine each row of the grid with each combination of the sweeps' values."""
     keys = [sweep.partition("=")[0] for sweep in sweeps]
     if twice := [key for key in keys if keys.count(key) > 1]:
         raise UsageError(f"--sweep names {twice[0]} twice; give all of its values in one")
     axes: list[list[list[str]]] = [_read_grid(grid) if grid else [[]]]
     axes += [[[word] for word in _axis(sweep)] for sweep in sweeps]
     if (count := math.prod(map(len, axes))) > MOST_EXPERIMENTS:
-        raise UsageError(
-            f"that is {count:,} experiments, and the limit is {MOST_EXPERIMENTS:,}; sweep fewer"
-        )
+        limit = f"the limit is {MOST_EXPERIMENTS:,}"
+        raise UsageError(f"that is {count:,} experiments, and {limit}; sweep fewer")
     return [[word for words in choice for word in words] for choice in itertools.product(*axes)]
 
 
@@ -65,9 +64,8 @@ def _read_grid(path: Path) -> list[list[str]]:
             # Numbers stay as they were typed: 1e-3 and 0.001 are two signatures.
             rows = _from_json(json.loads(text, parse_float=str, parse_int=str))
         else:
-            rows = list(
-                filter(None, itertools.starmap(_from_line, enumerate(text.splitlines(), 1)))
-            )
+            lines = enumerate(text.splitlines(), 1)
+            rows = [words for number, line in lines if (words := _from_line(number, line))]
         if not rows:
             raise ValueError("it lists no experiment")
     except (OSError, ValueError, RecursionError) as error:
@@ -88,14 +86,13 @@ def _from_line(number: int, line: str) -> list[str]:
 def _from_json(rows: object) -> list[list[str]]:
     if not isinstance(rows, list):
         raise ValueError("it is not a list")
-    return [
-        [f"{key}={_word(value)}" for key, value in row.items()]
-        if isinstance(row, dict)
-        else list(map(_word, row))
-        if isinstance(row, list)
-        else _from_line(number, _word(row))
-        for number, row in enumerate(rows, 1)
-    ]
+    return [_from_row(number, row) for number, row in enumerate(rows, 1)]
+
+
+def _from_row(number: int, row: object) -> list[str]:
+    if isinstance(row, dict):
+        return [f"{key}={_word(value)}" for key, value in row.items()]
+    return list(map(_word, row)) if isinstance(row, list) else _from_line(number, _word(row))
 
 
 def _word(value: object) -> str:
