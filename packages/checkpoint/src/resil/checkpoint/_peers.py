@@ -31,7 +31,7 @@ class Peers:
         self._failure: str | None = None  # Once the group has failed, every later call fails too.
         if self.size > 1:
             store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
-            # torchrun keeps one store across restarts, and a process makes several of these.
+            # torchrun keeps one store across restarts, and a process makes several groups.
             scope = f"resil/checkpoint/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
             prefix = f"{scope}/{store.add(f'{scope}/groups/{self.rank}', 1)}"
             store, timeout = dist.PrefixStore(prefix, store), timedelta(seconds=timeout_s)

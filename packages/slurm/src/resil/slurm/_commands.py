@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from resil.core import ResilError, UsageError
 
-# A stopped controller makes squeue block for 18 s, and a frozen database sacct for 45 s.
+# squeue blocks for 18 s if the controller is stopped, and sacct for 45 s if its database is frozen.
 _TIMEOUT_S = 60.0
 _ACCOUNTING_TIMEOUT_S = 20.0
 _IDS_AT_ONCE = 10_000  # Linux allows one argument 128 kB at most.

@@ -18,7 +18,7 @@ class RunningClock:
         self._epoll = select.epoll()
         for fd in wakes_for:
             self._epoll.register(fd, select.EPOLLIN)
-        # Linux fails this call with EINTR after a stop, even with all signals blocked (see
+        # Linux fails this call with EINTR after a suspension, even with all signals blocked (see
         # signal(7)). Python's own wrapper would hide that by trying again.
         self._epoll_wait = ctypes.CDLL(None, use_errno=True).epoll_wait
         self._event = ctypes.create_string_buffer(_EVENT_BYTES)
@@ -44,7 +44,7 @@ class RunningClock:
         stopped = result < 0 and ctypes.get_errno() == errno.EINTR
         self._awake_at = (time.monotonic(), time.thread_time())
         slept_s = self._awake_at[0] - began
-        # When the stop began is unknown. Counting none of this sleep errs towards a late kill.
+        # The whole sleep counts as suspended, because a late kill is safer than an early one.
         if stopped or (timeout_s is not None and slept_s > max(timeout_s, 0) + _TOO_LATE_S):
             self.suspended_s += slept_s
         return bool(result > 0)

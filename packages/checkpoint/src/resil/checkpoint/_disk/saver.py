@@ -113,7 +113,7 @@ class Saver:
             for where, is_own in ours:
                 tensor = capture.tensors[where]
                 key = writing.rank_key(rank if is_own else 0, key_of(where))
-                # Stock torch rebuilds a state from these paths, and should find only the user's.
+                # Stock torch rebuilds a state from these paths, so only the user's values get one.
                 in_state = key == key_of(where) and not self._state.entry_at(where).per_rank
                 copy.pieces.append(Piece.of(key, where if in_state else (key,), tensor))
                 sources.append(local_part(tensor))

@@ -132,7 +132,7 @@ class Fit:
         ours["position"] = self._loops.position(redo_validation=self.interrupted)
         if self.interrupted and self._earlier_loader_states:
             loops.fit_loop_state(checkpoint)["combined_loader"] = self._earlier_loader_states
-        # Lightning keeps rank 0's loader alone, and would hand its position to every rank.
+        # Lightning saves only rank 0's loader, and would hand its position to every rank.
         states = loops.fit_loop_state(checkpoint).get("combined_loader")
         if states and has_process_group():
             ours["loaders"] = self._gather(states)
@@ -182,7 +182,7 @@ class Fit:
             self._timer.restart()
 
     def _poll_in_validation(self) -> None:
-        # Gradients are not in a checkpoint, so a validation amid their accumulation runs on.
+        # A checkpoint holds no gradients, so the fit cannot stop while they are being accumulated.
         if self._handler.should_stop() and not (self.has_advanced and self._loops.is_accumulating):
             self._earlier_loader_states = None
             self._stop()

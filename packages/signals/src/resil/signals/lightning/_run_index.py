@@ -139,7 +139,8 @@ def _is_whole(entry: Entry) -> bool:
     system = _open_system(entry.path)
     if entry.size is not None:  # This also works for a CheckpointIO with a format of its own.
         return bool(system.isdir(entry.path) or system.size(entry.path) == entry.size)
-    path = f"{entry.path}/meta.pt" if system.isdir(entry.path) else entry.path  # FSDP's shards
+    # FSDP saves a folder of shards, and the token is then in its meta.pt.
+    path = f"{entry.path}/meta.pt" if system.isdir(entry.path) else entry.path
     try:
         with system.open(path, "rb") as file, zipfile.ZipFile(file) as archive:
             pickles = (name for name in archive.namelist() if name.endswith("/data.pkl"))

@@ -158,7 +158,7 @@ class Shepherd:
         stored, known = self._defaults.ignore, self._ledger.entries
         experiment = describe_experiment(argv, name, [*stored, *own], files, fingerprints)
         if stored and known and experiment.sig not in known:
-            # It may have been submitted before the file's `ignore` applied, and must not run twice.
+            # An experiment from before resil.toml's `ignore` applied must not get a second job.
             earlier = describe_experiment(argv, name, own, files, fingerprints)
             experiment = earlier if earlier.sig in known else experiment
         return Sheep(self, experiment)
@@ -247,7 +247,7 @@ class Shepherd:
 
     @cached_property
     def _defaults(self) -> SubmitDefaults:
-        """Read only for a submission, so that a mistake in the file does not block a cancel."""
+        """The defaults are read only to submit, so a mistake in resil.toml blocks no cancel."""
         return SubmitDefaults(self._settings, self._profile)
 
     def _commit(self, groups: list[Group], cancels: set[str]) -> list[Sheep]:
