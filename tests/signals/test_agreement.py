@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed import HashStore
 
-from resil.signals._agreement import AgreementError, Ballot, Gate
+from resil.signals._agreement import Agreement, AgreementError, Gate
 
 
 class Rank:
@@ -16,7 +16,7 @@ class Rank:
 
     def __init__(self, store, rank, world_size, length):
         self.store, self.length = store, length
-        self.gate, self.ballot = Gate(), Ballot(store, "test", rank, world_size)
+        self.gate, self.ballot = Gate(), Agreement(store, "test", rank, world_size)
         self.noticed = self.left = self.dead = False
         self.decision = self.ending = None
         self.threads = [self.loop(), self.negotiator()]
@@ -36,14 +36,14 @@ class Rank:
         self.left = True
 
     def negotiator(self):
-        while not (self.noticed or self.left or self.store.check([self.ballot.bell])):
+        while not (self.noticed or self.left or self.store.check([self.ballot.wake_key])):
             yield
-        calls = self.gate.pledge()
+        calls = self.gate.close()
         yield
         if self.noticed:
             self.ballot.wake_all()
             yield
-        self.ballot.pledge(calls)
+        self.ballot.report(calls)
         self.pledged = True
         while self.decision is None and not self.left:
             yield

@@ -138,10 +138,10 @@ def test_an_optimizer_may_list_its_parameters_in_another_order(tmp_path):
 @pytest.mark.parametrize(
     ("changed", "words"),
     [
-        ({"model": nn.Linear(2, 3)}, r"in 'model', \w+ is \[2.*\] there and \[3.*\] here"),
+        ({"model": nn.Linear(2, 3)}, r"in 'model', \w+ was saved as \[2.*\] and is \[3.*\] now"),
         ({"model": nn.Linear(2, 2, bias=False)}, "gone: bias"),
         ({"net": nn.Linear(2, 2)}, "it has no 'net', only model"),
-        ({"model": torch.zeros(2)}, "no tensor there"),
+        ({"model": torch.zeros(2)}, "saved as something else"),
     ],
 )
 def test_a_model_that_no_longer_fits_is_an_error(tmp_path, changed, words):
@@ -185,7 +185,7 @@ def test_snapshots_stay_within_their_share_and_use_much_of_it(cost_s, step_s, ov
         if call >= meeting:
             figures = pace.Figures(10**9, cost_s, since_s)
             plan = pace.plan(figures, overhead, call, call - last)
-            meeting = call + plan.calls_to_meeting
+            meeting = call + plan.calls_to_next_plan
             if plan.take_now:
                 spent_s, since_s, last = spent_s + cost_s, 0.0, call
         assert spent_s <= overhead * trained_s * (1 + 1e-9)
