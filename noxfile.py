@@ -130,7 +130,13 @@ def tests(session):
 def thorough(session):
     """Run the costly variations that `tests` leaves out. Do so before a release."""
     prepare(session)
-    chosen = ["-n", TEST_PROCESSES, "-m", "thorough", *session.posargs]
+    chosen = [
+        "-n",
+        TEST_PROCESSES,
+        "-m",
+        "(thorough or exhaustive) and not system",
+        *session.posargs,
+    ]
     session.run(*loopback_only(), PYTHON, "-m", "pytest", *chosen)
 
 

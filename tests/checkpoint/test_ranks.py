@@ -25,6 +25,7 @@ def restores(work):
     return [(event["source"], event["step"]) for event in work.events("restore")]
 
 
+@pytest.mark.thorough
 def test_exact_resume_and_resharding(work):
     """Mid-epoch and at an epoch's end, with DDP and FSDP2; then on three ranks."""
     work.script(
@@ -131,7 +132,7 @@ def test_faults_on_one_rank_reach_all_ranks(work):
     assert output.count("'drift' differs between ranks") == 1
 
 
-@pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_kills_redo_at_most_two_steps_and_change_no_bit(work, sharded):
     """In a step, half-way through a snapshot, and half-way through a save."""
     work.script(
@@ -195,6 +196,7 @@ def test_a_snapshot_that_holds_the_cause_is_dropped(work):
     assert "the snapshot may hold its cause" in output
 
 
+@pytest.mark.thorough
 def test_large_snapshots_are_skipped_alike_and_held_twice_at_most(work):
     work.script(
         IMPORTS
@@ -237,6 +239,7 @@ def test_large_snapshots_are_skipped_alike_and_held_twice_at_most(work):
     assert output.count("carrying on with the checkpoints on disk alone") == 1
 
 
+@pytest.mark.thorough
 def test_snapshots_end_with_their_job_and_with_their_directory(work):
     work.script("""
         import shutil
@@ -253,6 +256,7 @@ def test_snapshots_end_with_their_job_and_with_their_directory(work):
     assert [step for _, step in restores(work)] == [0, 5, 0] * 2
 
 
+@pytest.mark.thorough
 def test_the_epochs_example_resumes_exactly_with_no_launcher(work):
     work.script(f"""
         import runpy, shutil
@@ -281,6 +285,7 @@ def test_the_epochs_example_resumes_exactly_with_no_launcher(work):
     assert len(unbroken) == 9
 
 
+@pytest.mark.thorough
 def test_a_save_outdoes_an_earlier_snapshot_of_its_step_and_dicts_are_per_rank(work):
     work.script(
         IMPORTS
@@ -301,6 +306,7 @@ def test_a_save_outdoes_an_earlier_snapshot_of_its_step_and_dicts_are_per_rank(w
     work.launch(*TWO, "--max-restarts=1", "train.py").expect(0)
 
 
+@pytest.mark.thorough
 def test_an_exception_is_not_held_up_by_a_save_that_the_others_never_join(work):
     work.script(
         IMPORTS

@@ -50,6 +50,7 @@ def public_names(module):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_tutorial(work):
     """Both of its scripts, and each of its commands, just as they are printed."""
     page = ROOT / "docs/tutorial.md"

@@ -38,6 +38,7 @@ def test_a_right_script_passes_every_fault(work):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_each_classic_mistake_is_named(tmp_path, monkeypatch):
     """They differ only once they resume, so they share their unbroken runs."""
     monkeypatch.chdir(tmp_path)
@@ -59,6 +60,7 @@ def test_each_classic_mistake_is_named(tmp_path, monkeypatch):
             assert result.finding.first_different_step == (result.plan.step - 1) // 3 * 3 + 1
 
 
+@pytest.mark.thorough
 def test_a_script_that_is_not_deterministic_and_is_cut_short_before_it_saves(work):
     work.write("train.py", RIGHT.replace("torch.manual_seed(0)", "").replace("% 3 == 2", "== 25"))
     output = drill(work, "--faults=kill,preempt", "--steps=12", "train.py", "{run_dir}").expect(1)
@@ -69,6 +71,7 @@ def test_a_script_that_is_not_deterministic_and_is_cut_short_before_it_saves(wor
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_checkpointer_is_redirected_and_three_ranks_only_round(work):
     work.write(
         "train.py",
@@ -96,6 +99,7 @@ def test_the_checkpointer_is_redirected_and_three_ranks_only_round(work):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_lightning(work):
     work.write(
         "train.py",
@@ -127,6 +131,7 @@ def test_lightning(work):
     assert not (work / ".resil/lightning").exists()
 
 
+@pytest.mark.thorough
 def test_it_asks_before_a_script_that_saves_elsewhere_and_sees_shared_state(work):
     work.write("train.py", RIGHT)
     assert "add --yes" in drill(work, "train.py", ".").expect(2)
@@ -181,7 +186,7 @@ for step in range(start, 30):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_two_optimizers_at_two_paces_with_clamped_weights_in_bfloat16(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(GAN)

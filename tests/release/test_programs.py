@@ -10,17 +10,17 @@ from harness import RELEASE, wait_until
 
 EXAMPLES = RELEASE / "examples"
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
-costly = pytest.mark.thorough
+costly, very_costly = pytest.mark.thorough, pytest.mark.exhaustive
 
 
 @pytest.mark.parametrize(
     ("options", "example", "arguments", "last_words"),
     [
         ("--nproc-per-node=2", "gpt.py", "--steps=25", r"step +25 +loss"),
-        ("", "epochs.py", "", r"best accuracy 0\.\d"),
+        pytest.param("", "epochs.py", "", r"best accuracy 0\.\d", marks=costly),
         ("--run-mode=ps --server-num=2", "parameter_server.py", "", r"loss 0\.00"),
-        ("--run-mode=rpc --nproc-per-node=2", "rpc.py", "", r"loss 0\.0"),
-        pytest.param("", "gpt_lightning.py", "--steps=25", r"step +25 +loss", marks=costly),
+        pytest.param("--run-mode=rpc --nproc-per-node=2", "rpc.py", "", r"loss 0\.0", marks=costly),
+        pytest.param("", "gpt_lightning.py", "--steps=25", r"step +25 +loss", marks=very_costly),
     ],
 )
 def test_the_examples(work, options, example, arguments, last_words):
@@ -28,7 +28,7 @@ def test_the_examples(work, options, example, arguments, last_words):
     assert re.search(last_words, job.expect(0))
 
 
-@costly
+@very_costly
 def test_the_demo(work):
     assert "bit for bit" in work.python(EXAMPLES / "demo.py").expect(0)
 

@@ -94,7 +94,10 @@ def test_any_interleaving_ends_in_agreement(lengths, faults, random):
         assert all(rank.ending == stop or rank.length < stop for rank in living)
 
 
-@pytest.mark.parametrize(("ranks", "trials"), [(2, 400), (3, 300), (4, 300)])
+@pytest.mark.parametrize(
+    ("ranks", "trials"),
+    [(2, 400), *(pytest.param(ranks, 300, marks=pytest.mark.thorough) for ranks in (3, 4))],
+)
 def test_real_trials(work, ranks, trials):
     shutil.copy(Path(__file__).with_name("trials.py"), work.path)
     output = work.launch(f"--nproc-per-node={ranks}", "trials.py", trials).expect(75)

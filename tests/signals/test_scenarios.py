@@ -45,7 +45,12 @@ def bare_ranks(work, count):
 
 
 @pytest.mark.parametrize(
-    ("sent", "handled"), [("USR1", "USR1"), ("USR2", "TERM"), ("TERM", "USR1")]
+    ("sent", "handled"),
+    [
+        pytest.param("USR1", "USR1", marks=pytest.mark.thorough),
+        ("USR2", "TERM"),
+        pytest.param("TERM", "USR1", marks=pytest.mark.thorough),
+    ],
 )
 def test_warning_passed_on(work, sent, handled):
     work.script(LOOP + f"    train({handled!r})")
@@ -58,6 +63,7 @@ def test_warning_passed_on(work, sent, handled):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_slow_save(work):
     work.script(
         """
@@ -77,7 +83,7 @@ def test_slow_save(work):
     assert saved(work)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.thorough)])
 def test_loader_workers(work, method):
     work.script(
         """
@@ -130,7 +136,9 @@ def test_a_loader_worker_still_obeys_its_parent_and_can_end_its_own_children(wor
     work.python("train.py").expect(0)
 
 
-@pytest.mark.parametrize("signalled", [{1: 5}, {0: 5, 1: 6}])
+@pytest.mark.parametrize(
+    "signalled", [{1: 5}, pytest.param({0: 5, 1: 6}, marks=pytest.mark.thorough)]
+)
 def test_uneven_arrival(work, signalled):
     work.script(
         LOOP
@@ -145,6 +153,7 @@ def test_uneven_arrival(work, signalled):
     assert saved(work) in (5, 6)
 
 
+@pytest.mark.thorough
 def test_bad_moment(work):
     work.script(
         """
@@ -207,6 +216,7 @@ def test_a_loop_that_reaches_its_end_first_exits_0(work):
     job.expect(0)
 
 
+@pytest.mark.thorough
 def test_after_a_crash_the_others_are_killed_and_the_job_restarts(work):
     work.script(LOOP + "    train(steps=5 if attempt() else 10**9)")
     job = work.launch(TWO, "--max-restarts=1", "--grace=1h", "train.py")
@@ -215,6 +225,7 @@ def test_after_a_crash_the_others_are_killed_and_the_job_restarts(work):
     assert not (work / "saved-0").exists()
 
 
+@pytest.mark.thorough
 def test_while_nothing_happens_the_store_is_left_alone(work):
     work.script(
         """
@@ -243,6 +254,7 @@ def test_while_nothing_happens_the_store_is_left_alone(work):
     work.launch(TWO, "train.py").expect(75)
 
 
+@pytest.mark.thorough
 def test_under_torchrun(work):
     work.script(LOOP + "    train()")
     job = work.start(BIN / "torchrun", TWO, "train.py")
@@ -251,6 +263,7 @@ def test_under_torchrun(work):
     assert saved(work) >= 2
 
 
+@pytest.mark.thorough
 def test_with_no_launcher_rank_0_keeps_the_store_for_a_slower_rank(work):
     work.script(
         """
@@ -274,13 +287,20 @@ def test_with_no_launcher_rank_0_keeps_the_store_for_a_slower_rank(work):
 
 
 @pytest.mark.parametrize(
-    ("dying", "error"), [(2, "rank 2 did not answer"), (0, "the store is gone")]
+    ("dying", "error"),
+    [
+        pytest.param(2, "rank 2 did not answer", marks=pytest.mark.thorough),
+        (0, "the store is gone"),
+    ],
 )
 def test_a_rank_that_dies_meanwhile_is_an_error_on_the_others(work, dying, error):
     work.script(
         """
         import torch.distributed as dist
-        from resil.signals import DistributedSignalHandler
+        from resil.signals import DistributedSignalHandler, _negotiator
+        # As on a busy machine, the handler's thread is slow to connect to the store.
+        run = _negotiator.Negotiator._run
+        _negotiator.Negotiator._run = lambda *args: (time.sleep(1), run(*args))
         dist.init_process_group("gloo")
         with DistributedSignalHandler(timeout=2) as signals:
             ready()
@@ -301,7 +321,11 @@ def test_a_rank_that_dies_meanwhile_is_an_error_on_the_others(work, dying, error
 
 
 @pytest.mark.parametrize(
-    "example", [pytest.param("gpt.py", marks=pytest.mark.thorough), "gpt_lightning.py"]
+    "example",
+    [
+        pytest.param("gpt.py", marks=pytest.mark.exhaustive),
+        pytest.param("gpt_lightning.py", marks=pytest.mark.thorough),
+    ],
 )
 def test_the_examples_stop_and_continue(work, example):
     command = [TWO, EXAMPLES / example, "--steps", 100]

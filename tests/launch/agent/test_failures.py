@@ -72,6 +72,7 @@ def test_the_culprit_is_named_when_its_victim_exits_first(work):
     assert "Followed: rank 0 (lost the connection to a peer)" in output
 
 
+@pytest.mark.thorough
 def test_a_rank_that_leaves_early_is_the_cause(work):
     work.script(DDP + "\n    step()\n    os._exit(0) if rank() == 1 else step()")
     assert "Root cause: rank 1 exited with status 0" in work.launch(TWO, "train.py").expect(1)
@@ -133,6 +134,7 @@ def test_a_failed_rank_that_hangs_on_its_way_out_is_killed(work):
     assert "raised RuntimeError" in output
 
 
+@pytest.mark.thorough
 def test_lightnings_own_handler_is_not_given_the_grace(work):
     work.script(
         """
@@ -213,6 +215,7 @@ def test_one_step_is_counted_for_each_iteration_and_none_for_loading_state(work)
     assert [event["steps"] for event in work.events("exit")] == [0, 5, 5, 5]
 
 
+@pytest.mark.thorough
 def test_a_compiled_optimizer_step_is_not_taken_for_a_lack_of_progress(work):
     work.write("out/1.pt", ""), work.write("out/2.pt", "")
     work.script(
@@ -263,6 +266,7 @@ ESCAPEE = """
 """
 
 
+@pytest.mark.thorough
 def test_orphans_are_gone_before_the_restart(work):
     work.script(
         "    import subprocess, psutil, torch\n"

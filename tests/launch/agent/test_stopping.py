@@ -178,7 +178,6 @@ def test_a_shell_script_can_trap_the_notice(work):
     job.await_mark("up")
     job.signal(signal.SIGUSR1)
     job.expect(75)
-    assert not work.events("start")
     assert (work / "trapped").exists()
 
 

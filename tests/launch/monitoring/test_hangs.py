@@ -76,6 +76,7 @@ def test_a_stopped_rank_is_killed_though_taking_its_stack_lets_it_run(work, limi
     assert "stopped by a signal" in job.expect(137)
 
 
+@pytest.mark.thorough
 def test_a_rank_that_waits_on_a_work_handle_is_not_blamed(work):
     work.script(
         DDP
@@ -104,6 +105,7 @@ def test_batches_and_every_optimizers_steps_are_progress(work):
     work.launch("--hang-timeout=2", "train.py").expect(0)
 
 
+@pytest.mark.thorough
 def test_who_hung(work):
     work.script(DDP + "    train(5, lambda step: (step, rank()) == (3, 1) and idle(), timeout_s=3)")
     output = work.launch(TWO, "train.py").expect(137)
@@ -112,6 +114,7 @@ def test_who_hung(work):
     assert "Followed: rank 0 (timed out waiting for a peer)" in output
 
 
+@pytest.mark.thorough
 def test_uneven_data(work):
     work.script(DDP + "    train(3 + rank())\n    dist.barrier(dist.new_group([0, 1]))")
     output = work.launch(TWO, "--hang-timeout=2", "train.py").expect(137)
@@ -319,6 +322,7 @@ def test_resil_stacks_leaves_the_job_running(work):
     assert "not a run folder" in work.start(BIN / "resil", "stacks", "nowhere").expect(2)
 
 
+@pytest.mark.thorough
 def test_stacks_still_work_after_lightning_has_reset_every_signal(work):
     work.script(
         """

@@ -50,6 +50,7 @@ def test_workers_get_torchruns_environment_and_arguments(work):
         ]
 
 
+@pytest.mark.thorough
 def test_busy_port(work):
     work.script("    import torch\n" + ALL_REDUCE)
     jobs = [work.start(BIN / "resil", "launch", TWO, "train.py", n) for n in (1, 10)]
@@ -59,6 +60,7 @@ def test_busy_port(work):
     ]
 
 
+@pytest.mark.thorough
 def test_the_store_works_when_torch_is_imported_late_and_is_fresh_after_a_restart(work):
     work.script(ALL_REDUCE + "    sys.exit(not attempt())")
     output = work.launch(TWO, "--max-restarts=1", "train.py", 3).expect(0)
@@ -156,6 +158,7 @@ def test_one_worker_for_each_cpu(work, word):
     assert f" WORLD_SIZE={len(os.sched_getaffinity(0))}\n" in job.expect(0)
 
 
+@pytest.mark.thorough
 def test_numa_binding_uses_torchs_own_choice_of_cpus(work):
     """This is the test of our one private call into torch. The patches stand in for two GPUs."""
     cpu = max(os.sched_getaffinity(0))

@@ -4,6 +4,8 @@ import os
 import signal
 import socket
 
+import pytest
+
 from cluster import expect_all
 from resil.report._account import account_for
 from resil.report._reading import read_run
@@ -46,6 +48,7 @@ mark(f"to-{attempt()}", step)
 """
 
 
+@pytest.mark.thorough
 def test_stale_keys(work, cluster):
     work.script(ROUNDS)
     first, second = cluster.nodes(2, "--max-restarts=2")
@@ -66,6 +69,7 @@ def test_stale_keys(work, cluster):
     assert ([each.is_failure for each in account.interruptions], account.status) == ([True] * 2, 0)
 
 
+@pytest.mark.thorough
 def test_leave_and_return_lose_no_step_and_cost_no_restart(work, cluster):
     work.script(COUNTING)
     first, second = cluster.nodes(2, "--nnodes=1:2")
@@ -85,6 +89,7 @@ def test_leave_and_return_lose_no_step_and_cost_no_restart(work, cluster):
     assert "Root cause" not in "".join(expect_all([first, returned], 75))
 
 
+@pytest.mark.thorough
 def test_unknown_host_name(work, cluster):
     work.script(ROUNDS)
     work.write("finish", "")
@@ -99,6 +104,7 @@ def test_unknown_host_name(work, cluster):
     assert "nowhere.invalid, nowhere.invalid" in outputs[0]
 
 
+@pytest.mark.thorough
 def test_ipv6(work, cluster):
     work.script(ROUNDS + 'mark("address", os.environ["MASTER_ADDR"])')
     work.write("finish", "")

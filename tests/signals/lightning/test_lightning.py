@@ -60,23 +60,26 @@ def steps(work):
     "cases",
     [
         "plain stateless",
-        pytest.param("accumulating stream", marks=pytest.mark.thorough),
-        pytest.param("by_steps no_validation scheduled manual", marks=pytest.mark.thorough),
+        pytest.param("accumulating stream", marks=pytest.mark.exhaustive),
+        pytest.param("by_steps no_validation scheduled manual", marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_notice_at_any_point_changes_nothing(work, cases):
     assert "all the same" in work.python(STOPS, "notices", 1, *cases.split()).expect(0)
 
 
+@pytest.mark.thorough
 def test_a_crash_resumes_from_what_model_checkpoint_wrote(work):
     assert "all the same" in work.python(STOPS, "crashes", 2, "plain", "by_steps").expect(0)
 
 
+@pytest.mark.thorough
 def test_a_notice_to_either_of_two_ranks_changes_nothing(work):
     job = work.launch("--nproc-per-node=2", STOPS, "notices", 3, "plain", "accumulating", "stream")
     assert job.expect(75).count("all the same") == 2
 
 
+@pytest.mark.thorough
 def test_stopped_is_not_done_and_the_same_command_continues(work):
     work.script(FIT + "    fit(notice_at(4))")
     assert "stopped on a notice after step 5" in work.python("train.py", "--lr", 1).expect(75)
@@ -89,7 +92,7 @@ def test_stopped_is_not_done_and_the_same_command_continues(work):
     assert len(list(work.path.glob(".resil/lightning/*/*/*.ckpt"))) == 1
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_ddp_started_by_lightning_itself(work):
     work.script(
         FIT
@@ -104,6 +107,7 @@ def test_ddp_started_by_lightning_itself(work):
     assert steps(work) == list(range(12))
 
 
+@pytest.mark.thorough
 def test_a_restart_after_a_crash_passes_over_a_torn_checkpoint(work):
     work.script(
         FIT
@@ -120,6 +124,7 @@ def test_a_restart_after_a_crash_passes_over_a_torn_checkpoint(work):
     assert steps(work) == [*range(7), *range(3, 12)]
 
 
+@pytest.mark.thorough
 def test_saves_on_a_timer_are_staged_beside_their_target(work):
     work.script(
         FIT
@@ -139,6 +144,7 @@ def test_saves_on_a_timer_are_staged_beside_their_target(work):
     assert len(list((work / ".resil").rglob("*step-*"))) == 1
 
 
+@pytest.mark.thorough
 def test_a_long_validation_is_interrupted(work):
     work.script(
         FIT
@@ -155,7 +161,7 @@ def test_a_long_validation_is_interrupted(work):
     assert steps(work) == list(range(12))
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_experiments_that_share_a_folder_and_an_explicit_checkpoint(work):
     work.script(
         FIT
@@ -183,7 +189,7 @@ def test_experiments_that_share_a_folder_and_an_explicit_checkpoint(work):
     work.python("train.py").expect(0)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_the_best_checkpoint_is_remembered_and_a_finished_run_stays_finished(work):
     work.script(
         FIT
@@ -206,7 +212,7 @@ def test_the_best_checkpoint_is_remembered_and_a_finished_run_stays_finished(wor
     assert steps(work) == list(range(12))
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_array_tasks_are_separate_runs_and_one_run_cannot_be_started_twice(work):
     each = "lambda _: (mark(os.environ['SLURM_ARRAY_TASK_ID']), await_mark('go'))"
     work.script(FIT + f"    fit({each})")
@@ -218,7 +224,7 @@ def test_array_tasks_are_separate_runs_and_one_run_cannot_be_started_twice(work)
     assert not any("resuming" in task.expect(0) for task in tasks)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_notice_in_a_later_stage_is_not_swallowed(work):
     work.script(
         """
@@ -234,6 +240,7 @@ def test_a_notice_in_a_later_stage_is_not_swallowed(work):
     work.python("train.py").expect(-signal.SIGTERM)
 
 
+@pytest.mark.thorough
 def test_it_wins_over_lightnings_slurm_handlers(work):
     work.script(
         FIT

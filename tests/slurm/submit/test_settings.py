@@ -54,8 +54,15 @@ def test_an_argument_wins_even_if_it_is_the_default(project):
     assert "gres" not in submitted(project, SlurmConfig(gpus=0))[0]
 
 
-def test_a_copied_config_still_takes_the_defaults(project):
-    script, _ = submitted(project, dataclasses.replace(SlurmConfig(), time="5m"))
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TeamConfig(SlurmConfig):
+    time: str = "5m"
+    owner: str = ""
+
+
+@pytest.mark.parametrize("config", [dataclasses.replace(SlurmConfig(), time="5m"), TeamConfig()])
+def test_a_copy_or_a_subclass_still_takes_the_defaults(project, config):
+    script, _ = submitted(project, config)
     assert "gpu:2" in script
     assert "--time=5" in script
 

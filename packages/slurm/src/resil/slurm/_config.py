@@ -52,12 +52,8 @@ def _remembering_arguments(kind: type[Kind]) -> type[Kind]:
     @wraps(plain_init)
     def init(self: Any, **given: Any) -> None:
         plain_init(self, **given)
-        # `dataclasses.replace` passes every field, so there only a changed value counts.
-        is_copy = len(given) == len(fields(self))
-        names = [f.name for f in fields(self) if f.name in given]
-        if is_copy:
-            names = [f.name for f in fields(self) if given[f.name] != f.default]
-        vars(self)["_given"] = {name: getattr(self, name) for name in names}
+        # `dataclasses.replace` passes every field, which shows nothing of what the user chose.
+        vars(self)["_passed"] = set(given) if len(given) < len(fields(self)) else set()
 
     kind.__init__ = init  # type: ignore[method-assign]
     return kind

@@ -1,5 +1,6 @@
 """The defaults and profiles that resil.toml gives to `resil submit` and to a `Shepherd`."""
 
+import dataclasses
 import os
 from pathlib import Path
 
@@ -40,7 +41,9 @@ class SubmitDefaults:
 
     def complete(self, config: SlurmConfig) -> SlurmConfig:
         """Fill in the fields that `config` was not given."""
-        given = vars(config)["_given"]
+        passed, defaults = vars(config).get("_passed", ()), dataclasses.asdict(SlurmConfig())
+        values = {name: getattr(config, name) for name in defaults}
+        given = {name: v for name, v in values.items() if name in passed or v != defaults[name]}
         fields = over_stored(self._config, given, SUBMIT_OPTIONS)
         if not (fields.get("gpus", "nodes" in fields) or "gpus_per_node" in given):
             fields.pop("gpus_per_node", None)  # A stored value only says how large the nodes are.
