@@ -29,12 +29,9 @@ _GATHER_S = 0.001
 class FileTimerServer:
     """A thread that reads timer requests from a pipe, and signals a process whose timer expires.
 
-    Args:
-        file_path: Where to make the named pipe.
-        max_interval: The longest sleep while a timer is set. It delays no expiry, and only bounds
-            how much time the timers get back when the process turns out to have been suspended.
-        daemon: Whether the thread is a daemon.
-        log_event: The thread calls this with an event's name and its request. It should be quick.
+    `max_interval` is the longest sleep while a timer is set. It bounds only how much time is given
+    back to the timers after a suspension. `daemon` makes the thread a daemon. The thread calls
+    `log_event(name, request)` for each event, so that function should be quick.
     """
 
     @overload
