@@ -24,7 +24,8 @@ def dry_run(work, *args, status=0, **kwargs):
 def test_launch_reads_its_table_and_says_so(work, file, text):
     work.write(file, text)
     output = dry_run(work)
-    assert output.count(f"{USING}{file}\n") == 1
+    assert output.startswith(f"{USING}{file}\n")
+    assert output.count(USING) == 1
     for expected in (" WORLD_SIZE=2\n", "MAX_RESTARTS=3\n", "echo stored"):
         assert expected in output
 
@@ -59,6 +60,7 @@ def test_a_broken_file_that_has_no_launch_table_only_warns(work):
     ("text", "message"),
     [
         ("[launch]\ngrace = 12s", "Text needs quotes"),
+        ("a = 1\r[launch]\rgrace = 1", "cannot read"),
         ("[launch]\nmax-restart = 1", "'max_restart' in [launch]; did you mean 'max_restarts'?"),
         ("[launch]\npartition = 'a'", "'partition' in [launch]"),
         ("[launch]\nrun-dir = 'a'", "--run-dir can be given only on the command line"),

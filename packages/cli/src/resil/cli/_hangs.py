@@ -38,7 +38,7 @@ def timer_server(
         stops.add(signal.SIGHUP)
     # This comes before any thread starts, so that all inherit it. Slurm's notices are not for us.
     signal.pthread_sigmask(signal.SIG_BLOCK, {*stops, *NOTICE_SIGNALS})
-    show_messages()
+    show_messages(beside_workers=True)
     output = console(1)  # A reader that stalls must not stall the watchdog.
 
     def log_event(name: str, request: "FileTimerRequest | None") -> None:

@@ -14,7 +14,7 @@ def launch(script: str, args: list[str], given: Given, _: Given) -> int:
     """
     from resil.launch._controllers.modes import controller_for
 
-    show_messages()
+    show_messages(beside_workers=not given.get("dry_run"))
     options = launch_options(with_settings(given), script, args)
     controller = controller_for(options.run_mode)(options)
     if given.get("dry_run"):

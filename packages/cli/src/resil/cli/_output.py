@@ -4,17 +4,23 @@ import logging
 import sys
 from collections.abc import Sequence
 
+from resil import launch
 
-def show_messages() -> None:
-    """Show what the libraries have to say. The files that they keep get the details too."""
-    from resil.launch import ConsoleHandler
+_log = logging.getLogger("resil")
 
-    logger = logging.getLogger("resil")
-    logger.setLevel(logging.DEBUG)
-    logger.addHandler(ConsoleHandler(logging.INFO))
+
+def show_messages(*, beside_workers: bool = False) -> None:
+    """Show what the libraries have to say. Beside workers, that must never block the caller."""
+    handler = launch.ConsoleHandler() if beside_workers else logging.StreamHandler()
+    handler.setFormatter(None if beside_workers else logging.Formatter("[resil] %(message)s"))
+    handler.setLevel(logging.INFO)
+    _log.setLevel(logging.DEBUG)  # The files that the libraries keep get the details too.
+    _log.addHandler(handler)
 
 
 def warn(text: str) -> None:
+    for handler in _log.handlers:  # Earlier messages may still be waiting to be written.
+        handler.flush()
     print(f"resil: {text}", file=sys.stderr)
 
 

@@ -67,7 +67,7 @@ def with_settings(given: Given) -> Given:
     except UsageError as error:
         # A file that was written for `resil submit` must not stop a launch, even if it is broken.
         with suppress(OSError):
-            if re.search(rb"(?m)^\W*\[[\w. ]*launch\b", settings.file.read_bytes()):
+            if re.search(rb"\[(tool\.resil\.)? *launch\b", settings.file.read_bytes()):
                 raise
         _log.warning("%s. Going on without it", error)
         return given
