@@ -1,11 +1,14 @@
 """Several launchers as the nodes of one job, and the stores at which they meet."""
 
 import itertools
+import json
 import os
 import socket
 import subprocess
 import tempfile
+import urllib.request
 import uuid
+from base64 import b64decode, b64encode
 from contextlib import closing, contextmanager, suppress
 
 from harness import BIN, wait_until
@@ -54,6 +57,13 @@ def etcd(*flags, hosts=("127.0.0.1", "[::1]"), scheme="http", prefix=()):
             server.wait()
 
 
+def call_etcd(port, method, **request):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    url = f"http://127.0.0.1:{port}/v3/{method}"
+    with opener.open(url, json.dumps(request).encode(), timeout=60) as response:
+        return json.load(response)
+
+
 class Cluster:
     """With c10d, the first node that is started hosts the store."""
 
@@ -73,6 +83,12 @@ class Cluster:
         ]
         command = [*prefix, BIN / "resil", "launch", "--run-dir=run", *meeting, *options, *script]
         return self.work.start(*command, **kwargs)
+
+    def node_reports(self):
+        """What the nodes have last told their leader. Only etcd can be asked."""
+        key, end = (b64encode(f"/resil/{self.job_id}/inbox{c}".encode()).decode() for c in "/0")
+        found = call_etcd(self.port, "kv/range", key=key, range_end=end).get("kvs", [])
+        return [json.loads(b64decode(each["value"])) for each in found]
 
     def nodes(self, count, *options, **kwargs):
         """In rank order. A later --nnodes overrides ours."""

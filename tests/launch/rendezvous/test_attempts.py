@@ -226,8 +226,7 @@ def test_a_hang_is_found_after_a_finished_node_has_gone(work, on_etcd):
     """)
     first = leader_first(on_etcd, "--nnodes=2")
     second = on_etcd.node("--nnodes=2")
-    first.until(lambda: work.events("exit"), "the second node's worker to end")
-    first.until(lambda: len(work.events("usage")) > 0, "its report to arrive")
+    first.until(lambda: any("statuses" in each for each in on_etcd.node_reports()), "its report")
     second.signal(signal.SIGKILL)
     work.write("gone", "")
     assert "Root cause: rank 0" in first.expect(137)
@@ -256,3 +255,21 @@ def test_a_node_that_is_unfit_from_the_start_is_not_awaited_for_long(work, on_et
     first.until(lambda: work.events("launch"), "the first node")
     on_etcd.node("--nnodes=2", "--health-check=false").expect(1)
     assert "left: health-check exited" in first.expect(1)
+
+
+def test_the_policy_can_have_the_node_of_a_failed_worker_leave(work, on_etcd):
+    """No built-in case does so, so one is added to the policy as a contributor would."""
+    work.write(
+        "site/sitecustomize.py",
+        """
+        import sys
+        if "launch" in sys.orig_argv:
+            from resil.launch._policy import outcome, recovery
+            outcome.decide = lambda *_: recovery.LeaveNode("the disk of that node is full")
+    """,
+    )
+    work.script("sys.exit(0 if attempt() else 28 if rank() else idle())")
+    options = ["--nnodes=1:2", "--max-restarts=1"]
+    stays, leaves = on_etcd.nodes(2, *options, env={"PYTHONPATH": str(work / "site")})
+    assert "the disk of that node is full" in leaves.expect(28)
+    assert "attempt 1 runs on 1 node" in stays.expect(0)

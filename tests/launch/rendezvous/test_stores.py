@@ -1,15 +1,13 @@
 """What is particular to each store, and to torchrun's ways of naming it."""
 
 import base64
-import json
 import signal
 import subprocess
-import urllib.request
 
 import psutil
 import pytest
 
-from cluster import Cluster, etcd, expect_all, free_port
+from cluster import Cluster, call_etcd, etcd, expect_all, free_port
 from harness import is_alive
 
 WAITING = "ready()\nawait_mark('finish')"
@@ -55,20 +53,13 @@ def test_a_store_that_is_not_there(work, master):
     assert "Connection refused" in output
 
 
-def call_etcd(port, method, **request):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    url = f"http://127.0.0.1:{port}/v3/{method}"
-    with opener.open(url, json.dumps(request).encode(), timeout=60) as response:
-        return json.load(response)
-
-
 @pytest.mark.system
 @pytest.mark.parametrize(
     ("value", "status", "message"),
     [
         (b"cos\nsystem\n(S'touch pwned'\ntR.", 1, "a value that resil did not write"),
         (
-            b'{"spec": {"shape": {"resil\'s version": "9"}, "run_id": "a", "run_name": "a"}}',
+            b'{"charter": {"shape": {"resil\'s version": "9"}, "run_id": "a", "run_name": "a"}}',
             2,
             "here, and 9 there",
         ),

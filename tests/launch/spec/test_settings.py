@@ -1,5 +1,7 @@
 """The [launch] table of resil.toml."""
 
+import os
+
 import pytest
 
 from harness import BIN
@@ -61,11 +63,11 @@ def test_a_broken_file_that_has_no_launch_table_only_warns(work):
     [
         ("[launch]\ngrace = 12s", "Text needs quotes"),
         ("a = 1\r[launch]\rgrace = 1", "cannot read"),
-        ("[launch]\nmax-restart = 1", "'max_restart' in [launch]; did you mean 'max_restarts'?"),
+        ("[launch]\nmax-restart = 1", "'max-restart' in [launch]; did you mean 'max-restarts'?"),
         ("[launch]\npartition = 'a'", "'partition' in [launch]"),
-        ("[launch]\nrun-dir = 'a'", "--run-dir can be given only on the command line"),
+        ("[launch]\nrun-dir = 'a'", "run-dir can be given only on the command line"),
         ("[launch]\ngrace = 'soon'", "resil.toml: grace: 'soon' is not a duration"),
-        ("[launch]\nmax-restarts = 1.5", "resil.toml: max_restarts takes a whole number"),
+        ("[launch]\nmax-restarts = 1.5", "resil.toml: max-restarts takes a whole number"),
         ("[launch]\nrenew-restarts = 'yes'", "takes true or false"),
         ("launch = 1", "write [launch] as a table"),
     ],
@@ -87,8 +89,35 @@ def test_a_submitted_job_never_reads_the_table(work):
 @pytest.mark.thorough
 def test_a_drill_launches_with_the_table(work):
     work.script("mark(f'rank-{rank()}')")
-    work.write("resil.toml", FOR_LAUNCH + 'time-limit = "1h"\nnnodes = 4')
+    work.write("resil.toml", FOR_LAUNCH + 'time-limit = "1h"\nnnodes = 4\nnode-rank = 1')
     output = work.start(BIN / "resil", "drill", "--yes", "train.py").expect(2)
     assert "the script made 0 optimizer steps" in output
     assert output.count(USING) == 1
     assert len(list(work.path.glob("rank-*"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("stored", "typed", "world_size"),
+    [
+        ("nnodes = 2\nnode-rank = 1", "--standalone", 1),
+        ("standalone = true", "--nnodes=2 --master=127.0.0.1", 2),
+        ("", "--grace= --run-mode=", 1),  # An unset shell variable gives these.
+    ],
+)
+def test_the_command_line_can_override_where_a_job_runs(work, stored, typed, world_size):
+    work.write("resil.toml", f"[launch]\n{stored}")
+    assert f" WORLD_SIZE={world_size}\n" in dry_run(work, *typed.split())
+
+
+def test_a_misspelt_table_gets_a_warning(work):
+    work.write("resil.toml", "[lauch]\nmax-restarts = 3")
+    assert "has no [launch] table, but it has [lauch]" in dry_run(work)
+
+
+@pytest.mark.system
+def test_another_users_file_in_a_public_folder_is_not_read(work):
+    """As in /tmp. Its `init` lines would run as us."""
+    os.chown(work.write("resil.toml", FOR_LAUNCH), 12345, 12345)
+    assert USING in dry_run(work)
+    work.path.chmod(0o1777)
+    assert "echo stored" not in dry_run(work)

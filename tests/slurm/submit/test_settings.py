@@ -71,7 +71,9 @@ def test_an_experiment_from_before_the_file_applied_is_not_submitted_twice(proje
     project.work.write("resil.toml", 'cluster = "local"\nroot = "jobs"')
     submitted(project, SlurmConfig())
     project.work.write("resil.toml", SETTINGS)
-    assert Shepherd().get_sheep_from_argv(["train.py", "seed=1"]).job_id
+    first = Shepherd().get_sheep_from_argv(["train.py", "seed=1"]).job_id
+    assert "(submitted)" in project.submit("train.py", "seed=2")
+    assert Shepherd().get_sheep_from_argv(["train.py", "seed=1"]).job_id == first is not None
 
 
 def test_a_mistake_in_the_file_stops_only_a_submission(project):
@@ -79,3 +81,20 @@ def test_a_mistake_in_the_file_stops_only_a_submission(project):
     assert Shepherd().flock() == []
     with pytest.raises(UsageError, match=r"'partition' in \[launch\]"):
         Shepherd().get_sheep_from_argv(["train.py"])
+
+
+def test_the_file_can_be_left_out(project):
+    project.work.write("resil.toml", "broken =")
+    assert Shepherd(settings=False).get_sheep_from_argv(["train.py"]).job_id is None
+    assert "#SBATCH" in project.submit("--no-settings", "--cluster=local", "--dry-run", "train.py")
+
+
+def test_only_the_keys_of_an_unused_profile_are_checked(project):
+    project.work.write("resil.toml", 'cluster = "local"\n[profiles.old]\ngpus = "many"')
+    project.submit("--dry-run", "train.py")
+    assert "whole number" in project.submit("--profile=old", "--dry-run", "train.py", status=2)
+
+
+def test_a_typed_launch_option_drops_its_rival_from_the_file(project):
+    project.work.write("resil.toml", 'cluster = "local"\ndevices = "0,1"')
+    assert "--devices" not in project.submit("--nproc-per-node=3", "--dry-run", "train.py")

@@ -20,8 +20,6 @@ from resil.launch._spec import options as launching
 from resil.launch._spec.flags import LAUNCH_OPTIONS
 from resil.slurm import _config as submitting
 
-_FOR_JOBS = {name: option for name, option in LAUNCH_OPTIONS.items() if name != "no_settings"}
-
 # The help is plain, since rendering it with rich takes longer than all the rest of `resil --help`.
 app = typer.Typer(
     rich_markup_mode=None,
@@ -29,7 +27,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 add_script_command(app, launch, launching.GROUPS, LAUNCH_OPTIONS, {})
-add_script_command(app, submit, submitting.GROUPS, submitting.SUBMIT_OPTIONS, _FOR_JOBS)
+add_script_command(app, submit, submitting.GROUPS, submitting.SUBMIT_OPTIONS, LAUNCH_OPTIONS)
 app.command()(status)
 app.command()(logs)
 app.command()(cancel)

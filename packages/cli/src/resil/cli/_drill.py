@@ -46,7 +46,7 @@ def drill(script: str, args: list[str], given: Given, typed: Given) -> int:
     show_messages()
     flags = DrillFlags(**fields_from(DrillFlags, given))
     # A drill runs on one node and to its end, whatever the file says of real runs.
-    left_out = {"nnodes", "time_limit"} - set(typed)
+    left_out = {"nnodes", "node_rank", "time_limit"} - set(typed)
     launch = {name: value for name, value in with_settings(typed).items() if name not in left_out}
     checked, kind = dict(launch), take_script_kind(launch)
     job = Drill(

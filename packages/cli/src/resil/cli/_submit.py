@@ -36,7 +36,7 @@ def submit(script: str, args: list[str], given: Given, launch: Given) -> int:
     rows = expand(flags.sweep, flags.grid)
     if flags.follow and len(rows) > 1:
         raise UsageError("--follow shows one log; for a sweep, use --wait or resil status --watch")
-    shepherd = Shepherd(flags.root, warn, profile=flags.profile)
+    shepherd = Shepherd(flags.root, warn, profile=flags.profile, settings=not flags.no_settings)
     checked = over_stored(shepherd._defaults.launch, launch, LAUNCH_OPTIONS)
     kind = take_script_kind(launch)
     config = SlurmConfig(**fields_from(SlurmConfig, given), launch_options=launch_words(launch))
@@ -46,7 +46,8 @@ def submit(script: str, args: list[str], given: Given, launch: Given) -> int:
         checked | {"module": True} if is_function else checked, module if is_function else script
     )
     with shepherd.job_array(config):
-        identity = {key: given[key] for key in ("name", "ignore", "config_files") if key in given}
+        identity: Given = {"name": flags.name, "config_files": flags.config_files}
+        identity["ignore"] = [*shepherd._defaults.ignore, *flags.ignore]
         argvs = ([*kind, script, *args, *row] for row in rows)
         flock = [shepherd.get_sheep_from_argv(argv, **identity) for argv in argvs]
         for sheep in flock:

@@ -5,7 +5,7 @@ The command line, its help, the command reference and the keys of resil.toml all
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from resil.core._errors import UsageError
@@ -25,7 +25,7 @@ class Option(NamedTuple):
     allowed: Sequence[Any] | None = None  # It is a range, or a tuple of choices.
     torchrun: bool = False  # Then it has a PET_ variable, and can be abbreviated.
     storable: bool = True  # Options that belong to one command would be a trap as defaults.
-    rival: str | None = None  # If this option is given, a stored value of its rival is dropped.
+    rivals: str = ""  # If this option is given, stored values of these options are dropped.
 
     @property
     def flag(self) -> str:
@@ -93,14 +93,18 @@ def check_allowed(instance: Any) -> None:
 
 def over_stored(stored: Given, given: Given, options: Mapping[str, Option]) -> Given:
     """Combine defaults from resil.toml with what was given, which wins or adds to them."""
-    rivals = {options[name].rival for name in given if name in options}
-    merged = {name: value for name, value in stored.items() if name not in rivals}
+    merged = without_rivals(stored, given, options)
     for name, value in given.items():
         earlier = merged.get(name)
         if isinstance(earlier, dict):
             value = {**earlier, **value}
         merged[name] = [*earlier, *value] if isinstance(earlier, list) else value
     return merged
+
+
+def without_rivals(stored: Given, given: Iterable[str], options: Mapping[str, Option]) -> Given:
+    rivals = " ".join(options[name].rivals for name in given if name in options).split()
+    return {name: value for name, value in stored.items() if name not in rivals}
 
 
 def integer(text: str) -> int:

@@ -5,6 +5,7 @@ import difflib
 import json
 import os
 import shlex
+import stat
 import sys
 from collections.abc import Collection, Mapping
 from functools import cached_property
@@ -23,14 +24,14 @@ else:
 class Settings:
     """The nearest file from the working folder up. Its folder counts as the project's."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_wanted: bool = True) -> None:
         self.folder, self.file = Path.cwd(), None
         for folder in (self.folder, *self.folder.parents):
             files = [folder / "resil.toml", folder / "pyproject.toml"]
             marks = [folder / ".resil" / "ledger.json", folder / ".git"]
-            self.file = next(filter(os.path.isfile, files), None)
-            if self.file or any(map(os.path.exists, marks)):
-                self.folder = folder
+            file = next(filter(_is_trusted_file, files), None)
+            if file or any(map(os.path.exists, marks)):
+                self.folder, self.file = folder, file if is_wanted else None
                 return
 
     @cached_property
@@ -41,10 +42,10 @@ class Settings:
             data = self.file.read_bytes()
             whole = tomllib.loads(data.decode(json.detect_encoding(data)))
         except (OSError, ValueError, RecursionError) as error:
-            reason = getattr(error, "strerror", error)
-            raise UsageError(
-                f'cannot read {self.file}: {reason}. Text needs quotes, as in time = "12h"'
-            ) from None
+            reason = str(getattr(error, "strerror", error))
+            is_bare = reason.startswith(("Invalid value", "Expected newline"))
+            hint = '. Text needs quotes, as in time = "12h"' if is_bare else ""
+            raise UsageError(f"cannot read {self.file}: {reason}{hint}") from None
         ours = whole["tool"].get("resil") if isinstance(whole.get("tool"), dict) else None
         if isinstance(ours, dict) and ours:
             return ours
@@ -54,29 +55,35 @@ class Settings:
         """The values of one table as if they had been typed. `title` names it in messages."""
         given = {}
         for name, value in self.by_name(table, options, title).items():
-            given[name] = _as_typed(value, options[name], f"{self.file}: {name}")
-            options[name].value_of(given[name], f"{self.file}: {name}")
+            where = f"{self.file}: {options[name].flag[2:]}"
+            given[name] = _as_typed(value, options[name], where)
+            options[name].value_of(given[name], where)
         return given
 
     def by_name(self, table: object, options: Mapping[str, Option], title: str) -> dict[str, Any]:
         """The table with option names for keys. Raises UsageError for a key that is none."""
         if not isinstance(table, dict):
             raise UsageError(f"{self.file}: write {title} as a table, with its keys below it")
-        known = [name for name, option in options.items() if option.storable]
-        values = {key.replace("-", "_"): value for key, value in table.items()}
-        for name in (name for name in values if name not in known):
-            command = "launch" if title == "[launch]" else "submit"
-            hint = suggestion(name, known if title else [*known, "profiles", "launch"])
-            if name in options:
-                hint = f"; {options[name].flag} can be given only on the command line"
-            where, hint = title and f" in {title}", hint or f"; see resil {command} --help"
-            raise UsageError(f"{self.file}: unknown key {name!r}{where}{hint}")
-        return values
+        known = [option.flag[2:] for option in options.values() if option.storable]
+        for key in (key for key in table if key.replace("_", "-") not in known):
+            if key.replace("-", "_") in options:
+                raise UsageError(f"{self.file}: {key} can be given only on the command line")
+            hint = suggestion(key, known if title else [*known, "profiles", "launch"])
+            hint = hint or f"; see resil {'launch' if title == '[launch]' else 'submit'} --help"
+            raise UsageError(f"{self.file}: unknown key {key!r}{title and f' in {title}'}{hint}")
+        return {key.replace("-", "_"): value for key, value in table.items()}
 
 
 def suggestion(typed: str, known: Collection[str]) -> str:
     close = difflib.get_close_matches(typed.lower(), list(known), n=1)
     return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def _is_trusted_file(file: Path) -> bool:
+    """Anyone can leave a file in a folder such as /tmp, and its shell lines would run as us."""
+    if not os.path.isfile(file):
+        return False
+    return file.lstat().st_uid in (0, os.geteuid()) or not file.parent.stat().st_mode & stat.S_IWOTH
 
 
 def _as_typed(value: Any, option: Option, where: str) -> Any:

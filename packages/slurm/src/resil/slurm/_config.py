@@ -65,6 +65,7 @@ class SubmitFlags:
     """The options of `resil submit` that are not part of one job's config."""
 
     profile: str | None = _once(RESOURCES, "--profile NAME", "Use this profile of resil.toml.")
+    no_settings: bool = _once(RESOURCES, "--no-settings", "Do not take defaults from resil.toml.")
     root: str | None = option(WHERE, "--root DIR",
         "Keep all experiments here, not in the project's .resil.")
     sweep: Sequence[str] = _once(MANY, "--sweep KEY=A,B...",
@@ -116,13 +117,13 @@ class SlurmConfig:
     gpus_per_node: int | None = option(RESOURCES, "--gpus-per-node N",
         "Each node has N GPUs. The default is the partition's number.", integer)
     cpus_per_gpu: int | None = option(RESOURCES, "--cpus-per-gpu N",
-        "Ask for N CPUs for each GPU.", integer, rival="cpus_per_task")
+        "Ask for N CPUs for each GPU.", integer, rivals="cpus_per_task")
     cpus_per_task: int | None = option(RESOURCES, "--cpus-per-task N",
-        "Ask for N CPUs for all the workers of a node.", integer, rival="cpus_per_gpu")
+        "Ask for N CPUs for all the workers of a node.", integer, rivals="cpus_per_gpu")
     mem_per_gpu: str | float | None = option(RESOURCES, "--mem-per-gpu 40G",
-        "Ask for this much memory for each GPU.", rival="mem")
+        "Ask for this much memory for each GPU.", rivals="mem")
     mem: str | float | None = option(RESOURCES, "--mem 200G",
-        "Ask for this much memory on each node.", rival="mem_per_gpu")
+        "Ask for this much memory on each node.", rivals="mem_per_gpu")
     partition: str | None = option(WHERE, "--partition NAME", "Run in this partition.")
     qos: str | None = option(WHERE, "--qos NAME", "Run with this quality of service.")
     account: str | None = option(WHERE, "--account NAME", "Charge this account.")

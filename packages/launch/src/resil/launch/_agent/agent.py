@@ -31,7 +31,7 @@ from resil.timers._client import TIMER_FILE_VARIABLE
 
 class Agent:
     def __init__(self, options: LaunchOptions, coordinator: Coordinator, undo: ExitStack) -> None:
-        """Only listens for notices. Closing `undo` releases all that the agent ever holds."""
+        """Until `open`, it only listens for notices. Closing `undo` releases all that it holds."""
         self.options, self.coordinator, self._undo = options, coordinator, undo
         self.loop = Loop(undo)
         self.notices = Notices(self.loop, options, undo)

@@ -40,10 +40,10 @@ class Coordinator(Protocol):
         """The node can run containers from now on, until `undo` closes."""
 
     def withdraw(self, outcome: Outcome) -> None:
-        """This node will not take part after all."""
+        """Leave the job, because this node has failed or was stopped before it could begin."""
 
     def prepare_attempt(self) -> None:
-        """Call this before each attempt's `join`. One of the two runs the health check."""
+        """Call this before `join`. The health check has passed once both have returned."""
 
     def has_ended(self) -> bool:
         """Whether the job has ended while this node was between attempts."""

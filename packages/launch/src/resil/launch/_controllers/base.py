@@ -9,6 +9,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from resil.core import ExitStatus, UsageError, events
@@ -258,11 +259,16 @@ class Controller(ABC):
         self._announce(outcome)
         seen_at = (status.went_wrong_at or status.ended_at for status in ours)
         agent.recorder.failed_at = min(filter(None, seen_at)) if outcome.failure else None
-        if (failure := outcome.failure) and not outcome.again:
+        failure = outcome.failure
+        cause = failure and failure.cause
+        if outcome.node_leaves and cause and any(status.name == cause.name for status in ours):
+            outcome = replace(outcome, again=False)
+            self._coordinator.withdraw(outcome)
+        if failure and not outcome.again:
             if self._resume and failure.before_progress:
                 self._resume.suggest_rolling_back()
-            if failure.cause:
-                agent.workers.pass_on_error_file(failure.cause.name)
+            if cause:
+                agent.workers.pass_on_error_file(cause.name)
         return outcome
 
     def _roll_back(self, outcome: Outcome) -> None:

@@ -71,7 +71,7 @@ class HangLimit:
         self._beats += beats
         self.beats_in_attempt += beats
         if self._kills_at and self.beats_in_attempt > self._beats_to_pass:
-            # The job is past the place of the kills. If it needed no longer there, they were real.
+            # The job is past the place of the kills, so keep only the doubling that it needed.
             self._kills_at.clear()
             self._beats_to_pass = 0
             while self.factor > 1 and self.seconds / 2 > self._longest_gap_s:
@@ -80,6 +80,7 @@ class HangLimit:
     def note_kill(self, place: object) -> None:
         """A place that always "hangs" is probably just slow, so two kills double the limit."""
         self._kills_at[place] += 1
+        # The next attempt may resume from further back, so passing the place gets a wide margin.
         self._beats_to_pass = max(self._beats_to_pass, 2 * self.beats_in_attempt + _BEATS_TO_LEARN)
         if self._kills_at[place] % _KILLS_TO_DOUBLE == 0:
             self.factor = min(2 * self.factor, _LARGEST_FACTOR)

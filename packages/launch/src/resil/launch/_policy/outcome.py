@@ -47,6 +47,7 @@ class Outcome:
     again: bool = False
     delay_s: Annotated[float, Meta(ge=0, lt=3600)] = 0.0
     roll_back: RollBack | None = None
+    node_leaves: bool = False  # The root cause's node leaves, and `again` is for the others.
     remark: str = ""  # This tells the user what happens next.
     tally: Tally = field(default_factory=Tally)
 
@@ -73,7 +74,8 @@ def conclude(
     outcome = Outcome(exit_status=verdict.exit_status, failure=_failure(verdict), tally=tally)
     recovery = decide(verdict, tally, options)
     if isinstance(recovery, LeaveNode):
-        return replace(outcome, remark=recovery.remark)
+        again = verdict.fault == "worker"  # After a check, only its own node gets this outcome.
+        return replace(outcome, again=again, node_leaves=True, remark=recovery.remark)
     if isinstance(recovery, GiveUp):
         return replace(outcome, remark=f"not restarting: {recovery.reason}")
     pause = f" in {format_duration(recovery.delay_s)}" if recovery.delay_s else ""

@@ -33,7 +33,7 @@ class RollBack(Restart):
 
 
 class LeaveNode(NamedTuple):
-    """This node takes no further part. The job goes on if it has enough other nodes."""
+    """The node at fault takes no further part. The job goes on if it has enough other nodes."""
 
     remark: str
 
@@ -96,7 +96,8 @@ def decide(latest: Verdict, tally: Tally, options: LaunchOptions) -> Recovery:
         return GiveUp(reason)
     backoff_s = min(_FIRST_BACKOFF_S * 2.0 ** min(tally.fruitless - 2, 16), _LONGEST_BACKOFF_S)
     delay_s = backoff_s if tally.fruitless >= 2 else 0.0
-    # The snapshots that are taken after a roll-back get one chance too, hence every second time.
+    # One exception twice after one snapshot makes it suspect. After the roll-back there are new
+    # snapshots, which are suspect only if the exception comes twice more.
     past_snapshots = tally.repeats_there % 2 == 0
     past_checkpoint = latest.before_progress and options.resume_if is not None
     if past_snapshots or past_checkpoint:

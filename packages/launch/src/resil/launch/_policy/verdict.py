@@ -33,7 +33,7 @@ class StopRequest:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The diagnosis of an attempt, from which the recovery policy decides what happens next."""
+    """How an attempt ended and why. The recovery policy decides from this what happens next."""
 
     outcome: Literal["finished", "stopped", "failed"]
     exit_status: int

@@ -267,7 +267,7 @@ class DistributedCoordinator(Master):
     def _begin_attempt(self, job_id: str) -> Job:
         decision, rank = self._decision, self._ranks[self._report.node]
         self._began, self.stop = time.monotonic(), decision.stop
-        # This is not sent, as the leader would hear it from every node and learn nothing.
+        # The leader knows that the attempt has begun, so this change is not worth a message.
         blank = {"progress": "running", "alarms": 0, "inspection": 0, "observation": None}
         self._report = replace(self._report, attempt=decision.attempt, rank=rank, **blank)
         self._node.workers.keeper.guard(True)

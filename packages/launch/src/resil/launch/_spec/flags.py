@@ -1,5 +1,6 @@
 """From the options of `resil launch`, as they were typed or stored, to `LaunchOptions`."""
 
+import difflib
 import logging
 import os
 import re
@@ -37,7 +38,7 @@ class CommandFlags:
     # fmt: on
     run_path: bool = option(None, "--run-path", torchrun=True)
     shutdown_timeout: str | None = option(
-        None, "--shutdown-timeout S", torchrun=True, rival="grace"
+        None, "--shutdown-timeout S", torchrun=True, rivals="grace"
     )
     monitor_interval: str | None = option(None, "--monitor-interval S", torchrun=True)
     start_method: str | None = option(None, "--start-method NAME", torchrun=True)
@@ -59,8 +60,8 @@ LAUNCH_OPTIONS = options_of(NodeFlags, LaunchOptions, CommandFlags, OutputOption
 
 def with_settings(given: Given) -> Given:
     """Add the defaults of the project's [launch] table, and say which file that is in."""
-    settings = Settings()
-    if given.get("no_settings") or not settings.file:
+    settings = Settings(not given.get("no_settings"))
+    if not settings.file:
         return given
     try:
         table = settings.table.get("launch", {})
@@ -73,6 +74,8 @@ def with_settings(given: Given) -> Given:
         return given
     if stored := settings.given(table, LAUNCH_OPTIONS, "[launch]"):
         _log.info("using the launch settings in %s", short_path(settings.file))
+    elif typos := difflib.get_close_matches("launch", set(settings.table) - {"launch"}, 1, 0.8):
+        _log.warning("%s has no [launch] table, but it has [%s]", settings.file, typos[0])
     return over_stored(stored, given, LAUNCH_OPTIONS)
 
 
@@ -84,6 +87,8 @@ def launch_options(
     given: Given, script: str, args: Sequence[str], *, in_allocation: bool = False
 ) -> LaunchOptions:
     """`in_allocation` checks the options of a Slurm job that has yet to start."""
+    # An unset shell variable makes these two empty, which stands for their defaults.
+    given = {name: v for name, v in given.items() if v or name not in ("grace", "run_mode")}
     flags = CommandFlags(**fields_from(CommandFlags, given))
     place = NodeFlags(**fields_from(NodeFlags, given)).place(in_allocation)
     grace = flags.shutdown_timeout or os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")

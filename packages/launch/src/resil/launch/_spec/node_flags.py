@@ -42,25 +42,26 @@ class Place(NamedTuple):
 class NodeFlags:
     # fmt: off
     nnodes: str | None = option(NODES, "--nnodes N|MIN:MAX",
-        "Run on this many nodes. The default is 1, or those of srun.", torchrun=True)
+        "Run on this many nodes. The default is 1, or those of srun.", torchrun=True,
+        rivals="standalone")
     rdzv_endpoint: str | None = option(NODES, "--rdzv-endpoint HOST:PORT",
-        "The nodes meet here, at one of them or at etcd.", torchrun=True, rival="master")
+        "The nodes meet here, at one of them or at etcd.", torchrun=True, rivals="master")
     rdzv_backend: str = option(NODES, "--rdzv-backend c10d|etcd",
         "With etcd, the job outlives any of its nodes.", default="static", torchrun=True)
     rdzv_id: str | None = option(NODES, "--rdzv-id ID",
-        "The nodes know their job by this name.", torchrun=True, rival="job_id")
+        "The nodes know their job by this name.", torchrun=True, rivals="job_id")
     rdzv_conf: str | None = option(NODES, "--rdzv-conf KEY=VALUE",
         "Set join_timeout, is_host and more, with commas between.", torchrun=True)
     master: str | None = option(NODES, "--master [etcd://]HOST:PORT",
-        "This is short for --rdzv-endpoint with --rdzv-backend.", rival="rdzv_endpoint")
+        "This is short for --rdzv-endpoint with --rdzv-backend.", rivals="rdzv_endpoint")
     job_id: str | None = option(NODES, "--job-id ID",
-        "This is short for --rdzv-id.", rival="rdzv_id")
+        "This is short for --rdzv-id.", rivals="rdzv_id")
     master_port: int | None = option(NODES, "--master-port PORT",
         "Listen on this port. One node takes any free one by default.", integer, torchrun=True)
     master_addr: str | None = option(None, "--master-addr HOST", torchrun=True)
     local_addr: str | None = option(None, "--local-addr HOST", torchrun=True)
     node_rank: int | None = option(None, "--node-rank N", "", integer, torchrun=True)
-    standalone: bool = option(None, "--standalone", torchrun=True, rival="nnodes")
+    standalone: bool = option(None, "--standalone", torchrun=True, rivals="nnodes node_rank")
     # fmt: on
 
     def place(self, in_allocation: bool) -> Place:
@@ -132,7 +133,7 @@ class NodeFlags:
             self.rdzv_endpoint or self.master_addr or self.master_port
         ):
             raise UsageError(
-                "several nodes need a place to meet; give each the same --rdzv-endpoint HOST:PORT"
+                "several nodes need a place to meet; give each the same --master HOST:PORT"
             )
         host = (self.master_addr or _LOOPBACK).strip("[]")
         endpoint = Endpoint(host, _STATIC_PORT if self.master_port is None else self.master_port)

@@ -130,9 +130,9 @@ class LaunchOptions:
 
     nproc_per_node: int | str | None = option(EVERYDAY, "--nproc-per-node N",
         "Start N workers, or one for each device with auto, cpu or gpu.", values.worker_count,
-        _WORKERS, torchrun=True, rival="devices")
+        _WORKERS, torchrun=True, rivals="devices")
     devices: Sequence[int] = option(EVERYDAY, "--devices 0,2",
-        "Start one worker on each of these GPUs.", integers, default=(), rival="nproc_per_node")
+        "Start one worker on each of these GPUs.", integers, default=(), rivals="nproc_per_node")
     max_restarts: int = option(EVERYDAY, "--max-restarts N",
         "Restart up to N times after a failure. The default is 0.", integer, range(NO_END),
         default=0, torchrun=True)
@@ -169,7 +169,7 @@ class LaunchOptions:
     time_limit_s: float | None = option(STOP, "--time-limit 90m",
         "Send the workers a notice this long after the start.", parse_duration)
     grace_s: float = option(STOP, "--grace 30s", "Give workers this long to stop before they get "
-        "SIGKILL.", parse_duration, default=30.0, rival="shutdown_timeout")
+        "SIGKILL.", parse_duration, default=30.0, rivals="shutdown_timeout")
     signals_to_handle: Collection[int] = option(STOP, "--signals-to-handle NAMES",
         "Stop the job in order on these signals too.", values.signals, default=(), torchrun=True)
 

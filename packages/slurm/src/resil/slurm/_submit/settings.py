@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from resil.core import UsageError
-from resil.core.options import fields_from, over_stored
+from resil.core.options import fields_from, over_stored, without_rivals
 from resil.core.settings import Settings, suggestion
 from resil.launch._spec.flags import LAUNCH_OPTIONS, launch_words
 from resil.slurm._config import SUBMIT_OPTIONS, SlurmConfig
@@ -17,9 +17,9 @@ def default_root(settings: Settings) -> Path:
 
 class SubmitDefaults:
     def __init__(self, settings: Settings, profile: str | None) -> None:
-        """Every table is checked, so that a mistake shows before that table is needed."""
+        """The keys of every table are checked, so that a misplaced one shows at once."""
         table, options = dict(settings.table), LAUNCH_OPTIONS | SUBMIT_OPTIONS
-        settings.given(table.pop("launch", {}), LAUNCH_OPTIONS, "[launch]")
+        settings.by_name(table.pop("launch", {}), LAUNCH_OPTIONS, "[launch]")
         tables = table.pop("profiles", {})
         if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
             raise UsageError(f"{settings.file}: a profile is a table, as in [profiles.big]")
@@ -28,7 +28,7 @@ class SubmitDefaults:
             hint = suggestion(profile, tables)
             raise UsageError(f"there is no profile {profile!r} in {where}{hint}")
         for name, each in tables.items():
-            if "root" in settings.given(each, options, f"[profiles.{name}]"):
+            if "root" in settings.by_name(each, options, f"[profiles.{name}]"):
                 raise UsageError(f"{settings.file}: root is the same for all profiles; move it up")
         stored, chosen = settings.given(table, options), dict(tables.get(profile, {}))
         if all(isinstance(each.get("sbatch"), dict) for each in (table, chosen)):
@@ -48,5 +48,7 @@ class SubmitDefaults:
         if not (fields.get("gpus", "nodes" in fields) or "gpus_per_node" in given):
             fields.pop("gpus_per_node", None)  # A stored value only says how large the nodes are.
         if fields.get("one_task_per_node", True):
-            fields["launch_options"] = [*launch_words(self.launch), *config.launch_options]
+            typed = (word.partition("=")[0][2:].replace("-", "_") for word in config.launch_options)
+            stored = without_rivals(self.launch, typed, LAUNCH_OPTIONS)
+            fields["launch_options"] = [*launch_words(stored), *config.launch_options]
         return SlurmConfig(**fields)

@@ -113,6 +113,7 @@ class Shepherd:
             The default is the project's `.resil`.
         log: A function that gets warnings. By default they go to the `resil.slurm` logger.
         profile: The profile of resil.toml to use.
+        settings: With False, resil.toml is not read.
     """
 
     def __init__(
@@ -121,8 +122,9 @@ class Shepherd:
         log: Callable[[str], None] | None = None,
         *,
         profile: str | None = None,
+        settings: bool = True,
     ) -> None:
-        self._settings, self._profile = Settings(), profile
+        self._settings, self._profile = Settings(settings), profile
         self._root = Root(default_root(self._settings) if root is None else root)
         self._log = log or _log.warning
         self._warned: set[str] = set()
@@ -156,11 +158,10 @@ class Shepherd:
         files = [*self._defaults.config_files, *files]
         own = [ignore] if isinstance(ignore, str) else list(ignore)
         stored, known = self._defaults.ignore, self._ledger.entries
-        experiment = describe_experiment(argv, name, [*stored, *own], files, fingerprints)
-        if stored and known and experiment.sig not in known:
-            # An experiment from before resil.toml's `ignore` applied must not get a second job.
-            earlier = describe_experiment(argv, name, own, files, fingerprints)
-            experiment = earlier if earlier.sig in known else experiment
+        experiment = describe_experiment(argv, name, own, files, fingerprints)
+        # An experiment from before resil.toml's `ignore` applied keeps its signature and its job.
+        if not set(stored) <= set(own) and experiment.sig not in known:
+            experiment = describe_experiment(argv, name, [*stored, *own], files, fingerprints)
         return Sheep(self, experiment)
 
     def get_sheep_from_sig(self, sig: str) -> Sheep | None:
