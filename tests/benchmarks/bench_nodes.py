@@ -90,15 +90,15 @@ class Simulated:
             read_timeout_s=999,
         )
         options, prefix = LaunchOptions(rendezvous=rendezvous, max_restarts=99), os.urandom(4).hex()
-        self.boards = [TcpStore(Counting(store, self.counts), prefix, 999) for store in stores]
+        self.stores = [TcpStore(Counting(store, self.counts), prefix, 999) for store in stores]
         self.reports = [NodeReport(member=member(index), rank=index) for index in range(size)]
         self.nodes = [
             Participant(store, options, report, time.monotonic, lambda *_: None)
-            for store, report in zip(self.boards, self.reports, strict=True)
+            for store, report in zip(self.stores, self.reports, strict=True)
         ]
         for node in self.nodes:
             node.enter(JobSpec(messages.shape_of(options), "id", "name"))
-        self.boards[0].collect(self.nodes[0].node)
+        self.stores[0].collect(self.nodes[0].node)
 
     def exchange(self, phase, speakers, **changes):
         """Some say something, the leader answers, and all follow."""
@@ -107,10 +107,10 @@ class Simulated:
             self.reports[index] = replace(report, serial=report.serial + 1, **changes)
             self.nodes[index].say(self.reports[index])
         leader = self.nodes[0]
-        leader.hear(leader.node, self.boards[0].collect(leader.node))
+        leader.hear(leader.node, self.stores[0].collect(leader.node))
         leader.lead()
         assert leader.decision.phase == phase
-        for node, store in zip(self.nodes, self.boards, strict=True):
+        for node, store in zip(self.nodes, self.stores, strict=True):
             while node.decision.number < leader.decision.number:
                 node.follow(store.read(node.decision.number + 1))
 

@@ -328,7 +328,9 @@ class DistributedCoordinator(Master):
         if request and (may_leave or unreachable or self._notices.hurry):
             return stopped(request.exit_status)
         if may_leave:
-            return report.withdrawn or given_up("this node has left the job, as it is unfit")
+            return report.withdrawn or given_up(
+                "this node has left the job, as it failed its health check"
+            )
         advice = "; with --rdzv-backend etcd a job outlives any of its nodes"
         advice = advice if self._rendezvous.backend == "c10d" else ""
         if session.error and not self._decisions:
