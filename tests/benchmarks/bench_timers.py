@@ -120,7 +120,7 @@ def heartbeat_cost():
 
 def hang_recovery():
     beyond = []
-    for _ in range(5):  # a new job each time, as repeated kills double the limit
+    for _ in range(5):  # Each try is a new job, as repeated kills raise the limit.
         with Run("resil", f"--hang-timeout={HANG_TIMEOUT_S}") as run:
             run.first_step()
             run.both_report("step_time")

@@ -104,6 +104,8 @@ def _events(file: str, record: Record) -> Iterator[tuple[float, Event]]:
 
 
 class _Reader:
+    """It compares types, because `isinstance` and `match` are slow on a million structs."""
+
     def __init__(self, record: Record) -> None:
         self._record = record
         self._launcher: Launcher | None = None
@@ -112,19 +114,19 @@ class _Reader:
 
     def take(self, at: float, event: Event) -> None:
         launcher = self._launcher
-        if isinstance(event, events.Launch):
+        if type(event) is events.Launch:
             self._launcher, self._attempt = Launcher(event.pod, at, at, event.meeting or None), None
             self._record.launchers.append(self._launcher)
-        elif isinstance(event, events.JobStart):
+        elif type(event) is events.JobStart:
             self._record.job_starts.append((at, event.submitted_at))
-        elif isinstance(event, events.Requeue):
+        elif type(event) is events.Requeue:
             self._record.requeues.append((at, event.reason))
         elif launcher:
             launcher.ended = at
-            if isinstance(event, events.Attempt):
+            if type(event) is events.Attempt:
                 self._attempt = launcher.attempts[event.attempt] = Attempt(at, at)
                 launcher.node_rank = event.node_rank
-            elif isinstance(event, events.End):
+            elif type(event) is events.End:
                 launcher.status = event.status
             elif self._attempt:
                 self._take_in_attempt(at, event, launcher, self._attempt)
@@ -132,32 +134,32 @@ class _Reader:
     def _take_in_attempt(self, at: float, event: Event, launcher: Launcher, now: Attempt) -> None:
         if not now.closed:
             now.ended = at
-        match event:
-            case events.Steps():
-                now.steps = event.steps
-                since, count = self._counted
-                if now.steps > count and now.first_step and event.is_last is not True:
-                    launcher.step_times.append((at, (at - since) / (now.steps - count)))
-                self._counted = at, now.steps
-            case events.Usage():
-                launcher.memory.append((at, sum(each.memory for each in event.workers.values())))
-            case events.FirstStep():
-                now.first_step, now.steps, self._counted = at, 1, (at, 1)
-                if isinstance(event.from_step, int):
-                    now.from_step = resumed_from(now.from_step, event.from_step)
-            case events.Restore() if now.first_step is None:
-                now.from_step = event.step
-            case events.Save(blocked_s, write_s):
-                now.saves.append((at - write_s - blocked_s, blocked_s, write_s))
-            case events.Hang():
-                now.hung_from, now.hung_until = at - event.silent_s, at
-            case events.Notice() if not now.closed:
-                now.stop, now.stop_reason = now.stop or at, event.reason
-            case events.WorkerAgreedStop():
-                now.stop = at
-            case events.Exit():
-                now.closed = True
-                if event.returncode != 0:
-                    now.trouble = min(now.trouble or at, at - event.ago_s)
-            case events.Failure() if now.cause is None:
-                now.cause = event.cause
+        if type(event) is events.Steps:
+            now.steps = event.steps
+            since, count = self._counted
+            if now.steps > count and now.first_step and event.is_last is not True:
+                launcher.step_times.append((at, (at - since) / (now.steps - count)))
+            self._counted = at, now.steps
+        elif type(event) is events.Usage:
+            launcher.memory.append((at, sum(each.memory for each in event.workers.values())))
+        elif type(event) is events.FirstStep:
+            now.first_step, now.steps, self._counted = at, 1, (at, 1)
+            if isinstance(event.from_step, int):
+                now.from_step = resumed_from(now.from_step, event.from_step)
+        elif type(event) is events.Restore and now.first_step is None:
+            now.from_step = event.step
+        elif type(event) is events.Save:
+            blocked_s, write_s = event.blocked_s, event.write_s
+            now.saves.append((at - write_s - blocked_s, blocked_s, write_s))
+        elif type(event) is events.Hang:
+            now.hung_from, now.hung_until = at - event.silent_s, at
+        elif type(event) is events.Notice and not now.closed:
+            now.stop, now.stop_reason = now.stop or at, event.reason
+        elif type(event) is events.WorkerAgreedStop:
+            now.stop = at
+        elif type(event) is events.Exit:
+            now.closed = True
+            if event.returncode != 0:
+                now.trouble = min(now.trouble or at, at - event.ago_s)
+        elif type(event) is events.Failure and now.cause is None:
+            now.cause = event.cause
