@@ -43,6 +43,8 @@ nav:
       - guides/launch.md
       - guides/preemption.md
       - guides/checkpoints.md
+      - guides/snapshots.md
+      - guides/nonfinite.md
       - guides/lightning.md
       - guides/transformers.md
       - guides/hangs.md
@@ -66,4 +68,5 @@ nav:
       - design/architecture.md
       - design/warm-restart.md
       - design/agreed-stop.md
+      - design/snapshots.md
       - design/one-job.md

@@ -139,7 +139,7 @@ def test_kills_redo_at_most_two_steps_and_change_no_bit(work, sharded):
         IMPORTS
         + f"""
         from resil.checkpoint._disk import writing as _writing
-        from resil.checkpoint._memory import arena as _arena
+        from resil.checkpoint._memory import part as _part
 
         def die_in(owner, name):
             original = getattr(owner, name)
@@ -152,7 +152,7 @@ def test_kills_redo_at_most_two_steps_and_change_no_bit(work, sharded):
                 if (attempt(), rank(), step) == (0, 1, 4):
                     os.kill(os.getpid(), 9)
                 if (attempt(), rank(), step) == (1, 0, 6):
-                    die_in(_arena.Arena, "copy_in")
+                    die_in(_part.Part, "copy_in")
                 if (attempt(), rank(), step) == (2, 1, 10):
                     die_in(_writing, "write_pieces")
                 assert checkpoints.snapshot(step)
@@ -167,9 +167,9 @@ def test_kills_redo_at_most_two_steps_and_change_no_bit(work, sharded):
     """
     )
     work.launch(*TWO, "--max-restarts", "3", "train.py").expect(0)
-    assert restores(work) == [("nothing", 0), ("memory", 3), ("memory", 5), ("memory", 10)]
+    assert restores(work) == [("nothing", 0), ("memory", 3), ("memory", 5), ("disk", 10)]
     left = sorted(path.name for path in (work / "ckpt").iterdir())
-    assert left == [".lock", "step-000002", "step-000011"]
+    assert left == [".lock", "step-000002", "step-000010", "step-000011"]
 
 
 def test_a_snapshot_that_holds_the_cause_is_dropped(work):

@@ -83,8 +83,8 @@ def test_a_stored_run_of_format_1_opens_whole():
 
 
 PUBLIC = {
-    "core": "ExitStatus ResilError UsageError all_gather_item get_device parse_duration "
-    "read_events signature",
+    "core": "ExitStatus NonFiniteError ResilError UsageError all_gather_item get_device "
+    "parse_duration read_events signature",
     "signals": "AgreementError DistributedSignalHandler",
     "launch": "CollectiveController ConsoleHandler Container ContainerStatus Controller Entrypoint "
     "InMemoryMaster Job LaunchOptions Master OutputOptions Pod PodInfo live_stacks "

@@ -11,6 +11,7 @@ from resil.core.events.files import EventWriter, load_events, parse_event
 
 # The release wrote these in its own tests. There is a line for each kind and set of fields.
 LINES = (RELEASE / "events.jsonl").read_bytes().splitlines()
+LINES += (RELEASE.parent / "added-events.jsonl").read_bytes().splitlines()
 
 
 def test_the_sample_has_every_kind():

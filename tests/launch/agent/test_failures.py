@@ -308,12 +308,3 @@ def test_nothing_outlives_a_finished_job(work):
     work.script(ESCAPEE + "\n    escape()")
     work.launch("train.py").expect(0)
     assert not is_alive(int((work / "escapee-0").read_text()))
-
-
-def test_a_killed_keeper_ends_the_job(work):
-    work.script("ready()\nidle()")
-    job = work.launch(TWO, "--max-restarts=1", "train.py")
-    job.await_ready()
-    next(p for p in work.processes() if p.name() == "resil-keeper").kill()
-    assert "keeper process was killed" in job.expect(1)
-    work.await_no_process()

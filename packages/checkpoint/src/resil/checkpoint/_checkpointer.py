@@ -2,21 +2,28 @@ import logging
 import operator
 import os
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from resil.checkpoint._disk.committing import Terms
 from resil.checkpoint._disk.directory import Directory
 from resil.checkpoint._disk.saver import Saver
 from resil.checkpoint._errors import CheckpointError
+from resil.checkpoint._memory.mirror import Mirror
+from resil.checkpoint._memory.part import Header
+from resil.checkpoint._memory.snapshot_memory import SAVE_LANE, SnapshotMemory
 from resil.checkpoint._memory.snapshots import Snapshots
 from resil.checkpoint._peers import Peers
-from resil.checkpoint._restoring import restore_newest
+from resil.checkpoint._restoring import Restored, Restorer
 from resil.checkpoint._state.state import State
 from resil.core import UsageError, parse_duration
 from resil.core.environment import redirected
-from resil.core.ipc.link import record_event
+from resil.core.finite import ACTIONS, Action, finite_watch
+from resil.core.ipc.link import launcher_link, record_event
 from resil.core.text import Duration
 from resil.timers import section
 
@@ -35,6 +42,8 @@ class Checkpointer:
             loaders and buffers are always saved for each rank, and need not be named.
         overhead: The share of training time that `snapshot` may take. 0 turns snapshots off.
         timeout: How long a rank waits for the others, and the hang limit of a save or restore.
+        nonfinite: What to do when a parameter or an optimizer's tensor stops being finite: "warn",
+            "stop" or "rollback". The default is that of `--nonfinite`, which is "warn".
     """
 
     def __init__(
@@ -46,13 +55,13 @@ class Checkpointer:
         per_rank: Collection[str] = (),
         overhead: float = 0.05,
         timeout: Duration = "30m",
+        nonfinite: Action | None = None,
     ) -> None:
         if "://" in str(directory) or not os.fspath(directory):
             raise UsageError(f"directory must be a folder on a file system, not {directory!r}")
         if not isinstance(keep, int) or keep < 1:
             raise UsageError(f"keep must be a whole number from 1 up, not {keep!r}")
-        if not isinstance(overhead, int | float) or not 0 <= overhead <= 1:
-            raise UsageError(f"overhead is a share from 0 to 1, as in 0.05, not {overhead!r}")
+        check_protection(overhead, nonfinite)
         self._timeout_s = parse_duration(timeout)
         if not self._timeout_s:
             raise UsageError("timeout must be above 0")
@@ -61,13 +70,18 @@ class Checkpointer:
         self._keep = keep
         self._overhead = overhead
         self._undo: ExitStack | None = None
-        self._may_go_back = False
+        self._nonfinite = nonfinite
+        self._owns_folder = False
+        self._chosen_step: int | None = None  # Later checkpoints go aside once training goes on.
+        self._buffers_before_skip: dict[Any, torch.Tensor] = {}
 
     def __enter__(self) -> "Checkpointer":
         self._open()
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
+        if error and self._undo:
+            self._snapshots.rescue()
         if isinstance(error, Exception) and self._undo and not self._saver.has_all_ranks():
             _log.warning("the other ranks have not joined the last save; not waiting for it")
             return  # The writer thread still needs the memory and the lock.
@@ -78,19 +92,15 @@ class Checkpointer:
                 raise
             _log.warning("%s", failure)  # The script's own exception is the root cause.
 
-    def restore(self) -> int:
-        """Load the newest step that is whole on every rank, and return it. A new run gets 0."""
-        self.wait()
-        began = time.monotonic()
-        with section("restore", self._timeout_s):
-            restored = restore_newest(self._state, self._folder, self._snapshots, self._peers)
-        self._saver.may_go_back = True
-        if self._peers.rank == 0:
-            seconds = time.monotonic() - began
-            record_event("restore", step=restored.step, source=restored.source, seconds=seconds)
-            if restored.description:
-                _log.warning("resuming after step %d, from %s", restored.step, restored.description)
-        return restored.step
+    def restore(self, step: int | None = None) -> int:
+        """Load the newest finite state that is whole on every rank, and return its step.
+
+        A new run gets 0. With `step`, this loads that checkpoint, even if it is not finite.
+        """
+        if step is None:
+            return self._restore_after(-1).step
+        self._chosen_step = chosen = _checked(step)
+        return self._restore_with(lambda restorer: restorer.restore_step(chosen)).step
 
     def save(self, step: int) -> None:
         """Copy the state, and write it to disk in the background, as the checkpoint of `step`.
@@ -100,17 +110,19 @@ class Checkpointer:
         step, began = _checked(step), time.monotonic()
         self.wait()
         with section("save", self._timeout_s):
-            self._snapshots.note_save()
-            self._saver.start(step, began)
+            self._saver.start(self._reach(step), began)
 
     def snapshot(self, step: int) -> bool:
-        """Copy the state to memory that outlives this process. Call it after every step.
+        """Keep the state in memory that outlives this process. Call it after every step.
 
-        Returns False if the snapshot was skipped, to keep within `overhead` or for want of memory.
-        Without `resil launch`, which holds that memory, every snapshot is skipped.
+        Returns whether the whole state was copied. A large one is copied only as often as
+        `overhead` allows, and again at the moment of a fault. Without `resil launch`, which holds
+        that memory, every snapshot is skipped.
         """
         self._open()
-        return self._snapshots.offer(_checked(step))
+        header = self._reach(step := _checked(step))
+        self._show_launcher(step)
+        return self._snapshots.offer(header)
 
     def wait(self) -> None:
         """Wait until the last save has reached the disk. Raises CheckpointError if it failed."""
@@ -129,10 +141,72 @@ class Checkpointer:
             # This is no `finally`: after a Ctrl-C, the writer still needs its memory and the lock.
             self._release()
 
+    def _restore_after(self, step: int) -> Restored:
+        """The framework callbacks have checkpoints of their own, and want only what is newer."""
+        self._chosen_step = None
+        return self._restore_with(lambda restorer: restorer.restore_newest(step, self._distrust))
+
+    def _note_saved_elsewhere(self, step: int | None) -> None:
+        """With None, training has finished, and the framework has saved what it wants to."""
+        self._memory.note(save_at_end=False, **({} if step is None else {"saved_step": step}))
+
+    def _restore_with(self, restore: Callable[[Restorer], Restored]) -> Restored:
+        self.wait()
+        began = time.monotonic()
+        self._snapshots.before_restore()
+        with section("restore", self._timeout_s):
+            restored = restore(Restorer(self._state, self._memory, self._peers, self._terms))
+        step, is_snapshot = restored.step, restored.source == "memory"
+        # If the script finds no step left to make, it never comes to the save that it missed.
+        self._memory.note(owns_folder=True, save_at_end=is_snapshot)
+        for lane in ("light", "heavy"):
+            self._snapshots.mirror(lane)
+        if restored.may_hold_a_cause:
+            self._show_launcher(step)
+        finite_watch().has_found = False
+        self._mark(step)
+        if self._peers.rank == 0 and restored.source != "elsewhere":
+            seconds = time.monotonic() - began
+            record_event("restore", step=step, source=restored.source, seconds=seconds)
+            if restored.description:
+                _log.warning("resuming after step %d, from %s", step, restored.description)
+        if restored.lacks_its_save:
+            self.save(step)
+        return restored
+
+    def _reach(self, step: int) -> Header:
+        """The script has come to the end of a step. Return the header for what is stored of it."""
+        if (chosen := self._chosen_step) is not None:
+            self._chosen_step = None
+            self._peers.from_rank_0(lambda: self._terms.directory.set_aside_after(chosen))
+        if not finite_watch().has_found:
+            self._memory.note(save_at_end=False)
+        self._mark(step)
+        self._serial += 1
+        return Header(self._session, self._serial, step, self._peers.rank, self._peers.size)
+
+    def _mark(self, step: int) -> None:
+        """Skipping an update does not undo what the bad batch did to buffers, as BatchNorm's."""
+        watch, earlier = finite_watch(), self._buffers_before_skip
+        watch.mark(step)
+        if earlier or watch.will_skip_after(step):
+            buffers = self._state.buffers()
+            with torch.no_grad():
+                for where in earlier.keys() & buffers.keys():
+                    if not buffers[where].isfinite().all():
+                        buffers[where].copy_(earlier[where])
+            wanted = buffers if watch.will_skip_after(step) else {}
+            self._buffers_before_skip = {where: each.clone() for where, each in wanted.items()}
+
+    def _show_launcher(self, step: int) -> None:
+        """The launcher distrusts the snapshots if one exception comes twice after the same step."""
+        if link := launcher_link():
+            link.counters.note_snapshot_step(step)
+
     def _release(self) -> None:
         undo, self._undo = self._undo, None
         if undo:
-            self._may_go_back = self._saver.may_go_back
+            self._owns_folder = bool(self._memory.notes.get("owns_folder"))
             undo.close()
 
     def _open(self) -> None:
@@ -141,17 +215,60 @@ class Checkpointer:
         with ExitStack() as undo:
             self._peers = peers = Peers(self._timeout_s)
             undo.callback(peers.close)
-            self._folder = Directory(self.directory)
-            undo.callback(self._folder.unlock)
-            ids = peers.from_rank_0(lambda: (self._folder.lock(), os.urandom(4).hex()))
-            directory_id, session = ids
-            self._saver = Saver(self._state, self._folder, Peers(self._timeout_s), self._keep)
-            self._saver.may_go_back = self._may_go_back
-            undo.callback(self._saver.close)
-            owner = f"{directory_id}:{self.directory}"
-            self._snapshots = Snapshots(self._state, peers, owner, session, self._overhead)
-            undo.callback(lambda: self._snapshots.close(self._saver.saved_step))
+            folder = Directory(self.directory)
+            undo.callback(folder.unlock)
+            folder_id, self._session = peers.from_rank_0(
+                lambda: (folder.lock(), os.urandom(4).hex())
+            )
+            self._terms = Terms(folder, self._keep)
+            self._memory, orders = SnapshotMemory.from_launcher(str(self.directory), folder_id)
+            memory = self._memory
+            undo.callback(memory.close)
+            memory.note(keep=self._keep, timeout_s=self._timeout_s)
+            if self._owns_folder:
+                memory.note(owns_folder=True)
+            self._serial, is_held, self._distrust, skips = peers.agree(
+                lambda: (memory.last_serial, orders), _merged_orders
+            )
+            overhead = self._overhead if is_held else 0
+            mirror = Mirror(memory, peers, orders["address"] if overhead else None)
+            self._snapshots = Snapshots(self._state, memory, peers, overhead, mirror)
+            undo.callback(self._leave_snapshots)
+            savers, make_room = Peers(self._timeout_s), self._snapshots.make_room_for_save
+            undo.callback(savers.close)
+            self._saver = Saver(self._state, memory, savers, self._terms, make_room)
+            self._state.note_masks()
+            watch = finite_watch()
+            watch.skip(skips)
+            undo.callback(watch.act_by, watch.action)
+            watch.act_by(self._nonfinite or watch.action)
             self._undo = undo.pop_all()
+
+    def _leave_snapshots(self) -> None:
+        """Free the snapshots, unless one is newer than the last save: the script may yet crash."""
+        if is_newer := self._memory.newest_step > self._memory.notes.get("saved_step", -1):
+            self._snapshots.rescue()
+        self._snapshots.close()
+        (copy,) = self._memory.lane(SAVE_LANE)
+        if not copy.header:  # Otherwise the save was cut off, and may yet be finished.
+            copy.free()
+        if not is_newer:
+            self._memory.free_snapshots()
+
+
+def check_protection(overhead: object, nonfinite: object) -> None:
+    if not isinstance(overhead, int | float) or not 0 <= overhead <= 1:
+        raise UsageError(f"overhead is a share from 0 to 1, as in 0.05, not {overhead!r}")
+    if nonfinite not in (None, *ACTIONS):
+        raise UsageError(f"nonfinite must be 'warn', 'stop' or 'rollback', not {nonfinite!r}")
+
+
+def _merged_orders(ranks: list[Any]) -> tuple[int, bool, bool, list[Any]]:
+    """A node that has only just joined has not heard what the others have."""
+    serials, orders = zip(*ranks, strict=True)
+    heard = [each for each in orders if each]
+    skips: list[Any] = max((each["skips"] for each in heard), key=len, default=[])
+    return max(serials), len(heard) == len(orders), any(each["distrust"] for each in heard), skips
 
 
 def _checked(step: Any) -> int:

@@ -6,4 +6,4 @@ class CheckpointError(ResilError):
 
 
 class DamageError(CheckpointError):
-    """A checkpoint cannot be read, but an older one may still be whole."""
+    """A checkpoint cannot be read or is not finite, but an older one may still be good."""

@@ -40,6 +40,10 @@ class Peers:
             except RuntimeError as error:
                 raise self._lost("every rank to open its Checkpointer", str(error)) from None
 
+    @property
+    def is_broken(self) -> bool:
+        return self._failure is not None
+
     def close(self) -> None:
         self._group = None
 
@@ -60,10 +64,10 @@ class Peers:
         """Work like `agree`, except that `decide` returns a separate answer for each rank."""
         ours, cause = self._try(work)
         if self.rank:
-            self._send(0, ours)
-            answer = self._receive(0)
+            self.send(0, ours)
+            answer = self.receive(0)
         else:
-            reports = [ours, *map(self._receive, range(1, self.size))]
+            reports = [ours, *map(self.receive, range(1, self.size))]
             if failures := [report for report in reports if "error" in report]:
                 answer = min(failures, key=lambda failure: failure["is_damage"])
             else:
@@ -71,7 +75,7 @@ class Peers:
             is_error = "error" in answer
             answers = [answer] * self.size if is_error else [{"value": v} for v in answer["value"]]
             for rank in range(1, self.size):
-                self._send(rank, answers[rank])
+                self.send(rank, answers[rank])
             answer = answers[0]
         if "error" in answer:
             kind = DamageError if answer["is_damage"] else CheckpointError
@@ -86,17 +90,23 @@ class Peers:
             text = (f"rank {self.rank}: " if self.rank else "") + _describe(error)
             return {"error": text, "is_damage": isinstance(error, DamageError)}, error
 
-    def _send(self, rank: int, message: dict[str, Any]) -> None:
-        data = torch.frombuffer(bytearray(json.dumps(message).encode()), dtype=torch.uint8)
-        for part in (torch.tensor([len(data)], device="cpu"), data):
-            self._transfer("send", part, rank)
+    def send(self, rank: int, message: dict[str, Any]) -> None:
+        data = bytearray(json.dumps(message).encode())
+        for part in (bytearray(len(data).to_bytes(8, "big")), data):
+            self.send_bytes(rank, memoryview(part))
 
-    def _receive(self, rank: int) -> dict[str, Any]:
-        length = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self._transfer("recv", length, rank)
-        data = bytearray(int(length))
-        self._transfer("recv", torch.frombuffer(data, dtype=torch.uint8), rank)
+    def receive(self, rank: int) -> dict[str, Any]:
+        self.receive_bytes(rank, memoryview(length := bytearray(8)))
+        self.receive_bytes(rank, memoryview(data := bytearray(int.from_bytes(length, "big"))))
         return dict(json.loads(data))
+
+    def send_bytes(self, rank: int, data: memoryview) -> None:
+        if data:
+            self._transfer("send", torch.frombuffer(data, dtype=torch.uint8), rank)
+
+    def receive_bytes(self, rank: int, into: memoryview) -> None:
+        if into:
+            self._transfer("recv", torch.frombuffer(into, dtype=torch.uint8), rank)
 
     def _transfer(self, direction: str, tensor: torch.Tensor, rank: int) -> None:
         if self._failure is None:

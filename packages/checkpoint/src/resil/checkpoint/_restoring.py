@@ -1,18 +1,27 @@
-"""Load the newest state that is whole on every rank, from memory or from disk."""
+"""Load the newest finite state that is whole on every rank, from memory or from disk."""
+
+from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import torch
 
 from resil.checkpoint._disk import stored
-from resil.checkpoint._disk.directory import Directory
+from resil.checkpoint._disk.committing import Terms, write_snapshot
 from resil.checkpoint._disk.reading import Reader
+from resil.checkpoint._disk.saver import note_saved
 from resil.checkpoint._errors import CheckpointError, DamageError
-from resil.checkpoint._memory.snapshots import Snapshots
+from resil.checkpoint._memory import assembly
+from resil.checkpoint._memory.assembly import Snapshot
+from resil.checkpoint._memory.part import Header
+from resil.checkpoint._memory.snapshot_memory import SAVE_LANE, SnapshotMemory
 from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.entries import MisfitError
 from resil.checkpoint._state.state import State
+from resil.checkpoint._state.tree import local_part
 from resil.core.text import short_path
 
 _log = logging.getLogger("resil.checkpoint")
@@ -20,84 +29,207 @@ _log = logging.getLogger("resil.checkpoint")
 
 class Restored(NamedTuple):
     step: int
-    source: Literal["memory", "disk", "nothing"]
+    source: Literal["memory", "disk", "nothing", "elsewhere"]
     description: str = ""
+    may_hold_a_cause: bool = False  # It is a snapshot, or was one when an exception ended a job.
+    lacks_its_save: bool = False  # A rank had begun to save this step, but not all had.
 
 
-def restore_newest(state: State, folder: Directory, snapshots: Snapshots, peers: Peers) -> Restored:
-    snapshot = snapshots.choose()
-    names = peers.from_rank_0(lambda: [s.path.name for s in stored.list_checkpoints(folder.path)])
-    damages = []
-    for name in reversed(names):
-        checkpoint = stored.open_checkpoint(folder.path / name)
-        if snapshot and snapshot.step - snapshot.saved_since >= checkpoint.step:
-            break
+class Restorer:
+    """All ranks make the same calls."""
+
+    def __init__(self, state: State, memory: SnapshotMemory, peers: Peers, terms: Terms) -> None:
+        self._state, self._memory, self._peers, self._terms = state, memory, peers, terms
+        self._folder = terms.directory
+        self._flaws: list[str] = []
+
+    def restore_step(self, step: int) -> Restored:
+        checkpoints = self._checkpoints()
+        if not (chosen := [each for each in checkpoints if each.step == step]):
+            steps = ", ".join(str(each.step) for each in checkpoints[-10:])
+            choice = f"choose from {steps}" if steps else "it has no checkpoint at all"
+            raise CheckpointError(f"{short_path(self._folder.path)} has no step {step}; {choice}")
+        self._load(chosen[-1], must_be_finite=False)
+        return self._from_disk(chosen[-1])
+
+    def restore_newest(self, after: int, distrust: bool) -> Restored:
+        """Steps up to `after` do not count. With `distrust`, nor do suspect checkpoints."""
+        self._finish_what_cannot_be_loaded()
+        known = self._peers.agree(self._known_saves, _merged)
+        snapshot = assembly.find(self._memory.parts, self._peers, self._can_load)
+        snapshot = snapshot if snapshot and snapshot.header.step > after else None
+        # Of a snapshot and a save of one step, the later call counts.
+        saved_since = snapshot and known["saved_serial"] > snapshot.header.serial
+        checkpoints = self._checkpoints()
+        for each in reversed([each for each in checkpoints if each.step > after]):
+            if snapshot and snapshot.header.step - bool(saved_since) >= each.step:
+                break
+            if self._try(each, distrust):
+                return self._from_disk(each)
+        if snapshot:
+            restored = self._from_memory(snapshot)
+            is_on_disk = any(each.step == restored.step for each in checkpoints)
+            return restored._replace(
+                lacks_its_save=restored.step in known["begun"] and not is_on_disk
+            )
+        if after >= 0:
+            self._peers.agree(lambda: self._memory.keep_only(None))
+            self._memory.note(saved_step=after)
+            return Restored(after, "elsewhere")
+        self._refuse_to_start_again(0 if checkpoints else known["saved_step"])
+        self._peers.agree(lambda: bool(self._state.capture()))  # Refuse unsavable state early.
+        self._peers.agree(lambda: self._memory.keep_only(None))
+        return Restored(0, "nothing")
+
+    def _known_saves(self) -> dict[str, Any]:
+        begun, notes = self._memory.lane(SAVE_LANE)[0].header, self._memory.notes
+        saved = {name: notes.get(name, -1) for name in ("saved_step", "saved_serial")}
+        return {**saved, "begun": [begun.step] if begun else []}
+
+    def _checkpoints(self) -> list[stored.StoredCheckpoint]:
+        path = self._folder.path
+        names = self._peers.from_rank_0(
+            lambda: [s.path.name for s in stored.list_checkpoints(path)]
+        )
+        return [stored.open_checkpoint(path / name) for name in names]
+
+    def _can_load(self, header: Header) -> bool:
+        return header.kind != "save" and header.world_size == self._peers.size
+
+    def _finish_what_cannot_be_loaded(self) -> None:
+        """A save that was cut off and a snapshot of another number of ranks go by way of the disk,
+        where each rank reads the share that it needs."""
+
+        def is_wanted(header: Header) -> bool:
+            if self._can_load(header) or header.name in tried:
+                return False
+            return header.step > stored.newest_good_step(self._folder.path)
+
+        tried: set[tuple[str, int]] = set()
+        while snapshot := assembly.find(self._memory.parts, self._peers, is_wanted):
+            tried.add(snapshot.header.name)
+            try:
+                bad = write_snapshot(snapshot, self._memory.parts, self._peers, self._terms)
+                note_saved(self._memory, snapshot.header, bad)
+            except CheckpointError as error:
+                self._say("%s", error)
+
+    def _try(self, checkpoint: stored.StoredCheckpoint, distrust: bool) -> bool:
+        step = checkpoint.step
+        bad, is_suspect = self._peers.from_rank_0(
+            lambda: (checkpoint.nonfinite, checkpoint.is_suspect)
+        )
+        if distrust and is_suspect:
+            self._say("passing over step %d, which may hold the cause of the exception", step)
+            return False
         try:
-            _load(state, checkpoint, peers)
+            if bad := bad or self._load(checkpoint, must_be_finite=True):
+                self._flaws.append(f"{bad} is not finite in step {step}")
+                self._say("passing over step %d, in which %s is not finite", step, bad)
         except DamageError as error:
-            damages.append(str(error))
-            folder.damaged.add(name)
-            if peers.rank == 0:
-                _log.warning("passing over step %d, which is damaged: %s", checkpoint.step, error)
-        else:
-            snapshots.carry_on_from(None)
-            return Restored(checkpoint.step, "disk", short_path(checkpoint.path))
-    if snapshot:
+            self._flaws.append(bad := str(error))
+            self._say("passing over step %d, which is damaged: %s", step, error)
+        if bad:
+            self._folder.damaged.add(checkpoint.path.name)
+        return not bad
 
-        def load_snapshot() -> None:
-            with _fitting(f"the snapshot of step {snapshot.step}"):
-                snapshots.restore(snapshot)
+    def _refuse_to_start_again(self, saved_step: int) -> None:
+        folder = short_path(self._folder.path)
+        if self._flaws:
+            raise CheckpointError(
+                f"no checkpoint in {folder} can be read and is finite (the newest: "
+                f"{self._flaws[0]}); to start from zero, move them away"
+            )
+        if saved_step > 0:
+            raise CheckpointError(
+                f"{folder} had step {saved_step} earlier in this job, and has no checkpoint now; "
+                "put it back, or run the command again to start from zero"
+            )
 
-        peers.agree(load_snapshot)
-        snapshots.carry_on_from(snapshot)
-        return Restored(snapshot.step, "memory", "a snapshot in memory")
-    if damages:
-        raise CheckpointError(
-            f"no checkpoint in {short_path(folder.path)} can be read (the newest: "
-            f"{damages[0]}); to start from zero, move them away"
-        )
-    peers.agree(lambda: bool(state.capture()))  # Refuse unsavable state now, not at the first save.
-    snapshots.carry_on_from(None)
-    return Restored(0, "nothing")
+    def _from_disk(self, checkpoint: stored.StoredCheckpoint) -> Restored:
+        self._peers.agree(lambda: self._memory.keep_only(None))
+        self._memory.note(saved_step=checkpoint.step)
+        is_suspect = checkpoint.is_suspect
+        return Restored(checkpoint.step, "disk", short_path(checkpoint.path), is_suspect)
+
+    def _from_memory(self, snapshot: Snapshot) -> Restored:
+        step, memory = snapshot.header.step, self._memory
+        assembly.complete(snapshot, memory.parts, self._peers)
+        parts = assembly.fetch(snapshot, memory, self._peers)
+
+        def load() -> None:
+            places = {each.where: (part, each.offset) for part in parts for each in part.stored()}
+            with _fitting(f"the snapshot of step {step}"):
+                restoration = self._state.prepare(parts[0].text()["structure"])
+                with torch.no_grad():
+                    for where, target in restoration.targets.items():
+                        (part, offset), local = places[where], local_part(target)
+                        local.copy_(part.tensor(offset, local.dtype, local.shape))
+                self._state.apply(restoration)
+            memory.keep_only(snapshot.header.name)
+            for lane, ours in zip(("light", "heavy"), parts, strict=True):
+                for part in memory.lane(lane):
+                    if part is not ours:  # It was made for a rank that this worker is no more.
+                        part.clear()
+
+        self._peers.agree(load)
+        description = "a snapshot in memory"
+        if ranks := ", ".join(map(str, snapshot.guessed_ranks)):
+            description += f" (rank {ranks} takes its own state from that step's backward pass)"
+        return Restored(step, "memory", description, may_hold_a_cause=True)
+
+    def _load(self, checkpoint: stored.StoredCheckpoint, *, must_be_finite: bool) -> str | None:
+        """Return a tensor that is not finite. Older checkpoints do not say so themselves."""
+        state, peers = self._state, self._peers
+
+        def verify() -> None:
+            if damage := stored.damage_in_share(checkpoint, peers.rank, peers.size, verify=True):
+                # Rank 0 sees this checkpoint. Falling back would hide that the disk is not shared.
+                if not checkpoint.path.exists():
+                    raise CheckpointError(
+                        f"cannot see {short_path(checkpoint.path)}; all nodes must share that "
+                        "directory"
+                    )
+                raise DamageError(damage)
+
+        peers.agree(verify)
+        same_world = checkpoint.world_size == peers.size
+        loaded = []
+
+        def read() -> str | None:
+            reader = Reader(checkpoint.path, peers.rank % checkpoint.world_size)
+            structure, is_new_rank = reader.structure(), peers.rank >= checkpoint.world_size
+            with _fitting(short_path(checkpoint.path)):
+                loaded.append(state.prepare(structure, is_new_rank=is_new_rank))
+            reader.fill(loaded[0].targets)
+            if unused := [name for name in structure if name not in state.entries]:
+                self._say("not in state, so not restored or saved again: %s", ", ".join(unused))
+            return state.first_nonfinite(loaded[0].targets) if must_be_finite else None
+
+        def apply() -> None:
+            with _fitting(short_path(checkpoint.path)):
+                state.apply(loaded[0], same_world=same_world)
+
+        if bad := peers.agree(read, lambda found: next(filter(None, found), None)):
+            return str(bad)
+        peers.agree(apply)
+        if not same_world:
+            self._say(
+                f"step {checkpoint.step} was saved by {checkpoint.world_size} ranks, and there are "
+                f"{peers.size} now. The model and the optimizer are exact. Loaders start their "
+                "epoch again; a new rank keeps its own generators, and takes another rank's "
+                "buffers and per-rank state"
+            )
+        return None
+
+    def _say(self, message: str, *values: object) -> None:
+        if self._peers.rank == 0:
+            _log.warning(message, *values)
 
 
-def _load(state: State, checkpoint: stored.StoredCheckpoint, peers: Peers) -> None:
-    def verify() -> None:
-        if damage := stored.damage_in_share(checkpoint, peers.rank, peers.size, verify=True):
-            # Rank 0 sees this checkpoint. Falling back would hide that the disk is not shared.
-            if not checkpoint.path.exists():
-                raise CheckpointError(
-                    f"cannot see {short_path(checkpoint.path)}; all nodes must share that directory"
-                )
-            raise DamageError(damage)
-
-    peers.agree(verify)
-    same_world = checkpoint.world_size == peers.size
-    loaded = []
-
-    def read() -> None:
-        reader = Reader(checkpoint.path, peers.rank % checkpoint.world_size)
-        structure = reader.structure()
-        with _fitting(short_path(checkpoint.path)):
-            loaded.append(state.prepare(structure, is_new_rank=peers.rank >= checkpoint.world_size))
-        reader.fill(loaded[0].targets)
-        unused = [name for name in structure if name not in state.entries]
-        if unused and peers.rank == 0:
-            _log.warning("not in state, so not restored or saved again: %s", ", ".join(unused))
-
-    def apply() -> None:
-        with _fitting(short_path(checkpoint.path)):
-            state.apply(loaded[0], same_world=same_world)
-
-    peers.agree(read)
-    peers.agree(apply)
-    if not same_world and peers.rank == 0:
-        _log.warning(
-            f"step {checkpoint.step} was saved by {checkpoint.world_size} ranks, and there are "
-            f"{peers.size} now. The model and the optimizer are exact. Loaders start their epoch "
-            "again; a new rank keeps its own generators, and takes another rank's buffers and "
-            "per-rank state"
-        )
+def _merged(ranks: list[dict[str, Any]]) -> dict[str, Any]:
+    newest = {name: max(each[name] for each in ranks) for name in ("saved_step", "saved_serial")}
+    return {**newest, "begun": list({step for each in ranks for step in each["begun"]})}
 
 
 @contextmanager

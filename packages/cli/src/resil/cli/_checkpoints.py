@@ -2,13 +2,16 @@
 
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from resil.cli._output import print_table
 from resil.core import ResilError, UsageError
 from resil.core.text import format_duration, format_size
+
+if TYPE_CHECKING:
+    from resil.checkpoint import StoredCheckpoint
 
 
 def checkpoints(
@@ -24,7 +27,7 @@ def checkpoints(
     ] = None,
     step: Annotated[int | None, typer.Option(metavar="N", help="Use only this step.")] = None,
 ) -> int:
-    """List, verify or export checkpoints. The exit status is 1 if one is damaged."""
+    """List, verify or export checkpoints. The exit status is 1 if one is damaged or has NaN."""
     from resil import checkpoint
 
     found = checkpoint.list_checkpoints(directory)
@@ -36,7 +39,7 @@ def checkpoints(
         raise UsageError(f"{directory} has no step {step}; choose from {steps}")
     if export:
         for each in reversed(chosen):
-            if damage := each.damage(verify=True):
+            if damage := each.damage(verify=True) or (step is None and _bad_numbers(each)):
                 print(f"passing over step {each.step}: {damage}")
                 continue
             checkpoint.export_checkpoint(each, export)
@@ -50,9 +53,18 @@ def checkpoints(
             format_size(each.size) if each.saved_at else "",
             format_duration(max(0, round(time.time() - each.saved_at))) if each.saved_at else "",
             str(each.world_size or ""),
-            f"damaged: {damage}" if damage else "verified" if verify else "complete",
+            f"damaged: {damage}" if damage else _bad_numbers(each) or _health(each, verify),
         ]
         for each, damage in zip(chosen, damages, strict=True)
     ]
     print_table(["STEP", "SIZE", "AGE", "RANKS", "HEALTH"], rows)
-    return int(any(damages))
+    return int(any(damages) or any(map(_bad_numbers, chosen)))
+
+
+def _bad_numbers(checkpoint: "StoredCheckpoint") -> str | None:
+    return checkpoint.nonfinite and f"not finite: {checkpoint.nonfinite}"
+
+
+def _health(checkpoint: "StoredCheckpoint", verify: bool) -> str:
+    doubt = "; it was saved after an exception" if checkpoint.is_suspect else ""
+    return ("verified" if verify else "complete") + doubt

@@ -23,7 +23,8 @@ GROUP = "Options"
 class DrillFlags:
     # fmt: off
     faults: str | None = option(GROUP, "--faults A,B",
-        "Inject only some of kill, exception, preempt, hang and kill-during-save.")
+        "Inject these, or all: kill, exception, preempt, hang, kill-during-save (the default is "
+        "those five), nan, notice-during-restart and node-lost.")
     steps: int | None = option(GROUP, "--steps N", "Cut each run short after N steps.", integer)
     seed: int = option(GROUP, "--seed N",
         "Choose other ranks and steps for the faults.", integer, default=0)
@@ -41,7 +42,7 @@ def drill(script: str, args: list[str], given: Given, typed: Given) -> int:
     exit status is 1 if a fault was not survived or the run diverged.
     """
     from resil.drill._drill import Drill
-    from resil.drill._trace import FAULTS
+    from resil.drill._trace import FAULTS, USUAL_FAULTS
 
     show_messages()
     flags = DrillFlags(**fields_from(DrillFlags, given))
@@ -49,10 +50,11 @@ def drill(script: str, args: list[str], given: Given, typed: Given) -> int:
     left_out = {"nnodes", "node_rank", "time_limit"} - set(typed)
     launch = {name: value for name, value in with_settings(typed).items() if name not in left_out}
     checked, kind = dict(launch), take_script_kind(launch)
+    faults = USUAL_FAULTS if flags.faults is None else flags.faults.replace(",", " ").split()
     job = Drill(
         command=[*kind, script, *args],
         launch_words=[*launch_words(launch), *(word for word in kind if word != "-m")],
-        faults=FAULTS if flags.faults is None else flags.faults.replace(",", " ").split(),
+        faults=FAULTS if faults == ["all"] else faults,
         seed=flags.seed,
         steps=flags.steps,
         timeout_s=flags.timeout_s,

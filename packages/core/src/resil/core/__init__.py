@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from resil.core._errors import ExitStatus, ResilError, UsageError
+from resil.core._errors import ExitStatus, NonFiniteError, ResilError, UsageError
 from resil.core._signature import signature
 from resil.core.distributed import all_gather_item, get_device
 from resil.core.lazy import lazy_exports
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ExitStatus",
+    "NonFiniteError",
     "ResilError",
     "UsageError",
     "all_gather_item",

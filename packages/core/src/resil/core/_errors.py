@@ -11,6 +11,10 @@ class UsageError(ResilError, ValueError):
     """The input is wrong, and nothing was started."""
 
 
+class NonFiniteError(ResilError):
+    """A parameter or an optimizer's tensor is no longer finite, and the run must not go on."""
+
+
 class ExitStatus(IntEnum):
     """The exit statuses that have a fixed meaning. Any other comes from a failure's root cause."""
 

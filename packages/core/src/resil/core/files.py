@@ -1,7 +1,6 @@
 """Files that stay whole through a crash: atomic writes, locks and logs."""
 
 import fcntl
-import logging
 import os
 import struct
 import time
@@ -10,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _POLL_S = 0.05
-_log = logging.getLogger("resil.core")
 
 
 @contextmanager
@@ -78,35 +76,6 @@ def is_locked(path: str | os.PathLike[str]) -> bool:
 
 def _whole_file(kind: int) -> bytes:
     return struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0)
-
-
-class Appender:
-    """A log file whose trouble must never end training: it warns once, and keeps trying."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._fd: int | None = None
-        self._warned = False
-
-    def write(self, data: bytes) -> None:
-        try:
-            if self._fd is None:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                self._fd = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-            while data:
-                data = data[os.write(self._fd, data) :]
-        except OSError as error:
-            if not self._warned:
-                self._warned = True
-                _log.warning("cannot write %s (%s); training goes on", self.path, error.strerror)
-
-    def close(self) -> None:
-        fd, self._fd = self._fd, None
-        try:
-            if fd is not None:
-                os.close(fd)
-        except OSError as error:  # NFS reports a failed write only now.
-            _log.warning("cannot write %s (%s)", self.path, error.strerror)
 
 
 def hide_from_git(folder: str | os.PathLike[str]) -> None:

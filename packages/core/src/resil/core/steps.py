@@ -1,6 +1,7 @@
 """The one hook through which resil sees a worker's optimizer steps."""
 
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
@@ -18,15 +19,42 @@ class StepListener(Protocol):
 class _StepHook:
     def __init__(self) -> None:
         self.listeners: list[StepListener] = []
-        self._is_stepping = False
+        self.before_update: list[Callable[[Any], None]] = []
+        self._is_installed = self._is_stepping = False
 
-    def before(self, optimizer: object, args: object, kwargs: object) -> None:
-        if not (sys.modules["torch"].compiler.is_compiling() or _is_filling_empty_state()):
-            self._is_stepping = True
-            for listener in self.listeners:
-                listener.before_step(optimizer)
+    def install(self) -> None:
+        if not self._is_installed:
+            self._is_installed = True
+            optimizers = sys.modules["torch.optim.optimizer"]
+            optimizers.register_optimizer_step_pre_hook(self._before)
+            optimizers.register_optimizer_step_post_hook(self._after)
 
-    def after(self, optimizer: object, args: object, kwargs: object) -> None:
+    def _before(self, optimizer: object, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if sys.modules["torch"].compiler.is_compiling() or _is_filling_empty_state():
+            return None
+        self._is_stepping = True
+        for listener in self.listeners:
+            listener.before_step(optimizer)
+        return self._announce_update(optimizer, args, kwargs) if self.before_update else None
+
+    def _announce_update(self, optimizer: object, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """Lightning runs its forward and backward passes inside the step, as a closure."""
+        closure: Any = kwargs.get("closure", args[1] if len(args) > 1 else None)
+
+        def announce() -> Any:
+            loss = closure() if callable(closure) else None
+            for callback in self.before_update:
+                callback(optimizer)
+            return loss
+
+        if not callable(closure):
+            announce()
+            return None
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": announce}
+        return (args[0], announce, *args[2:]), kwargs
+
+    def _after(self, optimizer: object, args: object, kwargs: object) -> None:
         # The listeners must not be traced into a compiled graph, as they would break it.
         if sys.modules["torch"].compiler.is_compiling():
             report_compiled_step()
@@ -41,11 +69,18 @@ _HOOK = _StepHook()
 
 def listen_to_steps(listener: StepListener) -> None:
     """Call this only after `torch.optim.optimizer` has been imported."""
-    if not _HOOK.listeners:
-        optimizers = sys.modules["torch.optim.optimizer"]
-        optimizers.register_optimizer_step_pre_hook(_HOOK.before)
-        optimizers.register_optimizer_step_post_hook(_HOOK.after)
+    _HOOK.install()
     _HOOK.listeners.append(listener)
+
+
+def before_each_update(callback: Callable[[Any], None]) -> Callable[[], None]:
+    """Call back with an optimizer that has its gradients, and has changed nothing yet.
+
+    Returns a function that ends this.
+    """
+    _HOOK.install()
+    _HOOK.before_update.append(callback)
+    return lambda: _HOOK.before_update.remove(callback)
 
 
 def report_compiled_step() -> None:

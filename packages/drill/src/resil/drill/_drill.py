@@ -19,7 +19,7 @@ from resil.core.files import hide_from_git
 from resil.core.text import short_path
 from resil.drill import _trace
 from resil.drill._judge import Baseline, Finding, Trial, judge, last_step, shares_state
-from resil.drill._trace import FAULTS, Plan, Track
+from resil.drill._trace import FAULTS, USUAL_FAULTS, Plan, Track
 from resil.drill._trial import SAVES, TrialRun, run_trial
 
 _PARENT = Path(".resil", "drills")
@@ -46,7 +46,7 @@ class Result:
 class Drill:
     command: Sequence[str]  # This is a script or `-m MODULE`, and then its arguments.
     launch_words: Sequence[str] = ()
-    faults: Sequence[str] = FAULTS
+    faults: Sequence[str] = USUAL_FAULTS
     seed: int = 0
     steps: int | None = None
     timeout_s: float = 1800.0
@@ -166,7 +166,11 @@ class Drill:
         ranks = sorted({track.rank for track in baseline.tracks})
         plan = Plan(fault, rng.choice(ranks), rng.choice(steps), unbroken=self._unbroken)
         words = [f"--max-restarts={_RESTARTS}", "--elastic-level=0"]
-        if fault == "hang" and self._has_hang_timeout:
+        if fault == "node-lost":
+            plan = plan._replace(rank=ranks[-1])
+        elif fault == "nan":
+            words.append("--nonfinite=rollback")
+        elif fault == "hang" and self._has_hang_timeout:
             limit_s += self.timeout_s
         elif fault == "hang":
             # The limit must outlast the silence at the end of a run, such as a last evaluation.
@@ -175,7 +179,10 @@ class Drill:
             limit_s += hang_s
         ran = self._run(fault, plan, words, limit_s)
         recovered = not ran.trouble if ran.fired or ran.trouble else None
-        if recovered:
+        if fault == "nan" and "a rollback needs" in (ran.trouble or ""):
+            cause = "a rollback needs a Checkpointer or one of resil's callbacks"
+            recovered, finding = None, Finding(result="not judged", cause=cause)
+        elif recovered:
             finding = self._explained(judge(ran.trial, baseline), ran.trial)
         else:
             cause = ran.trouble or f"nothing was saved after step {plan.step}, so it did not land"

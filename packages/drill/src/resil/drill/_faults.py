@@ -25,10 +25,10 @@ class DrillError(RuntimeError):
     """The exception that the fault `exception` raises in the script."""
 
 
-def claim(folder: Path) -> bool:
+def claim(folder: Path, mark: str = FIRED) -> bool:
     """Return True for the first caller only, so that a trial has exactly one fault."""
     try:
-        (folder / FIRED).touch(exist_ok=False)
+        (folder / mark).touch(exist_ok=False)
     except FileExistsError:
         return False
     return True
@@ -36,7 +36,7 @@ def claim(folder: Path) -> bool:
 
 def inject(fault: str, folder: Path) -> None:
     match fault:
-        case "kill":
+        case "kill" | "notice-during-restart":
             os.kill(os.getpid(), signal.SIGKILL)
         case "exception":
             raise DrillError("raised by resil drill")
@@ -44,6 +44,14 @@ def inject(fault: str, folder: Path) -> None:
             hang()
         case "preempt":
             _preempt(int((folder / LAUNCHER).read_text()))
+        case "node-lost":
+            os.kill(int((folder / LAUNCHER).read_text()), signal.SIGKILL)
+            hang()
+
+
+def spoil_gradients(weights: list[torch.Tensor]) -> None:
+    for gradient in (each.grad for each in weights if each.grad is not None):
+        gradient.mul_(float("nan"))
 
 
 def hang() -> None:

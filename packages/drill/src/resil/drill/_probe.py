@@ -14,7 +14,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from resil.core.ipc.link import launcher_link
-from resil.core.steps import listen_to_steps
+from resil.core.steps import before_each_update, listen_to_steps
 from resil.drill import _digests, _faults, _trace
 from resil.drill._digests import digest
 from resil.drill._trace import Call, Plan, Start, Track
@@ -34,6 +34,7 @@ class Probe:
 
     def install(self) -> None:
         listen_to_steps(self)
+        before_each_update(self._before_update)
         register_module_forward_pre_hook(self._on_forward)
         _faults.watch_saves(self._on_save)
         make = torch.optim.Optimizer.__init__
@@ -42,6 +43,7 @@ class Probe:
         def numbering(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
             make(optimizer, *args, **kwargs)
             self._number(optimizer)
+            self._while_starting()
 
         torch.optim.Optimizer.__init__ = numbering  # type: ignore[method-assign,assignment]
 
@@ -58,6 +60,18 @@ class Probe:
     def _write(self, track: Track, kind: str, fields: object) -> None:
         with _trace.trace_file(self._folder, track).open("a") as file:
             file.write(json.dumps([kind, fields]) + "\n")
+
+    def _while_starting(self) -> None:
+        is_restart = (self._folder / _trace.FIRED).exists()
+        is_due = is_restart and self._plan.fault == "notice-during-restart"
+        if is_due and _faults.claim(self._folder, "noticed"):
+            _faults.inject("preempt", self._folder)
+
+    def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        track, plan = self._track(optimizer), self._plan
+        is_due = (track.rank, self._steps.get(track, 0) + 1) == (plan.rank, plan.step)
+        if is_due and plan.fault == "nan" and _faults.claim(self._folder):
+            _faults.spoil_gradients(_weights(optimizer))
 
     def _on_forward(self, module: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
         """The first tensors that go into any module are the step's data."""
@@ -90,7 +104,8 @@ class Probe:
             (self._folder / f"cut-{track.rank}").touch()
             _faults.hang()
         is_due = (track.rank, step) == (plan.rank, plan.step)
-        if is_due and plan.fault not in (None, "kill-during-save") and _faults.claim(self._folder):
+        strikes_here = plan.fault not in (None, "kill-during-save", "nan")
+        if is_due and strikes_here and _faults.claim(self._folder):
             _faults.inject(str(plan.fault), self._folder)
 
     def _describe(

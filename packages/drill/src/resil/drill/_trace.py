@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 
 TRIAL_VARIABLE = "RESIL_DRILL"  # This variable gives the workers their trial's folder.
 PLAN, LAUNCHER, FIRED = "plan.json", "launcher.pid", "fired"
-FAULTS = ("kill", "exception", "preempt", "hang", "kill-during-save")
+USUAL_FAULTS = ("kill", "exception", "preempt", "hang", "kill-during-save")
+FAULTS = (*USUAL_FAULTS, "nan", "notice-during-restart", "node-lost")
 
 _NEAR = 0.01
 

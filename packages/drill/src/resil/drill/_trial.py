@@ -3,13 +3,15 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from resil.core import ExitStatus, ResilError
 from resil.core.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
@@ -26,6 +28,11 @@ SAVES = "saves"
 
 _POLL_S = 0.05
 _EXIT_WAIT_S = 90.0
+_STATUS_TO_RUN_AGAIN = {
+    "preempt": ExitStatus.STOPPED.value,
+    "notice-during-restart": ExitStatus.STOPPED.value,
+    "node-lost": 128 + signal.SIGKILL,
+}
 
 
 @dataclass(frozen=True)
@@ -49,11 +56,19 @@ def run_trial(
     folder.mkdir(parents=True)
     (folder / _trace.PLAN).write_text(json.dumps(plan))
     argv = [sys.executable, "-m", "resil.cli", "launch", "--no-settings", *launch_words]
-    argv += [f"--run-dir={folder}", "--preload=resil.drill._probe", *command]
+    rest = [f"--run-dir={folder}", "--preload=resil.drill._probe", *command]
     began = time.monotonic()
-    status = _launch(argv, folder, began + limit_s, on_step)
-    if plan.fault == "preempt" and status == ExitStatus.STOPPED:
-        status = _launch(argv, folder, began + limit_s, on_step)  # A scheduler would requeue it.
+    # With several ranks, the loss of a node is survived by another, which has half of them.
+    is_split = plan.fault == "node-lost" and plan.rank and not _has_devices(launch_words)
+    *others, struck = _two_nodes(plan.rank + 1) if is_split else [_Node()]
+    with ExitStack() as undo:
+        survivors = [_start(node, argv, rest, folder, undo) for node in others]
+        status = _wait(_start(struck, argv, rest, folder, undo), folder, began + limit_s, on_step)
+        if status is not None and status == _STATUS_TO_RUN_AGAIN.get(str(plan.fault)):
+            launcher = _start(struck, argv, rest, folder, undo)  # A scheduler would do this.
+            status = _wait(launcher, folder, began + limit_s, on_step)
+        for launcher in survivors if status == 0 else ():
+            status = _wait(launcher, folder, began + limit_s, on_step)
     trouble = None
     if status is None:
         trouble = f"it had not ended after {format_duration(limit_s)}"
@@ -65,19 +80,46 @@ def run_trial(
     return TrialRun(folder, trial, fired, seconds=now - began, ended_at=now, trouble=trouble)
 
 
-def _launch(
-    argv: list[str], folder: Path, deadline: float, on_step: Callable[[], None]
-) -> int | None:
-    """Return the exit status, which is 0 if --steps cut the run short, or None after a timeout."""
+class _Node(NamedTuple):
+    words: Sequence[str] = ()
+    env: Mapping[str, str] = {}
+
+
+def _has_devices(launch_words: Sequence[str]) -> bool:
+    return any(word.startswith("--devices") for word in launch_words)
+
+
+def _two_nodes(ranks: int) -> list[_Node]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = [
+            "--nnodes=2",
+            "--master-addr=127.0.0.1",
+            f"--master-port={probe.getsockname()[1]}",
+        ]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = [str(each) for each in range(ranks)] if visible is None else visible.split(",")
+    threads = os.environ.get("OMP_NUM_THREADS", "1")  # A rank that is alone would take all cores.
+    return [
+        _Node(
+            [*meeting, f"--node-rank={node}", f"--nproc-per-node={end - start}"],
+            {"CUDA_VISIBLE_DEVICES": ",".join(gpus[start:end]), "OMP_NUM_THREADS": threads},
+        )
+        for node, (start, end) in enumerate([(0, ranks // 2), (ranks // 2, ranks)])
+    ]
+
+
+def _start(
+    node: _Node, argv: list[str], rest: list[str], folder: Path, undo: ExitStack
+) -> "subprocess.Popen[bytes]":
     env = os.environ | {_trace.TRIAL_VARIABLE: str(folder), SAVE_DIR_VARIABLE: str(folder / SAVES)}
-    env["WANDB_MODE"] = "disabled"
-    # A drill runs on one node, and is no part of a Slurm job or experiment that it is started in.
+    env |= {"WANDB_MODE": "disabled", **node.env}
+    # A drill runs on one machine, and is no part of a Slurm job or experiment that it starts in.
     for name in ("SLURM_STEP_NODELIST", EXPERIMENT_VARIABLE):
         env.pop(name, None)
     drill = os.getpid()
     with (folder / "output.log").open("ab") as log:
         launcher = subprocess.Popen(
-            argv,
+            [*argv, *node.words, *rest],
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -85,19 +127,24 @@ def _launch(
             start_new_session=True,
             preexec_fn=lambda: die_with(drill),
         )
-    try:
-        with replacing(folder / _trace.LAUNCHER) as draft:
-            draft.write_text(str(launcher.pid))
-        while time.monotonic() < deadline:
-            with suppress(subprocess.TimeoutExpired):
-                return shell_status(launcher.wait(_POLL_S))
-            on_step()
-            cut = len(list(folder.glob("cut-*")))
-            if cut and cut == len({track.rank for track in _trace.tracks_in(folder)}):
-                return 0
-        return None
-    finally:
-        _end(launcher)
+    undo.callback(_end, launcher)
+    with replacing(folder / _trace.LAUNCHER) as draft:
+        draft.write_text(str(launcher.pid))
+    return launcher
+
+
+def _wait(
+    launcher: "subprocess.Popen[bytes]", folder: Path, deadline: float, on_step: Callable[[], None]
+) -> int | None:
+    """Return the exit status, which is 0 if --steps cut the run short, or None after a timeout."""
+    while time.monotonic() < deadline:
+        with suppress(subprocess.TimeoutExpired):
+            return shell_status(launcher.wait(_POLL_S))
+        on_step()
+        cut = len(list(folder.glob("cut-*")))
+        if cut and cut == len({track.rank for track in _trace.tracks_in(folder)}):
+            return 0
+    return None
 
 
 def _end(launcher: "subprocess.Popen[bytes]") -> None:

@@ -43,6 +43,8 @@ class Account:
     status: int | None = None
     sees_steps: bool = True
     skipped: int = 0
+    rollbacks: list[tuple[int, bool]] = field(default_factory=list)  # (step, update was skipped)
+    bad_numbers: list[str] = field(default_factory=list)
 
     @property
     def ended(self) -> float:
@@ -108,6 +110,8 @@ def account_for(record: Record) -> Account | None:
         status=_exit_status(groups[-1]),
         sees_steps=any(a.first_step for a in attempts) or not any(a.closed for a in attempts),
         skipped=record.skipped,
+        rollbacks=sorted((step, skip) for _, step, skip in record.rollbacks),
+        bad_numbers=[problem for _, problem in sorted(record.bad_numbers.items())],
     )
     _find_interruptions(stretches, sorted(record.requeues), account)
     _find_redone_steps(stretches, account)

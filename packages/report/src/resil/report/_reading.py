@@ -9,7 +9,7 @@ from statistics import median
 
 from resil.core import events
 from resil.core.events import Event
-from resil.core.events.files import event_files, parse_event
+from resil.core.events.files import event_files, parse_event, unreadable
 from resil.core.steps import resumed_from
 
 _MOST_SAMPLES = 2000  # About this many samples of memory are read from each file.
@@ -53,6 +53,8 @@ class Record:
     launchers: list[Launcher] = field(default_factory=list)
     job_starts: list[tuple[float, float]] = field(default_factory=list)  # (started, submitted)
     requeues: list[tuple[float, str]] = field(default_factory=list)
+    rollbacks: set[tuple[object, int, bool]] = field(default_factory=set)  # (attempt, step, skip)
+    bad_numbers: dict[int, str] = field(default_factory=dict)  # Training went on after these steps.
     skipped: int = 0
 
 
@@ -60,11 +62,14 @@ def read_run(run_dir: str | os.PathLike[str]) -> Record:
     record = Record()
     for file in event_files(run_dir):
         reader = _Reader(record)
-        for at, event in _events(file, record):
-            try:
-                reader.take(at, event)
-            except OverflowError:
-                record.skipped += 1
+        try:
+            for at, event in _events(file, record):
+                try:
+                    reader.take(at, event)
+                except OverflowError:
+                    record.skipped += 1
+        except OSError as error:
+            raise unreadable(file, error) from None
     return record
 
 
@@ -151,6 +156,11 @@ class _Reader:
         elif type(event) is events.Save:
             blocked_s, write_s = event.blocked_s, event.write_s
             now.saves.append((at - write_s - blocked_s, blocked_s, write_s))
+        elif type(event) is events.Rollback:  # Every node records it.
+            attempt = launcher.rendezvous or id(launcher), event.attempt
+            self._record.rollbacks.add((attempt, event.step, event.skipped))
+        elif type(event) is events.Nonfinite and event.action == "warn":
+            self._record.bad_numbers.setdefault(event.step, event.problem)
         elif type(event) is events.Hang:
             now.hung_from, now.hung_until = at - event.silent_s, at
         elif type(event) is events.Notice and not now.closed:

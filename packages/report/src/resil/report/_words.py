@@ -50,7 +50,13 @@ def interruption_rows(account: Account) -> list[list[str]]:
 
 
 def remarks(account: Account) -> list[str]:
-    said = []
+    said = [f"Training went on although {problem}." for problem in account.bad_numbers[:1]]
+    if rollbacks := account.rollbacks:
+        times = "once" if len(rollbacks) == 1 else f"{len(rollbacks)} times"
+        steps = ", ".join(dict.fromkeys(str(step) for step, _ in rollbacks))
+        skips = ", ".join(dict.fromkeys(str(step) for step, skip in rollbacks if skip))
+        skipped = f"Skipped the update of step {skips}." if skips else "No update was skipped."
+        said.append(f"Rolled back {times}, as the numbers went bad at step {steps}. {skipped}")
     if (interval_s := account.best_interval_s) is not None:
         said.append(
             f"Save about every {format_duration(interval_s)}: a failure came every "
@@ -85,6 +91,7 @@ def as_json(account: Account) -> dict[str, Any]:
             {"time": i.at, "cause": i.cause, "cost_s": i.cost_s, "steps_redone": i.steps_redone}
             for i in account.interruptions
         ],
+        "rollbacks": [{"step": step, "skipped": skip} for step, skip in account.rollbacks],
         "mean_time_to_failure_s": account.failure_gap_s,
         "mean_save_s": account.save_cost_s,
         "suggested_interval_s": account.best_interval_s,

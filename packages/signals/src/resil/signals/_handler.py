@@ -170,4 +170,5 @@ class DistributedSignalHandler:
 
 def _report_handlers() -> None:
     if link := launcher_link():
-        link.tell("handler", signals=[signum for each in _entered for signum in each._signals])
+        signals = [signum for each in _entered for signum in each._signals]
+        link.tell("handler", signals=signals, pid=os.getpid())

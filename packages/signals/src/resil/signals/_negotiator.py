@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import socket
 import threading
 import time
 from collections.abc import Iterator
@@ -11,16 +12,18 @@ from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any, Literal
 
+from resil.core.ipc.link import launcher_link
 from resil.core.text import format_duration
 from resil.signals._agreement import Agreement, AgreementError, Gate
 
 _log = logging.getLogger("resil.signals")
 
-Cue = Literal["notice", "woken", "leave"]
+Cue = Literal["notice", "woken", "leave", "lost"]
 
 _WAKE_TIMEOUT = timedelta(days=20)  # c10d allows 24 days at most, so the wait is renewed.
 _LINGER_S = 10.0
 _STORE_ANSWER_S = 5.0
+_MOST_STORES = 10
 
 
 class Negotiator:
@@ -36,6 +39,9 @@ class Negotiator:
         self._connected = threading.Event()
         self._settled = threading.Event()
         self._outcome: int | AgreementError = AgreementError("the store did not answer")
+        self._cue: Cue | None = None  # This has made the rank report its count,
+        self._calls = 0  # and this is that count.
+        self._stores_left = _MOST_STORES
         self._leaving = False
         self._timed_out = False
         self._linger = True
@@ -82,6 +88,15 @@ class Negotiator:
 
     def _run(self, store: Any, name: str, rank: int, world_size: int) -> None:
         """Agree on a stop. Holding `store` keeps it up even after rank 0 destroys its group."""
+        try:
+            while not self._agree(store, name, rank, world_size):
+                _log.info("the store was lost, and another is being used")
+        finally:
+            self._connected.set()
+            self._settled.set()
+
+    def _agree(self, store: Any, name: str, rank: int, world_size: int) -> bool:
+        """Return False if it must be done again, on the empty store that replaces a lost one."""
         listener = None
         try:
             # Each thread has its own connection, as the group's is blocked while the loop uses it.
@@ -92,11 +107,14 @@ class Negotiator:
             listener.daemon = True
             listener.start()
             self._connected.set()
-            cue = self._cues.get()
-            calls = self._gate.close()
-            if cue == "notice":
+            while not self._cue:
+                if (cue := self._cues.get()) != "lost":
+                    self._cue, self._calls = cue, self._gate.close()
+                elif self._is_replaced(store):
+                    return False
+            if self._cue != "leave":
                 agreement.wake_all()
-            agreement.report(calls)
+            agreement.report(self._calls)
             connection.set(agreement.wake_key, "1")  # This ends the listener, whatever the cue was.
             listener.join(_STORE_ANSWER_S)
             self._await_decision(agreement)
@@ -106,18 +124,32 @@ class Negotiator:
                 self._keep_store_up(agreement)
         except RuntimeError as error:
             if not self._settled.is_set():
+                if self._is_replaced(store):
+                    return False
                 reason = str(error).partition("\n")[0]
                 self._outcome = AgreementError(f"the store is gone ({reason})")
-        finally:
-            self._connected.set()
             self._settled.set()
+        finally:
             if listener:
                 listener.join(_STORE_ANSWER_S)
+        return True
+
+    def _is_replaced(self, store: Any) -> bool:
+        """`resil launch` keeps the port, and starts another store for whoever connects to it."""
+        self._stores_left -= 1
+        while hasattr(store, "underlying_store"):
+            store = store.underlying_store
+        if self._stores_left > 0 and not self._leaving and launcher_link():
+            with suppress(OSError, AttributeError):
+                socket.create_connection((store.host, store.port), _STORE_ANSWER_S).close()
+                return True
+        return False
 
     def _listen(self, store: Any, wake_key: str) -> None:
         import torch.distributed as dist
 
         # A lost store is no reason to stop. It becomes an error only if we have to agree.
+        cue: Cue = "lost"
         with suppress(RuntimeError):
             while True:
                 began = time.monotonic()
@@ -127,7 +159,8 @@ class Negotiator:
                 except dist.DistStoreError:
                     if time.monotonic() - began < _WAKE_TIMEOUT.total_seconds() / 2:
                         raise
-            self._cues.put("woken")
+            cue = "woken"
+        self._cues.put(cue)
 
     def _await_decision(self, agreement: Agreement) -> None:
         """Poll for the decision until it is known, or until this rank leaves its handler."""

@@ -3,6 +3,8 @@
 import logging
 import os
 import re
+import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from resil.core.text import short_path
 _log = logging.getLogger("resil.checkpoint")
 
 _DEBRIS = re.compile(r"\.step-[0-9.]+\.[0-9a-f]{8}\.partial")
+MEETING = ".meeting-"  # The nodes of a job that ends meet in a folder whose name begins so.
 _LOCK_WAIT_S = 3.0  # The last process of a killed job may take this long to exit.
 
 # A forked child closes these locks, or it would go on holding them after this process dies.
@@ -57,6 +60,8 @@ class Directory:
             for path in self.path.iterdir():
                 if _DEBRIS.fullmatch(path.name) and not path.is_symlink():
                     self.discard(path)
+                elif path.name.startswith(MEETING) and time.time() - path.stat().st_mtime > 3600:
+                    shutil.rmtree(path)
         return os.pread(self._lock, 16, 0).hex()
 
     def unlock(self) -> None:
@@ -71,9 +76,9 @@ class Directory:
         draft.mkdir()
         return draft
 
-    def commit(self, draft: Path, step: int, ranks: int, files: dict[str, stored.Checksum]) -> Path:
+    def commit(self, draft: Path, step: int, manifest: str) -> Path:
         """Turn a draft, whose files are already synced, into a checkpoint."""
-        (draft / stored.MANIFEST).write_text(stored.manifest_text(step, ranks, files))
+        (draft / stored.MANIFEST).write_text(manifest)
         sync(draft / stored.MANIFEST)
         target = self.path / stored.next_name(self.path, step)
         commit(draft, target)
@@ -81,18 +86,30 @@ class Directory:
         self.damaged.discard(target.name)
         return target
 
-    def prune(self, newest: Path, step: int, keep: int) -> None:
-        """Delete old checkpoints. Later steps stay: they are damaged, but may be mended."""
-        kept_steps = {step}
+    def prune(self, newest: stored.StoredCheckpoint, keep: int) -> None:
+        """Delete old checkpoints. Later steps stay: they are damaged, but may be mended.
+
+        One that is not finite or is suspect pushes out only its like, and never counts as kept.
+        """
+        kept_steps, doubt = {newest.step}, _doubt(newest)
         for old in reversed(stored.list_checkpoints(self.path)):
-            if old.path == newest or old.step > step:
+            if old.path == newest.path or old.step > newest.step or doubt not in ("", _doubt(old)):
                 continue
-            if len(kept_steps) < keep and old.step not in kept_steps:
+            if not _doubt(old) and len(kept_steps) < keep and old.step not in kept_steps:
                 if old.path.name not in self.damaged and not old.damage():
                     kept_steps.add(old.step)
             elif _is_all_ours(old.path):
                 # The folder is renamed first, so that a crash leaves no half-deleted checkpoint.
                 self.discard(old.path.rename(self._debris_name(old.path.name)))
+
+    def set_aside_after(self, step: int) -> None:
+        """The run goes on from an older step, and a later restore must not undo that."""
+        for later in (each.path for each in stored.list_checkpoints(self.path) if each.step > step):
+            aside = later.rename(later.with_name(f"set-aside-{later.name}-{os.urandom(2).hex()}"))
+            _log.warning(
+                "training goes on from step %d, so %s is now %s", step, later.name, aside.name
+            )
+        sync(self.path)
 
     def discard(self, debris: Path) -> None:
         with suppress(OSError):
@@ -115,6 +132,10 @@ class Directory:
                 f"another job is writing {short_path(self.path)} (waited {_LOCK_WAIT_S:g} s for "
                 "its lock); give each job its own directory"
             )
+
+
+def _doubt(checkpoint: stored.StoredCheckpoint) -> str:
+    return "not finite" if checkpoint.nonfinite else "suspect" if checkpoint.is_suspect else ""
 
 
 def _is_all_ours(folder: Path) -> bool:

@@ -20,6 +20,7 @@ OUR_FILE = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|resil\.json")
 
 _NAME = re.compile(r"step-([0-9]{6,18})(?:\.([0-9]{1,9}))?")
 _READ_BYTES = 1 << 22
+_ODD_JSON = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
 class Checksum(NamedTuple):
@@ -44,6 +45,8 @@ class StoredCheckpoint:
         step: The step that was saved.
         saved_at: When it was saved, in Unix seconds.
         world_size: How many ranks saved it.
+        nonfinite: The first parameter or optimizer tensor in it that is not finite, if any.
+        is_suspect: Whether it is a snapshot that was saved because an exception ended the job.
     """
 
     path: Path
@@ -52,6 +55,8 @@ class StoredCheckpoint:
     world_size: int = 0
     _files: Mapping[str, Checksum] = field(default_factory=dict, repr=False)
     _unreadable: str | None = field(default=None, repr=False)
+    nonfinite: str | None = None
+    is_suspect: bool = False
 
     @property
     def size(self) -> int:
@@ -75,6 +80,12 @@ def list_checkpoints(directory: str | os.PathLike[str]) -> list[StoredCheckpoint
     return [open_checkpoint(Path(directory, name)) for name in ordered]
 
 
+def newest_good_step(directory: Path) -> int:
+    """Return -1 if no checkpoint is finite and looks whole."""
+    checkpoints = reversed(list_checkpoints(directory))
+    return next((each.step for each in checkpoints if not (each.nonfinite or each.damage())), -1)
+
+
 def open_checkpoint(path: Path) -> StoredCheckpoint:
     step, manifest = _step_and_repeat(path.name)[0], path / MANIFEST
     try:
@@ -88,8 +99,14 @@ def open_checkpoint(path: Path) -> StoredCheckpoint:
             raise ValueError("its list of files is wrong")
         if stored["step"] != step:
             raise ValueError(f"it is for step {stored['step']}")
-        return StoredCheckpoint(path, step, float(stored["time"]), world_size, files)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        saved_at, bad = float(stored["time"]), stored.get("nonfinite")
+        numbers = [number for checksum in files.values() for number in checksum]
+        if not (world_size and 0 <= saved_at < 1e11 and all(map(_is_count, numbers))):
+            raise ValueError("it has a number that none can have")
+        is_suspect = bool(stored.get("suspect"))
+        bad = str(bad) if bad else None
+        return StoredCheckpoint(path, step, saved_at, world_size, files, None, bad, is_suspect)
+    except (OSError, *_ODD_JSON) as error:
         problem = f"cannot read {short_path(manifest)} ({getattr(error, 'strerror', error)})"
         return StoredCheckpoint(path, step, _unreadable=problem)
 
@@ -108,12 +125,16 @@ def damage_in_share(stored: StoredCheckpoint, rank: int, ranks: int, *, verify: 
     return stored._unreadable
 
 
-def manifest_text(step: int, world_size: int, files: Mapping[str, Checksum]) -> str:
+def manifest_text(
+    step: int, files: Mapping[str, Checksum], nonfinite: str | None, is_suspect: bool
+) -> str:
     manifest = {
         "version": FORMAT_VERSION,
         "step": step,
         "time": time.time(),
-        "world_size": world_size,
+        "world_size": len(files) - 1,
+        "nonfinite": nonfinite,
+        "suspect": is_suspect,
         "files": {name: checksum._asdict() for name, checksum in files.items()},
     }
     return json.dumps(manifest, indent=1)
@@ -124,6 +145,10 @@ def next_name(directory: Path, step: int) -> str:
     taken = map(_step_and_repeat, filter(_NAME.fullmatch, os.listdir(directory)))
     repeat = max((repeat + 1 for other, repeat in taken if other == step), default=0)
     return f"step-{step:06d}" + (f".{repeat}" if repeat else "")
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**63
 
 
 def _step_and_repeat(name: str) -> tuple[int, int]:

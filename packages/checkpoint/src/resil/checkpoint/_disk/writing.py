@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint import default_planner, filesystem, metadata, planner, storage
-from torch.distributed.tensor import DTensor
 
 from resil.checkpoint._disk.stored import Checksum
 from resil.checkpoint._errors import CheckpointError
@@ -33,17 +32,6 @@ class Piece(NamedTuple):
     whole: Sequence[int] = ()
     offsets: Sequence[int] = ()
     sizes: Sequence[int] = ()
-
-    @classmethod
-    def of(cls, key: str, where: Where, tensor: torch.Tensor) -> "Piece":
-        offsets, sizes = [0] * tensor.ndim, list(tensor.shape)
-        if isinstance(tensor, DTensor):
-            (item,) = default_planner.create_default_local_save_plan({key: tensor}, False).items
-            assert item.tensor_data
-            chunk = item.tensor_data.chunk
-            offsets, sizes = list(chunk.offsets), list(chunk.sizes)
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        return cls(key, where, dtype, list(tensor.shape), offsets, sizes)
 
     def as_item(self) -> planner.WriteItem:
         if self.dtype is None:
@@ -67,7 +55,8 @@ def structure_key(rank: int) -> str:
 
 def structure_piece(rank: int, structure: Mapping[str, Json]) -> tuple[Piece, torch.Tensor]:
     text = torch.frombuffer(bytearray(json.dumps(structure).encode()), dtype=torch.uint8)
-    return Piece.of(structure_key(rank), (structure_key(rank),), text), text
+    key = structure_key(rank)
+    return Piece(key, (key,), "uint8", [len(text)], [0], [len(text)]), text
 
 
 def plain_pieces(name: str, structure: Json) -> Iterator[tuple[Piece, Any]]:

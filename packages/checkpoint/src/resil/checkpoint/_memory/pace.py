@@ -8,8 +8,8 @@ _MOST_CALLS_APART = 1000
 
 
 class Figures(NamedTuple):
-    size: int  # The last snapshot had this many bytes.
-    cost_s: float  # Taking it held up training for this long.
+    size: int  # A snapshot has this many bytes.
+    cost_s: float  # The last one held up training for this long.
     trained_s: float  # Training has run for this long since then.
 
 

@@ -1,114 +1,115 @@
-"""A rank's two snapshots, in memory that the launcher keeps when the worker dies.
+"""A rank's parts, in memory that the launcher keeps when the worker dies, under one budget.
 
-A fault can land between two ranks' snapshots, so the older stays whole while the newer is
-written. The index says which are whole. It is written in one call, within one page, so a
-SIGKILL leaves the old text or the new.
+The parts lie in lanes, such as "light" and "heavy". A fault can land between two ranks'
+snapshots, so most lanes have two files, and the newer stays whole while the older is replaced.
 """
 
-import json
+from __future__ import annotations
+
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-
-from resil.checkpoint._memory.arena import Arena, Layout
-from resil.checkpoint._state.state import Capture, Restoration
-from resil.checkpoint._state.tree import Json, key_of, local_part
+from resil.checkpoint._memory.part import NoRoomError, Part
+from resil.checkpoint._state.tree import Json
+from resil.core.files import anonymous_file
+from resil.core.ipc.headers import NOTES, read_header, write_header
+from resil.core.ipc.link import launcher_link
 from resil.core.memory import tightest_memory
 from resil.core.text import format_size
 
-FILES = 3  # One file holds the index, and the other two hold a snapshot each.
-
-_INDEX_BYTES = 1024
-_USABLE_SHARE = 0.8  # Training and the next save need the rest of the free memory.
-
-
-class NoRoomError(Exception):
-    """The node has too little free memory for snapshots."""
+SAVE_LANE = "save"
+_LANES_OF_ONE = (SAVE_LANE, "early")
+_USABLE_SHARE = 0.8  # Training needs the rest of the free memory.
 
 
 class SnapshotMemory:
-    def __init__(self, fds: Sequence[int], owner: str) -> None:
-        """Open the launcher's files, and ignore any snapshots that another `owner` left in them."""
-        self._index_fd = fds[0]
-        self._arenas = [Arena(fd) for fd in fds[1:]]
-        stored = json.loads(os.pread(self._index_fd, _INDEX_BYTES, 0) or b"{}")
-        blank = {"owner": owner, "copies": [None, None]}
-        self.index: dict[str, Any] = stored if stored.get("owner") == owner else blank
-        self._older = 0
+    def __init__(self, files: Mapping[str, int], folder: str | None = None) -> None:
+        """Open the files that earlier workers left. The launcher keeps new ones for `folder`."""
+        self._folder = folder
+        self._notes_fd = files[NOTES] if NOTES in files else self._new_file(NOTES)
+        self._noting = threading.Lock()
+        self.notes: dict[str, Any] = read_header(self._notes_fd)
+        self.parts = {name: Part(fd) for name, fd in files.items() if name != NOTES}
 
-    def close(self) -> None:
-        for arena in self._arenas:
-            arena.unmap()
-            os.close(arena.fd)
-        os.close(self._index_fd)
+    @classmethod
+    def from_launcher(cls, folder: str, folder_id: str) -> tuple[SnapshotMemory, Json]:
+        """Also return the launcher's orders. They are None if there is nobody to keep the files."""
+        link = launcher_link()
+        if not (reply := link and link.snapshot_memory(folder)):
+            return cls({}), None
+        memory = cls(dict(zip(reply["files"], reply["fds"], strict=True)), folder)
+        attempt, notes = reply["orders"]["attempt"], memory.notes
+        if notes.get("attempt") == attempt and notes["folder_id"] != folder_id:
+            memory.keep_only(None)  # The script has deleted the folder itself, to begin anew.
+            notes.clear()
+        if notes.get("attempt") != attempt:
+            memory.note(steps_saved=0)  # The launcher counts each attempt's steps from 0.
+        memory.note(attempt=attempt, folder_id=folder_id)
+        return memory, reply["orders"]
 
     @property
-    def steps(self) -> dict[str, int]:
-        """The step of each whole snapshot, by the snapshot's name."""
-        return {copy["name"]: copy["step"] for copy in self.index["copies"] if copy}
+    def last_serial(self) -> int:
+        serials = (part.header.serial for part in self.parts.values() if part.header)
+        return max([int(self.notes.get("saved_serial", 0)), *serials])
+
+    @property
+    def newest_step(self) -> int:
+        headers = [part.header for part in list(self.parts.values())]
+        return max((header.step for header in headers if header), default=-1)
+
+    def close(self) -> None:
+        for part in self.parts.values():
+            part.close()
+        os.close(self._notes_fd)
+        if self._folder and (link := launcher_link()):
+            link.tell("release", folder=self._folder)
 
     def note(self, **fields: object) -> None:
-        self.index.update(fields)
-        os.pwrite(self._index_fd, json.dumps(self.index).encode().ljust(_INDEX_BYTES), 0)
+        if any(self.notes.get(name) != value for name, value in fields.items()):
+            with self._noting:
+                self.notes.update(fields)
+                write_header(self._notes_fd, self.notes)
 
-    def keep_only(self, name: str | None) -> None:
-        copies = [copy if copy and copy["name"] == name else None for copy in self.index["copies"]]
-        self._older = copies.index(None)
-        self.note(copies=copies)
+    def lane(self, name: str) -> list[Part]:
+        """Return the lane's parts, beginning with the one to replace next."""
+        files = _files_of(name)
+        for file in files:
+            if file not in self.parts:
+                self.parts[file] = Part(self._new_file(file))
+        parts = [self.parts[file] for file in files]
+        return sorted(parts, key=lambda part: part.header.serial if part.header else -1)
 
-    def free(self) -> None:
-        self.keep_only(None)
-        for arena in self._arenas:
-            arena.free()
+    def keep_only(self, name: tuple[str, int] | None) -> None:
+        for part in list(self.parts.values()):
+            if part.header and part.header.name != name:
+                part.clear()
 
-    def require_room(self, size: int) -> None:
-        """Check before allocating, as past a cgroup's limit the kernel kills the process."""
-        if shortfall := sum(arena.shortfall(size) for arena in self._arenas):
+    def free_snapshots(self) -> None:
+        for file, part in list(self.parts.items()):
+            if file not in _files_of(SAVE_LANE):
+                part.free()
+
+    def require_room(self, sizes: Mapping[str, int], what: str) -> None:
+        """Check that each lane can hold parts of its size, before allocating any of them. Past a
+        cgroup's limit there would be no error, as the kernel kills the process."""
+        files = ((self.parts.get(file), size) for n, size in sizes.items() for file in _files_of(n))
+        if shortfall := sum(max(size - (part.allocated if part else 0), 0) for part, size in files):
             ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             needed, free = shortfall * ranks_here, tightest_memory().available
             if needed > free * _USABLE_SHARE:
                 raise NoRoomError(
-                    f"this node's snapshots need {format_size(needed)} of memory, "
+                    f"{what} on this node need {format_size(needed)} of memory, "
                     f"and {format_size(free)} is free"
                 )
 
-    def reserve(self, size: int) -> None:
-        older, newer = self._arenas[self._older], self._arenas[1 - self._older]
-        older.reserve(size)
-        if not self.index["copies"][1 - self._older]:  # A snapshot in use keeps its present size.
-            newer.reserve(size)
+    def _new_file(self, name: str) -> int:
+        fd = anonymous_file("resil-snapshot")
+        if self._folder and (link := launcher_link()):
+            link.tell("keep", [fd], folder=self._folder, file=name)
+        return fd
 
-    def put(
-        self, name: str, step: int, capture: Capture, tensors: list[torch.Tensor], layout: Layout
-    ) -> None:
-        arena, copies = self._arenas[self._older], self.index["copies"]
-        copies[self._older] = None
-        self.note()
-        arena.copy_in(tensors, layout)
-        offsets = dict(zip(map(key_of, capture.tensors), layout.offsets, strict=True))
-        text = json.dumps([capture.structure, offsets]).encode()
-        if os.pwrite(arena.fd, text, layout.size) < len(text):
-            raise NoRoomError("the memory for a snapshot ran out")
-        copies[self._older] = {"name": name, "step": step, "size": layout.size, "text": len(text)}
-        self.note()
-        self._older = 1 - self._older
 
-    def describe(self, name: str) -> tuple[dict[str, Json], dict[str, int]]:
-        """Return a snapshot's structure, and the offset of each of its tensors."""
-        arena, copy = self._find(name)
-        structure, offsets = json.loads(os.pread(arena.fd, copy["text"], copy["size"]))
-        return structure, offsets
-
-    def fill(self, name: str, offsets: dict[str, int], restoration: Restoration) -> None:
-        arena, copy = self._find(name)
-        arena.reserve(copy["size"])
-        with torch.no_grad():
-            for where, target in restoration.targets.items():
-                part = local_part(target)
-                part.copy_(arena.view(offsets[key_of(where)], part))
-
-    def _find(self, name: str) -> tuple[Arena, dict[str, Any]]:
-        pairs = zip(self._arenas, self.index["copies"], strict=True)
-        return next((arena, copy) for arena, copy in pairs if copy and copy["name"] == name)
+def _files_of(lane: str) -> list[str]:
+    return [f"{lane}-{index}" for index in range(1 if lane.endswith(_LANES_OF_ONE) else 2)]

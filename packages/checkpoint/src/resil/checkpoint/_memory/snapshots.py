@@ -1,159 +1,223 @@
-"""Snapshots as all ranks see them: when to take one, and which to restore."""
+"""Take snapshots: when, of what, and within how much memory. All ranks make the same calls."""
+
+from __future__ import annotations
 
 import logging
 import time
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from resil.checkpoint._memory import pace
-from resil.checkpoint._memory.arena import Layout
-from resil.checkpoint._memory.snapshot_memory import FILES, NoRoomError, SnapshotMemory
+from resil.checkpoint._memory.mirror import Mirror
+from resil.checkpoint._memory.part import Header, Layout, NoRoomError
+from resil.checkpoint._memory.rescue import Rescue
+from resil.checkpoint._memory.snapshot_memory import SAVE_LANE, SnapshotMemory
 from resil.checkpoint._peers import Peers
-from resil.checkpoint._state.state import Capture, State
-from resil.checkpoint._state.tree import local_part
+from resil.checkpoint._state.state import State, Tensors
+from resil.checkpoint._state.tree import Json, digests_by_entry, sample_of
+from resil.core.finite import Position, finite_watch
 from resil.core.ipc.link import launcher_link
 
 _log = logging.getLogger("resil.checkpoint")
 
 
-class Snapshot(NamedTuple):
-    name: str  # The name is the same on every rank, and is never used twice.
-    step: int
-    saved_since: bool  # If so, a checkpoint of the same step is newer than this snapshot.
+class _Report(NamedTuple):
+    """What a rank brings to a plan."""
+
+    figures: pace.Figures
+    light_size: int
+    trouble: str | None
+    samples: dict[str, int] | None  # These are of the weights, or None if they are the rank's own.
+    digests: dict[str, int]  # These are of the light entries.
+
+
+class _Capture(NamedTuple):
+    structure: dict[str, Json]
+    light: Layout
+    heavy: Layout
 
 
 class Snapshots:
-    """Takes and restores snapshots, if `resil launch` is there. All ranks make the same calls."""
-
     def __init__(
-        self, state: State, peers: Peers, directory_id: str, session: str, overhead: float
+        self, state: State, memory: SnapshotMemory, peers: Peers, overhead: float, mirror: Mirror
     ) -> None:
-        self._state = state
-        self._peers = peers
-        self._session = session
+        """With an `overhead` of 0 it takes none."""
+        self._state, self._memory, self._peers, self._mirror = state, memory, peers, mirror
         self._overhead = overhead
-        self._memory: SnapshotMemory | None = None
-        self._link = link = launcher_link()
-        if link and overhead and (fds := link.snapshot_memory(directory_id, FILES)):
-            self._memory = SnapshotMemory(fds, owner=f"{peers.rank}/{peers.size}")
-        self._enabled = peers.agree(lambda: self._memory is not None, all)
+        self._rescue: Rescue | None = None
         self._trouble: str | None = None
+        self._is_replicated = True
         self._calls = self._next_plan_call = self._snapshot_call = 0
         self._take_until_next_plan = False
-        self._size, self._cost_s, self._taken_at = 0, 0.0, time.monotonic()
+        self._cost_s, self._taken_at, self._mirror_cost_s = 0.0, time.monotonic(), 0.0
 
-    def close(self, saved_step: int | None) -> None:
-        """Free the snapshots, unless one is newer than the last save: the script may yet crash."""
-        if memory := self._memory:
-            if saved_step is not None and saved_step >= max(memory.steps.values(), default=0):
-                memory.free()
-            memory.close()
+    def close(self) -> None:
+        if self._rescue:
+            self._rescue.close()
+        self._mirror.close()
 
-    def choose(self) -> Snapshot | None:
-        """Return the newest snapshot that every rank has."""
-        if not (self._enabled and self._memory):
-            return None
-        memory = self._memory
-        chosen = self._peers.agree(lambda: memory.steps, _newest_in_common)
-        if not chosen:
-            return None
-        name, step = chosen
-        saved_since = self._peers.agree(lambda: name in memory.index.get("before_save", ()), any)
-        return Snapshot(name, step, saved_since)
+    def rescue(self) -> None:
+        """The loop has ended. Copy the last step's weights, if they are still there."""
+        if self._rescue:
+            self._rescue.take()
 
-    def note_save(self) -> None:
-        if self._memory:
-            self._memory.note(before_save=list(self._memory.steps))
+    def before_restore(self) -> None:
+        self._next_plan_call = 0
+        if self._rescue:
+            self._rescue.forget()
 
-    def restore(self, snapshot: Snapshot) -> None:
-        assert self._memory
-        structure, offsets = self._memory.describe(snapshot.name)
-        restoration = self._state.prepare(structure)
-        self._memory.fill(snapshot.name, offsets, restoration)
-        self._state.apply(restoration)
+    def mirror(self, lane: str) -> None:
+        """Send the lane's newest part to the next node, unless every node has it anyway."""
+        part = self._memory.lane(lane)[-1]
+        if part.header and not part.header.is_replicated:
+            self._mirror.send(lane, part)
 
-    def carry_on_from(self, snapshot: Snapshot | None) -> None:
-        if self._memory:
-            self._memory.keep_only(snapshot.name if snapshot else None)
-        if snapshot:
-            self._show_launcher(snapshot.step)
+    def make_room_for_save(self, size: int) -> None:
+        """The save comes first. The other ranks hear of it when they next plan."""
+        try:
+            self._memory.require_room({SAVE_LANE: size}, "the copies for a save")
+        except NoRoomError as error:
+            self._give_up(str(error))
 
-    def offer(self, step: int) -> bool:
+    def offer(self, header: Header) -> bool:
         """Take a snapshot if one is due, and return whether one was taken."""
-        if not (self._enabled and self._memory):
+        if not self._overhead:
             return False
         self._calls += 1
-        self._show_launcher(step)
+        try:
+            if self._rescue:  # This comes first, as a plan waits for the other ranks.
+                self._rescue.record(header)
+        except (NoRoomError, OSError) as error:
+            self._give_up(str(error))
         must_plan = self._calls >= self._next_plan_call
-        is_due = self._plan(self._memory) if must_plan else self._take_until_next_plan
-        if is_due and not self._trouble:
-            try:
-                self._take(self._memory, step)
-                return True
-            except (NoRoomError, OSError) as error:
-                self._trouble = str(error)  # The other ranks hear of it when they next plan.
-                self._memory.free()
-        return False
+        is_due = self._plan(header) if must_plan else self._take_until_next_plan
+        return is_due and self._take(header)
 
-    def _show_launcher(self, step: int) -> None:
-        """The launcher discards the snapshots if one exception comes twice after the same step."""
-        if self._link:
-            self._link.counters.note_snapshot_step(step)
-
-    def _plan(self, memory: SnapshotMemory) -> bool:
+    def _plan(self, header: Header) -> bool:
         """Agree with the other ranks on a new plan, and return whether a snapshot is due now."""
-
-        def report() -> tuple[pace.Figures, str | None]:
-            if not self._snapshot_call:  # Check before any rank allocates, or that counts twice.
-                try:
-                    memory.require_room(self._capture()[2].size)
-                except NoRoomError as error:
-                    self._trouble = str(error)
-            figures = pace.Figures(self._size, self._cost_s, time.monotonic() - self._taken_at)
-            return figures, self._trouble
-
-        def decide(reports: list[Any]) -> pace.Plan | None:
-            if trouble := next((trouble for _, trouble in reports if trouble), None):
-                _log.warning("%s; carrying on with the checkpoints on disk alone", trouble)
-                return None
-            figures = pace.slowest([pace.Figures(*figures) for figures, _ in reports])
-            calls_since_snapshot = self._calls - self._snapshot_call
-            return pace.plan(figures, self._overhead, self._calls, calls_since_snapshot)
-
-        answer = self._peers.agree(report, decide)
+        answer = self._peers.agree(self._report, self._decide)
         if answer is None:
-            self._enabled = False
-            memory.free()
+            self._give_up("another rank has no room")
+            self._overhead = 0
             return False
-        plan = pace.Plan(*answer)
+        fields, self._is_replicated, wants_rescue, differing = answer
+        plan = pace.Plan(*fields)
         self._next_plan_call = self._calls + plan.calls_to_next_plan
         self._take_until_next_plan = plan.take_until_then
+        is_new = wants_rescue and not self._rescue
+        if is_new and (link := launcher_link()):
+            self._rescue = Rescue(self._state, self._memory, self._mirror, link)
+        if self._rescue:
+            self._rescue.is_replicated = self._is_replicated
+            self._rescue.differing.update(differing)
+            self._rescue.review()
+            if is_new:
+                self._rescue.record(header)
         return plan.take_now
 
-    def _capture(self) -> tuple[Capture, list[torch.Tensor], Layout]:
-        capture = self._state.capture()
-        with torch.no_grad():
-            tensors = list(map(local_part, capture.tensors.values()))
-        return capture, tensors, Layout(tensors)
+    def _report(self) -> _Report:
+        _, light, heavy = self._capture()
+        is_own = any(self._is_own(where, tensor) for where, tensor in heavy.tensors.items())
+        self._is_replicated &= not is_own
+        if not self._trouble:  # Check before any rank allocates, or that would count twice.
+            try:
+                self._require_room(light.size, heavy.size)
+            except NoRoomError as error:
+                self._trouble = str(error)
+        # The other node spends as much on taking the copies in as this one does on sending them.
+        cost_s = self._cost_s + 2 * (self._mirror.cost_s - self._mirror_cost_s)
+        figures = pace.Figures(light.size + heavy.size, cost_s, time.monotonic() - self._taken_at)
+        compared = heavy.tensors if self._peers.size > 1 else {}
+        samples = digests_by_entry(compared, sample_of) if self._is_replicated else None
+        digests = self._rescue.digests if self._rescue else {}
+        return _Report(figures, light.size, self._trouble, samples, digests)
 
-    def _take(self, memory: SnapshotMemory, step: int) -> None:
+    def _decide(self, fields: list[Any]) -> Json:
+        reports = [_Report(*each) for each in fields]
+        if trouble := next((each.trouble for each in reports if each.trouble), None):
+            _log.warning("%s; carrying on with the checkpoints on disk alone", trouble)
+            return None
+        figures, ours = pace.slowest([pace.Figures(*each.figures) for each in reports]), reports[0]
+        plan = pace.plan(figures, self._overhead, self._calls, self._calls - self._snapshot_call)
+        is_replicated = all(r.samples is not None and r.samples == ours.samples for r in reports)
+        wants_rescue = max(r.light_size for r in reports) < pace.SMALL_STATE_BYTES <= figures.size
+        differing = {n for r in reports for n in r.digests if r.digests[n] != ours.digests.get(n)}
+        return plan, is_replicated, wants_rescue, list(differing)
+
+    def _is_own(self, where: Any, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, DTensor) or self._state.entry_at(where).per_rank
+
+    def _require_room(self, light: int, heavy: int) -> None:
+        """One budget covers this rank's snapshots, the copies that it keeps, and its next save."""
+        own = {"light": light, "step": light, "early": light} if heavy > light else {"light": light}
+        copied = own if self._is_replicated else {**own, "heavy": heavy}
+        share = heavy // self._peers.size if self._is_replicated else heavy
+        sizes = {**own, "heavy": heavy, SAVE_LANE: light + share}
+        for sender in range(self._mirror.senders):
+            sizes |= {f"copy{sender}-{lane}": size for lane, size in copied.items()}
+        self._memory.require_room(sizes, "the snapshots and the next save")
+
+    def _give_up(self, trouble: str) -> None:
+        self._trouble = self._trouble or trouble
+        self.close()
+        self._rescue = None
+        self._memory.free_snapshots()
+
+    def _capture(self) -> _Capture:
+        structure, tensors = self._state.capture()
+        return _Capture(structure, *map(Layout, self._state.divide(tensors)))
+
+    def _take(self, header: Header) -> bool:
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             torch.cuda.synchronize()  # Otherwise the queued steps count as the snapshot's cost.
-        began = time.monotonic()
-        capture, tensors, layout = self._capture()
-        captured = time.monotonic()
-        if self._snapshot_call:
-            memory.require_room(layout.size)
-        memory.reserve(layout.size)
-        began += time.monotonic() - captured  # Allocating happens once, so it is not counted.
-        with torch.no_grad():
-            memory.put(f"{self._session}-{self._calls}", step, capture, tensors, layout)
+        began, capture = time.monotonic(), self._capture()
+        is_finite = self._is_finite(header, {**capture.heavy.tensors, **capture.light.tensors})
+        is_taken = is_finite and not self._trouble
+        try:
+            with self._rescue.copying if self._rescue else nullcontext():
+                began += self._put(header, capture) if is_taken else 0.0
+        except (NoRoomError, OSError) as error:
+            self._give_up(str(error))  # The other ranks hear of it when they next plan.
+            is_taken = False
         self._snapshot_call, self._taken_at = self._calls, time.monotonic()
-        self._size, self._cost_s = layout.size, self._taken_at - began
+        self._cost_s, self._mirror_cost_s = self._taken_at - began, self._mirror.cost_s
+        return is_taken
 
+    def _is_finite(self, header: Header, tensors: Tensors) -> bool:
+        bad = self._state.first_nonfinite(tensors)
+        if bad:
+            finite_watch().found(bad, Position(header.step, 0))
+        if not self._is_replicated:  # A rank whose shard is fine must keep the last snapshot too.
+            bad = self._peers.agree(lambda: bad, any)
+        if bad:
+            self._memory.note(save_at_end=True)
+        return not bad
 
-def _newest_in_common(ranks: list[dict[str, int]]) -> tuple[str, int] | None:
-    """Of two snapshots of one step, the later one has the higher number in its name."""
-    common = [each for each in ranks[0].items() if all(each[0] in steps for steps in ranks)]
-    return max(common, key=lambda each: (each[1], len(each[0]), each[0]), default=None)
+    def _put(self, header: Header, capture: _Capture) -> float:
+        """Return the time spent on allocating, which happens once and so is not a cost."""
+        structure, light, heavy = capture
+        light_lane, heavy_lane = self._memory.lane("light"), self._memory.lane("heavy")
+        for lane in (light_lane, heavy_lane):
+            lane[0].clear()  # This waits if the part is still being sent, which is a cost.
+        began = time.monotonic()
+        if heavy.size > heavy_lane[0].allocated > 0 or light.size > light_lane[0].allocated > 0:
+            self._require_room(light.size, heavy.size)
+        for lane, layout in ((light_lane, light), (heavy_lane, heavy)):
+            for part in lane:
+                if not part.header:  # A part in use keeps its present size.
+                    part.reserve(layout.size)
+        allocating_s = time.monotonic() - began
+        light_lane[0].copy_in(light, self._state)
+        light_lane[0].describe(header, light.size, structure=structure)
+        self.mirror("light")
+        heavy_lane[0].copy_in(heavy, self._state)
+        entries = self._state.entries
+        # With this text, a part that only the steps have recorded can be completed.
+        text = {n: s for n, s in structure.items() if self._rescue and entries[n].has_weights}
+        heavy_header = header._replace(kind="heavy", is_replicated=self._is_replicated)
+        heavy_lane[0].describe(heavy_header, heavy.size, structure=text)
+        self.mirror("heavy")
+        return allocating_s

@@ -29,6 +29,8 @@ class MisfitError(Exception):
 class Entry(ABC):
     per_rank = False
     in_place = False  # If True, a restore fills the very tensors that `read` returns.
+    is_common = False  # If True, what `read_light` returns is the same on all ranks by its nature.
+    has_weights = False  # If True, most of it changes only in an optimizer's step.
 
     @abstractmethod
     def read(self) -> Any: ...
@@ -42,6 +44,14 @@ class Entry(ABC):
     def is_per_rank(self, where: Where) -> bool:
         return self.per_rank
 
+    def read_light(self) -> Any:
+        """Return what can change outside an optimizer's step: all, or some keys of a dict."""
+        return self.read()
+
+    def is_weight(self, where: Where, tensor: torch.Tensor) -> bool:
+        """Return whether the tensor is a parameter or an optimizer's, and so must stay finite."""
+        return tensor.requires_grad and tensor.is_leaf
+
     def model_for(self, where: Where) -> torch.Tensor | None:
         """Return a tensor to copy the sharding from, for a stored one that does not exist yet."""
         return None
@@ -50,7 +60,7 @@ class Entry(ABC):
 class ModuleEntry(Entry):
     """A module, saved under the bare model's keys so that DDP and compilation can come and go."""
 
-    in_place = True
+    in_place = has_weights = True
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -64,13 +74,30 @@ class ModuleEntry(Entry):
                 self._wrappers.insert(0, f"{name}." if name else "")
         self._bare_keys: dict[str, str] = {}
         self._parameter_keys = set(self.parameters())
+        self._other_keys: list[str] = []
+        self._buffer_owners: dict[str, tuple[nn.Module, str]] = {}
 
     def parameters(self) -> dict[str, nn.Parameter]:
         named = self._module.named_parameters(remove_duplicate=False)
         return {self._bare(name): parameter for name, parameter in named}
 
     def read(self) -> dict[str, Any]:
-        return {self._bare(key): value for key, value in self._module.state_dict().items()}
+        state = {self._bare(key): value for key, value in self._module.state_dict().items()}
+        if (others := [k for k in state if k not in self._parameter_keys]) != self._other_keys:
+            self._other_keys, self._buffer_owners = others, {}
+            for name, _ in self._module.named_buffers(remove_duplicate=False):
+                path, _dot, attribute = name.rpartition(".")
+                self._buffer_owners[self._bare(name)] = self._module.get_submodule(path), attribute
+        return state
+
+    def read_light(self) -> dict[str, Any]:
+        """Avoid `state_dict`, which visits every submodule, unless the module has extra state."""
+        if all(key in self._buffer_owners for key in self._other_keys):
+            return {key: getattr(*self._buffer_owners[key]) for key in self._other_keys}
+        return {key: each for key, each in self.read().items() if key not in self._parameter_keys}
+
+    def is_weight(self, where: Where, tensor: torch.Tensor) -> bool:
+        return where[1] in self._parameter_keys
 
     def is_per_rank(self, where: Where) -> bool:
         return self.per_rank or where[1] not in self._parameter_keys
@@ -113,17 +140,38 @@ class OptimizerEntry(Entry):
             for name, parameter in module.parameters().items():
                 self._names.setdefault(id(parameter), name)
         self._restoring: dict[str, torch.Tensor] = {}
+        self._groups_labels: list[list[str]] = []
+        # Only the usual state_dict is known to leave the groups as they are.
+        is_usual = type(optimizer).state_dict is torch.optim.Optimizer.state_dict
+        self.has_weights = self.is_common = is_usual
 
     def read(self) -> dict[str, Any]:
         state, labels = self._optimizer.state_dict(), list(self._labelled())
+        groups = state["param_groups"]
+        self._groups_labels = [[labels[index] for index in group["params"]] for group in groups]
         return {
             **state,
             "state": {labels[index]: value for index, value in state["state"].items()},
-            "param_groups": [
-                {**group, "params": [labels[index] for index in group["params"]]}
-                for group in state["param_groups"]
-            ],
+            "param_groups": self._with_labels(groups),
         }
+
+    def read_light(self) -> dict[str, Any]:
+        if not self.has_weights:
+            return self.read()
+        groups = self._optimizer.param_groups
+        if [len(group["params"]) for group in groups] != list(map(len, self._groups_labels)):
+            self.read()
+        return {"param_groups": self._with_labels(groups)}
+
+    def is_weight(self, where: Where, tensor: torch.Tensor) -> bool:
+        return where[1] == "state"
+
+    def trained(self) -> list[torch.Tensor]:
+        return [p for group in self._optimizer.param_groups for p in group["params"]]
+
+    def _with_labels(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        pairs = zip(groups, self._groups_labels, strict=True)
+        return [{**group, "params": labels} for group, labels in pairs]
 
     def model_for(self, where: Where) -> torch.Tensor | None:
         self._restoring = self._restoring or self._labelled()
@@ -151,7 +199,7 @@ class OptimizerEntry(Entry):
                     self._optimizer.state[parameter][key] = stored.to(loaded.device)
 
     def _labelled(self) -> dict[str, torch.Tensor]:
-        parameters = [p for group in self._optimizer.param_groups for p in group["params"]]
+        parameters = self.trained()
         labelled = {self._names.get(id(p), str(i)): p for i, p in enumerate(parameters)}
         if len(labelled) < len(parameters):  # Two modules use the same name.
             return {str(index): parameter for index, parameter in enumerate(parameters)}
@@ -161,6 +209,7 @@ class OptimizerEntry(Entry):
 class StatefulEntry(Entry):
     def __init__(self, owner: Any) -> None:
         self._owner = owner
+        self.is_common = isinstance(owner, torch.optim.lr_scheduler.LRScheduler)
 
     def read(self) -> Any:
         return self._owner.state_dict()

@@ -1,6 +1,7 @@
 """A Checkpointer's state as a whole: captured for a copy, or prepared to be filled."""
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +17,11 @@ from resil.checkpoint._state.generators import is_generator
 from resil.checkpoint._state.loader import is_stateful_loader
 from resil.checkpoint._state.tree import Json, TensorSpec, Where
 from resil.core import UsageError
+from resil.core.finite import can_be_nonfinite, first_nonfinite, infinite_now
 
 RESERVED = "resil"
 GENERATORS = f"{RESERVED}.generators"
+Tensors = dict[Where, torch.Tensor]
 
 
 class Capture(NamedTuple):
@@ -42,6 +45,7 @@ class State:
         found = ((name, value) for _, name, value in members if isinstance(value, torch.nn.Module))
         modules = {name: entries.ModuleEntry(module) for name, module in found}
         self.entries: dict[str, Entry] = {}
+        self.masks: set[Where] = set()
         for top, name, value in members:
             entry = modules.get(name) or _entry_for(name, value, modules.values())
             entry.per_rank |= top in per_rank
@@ -54,6 +58,52 @@ class State:
         values = ((name, entry.read()) for name, entry in self.entries.items())
         structure = {name: tree.split(value, (name,), tensors) for name, value in values}
         return Capture(structure, tensors)
+
+    def capture_light(self, *, with_common: bool = True) -> Capture:
+        """Capture all but the heavy part, in a time that does not grow with the model."""
+        tensors: dict[Where, torch.Tensor] = {}
+        wanted = ((n, e) for n, e in self.entries.items() if with_common or not e.is_common)
+        structure = {name: tree.split(each.read_light(), (name,), tensors) for name, each in wanted}
+        return Capture(structure, tensors)
+
+    def capture_heavy(self) -> Capture:
+        """Capture the modules and optimizers alone. Another thread than the loop's may do so."""
+        tensors: dict[Where, torch.Tensor] = {}
+        wanted = ((name, entry) for name, entry in self.entries.items() if entry.has_weights)
+        structure = {name: tree.split(entry.read(), (name,), tensors) for name, entry in wanted}
+        return Capture(structure, self.divide(tensors)[1])
+
+    def divide(self, tensors: Tensors) -> tuple[Tensors, Tensors]:
+        """Return the light part, and the heavy part, which only an optimizer's step changes."""
+        light, heavy = Tensors(), Tensors()
+        for where, tensor in tensors.items():
+            entry = self.entry_at(where)
+            is_heavy = entry.has_weights and entry.is_weight(where, tensor)
+            (heavy if is_heavy else light)[where] = tensor
+        return light, heavy
+
+    def buffers(self) -> Tensors:
+        light = self.capture_light().tensors.items()
+        return {w: t for w, t in light if isinstance(self.entry_at(w), entries.ModuleEntry)}
+
+    def must_be_finite(self, where: Where, tensor: torch.Tensor) -> bool:
+        entry = self.entry_at(where)
+        # An optimizer's scalar is a count, or a best loss that starts out infinite.
+        is_scalar_state = isinstance(entry, entries.OptimizerEntry) and not tensor.ndim
+        return entry.is_weight(where, tensor) and can_be_nonfinite(tensor) and not is_scalar_state
+
+    def note_masks(self) -> None:
+        """Call this before training. What is infinite now is so by design."""
+        with suppress(Exception):  # A restore or a save will say why the state cannot be read.
+            self.masks = infinite_now(self._weights(self.capture().tensors))
+
+    def first_nonfinite(self, tensors: Tensors) -> str | None:
+        where = first_nonfinite(self._weights(tensors), self.masks)
+        return (where and tree.key_of(where)) or None
+
+    def _weights(self, tensors: Tensors) -> Tensors:
+        with torch.no_grad():
+            return {w: tree.local_part(t) for w, t in tensors.items() if self.must_be_finite(w, t)}
 
     def entry_at(self, where: Where) -> Entry:
         return self.entries[str(where[0])]
@@ -113,6 +163,8 @@ def _is_stateful(value: object) -> bool:
 
 
 def _entry_for(name: str, value: Any, modules: Collection[entries.ModuleEntry]) -> Entry:
+    if isinstance(value, Entry):  # The framework callbacks bring their own.
+        return value
     if isinstance(value, Epochs) or is_stateful_loader(value):
         return entries.LoaderEntry(value)
     if isinstance(value, torch.optim.Optimizer):

@@ -2,7 +2,8 @@
 
 import base64
 import sys
-from collections import Counter, OrderedDict
+import zlib
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
@@ -18,6 +19,7 @@ from resil.core import UsageError
 Where = tuple[str | int, ...]  # These keys lead from the top of the state down to a value.
 Json = Any
 
+_SAMPLED_VALUES = 8
 _SCALARS = {type(None), bool, int, float, str}
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
 _MAPPING_TAGS = {kind: tag for tag, kind in _MAPPINGS.items()}
@@ -54,6 +56,37 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def sample_of(tensor: torch.Tensor) -> list[Any]:
+    """Return a few of this rank's values, from the same places every time."""
+    if is_lazy(tensor) or tensor.is_meta:
+        return []
+    tensor = local_part(tensor.detach())
+    row = tensor[(0,) * (tensor.ndim - 1)] if tensor.numel() else tensor.flatten()
+    return row.reshape(-1)[:_SAMPLED_VALUES].tolist()
+
+
+def digests_by_entry(
+    tensors: Mapping[Where, torch.Tensor], of: Callable[[torch.Tensor], object]
+) -> dict[str, int]:
+    digests: dict[str, int] = defaultdict(int)
+    for where, tensor in tensors.items():
+        digests[str(where[0])] ^= zlib.crc32(repr((where, tensor.dtype, of(tensor))).encode())
+    return digests
+
+
+def specs_in(structure: Mapping[str, Json]) -> dict[Where, TensorSpec]:
+    specs: dict[Where, TensorSpec] = {}
+    for name, each in structure.items():
+        join(each, (name,), specs.setdefault, portable=True)  # type: ignore[arg-type]
+    return specs
+
+
+def overlay(whole: Json, some_keys: Json) -> Json:
+    """Return the structure of a dict, with the keys that `some_keys` has replaced or added."""
+    ((tag, pairs),), (newer,) = whole.items(), some_keys.values()
+    return {tag: list(map(list, {**dict(pairs), **dict(newer)}.items()))}
+
+
 def split(value: Any, where: Where, tensors: dict[Where, torch.Tensor]) -> Json:
     """Return the structure of a value, and add its tensors to `tensors` without copying them."""
     kind = type(value)
@@ -70,6 +103,8 @@ def split(value: Any, where: Where, tensors: dict[Where, torch.Tensor]) -> Json:
             for key, item in value.items()
         ]
         return {_MAPPING_TAGS.get(kind, "dict"): pairs}
+    if kind is list and _SCALARS.issuperset(map(type, value)):
+        return value.copy()
     if kind is list or kind in _SEQUENCE_TAGS:
         items = [
             item if type(item) in _SCALARS else split(item, (*where, index), tensors)

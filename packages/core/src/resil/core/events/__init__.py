@@ -103,6 +103,22 @@ class Save(AttemptEvent):
     step: int = 0
 
 
+class SnapshotSaved(AttemptEvent):
+    step: int
+    seconds: Seconds = 0.0
+
+
+class Nonfinite(AttemptEvent):
+    step: int
+    problem: str = ""
+    action: str = "warn"
+
+
+class Rollback(AttemptEvent):
+    step: int  # This is the step that went bad.
+    skipped: bool = False
+
+
 class Hang(Event):
     container: str = ""
     reason: str = ""

@@ -11,8 +11,9 @@ from typing import Any, TypeVar, Union
 
 import msgspec
 
+from resil.core._errors import ResilError
 from resil.core.events import AttemptEvent, Event
-from resil.core.files import Appender
+from resil.core.logs import Appender
 
 FORMAT_VERSION = 1
 _FOLDER = "events"
@@ -86,8 +87,15 @@ def read_events(run_dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
 
 def _lines(run_dir: str | os.PathLike[str]) -> Iterator[bytes]:
     for file in event_files(run_dir):
-        with open(file, "rb") as lines:
-            yield from lines
+        try:
+            with open(file, "rb") as lines:
+                yield from lines
+        except OSError as error:
+            raise unreadable(file, error) from None
+
+
+def unreadable(file: str, error: OSError) -> ResilError:
+    return ResilError(f"cannot read {file} ({error.strerror}); make it readable, or move it away")
 
 
 def _fields_of(line: bytes) -> dict[str, Any] | None:

@@ -5,7 +5,7 @@ import os
 import select
 import socket
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from resil.core.files import anonymous_file
@@ -13,7 +13,7 @@ from resil.core.files import anonymous_file
 Message = dict[str, Any]
 
 _PACKET_BYTES = 1 << 16
-_MOST_FDS = 16
+_MOST_FDS = 253  # This is the kernel's own limit.
 _IN_A_FILE = b"file"
 _SEND_TIMEOUT_S = 5.0
 
@@ -42,6 +42,11 @@ class Channel:
 
     def close(self) -> None:
         self._socket.close()
+
+    def hang_up(self) -> None:
+        """End the connection, and so wake a thread that waits in `receive`. That one closes it."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def send(self, kind: str, /, fds: Sequence[int] = (), **fields: object) -> None:
         """Raises OSError if the other end is gone, or takes nothing for some seconds."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from resil.core.environment import RUN_DIR_VARIABLE
-from resil.core.ipc.channel import Channel
+from resil.core.ipc.channel import Channel, Message
 from resil.core.ipc.counters import Counters
 
 _log = logging.getLogger("resil.core")
@@ -31,7 +31,11 @@ Report = Literal[
     "template",  # The attached channel leads to a process that can fork later workers.
     "remark",  # The user should read this once, however many ranks say it.
     "event",  # The launcher should add this to the run's events.
-    "snapshot_memory",  # The worker asks for it. The reply goes to the attached channel.
+    "snapshot_memory",  # The worker asks for a folder's files, on the attached channel.
+    "keep",  # The launcher should hold the attached file, as part of a folder's snapshot memory.
+    "release",  # That folder's Checkpointer is closed.
+    "rescuer",  # The attached channel leads to a thread that takes a snapshot on request.
+    "nonfinite",  # A parameter or an optimizer's tensor has stopped being finite.
 ]
 
 
@@ -52,14 +56,14 @@ class Link:
         with suppress(OSError):
             self._channel.send(report, fds, **fields)
 
-    def snapshot_memory(self, purpose: str, count: int) -> list[int] | None:
-        """Ask for files in memory. The worker that replaces this one will get the same files."""
+    def snapshot_memory(self, folder: str) -> Message | None:
+        """Ask for what earlier workers left for a checkpoint folder, and for the job's orders."""
         ours, theirs = Channel.pair()
-        self.tell("snapshot_memory", [theirs], purpose=purpose, count=count)
+        self.tell("snapshot_memory", [theirs], folder=folder)
         os.close(theirs)
         with closing(ours), suppress(EOFError):
             if reply := ours.receive(_REPLY_TIMEOUT_S):
-                return list(reply["fds"])
+                return reply
         _log.warning("the launcher gave no memory for snapshots within %g s", _REPLY_TIMEOUT_S)
         return None
 

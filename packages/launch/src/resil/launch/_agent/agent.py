@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from resil.core import events
+from resil.core.environment import NONFINITE_VARIABLE
 from resil.core.ipc.channel import Message
 from resil.core.processes import signal_name
 from resil.launch._agent.coordinator import Coordinator
 from resil.launch._agent.notices import Notices
 from resil.launch._monitoring.hangs import HangWatch
+from resil.launch._monitoring.prompts import PromptWatch
 from resil.launch._monitoring.recorder import Recorder
 from resil.launch._monitoring.stack_sampler import take_stacks
 from resil.launch._monitoring.stacks_socket import StacksSocket
@@ -35,6 +37,7 @@ class Agent:
         self.options, self.coordinator, self._undo = options, coordinator, undo
         self.loop = Loop(undo)
         self.notices = Notices(self.loop, options, undo)
+        self.stop_by: float | None = None  # A stop that was asked for must be over at this time.
 
     def open(self, folder: RunFolder, listener: Listener, job: Job) -> None:
         """Start the keeper and the monitors, once the job has been found."""
@@ -51,6 +54,9 @@ class Agent:
         )
         self._usage = UsageWatch(loop, self.recorder.write_in_attempt)
         undo.callback(self._usage.close)
+        PromptWatch(loop, lambda: workers.running)
+        if options.nonfinite != "warn":
+            workers.environment[NONFINITE_VARIABLE] = options.nonfinite
         timers = TimerService(loop, lambda: workers.running, self.hangs.timer_expired)
         undo.callback(timers.stop)
         workers.environment[TIMER_FILE_VARIABLE] = timers.path
@@ -62,6 +68,7 @@ class Agent:
         )
 
     def start(self, containers: Sequence[Container], attempt: int | None, purpose: Purpose) -> None:
+        self.stop_by = None
         self.recorder.begin(attempt)
         self.workers.start(containers, attempt, purpose)
         if purpose == "work":
@@ -85,5 +92,8 @@ class Agent:
         if report["kind"] == "steps_hidden":
             self.hangs.steps_became_hidden()
         elif report["kind"] == "first_step" and not self.options.may_start_again:
-            for each in self.workers.active:  # They were kept only to fork the store's host.
-                each.drop_template()
+            # They were kept only to fork helpers, and one is enough for the last save.
+            is_needed = bool(slot.snapshot_memory.files)
+            for each in self.workers.active[is_needed:]:
+                if not each.status.warm:
+                    each.drop_template()

@@ -1,9 +1,12 @@
 """Watch one attempt, and bring it to an end with a signal, a wait, and then SIGKILL."""
 
 import logging
+import os
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 from resil.core import ExitStatus, ResilError
 from resil.core.text import format_duration
@@ -20,6 +23,8 @@ _log = logging.getLogger("resil.launch")
 # Slurm signals the processes of a job one by one, and may reach a worker before the launcher.
 _NOTICE_WAIT_S = 0.25
 _GROUP_POLL_S = 0.05
+_LAST_SAVES_SHARE = 1 / 3  # Workers that do not react leave this much of the grace for a last save.
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "busybox"}
 
 
 def watch(agent: Agent) -> None:
@@ -73,26 +78,44 @@ def stop(agent: Agent) -> None:
     """Return when no container is running."""
     workers, notices, grace_s = agent.workers, agent.notices, agent.options.grace_s
     request = notices.request or (agent.coordinator.stop and agent.coordinator.stop.request)
-    asked = workers.running
+    asked, listeners = workers.running, list[int]()
     _kill_those_who_cannot_save(agent)
     for slot in asked:
         on_its_way_out = slot.status.raised and not slot.status.is_victim
         if not slot.status.signals_sent and not on_its_way_out:  # Its exit handlers should run.
-            _ask_to_stop(slot, request.signum if request else signal.SIGTERM)
+            signum = request.signum if request else signal.SIGTERM
+            slot.end_with(partial(_ask_to_stop, slot, signum, listeners if request else []))
 
-    def settled() -> bool:
-        _kill_those_who_cannot_save(agent)
-        return notices.hurry or workers.all_ended
+    def lingers(slot: Slot) -> bool:
+        """A wrapper dies at once, while the Python that it started is still saving."""
+        return slot.status.running or (not slot.is_python and bool(slot.group()))
+
+    def wait(until: float) -> bool:
+        def settled() -> bool:
+            _kill_those_who_cannot_save(agent)
+            return notices.hurry or workers.all_ended
+
+        in_time = agent.loop.wait_for(settled, until - time.monotonic())
+        while in_time and not notices.hurry:
+            if not any(map(lingers, asked)) and not any(map(linux.is_alive, listeners)):
+                break
+            in_time = time.monotonic() < until
+            agent.loop.run_once(time.monotonic() + _GROUP_POLL_S)
+        return in_time
 
     deadline = time.monotonic() + grace_s
-    in_time = agent.loop.wait_for(settled, grace_s)
-    # A shell dies at once, while the Python that it started is still saving.
-    shells = [slot for slot in asked if not slot.is_python]
-    while in_time and not notices.hurry and any(slot.group() for slot in shells):
-        in_time = time.monotonic() < deadline
-        agent.loop.run_once(time.monotonic() + _GROUP_POLL_S)
-
-    late = [s for s in asked if s.status.running or (s in shells and s.group())]
+    agent.stop_by = deadline if request else None
+    if not wait(deadline - grace_s * _LAST_SAVES_SHARE) and request and _can_save_for_them(agent):
+        names = name_list([slot.status.name for slot in asked if lingers(slot)] or ["the job"])
+        waited = format_duration(grace_s * (1 - _LAST_SAVES_SHARE))
+        _log.warning(
+            "waited %s for %s; the rest of --grace is for saving a snapshot", waited, names
+        )
+        listeners.clear()
+        for slot in asked:
+            slot.kill()
+    in_time = wait(deadline)
+    late = list(filter(lingers, asked))
     if late and not in_time:
         names = name_list([slot.status.name for slot in late])
         _log.warning("waited %s (--grace) for %s; sending SIGKILL", format_duration(grace_s), names)
@@ -122,19 +145,55 @@ def _kill_those_who_cannot_save(agent: Agent) -> None:
             status = slot.status
             is_waiting = status.needs_every_rank and not status.raised
             if is_waiting and signal.SIGKILL not in status.signals_sent:
-                slot.send_signal(signal.SIGKILL, whole_group=True)
+                slot.kill()
 
 
-def _ask_to_stop(slot: Slot, wanted: int) -> None:
+def _can_save_for_them(agent: Agent) -> bool:
+    """Whether there is a snapshot to write, and the workers are not already saving."""
+    running = agent.workers.running
+    sections = (slot.counters.read().section for slot in running)
+    is_saving = any(section and section.name == "save" for section in sections)
+    if is_saving or any(slot.status.agreed_stop for slot in running):
+        return False
+    return any(each.has_unsaved(folder) for each in agent.workers.memories for folder in each.files)
+
+
+def _ask_to_stop(slot: Slot, wanted: int, listeners: list[int]) -> None:
+    """Add to `listeners` the processes below the container's own that will handle the signal."""
     status = slot.status
-    listeners = [status.pid] if slot.is_python else slot.group()
+    members = [status.pid] if slot.is_python else slot.group()
     if status.handler_signals:  # resil's handler makes the script save, even for Ctrl-C.
         signum = wanted if wanted in status.handler_signals else status.handler_signals[0]
-    elif wanted != signal.SIGABRT and any(linux.catches(pid, wanted) for pid in listeners):
+    elif wanted != signal.SIGABRT and any(linux.catches(pid, wanted) for pid in members):
         signum = wanted  # SIGABRT is left out, as only faulthandler catches it, to dump core.
     else:
         signum = signal.SIGTERM
-    # A worker that handles the signal still needs its loader workers.
-    handles_it = slot.is_python and linux.catches(status.pid, signum)
-    slot.send_signal(signum, whole_group=not handles_it)
+    shells, catchers = _who_handles(status.pid, signum)
+    if status.handler_signals and status.handler_pid:
+        catchers = [status.handler_pid]
+    listeners += [pid for pid in catchers if pid != status.pid]
+    # If the worker has made steps itself, what catches the signal below it is only a loader.
+    status.was_heard_below = bool(set(catchers) - {status.pid}) and not slot.counters.steps
+    if not catchers or (slot.is_python and status.pid not in catchers):
+        slot.send_signal(signum, whole_group=True)
+    else:  # What handles the signal still needs the others, such as its loader workers or a `tee`.
+        slot.note_signal(signum)
+        for pid in shells + catchers:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signum)
     slot.signal_quietly(signal.SIGCONT, whole_group=True)  # A stopped process cannot react.
+
+
+def _who_handles(pid: int, signum: int) -> tuple[list[int], list[int]]:
+    """Return the topmost processes that catch the signal, and the shells on the way to them.
+
+    A wrapper such as `uv run` passes the signal on, so those below it must not get it twice. A
+    shell does not, even with a trap, and it gets the signal so that it runs no further command.
+    """
+    is_shell = linux.program(pid) in _SHELLS
+    if not is_shell and linux.catches(pid, signum):
+        return [], [pid]
+    below = [_who_handles(child, signum) for child in linux.children(pid)]
+    shells = [each for found, _ in below for each in found]
+    catchers = [each for _, found in below for each in found]
+    return [pid] * (is_shell and bool(catchers)) + shells, catchers

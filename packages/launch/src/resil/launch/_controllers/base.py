@@ -12,22 +12,23 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from resil.core import ExitStatus, UsageError, events
+from resil.core import ExitStatus, ResilError, UsageError, events
 from resil.core.environment import RUN_DIR_VARIABLE
 from resil.core.text import short_path
-from resil.launch._agent import checks, supervision
+from resil.launch._agent import checks, last_save, supervision
 from resil.launch._agent.agent import Agent
 from resil.launch._agent.coordinator import coordinator_for
 from resil.launch._agent.resume_args import ResumePoint
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._output.secrets import mask_command, mask_environment
-from resil.launch._policy.outcome import JobOver, Outcome
+from resil.launch._policy.outcome import JobOver, Outcome, given_up
 from resil.launch._process.workers import check_descriptor_limit
 from resil.launch._rendezvous.master import Master
 from resil.launch._rendezvous.node import Node
 from resil.launch._spec.entrypoint import Entrypoint, check_runnable, command_line
 from resil.launch._spec.job import Container, Job, Pod, PodInfo
 from resil.launch._spec.options import LaunchOptions
+from resil.launch._spec.status import ContainerStatus
 
 _log = logging.getLogger("resil.launch")
 
@@ -51,6 +52,7 @@ class Controller(ABC):
         self._folder = RunFolder(self.options.run_dir, self.options.run_id, self._coordinator.host)
         self._resume: ResumePoint | None = None
         self._checkpoint: str | None = None
+        self._furthest: Sequence[ContainerStatus] = ()  # These are of the last attempt with steps.
         self._resources = ExitStack()
 
     @property
@@ -224,12 +226,22 @@ class Controller(ABC):
             checks.run_init_commands(agent, self.pod)
             self._enter_attempt(is_first=True)
             while (outcome := self._run_attempt()).again:
+                if not outcome.failure:  # The nodes change, and some may take their memory along.
+                    last_save.save_snapshots(agent, self.job, outcome)
                 self._roll_back(outcome)
                 agent.loop.wait_for(lambda: agent.notices.request, outcome.delay_s)
                 self._enter_attempt(is_first=False)
         except JobOver as over:
             outcome = over.outcome
             self._announce(outcome)
+        except ResilError as error:
+            last_save.save_snapshots(agent, self.job, given_up(str(error)))
+            raise
+        last_save.save_snapshots(agent, self.job, outcome)
+        if outcome.exit_status == ExitStatus.STOPPED or agent.notices.request:
+            last_save.report_loss(agent, self._furthest)
+        if outcome.remark and not outcome.failure:
+            _log.info("%s", outcome.remark)
         return outcome
 
     def _enter_attempt(self, is_first: bool) -> None:
@@ -250,10 +262,16 @@ class Controller(ABC):
         )
         if self._checkpoint:
             _log.info("resuming from %s", self._checkpoint)
+        orders = agent.workers.orders
+        orders.attempt, orders.address = job.attempt, None
+        if len(job.pods) > 1:
+            orders.address = self._coordinator.address
         self.deploy_pod()
         self.watch()
         self.stop()
         ours = agent.clean_up()
+        if not self._furthest or any(s.steps or s.snapshot_step is not None for s in ours):
+            self._furthest = ours
         ours[0].saved_more = bool(self._resume and self._resume.has_moved_on())
         outcome = self._coordinator.conclude(self.master.share(job, ours))
         self._announce(outcome)
@@ -272,10 +290,16 @@ class Controller(ABC):
         return outcome
 
     def _roll_back(self, outcome: Outcome) -> None:
+        workers = self._agent.workers
+        workers.orders.skips = outcome.tally.skips
+        if retry := outcome.retry:
+            self._agent.recorder.write_in_attempt(events.Rollback(retry.step, retry.skip))
         if outcome.roll_back and outcome.roll_back.past_checkpoint and self._resume:
             self._resume.roll_back()
         if outcome.roll_back and outcome.roll_back.past_snapshots:
-            self._agent.workers.free_snapshots()
+            workers.orders.distrust = True
+            for memory in workers.memories:
+                memory.free()
             _log.warning(
                 "the same exception came again after step %d, so the snapshot may hold its "
                 "cause; going back to the disk, or to step 0 if nothing is saved",
@@ -291,9 +315,8 @@ class Controller(ABC):
             if failure.cause:
                 event.container, event.oom_kills = failure.cause.name, failure.cause.oom_kills
             self._agent.recorder.write(event)
-        if outcome.remark:
-            level = logging.ERROR if failure and not outcome.again else logging.INFO
-            _log.log(level, "%s", outcome.remark)
+            if outcome.remark:
+                _log.log(logging.INFO if outcome.again else logging.ERROR, "%s", outcome.remark)
 
     def _substitute(
         self, text: str, values: Mapping[str, str], quote: Callable[[str], str] = str

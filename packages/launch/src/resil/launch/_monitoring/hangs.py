@@ -124,7 +124,9 @@ class HangWatch:
         if slot:
             slot.status.hang = replace(hang, at=time.monotonic())
             self._writer.write(events.Hang(name, hang.reason, concern.silent_s))
-            slot.send_signal(signal.SIGKILL, whole_group=True)
+            if process_state(slot) == "T":  # It cannot take a last snapshot.
+                slot.send_signal(signal.SIGKILL, whole_group=True)
+            slot.kill()
         if concern.kind == "step":
             factor = self._limit.factor
             self._limit.note_kill(hang.place)

@@ -22,12 +22,12 @@ class Recorder(EventWriter):
         self._folder = folder
         self._said: set[str] = set()
         self._attempt: int | None = None
-        self._has_stepped = False
+        self._has_stepped = self._has_gone_bad = False
         self.failed_at: float | None = None  # This is when the attempt before went wrong.
 
     def begin(self, attempt: int | None) -> None:
         """Containers that belong to no attempt, such as a health check, leave no events."""
-        self._attempt, self._has_stepped = attempt, False
+        self._attempt, self._has_stepped, self._has_gone_bad = attempt, False, False
 
     def write_in_attempt(self, event: events.Event) -> None:
         if self._attempt is not None and isinstance(event, events.AttemptEvent):
@@ -56,6 +56,12 @@ class Recorder(EventWriter):
                 self.write_in_attempt(
                     event_from({"container": slot.status.name, **report["fields"]})
                 )
+            case "nonfinite" if not self._has_gone_bad:
+                self._has_gone_bad, step = True, sum(report["position"])
+                self.write_in_attempt(events.Nonfinite(step, report["text"], report["action"]))
+                if report["action"] == "warn":
+                    advice = "with --nonfinite stop or rollback, it would not"
+                    _log.warning("%s. Training goes on; %s", report["text"], advice)
             case "steps_hidden":
                 self._say_once(
                     "optimizer.step is compiled, so steps cannot be seen; for hang detection, "

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from resil.core.files import Appender
+from resil.core.logs import LOG_BYTES, Appender
 from resil.launch._output.console import Console
 from resil.launch._output.routes import Route
 
@@ -81,7 +81,8 @@ class Stream:
                 fcntl.ioctl(self.write_fd, termios.TIOCSWINSZ, size)
 
     def reroute(self, route: Route) -> None:
-        self._close_files()
+        for path in self._files.keys() - {*route.files, route.filtered_file}:
+            self._files.pop(path).close()
         self._route = route
         self._at_line_start = True
         self._tail.clear()
@@ -105,7 +106,8 @@ class Stream:
         self._forward(held)
 
     def close(self) -> None:
-        self._close_files()
+        while self._files:
+            self._files.popitem()[1].close()
         os.close(self.read_fd)
         os.close(self.write_fd)
 
@@ -134,12 +136,8 @@ class Stream:
 
     def _append(self, path: Path, data: bytes) -> None:
         if path not in self._files:
-            self._files[path] = Appender(path)
+            self._files[path] = Appender(path, LOG_BYTES)
         self._files[path].write(data)
-
-    def _close_files(self) -> None:
-        while self._files:
-            self._files.popitem()[1].close()
 
 
 class Relay:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
+from resil.core.logs import unless_stalled
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._spec.job import Container
 from resil.launch._spec.options import OutputOptions, Streams
@@ -51,11 +52,13 @@ class Router:
             path = self._log_dir / f"attempt_{attempt}" / str(index) / "error.json"
         else:
             path = self._folder.path / "errors" / f"{container.name}.attempt-{attempt}.json"
-        with suppress(OSError):
+
+        def prepare() -> Path:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.unlink(missing_ok=True)
             return path
-        return None
+
+        return unless_stalled(prepare, path)
 
     def _route(self, container: Container, index: int, attempt: int, stream: int) -> Route:
         options, name = self._options, _NAMES[stream]

@@ -3,17 +3,21 @@
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from resil.core.files import Appender, hide_from_git, replacing
+from resil.core.files import hide_from_git, replacing
+from resil.core.logs import LOG_BYTES, Appender, unless_stalled
 from resil.launch._output.secrets import mask_environment
 
 _log = logging.getLogger("resil.launch")
 
 FORMAT_VERSION = 1
+_CREATE_S = 30.0  # A busy disk can take seconds to sync, and no worker is waiting for us yet.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 DEFAULT_PARENT = Path(".resil", "runs")
 
 
@@ -37,25 +41,16 @@ class RunFolder:
 
     def create(self, undo: ExitStack, *, overwrite: bool) -> None:
         """Make the folder, and copy the launcher's messages into it until `undo` closes."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            with replacing(self.path / "run.json") as draft:
-                draft.write_text(json.dumps({"version": FORMAT_VERSION, "run_id": self.run_id}))
-        except OSError as error:
+        problem = unless_stalled(self._make, self.path, _CREATE_S)
+        if problem != "":
             self.writable = False
-            problem = f"cannot write the run folder {self.path} ({error.strerror})"
+            problem = f"cannot write the run folder {self.path} ({problem or 'its disk is stuck'})"
             _log.warning("%s; going on without logs. --run-dir names another", problem)
             return
-        if self._is_default:
-            with suppress(OSError):
-                hide_from_git(self.path.parent.parent)
-                with replacing(self.path.parent / "latest") as draft:
-                    draft.symlink_to(self.path.name)
         pod_log = self.path / f"pod{self.node_suffix}.log"
         if overwrite:
-            with suppress(OSError):
-                os.truncate(pod_log, 0)
-        handler = _FileHandler(undo.enter_context(closing(Appender(pod_log))))
+            unless_stalled(lambda: os.truncate(pod_log, 0), pod_log)
+        handler = _FileHandler(undo.enter_context(closing(Appender(pod_log, LOG_BYTES))))
         logging.getLogger("resil").addHandler(handler)
         undo.callback(logging.getLogger("resil").removeHandler, handler)
 
@@ -63,14 +58,30 @@ class RunFolder:
         return self.path / f"{name}.log" if self.writable else None
 
     def record_environment(self, name: str, env: Mapping[str, str]) -> None:
-        if not self.writable:
-            return
-        with suppress(OSError):
+        def write() -> None:
             (self.path / "env").mkdir(exist_ok=True)
             # Only the owner may read it, because masking by name cannot know every secret.
             flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
             with open(os.open(self.path / "env" / f"{name}.json", flags, 0o600), "w") as file:
                 json.dump(mask_environment(env), file, indent=1)
+
+        if self.writable:
+            unless_stalled(write, self.path / "env")
+
+    def _make(self) -> str:
+        """Return what has gone wrong, or an empty string."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with replacing(self.path / "run.json") as draft:
+                draft.write_text(json.dumps({"version": FORMAT_VERSION, "run_id": self.run_id}))
+        except OSError as error:
+            return str(error.strerror)
+        if self._is_default:
+            with suppress(OSError):
+                hide_from_git(self.path.parent.parent)
+                with replacing(self.path.parent / "latest") as draft:
+                    draft.symlink_to(self.path.name)
+        return ""
 
 
 class _FileHandler(logging.Handler):
@@ -80,10 +91,12 @@ class _FileHandler(logging.Handler):
         self.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._file.write(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+        # A message can quote a worker's output, which must not act on a terminal that shows it.
+        text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], self.format(record))
+        self._file.write(f"{text}\n".encode(errors="backslashreplace"))
 
 
 def _stored_id(path: Path) -> str | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         return str(json.loads((path / "run.json").read_text())["run_id"])
     return None

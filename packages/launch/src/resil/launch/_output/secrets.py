@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 MASK = "***"
 _SHORTEST_SECRET = 6
+_LONGEST_NAME = 200
 
 _SECRET_NAME = re.compile(
     r"secret|passw|passphrase|credential|apikey|webhook|authorization|connection.?string"
@@ -16,8 +17,8 @@ _SECRET_NAME = re.compile(
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _URL_SECRET = re.compile(r"([?&][\w-]*(?:token|key|secret|sig|signature)=)[^&\s'\"]+", re.I)
 _KNOWN_TOKEN = re.compile(r"\b(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-|AKIA)[\w-]{16,}")
-_VALUE = r"""("[^"]*"|'[^']*'|(Bearer |Basic )?[^\s&;,"']+)"""
-_NAMED_VALUE = re.compile(rf"""(?<![\w.-])([\w.-]+)(=|": ?| +(?!-))(?={_VALUE})""")
+_VALUE = re.compile(r"""\"[^"]*"|'[^']*'|(Bearer |Basic )?[^\s&;,"']+""")
+_NAME = re.compile(r"""(?<![\w.-])([\w.-]+)(=|": ?| +(?!-))""")
 
 
 def mask_environment(env: Mapping[str, str]) -> dict[str, str]:
@@ -51,8 +52,12 @@ def mask_message(text: str) -> str:
 def mask_text(text: str) -> str:
     """Mask logins in URLs, well-known token formats, and secret `key=value` or `--key value`."""
     text = _KNOWN_TOKEN.sub(MASK, _URL_LOGIN.sub(MASK, text))
-    for match in reversed(list(_NAMED_VALUE.finditer(text))):
-        name, separator = match[1], match[2]
-        if _SECRET_NAME.search(name) and (separator.strip() or name.startswith("-")):
-            text = text[: match.start(3)] + MASK + text[match.end(3) :]
-    return text
+    pieces, copied = [], 0
+    for match in _NAME.finditer(text):  # Each character is looked at a bounded number of times.
+        name, separator = match[1][-_LONGEST_NAME:], match[2]
+        names_a_value = separator.strip() or match[1].startswith("-")
+        is_secret = match.end() >= copied and names_a_value and _SECRET_NAME.search(name)
+        if is_secret and (value := _VALUE.match(text, match.end())):
+            pieces += [text[copied : value.start()], MASK]
+            copied = value.end()
+    return "".join(pieces) + text[copied:]

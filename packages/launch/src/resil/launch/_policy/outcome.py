@@ -8,7 +8,7 @@ from msgspec import Meta
 from resil.core import ExitStatus
 from resil.core.text import format_duration
 from resil.launch._output.secrets import mask_message
-from resil.launch._policy.recovery import GiveUp, LeaveNode, RollBack, Tally, count, decide
+from resil.launch._policy.recovery import GiveUp, LeaveNode, Retry, RollBack, Tally, count, decide
 from resil.launch._policy.root_cause import headline, summarize
 from resil.launch._policy.verdict import StopRequest, Verdict
 from resil.launch._runtime.keeper import SWEEP_TIMEOUT_S
@@ -47,6 +47,7 @@ class Outcome:
     again: bool = False
     delay_s: Annotated[float, Meta(ge=0, lt=3600)] = 0.0
     roll_back: RollBack | None = None
+    retry: Retry | None = None
     node_leaves: bool = False  # The root cause's node leaves, and `again` is for the others.
     remark: str = ""  # This tells the user what happens next.
     tally: Tally = field(default_factory=Tally)
@@ -71,13 +72,17 @@ def conclude(
     if regrouping:
         verdict = replace(verdict, after_notice=False)
     tally = count(tally, verdict, options)
-    outcome = Outcome(exit_status=verdict.exit_status, failure=_failure(verdict), tally=tally)
+    outcome = Outcome(exit_status=verdict.exit_status, failure=failure_of(verdict), tally=tally)
     recovery = decide(verdict, tally, options)
     if isinstance(recovery, LeaveNode):
         again = verdict.fault == "worker"  # After a check, only its own node gets this outcome.
         return replace(outcome, again=again, node_leaves=True, remark=recovery.remark)
     if isinstance(recovery, GiveUp):
         return replace(outcome, remark=f"not restarting: {recovery.reason}")
+    if isinstance(recovery, Retry):
+        plan = "skip the update of" if recovery.skip else "have another try at"
+        remark = f"going back to the last finite state, to {plan} step {recovery.step}"
+        return replace(outcome, again=True, retry=recovery, remark=remark)
     pause = f" in {format_duration(recovery.delay_s)}" if recovery.delay_s else ""
     remark = f"restart {tally.failures} of {options.max_restarts}{pause}"
     back = recovery if isinstance(recovery, RollBack) else None
@@ -95,7 +100,7 @@ def given_up(reason: str) -> Outcome:
     return Outcome(exit_status=1, failure=Failure(headline=reason, summary=reason))
 
 
-def _failure(verdict: Verdict) -> Failure:
+def failure_of(verdict: Verdict) -> Failure:
     if verdict.cause is None:
         lead = "Root cause: " if verdict.fault == "lost node" else ""
         return Failure(headline=verdict.reason, summary=lead + verdict.reason)

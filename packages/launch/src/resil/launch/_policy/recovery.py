@@ -5,16 +5,18 @@
 
 import re
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from resil.launch._policy.verdict import Verdict
 from resil.launch._spec.options import LaunchOptions
+from resil.launch._spec.status import Nonfinite
 
 _REPEATS_TO_GIVE_UP = 3
 _FIRST_BACKOFF_S = 1.0
 _LONGEST_BACKOFF_S = 30.0
 _LONG_ATTEMPT_S = 600.0
+_MOST_SKIPS, _MOST_BAD_STEPS = 10, 30
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,13 @@ class RollBack(Restart):
     past_checkpoint: bool  # This means the newest match of --resume-if.
 
 
+class Retry(NamedTuple):
+    """The numbers went bad. Start again from the last finite state, at no cost in restarts."""
+
+    step: int
+    skip: bool  # It has gone bad before, so its update is left out this time.
+
+
 class LeaveNode(NamedTuple):
     """The node at fault takes no further part. The job goes on if it has enough other nodes."""
 
@@ -42,7 +51,7 @@ class GiveUp(NamedTuple):
     reason: str
 
 
-Recovery = Restart | RollBack | LeaveNode | GiveUp
+Recovery = Restart | RollBack | Retry | LeaveNode | GiveUp
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,9 +66,16 @@ class Tally:
     repeats_there: int = 0  # and has done so this often in a row.
     step: int = 0  # The latest attempt ended here.
     furthest_step: int = 0
+    bad_steps: tuple[tuple[int, int], ...] = ()  # A step is here once for each time it went bad.
+
+    @property
+    def skips(self) -> list[tuple[int, int]]:
+        return sorted({each for each in self.bad_steps if self.bad_steps.count(each) > 1})
 
 
 def count(tally: Tally, verdict: Verdict, options: LaunchOptions) -> Tally:
+    if verdict.nonfinite:
+        return replace(tally, bad_steps=(*tally.bad_steps, verdict.nonfinite.position))
     statuses = verdict.statuses
     step = max((status.restored_step + status.steps for status in statuses), default=0)
     # Having made steps proves nothing, as a script that never saves can crash at one step for ever.
@@ -83,6 +99,7 @@ def count(tally: Tally, verdict: Verdict, options: LaunchOptions) -> Tally:
         repeats_there=tally.repeats_there + 1 if is_same_place else 1,
         step=step,
         furthest_step=max(step, tally.furthest_step),
+        bad_steps=tally.bad_steps,
     )
 
 
@@ -92,6 +109,8 @@ def decide(latest: Verdict, tally: Tally, options: LaunchOptions) -> Recovery:
         return LeaveNode("")
     if latest.fault == "init command":
         return LeaveNode("no worker was started, as an init command failed")
+    if latest.nonfinite and not latest.after_notice:
+        return _after_bad_numbers(latest.nonfinite, tally, options)
     if reason := _reason_to_give_up(latest, tally, options):
         return GiveUp(reason)
     backoff_s = min(_FIRST_BACKOFF_S * 2.0 ** min(tally.fruitless - 2, 16), _LONGEST_BACKOFF_S)
@@ -103,6 +122,21 @@ def decide(latest: Verdict, tally: Tally, options: LaunchOptions) -> Recovery:
     if past_snapshots or past_checkpoint:
         return RollBack(delay_s, past_snapshots, past_checkpoint)
     return Restart(delay_s)
+
+
+def _after_bad_numbers(found: Nonfinite, tally: Tally, options: LaunchOptions) -> Retry | GiveUp:
+    step, times = sum(found.position), tally.bad_steps.count(found.position)
+    if found.action == "stop":
+        return GiveUp("the numbers have gone bad, and that stops this job")
+    if options.elastic_level == -1:
+        return GiveUp("--elastic-level is -1")
+    if times > 2:
+        return GiveUp(f"step {step} went bad even without its update")
+    if len(tally.skips) > _MOST_SKIPS:
+        return GiveUp(f"the updates of {_MOST_SKIPS} steps have been skipped already")
+    if len(tally.bad_steps) > _MOST_BAD_STEPS:
+        return GiveUp(f"the job has been rolled back {_MOST_BAD_STEPS} times already")
+    return Retry(step, skip=times == 2)
 
 
 def _reason_to_give_up(latest: Verdict, tally: Tally, options: LaunchOptions) -> str | None:

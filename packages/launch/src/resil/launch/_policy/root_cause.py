@@ -24,7 +24,7 @@ def summarize(verdict: Verdict) -> str:
         if hang.all_waiting:
             lines.append("  Every rank was waiting for another: is their data or code uneven?")
         lines.append(textwrap.indent(hang.stacks, "  "))
-    elif cause.returncode == -signal.SIGKILL:
+    elif cause.returncode == -signal.SIGKILL and not cause.died_with:
         lines.append(f"  {_who_killed(cause)}")
     lines += [f"  {finding}" for finding in cause.evidence]
     if cause.log_tail:
@@ -54,9 +54,13 @@ def _what_happened(status: ContainerStatus) -> str:
         if raised.type == "SystemExit":
             said = "" if message == str(raised.returncode) else f": {message}"
             return f"exited with status {raised.returncode}{where}{said}"
+        if raised.type == "NonFiniteError":
+            return f"found that {message}"
         if raised.type == "NotFoundError" and raised.before_script:
             return f"could not start: {message}"
         return f"raised {raised.type}{where}" + (f": {message}" if message else "")
+    if status.died_with:
+        return f"died because {status.died_with} was killed"
     if (status.returncode or 0) < 0:
         return f"was killed by {signal_name(-(status.returncode or 0))}"
     if status.returncode == 0:

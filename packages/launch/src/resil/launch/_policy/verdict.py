@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from resil.core import ExitStatus
 from resil.core.processes import NOTICE_SIGNALS
-from resil.launch._spec.status import ContainerStatus
+from resil.launch._spec.status import ContainerStatus, Nonfinite
 
 _DEATHS_BY_NOTICE = {128 + signum for signum in NOTICE_SIGNALS}
 
@@ -43,6 +43,10 @@ class Verdict:
     after_notice: bool = False
     fault: Literal["worker", "lost node", "health check", "init command"] = "worker"
     reason: str = ""  # This describes a fault whose cause is a node and not a container.
+
+    @property
+    def nonfinite(self) -> Nonfinite | None:
+        return self.cause.nonfinite if self.cause else None
 
     @property
     def before_progress(self) -> bool:

@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
+from dataclasses import asdict
 from pathlib import Path
 
 from resil.core import ExitStatus
@@ -14,11 +15,13 @@ from resil.core.files import anonymous_file
 from resil.core.ipc.channel import Channel, Message
 from resil.core.ipc.counters import Counters
 from resil.core.ipc.link import CHANNEL_FD, COUNTERS_FD, LINK_VARIABLE, link_identity
+from resil.core.logs import unless_stalled
 from resil.launch._output.console import console
 from resil.launch._output.relay import Relay, Stream, Tail
 from resil.launch._output.routes import STDERR, STDOUT, Route
 from resil.launch._process.loop import Loop
-from resil.launch._process.snapshot_memory import SnapshotMemory
+from resil.launch._process.rescuers import Rescuers
+from resil.launch._process.snapshot_memory import Orders, SnapshotMemory
 from resil.launch._process.spawners import BOOT_FILE, Keeper, Spawner, SpawnError, boot_environment
 from resil.launch._runtime import linux
 from resil.launch._runtime.inputs import PER_ATTEMPT_VARIABLES, PLACE_VARIABLES
@@ -26,7 +29,7 @@ from resil.launch._runtime.stack_dump import STACKS_FD
 from resil.launch._spec.entrypoint import command_line, sets_shell_traps
 from resil.launch._spec.job import Container
 from resil.launch._spec.options import LaunchOptions
-from resil.launch._spec.status import ContainerStatus, Raised
+from resil.launch._spec.status import ContainerStatus, Nonfinite, Raised
 
 
 class Template(Spawner):
@@ -46,6 +49,7 @@ class Slot:
         loop: Loop,
         keeper: Keeper,
         relay: Relay,
+        orders: Orders,
         on_report: Callable[["Slot", Message], None],
     ) -> None:
         self._options = options
@@ -61,6 +65,10 @@ class Slot:
         self._streams: dict[int, Stream] = {}
         self._early_exits: dict[int, int] = {}
         self.snapshot_memory = SnapshotMemory()
+        self._orders = orders
+        self.rescuers = Rescuers(loop)
+        self._is_doomed = False
+        self.is_shown = True
         self.template: Template | None = None
         self.status = ContainerStatus(name=name, returncode=0)
         loop.on_readable(self._channel.fileno(), self.read_reports)
@@ -70,6 +78,7 @@ class Slot:
         self._loop.forget(self._channel.fileno())
         self._channel.close()
         self.counters.close()
+        self.rescuers.close()
         self.snapshot_memory.free()
         os.close(self._workers_channel_fd)
         os.close(self._counters_fd)
@@ -92,6 +101,8 @@ class Slot:
             log=(container.log and str(container.log)) or None,
         )
         self._early_exits.clear()
+        self.rescuers.close()
+        self._is_doomed, self.is_shown = False, all(route.shown for route in routes.values())
         self.counters.reset()
         self._route(routes)
         if self.template and (staleness := self._staleness(self.template)):
@@ -125,10 +136,31 @@ class Slot:
         return self.container.entrypoint.kind != "command"
 
     def send_signal(self, signum: int, *, whole_group: bool) -> None:
+        self.note_signal(signum)
+        self.signal_quietly(signum, whole_group=whole_group)
+
+    def note_signal(self, signum: int) -> None:
         status = self.status
         status.signals_sent.append(signum)
         status.first_signalled_at = status.first_signalled_at or time.monotonic()
-        self.signal_quietly(signum, whole_group=whole_group)
+
+    def kill(self) -> None:
+        """Send SIGKILL, as soon as the worker has taken a last snapshot if it can take one."""
+        if not self._is_doomed:
+            self._is_doomed = True
+            self.rescuers.ask(lambda _: self._kill_now(), will_kill=True)
+
+    def end_with(self, send_signal: Callable[[], None]) -> None:
+        """Ask the worker to stop. If the signal would just end it, let it take a snapshot first."""
+        if not self._is_doomed:
+            self.rescuers.ask(
+                lambda is_done: self._kill_now() if is_done else send_signal(), will_kill=False
+            )
+
+    def _kill_now(self) -> None:
+        self._is_doomed = True
+        if self.status.running:
+            self.send_signal(signal.SIGKILL, whole_group=True)
 
     def signal_quietly(self, signum: int, *, whole_group: bool) -> None:
         """Send a signal that is not meant to end the process, and so is not put in its status."""
@@ -161,7 +193,15 @@ class Slot:
     def notice_lost_template(self) -> None:
         """A worker dies with its template, and then nobody is left to report its exit."""
         if self.template and self.template.gone and self.status.warm:
+            self.note_death_with("the template that it was forked from")
+
+    def note_death_with(self, helper: str) -> None:
+        if self.status.running and self.status.pid:
+            self.status.died_with = helper
             self.note_exit(self.status.pid, -signal.SIGKILL)
+
+    def last_line(self) -> str:
+        return "".join(self._tail.lines()[-1:])
 
     def collect(self) -> None:
         self.status.steps = self.counters.steps
@@ -190,6 +230,7 @@ class Slot:
                 status.raised = status.raised or Raised(**fields)
             case "handler":
                 status.handler_signals = report["signals"]
+                status.handler_pid = report.get("pid", 0)
                 status.left_handler = not report["signals"]
             case "lightning_handler":
                 status.lightning_handler = report["active"]
@@ -199,10 +240,19 @@ class Slot:
                 status.agreed_stop |= event["event"] == "worker_agreed_stop"
                 if event["event"] == "restore":
                     status.restored_step = event["step"]
+            case "nonfinite" if report["action"] != "warn":
+                status.nonfinite = Nonfinite(report["action"], tuple(report["position"]))
             case "snapshot_memory":
-                files = self.snapshot_memory.files_for(report["purpose"], report["count"])
+                files = self.snapshot_memory.open(report["folder"])
                 with closing(Channel(report["fds"][0])) as reply, suppress(OSError):
-                    reply.send("reply", files)
+                    orders = asdict(self._orders)
+                    reply.send("reply", [*files.values()], files=[*files], orders=orders)
+            case "keep":
+                self.snapshot_memory.keep(report["folder"], report["file"], report["fds"][0])
+            case "release":
+                self.snapshot_memory.release(report["folder"])
+            case "rescuer":
+                self.rescuers.add(report["fds"][0])
             case "template":
                 self._adopt_template(report)
 
@@ -282,10 +332,9 @@ class Slot:
 
 def _read_error_file(path: str | None, status: ContainerStatus) -> Raised | None:
     """Read what `@record` wrote. It is all we know of a Python that runs behind a shell script."""
-    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        kind, _, message = json.loads(Path(path or "").read_text())["message"]["message"].partition(
-            ": "
-        )
+    data = path and unless_stalled(Path(path).read_bytes, Path(path))
+    with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        kind, _, message = json.loads(data or "")["message"]["message"].partition(": ")
         at = status.ended_at or 0.0
         return Raised(at=at, type=kind, message=message, returncode=status.exit_status)
     return None

@@ -3,26 +3,63 @@
 The files have no name and reach a worker only over its own link, so no other job can open them.
 """
 
+from __future__ import annotations
+
 import os
+from dataclasses import dataclass, field
+from typing import Any
 
-from resil.core.files import anonymous_file
+from resil.core.ipc.headers import NOTES, read_header
 
-_MOST_PURPOSES = 2  # A script that trains one model after another should not keep them all.
+# These limit the closed Checkpointers. One with nothing unsaved holds only its descriptors.
+_MOST_UNSAVED, _MOST_CLOSED = 2, 4
+
+
+@dataclass
+class Orders:
+    """What a Checkpointer needs to know of the job. It gets this with its files."""
+
+    attempt: int = 0
+    address: str | None = None  # Other nodes reach this one here. It is None if there are none.
+    distrust: bool = False  # An exception has come twice after one snapshot.
+    skips: list[Any] = field(default_factory=list)  # These steps have gone bad twice.
 
 
 class SnapshotMemory:
     def __init__(self) -> None:
-        self._files: dict[str, list[int]] = {}
+        self.files: dict[str, dict[str, int]] = {}  # They go by checkpoint folder, and by name.
+        self._closed: list[str] = []
 
-    def files_for(self, purpose: str, count: int) -> list[int]:
-        """Return the same files as last time, or new and empty ones."""
-        files = self._files.pop(purpose, None)
-        self._files[purpose] = files or [anonymous_file("resil-snapshot") for _ in range(count)]
-        self.free(keep=_MOST_PURPOSES)
-        return self._files[purpose]
+    def open(self, folder: str) -> dict[str, int]:
+        if folder not in self.files:  # A script that trains one model after another is at work.
+            unsaved = [each for each in self._closed if self.has_unsaved(each)]
+            for each in {*unsaved[:-_MOST_UNSAVED], *self._closed[:-_MOST_CLOSED]}:
+                self._free(each)
+        self._closed = [each for each in self._closed if each != folder and each in self.files]
+        return self.files.setdefault(folder, {})
 
-    def free(self, keep: int = 0) -> None:
-        """Let go of all but the files of the `keep` latest purposes."""
-        while len(self._files) > keep:
-            for fd in self._files.pop(next(iter(self._files))):
-                os.close(fd)
+    def keep(self, folder: str, name: str, fd: int) -> None:
+        if (earlier := self.open(folder).get(name)) is not None:
+            os.close(earlier)
+        self.files[folder][name] = fd
+
+    def release(self, folder: str) -> None:
+        if folder in self.files:
+            self._closed.append(folder)
+
+    def notes(self, folder: str) -> dict[str, Any]:
+        fd = self.files.get(folder, {}).get(NOTES)
+        return {} if fd is None else read_header(fd)
+
+    def has_unsaved(self, folder: str) -> bool:
+        steps = (read_header(fd).get("step", -1) for fd in self.files.get(folder, {}).values())
+        return bool(max(steps, default=-1) > self.notes(folder).get("saved_step", -1))
+
+    def free(self) -> None:
+        self._closed.clear()
+        for folder in list(self.files):
+            self._free(folder)
+
+    def _free(self, folder: str) -> None:
+        for fd in self.files.pop(folder).values():
+            os.close(fd)

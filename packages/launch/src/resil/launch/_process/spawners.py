@@ -32,7 +32,11 @@ def boot_environment(role: str, **arguments: object) -> dict[str, str]:
 
 class Spawner:
     def __init__(
-        self, name: str, channel: Channel, loop: Loop, on_exit: Callable[[int, int], None]
+        self,
+        name: str,
+        channel: Channel,
+        loop: Loop,
+        on_exit: Callable[[int, int], None] = lambda *_: None,
     ):
         self._name = name
         self._channel = channel
@@ -49,6 +53,10 @@ class Spawner:
                 self._channel.send(kind, fds, **fields)
         except OSError:
             self.close()
+
+    @property
+    def has_replied(self) -> bool:
+        return self._reply is not None
 
     def reply(self) -> Message:
         if not self._loop.wait_for(lambda: self._reply or self.gone, _REPLY_TIMEOUT_S):
@@ -79,6 +87,14 @@ class Spawner:
 
 class Keeper(Spawner):
     def __init__(self, loop: Loop, on_exit: Callable[[int, int], None]) -> None:
+        self._start(loop, on_exit)
+
+    def replace(self) -> None:
+        """Start another keeper in place of one that has died."""
+        self.shut_down()
+        self._start(self._loop, self._on_exit)
+
+    def _start(self, loop: Loop, on_exit: Callable[[int, int], None]) -> None:
         channel, theirs = Channel.pair()
         with linux.signals_blocked():  # It inherits this, and so is safe from the start.
             self._process = subprocess.Popen(

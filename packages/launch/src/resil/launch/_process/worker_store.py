@@ -95,8 +95,10 @@ class WorkerStore:
                 self.host_pid = message["pid"]
         except EOFError:
             _log.warning("the process that serves the workers' store has died")
+            # If it could not even start, another would do no better.
+            answer = self._on_first_connection if self.host_pid else self._refuse_backlog
             self.close()
-            self._loop.on_readable(self._listener.socket.fileno(), self._refuse_backlog)
+            self._loop.on_readable(self._listener.socket.fileno(), answer)
 
     def _refuse_backlog(self) -> None:
         """Make a worker that waits for a store that is not coming fail now."""

@@ -6,17 +6,21 @@ import resource
 import shutil
 import signal
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 from typing import Literal
 
-from resil.core import ResilError, UsageError
+from resil.core import UsageError
 from resil.core.ipc.channel import Message
 from resil.core.ipc.link import COUNTERS_FD
+from resil.core.logs import unless_stalled
 from resil.launch._output.relay import Relay
 from resil.launch._output.routes import STDERR, STDOUT, Route, Router
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._process.loop import Loop
 from resil.launch._process.slot import Slot, Template
+from resil.launch._process.snapshot_memory import Orders, SnapshotMemory
 from resil.launch._process.spawners import BOOT_FILE, Keeper, boot_environment
 from resil.launch._process.worker_store import Listener, WorkerStore
 from resil.launch._spec.entrypoint import python_with_torch
@@ -26,7 +30,7 @@ from resil.launch._spec.status import ContainerStatus
 
 _log = logging.getLogger("resil.launch")
 
-_DESCRIPTORS_PER_SLOT = 22
+_DESCRIPTORS_PER_SLOT = 32
 
 # A check is an init command or a health check. A spare runs only the script's imports.
 Purpose = Literal["work", "check", "spare"]
@@ -49,10 +53,11 @@ class Workers:
         self._store_is_fresh = False
         self.active: list[Slot] = []
         self.environment: dict[str, str] = {}  # Every container gets these variables.
+        self.orders = Orders()
         self._relay = Relay()
         undo.callback(self._relay.close)
         self.keeper = Keeper(loop, self._on_exit)
-        self._store = WorkerStore(listener, loop, self._start_store_host)
+        self._store = WorkerStore(listener, loop, partial(self.start_helper, "store_host"))
         undo.callback(self._shut_down)
         loop.on_signal(signal.SIGWINCH, self._on_resize, undo)
         if signal.getsignal(signal.SIGTSTP) != signal.SIG_IGN:
@@ -60,9 +65,7 @@ class Workers:
 
     @property
     def statuses(self) -> list[ContainerStatus]:
-        """Raises ResilError if the job can no longer be supervised."""
-        if self.keeper.gone:
-            raise ResilError("resil's keeper process was killed, and the workers with it")
+        self._replace_a_lost_keeper()
         for slot in self.active:
             slot.notice_lost_template()
         return [slot.status for slot in self.active]
@@ -88,6 +91,7 @@ class Workers:
             self._store.serve_now()
 
     def start(self, containers: Sequence[Container], attempt: int | None, purpose: Purpose) -> None:
+        self._replace_a_lost_keeper()
         self.renew_store()
         self._store_is_fresh = attempt is None
         self.active = [
@@ -116,6 +120,7 @@ class Workers:
         """Kill whatever the ended containers have left behind, and complete their statuses."""
         for slot in self.active:
             slot.read_reports()
+        self._replace_a_lost_keeper()
         templates = [slot.template.pid for slot in self._slots.values() if slot.template]
         if self._store.host_pid is None and not self._store_is_fresh:
             self._store.close()  # A host that is still importing torch is swept too.
@@ -126,28 +131,35 @@ class Workers:
             slot.read_reports()
             slot.collect()
 
-    def free_snapshots(self) -> None:
-        for slot in self._slots.values():
-            slot.snapshot_memory.free()
+    @property
+    def memories(self) -> list[SnapshotMemory]:
+        return [slot.snapshot_memory for slot in self._slots.values()]
+
+    def start_helper(self, role: str, fd: int) -> None:
+        """Call `_runtime.ROLE.main(fd)` in a process that has torch, or can import it."""
+        self._replace_a_lost_keeper()
+        if template := self._template_with_torch():
+            template.send("helper", [fd], role=role)
+            return
+        env = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, **boot_environment(role, channel_fd=3)}
+        self.keeper.request_spawn([python_with_torch(), BOOT_FILE], env, {3: fd}, quiet=True)
 
     def pass_on_error_file(self, name: str) -> None:
         """Copy that container's error file for whoever started the launcher, as torchrun does."""
         target = os.environ.get("TORCHELASTIC_ERROR_FILE")
         for slot in self.active:
             if target and slot.status.name == name:
-                with suppress(OSError, KeyError):
-                    shutil.copyfile(slot.env["TORCHELASTIC_ERROR_FILE"], target)
+                source = slot.env.get("TORCHELASTIC_ERROR_FILE", "")
+                unless_stalled(partial(shutil.copyfile, source, target), Path(source))
 
     def _slot_for(self, key: int | str, container: Container, attempt: int | None) -> Slot:
         if key not in self._slots:
-            self._slots[key] = Slot(
-                container.name, self._options, self._loop, self.keeper, self._relay, self._on_report
-            )
+            shared = self._options, self._loop, self.keeper, self._relay, self.orders
+            self._slots[key] = Slot(container.name, *shared, self._on_report)
         is_first = attempt == 0 and container.log not in self._emptied_logs
         if container.log and self._options.output.log_overwrite and is_first:
             self._emptied_logs.add(container.log)
-            with suppress(OSError):
-                os.truncate(container.log, 0)
+            unless_stalled(partial(os.truncate, container.log, 0), container.log)
         return self._slots[key]
 
     def _on_exit(self, pid: int, returncode: int) -> None:
@@ -164,13 +176,15 @@ class Workers:
                 return template
         return None
 
-    def _start_store_host(self, fd: int) -> None:
-        if template := self._template_with_torch():
-            template.send("host_store", [fd])
-            return
-        boot = boot_environment("store_host", channel_fd=3)
-        env = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, **boot}
-        self.keeper.request_spawn([python_with_torch(), BOOT_FILE], env, {3: fd}, quiet=True)
+    def _replace_a_lost_keeper(self) -> None:
+        """The job's processes have died with it, which is one more failure to restart from."""
+        if self.keeper.gone:
+            for slot in self._slots.values():
+                slot.note_death_with("resil's keeper process")
+                slot.drop_template()
+            self._store.close()
+            self._store_is_fresh = False
+            self.keeper.replace()
 
     def _on_resize(self, signum: int) -> None:
         for slot in self.active:
@@ -187,9 +201,6 @@ class Workers:
             slot.signal_quietly(signal.SIGCONT, whole_group=True)
 
     def _shut_down(self) -> None:
-        if self.keeper.gone:  # Its sweep then falls to us, as far as process groups reach.
-            for slot in self.active:
-                slot.signal_quietly(signal.SIGKILL, whole_group=True)
         self._store.close()
         for slot in self._slots.values():
             slot.close()

@@ -17,7 +17,15 @@ from msgspec.structs import replace
 from resil.core import UsageError
 from resil.core.text import format_duration
 from resil.launch._output.run_folder import RunFolder
-from resil.launch._policy.outcome import JobOver, NodeState, Outcome, Stop, given_up, stopped
+from resil.launch._policy.outcome import (
+    JobOver,
+    NodeState,
+    Outcome,
+    Stop,
+    failure_of,
+    given_up,
+    stopped,
+)
 from resil.launch._policy.verdict import StopRequest, judge, own_failures
 from resil.launch._process.loop import Loop
 from resil.launch._process.worker_store import Listener
@@ -160,7 +168,9 @@ class DistributedCoordinator(Master):
             if self._decision.attempt > job.attempt:  # We were cut off when it was concluded.
                 self._outcome = job.attempt, Outcome(exit_status=1, again=True)
             else:
-                self._raise_if_over()
+                if ending := self._ending():
+                    is_concluded = self._decision.phase == "end"
+                    raise JobOver(ending if is_concluded else self._with_own_cause(ending, ours))
                 self._wait(lambda: concluded() or self._decision.attempt > job.attempt)
         failure = self.conclude(ours).failure
         cause = failure and failure.cause
@@ -174,6 +184,14 @@ class DistributedCoordinator(Master):
         if outcome.failure:
             self._say(withdrawn=outcome)
         self._wait(lambda: False)
+
+    def _with_own_cause(self, ending: Outcome, ours: Sequence[ContainerStatus]) -> Outcome:
+        """With the store gone no leader will name the cause, but this node may have seen it."""
+        if not (ending.failure and own_failures(ours)):
+            return ending
+        verdict = judge([changed(status, host=self.host) for status in ours], None)
+        remark = f"not restarting: {ending.failure.summary}"
+        return Outcome(exit_status=verdict.exit_status, failure=failure_of(verdict), remark=remark)
 
     def _await_first_decision(self) -> Decision:
         session, notices, limit_s = self._session, self._notices, self._rendezvous.join_timeout_s
@@ -235,7 +253,12 @@ class DistributedCoordinator(Master):
 
     def _patrol(self) -> None:
         self._check_lease()
-        until = self._session.lease[1] - time.monotonic()
+        until, last_part_s = self._session.lease[1] - time.monotonic(), self._rendezvous.lease_s / 3
+        if until > last_part_s:
+            until -= last_part_s
+        elif until > 0 and self._began is not None:  # A fence would leave no time for this.
+            for slot in self._node.workers.running:
+                slot.rescuers.take_precaution()
         self._loop.after(until if until > 0 else _POLL_S, self._patrol)
 
     def _say(self, **changes: Any) -> None:
@@ -287,17 +310,20 @@ class DistributedCoordinator(Master):
         if self._decision.phase == "end":
             return
         if self._session.error:
-            self._fence("the store is gone")
+            self._fence("the store is gone", at_once=False)  # Nobody can train on without it.
         elif lapsed and self._began is None:
             self._come_back()
         elif lapsed:
             self._fence(f"no answer from the store for {format_duration(self._rendezvous.lease_s)}")
 
-    def _fence(self, reason: str) -> None:
-        """Kill our workers at once. The others may train on without us, so none may even save."""
+    def _fence(self, reason: str, at_once: bool = True) -> None:
+        """Kill our workers. The others may train on without us, so none may even save."""
         if self._began is not None and not self._cut_off:
             self._cut_off, self.stop = True, Stop(reason=reason, failed=True)
-            self._node.workers.kill()
+            if at_once:
+                self._node.workers.kill()
+            for slot in self._node.workers.running:
+                slot.kill()
             _log.warning("%s: killing this node's workers", reason)
 
     def _come_back(self) -> None:

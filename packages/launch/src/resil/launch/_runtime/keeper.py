@@ -40,6 +40,7 @@ class _Keeper:
         self._channel = channel
         self._lease_until = math.inf
         self._guarding = False
+        self._lifelines: dict[int, int] = {}  # Each child's group dies when its pipe is closed.
         self._child_ended, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -80,7 +81,7 @@ class _Keeper:
         deadline = time.monotonic() + SWEEP_TIMEOUT_S
         poller = select.poll()
         poller.register(self._child_ended, select.POLLIN)
-        while doomed := [pid for pid in linux.own_children() if pid not in keep]:
+        while doomed := [pid for pid in linux.children(os.getpid()) if pid not in keep]:
             if time.monotonic() > deadline:
                 break
             for pid in doomed:
@@ -88,6 +89,8 @@ class _Keeper:
                     os.kill(pid, signal.SIGKILL)
             poller.poll(50)
             self._reap()
+        for pid in self._lifelines.keys() - keep:
+            os.close(self._lifelines.pop(pid))
         return doomed
 
     def _reap(self) -> None:
@@ -102,15 +105,18 @@ class _Keeper:
     def _spawn(self, request: Message) -> None:
         keeper = os.getpid()
         failure_out, failure_in = os.pipe()
+        lifeline, our_end = os.pipe()
         try:
             with linux.signals_blocked():
-                pid = os.fork()
+                pid = linux.fork()
                 if pid == 0:
-                    _become(request, keeper, failure_in)
+                    _become(request, keeper, failure_in, lifeline)
+            self._lifelines[pid] = our_end
         except OSError as error:
             pid = 0
+            os.close(our_end)
             os.write(failure_in, str(error.strerror).encode())
-        for fd in (failure_in, *request["fds"]):
+        for fd in (failure_in, lifeline, *request["fds"]):
             os.close(fd)
         with open(failure_out, "rb") as pipe:  # A successful exec closes the pipe.
             failure = pipe.read().decode()
@@ -120,7 +126,7 @@ class _Keeper:
             self._channel.send("reply", pid=pid)
 
 
-def _become(request: Message, keeper: int, failure_fd: int) -> NoReturn:
+def _become(request: Message, keeper: int, failure_fd: int, lifeline: int) -> NoReturn:
     try:
         # With no controlling terminal, a worker may read and configure the inherited one
         # without being suspended, and Ctrl-C reaches the launcher alone.
@@ -128,8 +134,9 @@ def _become(request: Message, keeper: int, failure_fd: int) -> NoReturn:
         die_with(keeper)
         if request["cpus"]:
             os.sched_setaffinity(0, request["cpus"])
-        above_all = max(request["fd_numbers"]) + 1
+        above_all = linux.LIFELINE_FD + 1
         moved = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, above_all) for fd in request["fds"]]
+        linux.hold_lifeline(lifeline)
         for fd, target in zip(moved, request["fd_numbers"], strict=True):
             os.dup2(fd, target)
         for signum in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):  # Python set these.

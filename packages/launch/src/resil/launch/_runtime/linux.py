@@ -1,14 +1,21 @@
 """The few process controls that the standard library lacks."""
 
 import ctypes
+import fcntl
+import glob
 import os
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from resil.core.ipc.link import COUNTERS_FD
 from resil.core.processes import prctl
 
+LIFELINE_FD = COUNTERS_FD + 2
+_FORK_PATIENCE_S = 10.0
+_READ_CALLS = {"x86_64": "0", "aarch64": "63", "ppc64le": "3"}
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -16,6 +23,32 @@ _PR_SET_CHILD_SUBREAPER = 36
 def adopt_orphans() -> None:
     """Become the parent of every descendant whose own parent dies, whatever its session."""
     prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def fork() -> int:
+    """A limit on processes is often reached only for a moment, while an attempt's are dying."""
+    deadline = time.monotonic() + _FORK_PATIENCE_S
+    while True:
+        try:
+            return os.fork()
+        except BlockingIOError as error:
+            if time.monotonic() > deadline:
+                reason = f"no process could be started for {_FORK_PATIENCE_S:g} s; see ulimit -u"
+                raise OSError(error.errno, reason) from None
+            time.sleep(0.05)
+
+
+def hold_lifeline(read_fd: int) -> None:
+    """Have the kernel kill our whole process group once the pipe's other end is closed.
+
+    Unlike a parent's death signal, this reaches what the script has started too. Each group needs
+    a pipe of its own, as older kernels send the signal whenever any end of a pipe is closed.
+    """
+    fd = os.dup2(read_fd, LIFELINE_FD)
+    os.close(read_fd)
+    fcntl.fcntl(fd, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def rename_process(name: str) -> str:
@@ -41,6 +74,12 @@ def read_proc(path: str) -> str:
     return ""
 
 
+def read_link(path: str) -> str | None:
+    with suppress(OSError):
+        return os.readlink(f"/proc/{path}")
+    return None
+
+
 class Process(NamedTuple):
     pid: int
     state: str
@@ -64,20 +103,28 @@ def processes() -> list[Process]:
     return [each for each in found if each]
 
 
-def own_children() -> list[int]:
-    """List the children of this single-threaded process, zombies included."""
-    pid = os.getpid()
-    listing = f"{pid}/task/{pid}/children"
-    if os.path.exists(f"/proc/{listing}"):  # This kernel option is far quicker than a search.
-        return [int(child) for child in read_proc(listing).split()]
-    return [each.pid for each in processes() if each.parent == pid]
-
-
 def family(pid: int) -> list[Process]:
     """List a process, and the descendants of its main thread where the kernel shows them."""
-    children = map(int, read_proc(f"{pid}/task/{pid}/children").split())
+    below = map(int, read_proc(f"{pid}/task/{pid}/children").split())
     found = process(pid)
-    return [found, *(each for child in children for each in family(child))] if found else []
+    return [found, *(each for child in below for each in family(child))] if found else []
+
+
+def children(pid: int) -> list[int]:
+    """List the children of any of a process's threads."""
+    listings = glob.glob(f"{pid}/task/*/children", root_dir="/proc")
+    if not listings:
+        return [each.pid for each in processes() if each.parent == pid]
+    return [int(child) for listing in listings for child in read_proc(listing).split()]
+
+
+def is_alive(pid: int) -> bool:
+    found = process(pid)
+    return found is not None and found.state != "Z"
+
+
+def program(pid: int) -> str:
+    return os.path.basename(read_link(f"{pid}/exe") or "")
 
 
 def io_bytes(pid: int) -> int:
@@ -92,6 +139,11 @@ def signal_main_thread(pid: int, signum: int) -> None:
         libc.tgkill(pid, pid, int(signum))
     else:  # glibc before 2.30 lacks it, but the kernel prefers the main thread anyway.
         os.kill(pid, signum)
+
+
+def reads_stdin(pid: int) -> bool:
+    """Whether the process is blocked in `read` on descriptor 0."""
+    return read_proc(f"{pid}/syscall").split()[:2] == [_READ_CALLS.get(os.uname().machine), "0x0"]
 
 
 def catches(pid: int, signum: int) -> bool:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from resil.core.finite import finite_watch
 from resil.core.ipc.counters import DEBUGGER_SECTION
 from resil.core.ipc.link import Link
 from resil.core.steps import listen_to_steps, report_compiled_step
@@ -21,6 +22,7 @@ _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 def install(link: Link) -> None:
     counter = _StepCounter(link)
     after_import("torch.optim.optimizer", lambda _: listen_to_steps(counter))
+    after_import("torch.optim.optimizer", lambda _: finite_watch())
     after_import("torch.amp.grad_scaler", counter.hook_into_scaler)
     # The compiler calls a function with this mark while it traces, and leaves it out of the graph.
     after_import(dynamo.MODULE, lambda module: module.assume_constant_result(report_compiled_step))

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from resil.core.ipc.channel import Channel, Message
 from resil.core.processes import die_with
-from resil.launch._runtime import dynamo, linux, store_host
+from resil.launch._runtime import dynamo, last_save, linux, store_host
 
 _FORK_TIMEOUT_S = 60.0
+_HELPERS = {"store_host": store_host.main, "last_save": last_save.main}
 
 
 class Template(NamedTuple):
@@ -55,7 +56,7 @@ def leave_template(
 def _fork() -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # The caller checks for threads.
-        return os.fork()
+        return linux.fork()
 
 
 def _fork_detached() -> bool:
@@ -66,7 +67,11 @@ def _fork_detached() -> bool:
         return False
     with suppress(OSError):
         os.setsid()
+        middle = os.getpid()
         if _fork() == 0:
+            while (parent := os.getppid()) == middle:  # That one does nothing more but exit.
+                os.sched_yield()
+            die_with(parent)
             return True
     os._exit(0)
 
@@ -74,30 +79,36 @@ def _fork_detached() -> bool:
 def _serve(channel: Channel, changed_input: Callable[[], str | None]) -> Message:
     """This returns only in a new worker. Any other way out must skip the script's exit handlers."""
     try:
-        template = os.getpid()
+        template, lifeline = os.getpid(), os.open(os.devnull, os.O_RDONLY)  # There is none yet.
         name = linux.rename_process("resil-template")
         channel.send("hello", pid=template)
         while request := channel.receive(None):
             if request["kind"] == "warm_up":
                 if request["settings"] == dynamo.settings():
                     importlib.import_module(dynamo.MODULE)
-            elif request["kind"] == "host_store":
+            elif request["kind"] == "helper":
                 if _fork_detached():
                     channel.close()
-                    store_host.main(request["fds"][0])
+                    os.close(lifeline)
+                    _HELPERS[request["role"]](request["fds"][0])
                 os.close(request["fds"][0])
             elif changed := changed_input():
                 channel.send("reply", refusal=f"{changed} has changed")
-            elif worker := _fork():
+            else:
+                os.close(lifeline)
+                workers_end, lifeline = os.pipe()
+                if not (worker := _fork()):
+                    channel.close()
+                    os.close(lifeline)
+                    os.setsid()
+                    die_with(template)
+                    linux.hold_lifeline(workers_end)
+                    linux.rename_process(name)
+                    return request
+                os.close(workers_end)
                 channel.send("reply", pid=worker)
                 returncode = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
                 channel.send("exited", pid=worker, returncode=returncode)
-            else:
-                channel.close()
-                os.setsid()
-                die_with(template)
-                linux.rename_process(name)
-                return request
     except (EOFError, ConnectionError):
         pass
     except BaseException:

@@ -151,6 +151,9 @@ class LaunchOptions:
         "Never restart after these exit statuses.", integers, default=())
     restart_repeated_errors: bool = option(RESTART, "--restart-repeated-errors",
         "Keep restarting when the same exception comes three times.")
+    nonfinite: Literal["warn", "stop", "rollback"] = option(RESTART,
+        "--nonfinite warn|stop|rollback", "Do this when the weights stop being finite. The default "
+        "is warn.", allowed=("warn", "stop", "rollback"), default="warn")
     renew_restarts: bool = option(RESTART, "--[no-]renew-restarts",
         "Count the restarts anew whenever training gets further.")
 
@@ -218,8 +221,9 @@ class LaunchOptions:
             return self.elastic_level
         if self.rendezvous and self.rendezvous.min_nodes < self.rendezvous.max_nodes:
             return 1
-        return 0 if self.max_restarts else -1
+        return 0 if self.max_restarts or self.nonfinite == "rollback" else -1
 
     @property
     def may_start_again(self) -> bool:
-        return self.elasticity >= 0 and bool(self.max_restarts or self.rendezvous)
+        has_cause = self.max_restarts or self.rendezvous or self.nonfinite == "rollback"
+        return self.elasticity >= 0 and bool(has_cause)

@@ -3,6 +3,7 @@
 import re
 import signal
 from dataclasses import dataclass, field
+from typing import Literal
 
 from resil.core import ExitStatus
 from resil.core.processes import shell_status
@@ -41,6 +42,12 @@ class Hang:
     all_waiting: bool = False  # All ranks were in a collective, so the blame is a guess.
 
 
+@dataclass(frozen=True)
+class Nonfinite:
+    action: Literal["stop", "rollback"]
+    position: tuple[int, int]  # This is a `resil.core.finite.Position`, whose sum is the step.
+
+
 @dataclass(kw_only=True)
 class ContainerStatus:
     """How one container stands, or how it ended."""
@@ -61,6 +68,8 @@ class ContainerStatus:
     ended_at: float | None = None
     raised: Raised | None = None
     hang: Hang | None = None
+    nonfinite: Nonfinite | None = None
+    died_with: str | None = None  # This process of resil's own was killed, and took it along.
     log: str | None = None
     log_tail: list[str] = field(default_factory=list)
     oom_kills: int | None = None  # Its cgroup's out-of-memory count rose by this much.
@@ -70,6 +79,8 @@ class ContainerStatus:
     first_signalled_at: float | None = None
 
     handler_signals: list[int] = field(default_factory=list)  # resil's handler has these.
+    handler_pid: int = 0  # Behind a wrapper, that handler is in another process.
+    was_heard_below: bool = False  # A process that it started has handled our signal.
     left_handler: bool = False
     lightning_handler: bool = False
     heard_notice: bool = False

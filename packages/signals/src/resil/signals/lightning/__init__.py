@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from resil.core import UsageError, environment, parse_duration, signature
 from resil.core.environment import EXPERIMENT_VARIABLE, redirected
+from resil.core.finite import Action
 from resil.core.text import Duration
 from resil.signals._handler import DistributedSignalHandler, Signals
 
@@ -26,6 +27,8 @@ except ImportError as error:
         "as in pip install '.[lightning]'"
     ) from error
 
+from resil.checkpoint._checkpointer import check_protection
+from resil.signals._snapshots import Protection
 from resil.signals.lightning._fit import Fit
 from resil.signals.lightning._loops import Loops
 
@@ -49,7 +52,9 @@ class PreemptionCallback(Callback):
         sig: The signal to catch, or several. The default is SIGTERM.
         dirpath: Where runs keep their state, each in a folder named by its signature. The default
             is `.resil/lightning`, or `lightning` in the experiment's folder under `resil submit`.
-        save_every: Also save this often, as in "10m", so that a crash loses little.
+        save_every: Also save this often, as in "10m", so that a lost machine costs little.
+        overhead: The share of training time that snapshots may take. 0 turns them off.
+        nonfinite: What to do when the weights stop being finite: "warn", "stop" or "rollback".
     """
 
     def __init__(
@@ -58,6 +63,8 @@ class PreemptionCallback(Callback):
         *,
         dirpath: str | os.PathLike[str] | None = None,
         save_every: Duration | None = None,
+        overhead: float = 0.05,
+        nonfinite: Action | None = None,
     ) -> None:
         # Keep only plain values until `setup`, because a Trainer may pickle its callbacks.
         self._sig = DistributedSignalHandler(signal.SIGTERM if sig is None else sig).sig
@@ -69,6 +76,8 @@ class PreemptionCallback(Callback):
         self._save_every_s = None if save_every is None else parse_duration(save_every)
         if self._save_every_s == 0:
             raise UsageError("save_every must be above 0, or left out")
+        check_protection(overhead, nonfinite)
+        self._protection = Protection(overhead, nonfinite)
         self._fit: Fit | None = None
         self._other_stage: Loops | None = None
         self._interrupted = False
@@ -101,7 +110,7 @@ class PreemptionCallback(Callback):
             handler.__enter__()
         else:
             _log.warning("fit runs outside the main thread, so no notice will be heard")
-        self._fit = Fit(trainer, handler, self._save_every_s)
+        self._fit = Fit(trainer, self, handler, self._save_every_s, self._protection)
         # The tasks of a Slurm array share one command line.
         run = "-".join(filter(None, [_SIGNATURE, os.environ.get("SLURM_ARRAY_TASK_ID")]))
         self._fit.begin(self._root / os.environ.get(EXPERIMENT_VARIABLE, run), next(_fits))

@@ -19,9 +19,11 @@ from resil.core.distributed import has_process_group
 from resil.core.ipc.link import record_event
 from resil.core.text import short_path
 from resil.signals._handler import DistributedSignalHandler
+from resil.signals._snapshots import Protection, TrainerSnapshots, is_spoilt
 from resil.signals.lightning import _loops as loops
 from resil.signals.lightning._run_index import FORMAT_VERSION, RunIndex
 from resil.signals.lightning._saves import SaveTimer, plain_writer, save_atomically
+from resil.signals.lightning._state import FitState
 from resil.timers import heartbeat, section
 
 _log = logging.getLogger("resil.signals")
@@ -35,11 +37,19 @@ class Fit:
     epoch, or in a validation, which is then redone. All ranks make the same calls."""
 
     def __init__(
-        self, trainer: Any, handler: DistributedSignalHandler, save_every_s: float | None
+        self,
+        trainer: Any,
+        callback: object,
+        handler: DistributedSignalHandler,
+        save_every_s: float | None,
+        protection: Protection,
     ) -> None:
         self._trainer = trainer
         self._handler = handler
         self._loops = loops.Loops(trainer)
+        self._state = FitState(trainer, self._loops, callback)
+        self._snapshots = TrainerSnapshots(protection, trainer.global_rank)
+        self._adopted: loops.Checkpoint = {}
         self._index: RunIndex | None = None
         self._resumed = False
         self._saving_to: str | None = None
@@ -67,6 +77,7 @@ class Fit:
             self._resumed = True
             self._loops.resume_from(newest)
         self._loops.keep_lightnings_handlers_out()
+        self._loops.once_all_is_built(self._finish_resuming)
         self._loops.after_each_iteration(self._at_iteration_end)
         self._loops.before_each_epoch(self._at_epoch_start)
         self._loops.wrap(trainer, "save_checkpoint", self._save_and_list)
@@ -75,6 +86,9 @@ class Fit:
             self._loops.wrap(writer, "save_checkpoint", save_atomically)
 
     def end(self, error: BaseException | None) -> None:
+        if not error:
+            self._snapshots.note_saved(None)
+        self._snapshots.close()
         self._loops.restore()
         if self._index:
             self._index.close()
@@ -89,8 +103,30 @@ class Fit:
                 done,
             )
 
+    def _finish_resuming(self) -> None:
+        """Go on from a snapshot, if there is one that is newer than what Lightning has loaded."""
+        trainer, state, folder = self._trainer, self._state, self._home / "snapshots"
+        if state.is_possible(trainer):
+            entries, optimizers = state.entries(), trainer.optimizers
+            if self._snapshots.open(folder, entries, optimizers, self._loops.loaded_step):
+                checkpoint, self._resumed = state.restored_checkpoint(), True
+                checkpoint[_CHECKPOINT_KEY]["generators"] = [global_states()] * trainer.world_size
+                self._loops.load_instead(checkpoint)
+        if "position" in (ours := self._adopted):
+            self._loops.carry_on_from(ours["position"], lambda: self._set_generators(ours))
+
+    def _snapshot_after_iteration(self, at_boundary: bool) -> None:
+        """Mid-epoch, only a loader that knows its place can resume with the same bits."""
+        at, state = self._loops, self._state
+        if self._snapshots.are_on and at.loaders_are_stateful:
+            if at_boundary and (state.loader_states or not at.loader_runs_ahead):
+                self._snapshots.take(self._trainer.global_step)
+            state.loader_states = at.loader_states() if at.loader_runs_ahead else None
+
     def _at_epoch_start(self) -> None:
-        self._earlier_loader_states = None
+        self._earlier_loader_states = self._state.loader_states = None
+        if self.has_advanced:
+            self._snapshots.take(self._trainer.global_step)
         if self._handler.should_stop():
             self._stop()
         self._save_if_due()
@@ -130,6 +166,8 @@ class Fit:
         ours = {"version": FORMAT_VERSION, "token": token, "stopped_early": trainer.should_stop}
         checkpoint[_CHECKPOINT_KEY] = ours
         ours["position"] = self._loops.position(redo_validation=self.interrupted)
+        if self._state.is_dumping:  # In a snapshot, each rank has its own loaders and generators.
+            return
         if self.interrupted and self._earlier_loader_states:
             loops.fit_loop_state(checkpoint)["combined_loader"] = self._earlier_loader_states
         # Lightning saves only rank 0's loader, and would hand its position to every rank.
@@ -140,7 +178,8 @@ class Fit:
         generators = self._generators_before_validation if redone else global_states()
         ours["generators"] = self._gather(generators) if has_process_group() else [generators]
         # A save in the middle of a batch has a loader that is already past that batch.
-        if self._index and self._saving_to and not self._loops.is_mid_batch:
+        can_resume = not (self._loops.is_mid_batch or is_spoilt(trainer.lightning_module))
+        if self._index and self._saving_to and can_resume:
             try:
                 self._index.add(self._saving_to, token, trainer.global_step)
             except OSError as error:
@@ -154,8 +193,7 @@ class Fit:
         if len(ours.get("loaders", ())) == self._trainer.world_size:
             states = ours["loaders"][self._trainer.global_rank]
             loops.fit_loop_state(checkpoint)["combined_loader"] = states
-        if "position" in ours and not self.has_advanced:
-            self._loops.carry_on_from(ours["position"], lambda: self._set_generators(ours))
+        self._adopted = ours
         if self._resumed and ours.get("stopped_early"):
             self._trainer.should_stop = True
         # Each saver keeps its old folder. In a new one, it would forget its best checkpoints.
@@ -192,6 +230,7 @@ class Fit:
         at = self._loops
         # An epoch's last hooks should still see its metrics, so they come before the stop.
         at_boundary = not (at.is_accumulating or at.is_last_batch or at.is_finishing)
+        self._snapshot_after_iteration(at_boundary)
         if not self._handler.should_stop():
             if at_boundary and self._timer:
                 self._save_if_due()
@@ -212,8 +251,11 @@ class Fit:
             blocked_s = time.monotonic() - began
             record_event("save", step=self._trainer.global_step, blocked_s=blocked_s, write_s=0)
 
-    def _save(self) -> Path:
+    def _save(self) -> str:
+        """Return what has been done, in words."""
         trainer = self._trainer
+        if is_spoilt(trainer.lightning_module):
+            return "not saved, as the weights have NaN"
         name = trainer.strategy.broadcast(f"step-{trainer.global_step}-{os.urandom(3).hex()}.ckpt")
         path: Path = self._home / name
         trainer.save_checkpoint(path, weights_only=False)
@@ -221,13 +263,14 @@ class Fit:
         trainer.strategy.barrier()
         if self._index:
             self._index.confirm_own_save()
+        self._snapshots.note_saved(trainer.global_step)
         trainer.strategy.barrier()  # torchrun kills all ranks as soon as one of them exits 75.
-        return path
+        return f"saved {short_path(path)}"
 
     def _stop(self) -> NoReturn:
         trainer = self._trainer
         self.interrupted = True
-        saved = f"saved {short_path(self._save())}" if self.has_advanced else "nothing new to save"
+        saved = self._save() if self.has_advanced else "nothing new to save"
         if trainer.is_global_zero:
             _log.warning("stopped on a notice after step %d; %s", trainer.global_step, saved)
         # Where Lightning started the other ranks, it SIGKILLs them all if one exits non-zero.

@@ -59,6 +59,40 @@ class Loops:
 
         self._wrap_once(self._trainer._checkpoint_connector, "resume_start", resume_start)
 
+    def once_all_is_built(self, callback: Callable[[], None]) -> None:
+        """Call back when the optimizers exist, just before they and the loops are restored."""
+
+        def restore_training_state(original: Any) -> None:
+            callback()
+            original()
+
+        connector = self._trainer._checkpoint_connector
+        self._wrap_once(connector, "restore_training_state", restore_training_state)
+
+    @property
+    def loaded_step(self) -> int:
+        return int(self._trainer._checkpoint_connector._loaded_checkpoint.get("global_step", 0))
+
+    def load_instead(self, checkpoint: Checkpoint) -> None:
+        """Call this from `once_all_is_built`. It redoes what Lightning has restored until then."""
+        connector = self._trainer._checkpoint_connector
+        connector._loaded_checkpoint = checkpoint
+        connector.restore_model()
+        connector.restore_datamodule()
+        connector.restore_callbacks()
+
+    def dump(self, *, with_weights: bool) -> tuple[Checkpoint, dict[str, Any]]:
+        """Return a checkpoint, and the module's state as it was before any hook saw it."""
+        trainer, patches = self._trainer, Loops(self._trainer)
+        weights = trainer.strategy.lightning_module_state_dict() if with_weights else {}
+        patches.wrap(trainer.strategy, "lightning_module_state_dict", lambda _: weights.copy())
+        if not with_weights:
+            patches.wrap(trainer.strategy, "optimizer_state", lambda *_: None)
+        try:
+            return trainer._checkpoint_connector.dump_checkpoint(False), weights
+        finally:
+            patches.restore()
+
     def after_each_iteration(self, callback: Callable[[], None]) -> None:
         """Call back after the module's own hooks, the logging, and any validation."""
 

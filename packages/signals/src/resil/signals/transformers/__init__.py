@@ -1,16 +1,18 @@
 """Preemption for Hugging Face's `Trainer`. See docs/guides/transformers.md."""
 
 import logging
+import shutil
 import signal
 import sys
 from pathlib import Path
 from typing import Any
 
-from resil.core import ExitStatus
+from resil.core import ExitStatus, all_gather_item
 from resil.core.distributed import has_process_group
 from resil.core.files import sync_tree
+from resil.core.finite import Action
 from resil.signals._handler import DistributedSignalHandler, Signals
-from resil.signals.transformers._checkpoints import last_checkpoint
+from resil.signals.transformers._checkpoints import is_newest, last_checkpoint
 from resil.timers import heartbeat
 
 try:
@@ -20,6 +22,12 @@ except ImportError as error:
         "resil.signals.transformers needs transformers: install resil with its `transformers` "
         "extra, as in pip install '.[transformers]'"
     ) from error
+
+import torch
+
+from resil.checkpoint._checkpointer import check_protection
+from resil.signals._snapshots import Protection, is_spoilt
+from resil.signals.transformers._epochs import FOLDER, Epochs
 
 __all__ = ["PreemptionCallback", "last_checkpoint"]
 
@@ -31,13 +39,23 @@ class PreemptionCallback(TrainerCallback):
 
     Args:
         sig: The signal to catch, or several. The default is SIGTERM.
+        overhead: The share of training time that snapshots may take. 0 turns them off.
+        nonfinite: What to do when the weights stop being finite: "warn", "stop" or "rollback".
     """
 
-    def __init__(self, sig: Signals | None = None) -> None:
+    def __init__(
+        self, sig: Signals | None = None, *, overhead: float = 0.05, nonfinite: Action | None = None
+    ) -> None:
+        check_protection(overhead, nonfinite)
+        self._protection = Protection(overhead, nonfinite)
+        self._epochs: Epochs | None = None
         self._handler = DistributedSignalHandler(signal.SIGTERM if sig is None else sig)
         self._training = False
         self._interrupted = False
-        self._first_step = 0
+
+    @property
+    def _first_step(self) -> int:
+        return self._epochs.first_step if self._epochs else 0
 
     @property
     def interrupted(self) -> bool:
@@ -47,7 +65,18 @@ class PreemptionCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._handler.release()  # An earlier `train()` may have raised, which no hook reports.
         self._handler.__enter__()
-        self._training, self._interrupted, self._first_step = True, False, state.global_step
+        self._training, self._interrupted = True, False
+        if self._epochs:
+            self._epochs.close()
+        if call := _call_of_train():
+            resumes = is_newest(call.get("resume_from_checkpoint"), args.output_dir)
+            resumes = bool(all_gather_item(int(resumes and not call.get("trial")), torch.int32)[0])
+            self._epochs = Epochs(call["self"], self._protection, resumes=resumes)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._epochs:
+            self._epochs.epoch_has_ended = True
+        self._refuse_to_save_nan(args, state, control, kwargs["model"])
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         heartbeat()  # resil cannot see the step of a compiled optimizer by itself.
@@ -55,26 +84,31 @@ class PreemptionCallback(TrainerCallback):
             self._interrupted = control.should_save = True
             control.should_evaluate = False  # An evaluation would delay the save.
             args.save_only_model = False
+        self._refuse_to_save_nan(args, state, control, kwargs["model"])
+        if self._interrupted and not control.should_save:
+            self.on_save(args, state, control)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step > self._first_step:  # An earlier heartbeat would end start-up.
             heartbeat()
         # A resume would skip the last evaluation, and could then delete the last weights as worse.
         can_stop = self._training and state.global_step < state.max_steps
-        trainer = _training_trainer() if can_stop and self._handler.should_stop() else None
-        if trainer is None:
+        if not (can_stop and self._handler.should_stop() and (call := _call_of_train())):
             return
+        trainer = call["self"]
         self._interrupted, args.save_only_model = True, False
-        if state.global_step > self._first_step:
+        if state.global_step > self._first_step and not is_spoilt(trainer.model):
             # This method is private, but `control.should_save` is read only after the evaluation.
             trainer._save_checkpoint(trainer.model_wrapped, None)
         self.on_save(args, state, control)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        if self._epochs and not args.save_only_model and folder.exists():
+            self._epochs.snapshots.note_saved(state.global_step)
         if not self._interrupted:
             return
         _barrier()  # Each rank writes its own random generators into the checkpoint.
-        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
         if args.should_save and folder.exists():
             sync_tree(folder)
             _log.warning("stopped on a notice after step %d; saved %s", state.global_step, folder)
@@ -84,15 +118,28 @@ class PreemptionCallback(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._training = False
+        if self._epochs:
+            self._epochs.snapshots.note_saved(None)
+            self._epochs.close()
+            self._epochs = None
+            if args.should_save:  # The same command must not take up a finished run at an old step.
+                shutil.rmtree(Path(args.output_dir, FOLDER), ignore_errors=True)
         self._handler.release()
 
+    def _refuse_to_save_nan(self, args: Any, state: Any, control: Any, model: Any) -> None:
+        """With `save_total_limit`, that checkpoint would push out a good one."""
+        if control.should_save and is_spoilt(model):
+            control.should_save = False
+            if args.should_save:
+                _log.warning("not saving step %d, as the weights have NaN", state.global_step)
 
-def _training_trainer() -> Any:
-    """Find the Trainer on the stack, because callbacks are not given it."""
+
+def _call_of_train() -> dict[str, Any] | None:
+    """Find the variables of `Trainer.train`, because callbacks are not given the Trainer."""
     frame: Any = sys._getframe()
     while frame:
         if frame.f_code.co_name == "train" and isinstance(frame.f_locals.get("self"), Trainer):
-            return frame.f_locals["self"]
+            return dict(frame.f_locals)
         frame = frame.f_back
     return None
 

@@ -18,16 +18,31 @@ _NEEDED = (
 )
 _LONGEST_HEADER = 100 << 20  # This is safetensors' own limit.
 
+asked_about: set[Path] = set()  # The script wants to resume in these folders, even from a snapshot.
+
 
 def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
     """Return the newest whole checkpoint or None, to pass to `train(resume_from_checkpoint=)`."""
-    found = Path(output_dir).glob("checkpoint-*")
-    folders = {int(m[1]): f for f in found if (m := re.fullmatch(r"checkpoint-(\d+)", f.name))}
-    for _, folder in sorted(folders.items(), reverse=True):
+    asked_about.add(Path(output_dir).resolve())
+    for folder in _newest_first(output_dir):
         if not (flaw := _flaw(folder)):
             return str(folder)
         _log.warning("passing over %s: %s", folder, flaw)
     return None
+
+
+def is_newest(checkpoint: str | None, output_dir: str) -> bool:
+    """Whether a `train` that resumes from `checkpoint` means to go on from the newest state."""
+    if checkpoint is None and Path(output_dir).resolve() not in asked_about:
+        return False
+    newest = next((each for each in _newest_first(output_dir) if not _flaw(each)), None)
+    return (checkpoint and Path(checkpoint).resolve()) == (newest and newest.resolve())
+
+
+def _newest_first(output_dir: str | os.PathLike[str]) -> list[Path]:
+    found = Path(output_dir).glob("checkpoint-*")
+    folders = {int(m[1]): f for f in found if (m := re.fullmatch(r"checkpoint-(\d+)", f.name))}
+    return [folder for _, folder in sorted(folders.items(), reverse=True)]
 
 
 def _flaw(folder: Path) -> str | None:

@@ -1,0 +1,137 @@
+"""Write parts in memory to disk as one checkpoint, whether they are a save's or a snapshot's."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from resil.checkpoint._disk import stored, writing
+from resil.checkpoint._disk.directory import Directory
+from resil.checkpoint._disk.writing import Piece
+from resil.checkpoint._errors import CheckpointError
+from resil.checkpoint._memory import assembly
+from resil.checkpoint._memory.part import Part
+from resil.checkpoint._peers import Peers
+from resil.checkpoint._state.tree import Json, dtype_named, key_of, specs_in
+from resil.core.finite import first_nonfinite
+from resil.core.text import short_path
+
+_log = logging.getLogger("resil.checkpoint")
+
+
+class Terms(NamedTuple):
+    directory: Directory
+    keep: int
+    is_suspect: bool = False  # The state may hold the cause of the exception that ended the job.
+
+
+class _File(NamedTuple):
+    """What could go into one rank's file."""
+
+    pieces: list[Piece]
+    values: list[Any]
+    nonfinite: str | None
+
+
+def write_snapshot(
+    snapshot: assembly.Snapshot, parts: assembly.Parts, peers: Peers, terms: Terms
+) -> str | None:
+    """All holders call this together. It returns the first tensor that is not finite, if any."""
+    assembly.complete(snapshot, parts, peers)
+    ours: dict[int, list[Part]] = {}
+    for rank, (light, heavy, *_) in snapshot.sources.items():
+        if light.holder == peers.rank:
+            ours[rank] = [parts[light.file]]
+            # Weights that all ranks share need to be offered only once by each holder.
+            if heavy and heavy.holder == peers.rank and heavy.header.rank == rank:
+                ours[rank].append(parts[heavy.file])
+    return write_parts(snapshot.header.step, lambda: (ours, None), peers, terms)
+
+
+def write_parts(
+    step: int,
+    gather: Callable[[], tuple[Mapping[int, Sequence[Part]], Json]],
+    peers: Peers,
+    terms: Terms,
+    check: Callable[[list[Json]], None] = lambda remarks: None,
+) -> str | None:
+    """`gather` gives this holder's parts by rank, and a remark for rank 0's `check`."""
+    directory, drafts, files = terms.directory, list[Path](), dict[int, _File]()
+
+    def offer() -> Json:
+        parts, remark = gather()
+        files.update({rank: _file_of(rank, each) for rank, each in parts.items()})
+        return remark, [(rank, file.pieces, file.nonfinite) for rank, file in files.items()]
+
+    def plan(offers: list[Json]) -> list[Json]:
+        check([remark for remark, _ in offers])
+        by_rank = sorted((each for _, ranks in offers for each in ranks), key=lambda each: each[0])
+        chosen = writing.choose_writers([[Piece(*p) for p in pieces] for _, pieces, _ in by_rank])
+        bad = next((bad for _, _, bad in by_rank if bad), None)
+        drafts.append(directory.new_draft(step))
+        return [(drafts[0].name, bad, [chosen[r] for r, *_ in ranks]) for _, ranks in offers]
+
+    def write() -> Json:
+        if not _appears(draft):
+            raise CheckpointError(
+                f"cannot see the folder that rank 0 made in {short_path(directory.path)}; "
+                "all nodes must share that directory"
+            )
+        return [
+            writing.write_pieces(draft, rank, *([every[i] for i in indices] for every in file[:2]))
+            for (rank, file), indices in zip(files.items(), chosen, strict=True)
+        ]
+
+    def commit(all_reports: list[Json]) -> None:
+        reports = [report for each in all_reports for report in each]
+        checksums = writing.write_metadata(draft, reports)
+        manifest = stored.manifest_text(step, checksums, nonfinite, terms.is_suspect)
+        path = directory.commit(draft, step, manifest)
+        try:
+            directory.prune(stored.open_checkpoint(path), terms.keep)
+        except OSError as error:
+            _log.warning("cannot delete an old checkpoint: %s", error)
+
+    try:
+        name, nonfinite, chosen = peers.assign(offer, plan)
+        draft = directory.path / name
+        peers.agree(write, commit)
+    except CheckpointError as error:
+        for each in drafts:
+            directory.discard(each)
+        raise CheckpointError(f"could not save step {step}: {error}") from error.__cause__
+    return str(nonfinite) if nonfinite else None
+
+
+def _file_of(rank: int, parts: Sequence[Part]) -> _File:
+    text = parts[0].text()
+    structure, per_rank = text["structure"], text["per_rank"]
+    specs, pairs = specs_in(structure), [writing.structure_piece(rank, structure)]
+    checked, masks = {}, set()
+    for part in parts:
+        for where, offset, is_per_rank, shard, must_be in part.stored():
+            spec = specs[where]
+            if spec.shards is not None and shard is None:
+                continue  # This rank is outside the tensor's mesh.
+            key = writing.rank_key(rank if is_per_rank else 0, key_of(where))
+            # Stock torch rebuilds a state from these paths, so only the user's values get one.
+            path = where if key == key_of(where) and where[0] not in per_rank else (key,)
+            offsets, sizes = shard or ([0] * len(spec.shape), spec.shape)
+            tensor = part.tensor(offset, dtype_named(spec.dtype), sizes)
+            pairs.append((Piece(key, path, spec.dtype, spec.shape, offsets, sizes), tensor))
+            if must_be != "anything":
+                checked[key_of(where)] = tensor
+            if must_be == "no NaN":
+                masks.add(key_of(where))
+    for name, each in structure.items():
+        if rank == 0 and name not in per_rank:
+            pairs += writing.plain_pieces(name, each)
+    return _File([p for p, _ in pairs], [v for _, v in pairs], first_nonfinite(checked, masks))
+
+
+def _appears(folder: Path) -> bool:
+    """Return whether the folder exists. Listing its parent makes an NFS client look again."""
+    return folder.is_dir() or (folder.parent.is_dir() and folder.name in os.listdir(folder.parent))

@@ -1,0 +1,180 @@
+"""Keep a copy of what only this rank has in the memory of a rank on the next node.
+
+The parts go over a socket of their own. A thread that waits in gloo cannot be told to stop, and
+gloo sends nothing before the other side has asked for it.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import socket
+import struct
+import threading
+import time
+from collections import defaultdict
+from contextlib import ExitStack, suppress
+from functools import partial
+from hmac import compare_digest
+from queue import SimpleQueue
+from typing import Any
+
+from resil.checkpoint._memory.part import Header, NoRoomError, Part
+from resil.checkpoint._memory.snapshot_memory import SnapshotMemory
+from resil.checkpoint._peers import Peers
+
+_log = logging.getLogger("resil.checkpoint")
+
+_SILENCE_S = 10.0
+_AT_ONCE_BYTES = 1 << 18  # The kernel takes this much sooner than a thread would wake up.
+_LENGTH = struct.Struct("!I")
+_TOKEN_BYTES = 32
+
+
+class Mirror:
+    """It does nothing in a job on one node, or once the connection has failed."""
+
+    def __init__(self, memory: SnapshotMemory, peers: Peers, address: str | None) -> None:
+        """All ranks call this together. `address` is None if the job has no other node."""
+        self.senders = 0  # This many ranks keep their copies here.
+        self.cost_s = 0.0  # Sending has used this much processor time so far.
+        self._memory = memory
+        self._outgoing: socket.socket | None = None
+        self._incoming: list[socket.socket] = []
+        self._threads: list[threading.Thread] = []
+        self._queue: SimpleQueue[tuple[str, Part] | None] = SimpleQueue()
+        self._sending = threading.Lock()
+        if address and peers.size > 1:
+            with ExitStack() as undo:
+                self._connect(peers, address, undo)
+
+    def send(self, lane: str, part: Part) -> None:
+        """Whoever replaces the part next will wait until it has been sent."""
+        if self._outgoing and part.header:
+            part.being_read.acquire()
+            if part.header.size <= _AT_ONCE_BYTES and not self._sending.locked():
+                self._send_now(lane, part)
+            else:
+                self._queue.put((lane, part))
+
+    def close(self) -> None:
+        """Take in what has arrived, and give up the rest."""
+        for connection in filter(None, (self._outgoing, *self._incoming)):
+            with suppress(OSError):
+                is_outgoing = connection is self._outgoing
+                connection.shutdown(socket.SHUT_WR if is_outgoing else socket.SHUT_RD)
+        self._queue.put(None)
+        for thread in self._threads:
+            thread.join(_SILENCE_S)
+        for connection in filter(None, (self._outgoing, *self._incoming)):
+            connection.close()
+        self._outgoing, self._incoming, self._threads = None, [], []
+
+    def _connect(self, peers: Peers, address: str, undo: ExitStack) -> None:
+        listener, token = None, os.urandom(_TOKEN_BYTES // 2).hex()
+        with suppress(OSError):
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            listener = undo.enter_context(socket.create_server((address, 0), family=family))
+        place = [
+            os.environ.get("GROUP_RANK"),
+            address,
+            listener and listener.getsockname()[1],
+            token,
+        ]
+        (_, host, port, their_token), self.senders = peers.assign(lambda: place, _pair_up)
+        try:
+            if port:
+                self._outgoing = socket.create_connection((host, port), _SILENCE_S)
+                self._outgoing.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._outgoing.sendall(their_token.encode())
+                self._start(self._send_queued)
+            while listener and len(self._incoming) < self.senders:
+                self._accept(listener, token)
+            if their_token and not port:
+                raise OSError(f"nothing could listen at {host}")
+        except OSError as error:
+            self._warn(f"cannot connect rank {peers.rank} to the next node ({error})")
+
+    def _accept(self, listener: socket.socket, token: str) -> None:
+        listener.settimeout(_SILENCE_S)
+        connection = listener.accept()[0]
+        connection.settimeout(_SILENCE_S)
+        with suppress(OSError, EOFError):
+            _read_into(connection, memoryview(given := bytearray(_TOKEN_BYTES)))
+            if compare_digest(given, token.encode()):
+                connection.settimeout(None)  # The next part comes when it comes.
+                self._start(partial(self._receive, connection, f"copy{len(self._incoming)}"))
+                self._incoming.append(connection)
+                return
+        connection.close()
+
+    def _start(self, target: Any) -> None:
+        self._threads.append(threading.Thread(target=target, name="resil-mirror", daemon=True))
+        self._threads[-1].start()
+
+    def _send_queued(self) -> None:
+        while waiting := self._queue.get():
+            began = time.thread_time()
+            self._send_now(*waiting)
+            self.cost_s += time.thread_time() - began
+
+    def _send_now(self, lane: str, part: Part) -> None:
+        try:
+            with self._sending:
+                if connection := self._outgoing:
+                    label = json.dumps([lane, part.header]).encode()
+                    pieces = [memoryview(_LENGTH.pack(len(label)) + label)]
+                    part.send(pieces.append)
+                    _write(connection, pieces)
+        except OSError as error:
+            self._outgoing = None
+            if isinstance(
+                error, TimeoutError
+            ):  # Otherwise the other rank is gone, as will be said.
+                self._warn(f"waited {_SILENCE_S:g} s for the next node to take a snapshot's copy")
+        finally:
+            part.being_read.release()
+
+    def _receive(self, connection: socket.socket, prefix: str) -> None:
+        read_into = partial(_read_into, connection)
+        with suppress(OSError, EOFError, NoRoomError):
+            while True:
+                read_into(memoryview(length := bytearray(_LENGTH.size)))
+                read_into(memoryview(label := bytearray(*_LENGTH.unpack(length))))
+                lane, fields = json.loads(label)
+                self._memory.lane(f"{prefix}-{lane}")[0].receive(Header(*fields), read_into)
+
+    def _warn(self, problem: str) -> None:
+        _log.warning("%s; if a node is lost, the run goes back to its last checkpoint", problem)
+
+
+def _pair_up(places: list[Any]) -> list[tuple[Any, int]]:
+    """Give each rank the place of the rank that it sends to, and the number that send to it."""
+    nodes: dict[object, list[int]] = defaultdict(list)
+    for rank, (node, *_) in enumerate(places):
+        nodes[node].append(rank)
+    ring, targets, counts = list(nodes.values()), [[None] * 4] * len(places), [0] * len(places)
+    for ranks, next_ranks in zip(ring, ring[1:] + ring[:1], strict=True) if ring[1:] else ():
+        for index, rank in enumerate(ranks):
+            target = next_ranks[index % len(next_ranks)]
+            targets[rank] = places[target]
+            counts[target] += 1
+    return list(zip(targets, counts, strict=True))
+
+
+def _write(connection: socket.socket, pieces: list[memoryview]) -> None:
+    """Unlike with `sendall`, the socket's timeout then bounds a silence and not the whole."""
+    while pieces:
+        sent = connection.sendmsg(pieces, (), socket.MSG_NOSIGNAL)
+        while pieces and sent >= len(pieces[0]):
+            sent -= len(pieces.pop(0))
+        if pieces:
+            pieces[0] = pieces[0][sent:]
+
+
+def _read_into(connection: socket.socket, into: memoryview) -> None:
+    while into:
+        if not (count := connection.recv_into(into, 0, socket.MSG_WAITALL)):
+            raise EOFError
+        into = into[count:]

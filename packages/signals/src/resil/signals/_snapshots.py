@@ -1,0 +1,118 @@
+"""Snapshots for a framework's trainer, between the checkpoints that the framework writes itself."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from resil.checkpoint._checkpointer import Checkpointer
+from resil.checkpoint._errors import CheckpointError
+from resil.checkpoint._state.entries import Entry
+from resil.core import all_gather_item
+from resil.core.finite import Action, finite_watch, has_nan
+from resil.core.ipc.link import launcher_link
+
+_log = logging.getLogger("resil.signals")
+
+
+class Protection(NamedTuple):
+    overhead: float
+    nonfinite: Action | None
+
+
+class Held(Entry):
+    """State that the framework has to be handed at the right moment, so a restore only holds it."""
+
+    per_rank = True
+
+    def __init__(self, read: Callable[[], Any], *, is_common: bool = False) -> None:
+        self._read, self.is_common = read, is_common
+        self.is_readable = False  # The loop's state does not exist before the loop.
+        self.value: Any = None
+
+    def read(self) -> Any:
+        return self._read() if self.is_readable else None
+
+    def write(self, state: Any, same_world: bool) -> None:
+        self.value = state
+
+
+class TrainerSnapshots:
+    """All ranks make the same calls. Until `open` has succeeded, they do nothing."""
+
+    def __init__(self, protection: Protection, rank: int) -> None:
+        self._protection, self._rank = protection, rank
+        self._checkpointer: Checkpointer | None = None
+        self._undo = ExitStack()
+        self._has_taken = False
+        watch = finite_watch()
+        self._undo.callback(watch.act_by, watch.action)
+        watch.act_by(protection.nonfinite or watch.action)
+
+    @property
+    def are_on(self) -> bool:
+        return self._checkpointer is not None
+
+    def open(
+        self, folder: Path, state: Mapping[str, Any], optimizers: Sequence[Any], after: int
+    ) -> bool:
+        """Restore a state that is newer than step `after`, and return whether there was one."""
+        has_use = bool(launcher_link() and self._protection.overhead) or folder.exists()
+        if not all_gather_item(int(has_use), torch.int32)[0]:
+            return False
+        self._held = [each for each in state.values() if isinstance(each, Held)]
+        self._optimizers, self._sizes = optimizers, _group_sizes(optimizers)
+        checkpointer = Checkpointer(folder, state, keep=1, overhead=self._protection.overhead)
+        try:
+            self._checkpointer = self._undo.enter_context(checkpointer)
+        except CheckpointError as error:
+            self._give_up(error)
+            return False
+        return checkpointer._restore_after(after).source != "elsewhere"
+
+    def take(self, step: int) -> None:
+        if not self._checkpointer:
+            return
+        if _group_sizes(self._optimizers) != self._sizes:  # A new run would not have them yet.
+            self._give_up("an optimizer has gained parameters")
+            return
+        for each in self._held:
+            each.is_readable = True
+        try:
+            self._checkpointer.snapshot(step)
+        except CheckpointError as error:
+            if self._has_taken or "cannot save" not in str(error):
+                raise
+            self._give_up(error)
+        self._has_taken = True
+
+    def note_saved(self, step: int | None) -> None:
+        if self._checkpointer:
+            self._checkpointer._note_saved_elsewhere(step)
+
+    def close(self) -> None:
+        self._checkpointer = None
+        self._undo.close()
+
+    def _give_up(self, reason: object) -> None:
+        self._checkpointer = None
+        if self._rank == 0:
+            _log.warning("%s; taking no snapshots, so a crash goes back to a checkpoint", reason)
+
+
+def is_spoilt(model: torch.nn.Module) -> bool:
+    """Whether a checkpoint would have NaN in it, and so must not displace one. It is collective."""
+    return any(all_gather_item(int(has_nan(model.parameters())), torch.int32))
+
+
+def as_tensor(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _group_sizes(optimizers: Sequence[Any]) -> list[int]:
+    return [len(group["params"]) for each in optimizers for group in each.param_groups]

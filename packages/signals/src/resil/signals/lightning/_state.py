@@ -1,0 +1,66 @@
+"""A fit's state for its snapshots: Lightning's own checkpoint, with the weights kept apart."""
+
+from __future__ import annotations
+
+import pickle
+from typing import Any
+
+from resil.signals._snapshots import Held, as_tensor
+from resil.signals.lightning._loops import Checkpoint, Loops, fit_loop_state
+
+_LONGEST_AS_TEXT = 1 << 16  # Only what is not a tensor can be taken from another rank.
+_NOT_FOR_RESUMING = ("hyper_parameters", "datamodule_hyper_parameters")
+
+
+class FitState:
+    def __init__(self, trainer: Any, loops: Loops, ours: object) -> None:
+        """`ours` is the callback, whose own `on_save_checkpoint` does not look at the weights."""
+        self._trainer, self._loops = trainer, loops
+        self.is_dumping = False
+        self.loader_states: Any = None  # If set, these stand for a loader that has run ahead.
+        # Lightning's checkpoints take all of this from rank 0, so it is the same on every rank.
+        self._loop = Held(self._dump, is_common=True)
+        self._loaders = Held(lambda: self.loader_states or loops.loader_states())
+        owners = (
+            each for each in (trainer.lightning_module, *trainer.callbacks) if each is not ours
+        )
+        modules = (type(each).on_save_checkpoint.__module__ for each in owners)
+        self._hooks_need_weights = any(not m.endswith((".hooks", ".callback")) for m in modules)
+
+    @staticmethod
+    def is_possible(trainer: Any) -> bool:
+        """The other strategies keep the weights and the optimizer's state in ways of their own."""
+        kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+        has_replicas = kinds & {"SingleDeviceStrategy", "DDPStrategy"}
+        is_sharded = any(hasattr(each, "consolidate_state_dict") for each in trainer.optimizers)
+        return bool(has_replicas) and "DeepSpeedStrategy" not in kinds and not is_sharded
+
+    def entries(self) -> dict[str, Any]:
+        optimizers = {f"optimizer{i}": each for i, each in enumerate(self._trainer.optimizers)}
+        model = self._trainer.lightning_module
+        return {"model": model, **optimizers, "loop": self._loop, "loaders": self._loaders}
+
+    def restored_checkpoint(self) -> Checkpoint:
+        """The model and the optimizers are already restored, and this has the rest."""
+        value = self._loop.value
+        checkpoint = pickle.loads(value if isinstance(value, bytes) else value.numpy().tobytes())
+        if self._loaders.value:
+            fit_loop_state(checkpoint)["combined_loader"] = self._loaders.value
+        weights = self._trainer.strategy.lightning_module_state_dict()
+        return {"state_dict": weights, "optimizer_states": [], **checkpoint}
+
+    def _dump(self) -> Any:
+        self.is_dumping = True
+        try:
+            checkpoint, weights = self._loops.dump(with_weights=self._hooks_need_weights)
+        finally:
+            self.is_dumping = False
+        # A hook may have put other weights there, as Lightning's WeightAveraging does.
+        stored = checkpoint.get("state_dict", {})
+        if stored.keys() == weights.keys() and all(weights[k] is v for k, v in stored.items()):
+            checkpoint.pop("state_dict", None)
+        for key in ("optimizer_states", *_NOT_FOR_RESUMING):
+            checkpoint.pop(key, None)
+        fit_loop_state(checkpoint).pop("combined_loader", None)
+        data = pickle.dumps(checkpoint)
+        return data if len(data) <= _LONGEST_AS_TEXT else as_tensor(data)
