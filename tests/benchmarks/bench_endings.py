@@ -36,6 +36,7 @@ class Job:
         self.work, self.script = work, (SCRIPT, *arguments)
         self.cluster = Cluster(work, "c10d", free_port()) if nodes > 1 else None
         self.nodes = [self.start(f"--node-rank={rank}") for rank in range(nodes)]
+        self.snapshots_missed = 0  # So often a resume went back past the last paced snapshot.
 
     def start(self, *options):
         if not self.cluster:
@@ -86,11 +87,10 @@ class Job:
             resumed = self.await_steps(1, old)[0].number
             reached = max(s.number for rank in (0, 1) for s in self.steps(rank) if s.pid in old)
             redone.append(max(reached + 2 - resumed, 0))
+            print(f"{fault}: {redone[-1]} redone", file=sys.stderr)
             whole = [each.number for each in self.steps() if each.pid == old[0] and each.is_whole]
-            self.missed_a_paced_one += resumed <= max(whole)
+            self.snapshots_missed += resumed <= max(whole)
         return redone
-
-    missed_a_paced_one = 0
 
 
 @contextmanager
@@ -115,7 +115,7 @@ def rows():
     for arguments, cases in (
         (
             (),
-            [("DDP on one node", 1, ON_ONE_NODE, 5), ("DDP, a node replaced", 2, ["node"] * 15, 5)],
+            [("DDP on one node", 1, ON_ONE_NODE, 5), ("DDP, a node replaced", 2, ["node"] * 50, 5)],
         ),
         (("--sharded",), [("FSDP2, a node replaced", 2, ["node"] * 4, 24)]),
     ):
@@ -123,9 +123,7 @@ def rows():
         for title, nodes, faults, apart in cases:
             with job(nodes, *arguments) as run:
                 redone = run.suffer(faults, apart)
-                results.append(
-                    (title, redone, [run.steps(0), run.steps(1)], run.missed_a_paced_one)
-                )
+                results.append((title, redone, [run.steps(0), run.steps(1)], run.snapshots_missed))
         expected = unbroken(max(steps[0][-1].number for _, _, steps, _ in results), *arguments)
         step_s = median(b.at - a.at for a, b in pairwise(expected[0]))
         whole = [each.number for each in expected[0] if each.is_whole]

@@ -1,4 +1,4 @@
-"""The GPT example with a random fault every 10 s, beside torchrun with periodic checkpoints."""
+"""The GPT example for 30 minutes, with a random fault of any kind every 10 s."""
 
 import os
 import random
@@ -9,9 +9,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from itertools import pairwise
 from pathlib import Path
-from statistics import mean
 from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -20,7 +18,7 @@ from cluster import free_port
 from harness import BIN, Workspace, wait_until
 
 SCRIPT = Path(__file__).with_name("soak_gpt.py")
-GAP_S, GIVE_UP_S, SOAK_MINUTES, GOODPUT_MINUTES = 10, 45, 30, 2.5
+GAP_S, GIVE_UP_S, SOAK_MINUTES = 10, 45, 30
 CRASHES = ["kill", "exception"]
 
 
@@ -124,11 +122,6 @@ class Job:
         time.sleep(max(end - time.monotonic(), 1))
         self.stop()
 
-    def goodput(self):
-        steps = self.steps()
-        step_s = mean(b.at - a.at for a, b in pairwise(steps) if a.pid == b.pid)
-        return (steps[-1].number - 1) * step_s / (steps[-1].at - steps[0].at)
-
     def leftovers(self):
         self.work.await_no_process()
         files = [*self.work.path.glob("tmp/*"), *self.work.path.glob("out/.*partial")]
@@ -136,11 +129,11 @@ class Job:
 
 
 @contextmanager
-def job(*arguments, **options):
+def job(*arguments, kind=Job, **options):
     with tempfile.TemporaryDirectory(prefix="soak-") as folder:
         work = Workspace(Path(folder))
         try:
-            yield Job(work, *arguments, **options)
+            yield kind(work, *arguments, **options)
         finally:
             work.close()
 
@@ -152,7 +145,8 @@ def soak(nodes):
         return run.steps(), run.faults, run.leftovers()
 
 
-def soak_rows():
+def rows():
+    yield "Faults", "Result"
     with ThreadPoolExecutor() as pool:
         soaks = list(pool.map(soak, (1, 2)))
     with job("resil", 1) as unbroken:
@@ -165,24 +159,4 @@ def soak_rows():
         wrong = sum(step.crc != expected[step.number] for step in steps)
         kinds = ", ".join(f"{count} {kind}" for kind, count in faults.items())
         result = f"{steps[-1].number} steps, {wrong} unlike the unbroken run's; left: {leftovers}"
-        yield f"{SOAK_MINUTES} minutes on {nodes} node(s): {kinds}", result, ""
-
-
-def goodput_rows():
-    def measure(launcher, nodes, faults):
-        with job(launcher, nodes) as run:
-            run.suffer(faults, GOODPUT_MINUTES)
-            rescues = f"; started again by hand {run.rescues} times" if run.rescues else ""
-            return f"{run.goodput():.1%} with {run.faults.total()} faults{rescues}"
-
-    with_notices = [*CRASHES, "notice"]
-    yield "Goodput with crashes, one node", measure("resil", 1, CRASHES), ""
-    yield "The same, two nodes", measure("resil", 2, CRASHES), ""
-    ours, peers = (measure(launcher, 1, with_notices) for launcher in ("resil", "torchrun"))
-    yield "Goodput with crashes and notices, one node", ours, peers
-
-
-def rows():
-    yield "Measure", "resil", "torchrun"
-    yield from goodput_rows()
-    yield from soak_rows()
+        yield f"{SOAK_MINUTES} minutes on {nodes} node(s): {kinds}", result

@@ -131,6 +131,45 @@ def test_a_snapshot_before_an_exception_pushes_nothing_out_and_is_distrusted_if_
     assert restores(work)[-3:] == [("disk", 5), ("disk", 5), ("disk", 2)]
 
 
+@pytest.mark.thorough
+def test_an_outage_that_outlasts_the_restarts_loses_nothing(work):
+    work.script(
+        VALUES
+        + """
+    with Checkpointer("ckpt", {"values": values}) as checkpoints:
+        for step in range(checkpoints.restore() + 1, 9):
+            if step == 6 or attempt():
+                raise OSError("the data server is down")
+            checkpoints.snapshot(step)
+    """
+    )
+    work.launch("--max-restarts=2", "--restart-repeated-errors", "train.py").expect(1)
+    assert restores(work) == [("nothing", 0), ("memory", 5), ("nothing", 0)]
+    assert saved_steps(work) == [5]
+
+
+@pytest.mark.thorough
+def test_going_back_outlasts_a_crash_and_an_evaluation_spares_the_snapshot(work):
+    work.script(
+        VALUES
+        + """
+    with Checkpointer("ckpt", {"values": values}) as checkpoints:
+        if sys.argv[1] == "evaluate":
+            for step in (1, 2):
+                checkpoints.save(step)
+            checkpoints.snapshot(3)
+            checkpoints.restore(step=1)
+            sys.exit(3)
+        checkpoints.restore(step=None if attempt() else 1)
+        assert attempt()
+    """
+    )
+    work.launch("train.py", "evaluate").expect(3)
+    assert saved_steps(work) == [1, 2, 3]
+    work.launch("--max-restarts=1", "train.py", "go back").expect(0)
+    assert restores(work)[1:] == [("disk", 1), ("disk", 1)]
+
+
 def test_three_checkpointers_resume_from_memory_and_a_deleted_folder_is_noticed(work):
     work.script("""
         import shutil

@@ -72,9 +72,12 @@ def test_faults_on_one_rank_reach_all_ranks(work):
 
             # Disk full, part-way through one rank's file.
             unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
-            if rank() == 1:
+            if rank() == 1:  # The limit holds for files in memory too, so the copy comes first.
+                checkpoints.save(3)
                 resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, unlimited[1]))
-            checkpoints.save(3)
+            dist.barrier()
+            if rank() == 0:
+                checkpoints.save(3)
             with pytest.raises(CheckpointError, match="step 3: rank 1: File too large"):
                 checkpoints.wait()
             resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import BIN, OnTerminal
+from harness import BIN, EXAMPLES, OnTerminal
 from resil.drill._drill import Drill
 
 SCRIPTS = runpy.run_path(Path(__file__).with_name("scripts.py"))
@@ -96,6 +96,14 @@ def test_the_checkpointer_is_redirected_and_three_ranks_only_round(work):
     report = verdict(work, "--nproc-per-node=3", "--faults=kill", "--steps=15", "train.py")
     assert results(report) == ["rounding"]
     assert not (work / "real").exists()
+
+
+@pytest.mark.exhaustive
+def test_bad_numbers_a_notice_during_a_restart_and_a_lost_node(work):
+    faults, script = "--faults=nan,notice-during-restart,node-lost", EXAMPLES / "gpt.py"
+    report = verdict(work, "--nproc-per-node=2", faults, script, "--steps=24", "--save-every=20")
+    assert results(report) == ["identical"] * 3
+    assert max(fault["steps_redone"] for fault in report["faults"]) <= 2
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import torch
 
 from cluster import Cluster, expect_all, free_port
 from resil.checkpoint._memory.choice import borrow
-from resil.checkpoint._memory.rescue import _versions
+from resil.checkpoint._memory.stillness import versions
 from trainees import ONE_THREAD, TWO, install, restores, results, saved_steps, unbroken
 
 
@@ -33,13 +33,22 @@ def test_state_that_changes_after_the_gradients_have_left_falls_back_to_the_same
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("change", ["weight.data.mul_(0.9)", "weight.detach().mul_(0.9)", "None"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "None",
+        "step == 6 and weight.data.mul_(0.9)",
+        pytest.param("step == 6 and weight.detach()[0].zero_()", marks=pytest.mark.exhaustive),
+        pytest.param("weight.data[0].mul_(0.9)", marks=pytest.mark.exhaustive),
+        "step == 6 and optimizer.state[weight]['momentum_buffer'].mul_(0.5)",
+    ],
+)
 def test_a_lone_rank_rescues_itself_unless_its_weights_changed_outside_the_step(work, change):
     work.script(f"""
         import torch
         from resil.checkpoint import Checkpointer
         model = torch.nn.Linear(2100, 2100)
-        weight, optimizer = model.weight, torch.optim.SGD(model.parameters(), 0.1)
+        weight, optimizer = model.weight, torch.optim.SGD(model.parameters(), 0.1, 0.9)
         state = {{"model": model, "optimizer": optimizer}}
         with Checkpointer("ckpt", state, overhead=1e-9) as checkpoints:
             for step in range(checkpoints.restore() + 1, 7):
@@ -125,6 +134,6 @@ def test_what_a_lost_rank_may_take_from_a_survivor(lost, survivor, expected):
 
 def test_torch_still_counts_changes_in_place():
     weight = torch.zeros(1, requires_grad=True)
-    earlier = _versions([weight])
+    earlier = versions([weight])
     weight.detach().add_(1)
-    assert _versions([weight]) != earlier
+    assert versions([weight]) != earlier

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -187,6 +188,8 @@ def test_a_second_ctrl_c_hurries(work):
     job.await_ready()
     job.type("\x03")
     job.await_mark("heard")
+    echo_ends = time.monotonic() + 0.05
+    job.until(lambda: time.monotonic() > echo_ends, "a Ctrl-C no longer counts as an echo")
     job.type("\x03")
     assert "Root cause" not in job.expect(130)
 

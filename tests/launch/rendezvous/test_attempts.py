@@ -145,6 +145,23 @@ def test_a_frozen_launchers_workers_are_dead_before_the_others_go_on(work, on_et
     finish(work, [first, second])
 
 
+def test_a_frozen_leader_that_has_no_workers_costs_no_restart(work, on_etcd):
+    work.script(WAITING)
+    leader = leader_first(
+        on_etcd, "--nnodes=2", "--health-check=until [ -e go ]; do sleep .1; done"
+    )
+    members = on_etcd.nodes(2)
+    members[0].await_ready()
+    work.write("go", "")
+    leader.await_output("waiting as a spare")
+    inboxes = len(on_etcd.node_reports())
+    leader.signal(signal.SIGSTOP)
+    members[0].until(lambda: len(on_etcd.node_reports()) > inboxes, "another leader")
+    leader.signal(signal.SIGCONT)
+    assert "Root cause" not in "".join(finish(work, [*members, leader]))
+    assert len(work.events("start")) == 2
+
+
 def test_a_failed_init_command_ends_every_node(work, on_etcd):
     work.script(WAITING)
     waiting = leader_first(on_etcd, "--nnodes=2")

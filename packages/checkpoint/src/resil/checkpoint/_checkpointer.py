@@ -97,10 +97,24 @@ class Checkpointer:
 
         A new run gets 0. With `step`, this loads that checkpoint, even if it is not finite.
         """
+        self._open()
+        notes = self._memory.notes
+        if step is None:
+            # An earlier attempt may have begun by going back, and failed before its first step.
+            attempt, began_from = notes.get("began_from") or (None, None)
+            ours = None if attempt == notes.get("attempt") else began_from
+            step = self._peers.agree(
+                lambda: ours, lambda all_: max(all_, key=lambda s: s is not None)
+            )
+        elif not notes.get("owns_folder") and self._memory.newest_step < 0:
+            self._memory.note(began_from=[notes.get("attempt"), _checked(step)])
         if step is None:
             return self._restore_after(-1).step
-        self._chosen_step = chosen = _checked(step)
-        return self._restore_with(lambda restorer: restorer.restore_step(chosen)).step
+        chosen = _checked(step)
+        self._snapshots.rescue()
+        self._restore_with(lambda restorer: restorer.restore_step(chosen))
+        self._chosen_step = chosen
+        return chosen
 
     def save(self, step: int) -> None:
         """Copy the state, and write it to disk in the background, as the checkpoint of `step`.
@@ -144,6 +158,8 @@ class Checkpointer:
     def _restore_after(self, step: int) -> Restored:
         """The framework callbacks have checkpoints of their own, and want only what is newer."""
         self._chosen_step = None
+        self._open()
+        self._memory.note(began_from=None)
         return self._restore_with(lambda restorer: restorer.restore_newest(step, self._distrust))
 
     def _note_saved_elsewhere(self, step: int | None) -> None:
@@ -178,7 +194,9 @@ class Checkpointer:
         """The script has come to the end of a step. Return the header for what is stored of it."""
         if (chosen := self._chosen_step) is not None:
             self._chosen_step = None
-            self._peers.from_rank_0(lambda: self._terms.directory.set_aside_after(chosen))
+            self._memory.note(began_from=None, saved_step=chosen)
+            set_aside = self._terms.directory.set_aside_after
+            self._peers.agree(lambda: self._memory.keep_only(None), lambda _: set_aside(chosen))
         if not finite_watch().has_found:
             self._memory.note(save_at_end=False)
         self._mark(step)

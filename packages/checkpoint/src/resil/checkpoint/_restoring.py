@@ -44,13 +44,14 @@ class Restorer:
         self._flaws: list[str] = []
 
     def restore_step(self, step: int) -> Restored:
+        """The snapshots stay, as the script may only want to evaluate that step."""
         checkpoints = self._checkpoints()
         if not (chosen := [each for each in checkpoints if each.step == step]):
             steps = ", ".join(str(each.step) for each in checkpoints[-10:])
             choice = f"choose from {steps}" if steps else "it has no checkpoint at all"
             raise CheckpointError(f"{short_path(self._folder.path)} has no step {step}; {choice}")
         self._load(chosen[-1], must_be_finite=False)
-        return self._from_disk(chosen[-1])
+        return Restored(step, "disk", short_path(chosen[-1].path))
 
     def restore_newest(self, after: int, distrust: bool) -> Restored:
         """Steps up to `after` do not count. With `distrust`, nor do suspect checkpoints."""

@@ -11,6 +11,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Container, Iterable, Mapping
 from functools import cache
+from itertools import islice
 from typing import Any, Literal, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -24,8 +25,7 @@ _log = logging.getLogger("resil.core")
 Action = Literal["warn", "stop", "rollback"]
 ACTIONS = ("warn", "stop", "rollback")
 Key = TypeVar("Key")
-# A bad batch spoils nearly every tensor at once, so a few of them are enough for a warning.
-_SAMPLED_TENSORS, _SAMPLED_VALUES = 4, 1024
+_SAMPLED_VALUES = 1024
 _SAMPLE_GAP_S = 0.05
 
 
@@ -37,8 +37,10 @@ class Position(NamedTuple):
 
 
 def can_be_nonfinite(tensor: Any) -> bool:
-    is_dense = isinstance(tensor, sys.modules["torch"].Tensor) and not tensor.is_sparse
-    return bool(is_dense and tensor.is_floating_point() and tensor.element_size() > 1)
+    torch = sys.modules["torch"]
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+        return False
+    return bool(tensor.is_floating_point() and tensor.element_size() > 1)
 
 
 def first_nonfinite(tensors: Mapping[Key, Any], masks: Container[Key] = ()) -> Key | None:
@@ -66,7 +68,9 @@ def infinite_now(tensors: Mapping[Key, Any]) -> set[Key]:
 
 def _total(tensors: Iterable[Any]) -> Any:
     """Return one number, on the tensors' device, that is finite only if they all are."""
-    return sys.modules["torch"].nn.utils.get_total_norm(list(tensors))
+    if len(tensors := list(tensors)) == 1:
+        return tensors[0].sum()
+    return sys.modules["torch"].nn.utils.get_total_norm(tensors)
 
 
 class FiniteWatch:
@@ -102,13 +106,17 @@ class FiniteWatch:
         return any(position.base == step for position in self._skips)
 
     def before_step(self, optimizer: Any) -> None:
-        if optimizer not in self._masks:
+        if optimizer not in self._masks and not _is_captured():
             self._masks[optimizer] = infinite_now(self._watched(optimizer))
 
     def after_step(self, optimizer: Any) -> None:
         self._updates[id(optimizer)] += 1
         now = time.monotonic()
-        if self.has_found or (self.action == "warn" and now - self._sampled_at < _SAMPLE_GAP_S):
+        if (
+            self.has_found
+            or _is_captured()
+            or (self.action == "warn" and now - self._sampled_at < _SAMPLE_GAP_S)
+        ):
             return
         self._sampled_at = now
         while self._on_their_way and self._on_their_way[0][0].query():
@@ -164,9 +172,9 @@ class FiniteWatch:
         """The keys are a parameter's index, and the name of its state or an empty string."""
         parameters, found = _parameters(optimizer), {}
         if self.action == "warn":
-            for index in range(len(parameters) - 1, -1, -len(parameters) // _SAMPLED_TENSORS or -1):
-                if type(each := parameters[index]).__name__ in ("Parameter", "Tensor", "DTensor"):
-                    found[index, ""] = _sample_of(each)
+            # A bad batch spoils nearly all tensors at once, so one is enough for a warning.
+            trained = (i for i in reversed(range(len(parameters))) if parameters[i].requires_grad)
+            found = {(index, ""): _sample_of(parameters[index]) for index in islice(trained, 1)}
         else:
             for index, parameter in enumerate(parameters):
                 found[index, ""] = _local(parameter)
@@ -184,6 +192,12 @@ def finite_watch() -> FiniteWatch:
     return watch
 
 
+def _is_captured() -> bool:
+    """Whether a CUDA graph is being recorded, in which case nothing may be read."""
+    cuda = sys.modules["torch"].cuda
+    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
+
+
 def _parameters(optimizer: Any) -> list[Any]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
@@ -195,7 +209,11 @@ def _local(tensor: Any) -> Any:
 
 
 def _sample_of(parameter: Any) -> Any:
+    if type(parameter).__name__ not in ("Parameter", "Tensor", "DTensor"):
+        return None  # It may be quantized or offloaded, and a script that asked for nothing has it.
     tensor = _local(parameter)
+    if tensor.numel() <= _SAMPLED_VALUES:
+        return tensor
     is_flat = tensor.layout == sys.modules["torch"].strided and tensor.is_contiguous()
     return tensor.view(-1)[:_SAMPLED_VALUES] if is_flat else None
 

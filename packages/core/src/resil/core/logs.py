@@ -80,8 +80,9 @@ class Appender:
 
     def close(self) -> None:
         with self._changed:
-            self._closing, self._busy_since = True, self._busy_since or time.monotonic()
-            self._changed.notify_all()
+            if not self._closing:
+                self._closing, self._busy_since = True, self._busy_since or time.monotonic()
+                self._changed.notify_all()
         self.flush()
 
     def _wait_for_disk(self, done: Callable[[], bool]) -> bool:
@@ -89,7 +90,10 @@ class Appender:
             wait_s = (self._busy_since or 0) + STALL_S - time.monotonic()
             if wait_s <= 0 or threading.current_thread() is self._thread:
                 return False
+            due_at = time.monotonic() + wait_s
             self._changed.wait(wait_s)
+            if self._busy_since and time.monotonic() > due_at + 1:
+                self._busy_since = time.monotonic()  # The whole process was suspended.
         return True
 
     def _pump(self) -> None:

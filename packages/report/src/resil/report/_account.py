@@ -166,6 +166,7 @@ def _merged(views: Sequence[tuple[Attempt, float]]) -> Attempt:
         stop=max(times("stop"), default=None),
         stop_reason=next(filter(None, (view.stop_reason for view in attempts)), None),
         cause=next(filter(None, (view.cause for view in attempts)), None),
+        rolled_back=any(view.rolled_back for view in attempts),
         saves=sorted((at + shift, *rest) for view, shift in views for at, *rest in view.saves),  # type: ignore[misc]
     )
 
@@ -181,7 +182,7 @@ def _find_interruptions(
         at = min([attempt.ended, *filter(None, (attempt.hung_from, broke_at))])
         stretch.trained_until = at
         if attempt.cause:
-            stretch.interruption = Interruption(at, attempt.cause, is_failure=True)
+            stretch.interruption = Interruption(at, attempt.cause, not attempt.rolled_back)
         elif following and not attempt.closed:
             cause = attempt.stop_reason or _VANISHED
             stretch.interruption = Interruption(at, cause, is_failure=not attempt.stop)

@@ -31,6 +31,7 @@ class Attempt:
     stop: float | None = None
     stop_reason: str | None = None
     cause: str | None = None
+    rolled_back: bool = False
     saves: list[tuple[float, float, float]] = field(default_factory=list)  # (at, blocked, written)
 
 
@@ -157,6 +158,7 @@ class _Reader:
             blocked_s, write_s = event.blocked_s, event.write_s
             now.saves.append((at - write_s - blocked_s, blocked_s, write_s))
         elif type(event) is events.Rollback:  # Every node records it.
+            now.rolled_back = True
             attempt = launcher.rendezvous or id(launcher), event.attempt
             self._record.rollbacks.add((attempt, event.step, event.skipped))
         elif type(event) is events.Nonfinite and event.action == "warn":

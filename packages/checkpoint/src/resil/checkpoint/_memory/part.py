@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor
 from resil.checkpoint._state.allocation import aligned
 from resil.checkpoint._state.state import State, Tensors
 from resil.checkpoint._state.tree import Json, Where, local_part
+from resil.core import ResilError
 from resil.core.ipc.headers import HEADER_BYTES, read_header, write_header
 
 # A light part has the rank's structure and small tensors, and a heavy one its weights. An early
@@ -28,7 +29,7 @@ from resil.core.ipc.headers import HEADER_BYTES, read_header, write_header
 Kind = Literal["light", "heavy", "early", "save"]
 
 
-class NoRoomError(Exception):
+class NoRoomError(ResilError):
     """The node has too little free memory for snapshots."""
 
 
@@ -114,18 +115,21 @@ class Part:
             pairs = zip(layout.offsets, layout.kinds, strict=True)
             with torch.inference_mode(False):  # Inference tensors are read-only outside that mode.
                 self._views = [self.tensor(offset, *kind) for offset, kind in pairs]
-            rows = zip(layout.tensors.items(), layout.offsets, strict=True)
-            table = [_stored(state, *item, offset) for item, offset in rows]
-            per_rank = [name for name, entry in state.entries.items() if entry.per_rank]
-            self._table = json.dumps({"tensors": table, "per_rank": per_rank})
+            self._table = table_text(state, layout.tensors, layout.offsets)
             self._prepared_for = wanted
         with torch.no_grad():
             for index in layout.originals:
                 self._views[index].copy_(layout.sources[index])
 
-    def describe(self, header: Header, size: int, **text: Json) -> None:
-        whole = f"{json.dumps(text)[:-1]}, {self._table[1:]}"  # This joins the two objects.
-        self._finish(header._replace(size=size, text_at=size), whole.encode())
+    def describe(self, header: Header, size: int, structure: Json) -> None:
+        text = f'{{"structure": {json.dumps(structure)}, {self._table}}}'
+        self._finish(header._replace(size=size, text_at=size), text.encode())
+
+    def write(self, header: Header, tensors: bytes, text: str) -> None:
+        """Store a small part at once, with no mapping."""
+        self.clear()
+        size, data = HEADER_BYTES + len(tensors), text.encode()
+        self._finish(Header(*header[:-3], size, size), data, tensors)
 
     def amend(self, header: Header, **text: Json) -> None:
         """Give a whole part another header and text. The old ones hold until the new are whole."""
@@ -184,12 +188,20 @@ class Part:
         assert self.header
         return os.pread(self.fd, self.header.text_size, self.header.text_at)
 
-    def _finish(self, header: Header, text: bytes) -> None:
-        if os.pwrite(self.fd, text, header.text_at) < len(text):
+    def _finish(self, header: Header, text: bytes, before: bytes = b"") -> None:
+        wanted = len(before) + len(text)
+        if os.pwritev(self.fd, [before, text], header.text_at - len(before)) < wanted:
             raise NoRoomError("the memory for a snapshot ran out")
         header = header._replace(text_size=len(text))
         write_header(self.fd, header._asdict())
         self.header = header
+
+
+def table_text(state: State, tensors: Tensors, offsets: Sequence[int]) -> str:
+    """Return the members of a part's text that change only when its tensors' shapes do."""
+    rows = [_stored(state, *item, at) for item, at in zip(tensors.items(), offsets, strict=True)]
+    per_rank = [name for name, entry in state.entries.items() if entry.per_rank]
+    return json.dumps({"tensors": rows, "per_rank": per_rank})[1:-1]
 
 
 def _stored(state: State, where: Where, tensor: torch.Tensor, offset: int) -> Stored:

@@ -11,21 +11,19 @@ import os
 import signal
 import threading
 import time
-import zlib
 from contextlib import ExitStack, closing, suppress
 from typing import Any, TypedDict
 
 import torch
 from torch.utils.hooks import unserializable_hook
 
-from resil.checkpoint._memory.choice import TENSORS
 from resil.checkpoint._memory.mirror import Mirror
-from resil.checkpoint._memory.part import Header, Layout, Part
+from resil.checkpoint._memory.part import Header, Layout
+from resil.checkpoint._memory.records import Record, Recorder
 from resil.checkpoint._memory.snapshot_memory import SnapshotMemory
+from resil.checkpoint._memory.stillness import Stillness
 from resil.checkpoint._state.entries import ModuleEntry, OptimizerEntry
-from resil.checkpoint._state.state import Capture, State
-from resil.checkpoint._state.tree import sample_of
-from resil.core.files import anonymous_file
+from resil.checkpoint._state.state import State
 from resil.core.ipc.channel import Channel
 from resil.core.ipc.link import Link
 from resil.core.steps import before_each_update
@@ -56,12 +54,9 @@ class Rescue:
         self.digests: dict[str, int] = {}
         self._early: dict[str, int] = {}
         self._boundary: Header | None = None
-        self._light: dict[str, Any] = {}
-        self._weights: list[torch.Tensor] = []
-        self._versions: list[int] = []
-        self._samples: object = None
-        self._step_done: Any = None
-        self._is_updating = self._is_doomed = self._is_unreliable = self._sees_updates = False
+        self._recorder, self._record = Recorder(state), Record({})
+        self._stillness = Stillness(state)
+        self._is_updating = self._is_doomed = False
         self._update_began, self._longest_update_s = 0.0, 0.0
         self._pid = os.getpid()
         self._gradient_hooks = ExitStack()
@@ -76,12 +71,10 @@ class Rescue:
         self._undo.close()
 
     def review(self) -> None:
-        """Look at the parameters anew, and check that the next step leaves them alone."""
+        """Call this now and then, at the end of a step, as the script may change what it trains."""
         entries = self._state.entries.values()
-        modules = (each for each in entries if isinstance(each, ModuleEntry))
-        self._weights = [p for module in modules for p in module.parameters().values()]
-        self._versions = _versions(self._weights)
-        self._samples = self._sample()
+        with self.copying:
+            self._stillness.review()
         self._gradient_hooks.close()
         for optimizer in (each for each in entries if isinstance(each, OptimizerEntry)):
             # No rank can finish the step without this gradient, which is usually the first.
@@ -95,20 +88,20 @@ class Rescue:
             if self._is_updating:
                 took_s = time.monotonic() - self._update_began
                 self._longest_update_s = max(self._longest_update_s, took_s)
-            capture = self._state.capture_light()
-            digests = self._put("step", header._replace(is_complete=False), capture)
+            record = self._recorder.capture(with_common=True)
+            digests = self._put("step", header._replace(is_complete=False), record)
             self._note_changes_since_early(digests)
             self._boundary, self.digests, self._early = header, digests, {}
-            self._light = capture.structure
-            self._versions, self._is_updating = _versions(self._weights), False
-            if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-                self._step_done = torch.cuda.current_stream().record_event()
+            self._record = record
+            self._stillness.mark()
+            self._is_updating = False
             self.copying.notify_all()
 
     def forget(self) -> None:
         """The state is about to be replaced."""
         with self.copying:
-            self._boundary, self._early, self._samples = None, {}, None
+            self._boundary, self._early = None, {}
+            self._stillness.forget()
 
     def take(self) -> None:
         """Copy the weights, if they are still those of the last recorded step."""
@@ -122,53 +115,43 @@ class Rescue:
                 self._copy_weights(self._boundary)
 
     def _copy_weights(self, boundary: Header) -> None:
-        older, newer = self._memory.lane("heavy")
-        is_taken = newer.header and newer.header.serial >= boundary.serial
-        if is_taken or not self._weights_stand_still():
+        newest = self._memory.lane("heavy")[-1].header
+        if newest and newest.serial >= boundary.serial:
             return
         with ExitStack() as stack:
-            if self._step_done:  # The usual stream may be stuck behind a collective.
-                stack.enter_context(torch.cuda.stream(torch.cuda.Stream(self._step_done.device)))  # type: ignore[no-untyped-call]
+            if device := self._stillness.device:  # Its usual stream may be stuck in a collective.
+                stack.enter_context(torch.cuda.stream(torch.cuda.Stream(device)))  # type: ignore[no-untyped-call]
+            if not self._stillness.holds():
+                return
             structure, tensors = self._state.capture_heavy()
             if self._state.first_nonfinite(tensors) or self._has_new_buffers():
                 return
-            older.copy_in(layout := Layout(tensors), self._state)
-        if self._weights_stand_still():
-            header = boundary._replace(kind="heavy", is_replicated=self.is_replicated)
-            older.describe(header, layout.size, structure=structure)
-
-    def _weights_stand_still(self) -> bool:
-        # A GPU runs behind, and may not have reached the step that the versions belong to.
-        has_arrived = self._step_done is None or self._step_done.query()
-        is_seen = self._sees_updates and not self._is_unreliable
-        return bool(is_seen and has_arrived and _versions(self._weights) == self._versions)
+            (part := self._memory.spare_heavy()).copy_in(layout := Layout(tensors), self._state)
+            if self._stillness.holds():  # The loop's thread has been running all the while.
+                header = boundary._replace(kind="heavy", is_replicated=self.is_replicated)
+                part.describe(header, layout.size, structure)
 
     def _has_new_buffers(self) -> bool:
         """The step's light part would lack them, and they may have changed since."""
         modules = ((n, e) for n, e in self._state.entries.items() if isinstance(e, ModuleEntry))
-        return any(list(each.read_light()) != _keys(self._light[name]) for name, each in modules)
+        then = self._record.entries
+        return any(list(e.read_light()) != _keys(then[name].structure) for name, e in modules)
 
     def _before_update(self, optimizer: object) -> None:
         with self.copying:
             if self._is_doomed:  # Two more steps would replace the light part that is needed.
                 self.copying.wait_for(lambda: False, _DEATH_WAIT_S)
-            if self._samples is not None and _versions(self._weights) == self._versions:
-                # A change through `.data` leaves no trace in the versions.
-                self._is_unreliable |= self._samples != self._sample()
+            self._stillness.before_update()
             if not self._is_updating:
-                self._update_began = time.monotonic()
-            self._samples, self._is_updating, self._sees_updates = None, True, True
-
-    def _sample(self) -> str:
-        return repr(list(map(sample_of, self._weights)))
+                self._is_updating, self._update_began = True, time.monotonic()
 
     def _record_early(self) -> None:
         with self.copying:
             if self._boundary and self.is_replicated:
                 header = self._boundary._replace(kind="early", is_complete=False)
                 try:
-                    capture = self._state.capture_light(with_common=False)
-                    self._early = self._put("early", header, capture)
+                    record = self._recorder.capture(with_common=False)
+                    self._early = self._put("early", header, record)
                 except Exception:  # Some state can be read only between steps.
                     self._early = {}
                     self._memory.lane("early")[0].clear()
@@ -178,10 +161,7 @@ class Rescue:
         (early,) = self._memory.lane("early")
         assert early.header
         header, marks = early.header, early.text()["marks"]
-        with closing(Part(anonymous_file("resil-scratch"))) as scratch:
-            capture = self._state.capture_light(with_common=False)
-            scratch.copy_in(layout := Layout(capture.tensors), self._state)
-            self._note_changes_since_early(_digests(scratch, capture, layout))
+        self._note_changes_since_early(self._recorder.capture(with_common=False).digests)
         early.amend(header, marks=marks | {"unsettled": sorted(self.unsettled)})
         self._mirror.send("early", early)
 
@@ -193,18 +173,17 @@ class Rescue:
             self.unsettled |= changed
             self._memory.note(unsettled=sorted(self.unsettled))
 
-    def _put(self, lane: str, header: Header, capture: Capture) -> dict[str, int]:
+    def _put(self, lane: str, header: Header, record: Record) -> dict[str, int]:
         part = self._memory.lane(lane)[0]
-        part.copy_in(layout := Layout(capture.tensors), self._state)
         marks = Marks(
-            now=_digests(part, capture, layout),
+            now=record.digests,
             early=self._early if lane == "step" else {},
             before=self.digests,
             after=self._boundary.serial if self._boundary else None,
             unsettled=list(self.unsettled),
             differing=list(self.differing),
         )
-        part.describe(header, layout.size, structure=capture.structure, marks=marks)
+        self._recorder.store(record, part, header, marks)
         if self.is_replicated:  # Otherwise the light part is of no use without its own weights.
             self._mirror.send(lane, part)
         return marks["now"]
@@ -269,19 +248,5 @@ def _give_back_sigterm() -> None:
 os.register_at_fork(after_in_child=_give_back_sigterm)
 
 
-def _versions(tensors: list[torch.Tensor]) -> list[int]:
-    """The counter is private, but torch has no other sign of a change in place."""
-    return [each._version for each in tensors]
-
-
 def _keys(structure: Any) -> list[Any]:
     return [key for pairs in structure.values() for key, _ in pairs]
-
-
-def _digests(part: Part, capture: Capture, layout: Layout) -> dict[str, int]:
-    digests = {name: zlib.crc32(repr(each).encode()) for name, each in capture.structure.items()}
-    memory = part.span(0, layout.size)
-    for where, at, tensor in zip(capture.tensors, layout.offsets, layout.sources, strict=True):
-        name = f"{where[0]}{TENSORS}"
-        digests[name] = zlib.crc32(memory[at : at + tensor.nbytes], digests.get(name, 0))
-    return digests

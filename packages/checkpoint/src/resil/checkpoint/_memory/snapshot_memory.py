@@ -81,6 +81,11 @@ class SnapshotMemory:
         parts = [self.parts[file] for file in files]
         return sorted(parts, key=lambda part: part.header.serial if part.header else -1)
 
+    def spare_heavy(self) -> Part:
+        """Return the heavy part to replace. A rescued one loses its light part within two steps."""
+        names = {part.header.name for part in self.lane("light") if part.header}
+        return min(self.lane("heavy"), key=lambda p: bool(p.header and p.header.name in names))
+
     def keep_only(self, name: tuple[str, int] | None) -> None:
         for part in list(self.parts.values()):
             if part.header and part.header.name != name:

@@ -200,6 +200,8 @@ class Snapshots:
         """Return the time spent on allocating, which happens once and so is not a cost."""
         structure, light, heavy = capture
         light_lane, heavy_lane = self._memory.lane("light"), self._memory.lane("heavy")
+        spare = self._memory.spare_heavy()
+        heavy_lane.sort(key=lambda part: part is not spare)
         for lane in (light_lane, heavy_lane):
             lane[0].clear()  # This waits if the part is still being sent, which is a cost.
         began = time.monotonic()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
@@ -20,6 +21,7 @@ from resil.core import UsageError
 
 _COMPILED = re.compile(r"(^|(?<=\.))_orig_mod\.")
 _NAMES_SHOWN = 3
+_TENSORS = (torch.Tensor, DTensor)
 
 
 class MisfitError(Exception):
@@ -47,6 +49,10 @@ class Entry(ABC):
     def read_light(self) -> Any:
         """Return what can change outside an optimizer's step: all, or some keys of a dict."""
         return self.read()
+
+    def sign(self) -> object:
+        """Return something quick to get that changes whenever the state does, or else None."""
+        return None
 
     def is_weight(self, where: Where, tensor: torch.Tensor) -> bool:
         """Return whether the tensor is a parameter or an optimizer's, and so must stay finite."""
@@ -165,6 +171,10 @@ class OptimizerEntry(Entry):
 
     def is_weight(self, where: Where, tensor: torch.Tensor) -> bool:
         return where[1] == "state"
+
+    def tensors(self) -> list[torch.Tensor]:
+        states = (each for each in self._optimizer.state.values() if isinstance(each, dict))
+        return [each for state in states for each in state.values() if type(each) in _TENSORS]
 
     def trained(self) -> list[torch.Tensor]:
         return [p for group in self._optimizer.param_groups for p in group["params"]]
@@ -310,6 +320,10 @@ class LoaderEntry(Entry):
 
     def read(self) -> dict[str, Any]:
         return self._epochs._state_dict() if self._epochs else self._position.state_dict()
+
+    def sign(self) -> object:
+        position, epochs = self._position.sign(), self._epochs
+        return position and (position, epochs and (epochs.epoch, epochs._passes_before))
 
     def check(self, state: Any) -> None:
         if set(state) != set(self.read()):

@@ -3,6 +3,7 @@
 import random
 import sys
 from array import array
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -23,9 +24,20 @@ def state_of(generator: Any) -> Any:
         return generator.bit_generator.state
     if hasattr(generator, "getstate"):
         version, words, gauss = generator.getstate()
-        return [version, torch.frombuffer(array("q", words), dtype=torch.int64), gauss]
+        return [version, _pythons_words(words), gauss]
     kind, words, *rest = generator.get_state()
-    return [kind, torch.from_numpy(words.astype("int64")), *rest]
+    return [kind, _numpys_words(words.tobytes()), *rest]
+
+
+# Most steps draw from neither of these, and each step's record reads them twice.
+@lru_cache(maxsize=1)
+def _pythons_words(words: tuple[int, ...]) -> torch.Tensor:
+    return torch.frombuffer(array("q", words), dtype=torch.int64)
+
+
+@lru_cache(maxsize=1)
+def _numpys_words(words: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(words), dtype=torch.uint32).to(torch.int64)
 
 
 def set_state(generator: Any, state: Any) -> None:

@@ -57,6 +57,15 @@ class Position:
             return bool(self._pending["loader"]["_iterator_finished"])
         return bool(getattr(self._loader._iterator, "_finished", False))
 
+    def sign(self) -> object:
+        """Return what changes when the loader moves, or None if more than that can change."""
+        iterator, loader = self._loader._iterator, self._loader
+        if self._pending or iterator is None or self._own_generators():
+            return None
+        if hasattr(loader.dataset, "state_dict") and not loader.num_workers:
+            return None
+        return self.passes, id(iterator), iterator._num_yielded, iterator._finished, self._epoch()
+
     def set_epoch(self, epoch: int) -> None:
         for each in self._parts():
             if hasattr(each, "set_epoch"):

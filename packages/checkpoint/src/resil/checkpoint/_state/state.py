@@ -59,13 +59,6 @@ class State:
         structure = {name: tree.split(value, (name,), tensors) for name, value in values}
         return Capture(structure, tensors)
 
-    def capture_light(self, *, with_common: bool = True) -> Capture:
-        """Capture all but the heavy part, in a time that does not grow with the model."""
-        tensors: dict[Where, torch.Tensor] = {}
-        wanted = ((n, e) for n, e in self.entries.items() if with_common or not e.is_common)
-        structure = {name: tree.split(each.read_light(), (name,), tensors) for name, each in wanted}
-        return Capture(structure, tensors)
-
     def capture_heavy(self) -> Capture:
         """Capture the modules and optimizers alone. Another thread than the loop's may do so."""
         tensors: dict[Where, torch.Tensor] = {}
@@ -83,8 +76,9 @@ class State:
         return light, heavy
 
     def buffers(self) -> Tensors:
-        light = self.capture_light().tensors.items()
-        return {w: t for w, t in light if isinstance(self.entry_at(w), entries.ModuleEntry)}
+        modules = ((n, e) for n, e in self.entries.items() if isinstance(e, entries.ModuleEntry))
+        light = (((name, key), v) for name, each in modules for key, v in each.read_light().items())
+        return {where: value for where, value in light if isinstance(value, torch.Tensor)}
 
     def must_be_finite(self, where: Where, tensor: torch.Tensor) -> bool:
         entry = self.entry_at(where)

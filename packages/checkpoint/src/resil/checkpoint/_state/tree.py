@@ -5,7 +5,7 @@ import sys
 import zlib
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -92,17 +92,15 @@ def split(value: Any, where: Where, tensors: dict[Where, torch.Tensor]) -> Json:
     kind = type(value)
     if kind in _SCALARS:
         return value
+    if kind is dict:  # This is the commonest case, and an abstract class is slow to test for.
+        return {"dict": _pairs(value, where, tensors)}
     if isinstance(value, torch.Tensor):
-        if is_lazy(value):
+        if kind is not torch.Tensor and is_lazy(value):
             return None
         tensors[where] = value
         return {"tensor": _spec_of(value, where)}
     if isinstance(value, Mapping):
-        pairs = [
-            [split(key, where, tensors), split(item, (*where, str(key)), tensors)]
-            for key, item in value.items()
-        ]
-        return {_MAPPING_TAGS.get(kind, "dict"): pairs}
+        return {_MAPPING_TAGS.get(kind, "dict"): _pairs(value, where, tensors)}
     if kind is list and _SCALARS.issuperset(map(type, value)):
         return value.copy()
     if kind is list or kind in _SEQUENCE_TAGS:
@@ -145,20 +143,31 @@ def join(
     return body if tag == "path" and portable else _BUILD_RARE[tag](body)
 
 
+def _pairs(value: Mapping[Any, Any], where: Where, tensors: dict[Where, torch.Tensor]) -> Json:
+    return [
+        [
+            key if type(key) is str else split(key, where, tensors),
+            item if type(item) in _SCALARS else split(item, (*where, str(key)), tensors),
+        ]
+        for key, item in value.items()
+    ]
+
+
 def _spec_of(tensor: torch.Tensor, where: Where) -> TensorSpec:
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
         raise UsageError(
             f"cannot save {key_of(where)}: it is a sparse, quantized or meta tensor; "
             "return a dense one from state_dict"
         )
-    shards = None
+    shards, device = None, "cpu" if tensor.is_cpu else tensor.device.type
     if isinstance(tensor, DTensor):
         if any(placement.is_partial() for placement in tensor.placements):
             raise UsageError(f"cannot save {key_of(where)}: it is a partial sum; reduce it first")
         shards = [getattr(placement, "dim", None) for placement in tensor.placements]
-    return TensorSpec(_name_of(tensor.dtype), list(tensor.shape), tensor.device.type, shards)
+    return TensorSpec(_name_of(tensor.dtype), list(tensor.shape), device, shards)
 
 
+@cache
 def _name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -18,4 +18,4 @@ def read_header(fd: int) -> dict[str, Any]:
 
 
 def write_header(fd: int, header: dict[str, Any]) -> None:
-    os.pwrite(fd, json.dumps(header).encode() + b"\0", 0)
+    os.pwrite(fd, (json.dumps(header).encode() if header else b"") + b"\0", 0)

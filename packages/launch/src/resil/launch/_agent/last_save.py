@@ -30,7 +30,10 @@ def save_snapshots(agent: Agent, job: Job, outcome: Outcome) -> None:
         if memory.has_unsaved(folder)
         and (not has_finished or memory.notes(folder).get("save_at_end"))
     )
-    if not (folders := sorted(set(wanted))) or agent.notices.hurry:
+    if not (folders := sorted(set(wanted))):
+        return
+    if agent.notices.hurry:
+        _log.warning("not saving the snapshot, because of the second Ctrl-C")
         return
     channel, theirs = Channel.pair()
     agent.workers.start_helper("last_save", theirs)
@@ -45,7 +48,7 @@ def save_snapshots(agent: Agent, job: Job, outcome: Outcome) -> None:
                     return
 
 
-def report_loss(agent: Agent, statuses: Sequence[ContainerStatus]) -> None:
+def report_loss(agent: Agent, statuses: Sequence[ContainerStatus], *, was_stopped: bool) -> None:
     """`statuses` are those of the last attempt that got as far as a step."""
     notes = [each.notes(folder) for each in agent.workers.memories for folder in each.files]
     kept = max((each.get("saved_step", 0) for each in notes), default=0)
@@ -57,7 +60,8 @@ def report_loss(agent: Agent, statuses: Sequence[ContainerStatus]) -> None:
         lost = made - max(each.get("steps_saved", 0) for each in notes)
     else:
         fine = (0, ExitStatus.STOPPED)
-        if any(each.returncode not in fine and not each.was_heard_below for each in statuses):
+        was_ended = (each.returncode not in fine and not each.was_heard_below for each in statuses)
+        if was_stopped and any(was_ended):
             work = f"up to {_steps(made)}" if made else "all work since its last save"
             _log.warning(
                 "the script was ended before it could stop by itself; %s may be lost", work

@@ -14,6 +14,7 @@ from resil.launch._spec.options import LaunchOptions
 
 _log = logging.getLogger("resil.launch")
 
+_ECHO_S = 0.05
 _INTERRUPTS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGABRT)
 
 
@@ -22,7 +23,7 @@ class Notices:
 
     def __init__(self, loop: Loop, options: LaunchOptions, undo: ExitStack) -> None:
         self._loop, self._options = loop, options
-        self._interrupted = False
+        self._interrupted_at: float | None = None
         self.request: StopRequest | None = None
         self.hurry = False  # A second Ctrl-C sets this.
         self.on_request: Callable[[StopRequest], None] = lambda _: None
@@ -50,8 +51,9 @@ class Notices:
     def _on_signal(self, signum: int) -> None:
         if signum != signal.SIGINT:
             self.ask(signum, f"got {signal_name(signum)}")
-        elif self._interrupted:
-            self.hurry = True
+        elif self._interrupted_at is not None:
+            # A wrapper such as `timeout` sends one Ctrl-C both to us and to our process group.
+            self.hurry |= time.monotonic() - self._interrupted_at > _ECHO_S
         else:
-            self._interrupted = True
+            self._interrupted_at = time.monotonic()
             self.ask(signum, "got Ctrl-C (a second one kills at once)")

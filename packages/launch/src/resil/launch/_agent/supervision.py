@@ -70,7 +70,7 @@ def watch(agent: Agent) -> None:
         wait(failed, CULPRIT_WAIT_S)
     if failed():
         coordinator.report("failed")
-    if any(status.returncode == -signal.SIGTERM for status in workers.statuses):
+    if any(status.exit_status == 128 + signal.SIGTERM for status in workers.statuses):
         agent.loop.wait_for(lambda: agent.notices.request, _NOTICE_WAIT_S)
 
 

@@ -226,7 +226,8 @@ class Controller(ABC):
             checks.run_init_commands(agent, self.pod)
             self._enter_attempt(is_first=True)
             while (outcome := self._run_attempt()).again:
-                if not outcome.failure:  # The nodes change, and some may take their memory along.
+                # Nodes that change may take their memory along, and a roll-back frees it.
+                if not outcome.failure or (outcome.roll_back and outcome.roll_back.past_snapshots):
                     last_save.save_snapshots(agent, self.job, outcome)
                 self._roll_back(outcome)
                 agent.loop.wait_for(lambda: agent.notices.request, outcome.delay_s)
@@ -238,8 +239,8 @@ class Controller(ABC):
             last_save.save_snapshots(agent, self.job, given_up(str(error)))
             raise
         last_save.save_snapshots(agent, self.job, outcome)
-        if outcome.exit_status == ExitStatus.STOPPED or agent.notices.request:
-            last_save.report_loss(agent, self._furthest)
+        if outcome.exit_status != ExitStatus.FINISHED:
+            last_save.report_loss(agent, self._furthest, was_stopped=not outcome.failure)
         if outcome.remark and not outcome.failure:
             _log.info("%s", outcome.remark)
         return outcome

@@ -19,6 +19,8 @@ def summarize(verdict: Verdict) -> str:
     cause = verdict.cause
     assert cause is not None
     lines = [f"Root cause: {headline(cause)}"]
+    if cause.nonfinite:  # Nothing has crashed, so there is no more to tell.
+        return lines[0]
     if hang := cause.hang:
         lines.append(f"  resil sent it SIGKILL: {hang.reason}.")
         if hang.all_waiting:

@@ -6,6 +6,7 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from resil.core import NonFiniteError
 from resil.core.ipc.link import Link, launcher_link
 from resil.launch._runtime import dynamo, failure, prelude, probes, script, stack_dump
 from resil.launch._runtime.after_import import after_import
@@ -69,6 +70,8 @@ class _Worker:
                 raise SystemExit(error.status) from None
             if self._warmer and self._will_restart and isinstance(error, Exception):
                 self._warmer.hurry_exit()
+            if isinstance(error, NonFiniteError):  # The launcher says it once, for all ranks.
+                raise SystemExit(1) from None
             failure.hide_our_frames_when_printed()
             raise
         finally:
