@@ -40,6 +40,7 @@ class EventWriter:
             fields = {"version": FORMAT_VERSION, "time": event.time, **msgspec.to_builtins(event)}
             # Unlike msgspec's encoder, this one accepts a file name that is not UTF-8.
             self._file.write(json.dumps(fields).encode() + b"\n")
+            self._file.flush()  # The process may end, or be killed, right after this.
 
     def close(self) -> None:
         if self._file:
