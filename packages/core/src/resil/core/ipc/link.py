@@ -50,6 +50,7 @@ class Link:
     def __init__(self) -> None:
         self._channel = Channel(CHANNEL_FD)
         self.counters = Counters(COUNTERS_FD)
+        self.has_agreed_to_stop = False
 
     def tell(self, report: Report, /, fds: Sequence[int] = (), **fields: object) -> None:
         # A launcher that is gone takes the worker with it, which is no error of the script's.
@@ -84,6 +85,7 @@ def record_event(
     because the worker's interpreter (PYTHON_EXEC) may not have msgspec."""
     fields["event"] = event
     if link := launcher_link():
+        link.has_agreed_to_stop |= event == "worker_agreed_stop"
         link.tell("event", fields=fields)
     elif run_dir := os.environ.get(RUN_DIR_VARIABLE):
         from resil.core.events.files import EventWriter, event_from

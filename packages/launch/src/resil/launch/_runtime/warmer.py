@@ -82,7 +82,7 @@ class Warmer:
         self._drop_candidate()
 
     def hurry_exit(self) -> None:
-        """Skip taking torch's modules apart after an exception, which saves a second per restart.
+        """Skip taking torch's modules apart, which holds a restart or a stop up for seconds.
 
         They stay frozen instead. Python then empties the modules that something still refers to, so
         the user's modules are finalized all the same.

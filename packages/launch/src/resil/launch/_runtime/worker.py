@@ -77,6 +77,8 @@ class _Worker:
         finally:
             if os.getpid() == pid:
                 self._link.counters.mark_exiting()
+                if self._warmer and self._link.has_agreed_to_stop:
+                    self._warmer.hurry_exit()
 
     def _run_imports(self, target: str, is_module: bool, preload: list[str]) -> Any:
         try:
