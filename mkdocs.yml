@@ -43,10 +43,12 @@ nav:
       - guides/launch.md
       - guides/preemption.md
       - guides/checkpoints.md
+      - guides/data.md
       - guides/snapshots.md
       - guides/nonfinite.md
       - guides/lightning.md
       - guides/transformers.md
+      - guides/accelerate.md
       - guides/hangs.md
       - guides/timers.md
       - guides/nodes.md
@@ -69,4 +71,5 @@ nav:
       - design/warm-restart.md
       - design/agreed-stop.md
       - design/snapshots.md
+      - design/data.md
       - design/one-job.md

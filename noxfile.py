@@ -22,17 +22,23 @@ TOOLS = [
     "--editable",
     ".[etcd,lightning,transformers]",
     "coverage",
+    "datasets",
     "hatchling",
+    "hydra-core",
     "hypothesis",
     "import-linter~=2.18",
+    "jsonargparse[signatures]",
     "mkdocs>=1.6,<2",
     "mkdocstrings>=1.0,<2",
     "mkdocstrings-python>=2.0,<3",
     "mypy~=2.5.0",
+    "peft",
     "psutil",
     "pytest",
     "pytest-xdist",
     "ruff~=0.17.8",
+    "trl",
+    "types-tqdm",
 ]
 
 

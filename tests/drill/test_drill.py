@@ -72,7 +72,7 @@ def test_a_script_that_is_not_deterministic_and_is_cut_short_before_it_saves(wor
 
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_the_checkpointer_is_redirected_and_three_ranks_only_round(work):
+def test_the_checkpointer_is_redirected_and_three_ranks_resume_exactly(work):
     work.write(
         "train.py",
         """
@@ -94,8 +94,34 @@ def test_the_checkpointer_is_redirected_and_three_ranks_only_round(work):
         """,
     )
     report = verdict(work, "--nproc-per-node=3", "--faults=kill", "--steps=15", "train.py")
-    assert results(report) == ["rounding"]
+    assert results(report) == ["identical"]
     assert not (work / "real").exists()
+
+
+@pytest.mark.exhaustive
+def test_three_ranks_with_their_own_resume_code_only_round(work):
+    work.script("""
+        import torch
+        torch.distributed.init_process_group("gloo")
+        torch.manual_seed(0)
+        layers = (torch.nn.Linear(31, 31) for _ in range(3))
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+        optimizer, first = torch.optim.SGD(model.parameters(), 0.1), 0
+        file = Path(os.environ["RESIL_RUN_DIR"], "last.pt")
+        if file.exists():
+            first, weights = torch.load(file)
+            model.load_state_dict(weights)
+        for step in range(first, 10**6):
+            torch.manual_seed(3 * step + rank())
+            optimizer.zero_grad()
+            model(torch.randn(4, 31)).square().mean().backward()
+            optimizer.step()
+            if rank() == 0:
+                torch.save((step + 1, model.state_dict()), f"{file}.new")
+                os.replace(f"{file}.new", file)
+    """)
+    report = verdict(work, "--nproc-per-node=3", "--faults=kill", "--steps=15", "train.py")
+    assert results(report) == ["rounding"]
 
 
 @pytest.mark.exhaustive

@@ -28,7 +28,7 @@ LIGHTNING = """
     from torchdata.stateful_dataloader import StatefulDataLoader
     from resil.signals.lightning import PreemptionCallback
     if "large" in options:
-        pace.SMALL_STATE_BYTES = 200_000
+        pace.SMALL_STATE_BYTES = 600_000
     class Model(lightning.LightningModule):
         def __init__(self):
             super().__init__()

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import runpy
 import shutil
 import tempfile
 from pathlib import Path
@@ -84,7 +85,7 @@ def test_nor_by_saving_without_a_restore(tmp_path):
 
 def test_a_newer_format_is_not_taken_for_damage(tmp_path):
     save(tmp_path, 1, 2)
-    (tmp_path / "step-000002" / "resil.json").write_text('{"version": 2}')
+    (tmp_path / "step-000002" / "resil.json").write_text('{"version": 3}')
     with pytest.raises(CheckpointError, match="newer resil"):
         restore(tmp_path)
 
@@ -263,6 +264,17 @@ def test_the_stored_sample_of_version_1_opens(tmp_path):
     assert model[1].running_mean.tolist() == expected["mean"]
     assert state["optimizer"].state[model[0].bias]["step"] == 3
     assert torch.rand(()).item() == expected["next draw"]
+
+
+def test_the_stored_sample_of_version_2_opens(tmp_path):
+    shutil.copytree(SAMPLE.with_name("checkpoint-v2"), tmp_path / "ckpt")
+    state = runpy.run_path(tmp_path / "ckpt" / "make.py")["build"]()
+    with Checkpointer(tmp_path / "ckpt", state) as checkpoints:
+        assert checkpoints.restore() == 3
+    assert [batch.tolist() for batch in state["data"].batches()] == state["notes"]["rest"]
+    assert state["optimizer"].param_groups[1]["lr"] == 0.5
+    assert [each.training for each in state["model"]] == [True, False]
+    assert (state["notes"][1], state["notes"]["1"]) == (1, 0)
 
 
 def test_the_command_lists_verifies_and_exports(work):

@@ -4,18 +4,26 @@ import itertools
 import json
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
+from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from resil.checkpoint import Checkpointer, Epochs
+from resil.checkpoint._state.data.members import warn_once
 from resil.checkpoint._state.state import State
 from resil.checkpoint._state.tree import key_of
 from resil.core import UsageError
 
 ITEMS, PER_EPOCH, STEPS = list(range(6)), 3, 9
+
+
+@pytest.fixture(autouse=True)
+def _every_warning_is_new():
+    warn_once.cache_clear()
 
 
 class Noisy(data.Dataset):
@@ -53,6 +61,88 @@ class Stream(data.IterableDataset):
         vars(self).update(state)
 
 
+class Augmented(data.Dataset):
+    """Draws from each global generator, and from one of its own."""
+
+    def __init__(self):
+        self.transform = {"own": np.random.default_rng(3)}
+
+    def __len__(self):
+        return len(ITEMS)
+
+    def __getitem__(self, index):
+        noise = torch.rand(()).item(), random.random(), np.random.rand()
+        return torch.tensor([index, *noise, self.transform["own"].random()])
+
+
+class SelfShuffling(data.Sampler):
+    """Each epoch's order depends on all earlier ones."""
+
+    def __init__(self):
+        self.order, self.dice, self.rounds = ITEMS.copy(), random.Random(1), 0
+
+    def __len__(self):
+        return len(ITEMS)
+
+    def __iter__(self):
+        self.dice.shuffle(self.order)
+        self.rounds += 1
+        return iter(self.order[self.rounds % 2 :] + self.order[: self.rounds % 2])
+
+
+class EagerBuckets(Buckets):
+    def __iter__(self):
+        return iter(list(super().__iter__()))
+
+
+class Buffered(data.IterableDataset):
+    """Shuffles with numpy's global generator as it goes, in each worker's share."""
+
+    def __iter__(self):
+        info = data.get_worker_info()
+        waiting = ITEMS[2:] if info and info.id else ITEMS[: 2 if info else None]
+        while waiting:
+            yield waiting.pop(np.random.randint(len(waiting))) + np.random.rand()
+
+
+class Doubling(DataLoader):
+    def __iter__(self):
+        for batch in super().__iter__():
+            yield from batch.chunk(2)
+
+
+class Filing(StatefulDataLoader):
+    def state_dict(self):
+        return {"ours": super().state_dict()}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state["ours"])
+
+    def __iter__(self):
+        return (batch + 100 for batch in super().__iter__())
+
+
+class Wrapping(data.Sampler):
+    """As Lightning's does on several ranks, it draws all of another sampler at once."""
+
+    def __init__(self):
+        self.inner = [data.RandomSampler(ITEMS, generator=seeded())]
+
+    def __iter__(self):
+        return iter(list(self.inner[0]))
+
+
+def accelerated(**options):
+    """It loads a batch ahead, and the sampler draws once more when it runs out."""
+    from accelerate.data_loader import DataLoaderShard
+
+    return DataLoaderShard(ITEMS, batch_size=2, shuffle=True, generator=seeded(), **options)
+
+
+def reseed(worker):
+    data.get_worker_info().dataset.transform["own"] = np.random.default_rng(torch.initial_seed())
+
+
 def distributed(kind=data.DistributedSampler):
     return {"sampler": kind(list(range(12)), 2, 1)}
 
@@ -75,11 +165,42 @@ LOADERS = {
     "stateful distributed": lambda: StatefulDataLoader(
         range(12), 2, **distributed(StatefulDistributedSampler)
     ),
+    "eager buckets": lambda: StatefulDataLoader(ITEMS, batch_sampler=EagerBuckets()),
+    "wrapping": lambda: StatefulDataLoader(ITEMS, 2, sampler=Wrapping()),
+    "own key": lambda: Filing(ITEMS, 2, shuffle=True),
+    "plain": lambda: DataLoader(ITEMS, 2),
+    "plain shuffled": lambda: DataLoader(Augmented(), 2, shuffle=True),
+    "plain own generator": lambda: DataLoader(ITEMS, 2, shuffle=True, generator=seeded()),
+    "plain weighted": lambda: DataLoader(
+        ITEMS, 2, sampler=data.WeightedRandomSampler([1.0] * 6, 6)
+    ),
+    "plain buckets": lambda: DataLoader(ITEMS, batch_sampler=Buckets()),
+    "plain eager buckets": lambda: DataLoader(ITEMS, batch_sampler=EagerBuckets()),
+    "plain unbatched": lambda: DataLoader(torch.arange(3), None, shuffle=True),
+    "plain self-shuffling": lambda: DataLoader(ITEMS, 2, sampler=SelfShuffling()),
+    "plain distributed": lambda: DataLoader(range(12), 2, **distributed()),
+    "plain stream": lambda: DataLoader(Stream(), 2),
+    "plain buffered": lambda: DataLoader(Buffered(), 2),
+    "subclass": lambda: Doubling(ITEMS[:5], 4, shuffle=True),
 }
 WITH_WORKERS = {
     "workers": lambda: StatefulDataLoader(range(12), 2, num_workers=2, **distributed()),
     "persistent": lambda: StatefulDataLoader(
         ITEMS, 2, shuffle=True, num_workers=1, persistent_workers=True
+    ),
+    "wrapping workers": lambda: StatefulDataLoader(ITEMS, 2, sampler=Wrapping(), num_workers=1),
+    "accelerate": accelerated,
+    "accelerate workers": lambda: accelerated(num_workers=1, prefetch_factor=1),
+    "plain workers": lambda: DataLoader(Augmented(), 2, True, num_workers=2, worker_init_fn=reseed),
+    "plain persistent": lambda: DataLoader(
+        Augmented(), 2, True, num_workers=2, worker_init_fn=reseed, persistent_workers=True
+    ),
+    "plain eager persistent": lambda: DataLoader(
+        Augmented(), batch_sampler=EagerBuckets(), num_workers=2, persistent_workers=True
+    ),
+    "plain stream workers": lambda: DataLoader(Buffered(), 2, num_workers=2),
+    "plain stream persistent": lambda: DataLoader(
+        Buffered(), 2, num_workers=2, persistent_workers=True
     ),
 }
 
@@ -125,12 +246,16 @@ LOOPS = [epoch_from_step, counting_from_zero, asking_the_sampler]
 EPOCH_LOOPS = [with_epochs, with_work_between_epochs, cutting_epochs_short]
 
 
+def seed_all(seed):
+    for set_seed in (torch.manual_seed, random.seed, np.random.seed):
+        set_seed(seed)
+
+
 def run(make_loader, loop, stops):
     """A copy through JSON and cloned tensors stands for the disk, which other tests cover."""
     trace, saved = [], None
     for stop in (*stops, STEPS):
-        torch.manual_seed(0 if saved is None else stop)
-        random.seed(0 if saved is None else stop)
+        seed_all(0 if saved is None else stop)
         loader = make_loader()
         members = {"data": Epochs(loader) if loop in EPOCH_LOOPS else loader}
         state = State(members, ())
@@ -155,33 +280,35 @@ def run(make_loader, loop, stops):
 PAIRS = [
     p
     for p in itertools.product(LOADERS, LOOPS + EPOCH_LOOPS)
-    if p != ("stream", cutting_epochs_short)
+    if p[0] not in ("stream", "plain stream") or p[1] != cutting_epochs_short
 ]
 
 
 @pytest.mark.parametrize(("loader", "loop"), PAIRS)
-def test_a_loop_resumes_exactly_from_any_two_stops(loader, loop):
+def test_a_loop_resumes_exactly_from_any_two_stops(loader, loop, caplog):
     unbroken = run(LOADERS[loader], loop, ())
     for first in range(STEPS):
         for second in {first, first + 1, min(first + 3, STEPS)}:
             assert run(LOADERS[loader], loop, (first, second)) == unbroken, (first, second)
+    assert not caplog.text
 
 
-@pytest.mark.parametrize("loop", [epoch_from_step, with_epochs])
+@pytest.mark.parametrize("loop", [epoch_from_step, with_epochs, cutting_epochs_short])
 @pytest.mark.parametrize("loader", WITH_WORKERS)
-def test_so_does_one_with_workers(loader, loop):
+def test_so_does_one_with_workers(loader, loop, caplog):
     unbroken = run(WITH_WORKERS[loader], loop, ())
     for stops in ((1, 2), (3, 4), (5, 6)):
         assert run(WITH_WORKERS[loader], loop, stops) == unbroken, stops
+    assert not caplog.text
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", LOADERS | WITH_WORKERS)
 def test_being_in_the_state_changes_no_batch(loader):
-    torch.manual_seed(0)
-    random.seed(0)
-    batches = epoch_from_step(LOADERS[loader](), 0, None)
+    make_loader = (LOADERS | WITH_WORKERS)[loader]
+    seed_all(0)
+    batches = epoch_from_step(make_loader(), 0, None)
     alone = [(next(batches).tolist(), torch.rand(()).item(), random.random()) for _ in range(STEPS)]
-    assert run(LOADERS[loader], epoch_from_step, ()) == alone
+    assert run(make_loader, epoch_from_step, ()) == alone
 
 
 def test_a_save_after_the_pass_resumes_in_the_next_epoch(tmp_path):
@@ -214,11 +341,9 @@ def test_an_iterator_from_before_the_restore_is_pointed_out(tmp_path, caplog):
             checkpoints.save(1)
 
 
-def test_a_plain_loader_is_refused_with_the_fix(tmp_path):
-    with pytest.raises(UsageError, match=r"state\['data'\] is a DataLoader.*StatefulDataLoader"):
-        Checkpointer(tmp_path, {"data": data.DataLoader(ITEMS)})
-    with pytest.raises(UsageError, match="StatefulDataLoader"):
-        Epochs(data.DataLoader(ITEMS))
+def test_epochs_wants_a_loader():
+    with pytest.raises(UsageError, match="needs a DataLoader, and was given a list"):
+        Epochs(ITEMS)
 
 
 def test_an_empty_loader_does_not_spin_for_ever():

@@ -238,3 +238,85 @@ def test_a_save_after_the_block_is_still_the_same_runs(tmp_path):
     checkpoints.save(2)
     checkpoints.close()
     assert (tmp_path / "step-000002").exists()
+
+
+def test_keys_that_look_alike_all_come_back(tmp_path):
+    def values(make):
+        return {
+            1: make(1),
+            "1": make(2),
+            "a.b": make(3),
+            "a": {"b": make(4)},
+            "x.y": 5,
+            "x": {"y": 6},
+        }
+
+    restored = {}
+    round_trip(tmp_path, {"values": values(torch.tensor)}, {"values": restored})
+    assert restored == values(int)
+
+
+def test_expanded_and_inference_tensors_come_back(tmp_path):
+    def state(value):
+        with torch.inference_mode():
+            frozen = [torch.full((2,), value) for _ in range(3)]
+        expanded = [torch.tensor([value, -value]).expand(3, 2) for _ in range(3)]
+        module = nn.Linear(1, 1)
+        module.register_buffer("frozen", frozen[0]), module.register_buffer("wide", expanded[0])
+        values = {"frozen": frozen[2], "wide": expanded[2]}
+        entries = {"module": module, "frozen": frozen[1], "wide": expanded[1], "values": values}
+        return entries, [*frozen, *expanded]
+
+    (saved, expected), (restored, tensors) = state(3.0), state(0.0)
+    round_trip(tmp_path, saved, restored)
+    assert all(map(torch.equal, tensors, expected))
+
+
+def two_parts():
+    parts = {name: nn.Sequential(nn.Linear(2, 2), nn.Dropout()) for name in ("backbone", "head")}
+    parts["backbone"].requires_grad_(False)
+    return {**parts, "optimizer": torch.optim.Adam(parts["head"].parameters())}
+
+
+def step(state):
+    state["head"](state["backbone"](torch.ones(2))).sum().backward()
+    state["optimizer"].step()
+
+
+def test_an_added_group_comes_back_and_is_not_added_twice(tmp_path):
+    def unfreeze(state):
+        parameters = state["backbone"].requires_grad_().parameters()
+        state["optimizer"].add_param_group({"params": parameters, "lr": 0.5})
+
+    saved, restored = two_parts(), two_parts()
+    with Checkpointer(tmp_path, saved) as checkpoints:
+        step(saved), unfreeze(saved), step(saved)
+        checkpoints.save(2)
+    with Checkpointer(tmp_path, restored) as checkpoints:
+        checkpoints.restore()
+    assert restored["backbone"][0].weight.requires_grad
+    unfreeze(restored)
+    torch.testing.assert_close(*(each["optimizer"].state_dict() for each in (saved, restored)))
+
+
+def test_a_group_from_outside_the_state_is_an_error_that_says_so(tmp_path):
+    saved = two_parts()
+    saved["optimizer"].add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+    with pytest.raises(CheckpointError, match="belong to a module in state"):
+        round_trip(tmp_path, saved, two_parts())
+
+
+def test_modes_come_back_only_where_training_changed_them(tmp_path):
+    saved, trained, evaluated = two_parts(), two_parts(), two_parts()
+    with Checkpointer(tmp_path, saved) as checkpoints:
+        step(saved)
+        saved["head"][1].eval()
+        step(saved)
+        saved["head"].eval()  # This is for a validation, and `train()` would follow the save.
+        checkpoints.save(2)
+    evaluated["head"].eval()
+    for state in (trained, evaluated):
+        with Checkpointer(tmp_path, state) as checkpoints:
+            checkpoints.restore()
+    assert [each.training for each in trained["head"].modules()] == [True, True, False]
+    assert not any(each.training for each in evaluated["head"].modules())

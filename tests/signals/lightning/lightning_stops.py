@@ -29,7 +29,7 @@ CASES = {
     "by_steps": {"max_epochs": -1, "max_steps": 12, "val_check_interval": 2},
     "no_validation": {"limit_val_batches": 0, "plugins": AsyncCheckpointIO},
     "stream": {"limit_val_batches": 0},
-    "stateless": {},
+    "torchs_loader": {},
     "scheduled": {"max_epochs": 2, "limit_val_batches": 0},
     "manual": {"max_epochs": 2, "limit_val_batches": 0},
 }
@@ -84,7 +84,7 @@ class Model(lightning.LightningModule):
         if self.case == "stream":
             return StatefulDataLoader(Stream())
         data = torch.arange(5.0 * WORLD)
-        kind = DataLoader if self.case == "stateless" else StatefulDataLoader
+        kind = DataLoader if self.case == "torchs_loader" else StatefulDataLoader
         return kind(data, sampler=DistributedSampler(data, WORLD, RANK))
 
     def val_dataloader(self):
@@ -92,14 +92,14 @@ class Model(lightning.LightningModule):
 
     def training_step(self, batch, index):
         self.at_point()
-        seen = None if self.case == "stateless" else batch.item()
+        seen = batch.item()
         rate = self.optimizers().param_groups[0]["lr"]
         self.trace["batches"].append((self.current_epoch, self.global_step, index, seen, rate))
         self.log("loss", 1.0, on_step=True, on_epoch=True, batch_size=1)
         self.outputs.append(index)
         # Lightning starts an unsized loader's next pass at another moment after a resume.
         noise = 0 if self.case == "stream" else torch.rand(()) + random.random()
-        loss = (self.weight - (seen or 0) - noise) ** 2
+        loss = (self.weight - seen - noise) ** 2
         if self.automatic_optimization:
             return loss
         self.manual_backward(loss)

@@ -33,8 +33,9 @@ FIT = """
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=1)
     def fit(each=lambda model: None, more=(), ckpt_path=None, dirpath=None, validation=None,
-            every=None, **options):
-        callback, model = PreemptionCallback(dirpath=dirpath, save_every=every), Model(each)
+            every=None, overhead=0.05, **options):
+        callback = PreemptionCallback(dirpath=dirpath, save_every=every, overhead=overhead)
+        model = Model(each)
         options = {"max_steps": 12, "devices": 1, "enable_checkpointing": bool(more), **options}
         trainer = lightning.Trainer(
             callbacks=[callback, *more], accelerator="cpu", enable_progress_bar=False,
@@ -59,7 +60,7 @@ def steps(work):
 @pytest.mark.parametrize(
     "cases",
     [
-        "plain stateless",
+        "plain torchs_loader",
         pytest.param("accumulating stream", marks=pytest.mark.exhaustive),
         pytest.param("by_steps no_validation scheduled manual", marks=pytest.mark.exhaustive),
     ],
@@ -85,7 +86,7 @@ def test_stopped_is_not_done_and_the_same_command_continues(work):
     assert "stopped on a notice after step 5" in work.python("train.py", "--lr", 1).expect(75)
     output = work.python("./train.py", "--lr=1").expect(0)
     assert "(step 5); to start afresh, delete .resil/lightning/" in output
-    assert output.count("up to 5 batches are repeated") == 1
+    assert "repeated" not in output
     assert "finished with weight -12" in output
     assert "finished with weight -12" in work.python("train.py", "--lr=1").expect(0)
     assert steps(work) == list(range(12))
@@ -116,7 +117,8 @@ def test_a_restart_after_a_crash_passes_over_a_torn_checkpoint(work):
         if (attempt(), model.global_step, rank()) == (0, 7, 0):
             os.truncate("saves/epoch=0-step=6.ckpt", 900)
             os.kill(os.getpid(), signal.SIGKILL)
-    fit(each, [ModelCheckpoint("saves", every_n_train_steps=3, save_top_k=-1)], devices=2)
+    saver = ModelCheckpoint("saves", every_n_train_steps=3, save_top_k=-1)
+    fit(each, [saver], devices=2, overhead=0)
     """
     )
     output = work.launch("--nproc-per-node=2", "--max-restarts=1", "train.py").expect(0)
@@ -264,12 +266,16 @@ def test_without_the_framework_the_import_names_the_extra(work, name):
     assert f"with its `{name}` extra" in job.expect(1)
 
 
-def test_a_stored_run_of_format_1_resumes(work):
-    sample = Path(__file__).parents[2] / "samples" / "lightning-v1"
+@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.thorough)])
+def test_a_stored_run_resumes(work, version):
+    """Each sample is from `fit(notice_at(4))`. Version 1 lacks the loader's place."""
+    sample = Path(__file__).parents[2] / "samples" / f"lightning-v{version}"
     work.script(FIT + "    fit(dirpath='runs')")
     home = work / "runs" / signature(work / "train.py", []) / "fit-0"
     shutil.copytree(sample, home)
-    assert json.loads((home / "index.json").read_text())["version"] == 1
+    assert json.loads((home / "index.json").read_text())["version"] == version
     assert os.path.dirname(RunIndex(home).newest_whole().path) == str(home)
-    assert "finished with weight -12" in work.python("train.py").expect(0)
+    output = work.python("train.py").expect(0)
+    assert "finished with weight -12" in output
+    assert output.count("up to 5 batches are repeated") == (version == 1)
     assert steps(work) == list(range(5, 12))

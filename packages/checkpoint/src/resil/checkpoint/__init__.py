@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from resil.checkpoint._disk.export import export_checkpoint
     from resil.checkpoint._disk.stored import StoredCheckpoint, list_checkpoints
     from resil.checkpoint._errors import CheckpointError
-    from resil.checkpoint._state.epochs import Epochs
+    from resil.checkpoint._state.data.epochs import Epochs
 
 __all__ = [
     "CheckpointError",
@@ -27,7 +27,7 @@ _HOMES = {
     "_disk.export": "export_checkpoint",
     "_disk.stored": "StoredCheckpoint list_checkpoints",
     "_errors": "CheckpointError",
-    "_state.epochs": "Epochs",
+    "_state.data.epochs": "Epochs",
 }
 __getattr__ = lazy_exports(__name__, _HOMES)
 

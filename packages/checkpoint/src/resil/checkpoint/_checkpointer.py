@@ -172,6 +172,7 @@ class Checkpointer:
         self._snapshots.before_restore()
         with section("restore", self._timeout_s):
             restored = restore(Restorer(self._state, self._memory, self._peers, self._terms))
+            self._state.settings.finish_restore()
         step, is_snapshot = restored.step, restored.source == "memory"
         # If the script finds no step left to make, it never comes to the save that it missed.
         self._memory.note(owns_folder=True, save_at_end=is_snapshot)
@@ -256,6 +257,7 @@ class Checkpointer:
             undo.callback(savers.close)
             self._saver = Saver(self._state, memory, savers, self._terms, make_room)
             self._state.note_masks()
+            undo.callback(self._state.settings.watch())
             watch = finite_watch()
             watch.skip(skips)
             undo.callback(watch.act_by, watch.action)

@@ -20,7 +20,7 @@ from resil.checkpoint._memory.part import Header
 from resil.checkpoint._memory.snapshot_memory import SAVE_LANE, SnapshotMemory
 from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.entries import MisfitError
-from resil.checkpoint._state.state import State
+from resil.checkpoint._state.state import State, is_ours
 from resil.checkpoint._state.tree import local_part
 from resil.core.text import short_path
 
@@ -203,7 +203,7 @@ class Restorer:
             with _fitting(short_path(checkpoint.path)):
                 loaded.append(state.prepare(structure, is_new_rank=is_new_rank))
             reader.fill(loaded[0].targets)
-            if unused := [name for name in structure if name not in state.entries]:
+            if unused := [n for n in structure if n not in state.entries and not is_ours(n)]:
                 self._say("not in state, so not restored or saved again: %s", ", ".join(unused))
             return state.first_nonfinite(loaded[0].targets) if must_be_finite else None
 
@@ -217,9 +217,8 @@ class Restorer:
         if not same_world:
             self._say(
                 f"step {checkpoint.step} was saved by {checkpoint.world_size} ranks, and there are "
-                f"{peers.size} now. The model and the optimizer are exact. Loaders start their "
-                "epoch again; a new rank keeps its own generators, and takes another rank's "
-                "buffers and per-rank state"
+                f"{peers.size} now. The model and the optimizer are exact. A new rank keeps its "
+                "own generators, and takes another rank's buffers and per-rank state"
             )
         return None
 

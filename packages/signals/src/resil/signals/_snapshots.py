@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,14 +59,13 @@ class TrainerSnapshots:
         return self._checkpointer is not None
 
     def open(
-        self, folder: Path, state: Mapping[str, Any], optimizers: Sequence[Any], after: int
+        self, folder: Path, state: Mapping[str, Any], after: int, *, will_save: bool = False
     ) -> bool:
         """Restore a state that is newer than step `after`, and return whether there was one."""
         has_use = bool(launcher_link() and self._protection.overhead) or folder.exists()
-        if not all_gather_item(int(has_use), torch.int32)[0]:
+        if not all_gather_item(int(has_use or will_save), torch.int32)[0]:
             return False
         self._held = [each for each in state.values() if isinstance(each, Held)]
-        self._optimizers, self._sizes = optimizers, _group_sizes(optimizers)
         checkpointer = Checkpointer(folder, state, keep=1, overhead=self._protection.overhead)
         try:
             self._checkpointer = self._undo.enter_context(checkpointer)
@@ -75,16 +74,15 @@ class TrainerSnapshots:
             return False
         return checkpointer._restore_after(after).source != "elsewhere"
 
-    def take(self, step: int) -> None:
+    def take(self, step: int, *, also_save: bool = False) -> None:
         if not self._checkpointer:
-            return
-        if _group_sizes(self._optimizers) != self._sizes:  # A new run would not have them yet.
-            self._give_up("an optimizer has gained parameters")
             return
         for each in self._held:
             each.is_readable = True
         try:
             self._checkpointer.snapshot(step)
+            if also_save:
+                self._checkpointer.save(step)
         except CheckpointError as error:
             if self._has_taken or "cannot save" not in str(error):
                 raise
@@ -112,7 +110,3 @@ def is_spoilt(model: torch.nn.Module) -> bool:
 
 def as_tensor(data: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-
-def _group_sizes(optimizers: Sequence[Any]) -> list[int]:
-    return [len(group["params"]) for each in optimizers for group in each.param_groups]

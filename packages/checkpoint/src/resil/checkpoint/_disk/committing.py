@@ -15,7 +15,7 @@ from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._memory import assembly
 from resil.checkpoint._memory.part import Part
 from resil.checkpoint._peers import Peers
-from resil.checkpoint._state.tree import Json, dtype_named, key_of, specs_in
+from resil.checkpoint._state.tree import Json, dtype_named, key_of, specs_in, unique_keys
 from resil.core.finite import first_nonfinite
 from resil.core.text import short_path
 
@@ -110,13 +110,13 @@ def _file_of(rank: int, parts: Sequence[Part]) -> _File:
     text = parts[0].text()
     structure, per_rank = text["structure"], text["per_rank"]
     specs, pairs = specs_in(structure), [writing.structure_piece(rank, structure)]
-    checked, masks = {}, set()
+    keys, checked, masks = unique_keys(specs), {}, set()
     for part in parts:
         for where, offset, is_per_rank, shard, must_be in part.stored():
             spec = specs[where]
             if spec.shards is not None and shard is None:
                 continue  # This rank is outside the tensor's mesh.
-            key = writing.rank_key(rank if is_per_rank else 0, key_of(where))
+            key = writing.rank_key(rank if is_per_rank else 0, keys[where])
             # Stock torch rebuilds a state from these paths, so only the user's values get one.
             path = where if key == key_of(where) and where[0] not in per_rank else (key,)
             offsets, sizes = shard or ([0] * len(spec.shape), spec.shape)
@@ -126,9 +126,9 @@ def _file_of(rank: int, parts: Sequence[Part]) -> _File:
                 checked[key_of(where)] = tensor
             if must_be == "no NaN":
                 masks.add(key_of(where))
-    for name, each in structure.items():
-        if rank == 0 and name not in per_rank:
-            pairs += writing.plain_pieces(name, each)
+    if rank == 0:
+        shared = {name: each for name, each in structure.items() if name not in per_rank}
+        pairs += writing.plain_pieces(shared, set(keys.values()))
     return _File([p for p, _ in pairs], [v for _, v in pairs], first_nonfinite(checked, masks))
 
 

@@ -6,7 +6,7 @@ import torch
 from resil.checkpoint._disk.reading import Reader
 from resil.checkpoint._disk.stored import StoredCheckpoint
 from resil.checkpoint._errors import CheckpointError, DamageError
-from resil.checkpoint._state.state import GENERATORS
+from resil.checkpoint._state.state import is_ours
 from resil.checkpoint._state.tree import TensorSpec, Where, dtype_named, join
 from resil.core.files import replacing
 
@@ -26,8 +26,7 @@ def export_checkpoint(checkpoint: StoredCheckpoint, file: str | os.PathLike[str]
         targets[where] = torch.empty(spec.shape, dtype=dtype_named(spec.dtype))
         return targets[where]
 
-    structures = reader.structure()
-    structures.pop(GENERATORS, None)
+    structures = {name: each for name, each in reader.structure().items() if not is_ours(name)}
     state = {name: join(each, (name,), target, portable=True) for name, each in structures.items()}
     reader.fill(targets)
     try:

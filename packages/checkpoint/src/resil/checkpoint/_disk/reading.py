@@ -19,7 +19,7 @@ from torch.distributed.checkpoint import default_planner, metadata
 from resil.checkpoint._disk.stored import OUR_FILE
 from resil.checkpoint._disk.writing import rank_key, structure_key
 from resil.checkpoint._errors import DamageError
-from resil.checkpoint._state.tree import Json, Where, dtype_named, key_of
+from resil.checkpoint._state.tree import Json, Where, dtype_named, specs_in, unique_keys
 from resil.core.text import short_path
 
 _ALLOWED = {
@@ -37,6 +37,7 @@ class Reader:
         self._rank = rank
         self._storage = dcp.FileSystemReader(path)
         self._path = path
+        self._keys: dict[Where, str] = {}
         with self._as_damage(), (path / ".metadata").open("rb") as file:
             self._metadata = _Unpickler(file).load()
             for place in self._metadata.storage_data.values():
@@ -49,13 +50,15 @@ class Reader:
             key = structure_key(self._rank)
             text = bytearray(self._metadata.state_dict_metadata[key].size.numel())
             self._load({key: torch.frombuffer(text, dtype=torch.uint8)})
-            return dict(json.loads(text))
+            self._keys = unique_keys(specs_in(structure := dict(json.loads(text))))
+            return structure
 
     def fill(self, targets: Mapping[Where, torch.Tensor]) -> None:
+        """Call this after `structure`."""
         stored, wanted = self._metadata.state_dict_metadata, {}
         for where, target in targets.items():
-            own = rank_key(self._rank, key_of(where))
-            wanted[own if own in stored else key_of(where)] = target.detach()
+            own = rank_key(self._rank, key := self._keys[where])
+            wanted[own if own in stored else key] = target.detach()
         with self._as_damage():
             self._load(wanted)
 

@@ -14,9 +14,10 @@ from resil.checkpoint._disk.committing import Terms, write_parts
 from resil.checkpoint._disk.directory import Directory
 from resil.checkpoint._disk.stored import list_checkpoints
 from resil.checkpoint._errors import CheckpointError
-from resil.checkpoint._memory.part import Header, Layout, Part
+from resil.checkpoint._memory.part import Header, Layout, Part, texts_of
 from resil.checkpoint._memory.snapshot_memory import SAVE_LANE, SnapshotMemory
 from resil.checkpoint._peers import Peers
+from resil.checkpoint._state.allocation import no_collections
 from resil.checkpoint._state.state import State
 from resil.checkpoint._state.tree import Json, Where, digests_by_entry, key_of, sample_of
 from resil.core import NonFiniteError
@@ -55,7 +56,8 @@ class Saver:
         """Copy the state and start the writer. The caller must `wait` for the last save first."""
         remark: Json | Exception
         try:
-            remark = self._copy(header)
+            with no_collections():
+                remark = self._copy(header)
         except NonFiniteError:
             raise
         except Exception as error:
@@ -101,7 +103,7 @@ class Saver:
         self._make_room(layout.size)
         (part,) = self._memory.lane(SAVE_LANE)
         part.copy_in(layout, state)
-        part.describe(header._replace(kind="save"), layout.size, structure=structure)
+        part.describe(header._replace(kind="save"), layout.size, texts_of(structure))
         compared = shared if self._peers.size > 1 else {}
         samples = digests_by_entry(compared if self._is_first else {}, sample_of)
         self._is_first = False

@@ -14,7 +14,7 @@ from resil.checkpoint._errors import CheckpointError
 from resil.core import UsageError
 from resil.core.text import short_path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "resil.json"
 OUR_FILE = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|resil\.json")
 

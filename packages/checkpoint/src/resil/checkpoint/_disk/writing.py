@@ -21,6 +21,7 @@ from resil.checkpoint._state.state import RESERVED
 from resil.checkpoint._state.tree import Json, Where, dtype_named, join, key_of
 
 _TENSOR = object()
+_MOST_PLAIN_KEYS = 1000
 
 
 class Piece(NamedTuple):
@@ -59,21 +60,23 @@ def structure_piece(rank: int, structure: Mapping[str, Json]) -> tuple[Piece, to
     return Piece(key, (key,), "uint8", [len(text)], [0], [len(text)]), text
 
 
-def plain_pieces(name: str, structure: Json) -> Iterator[tuple[Piece, Any]]:
+def plain_pieces(structure: Mapping[str, Json], taken: set[str]) -> Iterator[tuple[Piece, Any]]:
     """Yield the plain values for stock torch to read. resil reads them from the structure."""
 
     def walk(value: Any, where: Where) -> Iterator[tuple[Piece, Any]]:
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and not _is_table(value):
             for key, item in value.items():
                 yield from walk(item, (*where, str(key)))
         elif isinstance(value, list | tuple) and _has_branches(value):
             for index, item in enumerate(value):
                 yield from walk(item, (*where, index))
-        elif value is not _TENSOR:
-            yield Piece(key_of(where), where), value
+        elif value is not _TENSOR and (key := key_of(where)) not in taken:
+            taken.add(key)
+            yield Piece(key, where), value
 
     placeholder: Any = _TENSOR
-    return walk(join(structure, (name,), lambda *_: placeholder, portable=True), (name,))
+    for name, each in structure.items():
+        yield from walk(join(each, (name,), lambda *_: placeholder, portable=True), (name,))
 
 
 def choose_writers(offers: Sequence[Sequence[Piece]]) -> list[list[int]]:
@@ -131,6 +134,11 @@ def write_metadata(draft: Path, reports: Sequence[Json]) -> dict[str, Checksum]:
     _Writer(draft).finish(dataclasses.replace(whole, planner_data=places), [results])
     files = {report["file"]: Checksum(*report["checksum"]) for report in reports}
     return {".metadata": Checksum.of(draft / ".metadata"), **files}
+
+
+def _is_table(mapping: Mapping[Any, Any]) -> bool:
+    """torch takes a millisecond and a kilobyte for each value, so a long dict is kept as one."""
+    return len(mapping) > _MOST_PLAIN_KEYS and not any(map(_has_branches, mapping.values()))
 
 
 def _has_branches(value: Any) -> bool:

@@ -1,10 +1,12 @@
 """Decide when to take a snapshot, from the sizes and times that the ranks have measured."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 SMALL_STATE_BYTES = 16_000_000
 _MOST_CALLS_APART = 1000
+_BYTES_FOR_A_CHARACTER = 50
 
 
 class Figures(NamedTuple):
@@ -19,6 +21,11 @@ class Plan(NamedTuple):
     take_now: bool
     calls_to_next_plan: int
     take_until_then: bool
+
+
+def bytes_for(texts: Iterable[str]) -> int:
+    """Describing many small things takes time too, which counts as if it were bytes to copy."""
+    return _BYTES_FOR_A_CHARACTER * sum(map(len, texts))
 
 
 def slowest(all_figures: list[Figures]) -> Figures:

@@ -11,7 +11,7 @@ import math
 import mmap
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -91,6 +91,8 @@ class Part:
         self.being_read = threading.Lock()  # Whoever sends the part holds this.
         self._memory: mmap.mmap | None = None
         self._views: list[torch.Tensor] = []
+        self._indices: dict[Where, int] = {}
+        self.signs: dict[Where, Any] = {}  # These tell which frozen weights it holds.
         self._table = ""
         self._prepared_for: object = None
 
@@ -107,22 +109,30 @@ class Part:
             self._memory = mmap.mmap(self.fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         return self._memory
 
-    def copy_in(self, layout: Layout, state: State) -> None:
+    def copy_in(self, layout: Layout, state: State, held: Collection[Where] = ()) -> None:
         """Begin to store a part. It is whole once `describe` has been called."""
         self.clear()
         self.reserve(layout.size)
+        self.signs = {}
         if self._prepared_for != (wanted := (list(layout.tensors), layout.kinds, layout.offsets)):
             pairs = zip(layout.offsets, layout.kinds, strict=True)
             with torch.inference_mode(False):  # Inference tensors are read-only outside that mode.
                 self._views = [self.tensor(offset, *kind) for offset, kind in pairs]
             self._table = table_text(state, layout.tensors, layout.offsets)
-            self._prepared_for = wanted
+            self._indices = {where: index for index, where in enumerate(layout.tensors)}
+            self._prepared_for, held = wanted, ()
+        skipped = {self._indices[where] for where in held}
         with torch.no_grad():
             for index in layout.originals:
-                self._views[index].copy_(layout.sources[index])
+                if index not in skipped:
+                    self._views[index].copy_(layout.sources[index])
 
-    def describe(self, header: Header, size: int, structure: Json) -> None:
-        text = f'{{"structure": {json.dumps(structure)}, {self._table}}}'
+    def view_of(self, where: Where) -> torch.Tensor:
+        return self._views[self._indices[where]]
+
+    def describe(self, header: Header, size: int, texts: Mapping[str, str]) -> None:
+        structure = ", ".join(f"{json.dumps(name)}: {text}" for name, text in texts.items())
+        text = f'{{"structure": {{{structure}}}, {self._table}}}'
         self._finish(header._replace(size=size, text_at=size), text.encode())
 
     def write(self, header: Header, tensors: bytes, text: str) -> None:
@@ -161,6 +171,7 @@ class Part:
 
     def receive(self, header: Header, read_into: Callable[[memoryview], None]) -> None:
         self.clear()
+        self.signs = {}
         read_into(self.span(HEADER_BYTES, header.size))
         read_into(memoryview(text := bytearray(header.text_size)))
         self._finish(header._replace(text_at=header.size), bytes(text))
@@ -182,7 +193,7 @@ class Part:
 
     def _unmap(self) -> None:
         """Drop the mapping. Python unmaps it once no tensor refers to it any more."""
-        self._memory, self._views, self._prepared_for = None, [], None
+        self._memory, self._views, self._prepared_for, self.signs = None, [], None, {}
 
     def _text_bytes(self) -> bytes:
         assert self.header
@@ -195,6 +206,10 @@ class Part:
         header = header._replace(text_size=len(text))
         write_header(self.fd, header._asdict())
         self.header = header
+
+
+def texts_of(structure: Mapping[str, Json]) -> dict[str, str]:
+    return {name: json.dumps(each, check_circular=False) for name, each in structure.items()}
 
 
 def table_text(state: State, tensors: Tensors, offsets: Sequence[int]) -> str:

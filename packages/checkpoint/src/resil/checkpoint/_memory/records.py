@@ -5,22 +5,17 @@ There, any torch operation costs tens of microseconds, so the tensors are read b
 
 from __future__ import annotations
 
-import ctypes
 import json
 import zlib
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import torch
-
 from resil.checkpoint._memory.choice import TENSORS
 from resil.checkpoint._memory.part import Header, Part, table_text
 from resil.checkpoint._state.entries import Entry
 from resil.checkpoint._state.state import State, Tensors
-from resil.checkpoint._state.tree import Json, local_part, split
+from resil.checkpoint._state.tree import Json, bytes_of, split
 from resil.core.ipc.headers import HEADER_BYTES
-
-_ALIGNMENT = 16  # This suits every dtype.
 
 
 class _Encoded(NamedTuple):
@@ -68,18 +63,9 @@ class Recorder:
             return latest
         tensors: Tensors = {}
         structure = split(entry.read_light(), (name,), tensors)
-        text, chunks = json.dumps({name: structure})[1:-1], list(map(_bytes_of, tensors.values()))
+        text, chunks = json.dumps({name: structure})[1:-1], list(map(bytes_of, tensors.values()))
         digests = {name: zlib.crc32(text.encode())}
         if chunks:
             digests[name + TENSORS] = zlib.crc32(b"".join(chunks))
         self._latest[name] = _Encoded(sign, structure, text, tensors, chunks, digests)
         return self._latest[name]
-
-
-def _bytes_of(tensor: torch.Tensor) -> bytes:
-    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_contiguous()
-    if not is_plain or tensor.is_conj() or tensor.is_neg():
-        local = local_part(tensor.detach())
-        tensor = torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(local)
-    size = tensor.nbytes
-    return ctypes.string_at(tensor.data_ptr(), size) + bytes(-size % _ALIGNMENT)

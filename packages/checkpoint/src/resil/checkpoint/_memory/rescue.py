@@ -18,11 +18,12 @@ import torch
 from torch.utils.hooks import unserializable_hook
 
 from resil.checkpoint._memory.mirror import Mirror
-from resil.checkpoint._memory.part import Header, Layout
+from resil.checkpoint._memory.part import Header, Layout, texts_of
 from resil.checkpoint._memory.records import Record, Recorder
 from resil.checkpoint._memory.snapshot_memory import SnapshotMemory
 from resil.checkpoint._memory.stillness import Stillness
-from resil.checkpoint._state.entries import ModuleEntry, OptimizerEntry
+from resil.checkpoint._state.entries import ModuleEntry
+from resil.checkpoint._state.optimizers import OptimizerEntry
 from resil.checkpoint._state.state import State
 from resil.core.ipc.channel import Channel
 from resil.core.ipc.link import Link
@@ -129,7 +130,7 @@ class Rescue:
             (part := self._memory.spare_heavy()).copy_in(layout := Layout(tensors), self._state)
             if self._stillness.holds():  # The loop's thread has been running all the while.
                 header = boundary._replace(kind="heavy", is_replicated=self.is_replicated)
-                part.describe(header, layout.size, structure)
+                part.describe(header, layout.size, texts_of(structure))
 
     def _has_new_buffers(self) -> bool:
         """The step's light part would lack them, and they may have changed since."""

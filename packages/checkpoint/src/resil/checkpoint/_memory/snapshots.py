@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from resil.checkpoint._memory import pace
+from resil.checkpoint._memory.frozen import FrozenWeights
 from resil.checkpoint._memory.mirror import Mirror
-from resil.checkpoint._memory.part import Header, Layout, NoRoomError
+from resil.checkpoint._memory.part import Header, Layout, NoRoomError, texts_of
 from resil.checkpoint._memory.rescue import Rescue
 from resil.checkpoint._memory.snapshot_memory import SAVE_LANE, SnapshotMemory
 from resil.checkpoint._peers import Peers
+from resil.checkpoint._state.allocation import no_collections
 from resil.checkpoint._state.state import State, Tensors
-from resil.checkpoint._state.tree import Json, digests_by_entry, sample_of
+from resil.checkpoint._state.tree import Json, Where, digests_by_entry, sample_of
 from resil.core.finite import Position, finite_watch
 from resil.core.ipc.link import launcher_link
 
@@ -35,9 +39,10 @@ class _Report(NamedTuple):
 
 
 class _Capture(NamedTuple):
-    structure: dict[str, Json]
+    texts: dict[str, str]  # These are the entries' structures.
     light: Layout
     heavy: Layout
+    took_s: float
 
 
 class Snapshots:
@@ -47,6 +52,8 @@ class Snapshots:
         """With an `overhead` of 0 it takes none."""
         self._state, self._memory, self._peers, self._mirror = state, memory, peers, mirror
         self._overhead = overhead
+        self._frozen = FrozenWeights(state)
+        self._finite_signs: dict[Where, Any] = {}  # These frozen weights have been found finite.
         self._rescue: Rescue | None = None
         self._trouble: str | None = None
         self._is_replicated = True
@@ -93,18 +100,22 @@ class Snapshots:
         except (NoRoomError, OSError) as error:
             self._give_up(str(error))
         must_plan = self._calls >= self._next_plan_call
-        is_due = self._plan(header) if must_plan else self._take_until_next_plan
-        return is_due and self._take(header)
+        if not (must_plan or self._take_until_next_plan):
+            return False
+        with no_collections():
+            capture = cache(self._capture)  # The plan and the snapshot share it.
+            return (not must_plan or self._plan(header, capture)) and self._take(header, capture)
 
-    def _plan(self, header: Header) -> bool:
+    def _plan(self, header: Header, capture: Callable[[], _Capture]) -> bool:
         """Agree with the other ranks on a new plan, and return whether a snapshot is due now."""
-        answer = self._peers.agree(self._report, self._decide)
+        answer = self._peers.agree(lambda: self._report(capture()), self._decide)
         if answer is None:
             self._give_up("another rank has no room")
             self._overhead = 0
             return False
         fields, self._is_replicated, wants_rescue, differing = answer
         plan = pace.Plan(*fields)
+        self._cost_s += capture().took_s  # With very many tensors, plans cost much too.
         self._next_plan_call = self._calls + plan.calls_to_next_plan
         self._take_until_next_plan = plan.take_until_then
         is_new = wants_rescue and not self._rescue
@@ -113,14 +124,18 @@ class Snapshots:
         if self._rescue:
             self._rescue.is_replicated = self._is_replicated
             self._rescue.differing.update(differing)
+            began = time.monotonic()
             self._rescue.review()
+            self._cost_s += 2 * (time.monotonic() - began)  # The next update checks as much again.
             if is_new:
                 self._rescue.record(header)
         return plan.take_now
 
-    def _report(self) -> _Report:
-        _, light, heavy = self._capture()
-        is_own = any(self._is_own(where, tensor) for where, tensor in heavy.tensors.items())
+    def _report(self, capture: _Capture) -> _Report:
+        texts, light, heavy, _ = capture
+        names, kinds = {where[0] for where in heavy.tensors}, set(map(type, heavy.tensors.values()))
+        is_sharded = any(issubclass(kind, DTensor) for kind in kinds)
+        is_own = is_sharded or any(self._state.entries[str(name)].per_rank for name in names)
         self._is_replicated &= not is_own
         if not self._trouble:  # Check before any rank allocates, or that would count twice.
             try:
@@ -129,11 +144,14 @@ class Snapshots:
                 self._trouble = str(error)
         # The other node spends as much on taking the copies in as this one does on sending them.
         cost_s = self._cost_s + 2 * (self._mirror.cost_s - self._mirror_cost_s)
-        figures = pace.Figures(light.size + heavy.size, cost_s, time.monotonic() - self._taken_at)
+        light_texts = (text for n, text in texts.items() if not self._state.entries[n].has_weights)
+        size = light.size + heavy.size + pace.bytes_for(texts.values())
+        light_size = light.size + pace.bytes_for(light_texts)
+        figures = pace.Figures(size, cost_s, time.monotonic() - self._taken_at)
         compared = heavy.tensors if self._peers.size > 1 else {}
         samples = digests_by_entry(compared, sample_of) if self._is_replicated else None
         digests = self._rescue.digests if self._rescue else {}
-        return _Report(figures, light.size, self._trouble, samples, digests)
+        return _Report(figures, light_size, self._trouble, samples, digests)
 
     def _decide(self, fields: list[Any]) -> Json:
         reports = [_Report(*each) for each in fields]
@@ -146,9 +164,6 @@ class Snapshots:
         wants_rescue = max(r.light_size for r in reports) < pace.SMALL_STATE_BYTES <= figures.size
         differing = {n for r in reports for n in r.digests if r.digests[n] != ours.digests.get(n)}
         return plan, is_replicated, wants_rescue, list(differing)
-
-    def _is_own(self, where: Any, tensor: torch.Tensor) -> bool:
-        return isinstance(tensor, DTensor) or self._state.entry_at(where).per_rank
 
     def _require_room(self, light: int, heavy: int) -> None:
         """One budget covers this rank's snapshots, the copies that it keeps, and its next save."""
@@ -167,18 +182,25 @@ class Snapshots:
         self._memory.free_snapshots()
 
     def _capture(self) -> _Capture:
+        began = time.monotonic()
         structure, tensors = self._state.capture()
-        return _Capture(structure, *map(Layout, self._state.divide(tensors)))
+        light, heavy = map(Layout, self._state.divide(tensors))
+        return _Capture(texts_of(structure), light, heavy, time.monotonic() - began)
 
-    def _take(self, header: Header) -> bool:
+    def _take(self, header: Header, get_capture: Callable[[], _Capture]) -> bool:
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             torch.cuda.synchronize()  # Otherwise the queued steps count as the snapshot's cost.
-        began, capture = time.monotonic(), self._capture()
-        is_finite = self._is_finite(header, {**capture.heavy.tensors, **capture.light.tensors})
+        capture = get_capture()
+        began = time.monotonic() - capture.took_s
+        signs = self._frozen.signs(capture.heavy.tensors)
+        known = {where for where, sign in signs.items() if self._finite_signs.get(where) == sign}
+        heavy = {where: each for where, each in capture.heavy.tensors.items() if where not in known}
+        is_finite = self._is_finite(header, {**heavy, **capture.light.tensors})
+        self._finite_signs = signs if is_finite else {}
         is_taken = is_finite and not self._trouble
         try:
             with self._rescue.copying if self._rescue else nullcontext():
-                began += self._put(header, capture) if is_taken else 0.0
+                began += self._put(header, capture, signs) if is_taken else 0.0
         except (NoRoomError, OSError) as error:
             self._give_up(str(error))  # The other ranks hear of it when they next plan.
             is_taken = False
@@ -196,9 +218,9 @@ class Snapshots:
             self._memory.note(save_at_end=True)
         return not bad
 
-    def _put(self, header: Header, capture: _Capture) -> float:
+    def _put(self, header: Header, capture: _Capture, signs: dict[Where, Any]) -> float:
         """Return the time spent on allocating, which happens once and so is not a cost."""
-        structure, light, heavy = capture
+        texts, light, heavy, _ = capture
         light_lane, heavy_lane = self._memory.lane("light"), self._memory.lane("heavy")
         spare = self._memory.spare_heavy()
         heavy_lane.sort(key=lambda part: part is not spare)
@@ -213,13 +235,15 @@ class Snapshots:
                     part.reserve(layout.size)
         allocating_s = time.monotonic() - began
         light_lane[0].copy_in(light, self._state)
-        light_lane[0].describe(header, light.size, structure=structure)
+        light_lane[0].describe(header, light.size, texts)
         self.mirror("light")
-        heavy_lane[0].copy_in(heavy, self._state)
+        held = self._frozen.held_by(heavy_lane[0], signs, heavy.tensors)
+        heavy_lane[0].copy_in(heavy, self._state, held)
+        heavy_lane[0].signs = signs
         entries = self._state.entries
         # With this text, a part that only the steps have recorded can be completed.
-        text = {n: s for n, s in structure.items() if self._rescue and entries[n].has_weights}
+        texts = {n: t for n, t in texts.items() if self._rescue and entries[n].has_weights}
         heavy_header = header._replace(kind="heavy", is_replicated=self._is_replicated)
-        heavy_lane[0].describe(heavy_header, heavy.size, structure=text)
+        heavy_lane[0].describe(heavy_header, heavy.size, texts)
         self.mirror("heavy")
         return allocating_s

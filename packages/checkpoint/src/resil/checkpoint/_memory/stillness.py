@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from resil.checkpoint._state.entries import ModuleEntry, OptimizerEntry
+from resil.checkpoint._state.entries import ModuleEntry
+from resil.checkpoint._state.optimizers import OptimizerEntry
 from resil.checkpoint._state.state import State
 from resil.checkpoint._state.tree import local_part, sample_of
 
@@ -73,7 +74,7 @@ class Stillness:
         return [versions(self._weights), *map(versions, states)]
 
     def _sample(self) -> str:
-        return repr(list(map(sample_of, self._weights)))
+        return repr([_peek(each) or sample_of(each) for each in self._weights])
 
 
 def versions(tensors: list[torch.Tensor]) -> list[int]:
@@ -81,13 +82,19 @@ def versions(tensors: list[torch.Tensor]) -> list[int]:
     return [each._version for each in tensors]
 
 
+def _peek(weight: torch.Tensor) -> bytes | None:
+    """Read a few values from the middle by their address, if the tensor is in host memory."""
+    if type(weight) is not torch.nn.Parameter or not (weight.is_cpu and weight.is_contiguous()):
+        return None
+    count, size = weight.numel(), weight.itemsize
+    wanted = min(count - count // 2, _PROBED_VALUES)
+    return ctypes.string_at(weight.data_ptr() + count // 2 * size, wanted * size)
+
+
 def _probe(weight: torch.Tensor) -> Any:
     """Copy a few values from the middle, without making the step wait for a GPU."""
-    if type(weight) is torch.nn.Parameter and weight.is_cpu and weight.is_contiguous():
-        half = weight.nbytes // 2
-        return ctypes.string_at(
-            weight.data_ptr() + half, min(half, _PROBED_VALUES * weight.itemsize)
-        )
+    if (values := _peek(weight)) is not None:
+        return values
     local = local_part(weight.detach())
     row = local[tuple(size // 2 for size in local.shape[:-1])] if local.numel() else local
     return row.reshape(-1)[:_PROBED_VALUES].clone()

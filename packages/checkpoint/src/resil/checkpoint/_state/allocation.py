@@ -1,9 +1,10 @@
 """Allocate the tensors that a restore fills."""
 
+import gc
 import math
 import mmap
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -35,3 +36,16 @@ class FreshMemory:
 
 def aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+@contextmanager
+def no_collections() -> Iterator[None]:
+    """Describing many tensors makes many small objects, and each few thousand of those would have
+    Python search its whole heap for cycles."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -9,19 +9,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from resil.checkpoint._state import generators
-from resil.checkpoint._state.epochs import Epochs
-from resil.checkpoint._state.loader import Position
-from resil.checkpoint._state.tree import Where, local_part
+from resil.checkpoint._state.data.epochs import Epochs
+from resil.checkpoint._state.data.position import Position
+from resil.checkpoint._state.tree import Where, fill, is_odd, local_part
 from resil.core import UsageError
 
 _COMPILED = re.compile(r"(^|(?<=\.))_orig_mod\.")
 _NAMES_SHOWN = 3
-_TENSORS = (torch.Tensor, DTensor)
 
 
 class MisfitError(Exception):
@@ -32,6 +30,7 @@ class Entry(ABC):
     per_rank = False
     in_place = False  # If True, a restore fills the very tensors that `read` returns.
     is_common = False  # If True, what `read_light` returns is the same on all ranks by its nature.
+    is_optional = False  # If True, a checkpoint may lack it.
     has_weights = False  # If True, most of it changes only in an optimizer's step.
 
     @abstractmethod
@@ -69,7 +68,7 @@ class ModuleEntry(Entry):
     in_place = has_weights = True
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = module
+        self.module = module
         self._wrappers: list[str] = []
         for name, each in module.named_modules():
             if any(kind.__name__ == "FullyShardedDataParallel" for kind in type(each).__mro__):
@@ -84,16 +83,16 @@ class ModuleEntry(Entry):
         self._buffer_owners: dict[str, tuple[nn.Module, str]] = {}
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        named = self._module.named_parameters(remove_duplicate=False)
-        return {self._bare(name): parameter for name, parameter in named}
+        named = self.module.named_parameters(remove_duplicate=False)
+        return {self.bare(name): parameter for name, parameter in named}
 
     def read(self) -> dict[str, Any]:
-        state = {self._bare(key): value for key, value in self._module.state_dict().items()}
+        state = {self.bare(key): value for key, value in self.module.state_dict().items()}
         if (others := [k for k in state if k not in self._parameter_keys]) != self._other_keys:
             self._other_keys, self._buffer_owners = others, {}
-            for name, _ in self._module.named_buffers(remove_duplicate=False):
+            for name, _ in self.module.named_buffers(remove_duplicate=False):
                 path, _dot, attribute = name.rpartition(".")
-                self._buffer_owners[self._bare(name)] = self._module.get_submodule(path), attribute
+                self._buffer_owners[self.bare(name)] = self.module.get_submodule(path), attribute
         return state
 
     def read_light(self) -> dict[str, Any]:
@@ -101,6 +100,11 @@ class ModuleEntry(Entry):
         if all(key in self._buffer_owners for key in self._other_keys):
             return {key: getattr(*self._buffer_owners[key]) for key in self._other_keys}
         return {key: each for key, each in self.read().items() if key not in self._parameter_keys}
+
+    def frozen_keys(self) -> list[str]:
+        """A module with no trained parameter is left out, as it may be a moving average."""
+        keys = [key for key, each in self.parameters().items() if not each.requires_grad]
+        return keys if len(keys) < len(self._parameter_keys) else []
 
     def is_weight(self, where: Where, tensor: torch.Tensor) -> bool:
         return where[1] in self._parameter_keys
@@ -110,19 +114,22 @@ class ModuleEntry(Entry):
 
     def check(self, state: Any) -> None:
         current = self.read()
-        _require_same_names(current, state)
+        require_same_names(current, state)
         for key in self._parameter_keys & set(current):  # A module may resize a buffer on loading.
             if not is_lazy(current[key]) and current[key].shape != state[key].shape:
                 saved, now = list(state[key].shape), list(current[key].shape)
                 raise MisfitError(f"{key} was saved as {saved} and is {now} now")
 
     def write(self, state: Any, same_world: bool) -> None:
-        current = self._module.state_dict()
-        ours: Any = OrderedDict((key, state[self._bare(key)]) for key in current)
+        current = self.module.state_dict()
+        ours: Any = OrderedDict((key, state[self.bare(key)]) for key in current)
         ours._metadata = getattr(current, "_metadata", None)  # BatchNorm reads its version here.
-        self._module.load_state_dict(ours)
+        odd = {key: live for key, live in current.items() if is_odd(live)}
+        for key, live in odd.items():
+            fill(live, ours.pop(key))
+        self.module.load_state_dict(ours, **({"strict": False} if odd else {}))
 
-    def _bare(self, key: str) -> str:
+    def bare(self, key: str) -> str:
         if key not in self._bare_keys:
             bare = key
             for prefix in self._wrappers:
@@ -131,89 +138,6 @@ class ModuleEntry(Entry):
             bare = _COMPILED.sub("", bare)
             self._bare_keys[key] = bare.replace("_checkpoint_wrapped_module.", "")
         return self._bare_keys[key]
-
-
-class OptimizerEntry(Entry):
-    """An optimizer. If its module is in the state, parameters go by name and may change order.
-
-    torch's own helpers do the same, but they step an optimizer that has no state yet.
-    """
-
-    def __init__(self, optimizer: torch.optim.Optimizer, modules: Iterable[ModuleEntry]) -> None:
-        self._optimizer = optimizer
-        self._names: dict[int, str] = {}
-        for module in modules:
-            for name, parameter in module.parameters().items():
-                self._names.setdefault(id(parameter), name)
-        self._restoring: dict[str, torch.Tensor] = {}
-        self._groups_labels: list[list[str]] = []
-        # Only the usual state_dict is known to leave the groups as they are.
-        is_usual = type(optimizer).state_dict is torch.optim.Optimizer.state_dict
-        self.has_weights = self.is_common = is_usual
-
-    def read(self) -> dict[str, Any]:
-        state, labels = self._optimizer.state_dict(), list(self._labelled())
-        groups = state["param_groups"]
-        self._groups_labels = [[labels[index] for index in group["params"]] for group in groups]
-        return {
-            **state,
-            "state": {labels[index]: value for index, value in state["state"].items()},
-            "param_groups": self._with_labels(groups),
-        }
-
-    def read_light(self) -> dict[str, Any]:
-        if not self.has_weights:
-            return self.read()
-        groups = self._optimizer.param_groups
-        if [len(group["params"]) for group in groups] != list(map(len, self._groups_labels)):
-            self.read()
-        return {"param_groups": self._with_labels(groups)}
-
-    def is_weight(self, where: Where, tensor: torch.Tensor) -> bool:
-        return where[1] == "state"
-
-    def tensors(self) -> list[torch.Tensor]:
-        states = (each for each in self._optimizer.state.values() if isinstance(each, dict))
-        return [each for state in states for each in state.values() if type(each) in _TENSORS]
-
-    def trained(self) -> list[torch.Tensor]:
-        return [p for group in self._optimizer.param_groups for p in group["params"]]
-
-    def _with_labels(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        pairs = zip(groups, self._groups_labels, strict=True)
-        return [{**group, "params": labels} for group, labels in pairs]
-
-    def model_for(self, where: Where) -> torch.Tensor | None:
-        self._restoring = self._restoring or self._labelled()
-        return self._restoring.get(str(where[2])) if len(where) > 3 else None
-
-    def check(self, state: Any) -> None:
-        self._restoring = {}
-        stored, current = state["param_groups"], self.read()["param_groups"]
-        if len(stored) != len(current):
-            raise MisfitError(f"it had {len(stored)} parameter groups, and has {len(current)} now")
-        for there, here in zip(stored, current, strict=True):
-            if any((key in here) != (key in there) for key in ("betas", "momentum")):
-                raise MisfitError("what was saved is another kind of optimizer")
-            _require_same_names(here["params"], there["params"])
-            there["params"] = here["params"]
-
-    def write(self, state: Any, same_world: bool) -> None:
-        self._optimizer.load_state_dict(state)
-        # torch casts all state to its parameter's type, which would round float32 master weights.
-        for label, parameter in self._labelled().items():
-            for key, stored in state["state"].get(label, {}).items():
-                loaded = self._optimizer.state[parameter].get(key)
-                is_cast = isinstance(loaded, torch.Tensor) and loaded.dtype != stored.dtype
-                if is_cast and key != "step":
-                    self._optimizer.state[parameter][key] = stored.to(loaded.device)
-
-    def _labelled(self) -> dict[str, torch.Tensor]:
-        parameters = self.trained()
-        labelled = {self._names.get(id(p), str(i)): p for i, p in enumerate(parameters)}
-        if len(labelled) < len(parameters):  # Two modules use the same name.
-            return {str(index): parameter for index, parameter in enumerate(parameters)}
-        return labelled
 
 
 class StatefulEntry(Entry):
@@ -243,8 +167,7 @@ class TensorEntry(Entry):
             raise MisfitError(f"it was saved as {saved} and is {list(self._tensor.shape)} now")
 
     def write(self, state: Any, same_world: bool) -> None:
-        with torch.no_grad():
-            self._tensor.copy_(state)
+        fill(self._tensor, state)
 
 
 class ValuesEntry(Entry):
@@ -287,8 +210,7 @@ class ValuesEntry(Entry):
         if (address := local_part(current).data_ptr()) in self.filled:
             return current if torch.equal(current, stored.to(current.device)) else stored
         self.filled.add(address)
-        with torch.no_grad():
-            return current.copy_(stored)
+        return fill(current, stored)
 
 
 class GeneratorEntry(Entry):
@@ -326,7 +248,7 @@ class LoaderEntry(Entry):
         return position and (position, epochs and (epochs.epoch, epochs._passes_before))
 
     def check(self, state: Any) -> None:
-        if set(state) != set(self.read()):
+        if ("position" in state) != bool(self._epochs) or not {"passes", "position"} & set(state):
             kind = "an Epochs" if self._epochs else "a bare loader"
             raise MisfitError(f"what was saved is not {kind}")
 
@@ -337,7 +259,7 @@ class LoaderEntry(Entry):
             self._position.load_state_dict(state, same_world=same_world)
 
 
-def _require_same_names(here: Iterable[str], there: Iterable[str]) -> None:
+def require_same_names(here: Iterable[str], there: Iterable[str]) -> None:
     problems = []
     for names, verdict in ((set(here) - set(there), "new"), (set(there) - set(here), "gone")):
         if names:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from resil.checkpoint._state.tree import bytes_of
+
 
 def is_generator(value: object) -> bool:
     kinds: tuple[type, ...] = (torch.Generator, random.Random)
@@ -27,6 +29,11 @@ def state_of(generator: Any) -> Any:
         return [version, _pythons_words(words), gauss]
     kind, words, *rest = generator.get_state()
     return [kind, _numpys_words(words.tobytes()), *rest]
+
+
+def sign_of(generator: Any) -> object:
+    """Return what differs whenever the state does. It is quick for torch's, the usual kind."""
+    return bytes_of(generator.get_state()) if isinstance(generator, torch.Generator) else object()
 
 
 # Most steps draw from neither of these, and each step's record reads them twice.

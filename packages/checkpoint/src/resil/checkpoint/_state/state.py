@@ -11,17 +11,24 @@ from torch.utils.data import DataLoader
 
 from resil.checkpoint._state import entries, tree
 from resil.checkpoint._state.allocation import FreshMemory
+from resil.checkpoint._state.data.epochs import Epochs
+from resil.checkpoint._state.data.wrappers import has_own_state, is_loader
 from resil.checkpoint._state.entries import Entry, MisfitError
-from resil.checkpoint._state.epochs import Epochs, not_stateful
 from resil.checkpoint._state.generators import is_generator
-from resil.checkpoint._state.loader import is_stateful_loader
+from resil.checkpoint._state.optimizers import OptimizerEntry
+from resil.checkpoint._state.settings import ModuleSettings
 from resil.checkpoint._state.tree import Json, TensorSpec, Where
 from resil.core import UsageError
 from resil.core.finite import can_be_nonfinite, first_nonfinite, infinite_now
 
 RESERVED = "resil"
 GENERATORS = f"{RESERVED}.generators"
+MODULES = f"{RESERVED}.modules"
 Tensors = dict[Where, torch.Tensor]
+
+
+def is_ours(name: str) -> bool:
+    return name.partition(".")[0] == RESERVED
 
 
 class Capture(NamedTuple):
@@ -47,9 +54,15 @@ class State:
         self.entries: dict[str, Entry] = {}
         self.masks: set[Where] = set()
         for top, name, value in members:
-            entry = modules.get(name) or _entry_for(name, value, modules.values())
+            entry = modules.get(name) or _entry_for(name, value, modules)
             entry.per_rank |= top in per_rank
             self.entries[name] = entry
+        given = (each for each in self.entries.values() if isinstance(each, ModuleSettings))
+        self.settings = next(given, None) or ModuleSettings(
+            {n: e.module for n, e in modules.items()}
+        )
+        if modules and self.settings not in self.entries.values():
+            self.entries[MODULES] = self.settings
         # The global generators are restored last, as restoring the others may draw from them.
         self.entries[GENERATORS] = entries.GeneratorEntry(None)
 
@@ -83,7 +96,7 @@ class State:
     def must_be_finite(self, where: Where, tensor: torch.Tensor) -> bool:
         entry = self.entry_at(where)
         # An optimizer's scalar is a count, or a best loss that starts out infinite.
-        is_scalar_state = isinstance(entry, entries.OptimizerEntry) and not tensor.ndim
+        is_scalar_state = isinstance(entry, OptimizerEntry) and not tensor.ndim
         return entry.is_weight(where, tensor) and can_be_nonfinite(tensor) and not is_scalar_state
 
     def note_masks(self) -> None:
@@ -115,8 +128,10 @@ class State:
         for name, entry in self.entries.items():
             if is_new_rank and isinstance(entry, entries.GeneratorEntry):
                 continue  # With another rank's generators, it would repeat that rank's dropout.
+            if name not in structure and entry.is_optional:
+                continue
             if name not in structure:
-                known = ", ".join(each for each in structure if each != GENERATORS)
+                known = ", ".join(each for each in structure if not is_ours(each))
                 raise MisfitError(f"it has no {name!r}, only {known}")
             try:
                 restoration.values[name] = value = tree.join(structure[name], (name,), target)
@@ -145,7 +160,7 @@ def _members(name: object, value: Any) -> Iterator[tuple[str, Any]]:
         raise UsageError(f"{name!r} cannot be a name in state; use a word other than {RESERVED!r}")
     if isinstance(value, list | tuple | dict) and value:
         inner = value if isinstance(value, dict) else dict(enumerate(value))
-        if all(_is_stateful(v) or isinstance(v, Epochs | DataLoader) for v in inner.values()):
+        if all(_is_stateful(v) or isinstance(v, Epochs) or is_loader(v) for v in inner.values()):
             for key, each in inner.items():
                 yield f"{name}.{key}", each
             return
@@ -156,13 +171,13 @@ def _is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def _entry_for(name: str, value: Any, modules: Collection[entries.ModuleEntry]) -> Entry:
+def _entry_for(name: str, value: Any, modules: Mapping[str, entries.ModuleEntry]) -> Entry:
     if isinstance(value, Entry):  # The framework callbacks bring their own.
         return value
-    if isinstance(value, Epochs) or is_stateful_loader(value):
+    if isinstance(value, Epochs) or (is_loader(value) and not has_own_state(value)):
         return entries.LoaderEntry(value)
     if isinstance(value, torch.optim.Optimizer):
-        return entries.OptimizerEntry(value, modules)
+        return OptimizerEntry(value, modules)
     if _is_stateful(value):
         entry = entries.StatefulEntry(value)
         entry.per_rank = isinstance(value, DataLoader)
@@ -173,8 +188,6 @@ def _entry_for(name: str, value: Any, modules: Collection[entries.ModuleEntry]) 
         return entries.ValuesEntry(value)
     if is_generator(value):
         return entries.GeneratorEntry(value)
-    if isinstance(value, DataLoader):
-        raise not_stateful(f"state[{name!r}] is", value)
     raise UsageError(
         f"state[{name!r}] is a {type(value).__name__}, which cannot be restored in place; "
         "put plain values in a dict, and give an object state_dict and load_state_dict"
@@ -186,7 +199,8 @@ def _target(
 ) -> torch.Tensor:
     """Choose or allocate the tensor into which a stored one is read."""
     dtype = tree.dtype_named(spec.dtype)
-    if live is not None and entry.in_place and (*live.shape, live.dtype) == (*spec.shape, dtype):
+    fits = live is not None and (*live.shape, live.dtype) == (*spec.shape, dtype)
+    if live is not None and fits and entry.in_place and not tree.is_odd(live):
         return live
     model = entry.model_for(where) if live is None else live
     if isinstance(model, DTensor):
@@ -199,6 +213,6 @@ def _target(
     if spec.device == "cuda" and torch.cuda.is_available():
         device = "cuda" if model is None else model.device
         return torch.empty(spec.shape, dtype=dtype, device=device)
-    if isinstance(entry, entries.OptimizerEntry):
+    if isinstance(entry, OptimizerEntry):
         return memory.empty(spec.shape, dtype)  # This cannot grow, but optimizer state never does.
     return torch.empty(spec.shape, dtype=dtype, device="cpu")

@@ -1,10 +1,11 @@
 """Split a state into its tensors and a JSON structure, and put the two together again."""
 
 import base64
+import ctypes
 import sys
 import zlib
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path, PurePath
@@ -18,6 +19,8 @@ from resil.core import UsageError
 
 Where = tuple[str | int, ...]  # These keys lead from the top of the state down to a value.
 Json = Any
+
+ALIGNMENT = 16  # This suits every dtype.
 
 _SAMPLED_VALUES = 8
 _SCALARS = {type(None), bool, int, float, str}
@@ -44,6 +47,16 @@ def key_of(where: Where) -> str:
     return ".".join(map(str, where))
 
 
+def unique_keys(wheres: Iterable[Where]) -> dict[Where, str]:
+    """The key "a.b" and the key "b" inside "a" would otherwise have one name in a checkpoint."""
+    keys: dict[Where, str] = {}
+    counts: Counter[str] = Counter()
+    for where in wheres:
+        counts[key := key_of(where)] += 1
+        keys[where] = key if counts[key] == 1 else f"{key}#{counts[key]}"
+    return keys
+
+
 def dtype_named(name: str) -> torch.dtype:
     found = vars(torch).get(name)  # getattr would import a module for some names.
     if not isinstance(found, torch.dtype):
@@ -54,6 +67,40 @@ def dtype_named(name: str) -> torch.dtype:
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's shard of a DTensor, or a plain tensor. Turn gradients off to fill it."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def is_odd(value: object) -> bool:
+    """Return whether it is a tensor that a plain `copy_` would refuse to fill."""
+    if type(value) is not torch.Tensor or value.layout != torch.strided:
+        return False
+    return value.is_inference() or _without_repeats(value) is not value
+
+
+def fill(live: torch.Tensor, stored: torch.Tensor) -> torch.Tensor:
+    if not is_odd(live):
+        with torch.no_grad():
+            return live.copy_(stored)
+    with torch.inference_mode(live.is_inference()), torch.no_grad():
+        once = _without_repeats(live)
+        once.copy_(stored[tuple(map(slice, once.shape))])
+    return live
+
+
+def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """An expanded tensor has many elements in one place."""
+    for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+        tensor = tensor.narrow(dim, 0, 1) if size > 1 and not stride else tensor
+    return tensor
+
+
+def bytes_of(tensor: torch.Tensor) -> bytes:
+    """Read a small tensor by its address, which is far quicker than any torch operation."""
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_contiguous()
+    if not is_plain or tensor.is_conj() or tensor.is_neg():
+        local = local_part(tensor.detach())
+        tensor = torch.empty(local.shape, dtype=local.dtype, device="cpu").copy_(local)
+    size = tensor.nbytes
+    return ctypes.string_at(tensor.data_ptr(), size) + bytes(-size % ALIGNMENT)
 
 
 def sample_of(tensor: torch.Tensor) -> list[Any]:
@@ -130,8 +177,8 @@ def join(
         return structure
     ((tag, body),) = structure.items()
     if tag in _MAPPINGS:
-        pairs = ((inner(key, where), item) for key, item in body)
-        return _MAPPINGS[tag]({key: inner(item, (*where, str(key))) for key, item in pairs})
+        items = {inner(key, where): item for key, item in body}
+        return _MAPPINGS[tag]({k: inner(v, (*where, _name(k, items))) for k, v in items.items()})
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](inner(body, where))
     if tag in ("tensor", "array"):
@@ -147,10 +194,16 @@ def _pairs(value: Mapping[Any, Any], where: Where, tensors: dict[Where, torch.Te
     return [
         [
             key if type(key) is str else split(key, where, tensors),
-            item if type(item) in _SCALARS else split(item, (*where, str(key)), tensors),
+            item if type(item) in _SCALARS else split(item, (*where, _name(key, value)), tensors),
         ]
         for key, item in value.items()
     ]
+
+
+def _name(key: object, siblings: Mapping[Any, Any]) -> str:
+    name = str(key)
+    is_taken = not isinstance(key, str) and name in siblings  # The keys 1 and "1" differ.
+    return f"{type(key).__name__}({name})" if is_taken else name
 
 
 def _spec_of(tensor: torch.Tensor, where: Where) -> TensorSpec:

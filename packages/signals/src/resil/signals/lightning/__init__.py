@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,11 @@ _log = logging.getLogger("resil.signals")
 
 # These are read at import, before Hydra changes folder or a parser consumes the arguments.
 _START_FOLDER = Path.cwd()
+# LightningCLI imports the classes that a config file names from inside that file's folder.
+_IS_IN_A_CONFIGS_FOLDER = any(
+    frame.f_globals.get("__name__", "").startswith("jsonargparse")
+    for frame, _ in traceback.walk_stack(sys._getframe())
+)
 _SCRIPT = getattr(sys.modules["__main__"], "__file__", None)
 _SIGNATURE = signature(_SCRIPT or ".", sys.argv[1:] if _SCRIPT else sys.orig_argv[1:])
 _fits = itertools.count()  # A script that fits several models resumes each one separately.
@@ -71,7 +77,9 @@ class PreemptionCallback(Callback):
         if "://" in str(dirpath):
             raise UsageError(f"dirpath must be a folder on a file system, not {dirpath}")
         home = EXPERIMENT_VARIABLE in os.environ and os.environ.get(environment.RUN_DIR_VARIABLE)
-        default = Path(home or _START_FOLDER / ".resil", "lightning")
+        is_there = (_START_FOLDER / ".resil/lightning" / _SIGNATURE).exists()  # 0.1 put it there.
+        start = Path.cwd() if _IS_IN_A_CONFIGS_FOLDER and not is_there else _START_FOLDER
+        default = Path(home or start / ".resil", "lightning")
         self._root = redirected(Path(dirpath).expanduser().absolute() if dirpath else default)
         self._save_every_s = None if save_every is None else parse_duration(save_every)
         if self._save_every_s == 0:

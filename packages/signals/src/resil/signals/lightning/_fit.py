@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +15,8 @@ import torch
 import torch.distributed as dist
 
 from resil.checkpoint._state.generators import global_states, set_global_states
+from resil.checkpoint._state.settings import ModuleSettings
+from resil.checkpoint._state.tree import sample_of
 from resil.core import ExitStatus, all_gather_item
 from resil.core.distributed import has_process_group
 from resil.core.ipc.link import record_event
@@ -21,6 +24,7 @@ from resil.core.text import short_path
 from resil.signals._handler import DistributedSignalHandler
 from resil.signals._snapshots import Protection, TrainerSnapshots, is_spoilt
 from resil.signals.lightning import _loops as loops
+from resil.signals.lightning import _settings
 from resil.signals.lightning._run_index import FORMAT_VERSION, RunIndex
 from resil.signals.lightning._saves import SaveTimer, plain_writer, save_atomically
 from resil.signals.lightning._state import FitState
@@ -57,13 +61,20 @@ class Fit:
         self._earlier_loader_states: Any = None
         self._timer = SaveTimer(save_every_s, trainer.strategy.broadcast) if save_every_s else None
         self._generators_before_validation: Any = None
+        self._weights_before_validation: object = None
+        self._settings: dict[str, float] = {}
+        self._modules: ModuleSettings | None = None
+        self._end_watch: Callable[[], None] = lambda: None
         self.has_advanced = False
         self.interrupted = False
 
     def begin(self, run_home: Path, ordinal: int) -> None:
-        trainer, newest = self._trainer, None
+        trainer, newest, self._run_home = self._trainer, None, run_home
         home = run_home / f"fit-{ordinal}"
         if trainer.is_global_zero:
+            for each in trainer.callbacks if home.exists() else ():
+                if any(kind.__name__ == "SaveConfigCallback" for kind in type(each).__mro__):
+                    each.overwrite = True  # LightningCLI would refuse this run's own config.yaml.
             self._index = RunIndex(home)
             self._index.lock()
             if entry := self._index.newest_whole():
@@ -77,6 +88,7 @@ class Fit:
             self._resumed = True
             self._loops.resume_from(newest)
         self._loops.keep_lightnings_handlers_out()
+        self._loops.track_loaders()
         self._loops.once_all_is_built(self._finish_resuming)
         self._loops.after_each_iteration(self._at_iteration_end)
         self._loops.before_each_epoch(self._at_epoch_start)
@@ -89,6 +101,7 @@ class Fit:
         if not error:
             self._snapshots.note_saved(None)
         self._snapshots.close()
+        self._end_watch()
         self._loops.restore()
         if self._index:
             self._index.close()
@@ -96,29 +109,41 @@ class Fit:
 
     def warn_of_repeated_data(self) -> None:
         done = self._loops.batches_done
-        if done and self._resumed and self._index and not self._loops.loaders_are_stateful:
+        if done and self._resumed and self._index and not self._loops.loaders_are_back:
             _log.warning(
-                "the training loader has no state_dict, so this epoch starts its data again: up to "
-                "%d batches are repeated. torchdata's StatefulDataLoader carries on exactly",
+                "the training data's place is not in the checkpoint, so this epoch starts its data "
+                "again: up to %d batches are repeated. A DataLoader's place is saved from now on",
                 done,
             )
 
     def _finish_resuming(self) -> None:
         """Go on from a snapshot, if there is one that is newer than what Lightning has loaded."""
         trainer, state, folder = self._trainer, self._state, self._home / "snapshots"
+        self._settings = _settings.settings_of(trainer)
+        self._modules = modules = ModuleSettings({"model": trainer.lightning_module})
+        self._end_watch = modules.watch()
+        if "modules" in self._adopted:
+            modules.write(self._adopted["modules"], True)
+            modules.finish_restore()
         if state.is_possible(trainer):
-            entries, optimizers = state.entries(), trainer.optimizers
-            if self._snapshots.open(folder, entries, optimizers, self._loops.loaded_step):
+            entries = {**state.entries(), "modules": modules}
+            if self._snapshots.open(folder, entries, self._loops.loaded_step):
                 checkpoint, self._resumed = state.restored_checkpoint(), True
                 checkpoint[_CHECKPOINT_KEY]["generators"] = [global_states()] * trainer.world_size
                 self._loops.load_instead(checkpoint)
-        if "position" in (ours := self._adopted):
+        ours = self._adopted
+        if self._resumed:
+            is_done = bool(ours.get("stopped_early")) or self._loops.loaded_is_finished
+            _settings.compare(
+                ours.get("settings", {}), self._settings, self._run_home, is_done=is_done
+            )
+        if "position" in ours:
             self._loops.carry_on_from(ours["position"], lambda: self._set_generators(ours))
 
     def _snapshot_after_iteration(self, at_boundary: bool) -> None:
         """Mid-epoch, only a loader that knows its place can resume with the same bits."""
         at, state = self._loops, self._state
-        if self._snapshots.are_on and at.loaders_are_stateful:
+        if self._snapshots.are_on and at.loaders_are_resumable:
             if at_boundary and (state.loader_states or not at.loader_runs_ahead):
                 self._snapshots.take(self._trainer.global_step)
             state.loader_states = at.loader_states() if at.loader_runs_ahead else None
@@ -166,10 +191,15 @@ class Fit:
         ours = {"version": FORMAT_VERSION, "token": token, "stopped_early": trainer.should_stop}
         checkpoint[_CHECKPOINT_KEY] = ours
         ours["position"] = self._loops.position(redo_validation=self.interrupted)
+        ours["settings"] = self._settings
         if self._state.is_dumping:  # In a snapshot, each rank has its own loaders and generators.
             return
+        if self._modules:
+            ours["modules"] = self._modules.read()
         if self.interrupted and self._earlier_loader_states:
             loops.fit_loop_state(checkpoint)["combined_loader"] = self._earlier_loader_states
+        else:
+            ours["position"]["skips_a_batch"] = self._loops.loader_runs_ahead
         # Lightning saves only rank 0's loader, and would hand its position to every rank.
         states = loops.fit_loop_state(checkpoint).get("combined_loader")
         if states and has_process_group():
@@ -178,7 +208,8 @@ class Fit:
         generators = self._generators_before_validation if redone else global_states()
         ours["generators"] = self._gather(generators) if has_process_group() else [generators]
         # A save in the middle of a batch has a loader that is already past that batch.
-        can_resume = not (self._loops.is_mid_batch or is_spoilt(trainer.lightning_module))
+        is_unfit = self._loops.is_mid_batch or self._are_weights_swapped()
+        can_resume = not (is_spoilt(trainer.lightning_module) or is_unfit)
         if self._index and self._saving_to and can_resume:
             try:
                 self._index.add(self._saving_to, token, trainer.global_step)
@@ -208,6 +239,17 @@ class Fit:
 
     def _note_generators(self) -> None:
         self._generators_before_validation = global_states()
+        self._weights_before_validation = self._sample_weights()
+
+    def _sample_weights(self) -> str:
+        return repr(list(map(sample_of, self._trainer.lightning_module.parameters())))
+
+    def _are_weights_swapped(self) -> bool:
+        """A callback may put averaged weights into the model for a validation. It is collective."""
+        if not self._trainer.validating:
+            return False
+        differ = self._weights_before_validation != self._sample_weights()
+        return any(all_gather_item(int(differ), torch.int32))
 
     def _set_generators(self, ours: loops.Checkpoint) -> None:
         """Restore this rank's random generators. A rank that is new keeps its own."""
@@ -222,6 +264,9 @@ class Fit:
     def _poll_in_validation(self) -> None:
         # A checkpoint holds no gradients, so the fit cannot stop while they are being accumulated.
         if self._handler.should_stop() and not (self.has_advanced and self._loops.is_accumulating):
+            if self.has_advanced and self._are_weights_swapped():
+                self._validation_polls = 0  # The stop comes after the validation.
+                return
             self._earlier_loader_states = None
             self._stop()
 

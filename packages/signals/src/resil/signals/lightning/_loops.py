@@ -12,6 +12,9 @@ from typing import Any
 
 import torch
 
+from resil.checkpoint._state.data.iterators import has_workers_waiting, start_workers
+from resil.signals.lightning._loaders import Loaders
+
 _log = logging.getLogger("resil.signals")
 
 Checkpoint = dict[str, Any]
@@ -29,6 +32,9 @@ class Loops:
         self._undo = ExitStack()
         self._last_step = 0
         self._batches_since_a_step = 0
+        self._loaders = Loaders([], has_length=True)
+        self._has_loaded = self._had_validation_workers = False
+        self.loaders_are_back = True
 
     def restore(self) -> None:
         self._undo.close()
@@ -52,6 +58,22 @@ class Loops:
     def keep_lightnings_handlers_out(self) -> None:
         self.wrap(self._trainer._signal_connector, "register_signal_handlers", lambda _: None)
 
+    def track_loaders(self) -> None:
+        """Lightning sets its loaders up once, or anew in some epochs."""
+
+        def load_states(original: Any) -> None:
+            combined = self._fit._combined_loader
+            has_length = all(map(_has_length, combined.flattened))
+            self._loaders = Loaders(combined.flattened, has_length=has_length)
+            patches.restore()  # This lets go of the last epoch's loaders.
+            patches.wrap(combined, "_state_dicts", lambda _: self.loader_states())
+            patches.wrap(combined, "_load_state_dicts", lambda _, saved: self._load_states(saved))
+            original()
+
+        patches = Loops(self._trainer)
+        self._undo.callback(patches.restore)
+        self.wrap(self._fit, "_load_combined_loader_states", load_states)
+
     def resume_from(self, path: str) -> None:
         def resume_start(original: Any, given: Any = None, weights_only: Any = None) -> None:
             # Hyperparameters can be any objects, and this run wrote the file itself.
@@ -72,6 +94,14 @@ class Loops:
     @property
     def loaded_step(self) -> int:
         return int(self._trainer._checkpoint_connector._loaded_checkpoint.get("global_step", 0))
+
+    @property
+    def loaded_is_finished(self) -> bool:
+        trainer, checkpoint = self._trainer, self._trainer._checkpoint_connector._loaded_checkpoint
+        epochs = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"]
+        return bool(
+            0 <= trainer.max_steps <= self.loaded_step or 0 <= (trainer.max_epochs or -1) <= epochs
+        )
 
     def load_instead(self, checkpoint: Checkpoint) -> None:
         """Call this from `once_all_is_built`. It redoes what Lightning has restored until then."""
@@ -107,6 +137,7 @@ class Loops:
 
         def on_advance_start(original: Any) -> None:
             if not self._fit.restarted_mid_epoch:
+                self._loaders.end_restored_passes()
                 callback()
             original()
 
@@ -116,10 +147,21 @@ class Loops:
         """Call back before the validation loader draws its seed."""
 
         def run(original: Any) -> Any:
+            if self._had_validation_workers:
+                self._epoch.val_loop.setup_data()
+                for loader in self._validation_loaders():
+                    start_workers(loader)
             callback()
-            return original()
+            outputs = original()
+            self._had_validation_workers = any(map(has_workers_waiting, self._validation_loaders()))
+            return outputs
 
         self.wrap(self._epoch.val_loop, "run", run)
+
+    def _validation_loaders(self) -> list[Any]:
+        combined = self._epoch.val_loop._combined_loader
+        is_kept = combined is not None and not self._trainer.reload_dataloaders_every_n_epochs
+        return list(combined.flattened) if is_kept else []
 
     def position(self, *, redo_validation: bool) -> dict[str, Any]:
         """Return what `carry_on_from` needs beyond Lightning's own counters."""
@@ -135,6 +177,9 @@ class Loops:
             "iteration_is_open": in_batch_hooks or validating,
             "validation_was_cut": validating and redo_validation,
             "validated": validating and not redo_validation,
+            "had_validation_workers": self._had_validation_workers
+            or (validating and not redo_validation),
+            "lacks_gradients": (in_batch_hooks or validating) and self.is_accumulating,
             "metrics": {name: float(each) for name, each in tensors.items() if each.numel() == 1},
         }
 
@@ -145,6 +190,22 @@ class Loops:
         plateau scheduler, or shuffle as for epoch 0.
         """
         max_steps = self._epoch.max_steps
+        self._had_validation_workers = position.get("had_validation_workers", False)
+        if position.get("lacks_gradients") and self._trainer.is_global_zero:
+            _log.warning(
+                "the checkpoint is from the middle of gradient accumulation, so the next step "
+                "lacks some gradients; validate at a multiple of accumulate_grad_batches"
+            )
+        if position.get("skips_a_batch") and self._trainer.is_global_zero:
+            _log.warning(
+                "Lightning had fetched a batch ahead when it saved, and that batch is skipped; "
+                "a plain DataLoader would go back to it"
+            )
+
+        def load_loaders(original: Any) -> None:
+            if not self._has_loaded:  # A replay of the data compares its generators with these.
+                on_arrival()
+            self._load_loaders(original)
 
         def run(original: Any) -> None:
             if position["validation_was_cut"] and 0 <= max_steps <= self._trainer.global_step:
@@ -158,7 +219,7 @@ class Loops:
             self._trainer.callback_metrics.update(metrics)  # A scheduler may watch one of these.
             self._place_loops(position, max_steps, on_arrival)
 
-        self.wrap(self._fit, "_load_combined_loader_states", self._load_loaders)
+        self.wrap(self._fit, "_load_combined_loader_states", load_loaders)
         self._wrap_once(self._fit, "reset", reset)
         self._wrap_once(self._fit, "run", run)
 
@@ -195,17 +256,27 @@ class Loops:
         return 0 if self.is_last_batch else int(self._epoch.batch_progress.current.processed)
 
     @property
-    def loaders_are_stateful(self) -> bool:
-        loaders = self._fit._combined_loader.flattened
-        return all(hasattr(loader, "load_state_dict") for loader in loaders)
+    def loaders_are_resumable(self) -> bool:
+        return self._loaders.are_resumable
 
     @property
     def loader_runs_ahead(self) -> bool:
         """Lightning fetches one batch early from a loader that has no length."""
-        return bool(getattr(self._fit._data_fetcher, "batches", None)) and self.loaders_are_stateful
+        return bool(self._unused_batches and self._loaders.are_resumable) and (
+            not self._loaders.can_go_back
+        )
 
     def loader_states(self) -> Any:
-        return self._fit._combined_loader._state_dicts()
+        epochs = self._fit.epoch_progress.total
+        is_over = self.is_last_batch or epochs.started == epochs.processed
+        return self._loaders.states(unused=self._unused_batches, epoch_is_over=is_over)
+
+    @property
+    def _unused_batches(self) -> int:
+        return len(getattr(self._fit._data_fetcher, "batches", ()))
+
+    def _load_states(self, states: list[Any]) -> None:
+        self.loaders_are_back = self._loaders.load(states)
 
     @property
     def own_children(self) -> list[Any]:
@@ -220,7 +291,14 @@ class Loops:
                     sampler.set_epoch(self._fit.epoch_progress.current.processed)
         if self._fit._combined_loader_states_to_load:
             self._fit._restarting = True
+        is_first, self._has_loaded = not self._has_loaded, True
+        self.loaders_are_back &= not is_first
         original()
+        epochs = self._fit.epoch_progress.total
+        if is_first and (
+            epochs.started == epochs.processed or self._epoch.batch_progress.is_last_batch
+        ):
+            self._loaders.hold(True)  # The next pass must begin only once the generators are back.
 
     def _place_loops(
         self, position: dict[str, Any], max_steps: int, on_arrival: Callable[[], None]
@@ -229,6 +307,10 @@ class Loops:
         for loop in (fit, epoch, epoch.val_loop):
             loop.on_iteration_done()  # This clears Lightning's own marks of a restart.
         self._last_step = self._trainer.global_step
+        for saver in self._trainer.checkpoint_callbacks:
+            interval = getattr(saver, "_every_n_train_steps", 0)
+            if interval and self._last_step % interval == 0:
+                saver._last_global_step_saved = self._last_step  # It would save at the next batch.
         epochs = fit.epoch_progress.total
         mid_epoch = epochs.started > epochs.processed
         if epochs.processed > epochs.completed and self.is_last_batch:
@@ -252,6 +334,7 @@ class Loops:
         def on_run_start(original: Any, fetcher: Any) -> None:
             # At an epoch's end a loader with a length needs a new iterator. One without has run
             # out, so the first iterator is already the next epoch's.
+            self._loaders.hold(False)
             epoch._restarting = mid_epoch or bool(getattr(fetcher, "batches", None))
             original(fetcher)
             epoch._restarting = False
@@ -276,6 +359,13 @@ class Loops:
         module._current_fx_name = None
         if self.is_last_batch or self.is_finishing:
             self._wrap_once(module, "on_train_epoch_end", _warn_if_it_fails)
+
+
+def _has_length(loader: Any) -> bool:
+    try:
+        return len(loader) >= 0
+    except (TypeError, NotImplementedError):
+        return False
 
 
 def _warn_if_it_fails(hook: Callable[[], None]) -> None:

@@ -21,7 +21,7 @@ from resil.core.files import replacing, sync_tree
 
 _log = logging.getLogger("resil.signals")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _IN_FLIGHT = 4  # The files of this many asynchronous saves may not exist yet.
 
 

@@ -81,6 +81,7 @@ class PreemptionCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         heartbeat()  # resil cannot see the step of a compiled optimizer by itself.
         if self._handler.should_stop() and state.global_step < state.max_steps:
+            self._put_off_evaluation()
             self._interrupted = control.should_save = True
             control.should_evaluate = False  # An evaluation would delay the save.
             args.save_only_model = False
@@ -96,6 +97,7 @@ class PreemptionCallback(TrainerCallback):
         if not (can_stop and self._handler.should_stop() and (call := _call_of_train())):
             return
         trainer = call["self"]
+        self._put_off_evaluation()
         self._interrupted, args.save_only_model = True, False
         if state.global_step > self._first_step and not is_spoilt(trainer.model):
             # This method is private, but `control.should_save` is read only after the evaluation.
@@ -125,6 +127,10 @@ class PreemptionCallback(TrainerCallback):
             if args.should_save:  # The same command must not take up a finished run at an old step.
                 shutil.rmtree(Path(args.output_dir, FOLDER), ignore_errors=True)
         self._handler.release()
+
+    def _put_off_evaluation(self) -> None:
+        if self._epochs:
+            self._epochs.put_off_evaluation()
 
     def _refuse_to_save_nan(self, args: Any, state: Any, control: Any, model: Any) -> None:
         """With `save_total_limit`, that checkpoint would push out a good one."""

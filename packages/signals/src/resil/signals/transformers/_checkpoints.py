@@ -12,7 +12,7 @@ _log = logging.getLogger("resil.signals")
 # Each line is one thing that a resume needs, in the forms that the Trainer's strategies write.
 _NEEDED = (
     ("trainer_state.json",),  # The Trainer writes this file last.
-    ("*.safetensors", "*model*.bin", "pytorch_model_fsdp*", "global_step*"),
+    ("*.safetensors", "*/adapter_model.*", "*model*.bin", "pytorch_model_fsdp*", "global_step*"),
     ("*optimizer*", "global_step*"),
     ("rng_state*.pth",),
 )

@@ -2,24 +2,25 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from resil.checkpoint._state.loader import Position, is_stateful_loader
+from resil.checkpoint._state.data.position import Position
+from resil.checkpoint._state.data.wrappers import is_loader
 from resil.core import UsageError
 
 
 class Epochs:
-    """The epochs of a StatefulDataLoader. Put this in a Checkpointer's state, not the loader.
+    """The epochs of a DataLoader. Put this in a Checkpointer's state, not the loader.
 
     Iterating yields each epoch's number, after calling the sampler's `set_epoch`. A restored run
     carries on in the epoch that it was saved in.
 
     Args:
-        loader: A `torchdata.stateful_dataloader.StatefulDataLoader`.
+        loader: A `DataLoader`, or one that accelerate or Fabric has prepared.
         count: How many epochs to run. By default they never end.
     """
 
     def __init__(self, loader: Any, count: int | None = None) -> None:
-        if not is_stateful_loader(loader):
-            raise not_stateful("Epochs was given", loader)
+        if not is_loader(loader):
+            raise UsageError(f"Epochs needs a DataLoader, and was given a {type(loader).__name__}")
         self.loader = loader
         self.count = count
         self.epoch = 0
@@ -61,10 +62,3 @@ class Epochs:
     def _load_state_dict(self, state: dict[str, Any], *, same_world: bool) -> None:
         self._position.load_state_dict(state["position"], same_world=same_world)
         self.epoch, self._passes_before = state["epoch"], state["passes_before"]
-
-
-def not_stateful(lead: str, loader: object) -> UsageError:
-    return UsageError(
-        f"{lead} a {type(loader).__name__}, which cannot save its position in the data; use "
-        "torchdata.stateful_dataloader.StatefulDataLoader, which takes the same arguments"
-    )

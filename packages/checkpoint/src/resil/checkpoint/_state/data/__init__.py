@@ -1,0 +1,1 @@
+"""A loader's place in its data. See docs/design/data.md."""

@@ -1,0 +1,195 @@
+"""Resume a loader in `iter(loader)`, so that the script's loop needs no change.
+
+A cursor knows how to get back into one pass. This module knows which pass the loop means.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from resil.checkpoint._errors import CheckpointError
+from resil.checkpoint._state.data import wrappers
+from resil.checkpoint._state.data.cursor import Cursor
+from resil.checkpoint._state.data.division import Division
+from resil.checkpoint._state.data.iterators import override
+from resil.checkpoint._state.data.members import warn_once
+from resil.checkpoint._state.data.stateful import StatefulCursor, parts_of
+from resil.core.distributed import has_process_group
+
+_ATTRIBUTE = "_resil_position"
+
+
+class Position:
+    """A loader's position in its data. A loader has only one, so get it with `Position.of`."""
+
+    def __init__(self, loader: Any) -> None:
+        # With a reference cycle, the loader's processes would be stopped late, at 5 s for each.
+        self._loader_ref = weakref.ref(loader)
+        self._plain_iter = type(loader).__iter__
+        self._is_torchdata = wrappers.is_torchdata(loader)
+        keeps_state = self._is_torchdata and not wrappers.has_shuffle_buffer(loader.dataset)
+        self._cursor = (StatefulCursor if keeps_state else Cursor)(loader, self._plain_iter)
+        self._counts_its_epochs = wrappers.kind_of(loader) is not None
+        self._division = Division(loader)
+        self._pending: dict[str, Any] | None = None  # A restored state waits here for `iter`.
+        self._epoch_offset = 0
+        self.passes = 0
+        self.loop_resumes_its_epoch = False  # If so, a restored pass may rightly be empty.
+        self.is_held = False  # If so, `iter` gives nothing and changes nothing.
+
+    @classmethod
+    def of(cls, loader: Any) -> Position:
+        if _ATTRIBUTE not in vars(loader):
+            vars(loader)[_ATTRIBUTE] = cls(loader)
+            override(loader, "__iter__", vars(loader)[_ATTRIBUTE].iterate)
+        position: Position = vars(loader)[_ATTRIBUTE]
+        return position
+
+    @property
+    def _loader(self) -> Any:
+        return self._loader_ref()
+
+    @property
+    def pass_is_over(self) -> bool:
+        return bool(self._pending["is_over"]) if self._pending else self._cursor.is_over
+
+    def expect_unused_batch(self) -> bool:
+        """Return whether `state_dict` can leave out a batch that was taken ahead of its turn."""
+        return self._cursor.expect_unused_batch()
+
+    def sign(self) -> object:
+        """Return what changes when the loader moves, or None if more than that can change."""
+        sign = None if self._pending else self._cursor.sign()
+        return sign and (self.passes, sign, self._epoch())
+
+    def set_epoch(self, epoch: int) -> None:
+        for each in self._parts():
+            if hasattr(each, "set_epoch"):
+                each.set_epoch(epoch)
+
+    def state_dict(self, *, end_the_pass: bool = False, unused: int = 0) -> dict[str, Any]:
+        if self._pending:
+            return {**self._pending, "is_over": end_the_pass or self._pending["is_over"]}
+        return {
+            "is_over": False,
+            **self._cursor.state(is_ending=end_the_pass, unused=unused),
+            "passes": self.passes,
+            "epoch": self._epoch(),
+            "ranks": _ranks(),
+            "done": self._cursor.batches_done - unused,
+            "order": self._division.order(_ranks()),
+            "is_a_rest": bool(self._division.rest),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], *, same_world: bool = True) -> None:
+        state = self._upgraded(state)
+        self._division.narrow_to(None)
+        if not (same_world and state["ranks"] == _ranks()):
+            state = self._for_other_ranks(state)
+        elif state["loader"] and not self._fits(state):
+            raise CheckpointError(
+                "it was saved from another kind of loader, DataLoader or StatefulDataLoader"
+            )
+        if self._cursor.load(state):
+            warn_once(
+                "an iterator from before restore() is still in use, and will start its data "
+                "again; call iter(loader) after restore()"
+            )
+        self.passes = state["passes"]
+        self._pending = state if state["loader"] or state["is_a_rest"] else None
+        if state["epoch"] is not None:
+            self.set_epoch(state["epoch"])
+
+    def end_restored_pass(self) -> None:
+        self._pending = self._pending and self.state_dict(end_the_pass=True)
+
+    def iterate(self, loader: Any) -> Iterator[Any]:
+        if self.is_held:
+            return iter(())
+        return self._resume(loader, self._pending) if self._pending else self._begin_pass(loader)
+
+    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Version 1 of the checkpoints knew only torchdata's loaders."""
+        if "ranks" in state:
+            return state
+        saved = state["loader"] or {}
+        is_over = bool(saved.get("_iterator_finished"))
+        return {**state, "ranks": _ranks(), "is_over": is_over, "order": None, "is_a_rest": False}
+
+    def _fits(self, state: dict[str, Any]) -> bool:
+        is_stateful = "generators_at_start" in state
+        if is_stateful and self._is_torchdata and isinstance(self._cursor, Cursor):
+            self._cursor = StatefulCursor(self._loader, self._plain_iter)  # This is of version 1.
+        return is_stateful == isinstance(self._cursor, StatefulCursor)
+
+    def _for_other_ranks(self, state: dict[str, Any]) -> dict[str, Any]:
+        is_under_way = (state["loader"] or state["is_a_rest"]) and not state["is_over"]
+        rest = self._division.rest_after(state, _ranks()) if is_under_way else None
+        if is_under_way and not rest and (not has_process_group() or dist.get_rank() == 0):
+            warn_once(
+                "a loader starts its epoch again on this number of ranks; one that batches a "
+                "DistributedSampler would go on with the samples that are left"
+            )
+        if counts := (state["loader"] or {}).get("counts"):
+            wrappers.set_count(self._loader, counts[bool(state["is_over"])])
+        changes = {"loader": None, "ranks": _ranks(), "done": 0}
+        return {**state, **changes, "order": rest, "is_a_rest": bool(rest)}
+
+    def _begin_pass(self, loader: Any) -> Iterator[Any]:
+        self._division.narrow_to(None)
+        if self._epoch_offset:
+            self.set_epoch((self._epoch() or 0) + self._epoch_offset)
+        self.passes += 1
+        return self._cursor.begin(loader)
+
+    def _resume(self, loader: Any, saved: dict[str, Any]) -> Iterator[Any]:
+        """Finish the saved pass. This is lazy, so a new pass draws random numbers no earlier."""
+        saved, self._pending = self._pending or saved, None
+        loops_epoch = self._epoch()
+        if saved["epoch"] is not None:
+            self.set_epoch(saved["epoch"])
+        self._division.narrow_to(saved["order"] if saved["is_a_rest"] else None)
+        if saved["loader"]:
+            rest = self._cursor.rebuild(loader, saved)
+        else:
+            rest = iter(()) if saved["is_over"] else self._cursor.begin(loader)
+        offset = (saved["epoch"] or 0) - (loops_epoch or 0)
+        if not saved["is_over"]:
+            for batch in rest:
+                self._epoch_offset = offset  # The loop may count its epochs from 0 again.
+                yield batch
+                yield from rest
+                return
+            if offset > 0 or (offset == 0 and self._loop_shows_its_epoch(saved)):
+                self._epoch_offset = offset
+                return
+        del rest
+        if offset > 0:
+            self._epoch_offset = offset + 1
+        if loops_epoch is not None:
+            self.set_epoch(loops_epoch)
+        yield from self._begin_pass(loader)
+
+    def _loop_shows_its_epoch(self, saved: dict[str, Any]) -> bool:
+        """Return whether the loop is known to be still in the saved epoch, with no batch left.
+
+        An unchanged epoch number shows that only if the loop ever calls `set_epoch`.
+        """
+        shuffles = any(getattr(each, "shuffle", False) is True for each in self._parts())
+        first_of_many = saved["epoch"] == 0 and saved["passes"] == 1 and shuffles
+        return bool(self.loop_resumes_its_epoch or saved["epoch"] or first_of_many)
+
+    def _parts(self) -> list[Any]:
+        return [] if self._counts_its_epochs else parts_of(self._loader)
+
+    def _epoch(self) -> int | None:
+        epochs = (getattr(p, "epoch", None) for p in self._parts() if hasattr(p, "set_epoch"))
+        return next((epoch for epoch in epochs if isinstance(epoch, int)), None)
+
+
+def _ranks() -> int:
+    return dist.get_world_size() if has_process_group() else 1

@@ -1,0 +1,172 @@
+"""Make a StatefulDataLoader resume exactly. Its own state_dict leaves gaps.
+
+`iter(loader)` draws from generators, so a resume draws once too often, and a lazy shuffle comes
+out differently. Only this module uses torchdata's internals, and
+tests/checkpoint/state/test_loader.py pins them.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from resil.checkpoint._errors import CheckpointError
+from resil.checkpoint._state import generators
+from resil.checkpoint._state.data.members import Members, digest_of
+from resil.checkpoint._state.data.passes import FEWER_BATCHES
+from resil.checkpoint._state.data.workers import DrawsInWorker
+
+
+class StatefulCursor:
+    def __init__(self, loader: Any, plain_iter: Callable[[Any], Iterator[Any]]) -> None:
+        self._loader: Any = weakref.proxy(loader)
+        self._plain_iter = plain_iter
+        self._generators_at_start: dict[str, Any] | None = None
+        self._reachable = Members(loader).generators
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
+        self._is_rebuilding = False
+
+    def expect_unused_batch(self) -> bool:
+        return False
+
+    @property
+    def is_over(self) -> bool:
+        return bool(getattr(self._loader._iterator, "_finished", False))
+
+    @property
+    def batches_done(self) -> int:
+        return int(getattr(self._loader._iterator, "_num_yielded", 0))
+
+    def sign(self) -> object:
+        iterator, loader = self._loader._iterator, self._loader
+        if iterator is None or (hasattr(loader.dataset, "state_dict") and not loader.num_workers):
+            return None
+        own = list(map(generators.sign_of, self._own_generators()))
+        return id(iterator), iterator._num_yielded, iterator._finished, own
+
+    def state(self, *, is_ending: bool, unused: int) -> dict[str, Any]:
+        started = self._loader._iterator is not None  # If not, state_dict() would start a pass.
+        return {
+            "loader": self._loader.state_dict() if started else None,
+            "is_over": is_ending or self.is_over,
+            "generators": self._own_generator_states(),
+            "generators_at_start": self._generators_at_start,
+        }
+
+    def load(self, state: dict[str, Any]) -> bool:
+        """Return whether an iterator from before is still in use."""
+        earlier = None if self._loader._iterator is None else weakref.ref(self._loader._iterator)
+        self._loader._iterator, self._loader._initial_iter_for_state_dict = None, False
+        self._set_own_generator_states(state["generators"])
+        return earlier is not None and earlier() is not None
+
+    def begin(self, loader: Any) -> Iterator[Any]:
+        self._generators_at_start = self._all_generator_states()
+        with self._watching_the_sampler():
+            return self._plain_iter(loader)
+
+    def rebuild(self, loader: Any, state: dict[str, Any]) -> Iterator[Any]:
+        now, self._generators_at_start = self._all_generator_states(), state["generators_at_start"]
+        try:
+            self._set_all_generator_states(self._generators_at_start or now)
+            loader.load_state_dict(state["loader"])
+            self._is_rebuilding = True
+            with self._watching_the_sampler(), self._watching_the_workers(state):
+                loader._iterator = iterator = loader._get_iterator()
+            iterator._finished |= state["is_over"]
+            if iterator._finished:  # A stateful sampler must not keep its offset for the next pass.
+                next(iterator._sampler_iter, None)
+                return iter(())
+            if isinstance(indices := iterator._sampler_iter, itertools.islice):
+                # Shuffle now. At the next batch, the random generators will be in another state.
+                first = list(itertools.islice(indices, 1))
+                iterator._sampler_iter = itertools.chain(first, indices)
+        except StopIteration:
+            raise CheckpointError(FEWER_BATCHES) from None
+        finally:
+            self._is_rebuilding = False
+            self._set_all_generator_states(now)
+        loader._initial_iter_for_state_dict = True  # A subclass's `__iter__` then gets this one.
+        return self._plain_iter(loader)
+
+    @contextmanager
+    def _watching_the_sampler(self) -> Iterator[None]:
+        batcher = self._loader.batch_sampler
+        if type(batcher).__module__.startswith("torchdata."):
+            owner, name = vars(batcher), "sampler"
+        else:
+            owner, name = vars(self._loader), "sampler" if batcher is None else "batch_sampler"
+        if not hasattr(sampler := owner[name], "state_dict") and not self._is_stream:
+            owner[name] = _Watched(sampler, self._start_sampler)
+        try:
+            yield
+        finally:
+            owner[name] = sampler
+
+    @contextmanager
+    def _watching_the_workers(self, state: dict[str, Any]) -> Iterator[None]:
+        loader = self._loader
+        plain = loader.worker_init_fn, loader.collate_fn
+        could_matter = loader.persistent_workers or not state["is_over"]
+        # A data set with a state of its own may keep its generators in that.
+        if loader.num_workers and could_matter and not hasattr(loader.dataset, "state_dict"):
+            watch = DrawsInWorker(*plain, [None] * loader.num_workers)
+            loader.worker_init_fn, loader.collate_fn = watch.init, watch.collate
+        try:
+            yield
+        finally:
+            loader.worker_init_fn, loader.collate_fn = plain
+
+    def _start_sampler(self, sampler: Any) -> Iterator[Any]:
+        """A resume calls `iter(sampler)` more often, and some samplers shuffle in each call."""
+        start, before = self._generators_at_start or {}, self._all_generator_states()
+        if self._is_rebuilding and "shuffle" in start:
+            self._set_all_generator_states(start["shuffle"])
+        indices: Iterator[Any] = iter(sampler)
+        is_ours_to_keep = not (self._is_rebuilding or hasattr(indices, "state_dict"))
+        if is_ours_to_keep and digest_of(before) != digest_of(self._all_generator_states()):
+            start["shuffle"] = before
+        return indices
+
+    def _own_generators(self) -> list[Any]:
+        """Version 1 saved only those at hand, so they come first."""
+        owners = (self._loader, *parts_of(self._loader))
+        found = (getattr(each, "generator", None) for each in owners)
+        at_hand = list(filter(generators.is_generator, found))
+        return at_hand + [each for each in self._reachable.own.values() if each not in at_hand]
+
+    def _own_generator_states(self) -> list[Any]:
+        return list(map(generators.state_of, self._own_generators()))
+
+    def _set_own_generator_states(self, states: list[Any]) -> None:
+        for generator, state in zip(self._own_generators(), states, strict=False):
+            generators.set_state(generator, state)
+
+    def _all_generator_states(self) -> dict[str, Any]:
+        return {"global": generators.global_states(), "own": self._own_generator_states()}
+
+    def _set_all_generator_states(self, states: dict[str, Any]) -> None:
+        generators.set_global_states(states["global"])
+        self._set_own_generator_states(states["own"])
+
+
+class _Watched:
+    def __init__(self, sampler: Any, start: Callable[[Any], Iterator[Any]]) -> None:
+        self._sampler, self._start = sampler, start
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._start(self._sampler)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+
+def parts_of(loader: Any) -> list[Any]:
+    inner = getattr(loader.batch_sampler, "sampler", None)
+    parts = (loader.sampler, loader.batch_sampler, inner, loader.dataset)
+    return list({id(part): part for part in parts if part is not None}.values())

@@ -1,0 +1,151 @@
+"""Read and restore an optimizer, with the parameter groups that it has gained during the run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from resil.checkpoint._state.entries import Entry, MisfitError, ModuleEntry, require_same_names
+from resil.checkpoint._state.tree import Where
+
+_TENSORS = (torch.Tensor, DTensor)
+
+
+class OptimizerEntry(Entry):
+    """If its module is in the state, parameters go by name and may change order.
+
+    torch's own helpers do the same, but they step an optimizer that has no state yet.
+    """
+
+    def __init__(self, optimizer: Any, modules: Mapping[str, ModuleEntry]) -> None:
+        while type(optimizer).__name__ in ("AcceleratedOptimizer", "LightningOptimizer"):
+            optimizer = optimizer.optimizer  # These only pass the calls on.
+        self._optimizer = optimizer
+        self._modules = modules
+        self._names: dict[int, tuple[str, str]] = {}
+        self._look_up_names()
+        self._restoring: dict[str, torch.Tensor] = {}
+        self._groups_labels: list[list[str]] = []
+        # Only the usual state_dict is known to leave the groups as they are.
+        is_usual = type(optimizer).state_dict is torch.optim.Optimizer.state_dict
+        self.has_weights = self.is_common = is_usual
+
+    def read(self) -> dict[str, Any]:
+        state, labels = self._optimizer.state_dict(), list(self._labelled())
+        groups = state["param_groups"]
+        self._groups_labels = [[labels[index] for index in group["params"]] for group in groups]
+        return {
+            **state,
+            "state": {labels[index]: value for index, value in state["state"].items()},
+            "param_groups": self._with_labels(groups),
+        }
+
+    def read_light(self) -> dict[str, Any]:
+        if not self.has_weights:
+            return self.read()
+        groups = self._optimizer.param_groups
+        if [len(group["params"]) for group in groups] != list(map(len, self._groups_labels)):
+            self.read()
+        return {"param_groups": self._with_labels(groups)}
+
+    def is_weight(self, where: Where, tensor: torch.Tensor) -> bool:
+        return where[1] == "state"
+
+    def tensors(self) -> list[torch.Tensor]:
+        states = (each for each in self._optimizer.state.values() if isinstance(each, dict))
+        return [each for state in states for each in state.values() if type(each) in _TENSORS]
+
+    def trained(self) -> list[torch.Tensor]:
+        return [p for group in self._optimizer.param_groups for p in group["params"]]
+
+    def model_for(self, where: Where) -> torch.Tensor | None:
+        self._restoring = self._restoring or self._by_any_label()
+        return self._restoring.get(str(where[2])) if len(where) > 3 else None
+
+    def check(self, state: Any) -> None:
+        self._restoring, known = {}, self._by_any_label()
+        stored, current = state["param_groups"], self._optimizer.param_groups
+        if len(stored) < len(current):
+            raise MisfitError(f"it had {len(stored)} parameter groups, and has {len(current)} now")
+        ours = {id(parameter): label for label, parameter in self._labelled().items()}
+        for there, here in zip(stored, current, strict=False):
+            if any((key in here) != (key in there) for key in ("betas", "momentum")):
+                raise MisfitError("what was saved is another kind of optimizer")
+            saved = (ours.get(id(known.get(label)), label) for label in there["params"])
+            require_same_names((ours[id(each)] for each in here["params"]), saved)
+        for there in stored[len(current) :]:
+            if any(label not in known or id(known[label]) in ours for label in there["params"]):
+                raise MisfitError(
+                    f"it had {len(stored)} parameter groups, and has {len(current)} now; an added "
+                    "group comes back only if its parameters belong to a module in state"
+                )
+
+    def write(self, state: Any, same_world: bool) -> None:
+        known, groups = self._by_any_label(), state["param_groups"]
+        for group in groups[len(self._optimizer.param_groups) :]:
+            self._add_group([known[label] for label in group["params"]])
+        labelled = self._labelled()
+        ours = {id(parameter): label for label, parameter in labelled.items()}
+        values = {ours[id(known[label])]: each for label, each in state["state"].items()}
+        pairs = zip(groups, self._optimizer.param_groups, strict=True)
+        groups = [
+            {**there, "params": [ours[id(p)] for p in here["params"]]} for there, here in pairs
+        ]
+        self._optimizer.load_state_dict({**state, "state": values, "param_groups": groups})
+        # torch casts all state to its parameter's type, which would round float32 master weights.
+        for label, parameter in labelled.items():
+            for key, stored in values.get(label, {}).items():
+                loaded = self._optimizer.state[parameter].get(key)
+                is_cast = isinstance(loaded, torch.Tensor) and loaded.dtype != stored.dtype
+                if is_cast and key != "step":
+                    self._optimizer.state[parameter][key] = stored.to(loaded.device)
+
+    def _add_group(self, parameters: list[torch.Tensor]) -> None:
+        """The code that added it runs again if it is at the top of the epoch that is resumed."""
+        add, restored = self._optimizer.add_param_group, set(map(id, parameters))
+        add({"params": parameters})
+
+        def add_unless_restored(group: dict[str, Any]) -> None:
+            given = group["params"]
+            given = [given] if isinstance(given, torch.Tensor) else list(given)
+            if {id(each[1] if isinstance(each, tuple) else each) for each in given} != restored:
+                group["params"] = given
+                add(group)
+
+        self._optimizer.add_param_group = add_unless_restored
+
+    def _with_labels(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        pairs = zip(groups, self._groups_labels, strict=True)
+        return [{**group, "params": labels} for group, labels in pairs]
+
+    def _look_up_names(self) -> None:
+        self._parameters = {
+            (owner, name): parameter
+            for owner, module in self._modules.items()
+            for name, parameter in module.parameters().items()
+        }
+        self._names = {id(each): names for names, each in reversed(self._parameters.items())}
+
+    def _labelled(self) -> dict[str, torch.Tensor]:
+        parameters = self.trained()
+        names = [self._names.get(id(each), ("", str(i))) for i, each in enumerate(parameters)]
+        labelled = {name: each for (_, name), each in zip(names, parameters, strict=True)}
+        if len(labelled) < len(parameters):  # Two modules use the same name.
+            return {":".join(name): each for name, each in zip(names, parameters, strict=True)}
+        return labelled
+
+    def _by_any_label(self) -> dict[str, torch.Tensor]:
+        """Where a name is in several modules, as in an average's, ours are meant before others."""
+        self._look_up_names()
+        trained = self.trained()
+        owners = {self._names[id(each)][0] for each in trained if id(each) in self._names}
+        known: dict[str, torch.Tensor] = {}
+        for owner, name in sorted(self._parameters, key=lambda names: names[0] in owners):
+            known[name] = known[f"{owner}:{name}"] = self._parameters[owner, name]
+        for index, each in enumerate(trained):  # Version 1 went by index if names were not unique.
+            known.setdefault(str(index), each)
+            known[f":{index}"] = known[self._names.get(id(each), ("", str(index)))[1]] = each
+        return known

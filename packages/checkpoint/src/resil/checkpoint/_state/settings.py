@@ -1,0 +1,118 @@
+"""What a run changes in its modules that is in no state_dict."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+from typing import Any
+
+from torch import nn
+
+from resil.checkpoint._state.buckets import Buckets, wrappers_around
+from resil.checkpoint._state.entries import Entry, ModuleEntry
+from resil.core.steps import before_each_update
+
+_DIGITS = bytes.maketrans(b"\0\1", b"01")
+
+
+class _Flags:
+    """One attribute of each of many objects. It comes back only where the run has changed it,
+    so that the script's own settings, such as `eval()` before an evaluation, still hold."""
+
+    def __init__(self, attribute: str, owners: Mapping[str, Any]) -> None:
+        self._attribute, self._get = attribute, attrgetter(attribute)
+        self._owners = [owners[name] for name in sorted(owners)]
+        self._names = zlib.crc32(" ".join(sorted(owners)).encode())
+        self._built = self.now()
+        self.first: str | None = None  # These are from the run's first update.
+
+    def now(self) -> str:
+        return bytes(map(bool, map(self._get, self._owners))).translate(_DIGITS).decode()
+
+    def read(self, now: str) -> dict[str, Any]:
+        return {"names": self._names, "built": self._built, "first": self.first, "now": now}
+
+    def write(self, state: dict[str, Any]) -> None:
+        if state["names"] != self._names:
+            return
+        self._built, self.first = state["built"], state["first"]
+        flags = zip(self._owners, self._built, self.first or self._built, state["now"], strict=True)
+        for owner, built, first, now in flags:
+            # A script calls `train()` before its loop, and one that evaluates must not get that.
+            is_set_up = self._attribute == "training" and now == "1"
+            if now != first or (now != built and not is_set_up):
+                setattr(owner, self._attribute, now == "1")
+
+
+class _Switches:
+    def __init__(self, module: nn.Module) -> None:
+        entry = ModuleEntry(module)
+        # Wrappers come and go between runs, and the innermost module has the name last.
+        named = {entry.bare(f"{name}.".lstrip(".")): each for name, each in module.named_modules()}
+        self._modes = _Flags("training", named)
+        self._gradients = _Flags("requires_grad", entry.parameters())
+        self._modes_at_update = ""
+
+    def note_update(self) -> None:
+        self._modes_at_update = self._modes.now()
+        self._modes.first = self._modes.first or self._modes_at_update
+        self._gradients.first = self._gradients.first or self._gradients.now()
+
+    def sign(self) -> tuple[str, str, str | None]:
+        # After a validation, the `train()` may come only after the save, and so never run.
+        modes = self._modes.now()
+        modes = modes if "1" in modes else self._modes_at_update or modes
+        return modes, self._gradients.now(), self._modes.first
+
+    def read(self) -> dict[str, Any]:
+        modes, gradients, _ = self.sign()
+        return {"modes": self._modes.read(modes), "requires_grad": self._gradients.read(gradients)}
+
+    def write(self, state: dict[str, Any]) -> None:
+        self._modes.write(state["modes"])
+        self._gradients.write(state["requires_grad"])
+        self._modes_at_update = state["modes"]["now"]
+
+
+class ModuleSettings(Entry):
+    """Train and eval modes, `requires_grad`, and the order of DDP's buckets."""
+
+    is_common = is_optional = True
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self._modules = modules
+        self._switches = {name: _Switches(each) for name, each in modules.items()}
+        self._buckets: dict[str, Buckets] = {}
+
+    def watch(self) -> Callable[[], None]:
+        """Call this before training. It returns a function that ends the watch."""
+        for name, wrapper in wrappers_around(self._modules).items():
+            if name not in self._buckets:
+                self._buckets[name] = Buckets(wrapper)
+        return before_each_update(self._note_update)
+
+    def sign(self) -> object:
+        lengths = [len(each.order) for each in self._buckets.values()]
+        return [each.sign() for each in self._switches.values()], lengths
+
+    def read(self) -> dict[str, Any]:
+        return {
+            "switches": {name: each.read() for name, each in self._switches.items()},
+            "gradient_order": {name: each.order for name, each in self._buckets.items()},
+        }
+
+    def write(self, state: Any, same_world: bool) -> None:
+        for name in state["switches"].keys() & self._switches.keys():
+            self._switches[name].write(state["switches"][name])
+        for name in state["gradient_order"].keys() & self._buckets.keys():
+            self._buckets[name].restored = state["gradient_order"][name]
+
+    def finish_restore(self) -> None:
+        """All ranks call this together, once `write` has succeeded on each."""
+        for each in self._buckets.values():
+            each.regroup()
+
+    def _note_update(self, optimizer: object) -> None:
+        for each in self._switches.values():
+            each.note_update()

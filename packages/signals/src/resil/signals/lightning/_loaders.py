@@ -1,0 +1,64 @@
+"""Track a fit's training loaders, in place of Lightning's own use of their state_dict."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from resil.checkpoint._state.data.position import Position
+from resil.checkpoint._state.data.wrappers import has_own_state, is_loader
+
+
+class Loaders:
+    def __init__(self, loaders: Sequence[Any], *, has_length: bool) -> None:
+        """Without a length, Lightning takes each batch one step ahead of its turn."""
+        self._loaders = loaders
+        self._positions = [
+            Position.of(each) if is_loader(each) and not has_own_state(each) else None
+            for each in loaders
+        ]
+        self.can_go_back = not has_length and all(
+            [each and each.expect_unused_batch() for each in self._positions]  # noqa: C419
+        )
+
+    @property
+    def are_resumable(self) -> bool:
+        pairs = zip(self._loaders, self._positions, strict=True)
+        return all(position or _is_stateful(loader) for loader, position in pairs)
+
+    def states(self, *, unused: int, epoch_is_over: bool) -> list[Any]:
+        unused = unused if self.can_go_back else 0
+        return [
+            position.state_dict(end_the_pass=epoch_is_over, unused=unused)
+            if position
+            else loader.state_dict()
+            for loader, position in zip(self._loaders, self._positions, strict=True)
+            if position or _is_stateful(loader)
+        ]
+
+    def load(self, states: list[Any]) -> bool:
+        """Return whether each loader is back in its place."""
+        are_ours = any(isinstance(each, dict) and "is_a_rest" in each for each in states)
+        # Version 1, and Lightning without resil, save only the loaders that have a state_dict.
+        pairs = zip(self._loaders, self._positions, strict=True)
+        saved = [(each, at) for each, at in pairs if (at and are_ours) or _is_stateful(each)]
+        if states and len(saved) != len(states):
+            raise RuntimeError(
+                f"the checkpoint has the state of {len(states)} training loaders, and there are "
+                f"{len(saved)} now; undo the change, or start afresh"
+            )
+        for (loader, position), state in zip(saved, states, strict=False):
+            (position if position and are_ours else loader).load_state_dict(state)
+        return len(states) == len(self._loaders)
+
+    def end_restored_passes(self) -> None:
+        for each in filter(None, self._positions):
+            each.end_restored_pass()
+
+    def hold(self, is_held: bool) -> None:
+        for each in filter(None, self._positions):
+            each.is_held = is_held
+
+
+def _is_stateful(loader: object) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")

@@ -1,0 +1,71 @@
+"""Notice that a run's settings have been edited, though its command is the same."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from resil.core import ResilError
+from resil.core.text import short_path
+
+_log = logging.getLogger("resil.signals")
+
+_CHANGES_SHOWN = 3
+_OPTIMIZER = "optimizer"
+
+
+def settings_of(trainer: Any) -> dict[str, float]:
+    """Call this before the optimizers are restored. Texts are left out, as many name a folder by
+    the clock, and some are secrets."""
+    groups = {
+        f"{_OPTIMIZER} {number}, group {index}": group
+        for number, optimizer in enumerate(trainer.optimizers)
+        for index, group in enumerate(optimizer.param_groups)
+    }
+    owners = {"model": trainer.lightning_module, "data": trainer.datamodule}
+    hyperparameters = {name: getattr(owner, "hparams", {}) for name, owner in owners.items()}
+    found = {
+        f"{name}: {key}": value for name in groups for key, value in _numbers(groups[name], "")
+    }
+    return {**found, **dict(_numbers(hyperparameters, "")), "ranks": trainer.world_size}
+
+
+def compare(
+    saved: Mapping[str, float], now: Mapping[str, float], home: Path, *, is_done: bool
+) -> None:
+    """A checkpoint puts its own optimizer settings back, and a finished run trains no more."""
+    if saved.get("ranks") != now["ranks"]:  # Scripts scale their rates by the number of ranks.
+        return
+    changed = [name for name in now if repr(saved.get(name, now[name])) != repr(now[name])]
+    shown = (
+        f"{name} was {saved[name]} and is {now[name]} now" for name in changed[:_CHANGES_SHOWN]
+    )
+    problem = f"the run's settings have changed ({'; '.join(shown)})"
+    if changed and (is_done or changed[0].startswith(_OPTIMIZER)):
+        raise ResilError(
+            f"{problem}; undo that to go on, or start afresh with another dirpath or by deleting "
+            f"{short_path(home)}"
+        )
+    if changed:
+        _log.warning("%s; it goes on with the new ones", problem)
+
+
+def _numbers(value: Any, name: str) -> Iterator[tuple[str, float]]:
+    if isinstance(value, Mapping):
+        for key in value:
+            if key != "params":
+                yield from _numbers(_item(value, key), f"{name}.{key}".lstrip("."))
+    elif isinstance(value, tuple):
+        for index, item in enumerate(value):
+            yield from _numbers(item, f"{name}[{index}]")
+    elif type(value) in (bool, int, float):
+        yield name, value
+
+
+def _item(mapping: Mapping[Any, Any], key: object) -> Any:
+    try:
+        return mapping[key]
+    except Exception:  # OmegaConf raises for a value that is missing or cannot be resolved.
+        return None

@@ -1,0 +1,32 @@
+"""What the Trainer's own checkpoint lacks for an exact resume. Each rank keeps it in one file."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from resil.core import ResilError
+from resil.core.files import replacing
+
+FORMAT_VERSION = 1
+
+
+def save_place(folder: str, rank: int, place: dict[str, Any]) -> None:
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    with replacing(_file(folder, rank)) as draft, draft.open("wb") as file:
+        torch.save({"version": FORMAT_VERSION, **place}, file)
+
+
+def load_place(folder: str, rank: int) -> dict[str, Any] | None:
+    if not (file := _file(folder, rank)).exists():
+        return None
+    place: dict[str, Any] = torch.load(file, weights_only=True)
+    if place["version"] > FORMAT_VERSION:
+        raise ResilError(f"{file} was written by a newer resil; upgrade to resume")
+    return place
+
+
+def _file(folder: str, rank: int) -> Path:
+    return Path(folder, f"resil_place_{rank}.pt")
