@@ -14,6 +14,18 @@ from resil.core.options import Given, Option
 # It gets the script, the script's arguments, its own options, and those for `resil launch`.
 Handler = Callable[[str, list[str], Given, Given], int]
 
+_IN_PLACE_OF_ACCELERATES = {
+    "--num-processes": "give the number for each machine as --nproc-per-node",
+    "--multi-gpu": "use --nproc-per-node gpu",
+    "--num-machines": "use --nnodes",
+    "--machine-rank": "use --node-rank",
+    "--main-process-ip": "use --master-addr",
+    "--main-process-port": "use --master-port",
+    "--mixed-precision": "set the variable ACCELERATE_MIXED_PRECISION",
+    "--cpu": "set the variable ACCELERATE_USE_CPU=true",
+    "--config-file": "see docs/guides/accelerate.md",
+}
+
 
 def add_script_command(
     app: typer.Typer,
@@ -91,6 +103,8 @@ def _spelt_out(args: list[str], options: Mapping[str, Option], command: str) -> 
         elif flag.startswith("--"):
             close = difflib.get_close_matches(flag, list(by_flag), n=1)
             hint = f"did you mean {close[0]}?" if close else f"see resil {command} --help"
+            if flag in _IN_PLACE_OF_ACCELERATES:
+                hint = f"in place of accelerate's option, {_IN_PLACE_OF_ACCELERATES[flag]}"
             raise UsageError(f"no such option: {flag}; {hint}")
         else:
             words.append(word)

@@ -13,7 +13,7 @@ from resil.core.finite import finite_watch
 from resil.core.ipc.counters import DEBUGGER_SECTION
 from resil.core.ipc.link import Link
 from resil.core.steps import listen_to_steps, report_compiled_step
-from resil.launch._runtime import dynamo, stack_dump
+from resil.launch._runtime import accelerate_config, dynamo, stack_dump
 from resil.launch._runtime.after_import import after_import
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
@@ -27,6 +27,7 @@ def install(link: Link) -> None:
     # The compiler calls a function with this mark while it traces, and leaves it out of the graph.
     after_import(dynamo.MODULE, lambda module: module.assume_constant_result(report_compiled_step))
     after_import("torch.utils.data.dataloader", lambda module: _count_batches(link, module))
+    after_import("accelerate", lambda _: accelerate_config.mention_what_is_not_applied())
     after_import("pdb", lambda module: _report_prompts(link, module))
     for package in _LIGHTNING:
         after_import(package, lambda _: _report_lightnings_handler(link))
