@@ -1,0 +1,66 @@
+"""The limits outside the loaders: each one gets one warning at the resume."""
+
+import pytest
+
+pytestmark = pytest.mark.exhaustive
+
+
+def test_a_static_graph_on_three_ranks(work):
+    work.script("""
+        import torch
+        from resil.checkpoint import Checkpointer
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2), static_graph=True)
+        with Checkpointer("ckpt", {"model": model}) as checkpoints:
+            step = checkpoints.restore()
+            model(torch.ones(2)).sum().backward()
+            checkpoints.save(step + 1)
+        torch.distributed.destroy_process_group()
+    """)
+    outputs = (work.launch("--nproc-per-node=3", "train.py").expect(0) for _ in range(2))
+    assert [each.count("may round differently") for each in outputs] == [0, 1]
+
+
+def test_a_lightning_checkpoint_in_accumulation_with_a_batch_fetched_ahead(work):
+    work.script("""
+        import lightning, torch
+        from torchdata.stateful_dataloader import StatefulDataLoader
+        from resil.signals.lightning import PreemptionCallback
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter(range(9))
+        class Model(lightning.LightningModule):
+            def training_step(self, batch):
+                if batch == 4 and not os.path.exists("killed"):
+                    mark("killed")
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return self.weight * 1
+            def validation_step(self, batch):
+                pass
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+        model = Model()
+        model.weight = torch.nn.Parameter(torch.zeros(()))
+        lightning.Trainer(
+            max_epochs=1, accumulate_grad_batches=2, val_check_interval=3,
+            callbacks=[PreemptionCallback()],
+        ).fit(model, StatefulDataLoader(Stream()), torch.utils.data.DataLoader([0]))
+    """)
+    work.python("train.py").expect(-9)
+    output = work.python("train.py").expect(0)
+    assert output.count("lacks some gradients") == output.count("that batch is skipped") == 1
+
+
+def test_transformers_on_another_number_of_ranks(work):
+    work.script("""
+        import torch, transformers as hf
+        from resil.signals.transformers import PreemptionCallback, last_checkpoint
+        world = int(os.environ["WORLD_SIZE"])
+        model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=16))
+        data = [{"input_ids": row, "labels": row} for row in torch.randint(16, (40, 4))]
+        args = hf.TrainingArguments("out", max_steps=4 // world, use_cpu=True, report_to=[])
+        trainer = hf.Trainer(model, args, train_dataset=data, callbacks=[PreemptionCallback()])
+        trainer.train(resume_from_checkpoint=last_checkpoint("out"))
+    """)
+    outputs = (work.launch(f"--nproc-per-node={n}", "train.py").expect(0) for n in (2, 1))
+    assert [each.count("the number of ranks has changed") for each in outputs] == [0, 1]

@@ -1,0 +1,85 @@
+"""Each stack is stopped at each kind of moment, and compared with its run without resil."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+STACKS = Path(__file__).with_name("stacks.py")
+ENV = {"OMP_NUM_THREADS": "1"}
+
+
+def quick(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def outcome(folder):
+    """A batch that was made twice must have been the same both times."""
+    files = sorted([*folder.glob("batches-*"), *folder.glob("bits-*")])
+    return {file.name: sorted(set(file.read_text().splitlines())) for file in files}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        quick("loader-persistent fine-tuning accelerate datasets"),
+        quick("lightning-swap lightning-fine-tuning"),
+        quick("transformers-adapter"),
+        slow("loader loader-workers loader-stream datasets-torchdata"),
+        slow("accelerate-workers accelerate-stream accelerate-stateful fabric"),
+        slow("lightning lightning-workers lightning-stream lightning-torchdata lightning-average"),
+        slow("pytorch_lightning"),
+        slow("transformers transformers-workers transformers-weights-only transformers-trl"),
+    ],
+)
+def test_notices_and_kills_change_nothing(work, names):
+    output = work.python(STACKS, "forks", *names.split(), env=ENV).expect(0)
+    for name, cases in json.loads((work / "statuses.json").read_text()).items():
+        assert cases.pop("unbroken") == [0], output
+        expected = outcome(work / name / "unbroken")
+        assert len(expected["batches-0"]) == 18
+        for case, statuses in cases.items():
+            stop = 75 if case.startswith("notice") else -9
+            assert statuses in ([stop, stop, 0], [stop, stop, 0, 0]), (name, case, output[-3000:])
+            assert outcome(work / name / case) == expected, (name, case)
+            if stop == 75:
+                assert (work / name / case / "batches-0").read_text().count("\n") == 18, case
+
+
+@pytest.mark.exhaustive
+def test_the_stored_place_in_a_transformers_checkpoint_resumes(work):
+    """The sample is what the stack "transformers-workers" leaves after a notice at batch 7."""
+    run = work / "transformers-workers"
+    shutil.copytree(STACKS.parents[1] / "samples" / "transformers-place-v1", run / "stored" / "out")
+    for mode in ("unbroken", "stored"):
+        work.python(STACKS, mode, run.name, env=ENV).expect(0)
+    assert outcome(run / "stored")["batches-0"] == outcome(run / "unbroken")["batches-0"][8:]
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        quick("loader-workers", 3),
+        slow("fine-tuning", 1),
+        slow("accelerate", 2),
+        slow("lightning-fine-tuning", 1),
+        slow("lightning-torchdata", 2),
+        slow("lightning", 3),
+        slow("transformers-workers", 3),
+    ],
+)
+def test_so_do_kills_under_the_launcher(work, name, ranks):
+    """Here some resumes are from snapshots. On three ranks, DDP's buckets matter too."""
+    options = f"--nproc-per-node={ranks}", "--max-restarts=9", "--preload=stacks", STACKS
+    env = ENV | {"PYTHONPATH": str(STACKS.parent)}
+    work.launch(*options, "unbroken", name, env=env).expect(0)
+    faults = "kill:batch-7 kill:batch-8 kill:batch-11 kill:validation-1"
+    output = work.launch(*options, "broken", name, env=env | {"FAULTS": faults}).expect(0)
+    assert "restart 4 of 9" in output
+    assert "from a snapshot in memory" in output
+    assert outcome(work / name / "broken") == outcome(work / name / "unbroken")
