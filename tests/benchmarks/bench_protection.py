@@ -17,10 +17,11 @@ def train():
     import torch
     import torch.distributed as dist
     from torch import nn
-    from torchdata.stateful_dataloader import StatefulDataLoader
+    from torch.utils.data import DataLoader
 
     from resil.checkpoint import Checkpointer
     from resil.checkpoint._memory.rescue import Rescue
+    from resil.checkpoint._state.settings import ModuleSettings
     from resil.core.finite import FiniteWatch
 
     spent = {"snapshot": 0.0, "early": 0.0, "update": 0.0, "finite": 0.0}
@@ -39,13 +40,14 @@ def train():
     timed(Checkpointer, "snapshot", "snapshot")
     timed(Rescue, "_record_early", "early")
     timed(Rescue, "_before_update", "update")
+    timed(ModuleSettings, "_note_update", "update")
     timed(FiniteWatch, "after_step", "finite")
     dist.init_process_group("gloo")
     layers = [nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(12)]
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
-    loader = StatefulDataLoader(torch.randn(3 * STEPS, 48, 128), 3, shuffle=True)
+    loader = DataLoader(torch.randn(3 * STEPS, 48, 128), 3, shuffle=True)
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": loader}
     rows = []
     with Checkpointer("ckpt", state, overhead=1e-9) as checkpoints:
