@@ -36,7 +36,7 @@ STACKS = {
     "lightning-torchdata": (partial(trainers.lightning, kind="torchdata"), LIGHTNING),
     **{
         f"lightning-{name}": (partial(trainers.lightning, kind="plain", callback=name), LIGHTNING)
-        for name in ("swap", "fine-tuning", "average")
+        for name in ("swap", "fine-tuning", "average", "swa", "reload")
     },
     "pytorch_lightning": (
         partial(trainers.lightning, kind="plain", package="pytorch_lightning"),

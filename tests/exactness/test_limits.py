@@ -64,3 +64,42 @@ def test_transformers_on_another_number_of_ranks(work):
     """)
     outputs = (work.launch(f"--nproc-per-node={n}", "train.py").expect(0) for n in (2, 1))
     assert [each.count("the number of ranks has changed") for each in outputs] == [0, 1]
+
+
+def test_a_communication_hook_with_state_on_three_ranks(work):
+    work.script("""
+        import torch
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+        from resil.checkpoint import Checkpointer
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        model.register_comm_hook({}, lambda state, bucket: allreduce_hook(None, bucket))
+        with Checkpointer("ckpt", {"model": model}) as checkpoints:
+            step = checkpoints.restore()
+            model(torch.ones(2)).sum().backward()
+            checkpoints.save(step + 1)
+        torch.distributed.destroy_process_group()
+    """)
+    outputs = (work.launch("--nproc-per-node=3", "train.py").expect(0) for _ in range(2))
+    assert [each.count("may round differently") for each in outputs] == [0, 1]
+
+
+def test_lightnings_pruning(work):
+    work.script("""
+        import lightning, torch
+        from resil.signals.lightning import PreemptionCallback
+        class Model(lightning.LightningModule):
+            def training_step(self, batch):
+                return self.layer(batch).sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+        model = Model()
+        model.layer = torch.nn.Linear(4, 4)
+        pruning = lightning.pytorch.callbacks.ModelPruning("l1_unstructured")
+        trainer = lightning.Trainer(
+            max_epochs=int(os.environ["EPOCHS"]), callbacks=[pruning, PreemptionCallback()]
+        )
+        trainer.fit(model, torch.utils.data.DataLoader(torch.ones(2, 4)))
+    """)
+    outputs = (work.python("train.py", env={"EPOCHS": n}).expect(0) for n in "12")
+    assert [each.count("ModelPruning does not save its masks") for each in outputs] == [0, 1]

@@ -33,6 +33,7 @@ def outcome(folder):
         slow("loader loader-workers loader-stream datasets-torchdata"),
         slow("accelerate-workers accelerate-stream accelerate-stateful fabric"),
         slow("lightning lightning-workers lightning-stream lightning-torchdata lightning-average"),
+        slow("lightning-swa lightning-reload"),
         slow("pytorch_lightning"),
         slow("transformers transformers-workers transformers-weights-only transformers-trl"),
     ],
@@ -42,13 +43,14 @@ def test_notices_and_kills_change_nothing(work, names):
     for name, cases in json.loads((work / "statuses.json").read_text()).items():
         assert cases.pop("unbroken") == [0], output
         expected = outcome(work / name / "unbroken")
-        assert len(expected["batches-0"]) == 18
+        assert len(expected["batches-0"]) == 18 + 6 * (name == "lightning-swa")
         for case, statuses in cases.items():
             stop = 75 if case.startswith("notice") else -9
             assert statuses in ([stop, stop, 0], [stop, stop, 0, 0]), (name, case, output[-3000:])
             assert outcome(work / name / case) == expected, (name, case)
             if stop == 75:
-                assert (work / name / case / "batches-0").read_text().count("\n") == 18, case
+                made = (work / name / case / "batches-0").read_text().count("\n")
+                assert made == len(expected["batches-0"]), case
 
 
 @pytest.mark.exhaustive

@@ -40,6 +40,8 @@ def lightning(with_resil, kind, callback="", package="lightning.pytorch"):
         "swap": lambda: [Swap()],
         "fine-tuning": lambda: [pl.callbacks.BackboneFinetuning(1, lambda epoch: 1.5)],
         "average": lambda: [pl.callbacks.WeightAveraging()],
+        "swa": lambda: [pl.callbacks.StochasticWeightAveraging(0.001, 1, 2)],
+        "reload": list,
     }[callback]()
     if with_resil:
         from resil.signals.lightning import PreemptionCallback
@@ -49,6 +51,7 @@ def lightning(with_resil, kind, callback="", package="lightning.pytorch"):
         max_epochs=rig.EPOCHS,
         accumulate_grad_batches=rig.ACCUMULATED,
         callbacks=[*callbacks, pl.callbacks.ModelCheckpoint("saves", every_n_train_steps=2)],
+        reload_dataloaders_every_n_epochs=2 * (callback == "reload"),
         accelerator="cpu",
         devices=rig.WORLD,
         logger=False,

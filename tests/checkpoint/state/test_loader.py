@@ -1,5 +1,7 @@
 """Stop each common loop at every step, twice, and compare with an unbroken run."""
 
+import contextlib
+import functools
 import itertools
 import json
 import random
@@ -364,3 +366,125 @@ def test_a_loop_that_counts_from_0_again_goes_on_after_a_save_between_epochs(tmp
         return seen
 
     assert [epochs(2), epochs(2)] == [[0, 1], [2, 3]]
+
+
+def zipping(epochs, other, work):
+    for _ in epochs:
+        for pair in zip(epochs.loader, other, strict=False):
+            work(torch.cat(pair), may_stop=False)
+        work(torch.zeros(1))
+
+
+def peeking_first(epochs, other, work):
+    next(iter(epochs.loader))
+    for _ in epochs:
+        for batch in epochs.loader:
+            work(batch)
+
+
+def peeking_in_the_loop(epochs, other, work):
+    for _ in epochs:
+        for batch in epochs.loader:
+            work(batch + next(iter(epochs.loader)))
+
+
+def mining(epochs, other, work):
+    for _ in epochs:
+        for batch in epochs.loader:
+            epochs.loader.sampler.weights[batch.long()] *= 0.01
+            work(batch)
+
+
+def reweighting_the_middle(epochs, other, work):
+    for epoch in epochs:
+        for batch in epochs.loader:
+            work(batch)
+        epochs.loader.sampler.weights[500 + epoch] = 1e4
+
+
+def growing_the_images(epochs, other, work):
+    for epoch in epochs:
+        for batch in epochs.loader:
+            work(batch)
+        if epoch == 0:
+            epochs.loader.dataset.scale = 2
+
+
+class Scaled(data.Dataset):
+    def __init__(self):
+        self.scale, self.dice = 1, np.random.RandomState(np.random.PCG64(1))
+        self.unsaved = random.SystemRandom()
+
+    def __len__(self):
+        return 2000
+
+    def __getitem__(self, index):
+        return index * self.scale + self.dice.rand()
+
+
+def jitter(items, dice):
+    return torch.tensor(items) + dice.random() / 2
+
+
+class Stopped(Exception):
+    pass
+
+
+def stop_and_go_on(loop, folder, stop):
+    trace = []
+    for last in (stop, None):
+        seed_all(0)
+        sampler = data.WeightedRandomSampler(torch.ones(2000), 6)
+        collate = functools.partial(jitter, dice=random.Random(1))
+        epochs = Epochs(DataLoader(Scaled(), 2, sampler=sampler, collate_fn=collate), 4)
+        other = DataLoader(torch.arange(10.0), 2, shuffle=True)
+        checkpoints = Checkpointer(folder, {"data": epochs, "other": other})
+
+        def work(batch, may_stop=True, last=last, checkpoints=checkpoints):
+            trace.append((batch.tolist(), torch.rand(()).item()))
+            if may_stop and last and len(trace) >= last:
+                checkpoints.save(len(trace))
+                raise Stopped
+
+        with contextlib.suppress(Stopped), checkpoints:
+            checkpoints.restore()
+            loop(epochs, other, work)
+            break
+    return trace
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        zipping,
+        peeking_first,
+        peeking_in_the_loop,
+        mining,
+        reweighting_the_middle,
+        growing_the_images,
+    ],
+)
+def test_what_a_loop_does_with_its_loader_besides_is_resumed_too(loop, tmp_path, caplog):
+    unbroken = stop_and_go_on(loop, tmp_path / "unbroken", None)
+    for stop in (4, 6, 8):
+        assert stop_and_go_on(loop, tmp_path / str(stop), stop) == unbroken, stop
+    assert all("resuming after" in line for line in caplog.messages)
+
+
+def test_a_stop_in_an_epochs_second_pass_is_pointed_out(tmp_path, caplog):
+    def twice(epochs, other, work):
+        for _ in epochs:
+            list(epochs.loader)
+            for batch in epochs.loader:
+                work(batch)
+
+    stop_and_go_on(twice, tmp_path, 4)
+    assert caplog.text.count("goes through its loader more than once") == 1
+
+
+def test_a_change_that_persistent_workers_do_not_see_is_pointed_out(caplog):
+    loader = DataLoader(Scaled(), 1000, num_workers=1, persistent_workers=True)
+    for epoch in Epochs(loader, 3):
+        loader.dataset.scale = epoch
+        list(loader)
+    assert caplog.text.count("persistent workers do not see the change to dataset.scale") == 1

@@ -49,9 +49,13 @@ class Buckets:
         """Make one backward pass that has the saved order, and changes nothing."""
         order, self.restored, wrapper = self.restored, [], self._wrapper
         is_whole = sorted(order) == list(range(len(self._parameters)))
-        if order and wrapper.static_graph and dist.get_rank() == 0:
-            warn_once("DDP with static_graph=True may round differently after this resume")
-        if self.order or not is_whole or wrapper.find_unused_parameters or wrapper.static_graph:
+        # Such a hook would count the pass as a step. torch has no public list of them.
+        states = (state for _, state in getattr(wrapper, "_comm_hooks", ()))
+        has_hook = not all(each is None or isinstance(each, dist.ProcessGroup) for each in states)
+        obstacle = "static_graph=True" if wrapper.static_graph else has_hook and "a stateful hook"
+        if order and obstacle and dist.get_rank() == 0:
+            warn_once(f"DDP with {obstacle} may round differently after this resume")
+        if self.order or not is_whole or wrapper.find_unused_parameters or obstacle:
             return
         # autograd works backwards through what the forward pass did.
         parameters = [self._parameters[index] for index in reversed(order)]

@@ -4,7 +4,7 @@ import itertools
 import re
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -235,17 +235,27 @@ class GeneratorEntry(Entry):
 class LoaderEntry(Entry):
     per_rank = True
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, beside: Sequence[Epochs]) -> None:
         self._epochs = source if isinstance(source, Epochs) else None
         self._loader = source.loader if self._epochs else source
         self._position = Position.of(self._loader)
+        self._beside = beside
 
     def read(self) -> dict[str, Any]:
-        return self._epochs._state_dict() if self._epochs else self._position.state_dict()
+        if self._epochs:
+            return self._epochs._state_dict()
+        return self._position.state_dict(end_the_pass=self._is_cut_short)
 
     def sign(self) -> object:
         position, epochs = self._position.sign(), self._epochs
-        return position and (position, epochs and (epochs.epoch, epochs._passes_before))
+        epoch = (epochs.epoch, epochs._passes_before) if epochs else self._is_cut_short
+        return position and (position, epoch)
+
+    @property
+    def _is_cut_short(self) -> bool:
+        """`zip` drops its other loaders when the first one runs out."""
+        has_ended = any(each._is_between_passes for each in self._beside)
+        return has_ended and not self._position.is_in_a_pass
 
     def check(self, state: Any) -> None:
         if ("position" in state) != bool(self._epochs) or not {"passes", "position"} & set(state):

@@ -15,7 +15,7 @@ def is_generator(value: object) -> bool:
     kinds: tuple[type, ...] = (torch.Generator, random.Random)
     if numpy_random := sys.modules.get("numpy.random"):
         kinds += (numpy_random.Generator, numpy_random.RandomState)
-    return isinstance(value, kinds)
+    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
 
 
 def state_of(generator: Any) -> Any:
@@ -27,8 +27,11 @@ def state_of(generator: Any) -> Any:
     if hasattr(generator, "getstate"):
         version, words, gauss = generator.getstate()
         return [version, _pythons_words(words), gauss]
-    kind, words, *rest = generator.get_state()
-    return [kind, _numpys_words(words.tobytes()), *rest]
+    state = generator.get_state(legacy=False)
+    if state["bit_generator"] != "MT19937":
+        return state
+    words, position = _numpys_words(state["state"]["key"].tobytes()), state["state"]["pos"]
+    return ["MT19937", words, position, state["has_gauss"], state["gauss"]]
 
 
 def sign_of(generator: Any) -> object:
@@ -50,6 +53,8 @@ def _numpys_words(words: bytes) -> torch.Tensor:
 def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(state.cpu())
+    elif isinstance(state, dict) and hasattr(generator, "set_state"):
+        generator.set_state(state)
     elif isinstance(state, dict):
         generator.bit_generator.state = state
     elif hasattr(generator, "setstate"):

@@ -51,10 +51,11 @@ class State:
         members = [(top, *member) for top in state for member in _members(top, state[top])]
         found = ((name, value) for _, name, value in members if isinstance(value, torch.nn.Module))
         modules = {name: entries.ModuleEntry(module) for name, module in found}
+        epochs = [value for _, _, value in members if isinstance(value, Epochs)]
         self.entries: dict[str, Entry] = {}
         self.masks: set[Where] = set()
         for top, name, value in members:
-            entry = modules.get(name) or _entry_for(name, value, modules)
+            entry = modules.get(name) or _entry_for(name, value, modules, epochs)
             entry.per_rank |= top in per_rank
             self.entries[name] = entry
         given = (each for each in self.entries.values() if isinstance(each, ModuleSettings))
@@ -171,11 +172,13 @@ def _is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def _entry_for(name: str, value: Any, modules: Mapping[str, entries.ModuleEntry]) -> Entry:
+def _entry_for(
+    name: str, value: Any, modules: Mapping[str, entries.ModuleEntry], epochs: list[Epochs]
+) -> Entry:
     if isinstance(value, Entry):  # The framework callbacks bring their own.
         return value
     if isinstance(value, Epochs) or (is_loader(value) and not has_own_state(value)):
-        return entries.LoaderEntry(value)
+        return entries.LoaderEntry(value, epochs)
     if isinstance(value, torch.optim.Optimizer):
         return OptimizerEntry(value, modules)
     if _is_stateful(value):

@@ -179,6 +179,7 @@ class Loops:
             "validated": validating and not redo_validation,
             "had_validation_workers": self._had_validation_workers
             or (validating and not redo_validation),
+            "loaders_made_in": max(self._fit._last_train_dl_reload_epoch, -1),
             "lacks_gradients": (in_batch_hooks or validating) and self.is_accumulating,
             "metrics": {name: float(each) for name, each in tensors.items() if each.numel() == 1},
         }
@@ -201,6 +202,8 @@ class Loops:
                 "Lightning had fetched a batch ahead when it saved, and that batch is skipped; "
                 "a plain DataLoader would go back to it"
             )
+        if self._callbacks_of("ModelPruning") and self._trainer.is_global_zero:
+            _log.warning("ModelPruning does not save its masks, so pruned weights may grow again")
 
         def load_loaders(original: Any) -> None:
             if not self._has_loaded:  # A replay of the data compares its generators with these.
@@ -307,6 +310,8 @@ class Loops:
         for loop in (fit, epoch, epoch.val_loop):
             loop.on_iteration_done()  # This clears Lightning's own marks of a restart.
         self._last_step = self._trainer.global_step
+        if position.get("loaders_made_in", -1) >= 0:
+            fit._last_train_dl_reload_epoch = position["loaders_made_in"]
         for saver in self._trainer.checkpoint_callbacks:
             interval = getattr(saver, "_every_n_train_steps", 0)
             if interval and self._last_step % interval == 0:
@@ -351,14 +356,27 @@ class Loops:
     def _restore_what_the_epochs_start_sets(self) -> None:
         """Redo the hooks whose effects no checkpoint holds. Other callbacks must not run twice."""
         trainer, module = self._trainer, self._trainer.lightning_module
-        for callback in trainer.callbacks:
-            if any(k.__name__ == "GradientAccumulationScheduler" for k in type(callback).__mro__):
-                callback.on_train_epoch_start(trainer, module)
+        for callback in self._callbacks_of("GradientAccumulationScheduler"):
+            callback.on_train_epoch_start(trainer, module)
+        for callback in self._callbacks_of("StochasticWeightAveraging"):
+            # It installs its scheduler, which sets a rate, and in the last epoch resets BatchNorm.
+            (optimizer,) = trainer.optimizers
+            rates = [group["lr"] for group in optimizer.param_groups]
+            weights = {key: each.clone() for key, each in module.state_dict().items()}
+            callback.on_train_epoch_start(trainer, module)
+            module.load_state_dict(weights)
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate
         module._current_fx_name = "on_train_epoch_start"  # This lets the hook call self.log.
         module.on_train_epoch_start()
         module._current_fx_name = None
         if self.is_last_batch or self.is_finishing:
             self._wrap_once(module, "on_train_epoch_end", _warn_if_it_fails)
+
+    def _callbacks_of(self, kind: str) -> list[Any]:
+        """It goes by name, as Lightning has each class in two packages."""
+        callbacks = self._trainer.callbacks
+        return [each for each in callbacks if kind in (k.__name__ for k in type(each).__mro__)]
 
 
 def _has_length(loader: Any) -> bool:

@@ -83,6 +83,15 @@ class Cursor:
         return bool((progress := self._current()) and progress.is_over)
 
     @property
+    def is_left(self) -> bool:
+        """Whether nothing refers to the latest pass's iterator any more."""
+        return all(each is not self._progress for each in self._open_passes())
+
+    @property
+    def is_in_a_pass(self) -> bool:
+        return not self._is_persistent and next(self._open_passes(), None) is not None
+
+    @property
     def batches_done(self) -> int:
         return progress.done if (progress := self._current()) else 0
 
@@ -175,7 +184,9 @@ class Cursor:
         is_lazy = inspect.isgeneratorfunction(self._plain_iter)
         if not is_lazy:
             before_loading()
-        batches = _Batches(self._plain_iter(loader), self, progress, is_lazy and before_loading)
+        batches = _Batches(
+            self._plain_iter(loader), self, progress, before_loading if is_lazy else None
+        )
         progress.base = self._tracker.newest if self._tracker and not is_lazy else None
         self._progress = progress
         self._live = [each for each in self._live if each()] + [weakref.ref(batches)]
@@ -208,12 +219,14 @@ class Cursor:
             progress.base = self._tracker.newest
 
     def _current(self) -> _Progress | None:
-        """A loop may go through its loader once more, to evaluate, in the middle of an epoch."""
-        if self._progress and self._progress.is_over and not self._is_persistent:
-            live = (each() for each in reversed(self._live))
-            outer = (each.progress for each in live if each and not each.progress.is_over)
-            return next(outer, self._progress)
+        """In mid-epoch, a loop may go through its loader once more, or look at its first batch."""
+        if self._progress and not self._is_persistent and (self._progress.is_over or self.is_left):
+            return next(self._open_passes(), self._progress)
         return self._progress
+
+    def _open_passes(self) -> Iterator[_Progress]:
+        live = (each() for each in reversed(self._live))
+        return (each.progress for each in live if each and not each.progress.is_over)
 
     def _replay(self, saved: dict[str, Any]) -> Iterator[Any]:
         assert self._progress
@@ -256,7 +269,11 @@ class _Batches:
     """The loader's own iterator, counted."""
 
     def __init__(
-        self, source: Iterator[Any], cursor: Cursor, progress: _Progress, prepare: Any
+        self,
+        source: Iterator[Any],
+        cursor: Cursor,
+        progress: _Progress,
+        prepare: Callable[[], None] | None,
     ) -> None:
         self._source, self._cursor, self._prepare = source, cursor, prepare
         self.progress = progress

@@ -2,6 +2,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from resil.checkpoint._state.data.members import warn_once
 from resil.checkpoint._state.data.position import Position
 from resil.checkpoint._state.data.wrappers import is_loader
 from resil.core import UsageError
@@ -26,9 +27,11 @@ class Epochs:
         self.epoch = 0
         self._position = Position.of(loader)
         self._position.loop_resumes_its_epoch = True
+        self._is_counting = False
         self._passes_before = self._position.passes  # Passes that began before this epoch.
 
     def __iter__(self) -> Iterator[int]:
+        self._is_counting, self._position.awaits_its_loop = True, False
         while self.count is None or self.epoch < self.count:
             self._position.set_epoch(self.epoch)
             yield self.epoch
@@ -48,6 +51,10 @@ class Epochs:
                 yield first.pop()
             yield from batches
 
+    @property
+    def _is_between_passes(self) -> bool:
+        return self._position.passes == self._passes_before or self._position.pass_is_over
+
     def _state_dict(self) -> dict[str, Any]:
         position = self._position
         has_begun = position.passes > self._passes_before
@@ -62,3 +69,9 @@ class Epochs:
     def _load_state_dict(self, state: dict[str, Any], *, same_world: bool) -> None:
         self._position.load_state_dict(state["position"], same_world=same_world)
         self.epoch, self._passes_before = state["epoch"], state["passes_before"]
+        self._position.awaits_its_loop = not self._is_counting
+        if self._position.passes > self._passes_before + 1:
+            warn_once(
+                "an epoch goes through its loader more than once, and its first pass will get the "
+                "rest of the saved one; give the other passes a loader of their own"
+            )

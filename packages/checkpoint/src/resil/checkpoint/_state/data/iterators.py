@@ -133,6 +133,7 @@ class _WithWorkers(_Recording, dataloader._MultiProcessingDataLoaderIter):
         self._tracker, self._pass = tracker, pass_
         self._turns_to_skip = pass_.latest.done % loader.num_workers
         super().__init__(loader)
+        self._seen_by_workers = tracker.members.outlines() if loader.persistent_workers else {}
 
     def _next_index(self) -> Any:
         """The workers take turns, and each batch must go to the one that had it before."""
@@ -143,6 +144,11 @@ class _WithWorkers(_Recording, dataloader._MultiProcessingDataLoaderIter):
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         if not first_iter:
+            if name := self._tracker.members.changed_in_the_data_set(self._seen_by_workers):
+                warn_once(
+                    f"persistent workers do not see the change to {name}, but new ones will after "
+                    "a resume; leave persistent_workers out"
+                )
             old, old.is_closed = self._pass, True
             # Persistent workers draw for the batches that were loaded in vain, too.
             for _ in range(len(old.in_flight)):

@@ -3,31 +3,39 @@
 from __future__ import annotations
 
 import logging
+import math
 import reprlib
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache
-from types import ModuleType
+from functools import cache, partial
+from types import MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
 from resil.checkpoint._state import generators
 from resil.checkpoint._state.packing import pack, unpack
+from resil.checkpoint._state.tree import bytes_of
 from resil.core import UsageError
 
 _log = logging.getLogger("resil.checkpoint")
 
 _DEEPEST, _MOST_OBJECTS, _LONGEST_LIST = 6, 2000, 64
+_MOST_COMPARED = 1 << 15  # Of a longer array or list, only some values are compared.
+_ARRAYS = (np.ndarray, torch.Tensor)
 _SCALARS = (bool, int, float, str, type(None))
 _SEQUENCES = (list, tuple, dict, np.ndarray, torch.Tensor)
 _ABRIDGED = reprlib.Repr()
 _ABRIDGED.maxlist = _ABRIDGED.maxtuple = _ABRIDGED.maxdict = 16
 _ABRIDGED.maxlevel, _ABRIDGED.maxother = 2, 1000
+
+_ROOTS = ("sampler", "batch_sampler", "sampler.sampler", "batch_sampler.sampler")
+
+Outlines = Mapping[tuple[str, str], object]
 
 
 class Generators:
@@ -81,23 +89,33 @@ class Members:
         roots = {"sampler": loader.sampler, "batch_sampler": loader.batch_sampler}
         others = {"generator": loader.generator, "collate_fn": loader.collate_fn}
         self.generators = Generators({**roots, **others, "dataset": loader.dataset})
-        if isinstance(loader.dataset, IterableDataset):
-            roots["dataset"] = loader.dataset
-        self._owners = dict(_with_inner_ones(roots))
+        self._owners = dict(_with_inner_ones({**roots, "dataset": loader.dataset}))
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._first = self.outlines()
 
-    def outlines(self) -> dict[tuple[str, str], str]:
-        return {where: _ABRIDGED.repr(value) for where, value in self._attributes()}
+    def outlines(self, kinds: tuple[type, ...] = (object,)) -> Outlines:
+        found = self._attributes()
+        return {where: _outline(value) for where, value in found if isinstance(value, kinds)}
 
-    def changes(self, since: Mapping[tuple[str, str], str] | None = None) -> list[Any]:
+    def array_outlines(self) -> Outlines:
+        """A loop may change a sampler's weights in the middle of a pass."""
+        return {where: each for where, each in self.outlines(_ARRAYS).items() if where[0] in _ROOTS}
+
+    def changes(self, since: Outlines | None = None, *, only_those: bool = False) -> list[Any]:
         """A seed always counts, because a script that sets none gets another at each start."""
-        found = []
+        found, earlier = [], self._first if since is None else since
         for where, value in self._attributes():
-            is_seed = since is None and "seed" in where[1]
-            if is_seed or (since or self._first).get(where) != _ABRIDGED.repr(value):
+            if only_those and where not in earlier:
+                continue
+            is_seed = since is None and "seed" in where[1] and not self._is_map_style(where[0])
+            if is_seed or earlier.get(where) != _outline(value):
                 with suppress(UsageError):  # The check of the next replay shows if it mattered.
                     found.append((*where, pack(value)))
         return found
+
+    def changed_in_the_data_set(self, since: Outlines) -> str | None:
+        changed = (where for where, now in self.outlines().items() if since.get(where) != now)
+        return next((".".join(where) for where in changed if where[0].startswith("dataset")), None)
 
     def set_attributes(self, changes: list[Any]) -> None:
         for path, name, packed in changes:
@@ -114,9 +132,12 @@ class Members:
     def _attributes(self) -> Iterator[tuple[tuple[str, str], Any]]:
         for path, owner in self._owners.items():
             for name, value in vars(owner).items():
-                is_data = name in ("dataset", "data_source")
-                if not is_data and (type(value) in _SCALARS or isinstance(value, _SEQUENCES)):
+                is_data = name in ("dataset", "data_source") or self._is_map_style(path)
+                if type(value) in _SCALARS or (not is_data and isinstance(value, _SEQUENCES)):
                     yield (path, name), value
+
+    def _is_map_style(self, path: str) -> bool:
+        return path.startswith("dataset") and not self._is_stream
 
 
 def digest_of(value: object) -> int | None:
@@ -132,12 +153,32 @@ def warn_once(message: str) -> None:
     _log.warning("%s", message)
 
 
+def _outline(value: Any) -> object:
+    """Return what is quick to get, and differs once the value has changed."""
+    if type(value) in _SCALARS:
+        return repr(value)
+    if isinstance(value, _ARRAYS) and value.ndim:
+        some = value[:: len(value) * math.prod(value.shape[1:]) // _MOST_COMPARED + 1]
+        if isinstance(some, np.ndarray):
+            return value.shape, zlib.crc32(some.tobytes())
+        if some.is_cpu and some.layout == torch.strided and not some.is_inference():
+            return value.shape, zlib.crc32(bytes_of(some)), len(some) < len(value) and some._version
+    if isinstance(value, list | tuple) and len(value) <= _MOST_COMPARED:
+        with suppress(TypeError):
+            return hash(tuple(value))
+    return _ABRIDGED.repr(value)
+
+
 def _inside(value: object) -> list[tuple[object, object]]:
     if type(value) in (list, tuple, dict):
         items: Any = value
-        if len(items) > _LONGEST_LIST:  # This is data.
-            return []
-        return list(items.items() if isinstance(items, dict) else enumerate(items))
+        pairs = items.items() if isinstance(items, dict) else enumerate(items)
+        is_data = len(items) > _LONGEST_LIST and not isinstance(next(iter(pairs))[1], Dataset)
+        return [] if is_data else list(items.items() if type(items) is dict else enumerate(items))
+    if isinstance(value, partial):
+        return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
+    if isinstance(value, MethodType):
+        return [("__self__", value.__self__)]
     if issubclass(type(value), ModuleType | type | torch.Tensor):
         return []
     return list(getattr(value, "__dict__", {}).items())

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from resil.checkpoint._errors import CheckpointError
-from resil.checkpoint._state.data.members import Members, digest_of, warn_once
+from resil.checkpoint._state.data.members import Members, Outlines, digest_of, warn_once
 from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
 
 FEWER_BATCHES = "the loader has fewer batches than were saved as done; undo the change to its data"
@@ -44,6 +44,8 @@ class Pass:
         self._saved_moments: dict[str, Any] = {}
         self._source: Iterator[Any] = iter(())
         self._has_begun = False
+        self._arrays_at_start: Outlines = {}
+        self._saved_changes: list[Any] = []
         self._packed: tuple[int, torch.Tensor] | None = None
 
     def __len__(self) -> int:
@@ -73,9 +75,11 @@ class Pass:
             return
         self._has_begun = True
         self._meet("first")
+        self._arrays_at_start = self._members.array_outlines()
         if done := self.latest.done:
             if not (last := list(islice(self._source, done - 1, done))):
                 raise CheckpointError(FEWER_BATCHES)
+            self._members.set_attributes(self._saved_changes)
             if digest_of(last[0]) != self.latest.digest:
                 warn_once(
                     "the loader's sampler gives another order than before the resume, so this "
@@ -98,7 +102,11 @@ class Pass:
         mark = next(m for m in (self.latest, self.previous, self.first) if m.done == done)
         if not self._packed or self._packed[0] != len(self.moments):
             self._packed = len(self.moments), compressed({**self._saved_moments, **self.moments})
+        changes = self._saved_changes
+        if self._arrays_at_start:
+            changes = self._members.changes(self._arrays_at_start, only_those=True)
         return {
+            "changes": as_tensor(pack(changes)) if changes else None,
             "done": done,
             "start": self._packed[1],
             "digest": mark.digest if mark.digest is not None else digest_of(mark.indices),
@@ -113,6 +121,8 @@ class Pass:
         mark = Mark(state["done"], workers, None, state["digest"], state["generators"])
         self.first = self.previous = self.latest = mark
         self._saved_moments = decompressed(state["start"])
+        if (changes := state.get("changes")) is not None:
+            self._saved_changes = unpack(as_bytes(changes))
 
     def _meet(self, name: str) -> None:
         if name in self._saved_moments:

@@ -5,8 +5,10 @@ A cursor knows how to get back into one pass. This module knows which pass the l
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import torch.distributed as dist
@@ -16,7 +18,7 @@ from resil.checkpoint._state.data import wrappers
 from resil.checkpoint._state.data.cursor import Cursor
 from resil.checkpoint._state.data.division import Division
 from resil.checkpoint._state.data.iterators import override
-from resil.checkpoint._state.data.members import warn_once
+from resil.checkpoint._state.data.members import Generators, warn_once
 from resil.checkpoint._state.data.stateful import StatefulCursor, parts_of
 from resil.core.distributed import has_process_group
 
@@ -39,6 +41,7 @@ class Position:
         self._epoch_offset = 0
         self.passes = 0
         self.loop_resumes_its_epoch = False  # If so, a restored pass may rightly be empty.
+        self.awaits_its_loop = False  # If so, a restored pass is kept for a later `iter`.
         self.is_held = False  # If so, `iter` gives nothing and changes nothing.
 
     @classmethod
@@ -56,6 +59,10 @@ class Position:
     @property
     def pass_is_over(self) -> bool:
         return bool(self._pending["is_over"]) if self._pending else self._cursor.is_over
+
+    @property
+    def is_in_a_pass(self) -> bool:
+        return bool(self._pending or self._cursor.is_in_a_pass or self._is_torchdata)
 
     def expect_unused_batch(self) -> bool:
         """Return whether `state_dict` can leave out a batch that was taken ahead of its turn."""
@@ -110,7 +117,25 @@ class Position:
     def iterate(self, loader: Any) -> Iterator[Any]:
         if self.is_held:
             return iter(())
-        return self._resume(loader, self._pending) if self._pending else self._begin_pass(loader)
+        if not (saved := self._pending):
+            return self._begin_pass(loader)
+        if self.awaits_its_loop:
+            return self._glance(loader)
+        if saved["is_over"]:  # This is not lazy, since `zip` draws all its loaders' seeds first.
+            return self._next_pass(loader, *self._rebuild(loader, saved)[1:])
+        return self._resume(loader, saved)
+
+    def _glance(self, loader: Any) -> Iterator[Any]:
+        """Give batches that leave no trace, for a script that looks at some before its loop."""
+        generators = Generators({"loader": wrappers.base_of(loader)})
+        with generators.preserved():
+            batches = iter(copy.copy(loader))
+        while True:
+            with generators.preserved():
+                batch = list(islice(batches, 1))
+            if not batch:
+                return
+            yield batch[0]
 
     def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
         """Version 1 of the checkpoints knew only torchdata's loaders."""
@@ -143,21 +168,13 @@ class Position:
         self._division.narrow_to(None)
         if self._epoch_offset:
             self.set_epoch((self._epoch() or 0) + self._epoch_offset)
-        self.passes += 1
+        self.passes += not self._cursor.is_in_a_pass
         return self._cursor.begin(loader)
 
     def _resume(self, loader: Any, saved: dict[str, Any]) -> Iterator[Any]:
         """Finish the saved pass. This is lazy, so a new pass draws random numbers no earlier."""
-        saved, self._pending = self._pending or saved, None
-        loops_epoch = self._epoch()
-        if saved["epoch"] is not None:
-            self.set_epoch(saved["epoch"])
-        self._division.narrow_to(saved["order"] if saved["is_a_rest"] else None)
-        if saved["loader"]:
-            rest = self._cursor.rebuild(loader, saved)
-        else:
-            rest = iter(()) if saved["is_over"] else self._cursor.begin(loader)
-        offset = (saved["epoch"] or 0) - (loops_epoch or 0)
+        saved = self._pending or saved
+        rest, offset, loops_epoch = self._rebuild(loader, saved)
         if not saved["is_over"]:
             for batch in rest:
                 self._epoch_offset = offset  # The loop may count its epochs from 0 again.
@@ -168,11 +185,27 @@ class Position:
                 self._epoch_offset = offset
                 return
         del rest
+        yield from self._next_pass(loader, offset, loops_epoch)
+
+    def _rebuild(self, loader: Any, saved: dict[str, Any]) -> tuple[Iterator[Any], int, int | None]:
+        """Return the rest of the pass, how many epochs it is ahead of the loop, and the loop's."""
+        self._pending, loops_epoch = None, self._epoch()
+        if saved["epoch"] is not None:
+            self.set_epoch(saved["epoch"])
+        self._division.narrow_to(saved["order"] if saved["is_a_rest"] else None)
+        if saved["loader"]:
+            rest = self._cursor.rebuild(loader, saved)
+        else:
+            rest = iter(()) if saved["is_over"] else self._cursor.begin(loader)
+        offset = (saved["epoch"] or 0) - (loops_epoch or 0)
+        return iter(()) if saved["is_over"] else rest, offset, loops_epoch
+
+    def _next_pass(self, loader: Any, offset: int, loops_epoch: int | None) -> Iterator[Any]:
         if offset > 0:
             self._epoch_offset = offset + 1
         if loops_epoch is not None:
             self.set_epoch(loops_epoch)
-        yield from self._begin_pass(loader)
+        return self._begin_pass(loader)
 
     def _loop_shows_its_epoch(self, saved: dict[str, Any]) -> bool:
         """Return whether the loop is known to be still in the saved epoch, with no batch left.

@@ -23,6 +23,8 @@ from resil.checkpoint._state.data.workers import DrawsInWorker
 
 
 class StatefulCursor:
+    is_in_a_pass = False  # The loader has only one iterator, which a new pass replaces.
+
     def __init__(self, loader: Any, plain_iter: Callable[[Any], Iterator[Any]]) -> None:
         self._loader: Any = weakref.proxy(loader)
         self._plain_iter = plain_iter
