@@ -195,3 +195,15 @@ def test_an_exception_leads_when_the_store_is_lost_after_it(work):
     assert "raised ValueError at train.py:5 in <module>: the true cause" in output
     assert "not restarting: lost the c10d store" in output
     work.await_no_process()
+
+
+def test_an_empty_write_is_not_taken_for_a_stuck_disk_later(tmp_path, monkeypatch, caplog):
+    from resil.core import logs
+
+    monkeypatch.setattr(logs, "_has_warned_of_a_stall", logs.threading.Event())
+    log = logs.Appender(tmp_path / "log")
+    for data in (b"", b""):  # A restart opens its log so, and its script may print nothing.
+        log.write(data)
+        log.flush()
+    log.close()
+    assert not caplog.text

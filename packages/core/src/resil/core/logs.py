@@ -65,7 +65,7 @@ class Appender:
                 self._thread = threading.Thread(target=self._pump, name="resil-log", daemon=True)
                 self._thread.start()
             has_room = self._wait_for_disk(lambda: len(self._waiting) < _BUFFER_BYTES)
-            if has_room:
+            if has_room and data:
                 self._waiting += data
                 self._busy_since = self._busy_since or time.monotonic()
                 self._changed.notify_all()
