@@ -1,4 +1,4 @@
-"""Two faults at moments that a seed picks. The benchmark suite `endings` runs 300 seeds."""
+"""Two faults at moments that a seed picks. The benchmark suite `pairs` runs 300 seeds."""
 
 import pytest
 
