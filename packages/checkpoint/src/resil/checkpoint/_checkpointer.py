@@ -29,6 +29,8 @@ from resil.timers import section
 
 _log = logging.getLogger("resil.checkpoint")
 
+classes_in_use: set[type] = set()  # --auto-resume leaves a script with a Checkpointer alone.
+
 
 class Checkpointer:
     """Saves and restores a run exactly. All ranks must make the same calls, in the same order.
@@ -67,10 +69,12 @@ class Checkpointer:
             raise UsageError("timeout must be above 0")
         self.directory = redirected(Path(directory).expanduser().resolve())
         self._state = State(state, per_rank)
+        classes_in_use.add(type(self))
         self._keep = keep
         self._overhead = overhead
         self._undo: ExitStack | None = None
         self._nonfinite = nonfinite
+        self._end_watch: Callable[[], None] = lambda: None
         self._owns_folder = False
         self._chosen_step: int | None = None  # Later checkpoints go aside once training goes on.
         self._buffers_before_skip: dict[Any, torch.Tensor] = {}
@@ -162,11 +166,36 @@ class Checkpointer:
         self._memory.note(began_from=None)
         return self._restore_with(lambda restorer: restorer.restore_newest(step, self._distrust))
 
+    def _restore_quietly(self, *, is_final: bool, rather: int | None) -> Restored:
+        """--auto-resume restores in stages, as the script builds its objects. It would `rather`
+        have that step than the one after it."""
+
+        def restore(restorer: Restorer) -> Restored:
+            restorer.is_partial = not is_final
+            return restorer.restore_newest(-1, self._distrust, rather)
+
+        return self._restore_with(restore, is_final=is_final, is_quiet=True)
+
+    def _replace_state(self, state: Mapping[str, Any], per_rank: Collection[str]) -> None:
+        """--auto-resume finds its state only as the script runs, and that may make a new model."""
+        self.wait()
+        self._end_watch()
+        self._state = self._saver.state = State(state, per_rank)
+        self._snapshots.replace_state(self._state)
+        self._state.note_masks()
+        self._end_watch = self._state.settings.watch()
+
     def _note_saved_elsewhere(self, step: int | None) -> None:
         """With None, training has finished, and the framework has saved what it wants to."""
         self._memory.note(save_at_end=False, **({} if step is None else {"saved_step": step}))
 
-    def _restore_with(self, restore: Callable[[Restorer], Restored]) -> Restored:
+    def _restore_with(
+        self,
+        restore: Callable[[Restorer], Restored],
+        *,
+        is_final: bool = True,
+        is_quiet: bool = False,
+    ) -> Restored:
         self.wait()
         began = time.monotonic()
         self._snapshots.before_restore()
@@ -182,12 +211,12 @@ class Checkpointer:
             self._show_launcher(step)
         finite_watch().has_found = False
         self._mark(step)
-        if self._peers.rank == 0 and restored.source != "elsewhere":
+        if self._peers.rank == 0 and restored.source != "elsewhere" and is_final:
             seconds = time.monotonic() - began
             record_event("restore", step=step, source=restored.source, seconds=seconds)
-            if restored.description:
+            if restored.description and not is_quiet:
                 _log.warning("resuming after step %d, from %s", step, restored.description)
-        if restored.lacks_its_save:
+        if restored.lacks_its_save and not is_quiet:
             self.save(step)
         return restored
 
@@ -257,7 +286,8 @@ class Checkpointer:
             undo.callback(savers.close)
             self._saver = Saver(self._state, memory, savers, self._terms, make_room)
             self._state.note_masks()
-            undo.callback(self._state.settings.watch())
+            self._end_watch = self._state.settings.watch()
+            undo.callback(lambda: self._end_watch())
             watch = finite_watch()
             watch.skip(skips)
             undo.callback(watch.act_by, watch.action)

@@ -7,3 +7,13 @@ class CheckpointError(ResilError):
 
 class DamageError(CheckpointError):
     """A checkpoint cannot be read or is not finite, but an older one may still be good."""
+
+
+class PeerError(CheckpointError):
+    """Another rank has gone, or has not made the same call in time."""
+
+
+class UnfitError(CheckpointError):
+    """What was saved does not fit the script's objects."""
+
+    ADVICE = "Undo the change, or use another directory"

@@ -14,10 +14,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from resil.checkpoint._errors import CheckpointError, DamageError
+from resil.checkpoint._errors import CheckpointError, DamageError, PeerError, UnfitError
 from resil.core import ResilError
 from resil.core.distributed import has_process_group
 from resil.core.text import format_duration, short_path
+
+_KINDS = {kind.__name__: kind for kind in (DamageError, PeerError, UnfitError)}
 
 
 class Peers:
@@ -69,7 +71,7 @@ class Peers:
         else:
             reports = [ours, *map(self.receive, range(1, self.size))]
             if failures := [report for report in reports if "error" in report]:
-                answer = min(failures, key=lambda failure: failure["is_damage"])
+                answer = min(failures, key=lambda failure: failure["kind"] == DamageError.__name__)
             else:
                 answer, cause = self._try(lambda: decide([r["value"] for r in reports]))
             is_error = "error" in answer
@@ -78,7 +80,7 @@ class Peers:
                 self.send(rank, answers[rank])
             answer = answers[0]
         if "error" in answer:
-            kind = DamageError if answer["is_damage"] else CheckpointError
+            kind = _KINDS.get(answer["kind"], CheckpointError)
             unforeseen = None if isinstance(cause, ResilError | OSError) else cause
             raise kind(answer["error"]) from unforeseen
         return answer["value"]
@@ -88,7 +90,7 @@ class Peers:
             return {"value": action()}, None
         except Exception as error:
             text = (f"rank {self.rank}: " if self.rank else "") + _describe(error)
-            return {"error": text, "is_damage": isinstance(error, DamageError)}, error
+            return {"error": text, "kind": type(error).__name__}, error
 
     def send(self, rank: int, message: dict[str, Any]) -> None:
         data = bytearray(json.dumps(message).encode())
@@ -118,15 +120,15 @@ class Peers:
                 self._group, self._failure = None, str(error)
         raise self._lost(f"rank {rank}", self._failure)
 
-    def _lost(self, awaited: str, failure: str) -> CheckpointError:
+    def _lost(self, awaited: str, failure: str) -> PeerError:
         """Quote gloo's words, as the launcher tells a victim from a root cause by them."""
         words = failure.partition("\n")[0].partition(". This is typically")[0]
         if re.search(r"time(d )?out", words, re.IGNORECASE):
-            return CheckpointError(
+            return PeerError(
                 f"waited {format_duration(self.timeout_s)} (timeout=) for {awaited}; all ranks "
                 f"must make the same calls ({words})"
             )
-        return CheckpointError(f"lost the connection while waiting for {awaited} ({words})")
+        return PeerError(f"lost the connection while waiting for {awaited} ({words})")
 
 
 def _describe(error: Exception) -> str:

@@ -13,7 +13,7 @@ from resil.checkpoint._disk import stored
 from resil.checkpoint._disk.committing import Terms, write_snapshot
 from resil.checkpoint._disk.reading import Reader
 from resil.checkpoint._disk.saver import note_saved
-from resil.checkpoint._errors import CheckpointError, DamageError
+from resil.checkpoint._errors import CheckpointError, DamageError, UnfitError
 from resil.checkpoint._memory import assembly
 from resil.checkpoint._memory.assembly import Snapshot
 from resil.checkpoint._memory.part import Header
@@ -42,6 +42,7 @@ class Restorer:
         self._state, self._memory, self._peers, self._terms = state, memory, peers, terms
         self._folder = terms.directory
         self._flaws: list[str] = []
+        self.is_partial = False  # The rest of the state will be restored later.
 
     def restore_step(self, step: int) -> Restored:
         """The snapshots stay, as the script may only want to evaluate that step."""
@@ -53,11 +54,16 @@ class Restorer:
         self._load(chosen[-1], must_be_finite=False)
         return Restored(step, "disk", short_path(chosen[-1].path))
 
-    def restore_newest(self, after: int, distrust: bool) -> Restored:
+    def restore_newest(self, after: int, distrust: bool, rather: int | None = None) -> Restored:
         """Steps up to `after` do not count. With `distrust`, nor do suspect checkpoints."""
         self._finish_what_cannot_be_loaded()
         known = self._peers.agree(self._known_saves, _merged)
         snapshot = assembly.find(self._memory.parts, self._peers, self._can_load)
+        if snapshot and snapshot.header.step - 1 == rather:
+            older = assembly.find(
+                self._memory.parts, self._peers, lambda h: self._can_load(h) and h.step == rather
+            )
+            snapshot = older or snapshot
         snapshot = snapshot if snapshot and snapshot.header.step > after else None
         # Of a snapshot and a save of one step, the later call counts.
         saved_since = snapshot and known["saved_serial"] > snapshot.header.serial
@@ -193,7 +199,9 @@ class Restorer:
                     )
                 raise DamageError(damage)
 
-        peers.agree(verify)
+        if checkpoint.path.name not in self._folder.verified:
+            peers.agree(verify)
+        self._folder.verified = {checkpoint.path.name} if self.is_partial else set()
         same_world = checkpoint.world_size == peers.size
         loaded = []
 
@@ -203,7 +211,8 @@ class Restorer:
             with _fitting(short_path(checkpoint.path)):
                 loaded.append(state.prepare(structure, is_new_rank=is_new_rank))
             reader.fill(loaded[0].targets)
-            if unused := [n for n in structure if n not in state.entries and not is_ours(n)]:
+            unused = [n for n in structure if n not in state.entries and not is_ours(n)]
+            if unused and not self.is_partial:
                 self._say("not in state, so not restored or saved again: %s", ", ".join(unused))
             return state.first_nonfinite(loaded[0].targets) if must_be_finite else None
 
@@ -214,7 +223,7 @@ class Restorer:
         if bad := peers.agree(read, lambda found: next(filter(None, found), None)):
             return str(bad)
         peers.agree(apply)
-        if not same_world:
+        if not (same_world or self.is_partial):
             self._say(
                 f"step {checkpoint.step} was saved by {checkpoint.world_size} ranks, and there are "
                 f"{peers.size} now. The model and the optimizer are exact. A new rank keeps its "
@@ -237,6 +246,6 @@ def _fitting(source: str) -> Iterator[None]:
     try:
         yield
     except MisfitError as error:
-        raise CheckpointError(
-            f"{source} does not fit the state: {error}. Undo the change, or use another directory"
+        raise UnfitError(
+            f"{source} does not fit the state: {error}. {UnfitError.ADVICE}"
         ) from error.__cause__

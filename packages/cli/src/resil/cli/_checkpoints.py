@@ -2,13 +2,13 @@
 
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
 from resil.cli._output import print_table
-from resil.core import ResilError, UsageError
-from resil.core.text import format_duration, format_size
+from resil.core import ResilError, UsageError, resumable
+from resil.core.text import format_duration, format_size, short_path
 
 if TYPE_CHECKING:
     from resil.checkpoint import StoredCheckpoint
@@ -16,8 +16,12 @@ if TYPE_CHECKING:
 
 def checkpoints(
     directory: Annotated[
-        Path, typer.Argument(metavar="DIR", help="This is a Checkpointer's folder.")
-    ],
+        Path | None,
+        typer.Argument(
+            metavar="[DIR]",
+            help="This is a Checkpointer's folder. The default is the runs of --auto-resume.",
+        ),
+    ] = None,
     verify: Annotated[bool, typer.Option("--verify", help="Read and check every byte.")] = False,
     export: Annotated[
         Path | None,
@@ -28,6 +32,58 @@ def checkpoints(
     step: Annotated[int | None, typer.Option(metavar="N", help="Use only this step.")] = None,
 ) -> int:
     """List, verify or export checkpoints. The exit status is 1 if one is damaged or has NaN."""
+    directory = directory or resumable.DEFAULT_PARENT
+    loops = _loops_in(directory)
+    if not loops and directory == resumable.DEFAULT_PARENT:
+        raise UsageError(
+            "no run of --auto-resume has trained in this folder; name a Checkpointer's"
+        )
+    if not loops:
+        return _show(directory, verify, export, step)
+    if export and len(runs := {loop.run for loop in loops}) > 1:
+        names = ", ".join(sorted(map(short_path, runs)))
+        raise UsageError(f"there are several runs; name the one to export, of {names}")
+    if export:
+        return _show(loops[-1].folder, verify, export, step)
+    return max(_show_loop(loop, verify, step) for loop in loops)
+
+
+class _Loop(NamedTuple):
+    run: Path
+    folder: Path
+
+
+def _loops_in(directory: Path) -> list[_Loop]:
+    """Return the training loops of --auto-resume below a folder, the newest last."""
+    found = (
+        file for depth in range(4) for file in directory.glob("*/" * depth + resumable.OBJECTS)
+    )
+    folders = [file.parent for file in sorted(found, key=lambda file: file.stat().st_mtime)]
+    runs = ((run, each) for each in folders for run in each.absolute().parents[:2])
+    return [_Loop(run, each) for run, each in runs if (run / resumable.RUN).exists()]
+
+
+def _show_loop(loop: _Loop, verify: bool, step: int | None) -> int:
+    from resil.checkpoint import list_checkpoints
+
+    run = resumable.read_record(loop.run / resumable.RUN, "command", "is_finished")
+    found = resumable.read_record(loop.folder / resumable.OBJECTS, "loop", "weights", "values")
+    if not (run and found):  # A new start of the command has just deleted it.
+        return 0
+    print(f"{run['command']}{' (finished)' * run['is_finished']}")
+    print(f"The loop at {found['loop']} has its state in {short_path(loop.folder)}\n")
+    sizes = [[name, format_size(size)] for name, size in found["weights"].items()]
+    print_table(["OBJECT", "SIZE"], [*sizes, *([name, ""] for name in found["values"])])
+    print()
+    if not list_checkpoints(loop.folder):
+        print("Nothing is on disk yet.\n")
+        return 0
+    status = _show(loop.folder, verify, None, step)
+    print()
+    return status
+
+
+def _show(directory: Path, verify: bool, export: Path | None, step: int | None) -> int:
     from resil import checkpoint
 
     found = checkpoint.list_checkpoints(directory)

@@ -20,7 +20,7 @@ class _StepHook:
     def __init__(self) -> None:
         self.listeners: list[StepListener] = []
         self.before_update: list[Callable[[Any], None]] = []
-        self._is_installed = self._is_stepping = False
+        self._is_installed = self._is_stepping = self.has_hidden_steps = False
 
     def install(self) -> None:
         if not self._is_installed:
@@ -83,7 +83,13 @@ def before_each_update(callback: Callable[[Any], None]) -> Callable[[], None]:
     return lambda: _HOOK.before_update.remove(callback)
 
 
+def has_hidden_steps() -> bool:
+    """Whether an optimizer's step has been compiled, so that the listeners do not hear of it."""
+    return _HOOK.has_hidden_steps
+
+
 def report_compiled_step() -> None:
+    _HOOK.has_hidden_steps = True
     if link := launcher_link():
         link.tell("steps_hidden")
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from datetime import timedelta
+from types import TracebackType
 
 from resil.core._errors import UsageError
 
@@ -25,6 +26,7 @@ _CLOCK = r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)"
 Place = tuple[str, int, str]  # It holds the file, the line and the function.
 
 _LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|/src/resil/")
+_GO_BETWEEN = re.compile(r"/resil/(launch/_runtime/|resume/|checkpoint/_state/data/|core/after_)")
 
 
 def parse_duration(value: Duration) -> float:
@@ -78,6 +80,18 @@ def format_size(count: float) -> str:
 
 def is_library(file: str) -> bool:
     return bool(_LIBRARY.search(file))
+
+
+def without_our_frames(tb: TracebackType | None) -> TracebackType | None:
+    """Leave out what stands between a script and torch only because resil runs the script."""
+    kept = []
+    while tb:
+        if not _GO_BETWEEN.search(tb.tb_frame.f_code.co_filename):
+            kept.append(tb)
+        tb = tb.tb_next
+    for entry in reversed(kept):
+        tb = TracebackType(tb, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return tb
 
 
 def users_frame(outermost_first: Sequence[Place]) -> Place | None:

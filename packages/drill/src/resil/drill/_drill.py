@@ -79,6 +79,7 @@ class Drill:
         calls = [ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)]
         modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
         has_ours = any(call.endswith(("Checkpointer", "PreemptionCallback")) for call in calls)
+        has_ours |= "--auto-resume" in self.launch_words
         has_others = "resil.signals.transformers" in modules or any(map(_OTHER_SAVER.search, calls))
         return has_ours and not has_others
 

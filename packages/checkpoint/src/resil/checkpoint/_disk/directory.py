@@ -35,6 +35,7 @@ class Directory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.damaged: set[str] = set()
+        self.verified: set[str] = set()  # A restore in stages checks the bytes only once.
         self._lock: int | None = None
 
     def lock(self) -> str:

@@ -44,7 +44,7 @@ class Saver:
         terms: Terms,
         make_room: Callable[[int], None],
     ) -> None:
-        self._state, self._memory, self._peers, self._terms = state, memory, peers, terms
+        self.state, self._memory, self._peers, self._terms = state, memory, peers, terms
         self._make_room = make_room
         self._thread: threading.Thread | None = None
         self._failure: CheckpointError | None = None
@@ -89,7 +89,7 @@ class Saver:
 
     def _copy(self, header: Header) -> Json:
         """Return hashes of the tensors that should be the same on every rank, by entry."""
-        state, watch = self._state, finite_watch()
+        state, watch = self.state, finite_watch()
         structure, tensors = state.capture()
         if watch.action != "warn" and (bad := state.first_nonfinite(tensors)):
             watch.found(bad, Position(header.step, 0))

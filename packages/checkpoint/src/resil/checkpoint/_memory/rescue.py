@@ -18,6 +18,7 @@ import torch
 from torch.utils.hooks import unserializable_hook
 
 from resil.checkpoint._memory.mirror import Mirror
+from resil.checkpoint._memory.pace import bytes_for
 from resil.checkpoint._memory.part import Header, Layout, texts_of
 from resil.checkpoint._memory.records import Record, Recorder
 from resil.checkpoint._memory.snapshot_memory import SnapshotMemory
@@ -97,6 +98,11 @@ class Rescue:
             self._stillness.mark()
             self._is_updating = False
             self.copying.notify_all()
+
+    @property
+    def record_size(self) -> int:
+        entries = self._record.entries.values()
+        return sum(bytes_for([each.text]) + sum(map(len, each.chunks)) for each in entries)
 
     def forget(self) -> None:
         """The state is about to be replaced."""

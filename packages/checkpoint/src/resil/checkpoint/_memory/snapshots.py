@@ -62,9 +62,14 @@ class Snapshots:
         self._cost_s, self._taken_at, self._mirror_cost_s = 0.0, time.monotonic(), 0.0
 
     def close(self) -> None:
-        if self._rescue:
-            self._rescue.close()
+        self._end_rescue()
         self._mirror.close()
+
+    def replace_state(self, state: State) -> None:
+        """The snapshots of the old state stay until those of the new one replace them."""
+        self._end_rescue()
+        self._state, self._frozen, self._finite_signs = state, FrozenWeights(state), {}
+        self._is_replicated, self._next_plan_call = True, 0
 
     def rescue(self) -> None:
         """The loop has ended. Copy the last step's weights, if they are still there."""
@@ -97,6 +102,8 @@ class Snapshots:
         try:
             if self._rescue:  # This comes first, as a plan waits for the other ranks.
                 self._rescue.record(header)
+            if self._rescue and self._rescue.record_size >= pace.SMALL_STATE_BYTES:
+                self._end_rescue()  # What each step has to record has grown too large.
         except (NoRoomError, OSError) as error:
             self._give_up(str(error))
         must_plan = self._calls >= self._next_plan_call
@@ -175,10 +182,14 @@ class Snapshots:
             sizes |= {f"copy{sender}-{lane}": size for lane, size in copied.items()}
         self._memory.require_room(sizes, "the snapshots and the next save")
 
+    def _end_rescue(self) -> None:
+        if self._rescue:
+            self._rescue.close()
+        self._rescue = None
+
     def _give_up(self, trouble: str) -> None:
         self._trouble = self._trouble or trouble
         self.close()
-        self._rescue = None
         self._memory.free_snapshots()
 
     def _capture(self) -> _Capture:

@@ -94,7 +94,14 @@ class OptimizerEntry(Entry):
         groups = [
             {**there, "params": [ours[id(p)] for p in here["params"]]} for there, here in pairs
         ]
+        live = self._optimizer.param_groups
         self._optimizer.load_state_dict({**state, "state": values, "param_groups": groups})
+        # torch makes new groups, and the script or an optimizer around this one may hold the old.
+        for old, new in zip(live, self._optimizer.param_groups, strict=True):
+            if old is not new:
+                old.clear()
+                old.update(new)
+        self._optimizer.param_groups = live
         # torch casts all state to its parameter's type, which would round float32 master weights.
         for label, parameter in labelled.items():
             for key, stored in values.get(label, {}).items():

@@ -157,7 +157,8 @@ class State:
 
 def _members(name: object, value: Any) -> Iterator[tuple[str, Any]]:
     """Yield the entries for one name. A list or dict of stateful objects gives one for each."""
-    if not isinstance(name, str) or name.partition(".")[0] in ("", RESERVED):
+    is_reserved = str(name).partition(".")[0] in ("", RESERVED)
+    if not isinstance(name, str) or (is_reserved and not isinstance(value, Entry)):
         raise UsageError(f"{name!r} cannot be a name in state; use a word other than {RESERVED!r}")
     if isinstance(value, list | tuple | dict) and value:
         inner = value if isinstance(value, dict) else dict(enumerate(value))

@@ -90,7 +90,7 @@ def _save(agent: Agent, writer: Spawner, folder: str, job: Job, outcome: Outcome
         return (agent.stop_by, "--grace") if agent.stop_by else own
 
     cause = outcome.failure and outcome.failure.cause
-    is_suspect = bool(cause and cause.raised and not cause.nonfinite)
+    is_suspect = bool(cause and cause.raised and not (cause.nonfinite or cause.has_refused))
     occasion = f"{agent.coordinator.meeting}-{job.attempt}"
     request = {"folder": folder, "is_suspect": is_suspect, "limit_s": max(limit()[0] - began, 0.1)}
     writer.send("save", (), occasion=occasion, node=job.pod_rank, nodes=len(job.pods), **request)

@@ -17,6 +17,7 @@ from resil.core.environment import RUN_DIR_VARIABLE
 from resil.core.text import short_path
 from resil.launch._agent import checks, last_save, supervision
 from resil.launch._agent.agent import Agent
+from resil.launch._agent.auto_resume import ResumableRun
 from resil.launch._agent.coordinator import coordinator_for
 from resil.launch._agent.resume_args import ResumePoint
 from resil.launch._output.run_folder import RunFolder
@@ -51,6 +52,7 @@ class Controller(ABC):
         self.master = self._coordinator.master
         self._folder = RunFolder(self.options.run_dir, self.options.run_id, self._coordinator.host)
         self._resume: ResumePoint | None = None
+        self._resumable: ResumableRun | None = None
         self._checkpoint: str | None = None
         self._furthest: Sequence[ContainerStatus] = ()  # These are of the last attempt with steps.
         self._resources = ExitStack()
@@ -152,6 +154,8 @@ class Controller(ABC):
             if (exit_status := self._connect()) is not None:
                 return exit_status
             outcome = self._run_job()
+            if self._resumable and outcome.exit_status == ExitStatus.FINISHED:
+                self._resumable.finish()
             lost_node = bool(outcome.failure and not outcome.failure.cause)
             self._agent.recorder.write(events.End(int(outcome.exit_status), lost_node))
             return int(outcome.exit_status)
@@ -196,8 +200,13 @@ class Controller(ABC):
         self._find_resume_point()
         if self.job.provisional:
             self.build_job()  # The job's names and our address are known only now.
+        plan = {}
+        if self.options.auto_resume and self.options.entrypoint:
+            self._resumable = ResumableRun(self.options, self.run_dir)
+            plan = self._resumable.claim(self._coordinator.meeting, undo)
         folder.create(undo, overwrite=self.options.output.log_overwrite)
         agent.open(folder, self._listener, self.job)
+        agent.workers.environment |= plan
         node = Node(
             agent.workers, agent.hangs, lambda: checks.check_health(agent, self.pod), self._warm_up
         )

@@ -147,6 +147,8 @@ def _reason_to_give_up(latest: Verdict, tally: Tally, options: LaunchOptions) ->
         return "training had ended"
     if raised and raised.before_script:
         return "the script could not even start"
+    if latest.cause and latest.cause.has_refused:
+        return "the state is kept as it was"
     if raised and raised.type == "BdbQuit":
         return "the debugger was quit"
     if latest.cause and latest.exit_status in options.fatal_exit_codes:

@@ -19,7 +19,7 @@ def summarize(verdict: Verdict) -> str:
     cause = verdict.cause
     assert cause is not None
     lines = [f"Root cause: {headline(cause)}"]
-    if cause.nonfinite:  # Nothing has crashed, so there is no more to tell.
+    if cause.nonfinite or cause.has_refused:  # Nothing has crashed, so there is no more to tell.
         return lines[0]
     if hang := cause.hang:
         lines.append(f"  resil sent it SIGKILL: {hang.reason}.")
@@ -56,6 +56,8 @@ def _what_happened(status: ContainerStatus) -> str:
         if raised.type == "SystemExit":
             said = "" if message == str(raised.returncode) else f": {message}"
             return f"exited with status {raised.returncode}{where}{said}"
+        if status.has_refused:
+            return f"will not resume: {raised.message}"
         if raised.type == "NonFiniteError":
             return f"found that {message}"
         if raised.type == "NotFoundError" and raised.before_script:

@@ -1,16 +1,14 @@
 """Report the exception that ends a worker, and keep resil's frames out of its traceback."""
 
 import contextlib
-import os
 import sys
 import time
 import traceback
 from types import TracebackType
 
 from resil.core.ipc.link import Link
-from resil.core.text import users_frame
+from resil.core.text import users_frame, without_our_frames
 
-_OUR_FOLDER = os.path.dirname(__file__)
 _LONGEST_MESSAGE = 2000
 
 
@@ -22,7 +20,7 @@ def report(link: Link, error: BaseException, *, before_script: bool) -> None:
         if error.code is None or returncode == 0:
             return
         error = error.__context__ or error  # Hydra and others catch, print and exit.
-    frames = traceback.extract_tb(_without_our_frames(error.__traceback__))
+    frames = traceback.extract_tb(without_our_frames(error.__traceback__))
     place = users_frame([(f.filename, f.lineno or 0, f.name) for f in frames])
     message = traceback.format_exception_only(error)[-1].partition(":")[2].strip()
     if isinstance(error, SyntaxError) and error.filename:
@@ -47,18 +45,7 @@ def hide_our_frames_when_printed() -> None:
 
     def hook(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
         sys.excepthook = scripts_hook
-        sys.last_traceback = error.__traceback__ = _without_our_frames(tb)
+        sys.last_traceback = error.__traceback__ = without_our_frames(tb)
         scripts_hook(kind, error, error.__traceback__)
 
     sys.excepthook = hook
-
-
-def _without_our_frames(tb: TracebackType | None) -> TracebackType | None:
-    kept = []
-    while tb:
-        if not tb.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
-            kept.append(tb)
-        tb = tb.tb_next
-    for entry in reversed(kept):
-        tb = TracebackType(tb, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return tb

@@ -7,7 +7,7 @@ imports seeded must keep its state, and one that they left alone must start afre
 import sys
 from typing import Any
 
-from resil.launch._runtime.after_import import after_import
+from resil.core.after_import import after_import
 
 _WORDS = 624  # A Mersenne Twister, as in `random` and numpy, has a key of this many words.
 _MOST_TWISTS = 256

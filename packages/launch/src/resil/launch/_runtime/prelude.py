@@ -9,6 +9,7 @@ import __future__
 import ast
 import re
 import warnings
+from collections.abc import Callable
 from types import CodeType
 from typing import NamedTuple
 
@@ -32,6 +33,8 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _NEVER_IN_PRELUDE = (ast.While, ast.With)
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
 
+Rewrite = Callable[[ast.Module, str], list[ast.stmt]]
+
 
 class Statement(NamedTuple):
     line: int
@@ -45,15 +48,18 @@ class Split(NamedTuple):
     blocking_line: int | None
 
 
-def split(script: Script) -> Split:
+def split(script: Script, rewrite: Rewrite | None = None) -> Split:
+    """`rewrite` gets the module and its file, and returns one statement for each."""
     if script.source is None:
         return Split([], script.code, None)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Compiling the script has shown them already.
-        body = ast.parse(script.source).body
+        body = (module := ast.parse(script.source)).body
         harmless = next((i for i, node in enumerate(body) if not _is_harmless(node)), len(body))
         end = max((i + 1 for i in range(harmless) if _is_worth_keeping(body[i])), default=0)
         blocked = any(isinstance(node, _IMPORTS) for node in body[harmless:])
+        if rewrite:
+            body = rewrite(module, script.code.co_filename)
         prelude = [Statement(body[i].lineno, _compile(script, body, i, i + 1)) for i in range(end)]
         rest = _compile(script, body, end, len(body))
         return Split(prelude, rest, body[harmless].lineno if blocked else None)

@@ -9,12 +9,12 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from resil.core.after_import import after_import
 from resil.core.finite import finite_watch
 from resil.core.ipc.counters import DEBUGGER_SECTION
 from resil.core.ipc.link import Link
 from resil.core.steps import listen_to_steps, report_compiled_step
 from resil.launch._runtime import accelerate_config, dynamo, stack_dump
-from resil.launch._runtime.after_import import after_import
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 

@@ -7,9 +7,10 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from resil.core import NonFiniteError
+from resil.core.after_import import after_import
 from resil.core.ipc.link import Link, launcher_link
+from resil.core.resumable import PLAN_VARIABLE
 from resil.launch._runtime import dynamo, failure, prelude, probes, script, stack_dump
-from resil.launch._runtime.after_import import after_import
 from resil.launch._runtime.warmer import Warmer
 
 
@@ -32,23 +33,42 @@ def main(
     stack_dump.install()
     if coverage:
         importlib.import_module("coverage").Coverage(data_suffix=True, auto_data=True).start()
-    warmer = None
+    auto_resume = warmer = None
+    if plan := os.environ.pop(PLAN_VARIABLE, None):
+        package = target.partition(".")[0] if is_module else None
+        auto_resume = _import_ours("resil.resume._start").AutoResume(plan, package)
     if warm:
         warmer = Warmer(
             link, will_restart=will_restart, arguments_change=arguments_change, is_spare=is_spare
         )
     elif is_spare:
         return
-    _Worker(link, namespace, warmer, will_restart).run(target, is_module, preload)
+    if auto_resume:
+        auto_resume.seed_generators()  # The warmer must take these for the script's own seeds.
+    _Worker(link, namespace, warmer, auto_resume, will_restart).run(target, is_module, preload)
+
+
+def _import_ours(name: str) -> Any:
+    """The launcher's package does not depend on it, and PYTHON_EXEC may not have resil at all."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        sys.exit(f"resil: --auto-resume needs resil installed for {sys.executable}")
 
 
 class _Worker:
     def __init__(
-        self, link: Link, namespace: dict[str, Any], warmer: Warmer | None, will_restart: bool
+        self,
+        link: Link,
+        namespace: dict[str, Any],
+        warmer: Warmer | None,
+        auto_resume: Any,
+        will_restart: bool,
     ) -> None:
         self._link = link
         self._namespace = namespace
         self._warmer = warmer
+        self._auto_resume = auto_resume
         self._will_restart = will_restart
         self._before_script = False
 
@@ -61,7 +81,8 @@ class _Worker:
                 if self._warmer:
                     self._warmer.close()
                 pid = os.getpid()  # We may be a fork by now.
-            exec(rest, self._namespace)
+            with self._auto_resume.running() if self._auto_resume else nullcontext():
+                exec(rest, self._namespace)
         except BaseException as error:
             if os.getpid() == pid:  # A child that the script forked must not report.
                 failure.report(self._link, error, before_script=self._before_script)
@@ -87,9 +108,9 @@ class _Worker:
         except (script.NotFoundError, SyntaxError):
             self._before_script = True
             raise
-        if not (self._warmer or preload):
+        if not (self._warmer or preload or self._auto_resume):
             return program.code
-        parts = prelude.split(program)
+        parts = prelude.split(program, self._auto_resume and self._auto_resume.mark_script)
         name = os.path.basename(program.code.co_filename)
         try:
             for statement in parts.prelude:
@@ -127,6 +148,8 @@ class _Worker:
         else:
             with warmer.step(dynamo.MODULE):
                 importlib.import_module(dynamo.MODULE)
+                if self._auto_resume:
+                    self._auto_resume.import_the_rest()
 
     def _step(self, label: str) -> AbstractContextManager[None]:
         return self._warmer.step(label) if self._warmer else nullcontext()

@@ -19,6 +19,7 @@ from resil.launch._spec.options import EVERYDAY, PROGRAM, LaunchOptions, OutputO
 
 _log = logging.getLogger("resil.launch")
 
+_RESTARTS_TO_RESUME = 3
 _USUAL_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -96,6 +97,11 @@ def launch_options(
     fields = fields_from(LaunchOptions, {"grace": grace, **given} if grace else given)
     if not fields.get("devices"):
         fields.setdefault("nproc_per_node", workers_under_slurm())
+    if given.get("auto_resume"):
+        fields.setdefault("max_restarts", _RESTARTS_TO_RESUME)
+    else:
+        idle = ("save_every", "checkpoint_dir", "fresh", "resume_anyway")
+        ignore("it is for --auto-resume", **{name: given.get(name) for name in idle})
     if "server_num" in given or "trainer_num" in given:
         fields.setdefault("run_mode", "ps")
     options = LaunchOptions(

@@ -17,8 +17,17 @@ MOST_WORKERS, MOST_NODES = 1024, 4096
 _WORKERS = range(1, MOST_WORKERS + 1)
 
 # These are the headings of the help, in their order.
-GROUPS = ("Everyday", "Restarting", "Several nodes", "Hangs", "Stopping", "What to run", "Output")
-EVERYDAY, RESTART, NODES, HANGS, STOP, PROGRAM, OUTPUT = GROUPS
+GROUPS = (
+    "Everyday",
+    "Resuming a plain script",
+    "Restarting",
+    "Several nodes",
+    "Hangs",
+    "Stopping",
+    "What to run",
+    "Output",
+)
+EVERYDAY, RESUME, RESTART, NODES, HANGS, STOP, PROGRAM, OUTPUT = GROUPS
 
 # 1 is stdout, 2 is stderr and 3 is both. It is one choice for all, or one for each local rank.
 Streams = int | Mapping[int, int]
@@ -134,10 +143,21 @@ class LaunchOptions:
     devices: Sequence[int] = option(EVERYDAY, "--devices 0,2",
         "Start one worker on each of these GPUs.", integers, default=(), rivals="nproc_per_node")
     max_restarts: int = option(EVERYDAY, "--max-restarts N",
-        "Restart up to N times after a failure. The default is 0.", integer, range(NO_END),
-        default=0, torchrun=True)
+        "Restart up to N times after a failure. The default is 0, or 3 with --auto-resume.",
+        integer, range(NO_END), default=0, torchrun=True)
     run_dir: Path | None = option(EVERYDAY, "--run-dir DIR",
         "Keep logs and events here, not in a new folder in .resil/runs.", Path, storable=False)
+
+    auto_resume: bool = option(RESUME, "--[no-]auto-resume",
+        "Find the script's training loop and its state, save that, and resume from it.")
+    save_every_s: float = option(RESUME, "--save-every 10m",
+        "Write the state to disk this often.", parse_duration, default=600.0)
+    checkpoint_dir: Path | None = option(RESUME, "--checkpoint-dir DIR",
+        "Keep each command's state in here, not in .resil/resume.", Path)
+    fresh: bool = option(RESUME, "--fresh",
+        "Delete this command's state, and start anew.", storable=False)
+    resume_anyway: bool = option(RESUME, "--resume-anyway",
+        "Resume even if a setting has changed or the replayed step differs.", storable=False)
 
     resume_args: Sequence[str] = option(RESTART, "--resume-args ARGS",
         "Add these arguments to resume, as in '--resume {checkpoint}'.", values.words, default=())
@@ -203,6 +223,12 @@ class LaunchOptions:
         if bool(self.resume_args) != bool(self.resume_if):
             example = "--resume-args '--resume {checkpoint}' --resume-if 'out/*.pt'"
             raise UsageError(f"--resume-args and --resume-if go together, as in {example}")
+        if self.auto_resume and self.entrypoint and self.entrypoint.kind == "command":
+            raise UsageError("--auto-resume cannot see into a command; name the Python script")
+        if self.auto_resume and self.resume_args:
+            raise UsageError("give only one of --auto-resume and --resume-args")
+        if not self.save_every_s > 0:
+            raise UsageError("--save-every must be above 0, or left out")
         if not self.grace_s >= 0:
             raise UsageError("--grace must be 0 or more")
         for name in ("time_limit", "hang_timeout", "startup_timeout", "teardown_timeout"):
@@ -210,7 +236,8 @@ class LaunchOptions:
                 raise UsageError(f"--{name.replace('_', '-')} must be above 0, or left out")
         if not 0 <= self.master_port < 65536:
             raise UsageError(f"--master-port must be from 0 to 65535, not {self.master_port}")
-        for flag, folder in (("--run-dir", self.run_dir), ("--log-dir", self.output.log_dir)):
+        folders = {"--run-dir": self.run_dir, "--log-dir": self.output.log_dir}
+        for flag, folder in (folders | {"--checkpoint-dir": self.checkpoint_dir}).items():
             if folder is not None and os.path.isfile(folder):
                 raise UsageError(f"{flag} {folder} is a file; name a folder")
 

@@ -113,6 +113,11 @@ class ContainerStatus:
         return None if fine else self.ended_at
 
     @property
+    def has_refused(self) -> bool:
+        """Whether --auto-resume has found that it would resume wrongly."""
+        return bool(self.raised and self.raised.type == "ResumeError")
+
+    @property
     def lost_peer(self) -> bool:
         """Whether it failed because another rank had gone."""
         return self._last_words_match(_PEER_GONE)

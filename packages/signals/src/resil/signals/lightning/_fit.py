@@ -22,11 +22,12 @@ from resil.core.distributed import has_process_group
 from resil.core.ipc.link import record_event
 from resil.core.text import short_path
 from resil.signals._handler import DistributedSignalHandler
+from resil.signals._save_timer import SaveTimer
 from resil.signals._snapshots import Protection, TrainerSnapshots, is_spoilt
 from resil.signals.lightning import _loops as loops
 from resil.signals.lightning import _settings
 from resil.signals.lightning._run_index import FORMAT_VERSION, RunIndex
-from resil.signals.lightning._saves import SaveTimer, plain_writer, save_atomically
+from resil.signals.lightning._saves import plain_writer, save_atomically
 from resil.signals.lightning._state import FitState
 from resil.timers import heartbeat, section
 

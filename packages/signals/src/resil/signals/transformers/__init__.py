@@ -12,7 +12,7 @@ from resil.core.distributed import has_process_group
 from resil.core.files import sync_tree
 from resil.core.finite import Action
 from resil.signals._handler import DistributedSignalHandler, Signals
-from resil.signals.transformers._checkpoints import is_newest, last_checkpoint
+from resil.signals.transformers._checkpoints import Run, is_newest, last_checkpoint
 from resil.timers import heartbeat
 
 try:
@@ -49,6 +49,7 @@ class PreemptionCallback(TrainerCallback):
         check_protection(overhead, nonfinite)
         self._protection = Protection(overhead, nonfinite)
         self._epochs: Epochs | None = None
+        self._run: Run | None = None
         self._handler = DistributedSignalHandler(signal.SIGTERM if sig is None else sig)
         self._training = False
         self._interrupted = False
@@ -69,9 +70,10 @@ class PreemptionCallback(TrainerCallback):
         if self._epochs:
             self._epochs.close()
         if call := _call_of_train():
-            resumes = is_newest(call.get("resume_from_checkpoint"), args.output_dir)
+            given = call.get("resume_from_checkpoint")
+            resumes = bool(self._run) or is_newest(given, args.output_dir)
             resumes = bool(all_gather_item(int(resumes and not call.get("trial")), torch.int32)[0])
-            self._epochs = Epochs(call["self"], self._protection, resumes=resumes)
+            self._epochs = Epochs(call["self"], self._protection, self._run, resumes=resumes)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._epochs:

@@ -5,7 +5,9 @@ import logging
 import os
 import re
 import zipfile
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 _log = logging.getLogger("resil.signals")
 
@@ -16,9 +18,28 @@ _NEEDED = (
     ("*optimizer*", "global_step*"),
     ("rng_state*.pth",),
 )
+_RUN_FILE = "resil-run.txt"
 _LONGEST_HEADER = 100 << 20  # This is safetensors' own limit.
 
 asked_about: set[Path] = set()  # The script wants to resume in these folders, even from a snapshot.
+
+
+class Run(NamedTuple):
+    """A `train` under --auto-resume. Its output folder may hold other runs' checkpoints too."""
+
+    name: str
+    snapshots: Path
+    save_every_s: float
+
+    def sign(self, checkpoint: str) -> None:
+        Path(checkpoint, _RUN_FILE).write_text(self.name)
+
+    def last_checkpoint(self, output_dir: str) -> str | None:
+        for folder in _newest_first(output_dir):
+            with suppress(OSError):
+                if (folder / _RUN_FILE).read_text() == self.name and not _flaw(folder):
+                    return str(folder)
+        return None
 
 
 def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:

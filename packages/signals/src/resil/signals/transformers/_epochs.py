@@ -21,7 +21,9 @@ from resil.checkpoint._state.data.wrappers import base_of, is_loader
 from resil.checkpoint._state.generators import global_states, set_global_states
 from resil.checkpoint._state.settings import ModuleSettings
 from resil.core import all_gather_item
+from resil.signals._save_timer import SaveTimer
 from resil.signals._snapshots import Held, Protection, TrainerSnapshots, as_tensor
+from resil.signals.transformers._checkpoints import Run
 from resil.signals.transformers._place import load_place, save_place
 
 _log = logging.getLogger("resil.signals")
@@ -34,9 +36,12 @@ _PROGRESS += ("best_metric", "best_global_step", "best_model_checkpoint")
 
 
 class Epochs:
-    def __init__(self, trainer: Any, protection: Protection, *, resumes: bool) -> None:
+    def __init__(
+        self, trainer: Any, protection: Protection, run: Run | None, *, resumes: bool
+    ) -> None:
         """With `resumes`, this `train` goes on from the newest state, and so takes snapshots."""
-        self._trainer = trainer
+        self._trainer, self._run = trainer, run
+        self._timer = run and SaveTimer(run.save_every_s, _from_rank_0)
         self.snapshots = TrainerSnapshots(protection, trainer.args.process_index)
         self.first_step: int = trainer.state.global_step
         self.epoch_has_ended = self._is_untracked = False
@@ -132,6 +137,8 @@ class Epochs:
         place |= {"put_off": self._due_at_the_epochs_end() | self._put_off}
         place |= {"step": self._trainer.state.global_step, "ranks": args.world_size}
         save_place(folder, args.process_index, place)
+        if self._run and args.should_save:
+            self._run.sign(folder)
         self._plain["_save_rng_state"](folder)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -153,6 +160,9 @@ class Epochs:
     def _snapshot(self) -> None:
         state, control = self._trainer.state, self._trainer.control
         if not control.should_training_stop and self._is_at_an_epochs_end == self.epoch_has_ended:
+            if self._timer and self._timer.is_due():
+                self._owes_a_save = True
+                self._timer.restart()
             self.snapshots.take(state.global_step, also_save=self._owes_a_save)
             self._owes_a_save = False
 
@@ -211,6 +221,8 @@ class Epochs:
         if scaler := trainer.accelerator.scaler:
             state["scaler"] = scaler
         folder, will_save = Path(trainer.args.output_dir, FOLDER), trainer.args.save_only_model
+        if self._run:
+            folder, will_save = self._run.snapshots, True
         if not self.snapshots.open(folder, state, self.first_step, will_save=will_save):
             return False
         history = json.loads(self._history.value.numpy().tobytes())
@@ -239,3 +251,7 @@ class Epochs:
                 as_tensor(json.dumps(history, default=str).encode()),
             )
         return self._history_as_text[1]
+
+
+def _from_rank_0(value: float) -> float:
+    return all_gather_item(value, torch.float64)[0]

@@ -181,7 +181,7 @@ class Cursor:
             if self._tracker:
                 self._tracker.newest = None
 
-        is_lazy = inspect.isgeneratorfunction(self._plain_iter)
+        is_lazy = inspect.isgeneratorfunction(inspect.unwrap(self._plain_iter))
         if not is_lazy:
             before_loading()
         batches = _Batches(

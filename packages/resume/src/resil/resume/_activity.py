@@ -1,0 +1,98 @@
+"""Hear of backward passes, optimizers and loaders. This imports nothing before the script does."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from resil.core.after_import import after_import
+from resil.core.steps import listen_to_steps
+from resil.resume._source.loops import STACK
+from resil.resume._torch import never_compile
+
+_LOADERS = {
+    "torch.utils.data.dataloader": ["DataLoader"],
+    "accelerate.data_loader": ["DataLoaderShard", "DataLoaderDispatcher"],
+    "lightning.fabric.wrappers": ["_FabricDataLoader"],
+    "lightning_fabric.wrappers": ["_FabricDataLoader"],
+}
+
+
+class Listener(Protocol):
+    def on_optimizer(self) -> None: ...
+    def on_backward(self, loss: Any) -> None: ...
+    def before_step(self, optimizer: Any) -> None: ...
+    def after_step(self, optimizer: Any) -> None: ...
+
+
+# These are the numbers that each optimizer's groups were made with.
+first_settings: weakref.WeakKeyDictionary[Any, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
+
+
+def listen(listener: Listener) -> None:
+    after_import("torch", lambda torch: _hear_backward(torch, listener))
+    after_import("torch.optim.optimizer", lambda module: _hear_optimizers(module, listener))
+    for name, classes in _LOADERS.items():
+        after_import(name, functools.partial(_follow_loaders, classes=classes))
+
+
+def _hear_backward(torch: Any, listener: Listener) -> None:
+    callbacks: list[Callable[[Any], None]] = [listener.on_backward]
+    after_import("torch._dynamo", lambda _: callbacks.append(torch.compiler.disable(callbacks[0])))
+
+    def heard(plain: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(plain)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                callbacks[-1](args[0] if args else None)
+            return plain(*args, **kwargs)
+
+        never_compile(call)
+        return call
+
+    torch.autograd.backward = heard(torch.autograd.backward)
+
+
+def _hear_optimizers(module: Any, listener: Listener) -> None:
+    listen_to_steps(listener)
+    make = module.Optimizer.__init__
+
+    @functools.wraps(make)
+    def noting(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        make(optimizer, *args, **kwargs)
+        first_settings[optimizer] = list(map(_numbers_in, optimizer.param_groups))
+        listener.on_optimizer()
+
+    module.Optimizer.__init__ = noting
+
+
+def _numbers_in(group: dict[str, Any]) -> dict[str, Any]:
+    numbers = (int, float)
+    pairs = ((key, each) for key, each in group.items() if not isinstance(each, bool))
+    return {
+        key: repr(each)
+        for key, each in pairs
+        if isinstance(each, numbers)
+        or (type(each) is tuple and all(isinstance(one, numbers) for one in each))
+    }
+
+
+def _follow_loaders(module: Any, classes: list[str]) -> None:
+    for kind in filter(None, (getattr(module, name, None) for name in classes)):
+        kind.__iter__ = _followed(kind.__iter__)
+
+
+def _followed(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @functools.wraps(plain)
+    def begin_pass(loader: Any) -> Any:
+        is_taken = any(name.startswith("_resil_") for name in vars(loader))
+        is_plain = type(loader).__iter__ is begin_pass
+        if is_taken or not (is_plain and STACK.is_here()):
+            return plain(loader)
+        from resil.resume._values.feeds import Feed
+
+        return Feed(loader).begin_pass(loader)
+
+    return begin_pass

@@ -1,0 +1,54 @@
+"""Note the config files that a script reads, so that a resume can tell that one was edited."""
+
+import os
+import re
+import sys
+import zlib
+from contextlib import suppress
+from typing import Any
+
+from resil.core.text import is_library
+
+_CONFIG = re.compile(r"\.(ya?ml|jsonc?|json5|jsonnet|toml|ini|cfg|conf|gin|py)$", re.IGNORECASE)
+_NOT_THE_USERS = re.compile(r"^/(proc|sys|etc|usr)/|/\.(cache|resil)/")
+_LARGEST = 1 << 20  # A larger file is data.
+
+
+class ConfigFiles:
+    def __init__(self) -> None:
+        self.digests: dict[str, int] = {}
+        self._written: set[str] = set()
+        self._is_reading = False
+        self._start_folder = os.getcwd()
+        sys.addaudithook(self._audit)
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event not in ("open", "os.rename") or self._is_reading:
+            return
+        given = args[event == "os.rename"]
+        if not isinstance(given, str | os.PathLike) or not _CONFIG.search(path := str(given)):
+            return
+        path = os.path.abspath(path)
+        name = path.removeprefix(self._start_folder + os.sep)
+        if event == "os.rename" or args[2] & (os.O_WRONLY | os.O_RDWR):
+            self._written.add(path)
+            self.digests.pop(name, None)
+        elif not (path in self._written or name in self.digests or _is_no_setting(path)):
+            self._is_reading = True
+            with suppress(OSError):
+                if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST:
+                    self.digests[name] = _digest_of(path)
+            self._is_reading = False
+
+
+def _is_no_setting(path: str) -> bool:
+    """Python code counts only if the script opens it itself, as for `exec`."""
+    is_code = path.endswith(".py") and is_library(sys._getframe(2).f_code.co_filename)
+    return is_code or is_library(path) or bool(_NOT_THE_USERS.search(path))
+
+
+def _digest_of(path: str) -> int:
+    """Comments, blank lines and the way that an editor saves make no difference."""
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        lines = (line.rstrip() for line in file if line.strip()[:1] not in ("", "#"))
+        return zlib.crc32("\n".join(lines).encode())

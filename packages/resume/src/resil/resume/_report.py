@@ -1,0 +1,38 @@
+"""Speak through the launcher, so that the script's own output stays as it is."""
+
+import os
+import time
+import traceback
+from typing import NoReturn
+
+from resil.core import ExitStatus, ResilError
+from resil.core.ipc.link import launcher_link
+
+WAYS_ON = "Undo the change to go on, or add --fresh to start anew"
+OVERRIDE = "--resume-anyway goes on regardless"
+
+
+class MisfitError(Exception):
+    """The saved state has no place in the script as it is now."""
+
+
+def say(text: str) -> None:
+    """The launcher prints a text once, however many ranks and attempts say it."""
+    if link := launcher_link():
+        link.tell("remark", text=text)
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, ResilError):
+        return str(error)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{error!r} was raised at {os.path.basename(place.filename)}:{place.lineno}"
+
+
+def refuse(reason: str) -> NoReturn:
+    """End the job, with no restart and no traceback. The saved state stays."""
+    status = ExitStatus.USAGE.value
+    if link := launcher_link():
+        failure = {"type": "ResumeError", "message": reason, "place": None, "returncode": status}
+        link.tell("raised", (), at=time.monotonic(), before_script=False, **failure)
+    raise SystemExit(status)

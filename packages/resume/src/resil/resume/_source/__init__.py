@@ -1,0 +1,1 @@
+"""Read the script's own code, and mark its loops."""

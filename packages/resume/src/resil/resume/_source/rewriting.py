@@ -1,0 +1,177 @@
+"""Rewrite the loops that may be the training loop. See docs/design/auto-resume.md.
+
+Each becomes the following, with every line number kept. The plain copy is what `torch.compile`,
+other threads and hot loops run.
+
+    if __resil__.loop_0 and __resil__.is_heard():
+        with __resil__.enter(0):
+            for x in __resil__.iterate(xs):
+                ...
+            else:
+                __resil__.end(0, False)
+                ...
+            __resil__.end(0, True)
+    else:
+        for x in xs:
+            ...
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import copy
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+RUNTIME = "__resil__"
+
+_CHOICE = "if {R}.loop_{n} and {R}.is_heard():\n with {R}.enter({n}): {R}.end({n}, True)"
+_Loop = ast.For | ast.While
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+# Numba and its kin read a function's bytecode.
+_COMPILER = re.compile(r"jit|script|vectorize|cfunc|kernel")
+_TRAINING_WORDS = re.compile(r"backward|step|train|optim|learn|fit|mark_loop")
+_HARMLESS_NAMES = {*vars(builtins)} - {"next", "exec", "eval"}
+_HARMLESS_METHODS = {name for kind in (str, bytes, list, dict, set) for name in dir(kind)}
+_HARMLESS_METHODS -= {"update"}  # Many an agent learns in a method of that name.
+_HARMLESS_MODULES = {*sys.stdlib_module_names, "numpy", "regex"}
+
+
+class Marked(NamedTuple):
+    name: str  # It stays the same when lines move or the loop's limit is edited.
+    line: int
+    looks_like_training: bool
+
+
+def rewrite(module: ast.Module) -> tuple[list[ast.stmt], list[Marked]]:
+    """Return one statement for each of the module's, and its loops. The module is not changed."""
+    rewriter = _Rewriter(module)
+    return rewriter.block(module.body, ""), rewriter.marked
+
+
+def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """Yield what is below a node, but not the insides of functions and classes."""
+    for child in ast.iter_child_nodes(node):
+        yield child
+        if not isinstance(child, _SCOPES):
+            yield from own_nodes(child)
+
+
+class _Rewriter:
+    def __init__(self, module: ast.Module) -> None:
+        self.marked: list[Marked] = []
+        self._names: Counter[str] = Counter()
+        self._functions: dict[str, list[ast.AST]] = {}
+        self._harmless_modules: set[str] = set()
+        for node in ast.walk(module):
+            if isinstance(node, ast.FunctionDef):
+                self._functions.setdefault(node.name, []).append(node)
+            elif isinstance(node, ast.Import):
+                known = (each for each in node.names if each.name in _HARMLESS_MODULES)
+                self._harmless_modules |= {each.asname or each.name for each in known}
+
+    def block(self, statements: list[ast.stmt], place: str) -> list[ast.stmt]:
+        return [self._statement(each, place) for each in statements]
+
+    def _statement(self, node: ast.stmt, place: str) -> ast.stmt:
+        if isinstance(node, ast.AsyncFunctionDef) or _is_left_alone(node):
+            return node
+        if isinstance(node, ast.ClassDef):
+            place = f"{place}{node.name}."
+            return _with_blocks(node, lambda body: [self._member(each, place) for each in body])
+        if isinstance(node, ast.FunctionDef):
+            place = f"{place}{node.name}."
+        elif isinstance(node, _Loop) and self._may_train(node, set()):
+            return self._loop(node, place)
+        return _with_blocks(node, lambda body: self.block(body, place))
+
+    def _member(self, node: ast.stmt, place: str) -> ast.stmt:
+        return self._statement(node, place) if isinstance(node, _SCOPES) else node
+
+    def _may_train(self, node: ast.AST, seen: set[str]) -> bool:
+        """Most loops call nothing that could, and so cost nothing."""
+        for callee in (each.func for each in ast.walk(node) if isinstance(each, ast.Call)):
+            name = getattr(callee, "id", None) or getattr(callee, "attr", "")
+            owner = ast.unparse(callee).partition(".")[0]
+            is_method = isinstance(callee, ast.Attribute)
+            if is_method and owner in self._harmless_modules:
+                continue
+            is_local = not is_method or ast.unparse(callee) == f"self.{name}"
+            if is_local and name in self._functions and not _TRAINING_WORDS.search(name):
+                if name not in seen:
+                    seen.add(name)
+                    if any(self._may_train(each, seen) for each in self._functions[name]):
+                        return True
+            elif name not in (_HARMLESS_METHODS if is_method else _HARMLESS_NAMES):
+                return True
+        return False
+
+    def _loop(self, plain: _Loop, place: str) -> ast.stmt:
+        calls = (ast.unparse(each.func) for each in ast.walk(plain) if isinstance(each, ast.Call))
+        looks_like_training = any(map(_TRAINING_WORDS.search, calls))
+        head = f"for {ast.unparse(plain.target)}" if isinstance(plain, ast.For) else "while"
+        name = f"{place}{head}{'' if looks_like_training else '?'}"
+        self._names[name] += 1
+        name += f"#{self._names[name]}" * (self._names[name] > 1)
+        number = len(self.marked)
+        self.marked.append(Marked(name, plain.lineno, looks_like_training))
+
+        def parse(text: str) -> ast.stmt:
+            (statement,) = ast.parse(text.format(R=RUNTIME, n=number)).body
+            for each in ast.walk(statement):
+                ast.copy_location(each, plain)
+                if isinstance(each, ast.Attribute):  # Python gives a method call its last line.
+                    each.end_lineno, each.end_col_offset = plain.lineno, plain.col_offset + 99
+            return statement
+
+        def expression(text: str) -> ast.expr:
+            statement = parse(text)
+            assert isinstance(statement, ast.Expr)
+            return statement.value
+
+        loop = _with_blocks(plain, lambda body: self.block(body, f"{name}/"))
+        assert isinstance(loop, _Loop)
+        if isinstance(loop, ast.For):
+            call = ast.Call(expression("{R}.iterate"), [loop.iter], [])
+            loop.iter = ast.copy_location(call, plain)
+        else:
+            both = ast.BoolOp(ast.And(), [expression("not {R}.loop_{n} or {R}.tick()"), loop.test])
+            loop.test = ast.copy_location(both, loop.test)
+        loop.orelse = [parse("{R}.end({n}, False)"), *loop.orelse]
+        choice = parse(_CHOICE)
+        assert isinstance(choice, ast.If)
+        assert isinstance(choice.body[0], ast.With)
+        choice.body[0].body.insert(0, loop)
+        choice.orelse = [_without_declarations(plain)]
+        return choice
+
+
+def _is_left_alone(node: ast.stmt) -> bool:
+    if not isinstance(node, ast.FunctionDef):
+        return False
+    is_generator = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in own_nodes(node))
+    is_compiled = any(_COMPILER.search(ast.unparse(each)) for each in node.decorator_list)
+    return is_generator or is_compiled or node.name == "forward"
+
+
+def _without_declarations(node: ast.stmt) -> ast.stmt:
+    """`global` must come before every use of its name, and so cannot be in the second copy."""
+    if isinstance(node, ast.Global | ast.Nonlocal):
+        return ast.copy_location(ast.Pass(), node)
+    if isinstance(node, _SCOPES):
+        return node
+    return _with_blocks(node, lambda body: list(map(_without_declarations, body)))
+
+
+def _with_blocks(node: ast.stmt, change: Callable[[list[ast.stmt]], list[ast.stmt]]) -> ast.stmt:
+    node = copy.copy(node)
+    for field, value in ast.iter_fields(node):
+        if field in ("body", "orelse", "finalbody"):
+            setattr(node, field, change(value))
+        elif field in ("handlers", "cases"):
+            setattr(node, field, [_with_blocks(each, change) for each in value])
+    return node

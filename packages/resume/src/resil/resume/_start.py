@@ -1,0 +1,118 @@
+"""Set a worker up for `--auto-resume`, before any of the script has run."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import random
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from resil.core.after_import import after_import
+from resil.core.resumable import Plan
+from resil.resume import _activity, _frameworks
+from resil.resume._config_files import ConfigFiles
+from resil.resume._hints import HINTS
+from resil.resume._report import say
+from resil.resume._source import modules
+from resil.resume._source.loops import STACK
+
+if TYPE_CHECKING:
+    from resil.resume._training.follower import Follower
+
+_NO_LOOP = (
+    "auto-resume has found no training loop, so a restart begins again. It follows `for` and "
+    "`while` loops in the script's own files and main thread; call resil.resume.mark_loop() in one"
+)
+_MOST_STEPS_IN_A_PASS = 200
+
+
+class AutoResume:
+    """It stands in for the `Follower` until that is needed, as that one imports much of torch."""
+
+    def __init__(self, plan: str, package: str | None) -> None:
+        self._plan = Plan(*json.loads(plan))
+        self._place = [os.environ.get(name) for name in ("GROUP_RANK", "LOCAL_RANK")]
+        self._config_files = ConfigFiles()
+        self._follower: Follower | None = None
+        self._steps, self._has_pointed_out = 0, False
+        HINTS.are_heard, HINTS.on_mark = True, self._on_mark
+        STACK.get_follower = self._follower_if_needed
+        modules.mark_imports(package)
+        _activity.listen(self)
+        _frameworks.add_callbacks(self._plan, lambda: self._made_follower().stand_down())
+
+    mark_script = staticmethod(modules.mark_script)
+
+    def seed_generators(self) -> None:
+        """A script that sets no seed must split and shuffle its data alike at each start."""
+        seed = zlib.crc32(repr([self._plan.seed, self._place]).encode())
+        random.seed(seed)
+        after_import("numpy.random", lambda module: module.seed(seed))
+        after_import("torch", lambda torch: torch.manual_seed(seed))
+
+    def import_the_rest(self) -> None:
+        importlib.import_module("resil.resume._training.follower")
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The imports are done, and this process may be a fork of the one that made them."""
+        if STACK.pid != os.getpid():
+            STACK.pid, self._follower = os.getpid(), None
+        try:
+            yield
+        except SystemExit as end:
+            self._point_out_if(not end.code)
+            raise
+        self._point_out_if(True)
+
+    @property
+    def _has_found_a_loop(self) -> bool:
+        return bool(self._follower and self._follower.has_found_a_loop)
+
+    def on_optimizer(self) -> None:
+        if self._follower and STACK.is_here():
+            self._follower.on_optimizer()
+
+    def on_backward(self, loss: Any) -> None:
+        if self._follower and STACK.is_here():
+            self._follower.on_backward(loss)
+        if not _activity.first_settings:
+            self._count_step()
+
+    def before_step(self, optimizer: Any) -> None:
+        if self._follower and STACK.is_here():
+            self._follower.before_step(optimizer)
+
+    def after_step(self, optimizer: Any) -> None:
+        if self._follower and STACK.is_here():
+            self._follower.after_step(optimizer)
+        self._count_step()
+
+    def _count_step(self) -> None:
+        """Inside a marked loop, many steps may yet end in a safe point."""
+        self._steps += 1
+        self._point_out_if(self._steps >= (_MOST_STEPS_IN_A_PASS if STACK.top else 3))
+
+    def _point_out_if(self, is_time: bool) -> None:
+        if is_time and not (self._has_found_a_loop or self._has_pointed_out):
+            self._has_pointed_out = True
+            say(_NO_LOOP)
+
+    def _on_mark(self) -> None:
+        if self._follower and STACK.is_here():
+            self._follower.on_mark()
+
+    def _follower_if_needed(self) -> Follower | None:
+        return self._made_follower() if "torch.optim" in sys.modules else None
+
+    def _made_follower(self) -> Follower:
+        if not self._follower:
+            from resil.resume._training.follower import Follower
+
+            self._follower = Follower(self._plan, self._config_files.digests)
+        return self._follower

@@ -1,0 +1,227 @@
+"""Follow the running loops, and give each nest that trains a `Training`."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from resil.checkpoint._checkpointer import classes_in_use
+from resil.checkpoint._disk.stored import list_checkpoints
+from resil.checkpoint._errors import CheckpointError, PeerError, UnfitError
+from resil.core import NonFiniteError, resumable
+from resil.core.distributed import has_process_group
+from resil.resume._activity import first_settings
+from resil.resume._report import WAYS_ON, MisfitError, describe, refuse, say
+from resil.resume._source.loops import STACK, Loop
+from resil.resume._training.keeper import LoopCheckpointer
+from resil.resume._training.levels import Level
+from resil.resume._training.nest import Nest
+from resil.resume._training.tally import Tally
+from resil.resume._training.training import Training
+from resil.resume._values.feeds import Feed
+from resil.resume._values.scopes import scopes_around
+
+
+class Follower:
+    def __init__(self, plan: resumable.Plan, config_files: Mapping[str, int]) -> None:
+        self._plan, self._config_files = plan, config_files
+        self._nest, self._tally = Nest(), Tally()
+        self._training: Training | None = None
+        self._root_name = ""
+        self._is_resuming = False
+        homes = Path(plan.folder), _home_when_apart(plan)
+        self._saved = {each for home in homes for each in home.glob(f"{resumable.LOOP}*")}
+        self.has_found_a_loop = False
+        Feed.on_use = self._on_use
+
+    def entered(self, loop: Loop) -> None:
+        with self._guarded():
+            if loop.parent is None:
+                self._begin_nest(loop)
+            if self._training:
+                self._training.enter(loop)
+            elif loop.parent is None or self._nest.levels:
+                self._nest.enter(loop)
+
+    def at_top(self, loop: Loop) -> bool:
+        if level := self._level_of(loop):
+            with self._guarded():
+                return self._at_top_of(level)
+        return True
+
+    def fetch(self, loop: Loop) -> Any:
+        return level.fetch() if (level := self._level_of(loop)) else next(loop.iterator)
+
+    def ended(self, loop: Loop, broke: bool) -> None:
+        if self._training and loop.parent is None:
+            with self._guarded():
+                self._training.at_the_end(broke, self._tally.has_stepped)
+
+    def left(self, loop: Loop, error: BaseException | None) -> None:
+        try:
+            if level := self._level_of(loop):
+                self._nest.leave()
+                if self._training and self._training.way_back and not error:
+                    with self._guarded():
+                        self._training.way_back.require_it_to_go_on(level, is_leaving=True)
+        finally:
+            if loop.parent is None:
+                self._end_nest(error)
+
+    def on_optimizer(self) -> None:
+        *_, newest = first_settings
+        if self._nest.levels and not self._is_resuming and self._tally.is_new_model(newest):
+            level = self._nest.levels[-1]
+            is_before_training = level.counts[0] == self._tally.backwards
+            level.builds_a_model = level.may_add_to_baseline = is_before_training
+
+    def on_backward(self, loss: Any) -> None:
+        self._tally.backwards += 1
+        if self._is_resuming:
+            return
+        for level in self._nest.levels:
+            level.may_add_to_baseline = False
+        if self._training:
+            with self._guarded():
+                self._training.on_backward(loss)
+
+    def before_step(self, optimizer: Any) -> None:
+        if self._training and not self._is_resuming:
+            with self._guarded():
+                self._training.before_step(optimizer)
+
+    def after_step(self, optimizer: Any) -> None:
+        if self._nest.levels:
+            self._tally.count_step(optimizer)
+
+    def on_mark(self) -> None:
+        self._tally.is_marked = True
+        if self._nest.levels:
+            self._nest.levels[-1].is_marked = True
+            self._tally.steps += 1
+
+    def stand_down(self) -> None:
+        """Something else resumes this script."""
+        self.has_found_a_loop = STACK.is_muted = True
+        self._end_nest(None)
+
+    def _at_top_of(self, level: Level) -> bool:
+        goes_on, training, tally, nest = True, self._training, self._tally, self._nest
+        nest.begin_pass()
+        if training and training.way_back:
+            goes_on = training.go_back(level)
+            self._is_resuming = bool(training.way_back)
+            tally.begin_step()
+        elif tally.is_safe(level, nest.baseline) and self._can_keep(level):
+            self._keep_state()
+        elif training:
+            training.at_other_top()
+        is_outer = level.loop.site.has_inner_training
+        if is_outer and goes_on and self._training and not self._is_resuming:
+            self._training.record_top()
+        if is_outer or not level.loop.index:
+            nest.note_carried()
+        level.counts = tally.backwards, tally.steps
+        return goes_on
+
+    def _can_keep(self, level: Level) -> bool:
+        optimizers = list(self._tally.stepped.values())
+        is_on_all_ranks = not self._training or self._training.can_keep(level, optimizers)
+        return is_on_all_ranks and self._nest.note_training()
+
+    def _keep_state(self) -> None:
+        if not self._training and _has_own_checkpointer():
+            say("the script has a Checkpointer of its own, so --auto-resume leaves that to it")
+            self.stand_down()
+            return
+        if not self._training:
+            self._refuse_if_state_is_left_over()
+        training = self._training or self._begin_training()
+        optimizers = list(self._tally.stepped.values())
+        self._tally.begin_step()
+        training.at_safe_point(optimizers)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """A script must not fail because its state cannot be saved, nor go on half restored."""
+        try:
+            yield
+        except NonFiniteError:
+            raise
+        except PeerError as error:
+            if self._is_resuming:
+                raise
+            # If that rank has died, the script's next collective fails. Otherwise it has said why.
+            self._end_nest(error)
+        except Exception as error:
+            if self._is_resuming:
+                refuse(_why_not(error))
+            say(f"auto-resume is off for this loop: {describe(error)}")
+            self._end_nest(error)
+
+    def _begin_nest(self, loop: Loop) -> None:
+        callers = [scope.name for scope in scopes_around(loop.frame, "during")]
+        name = f"{callers} {loop.site.name} {loop.occurrence}"
+        self._root_name = f"{resumable.LOOP}{zlib.crc32(name.encode()):08x}"
+        self._tally.begin_step()
+        if (
+            folder := self._home() / self._root_name
+        ) in self._saved and not _has_own_checkpointer():
+            self._saved.remove(folder)
+            self._is_resuming = True
+            self._is_resuming = self._begin_training().resume()
+
+    def _begin_training(self) -> Training:
+        self.has_found_a_loop, folder = True, self._home() / self._root_name
+        self._training = Training(self._nest, folder, self._plan, self._config_files)
+        return self._training
+
+    def _end_nest(self, error: BaseException | None) -> None:
+        training, self._training, self._nest = self._training, None, Nest()
+        self._is_resuming = False
+        self._tally.begin_step()
+        try:
+            if training:
+                training.close(error)
+        except CheckpointError as failure:
+            say(str(failure))
+
+    def _home(self) -> Path:
+        is_apart = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not has_process_group()
+        return _home_when_apart(self._plan) if is_apart else Path(self._plan.folder)
+
+    def _refuse_if_state_is_left_over(self) -> None:
+        for folder in sorted(self._saved):
+            if list_checkpoints(folder):
+                objects = resumable.read_record(folder / resumable.OBJECTS, "loop")
+                place = objects["loop"] if objects else "another place"
+                refuse(f"the run was in the loop at {place}, which is gone or renamed. {WAYS_ON}")
+
+    def _level_of(self, loop: Loop) -> Level | None:
+        levels = self._nest.levels
+        return levels[-1] if levels and levels[-1].loop is loop else None
+
+    def _on_use(self, feed: Feed, has_given: bool) -> None:
+        for level in self._nest.levels:
+            level.note_use(feed, has_given)
+
+
+def _why_not(error: Exception) -> str:
+    if isinstance(error, MisfitError):
+        return f"the saved state does not fit the script: {error}. {WAYS_ON}"
+    if isinstance(error, UnfitError):
+        return f"{str(error).removesuffix(UnfitError.ADVICE)}{WAYS_ON}"
+    return f"{describe(error)}. --fresh starts anew"
+
+
+def _home_when_apart(plan: resumable.Plan) -> Path:
+    """Ranks that have no process group train apart, and each has a folder of its own."""
+    return Path(plan.folder, f"rank-{os.environ.get('RANK')}")
+
+
+def _has_own_checkpointer() -> bool:
+    return bool(classes_in_use - {LoopCheckpointer})

@@ -1,0 +1,218 @@
+"""Record each step's inputs, loss and learning rates, and check a replayed step against that."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from resil.checkpoint._state.tree import local_part
+from resil.resume._report import OVERRIDE, refuse
+
+_SLOT_BYTES, _SLOTS_IN_A_RING = 4096, 4
+_RECENT, _AFTER_SNAPSHOT, _AFTER_SAVE = RINGS = range(3)
+_MOST_INPUTS, _MOST_RATES, _SAMPLED_VALUES = 12, 16, 8
+_ROUNDING = 1e-4  # Two float32 losses that differ by less than this share differ by rounding.
+_HALF_ROUNDING = 1e-2
+
+Record = dict[str, Any]
+
+
+class Sample(NamedTuple):
+    """Some values of a tensor. Those of a GPU's may still be on their way."""
+
+    shape: list[int]
+    values: torch.Tensor
+
+
+class Trace:
+    """The file has rings of fixed slots, so a record is one write, and outlives a kill."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._fd = os.open(folder / f"steps-{rank}", os.O_RDWR | os.O_CREAT, 0o666)
+        self._counts = [0 for _ in RINGS]
+        self._slots: list[int] = []
+        self._record: Record = {}
+        self._on_their_way: deque[tuple[Any, list[int], Record]] = deque()
+        self._expected: Record | None = None
+        self._anyway = False
+        self._remark = ""
+        self.verdict: str | None = None
+
+    def close(self) -> None:
+        self._flush(waiting=True)
+        os.close(self._fd)
+
+    def sync(self) -> None:
+        with suppress(OSError):
+            os.fsync(self._fd)
+
+    def newest_with_loss(self) -> int:
+        return max((each["step"] for _, each in self._stored() if "loss" in each), default=-1)
+
+    def expect(self, step: int, *, anyway: bool) -> None:
+        """The step will be replayed. Later records are of a past that the run has left."""
+        self._anyway, stored = anyway, self._stored()
+        for slot, each in stored:
+            if each["step"] > step:
+                os.pwrite(self._fd, bytes(_SLOT_BYTES), slot * _SLOT_BYTES)
+        for ring in RINGS:  # The oldest record of each ring is replaced first.
+            steps = {
+                s % _SLOTS_IN_A_RING: r["step"] for s, r in stored if s // _SLOTS_IN_A_RING == ring
+            }
+            kept = {slot: each for slot, each in steps.items() if each <= step}
+            self._counts[ring] = max(kept, key=kept.__getitem__, default=-1) + 1
+        self._expected = max((r for _, r in stored if r["step"] == step), key=len, default=None)
+        if not self._expected:
+            self.verdict = f"not verified, as step {step} was not on record"
+
+    def begin(self, step: int, *, follows_snapshot: bool, follows_save: bool) -> None:
+        if self._expected and self._record:
+            self._conclude()
+        self._record, self._slots = {"step": step}, []
+        for ring, is_wanted in zip(RINGS, (True, follows_snapshot, follows_save), strict=True):
+            if is_wanted:
+                self._slots.append(ring * _SLOTS_IN_A_RING + self._counts[ring] % _SLOTS_IN_A_RING)
+                self._counts[ring] += 1
+
+    def lacks(self, field: str) -> bool:
+        return bool(self._record) and field not in self._record
+
+    def note_backward(self, inputs: Mapping[str, Any], loss: Any) -> None:
+        tensors: dict[str, torch.Tensor] = {}
+        for name, value in inputs.items():
+            _gather(name, value, tensors)
+        samples = {name: _sample(each) for name, each in tensors.items()}
+        is_loss = isinstance(loss, torch.Tensor) and loss.is_floating_point() and loss.numel()
+        self._note(
+            inputs=samples, loss=_sample(loss) if is_loss else None, is_half=_has_halves(loss)
+        )
+
+    def note_rates(self, optimizer: Any) -> None:
+        groups = optimizer.param_groups
+        rates = (group.get("lr") for group in groups[:_MOST_RATES])
+        self._note(
+            rates=[_sample(each) if torch.is_tensor(each) else _number(each) for each in rates],
+            trained=sum(each.requires_grad for group in groups for each in group["params"]),
+        )
+
+    def _note(self, **fields: Any) -> None:
+        self._record = self._record | fields
+        has_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        arrived = torch.cuda.current_stream().record_event() if has_gpu else None
+        self._on_their_way.append((arrived, self._slots, self._record))
+        self._flush(waiting=self._expected is not None)
+
+    def _flush(self, *, waiting: bool) -> None:
+        while self._on_their_way:
+            arrived, slots, record = self._on_their_way[0]
+            if arrived and waiting:
+                arrived.synchronize()
+            elif arrived and not arrived.query():
+                return
+            self._on_their_way.popleft()
+            text = json.dumps(record, default=torch.Tensor.tolist).encode()
+            if self._expected:
+                self._compare(json.loads(text), self._expected)
+            if not self._expected and len(text) <= _SLOT_BYTES:
+                for slot in slots:
+                    with suppress(OSError):  # A full disk only means that a resume is not verified.
+                        os.pwrite(self._fd, text.ljust(_SLOT_BYTES), slot * _SLOT_BYTES)
+
+    def _compare(self, now: Record, then: Record) -> None:
+        if difference := _first_difference(now, then):
+            problem = f"the replay of step {now['step']} differs from the first time: {difference}"
+            if not self._anyway:
+                refuse(
+                    f"{problem}. If you changed the script or its data, undo that, or add --fresh "
+                    f"to start anew. Otherwise some state was not saved: name it with "
+                    f"resil.resume.track(). {OVERRIDE}"
+                )
+            self._expected, self.verdict = None, f"{problem}. Going on, as --resume-anyway says"
+            return
+        if now.get("loss") and then.get("loss") and now["loss"] != then["loss"]:
+            self._remark = f", but for a rounding of {_gap(now['loss'][1], then['loss'][1]):.1e}"
+        if now.keys() >= then.keys():
+            self._conclude()
+
+    def _conclude(self) -> None:
+        assert self._expected
+        both, step = {n for n in self._record if self._expected.get(n)}, self._expected["step"]
+        names = {"inputs": "inputs", "rates": "learning rates", "loss": "loss"}
+        *others, last = [name for field, name in names.items() if field in both] or [""]
+        same = f"{', '.join(others)} and {last}" if others else last
+        self.verdict = f"verified by replaying step {step}: the same {same}{self._remark}"
+        self.verdict = self.verdict if same else f"not verified, as step {step} was not on record"
+        self._expected = None
+
+    def _stored(self) -> list[tuple[int, Record]]:
+        found = []
+        for slot in range(len(RINGS) * _SLOTS_IN_A_RING):
+            with suppress(ValueError, OSError):
+                found.append(
+                    (slot, json.loads(os.pread(self._fd, _SLOT_BYTES, slot * _SLOT_BYTES)))
+                )
+        return found
+
+
+def _first_difference(now: Record, then: Record) -> str | None:
+    tolerance = _HALF_ROUNDING if then.get("is_half") else _ROUNDING
+    for name, (shape, values) in now.get("inputs", {}).items():
+        if (earlier := then.get("inputs", {}).get(name)) is None:
+            continue
+        is_exact = not values or not isinstance(values[0], float)
+        if shape != earlier[0] or _gap(values, earlier[1]) > (0 if is_exact else _HALF_ROUNDING):
+            return f"{name} has other values"
+    for ours, theirs in zip(now.get("rates", ()), then.get("rates", ()), strict=False):
+        if ours != theirs:
+            return f"the learning rate was {theirs} and is {ours}"
+    if "trained" in now and now["trained"] != then.get("trained", now["trained"]):
+        return f"the optimizer trained {then['trained']} tensors, and trains {now['trained']}"
+    if now.get("loss") and then.get("loss"):
+        ours, theirs = now["loss"][1], then["loss"][1]
+        if _gap(ours, theirs) > tolerance:
+            return f"the loss was {theirs[0]:.7g} and is {ours[0]:.7g}"
+    return None
+
+
+def _gap(now: list[float], then: list[float]) -> float:
+    """Return the largest difference as a share. What was not finite may have been the fault."""
+    pairs = [(a, b) for a, b in zip(now, then, strict=False) if math.isfinite(b) and a != b]
+    scale = max((abs(b) for b in then if math.isfinite(b)), default=0) or 1e-30
+    return max((abs(a - b) / scale if math.isfinite(a) else math.inf for a, b in pairs), default=0)
+
+
+def _gather(name: str, value: Any, tensors: dict[str, torch.Tensor], depth: int = 3) -> None:
+    if len(tensors) >= _MOST_INPUTS:
+        return
+    if type(value) is torch.Tensor:
+        is_plain = value.layout == torch.strided and not (value.is_complex() or value.is_quantized)
+        is_new = all(value is not each for each in tensors.values())
+        if is_plain and is_new and value.ndim and not (value.requires_grad or value.is_meta):
+            tensors[name] = value
+    elif depth and isinstance(value, tuple | list | Mapping) and len(value) <= _MOST_INPUTS:
+        for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
+            _gather(f"{name}[{key!r}]"[:80], each, tensors, depth - 1)
+
+
+def _sample(tensor: torch.Tensor) -> Sample:
+    flat = local_part(tensor.detach()).reshape(-1)
+    # An odd stride does not keep to one column, or to the corner of each image.
+    values = flat[len(flat) // 17 :: len(flat) // _SAMPLED_VALUES | 1][:_SAMPLED_VALUES]
+    return Sample(list(tensor.shape), values.to("cpu", non_blocking=True, copy=True))
+
+
+def _has_halves(loss: Any) -> bool:
+    """A GPU may compute in 16 bits or in TF32, whatever the type of the loss."""
+    return isinstance(loss, torch.Tensor) and (loss.element_size() < 4 or not loss.is_cpu)
+
+
+def _number(rate: Any) -> float | None:
+    return None if rate is None else float(rate)

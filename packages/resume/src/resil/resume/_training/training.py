@@ -1,0 +1,318 @@
+"""A nest that trains: what happens at each of its safe points, and when it is resumed."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from resil.checkpoint._errors import CheckpointError
+from resil.checkpoint._state.data.members import Generators
+from resil.core import ExitStatus, resumable
+from resil.core.ipc.link import launcher_link
+from resil.core.text import format_size, short_path
+from resil.resume._report import OVERRIDE, WAYS_ON, refuse, say
+from resil.resume._source.liveness import Moment
+from resil.resume._source.loops import Loop, Site, SkipLoop
+from resil.resume._training.keeper import Keeper
+from resil.resume._training.levels import Json, Level
+from resil.resume._training.model_use import ModelUse
+from resil.resume._training.nest import Nest, training_sites
+from resil.resume._training.way_back import WayBack
+from resil.resume._training.weights import Weights
+from resil.resume._values.feeds import Feed
+
+_VALIDATION_PATIENCE_S = 1.0  # After a notice, a validation that goes on so long is cut short.
+_MOST_NAMED = 5
+_STEPS_BETWEEN_PROBES = 31  # It is a prime, so that it falls on each part of an accumulation.
+_WAYS_TO_SAVE = (
+    "Make it before the loop, or give what holds it state_dict and load_state_dict and pass that "
+    "to resil.resume.track(). If it does not matter, pass it to resil.resume.ignore()"
+)
+
+
+class Training:
+    def __init__(
+        self, nest: Nest, folder: Path, plan: resumable.Plan, config_files: Mapping[str, int]
+    ) -> None:
+        self._nest, self._plan, self._config_files = nest, plan, config_files
+        self._keeper = Keeper(folder, plan)
+        self.step = 0
+        self.way_back: WayBack | None = None
+        self._site: Site | None = None  # The first safe point was in this loop.
+        self._resuming = ""  # This line waits for the verdict on the replayed step.
+        self._steps_with_weights = 0
+        self._earlier = weakref.WeakValueDictionary[int, Any]()
+        self._warned_of: set[str] = set()
+        self._model_use: ModelUse | None = None
+        self._noticed_at: float | None = None
+        self._is_stopping = self._is_over = self._follows_save = False
+
+    def close(self, error: BaseException | None) -> None:
+        Feed.latest_batches = None
+        self._stop_watching()
+        if self._resuming and not error:
+            self._say_resuming("not verified, as no step was left to replay")
+        if not (error or self._is_over):
+            self._keeper.save_at_the_end()
+        self._keeper.close(error)
+
+    def resume(self) -> bool:
+        """Call this as the outermost loop is entered. It returns whether there is a state."""
+        with Generators({}).preserved():
+            restored, saved = self._keeper.look()
+        if not saved:
+            return False
+        self.step, self.way_back = restored.step, WayBack(saved, self._nest, self._keeper)
+        self._resuming = f"resuming after step {self.step}, from {restored.description}"
+        if saved["ranks"] != self._keeper.ranks:
+            self._refuse_change(
+                f"the run had {saved['ranks']} ranks, and has {self._keeper.ranks} now"
+            )
+        for file, digest in saved["config_files"].items() if self._keeper.rank == 0 else ():
+            if self._config_files.get(file, digest) != digest:
+                self._refuse_change(f"{file} has changed since the run began")
+        if (lacking := _listed(saved["uncaptured"])) and not self._plan.anyway:
+            refuse(f"the state lacks {lacking}. Add --fresh to start anew; {OVERRIDE}")
+        return True
+
+    def enter(self, loop: Loop) -> None:
+        if loop.site in training_sites:
+            self._stop_watching()
+        is_on_the_way = bool(self.way_back and self.way_back.leads_into(loop))
+        level = self._nest.enter(loop, is_known=is_on_the_way)
+        if self.way_back and is_on_the_way:
+            self.way_back.entered(level)
+
+    def go_back(self, level: Level) -> bool:
+        """Call this at each top while there is a way back. It returns whether the loop goes on."""
+        assert self.way_back
+        if not self.way_back.at_top(level):
+            return True
+        saved, self.way_back, self._site = self.way_back.saved, None, level.loop.site
+        assert self._keeper.weights
+        for name, now in self._keeper.weights.settings().items():
+            if saved["were_built_before"] and saved["settings"].get(name, now) != now:
+                self._refuse_change(f"{name} was {saved['settings'][name]} and is {now} now")
+        if saved["place"] is None:
+            self._is_over = True
+            self._say_resuming("that loop had ended")
+            if saved["broke"]:
+                raise SkipLoop
+            return False
+        self._steps_with_weights = 1
+        self._keeper.listen()
+        self._keeper.trace.expect(self.step + 1, anyway=self._plan.anyway)
+        self._begin_step(follows_snapshot=True, follows_save=True)
+        return True
+
+    def record_top(self) -> None:
+        """Call this at the top of a loop that has a training loop inside."""
+        self._stop_watching()
+        self._nest.record_top()
+        level, weights = self._nest.levels[-1], self._keeper.weights
+        if weights and self._were_built_before():
+            self._model_use = ModelUse(weights.module_ids, lambda: self._keep_weights(level))
+
+    def _keep_weights(self, level: Level) -> None:
+        assert self._keeper.weights
+        level.weights_at_top = self._keeper.weights.copy()
+        if level.weights_at_top is None:
+            say(
+                f"the loop at {_place_of(level.loop.site)} uses the model before it trains it, and "
+                "that is too large to keep twice. After a resume, that code sees later weights once"
+            )
+
+    def _stop_watching(self) -> None:
+        if self._model_use:
+            self._model_use.end()
+
+    def can_keep(self, level: Level, optimizers: list[Any]) -> bool:
+        """One rank alone may train something else, as a linear probe, and must not wait there."""
+        weights = self._keeper.weights
+        if not weights or self._keeper.ranks == 1 or self._site is level.loop.site:
+            return True
+        return all(map(weights.has, optimizers))
+
+    def at_safe_point(self, optimizers: list[Any]) -> None:
+        keeper, self.step = self._keeper, self.step + 1
+        if self._is_stopping:
+            self._exit()
+        if not optimizers and (link := launcher_link()):
+            link.counters.count_step()  # The launcher itself sees only an optimizer's steps.
+        if not (keeper.weights and all(map(keeper.weights.has, optimizers))):
+            self._take_up_weights(optimizers)
+        assert keeper.weights
+        self._steps_with_weights += 1
+        keeper.weights.note_accumulation(optimizers)
+        # The first step with new weights only shows how their gradients come and go.
+        is_ready = self._steps_with_weights > 1 or (self.step > 2 and keeper.ranks <= 2)
+        self._is_stopping = is_ready and keeper.should_stop()
+        is_saving = is_ready and (self._is_stopping or keeper.is_save_due())
+        if self._follows_save:
+            keeper.trace.sync()
+        is_taken = is_ready and keeper.keep(
+            self.step, lambda: self._state("top", is_saving), snapshot=True, save=is_saving
+        )
+        if self._steps_with_weights <= 4 or self.step % _STEPS_BETWEEN_PROBES == 0:
+            keeper.weights.probe_gradients()
+        else:
+            keeper.weights.end_probes()
+        self._begin_step(follows_snapshot=is_taken, follows_save=is_saving)
+
+    def at_other_top(self) -> None:
+        if (self._is_stopping or self._keeper.has_had_notice) and not torch.is_grad_enabled():
+            self._noticed_at = self._noticed_at or time.monotonic()
+            if time.monotonic() > self._noticed_at + _VALIDATION_PATIENCE_S:
+                self._exit()
+
+    def at_the_end(self, broke: bool, has_stepped: bool) -> None:
+        """A resume then skips the loop, unless only the loop could make what it has left."""
+        if self._is_stopping:
+            self._exit()
+        self._stop_watching()
+        if self._is_over or self.way_back:
+            return
+        # The script may have heard the notice in a way of its own, and cut its loop short.
+        if self._keeper.is_true_anywhere(broke and self._keeper.has_had_notice):
+            self._exit()
+        if not self._were_built_before():
+            return
+        state = self._state("after", True, quietly=True) | {"broke": broke}
+        if self._keeper.is_true_anywhere(bool(state["uncaptured"])):
+            return
+        self.step, self._is_over = self.step + has_stepped, True
+        self._keeper.keep(self.step, lambda: state, snapshot=False, save=True)
+        if self._keeper.should_stop():
+            self._exit()
+
+    def on_backward(self, loss: Any) -> None:
+        self._stop_watching()
+        trace = self._keeper.trace
+        if trace.lacks("loss") and self._nest.levels:
+            batches = enumerate(Feed.latest_batches or ())
+            inputs = {"the batch" + " of another loader" * i: each for i, each in batches}
+            for scope in self._nest.scopes()[::-1]:
+                found = scope.variables().items()
+                fresh = ((n, v) for n, v in found if type(v) is torch.Tensor and n != "_")
+                inputs |= {scope.path_of(n): v for n, v in fresh if self._is_input(v)}
+            Feed.latest_batches = None
+            trace.note_backward(inputs, loss)
+            self._announce()
+
+    def before_step(self, optimizer: Any) -> None:
+        if self._keeper.trace.lacks("rates"):
+            self._keeper.trace.note_rates(optimizer)
+            self._announce()
+
+    def _is_input(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) not in self._nest.baseline.by_id and id(tensor) not in self._earlier
+
+    def _begin_step(self, *, follows_snapshot: bool, follows_save: bool) -> None:
+        """A dead tensor is left over from the last step, and is not there after a resume."""
+        Feed.latest_batches, self._follows_save = [], follows_save
+        self._earlier = weakref.WeakValueDictionary[int, Any]()
+        for scope in self._nest.scopes():
+            live = scope.live_variables()
+            found = (v for name, v in scope.variables().items() if name not in live)
+            self._earlier.update((id(each), each) for each in found if type(each) is torch.Tensor)
+        options = {"follows_snapshot": follows_snapshot, "follows_save": follows_save}
+        self._keeper.trace.begin(self.step + 1, **options)
+        self._announce()
+
+    def _announce(self) -> None:
+        if self._resuming and self._keeper.trace.verdict:
+            self._say_resuming(self._keeper.trace.verdict)
+
+    def _say_resuming(self, verdict: str) -> None:
+        if self._keeper.rank == 0 or "differs" in verdict:
+            say(f"{self._resuming}; {verdict}")
+        self._resuming = ""
+
+    def _take_up_weights(self, optimizers: list[Any]) -> None:
+        nest, keeper, is_first = self._nest, self._keeper, self._site is None
+        self._site = self._site or nest.levels[-1].loop.site
+        weights = Weights.find(nest.scopes(), nest.baseline)
+        if not all(map(weights.has, optimizers)):
+            raise CheckpointError(
+                "no variable leads to the optimizer; pass it to resil.resume.track()"
+            )
+        keeper.hold(weights)
+        keeper.listen()
+        nest.changes.leave_out(weights.contents())
+        self._steps_with_weights = 0
+        state = self._state("top", True, quietly=is_first)
+        if keeper.rank == 0:
+            self._describe(state, weights, is_first)
+        self._warn_of(state["uncaptured"])
+
+    def _describe(self, state: Json, weights: Weights, is_first: bool) -> None:
+        assert self._site
+        changes, sizes = state["changes"], weights.sizes()
+        objects = (
+            path for path, each in changes["objects"].items() if each.get("contents", 1) is not None
+        )
+        others = [*objects, *changes["variables"]]
+        place = _place_of(self._site)
+        with suppress(OSError):
+            fields = {"loop": place, "weights": sizes, "values": others}
+            resumable.write_record(self._keeper.folder / resumable.OBJECTS, fields)
+        if is_first:
+            named = [name + f" ({format_size(size)})" * (size > 0) for name, size in sizes.items()]
+            rest = f"{len(others)} other value{'s' * (len(others) != 1)}" * bool(others)
+            saved = " and ".join(filter(None, [_listed(named), rest]))
+            say(f"auto-resume found the loop at {place}, and saves {saved}")
+
+    def _state(self, moment: Moment, thoroughly: bool, *, quietly: bool = False) -> Json:
+        keeper = self._keeper
+        assert keeper.weights
+        state, uncaptured = self._nest.capture(moment, thoroughly=thoroughly)
+        if not quietly:
+            self._warn_of(uncaptured)
+        return state | {
+            "weights": list(keeper.weights.objects),
+            "per_rank": keeper.per_rank,
+            "were_built_before": self._were_built_before(),
+            "gradients": keeper.weights.gradients() if moment == "top" else {},
+            "trained": keeper.weights.trained(),
+            "settings": keeper.weights.settings(),
+            "config_files": dict(self._config_files),
+            "ranks": keeper.ranks,
+            "uncaptured": uncaptured,
+        }
+
+    def _were_built_before(self) -> bool:
+        """Whether the weights are older than the outermost loop."""
+        weights, baseline = self._keeper.weights, self._nest.baseline
+        return weights is not None and all(
+            map(baseline.predates_the_nest, weights.objects.values())
+        )
+
+    def _warn_of(self, uncaptured: list[str]) -> None:
+        for name in set(uncaptured) - self._warned_of:
+            self._warned_of.add(name)
+            if len(self._warned_of) <= _MOST_NAMED:
+                say(f"auto-resume cannot save {name}, so this run will not resume. {_WAYS_TO_SAVE}")
+
+    def _refuse_change(self, change: str) -> None:
+        if not self._plan.anyway:
+            refuse(f"{change}. {WAYS_ON}; {OVERRIDE}")
+        say(f"{change}; going on, as --resume-anyway says")
+
+    def _exit(self) -> NoReturn:
+        self._is_stopping = True
+        raise SystemExit(ExitStatus.STOPPED.value)
+
+
+def _place_of(site: Site) -> str:
+    return f"{short_path(site.file)}:{site.line}"
+
+
+def _listed(names: list[str]) -> str:
+    more = f", {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more

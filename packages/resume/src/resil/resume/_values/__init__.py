@@ -1,0 +1,1 @@
+"""Find what a loop has changed in the script's objects, and put that back."""

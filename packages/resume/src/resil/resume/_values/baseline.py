@@ -1,0 +1,220 @@
+"""The script's objects as they were when a loop began. Only what differs from that is saved.
+
+So data sets stay out of the state, and a setting that the user edits before a resume holds.
+"""
+
+from __future__ import annotations
+
+import io
+import marshal
+import math
+import os
+import pickle
+import sys
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from operator import is_
+from typing import Any
+
+import numpy as np
+from torch.nn import Module
+from torch.nn.parameter import Parameter, is_lazy
+from torch.utils.data import Dataset, Sampler
+
+from resil.checkpoint._state.tree import bytes_of, local_part
+from resil.resume._hints import HINTS
+from resil.resume._source.modules import own_modules
+from resil.resume._torch import version_of
+from resil.resume._values import iterators, tables
+from resil.resume._values.kinds import SCALARS, SEQUENCES, Kind, attributes_of, hooks_of, kind_of
+from resil.resume._values.scopes import UNBOUND, Scope
+
+LONG = 256  # A container of more items is taken for data, and only some of them are looked into.
+SMALL = 1 << 16  # A tensor or an array of no more values is quick to compare in full.
+_SAMPLED_ITEMS, _MOST_OBJECTS = 8, 50_000
+_GLANCED_VALUES, _COMPARED_VALUES = 64, 4_000_000
+
+
+class Node:
+    """One object, and what it held. Once a part has changed, that part is always saved."""
+
+    def __init__(self, path: str, value: Any, kind: Kind, variable: str, owner: Any) -> None:
+        self.path, self.value, self.kind = path, value, kind
+        self.variable = variable  # The object was first reached from this one,
+        self.owner = owner  # by way of this data set or sampler, if any.
+        self.attributes = attributes_of(value) if kind in ("object", "loader") else {}
+        self.items: Any = None
+        if kind == "object" and isinstance(value, (dict, *SEQUENCES)):
+            self.items = dict(dict.items(value)) if isinstance(value, dict) else list(value)
+        self.changed_attributes: set[str] = set()
+        self.changed_keys: set[Any] = set()
+        self.has_changed = False  # This is about its items or its contents.
+        self.is_unreadable = False
+        self.depth = 0
+        self._has_attributes = kind == "object" and type(value) not in (dict, *SEQUENCES)
+        self.hooks = hooks_of(value) if issubclass(type(value), Module | Parameter) else None
+        self._dict = vars(value) if type(value).__dictoffset__ and kind == "object" else None
+        self._is_all_in_dict = (
+            self._dict is not None and self.attributes.keys() <= self._dict.keys()
+        )
+        self._dict_values = list((self._dict or {}).values())
+        self._signs: tuple[object, object] = None, None
+
+    def take_signs(self) -> None:
+        self._signs = self._sign(False), self._sign(True)
+
+    def children(self) -> Iterator[tuple[str, Any]]:
+        yield from ((f"{self.path}.{name}", each) for name, each in self.attributes.items())
+        items = self.value if self.kind == "tuple" else self.items or ()
+        if isinstance(self.value, set | frozenset):
+            return
+        values = items.values() if isinstance(items, dict) else items
+        is_data = len(items) > LONG and not isinstance(next(iter(values)), Module)
+        pairs = items.items() if isinstance(items, dict) else enumerate(items)
+        for index, (key, each) in enumerate(islice(pairs, _SAMPLED_ITEMS if is_data else None)):
+            if type(each) not in SCALARS:
+                yield f"{self.path}.{key if type(key) in SCALARS else index}", each
+
+    def review(self, thoroughly: bool) -> None:
+        if self._has_attributes and not (self._is_all_in_dict and self._has_the_same_dict()):
+            now, then = attributes_of(self.value), self.attributes
+            names = now.keys() | then.keys()
+            changed = (n for n in names if not is_same(now.get(n, UNBOUND), then.get(n, UNBOUND)))
+            self.changed_attributes.update(changed)
+        if self.has_changed:
+            return
+        if self.items is not None and (self.items or type(self.value) is not dict or self.value):
+            self.has_changed = not self._has_the_same_items(thoroughly)
+        if thoroughly or self.kind != "object":
+            self.has_changed |= self._sign(thoroughly) != self._signs[thoroughly]
+
+    def _has_the_same_dict(self) -> bool:
+        now = self._dict or {}
+        return len(now) == len(self._dict_values) and all(map(is_, now.values(), self._dict_values))
+
+    def _has_the_same_items(self, thoroughly: bool) -> bool:
+        now, then = self.value, self.items
+        if isinstance(now, bytearray) or hasattr(now, "typecode"):
+            return bool(list(now) == then)
+        if (dict.__len__(now) if isinstance(now, dict) else len(now)) != len(then):
+            return False
+        count = None if thoroughly else LONG
+        if isinstance(now, dict):
+            same_keys = all(map(is_, islice(dict.keys(now), count), then))
+            return same_keys and all(map(is_same, islice(dict.values(now), count), then.values()))
+        return all(map(is_, islice(now, count), then))
+
+    def _sign(self, thoroughly: bool) -> object:
+        value, most = self.value, _COMPARED_VALUES if thoroughly else _GLANCED_VALUES
+        if self.kind == "tensor":
+            if is_lazy(value) or not (value.is_cpu or thoroughly):  # Reading would stall a GPU.
+                return is_lazy(value) or version_of(value)
+            is_small = value.numel() <= SMALL or not isinstance(value, Parameter)
+            most = most if value.is_cpu and is_small else _GLANCED_VALUES
+            some = _some_of(local_part(value.detach()), most)
+            return version_of(value), value.shape, value.requires_grad, zlib.crc32(bytes_of(some))
+        if self.kind == "table":
+            return tables.sign_of(value, thoroughly)
+        if self.kind == "array" and value.flags.writeable:
+            most = _GLANCED_VALUES if isinstance(value, np.memmap) else most
+            return value.shape, zlib.crc32(_some_of(value, most).tobytes())
+        if thoroughly and self.kind == "opaque":
+            return self._opaque_sign()
+        if thoroughly and self.items is not None and len(self.items) > LONG:
+            first = next(iter(self.items.values() if isinstance(value, dict) else self.items))
+            with suppress(ValueError):  # This shows a change deep inside plain data.
+                if len(marshal.dumps(first)) * len(self.items) < _COMPARED_VALUES:
+                    return zlib.crc32(marshal.dumps(self.items, 2))
+        return None
+
+    def _opaque_sign(self) -> object:
+        try:
+            if isinstance(self.value, io.IOBase):
+                return os.lseek(self.value.fileno(), 0, os.SEEK_CUR)
+            return zlib.crc32(pickle.dumps(self.value))
+        except Exception:
+            self.is_unreadable = not getattr(self.value, "closed", False)
+            return None
+
+
+class Baseline:
+    """A loop that builds a new model in each pass adds a layer for what that pass has built."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.by_id: dict[int, Node] = {}
+        self.variables: dict[str, Any] = {}
+        self.changed_variables: set[str] = set()
+        self.edition = 0
+        self._layers: dict[int, tuple[list[Node], list[str]]] = {}
+
+    def add(self, depth: int, variables: Mapping[str, Any], others: Mapping[str, Any]) -> None:
+        """`others` are starting points that are no variables."""
+        self.drop_from(depth)
+        nodes = list(walk([*variables.items(), *others.items()], self.by_id))
+        for node in nodes:
+            while node.path in self.nodes:
+                node.path += "'"
+            self.nodes[node.path] = self.by_id[id(node.value)] = node
+            node.depth = depth
+            node.take_signs()
+            if node.kind == "iterator":
+                iterators.note_first_pass(node.value)
+        self._layers[depth] = nodes, list(variables)
+        self.variables |= variables
+        self.changed_variables -= variables.keys()
+        self.edition += 1
+
+    def predates_the_nest(self, value: object) -> bool:
+        node = self.by_id.get(id(value))
+        return bool(node and node.depth == 0)
+
+    def drop_from(self, depth: int) -> None:
+        for each in [each for each in self._layers if each >= depth]:
+            nodes, variables = self._layers.pop(each)
+            for node in nodes:
+                del self.nodes[node.path], self.by_id[id(node.value)]
+            for path in variables:
+                self.variables.pop(path, None)
+            self.edition += 1
+
+
+def variables_in(scopes: Iterable[Scope]) -> dict[str, Any]:
+    return {s.path_of(name): each for s in scopes for name, each in s.variables().items()}
+
+
+def other_roots(scopes: Iterable[Scope]) -> dict[str, Any]:
+    """Return what the script has asked to track, and its modules that are not running."""
+    names = sorted(own_modules - {"__main__", *(scope.name for scope in scopes)})
+    return {**HINTS.tracked, **{name: sys.modules[name] for name in names if name in sys.modules}}
+
+
+def walk(roots: Iterable[tuple[str, Any]], known: Mapping[int, object]) -> Iterator[Node]:
+    """Yield each object that is not known, nearest first and under its shortest path."""
+    queue, seen = deque((path, each, path, None) for path, each in roots), set[int]()
+    while queue and len(seen) < _MOST_OBJECTS:
+        path, value, variable, owner = queue.popleft()
+        if id(value) in seen or id(value) in known or (kind := kind_of(value)) == "scalar":
+            continue
+        if value is sys.modules["__main__"]:
+            continue
+        seen.add(id(value))
+        owner = value if issubclass(type(value), Dataset | Sampler) else owner
+        yield (node := Node(path, value, kind, variable, owner))
+        queue.extend((*child, variable, owner) for child in node.children())
+
+
+def is_same(one: Any, other: Any) -> bool:
+    return one is other or (type(one) is type(other) and type(one) in SCALARS and one == other)
+
+
+def _some_of(values: Any, most: int) -> Any:
+    """Return about so many values, spread over all dimensions, without copying the rest."""
+    while (count := math.prod(values.shape)) > most and max(values.shape) > 1:
+        longest = max(range(values.ndim), key=lambda dimension: values.shape[dimension])
+        stride = min(-(-count // most), max(math.isqrt(values.shape[longest]), 2)) | 1
+        values = values[(slice(None),) * longest + (slice(None, None, stride),)]
+    return values

@@ -1,0 +1,201 @@
+"""Follow every DataLoader, so that an iterator over one can be put back with no batch loaded.
+
+What wraps the iterator, such as `enumerate`, tqdm or a generator of the script's, is fast-forwarded
+with a stand-in for each batch. The loader's own `Position` then takes over.
+"""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from resil.checkpoint._state.data.iterators import override
+from resil.checkpoint._state.data.position import Position
+from resil.checkpoint._state.data.wrappers import base_of
+from resil.resume._report import MisfitError
+
+_ATTRIBUTE = "_resil_feed"
+_BLIND = (enumerate, zip, itertools.islice, itertools.count, type(iter(range(0))))
+_HOARDING: tuple[type, ...] = (itertools.cycle, type(itertools.tee(())[0]))
+
+Json = dict[str, Any]
+
+
+@dataclass
+class Route:
+    """How to get a loader to where it was."""
+
+    passes: int  # So many whole passes are still to be skipped,
+    length: int  # each of this many batches,
+    batches: int  # and then so many of the next.
+    position: Json
+    is_blind: bool  # Nothing looks at the batches on the way, so None can stand in.
+    is_same_world: bool
+
+
+class Feed:
+    on_use: Callable[[Feed, bool], None] | None = None  # It is told whether a batch was taken.
+    latest_batches: list[Any] | None = None
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = weakref.ref(loader)
+        self.position = Position.of(loader)
+        self.position.loop_resumes_its_epoch = True
+        self.passes = self.length = 0
+        self.route: Route | None = None
+        self.stand_in: list[Any] = []
+        self._current: Callable[[], Pass | None] = lambda: None
+        self._at_rest: tuple[object, Json] | None = None
+        vars(loader)[_ATTRIBUTE] = self
+        override(loader, "__iter__", self.begin_pass)
+
+    @staticmethod
+    def of(loader: Any) -> Feed | None:
+        return vars(loader).get(_ATTRIBUTE)  # type: ignore[no-any-return]
+
+    @property
+    def loader(self) -> Any:
+        return self._loader()
+
+    @property
+    def current(self) -> Pass | None:
+        return current if (current := self._current()) and not current.is_over else None
+
+    def parts(self) -> list[object]:
+        """The position holds the state of these."""
+        base = base_of(self.loader)
+        return [
+            base.sampler,
+            base.batch_sampler,
+            *[base.dataset] * hasattr(base.dataset, "__iter__"),
+        ]
+
+    def begin_pass(self, loader: Any) -> Pass:
+        if Feed.on_use:
+            Feed.on_use(self, False)
+        self.passes += 1
+        if self.route:
+            return self.make_current(Pass(self, None))
+        self.position.end_restored_pass()  # The loop may have left it untouched.
+        return self.make_current(Pass(self, self.position.iterate(loader)))
+
+    def make_current(self, pass_: Pass) -> Pass:
+        self._current = weakref.ref(pass_)
+        return pass_
+
+    def state_at_rest(self) -> Json:
+        """Return the state of a loader whose last pass will not be taken further."""
+        last = self._current()
+        sign = self.passes, last and last.batches
+        if not self._at_rest or self._at_rest[0] != sign:
+            self._at_rest = sign, self.position.state_dict(end_the_pass=True)
+        return self._at_rest[1]
+
+    def load_state_at_rest(self, state: Json, is_same_world: bool) -> None:
+        if current := self.current:  # If the script still has it, its own state comes next.
+            current.source = None
+        self.position.load_state_dict(state, same_world=is_same_world)
+        self._at_rest = None
+
+    def state(self, pass_: Pass, passes: int, is_blind: bool) -> Json:
+        route = {"passes": passes, "length": self.length, "batches": pass_.batches}
+        return {**route, "position": self.position.state_dict(), "is_blind": is_blind}
+
+    @property
+    def has_arrived(self) -> bool:
+        route, current = self.route, self.current
+        return bool(route and current and not route.passes and current.batches >= route.batches)
+
+    def take_over(self) -> None:
+        """The stand-ins have all been given, and the real batches follow."""
+        route, current = self.route, self.current
+        if not (route and current and self.has_arrived):
+            raise MisfitError("a loader did not get to its place, so the loop takes other batches")
+        self.route, self.stand_in, self.length, current.source = None, [], route.length, None
+        self.position.load_state_dict(route.position, same_world=route.is_same_world)
+        current.source = self.position.iterate(self.loader)
+        self._at_rest = None
+
+
+class Pass:
+    """What `iter(loader)` returns."""
+
+    def __init__(self, feed: Feed, source: Iterator[Any] | None) -> None:
+        self.feed, self.source, self.number = feed, source, feed.passes
+        self._loader = feed.loader  # A loader that was made in the `for` line lives only by this.
+        self.batches = 0
+        self.is_over = False
+
+    def __iter__(self) -> Pass:
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        """Some scripts reach into torch's iterator, as for `_shutdown_workers`."""
+        return getattr(getattr(vars(self).get("source"), "_source", None), name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __next__(self) -> Any:
+        feed = self.feed
+        if Feed.on_use:
+            Feed.on_use(feed, False)
+        try:
+            batch = self._stand_in(feed.route) if feed.route else next(self.source or iter(()))
+        except StopIteration:
+            self.is_over, self.source, feed.length = True, None, self.batches
+            raise
+        self.batches += 1
+        if Feed.on_use:
+            Feed.on_use(feed, True)
+        if Feed.latest_batches is not None and len(Feed.latest_batches) < 2:
+            Feed.latest_batches.append(batch)
+        return batch
+
+    def _stand_in(self, route: Route) -> Any:
+        feed = self.feed
+        if route.passes and self.batches >= route.length:
+            route.passes -= 1
+            raise StopIteration
+        if not (route.is_blind or feed.stand_in):
+            feed.stand_in = list(itertools.islice(feed.position.iterate(self._loader), 1))
+        return next(iter(feed.stand_in), None)
+
+
+def inside(iterator: object) -> list[Any]:
+    """Return the iterator and those that it draws from, as far as Python shows them."""
+    found, waiting = {id(iterator): iterator}, [iterator]
+    while waiting:
+        if isinstance(outer := waiting.pop(), Pass):
+            continue
+        for each in gc.get_referents(outer):
+            is_link = type(each) is tuple and type(outer) is zip
+            is_link |= type(each) is types.FrameType and type(outer) is types.GeneratorType
+            if (is_link or hasattr(type(each), "__next__")) and id(each) not in found:
+                found[id(each)] = each
+                waiting.append(each)
+    return [each for each in found.values() if hasattr(type(each), "__next__")]
+
+
+def keeps_batches(iterators: list[Any]) -> bool:
+    """It would hand the stand-ins out again."""
+    return any(isinstance(each, _HOARDING) for each in iterators)
+
+
+def are_blind(iterators: list[Any]) -> bool:
+    def is_bar(each: Any) -> bool:
+        frame = getattr(each, "gi_frame", None)
+        return bool(frame and frame.f_globals.get("__name__", "").startswith("tqdm."))
+
+    return all(
+        isinstance(each, (Pass, *_BLIND)) or is_bar(each) or hasattr(each, "write")
+        for each in iterators
+    )

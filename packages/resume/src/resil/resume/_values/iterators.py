@@ -1,0 +1,161 @@
+"""Save and restore an iterator that is kept in a variable."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import re
+import types
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from resil.resume._report import MisfitError
+from resil.resume._values.feeds import Feed, Pass, Route, are_blind, inside, keeps_batches
+from resil.resume._values.scopes import assign, locals_of
+
+_RANGE = type(iter(range(0)))
+_MOST_YIELDS = 8
+
+# A generator was first seen in this pass of its loader.
+_first_passes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
+
+def note_first_pass(iterator: Any) -> None:
+    if type(iterator) is types.GeneratorType:
+        passes = _passes_in(inside(iterator))
+        _first_passes.setdefault(iterator, passes[0].number if passes else -1)
+
+
+def state_of(iterator: Any, encode: Callable[[Any], Any]) -> list[Any] | None:
+    """Return None if the iterator cannot be captured."""
+    parts = inside(iterator)
+    if type(iterator) is types.GeneratorType and not _is_suspended(iterator):
+        return ["new" if iterator.gi_frame else "over"]
+    if passes := _passes_in(parts):
+        (pass_, *others), feed = passes, passes[0].feed
+        if pass_ is not feed.current and type(iterator) is Pass:
+            return ["over"]
+        if others or keeps_batches(parts) or pass_ is not feed.current:
+            return None
+        whole = 0
+        if type(iterator) is types.GeneratorType:
+            if _first_passes.get(iterator, -1) < 0:
+                _first_passes[iterator] = pass_.number
+            whole = pass_.number - _first_passes[iterator]
+        loader = encode(feed.loader) if type(iterator) is Pass else None
+        return ["loader", loader, feed.state(pass_, whole, are_blind(parts))]
+    if type(iterator) is itertools.count and (now := _count_of(iterator)) is not None:
+        return ["count", now]
+    if type(iterator) is types.GeneratorType:
+        return _generator_state(iterator, parts[1:], encode)
+    if len(parts) == 1 and hasattr(iterator, "__length_hint__"):
+        maker, arguments = iterator.__reduce__()[:2]
+        if maker is iter:
+            return ["sequence", encode(arguments[0]), operator.length_hint(iterator)]
+    return None
+
+
+def restore(state: list[Any], iterator: Any, decode: Callable[[Any], Any], same_world: bool) -> Any:
+    """Move an iterator on to where it was, and return it or another in its place."""
+    match state:
+        case ["over"] if type(iterator) is Pass:
+            iterator.source, iterator.is_over = None, True
+        case ["over"]:
+            getattr(iterator, "close", int)()
+            return iter(()) if iterator is None else iterator
+        case ["loader", loader, route]:
+            return _fast_forward(iterator, decode(loader), Route(**route, is_same_world=same_world))
+        case ["count", now] if iterator is not None:
+            while (at := _count_of(iterator)) is not None and at < now:
+                next(iterator)
+        case ["sequence", sequence, left]:
+            items = decode(sequence)
+            iterator = iter(items) if iterator is None else iterator
+            _skip(iterator, left)
+        case ["frame", line, variables, lefts] if iterator is not None:
+            _resume_generator(iterator, line, {k: decode(v) for k, v in variables.items()}, lefts)
+        case _ if iterator is None:
+            raise MisfitError("an iterator was made by code that does not run again")
+    return iterator
+
+
+def _fast_forward(iterator: Any, loader: Any, route: Route) -> Any:
+    """A generator that has not begun shows its loader only when it first asks for a batch."""
+    feeds: list[Feed] = []
+    whole, on_use = route.passes, Feed.on_use
+
+    def adopt(feed: Feed, has_given: bool = False) -> None:
+        if not feeds:
+            feeds.append(feed)
+            feed.route = route
+
+    if loader is not None and (iterator is None or iterator.is_over):
+        adopt(Feed.of(loader) or Feed(loader))
+        iterator = feeds[0].begin_pass(loader)
+    if iterator is None:
+        raise MisfitError("an iterator was made by code that does not run again")
+    for pass_ in _passes_in(inside(iterator))[:1]:
+        adopt(pass_.feed)
+        pass_.feed.make_current(pass_)
+    Feed.on_use = adopt
+    try:
+        while not (feeds and feeds[0].has_arrived):
+            if next(iterator, feeds) is feeds or not feeds:
+                raise MisfitError("an iterator does not get to its place in its loader")
+    finally:
+        Feed.on_use = on_use
+    feeds[0].take_over()
+    if type(iterator) is types.GeneratorType and feeds[0].current:
+        _first_passes[iterator] = feeds[0].current.number - whole
+    return iterator
+
+
+def _generator_state(
+    generator: Any, parts: list[Any], encode: Callable[[Any], Any]
+) -> list[Any] | None:
+    """Its own `for` loops are out of reach, but for those over a range."""
+    frame = generator.gi_frame
+    with locals_of(frame) as found:
+        variables = dict(found)
+    if not frame.f_code.co_name.isidentifier() or any(type(each) is not _RANGE for each in parts):
+        return None
+    lefts = list(map(operator.length_hint, parts))
+    line = frame.f_lineno - frame.f_code.co_firstlineno
+    return ["frame", line, {name: encode(each) for name, each in variables.items()}, lefts]
+
+
+def _resume_generator(
+    generator: Any, line: int, variables: dict[str, Any], lefts: list[int]
+) -> None:
+    for _ in range(_MOST_YIELDS):
+        frame = generator.gi_frame
+        if _is_suspended(generator) and frame.f_lineno - frame.f_code.co_firstlineno == line:
+            assign(frame, variables)
+            for each, left in zip(inside(generator)[1:], lefts, strict=False):
+                _skip(each, left)
+            return
+        next(generator, None)
+    raise MisfitError(f"the generator {generator.__name__} does not get to where it was")
+
+
+def _skip(iterator: Any, left: int) -> None:
+    if (count := operator.length_hint(iterator) - left) < 0:
+        raise MisfitError("an iterator has fewer items than were left in it")
+    deque(itertools.islice(iterator, count), 0)
+
+
+def _is_suspended(generator: Any) -> bool:
+    if hasattr(generator, "gi_suspended"):
+        return bool(generator.gi_suspended)
+    return bool(generator.gi_frame and generator.gi_frame.f_lasti >= 0)  # This is Python 3.10.
+
+
+def _passes_in(iterators: list[Any]) -> list[Pass]:
+    return [each for each in iterators if type(each) is Pass]
+
+
+def _count_of(counter: Any) -> int | None:
+    found = re.fullmatch(r"count\((-?\d+)(, \d+)?\)", repr(counter))
+    return int(found[1]) if found else None

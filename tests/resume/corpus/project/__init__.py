@@ -1,0 +1,1 @@
+"""A project of several files, which is run with -m and set up by Hydra."""

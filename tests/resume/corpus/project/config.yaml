@@ -1,0 +1,2 @@
+rate: 0.01
+epochs: 5

@@ -1,0 +1,47 @@
+"""Each script is killed and preempted at seeded steps, and compared with its plain run."""
+
+import random
+import shutil
+
+import pytest
+
+from resume.running import CORPUS, results, resumable, start, take_steps
+
+IN_CI = {"two_functions", "random_batches", "endless_cycle", "staged", "gan", "ddp"}
+RANKS = {"ddp": 3, "sharded": 2, "accelerated": 2}
+FRAMEWORKS = {"with_lightning", "with_transformers"}
+NAMES = sorted({each.stem for each in CORPUS.iterdir()} - {"toy", "__pycache__"})
+
+
+def cost(name):
+    return pytest.param(
+        name, marks=pytest.mark.thorough if name in IN_CI else pytest.mark.exhaustive
+    )
+
+
+@pytest.mark.parametrize("name", [cost(each) for each in NAMES])
+def test_a_script_ends_with_the_same_bits(work, name):
+    script = ["-m", name] if name == "project" else [CORPUS / f"{name}.py"]
+    words = [f"--nproc-per-node={RANKS.get(name, 1)}", *script]
+    plain = start(work, *words).expect(0)
+    unbroken = take_steps(work)
+    (work / "last.pt").unlink(missing_ok=True)
+    shutil.rmtree(work / "checkpoints", ignore_errors=True)
+
+    dice, share = random.Random(name), len(unbroken["steps-0"]) // 5
+    kinds = dice.choice(["kill", "raise"]), "kill", "notice", "kill"
+    faults = " ".join(f"{kind}:{dice.randint(share - 1, share + 2)}" for kind in kinds)
+    output = resumable(work, *words, faults=faults).expect(75)
+    output += resumable(work, *words, faults=faults).expect(0)
+
+    assert results(output) == results(plain) != [], output
+    for rank, steps in take_steps(work).items():
+        assert set(steps) == set(unbroken[rank]), output
+        # A pass may have several optimizer steps, and each of the four faults may cost two.
+        assert len(steps) <= len(unbroken[rank]) + 4 * (
+            4 if name in ("gan", "slow_optimizer") else 2
+        ), output
+    assert (work / "fired-3").exists()
+    assert "cannot save" not in output
+    if name not in FRAMEWORKS:
+        assert output.count("; verified by replaying step") >= 3, output
