@@ -41,6 +41,7 @@ nav:
   - Tutorial: tutorial.md
   - How-to guides:
       - guides/launch.md
+      - guides/auto-resume.md
       - guides/preemption.md
       - guides/checkpoints.md
       - guides/data.md
@@ -72,4 +73,5 @@ nav:
       - design/agreed-stop.md
       - design/snapshots.md
       - design/data.md
+      - design/auto-resume.md
       - design/one-job.md

@@ -31,6 +31,7 @@ PUBLIC_MODULES = [
     "resil.checkpoint",
     "resil.core",
     "resil.launch",
+    "resil.resume",
     "resil.signals",
     "resil.signals.lightning",
     "resil.signals.transformers",
@@ -52,11 +53,9 @@ def public_names(module):
 @pytest.mark.slow
 @pytest.mark.thorough
 def test_the_tutorial(work):
-    """Both of its scripts, and each of its commands, just as they are printed."""
+    """Its script and each of its commands, just as they are printed."""
     page = ROOT / "docs/tutorial.md"
-    plain, resilient = blocks(page, "python")
-    work.write("plain.py", plain)
-    work.write("train.py", resilient)
+    work.write("train.py", *blocks(page, "python"))
     env = {"PATH": f"{BIN}:{os.environ['PATH']}"}
     output = ""
     for commands in blocks(page, "bash"):
