@@ -268,6 +268,84 @@ def test_a_script_that_would_break_on_a_notice_is_stopped_and_resumed(work):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("set_up", "update"),
+    [
+        ("pass", "for each in model.parameters(): each.data -= 0.1 * each.grad"),
+        (
+            "optimizer = torch.optim.Adam(model.parameters()); "
+            "update = torch.compile(lambda: optimizer.step(), backend='aot_eager')",
+            "update()",
+        ),
+    ],
+    ids=["by hand", "compiled"],
+)
+def test_a_step_that_no_hook_hears_is_found_too(work, set_up, update):
+    work.script(f"""
+        import torch, toy
+        toy.seed()
+        model = toy.network()
+        {set_up}
+        for step in range(12):
+            if step == 7 and attempt() == 0 and "kill" in sys.argv:
+                os.kill(os.getpid(), signal.SIGKILL)
+            model.zero_grad()
+            toy.error(model, *toy.points()).backward()
+            {update}
+        toy.report(model)
+    """)
+    env = {"PYTHONPATH": str(CORPUS)}
+    output = work.launch("--auto-resume", "train.py", "kill", env=env).expect(0)
+    assert "resuming after step 6, from a snapshot in memory; verified" in output
+    assert results(output) == results(work.launch("train.py", env=env).expect(0))
+
+
+@pytest.mark.exhaustive
+def test_a_gradient_through_a_graph_from_before_the_resume_is_refused(work):
+    work.script("""
+        import torch
+        weight, head = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+        optimizer = torch.optim.SGD([weight, head], 0.01)
+        for _ in range(3):
+            shared = weight + 1
+            for _ in range(4):
+                optimizer.zero_grad()
+                (shared * head).sum().backward()
+                optimizer.step()
+    """)
+    output = resumable(work, "train.py", faults="kill:7").expect(2)
+    assert "sends gradients through a tensor of an earlier step" in output
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
+def test_another_number_of_ranks_goes_on_only_if_asked_to(work, before, after):
+    work.script("""
+        import torch, toy
+        from torch.utils.data import DataLoader, DistributedSampler
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(toy.network())
+        optimizer = torch.optim.SGD(model.parameters())
+        sampler = DistributedSampler(range(48))
+        loader = DataLoader(range(48), 8 // sampler.num_replicas, sampler=sampler)
+        for epoch in range(3):
+            sampler.set_epoch(epoch)
+            for indices in loader:
+                toy.update(model, optimizer, toy.points()[0][indices], 1)
+                with open(f"seen-{rank()}", "a") as file:
+                    print(*(f"{epoch}-{each}" for each in indices.tolist()), file=file)
+        torch.distributed.destroy_process_group()
+    """)
+    resumable(work, f"--nproc-per-node={before}", "train.py", faults="notice:8").expect(75)
+    words = f"--nproc-per-node={after}", "train.py"
+    assert f"the run had {before} ranks" in resumable(work, *words).expect(2)
+    resumable(work, "--resume-anyway", *words).expect(0)
+    seen = [word for file in work.path.glob("seen-*") for word in file.read_text().split()]
+    assert len(set(seen)) == 3 * 48
+    assert len(seen) <= 3 * 48 + 2 * 8
+
+
+@pytest.mark.exhaustive
 def test_a_notice_cuts_a_long_validation_short(work):
     work.script("""
         import torch, toy
