@@ -34,9 +34,16 @@ def takes_the_same_calls(then, now):
     )
 
 
+def takes_the_same_words(then, now):
+    """An argument that was required may have become optional."""
+    if then != [[True, 1]]:
+        return is_part_of(then, now)
+    return now in (then, [[False, 1]])
+
+
 def test_the_interface_of_the_first_release(current):
     """One test, since describing the interface imports Lightning and transformers."""
-    checks = {"names": takes_the_same_calls}
+    checks = {"names": takes_the_same_calls, "flags": takes_the_same_words}
     broken = {
         key: (then, current[part].get(key, "gone"))
         for part, entries in RELEASED.items()

@@ -17,17 +17,8 @@ MOST_WORKERS, MOST_NODES = 1024, 4096
 _WORKERS = range(1, MOST_WORKERS + 1)
 
 # These are the headings of the help, in their order.
-GROUPS = (
-    "Everyday",
-    "Resuming a plain script",
-    "Restarting",
-    "Several nodes",
-    "Hangs",
-    "Stopping",
-    "What to run",
-    "Output",
-)
-EVERYDAY, RESUME, RESTART, NODES, HANGS, STOP, PROGRAM, OUTPUT = GROUPS
+GROUPS = ("Everyday", "Restarting", "Several nodes", "Hangs", "Stopping", "What to run", "Output")
+EVERYDAY, RESTART, NODES, HANGS, STOP, PROGRAM, OUTPUT = GROUPS
 
 # 1 is stdout, 2 is stderr and 3 is both. It is one choice for all, or one for each local rank.
 Streams = int | Mapping[int, int]
@@ -137,27 +128,27 @@ class LaunchOptions:
     master_addr: str = "127.0.0.1"  # The worker store of a job on one node listens here.
     master_port: int = 0
 
+    auto_resume: bool = option(EVERYDAY, "--[no-]auto-resume",
+        "Resume a script that has no checkpoint code.")
     nproc_per_node: int | str | None = option(EVERYDAY, "--nproc-per-node N",
         "Start N workers, or one for each device with auto, cpu or gpu.", values.worker_count,
         _WORKERS, torchrun=True, rivals="devices")
     devices: Sequence[int] = option(EVERYDAY, "--devices 0,2",
         "Start one worker on each of these GPUs.", integers, default=(), rivals="nproc_per_node")
     max_restarts: int = option(EVERYDAY, "--max-restarts N",
-        "Restart up to N times after a failure. The default is 0, or 3 with --auto-resume.",
+        "Restart up to N times. The default is 0, or 3 with --auto-resume.",
         integer, range(NO_END), default=0, torchrun=True)
     run_dir: Path | None = option(EVERYDAY, "--run-dir DIR",
         "Keep logs and events here, not in a new folder in .resil/runs.", Path, storable=False)
 
-    auto_resume: bool = option(RESUME, "--[no-]auto-resume",
-        "Find the script's training loop and its state, save that, and resume from it.")
-    save_every_s: float = option(RESUME, "--save-every 10m",
-        "Write the state to disk this often.", parse_duration, default=600.0)
-    checkpoint_dir: Path | None = option(RESUME, "--checkpoint-dir DIR",
-        "Keep each command's state in here, not in .resil/resume.", Path)
-    fresh: bool = option(RESUME, "--fresh",
-        "Delete this command's state, and start anew.", storable=False)
-    resume_anyway: bool = option(RESUME, "--resume-anyway",
-        "Resume even if a setting has changed or the replayed step differs.", storable=False)
+    save_every_s: float = option(RESTART, "--save-every 10m",
+        "Have --auto-resume write a checkpoint this often.", parse_duration, default=600.0)
+    checkpoint_dir: Path | None = option(RESTART, "--checkpoint-dir DIR",
+        "Have it keep its state here, not in .resil/resume.", Path)
+    fresh: bool = option(RESTART, "--fresh",
+        "Have it delete this command's state, and start anew.", storable=False)
+    resume_anyway: bool = option(RESTART, "--resume-anyway",
+        "Have it resume even if a setting or a step differs.", storable=False)
 
     resume_args: Sequence[str] = option(RESTART, "--resume-args ARGS",
         "Add these arguments to resume, as in '--resume {checkpoint}'.", values.words, default=())
