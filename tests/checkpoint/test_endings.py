@@ -109,7 +109,7 @@ def test_a_script_that_the_notice_kills_is_told_what_it_lost(work):
     assert "up to 3 steps may be lost" in job.expect(75)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_snapshot_before_an_exception_pushes_nothing_out_and_is_distrusted_if_it_recurs(work):
     work.script(
         VALUES
@@ -131,7 +131,7 @@ def test_a_snapshot_before_an_exception_pushes_nothing_out_and_is_distrusted_if_
     assert restores(work)[-3:] == [("disk", 5), ("disk", 5), ("disk", 2)]
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_an_outage_that_outlasts_the_restarts_loses_nothing(work):
     work.script(
         VALUES
@@ -148,7 +148,7 @@ def test_an_outage_that_outlasts_the_restarts_loses_nothing(work):
     assert saved_steps(work) == [5]
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_going_back_outlasts_a_crash_and_an_evaluation_spares_the_snapshot(work):
     work.script(
         VALUES
@@ -233,7 +233,7 @@ def test_a_notice_after_the_store_has_died_still_ends_in_a_save(work):
     assert work.events("save")[-1]["step"] in (7, 8)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_chosen_step_is_restored_and_later_ones_go_aside_only_when_training_goes_on(work):
     work.script(
         VALUES

@@ -32,7 +32,7 @@ def test_bad_saves_push_out_no_finite_one_and_are_passed_over(work):
     assert results(work) == unbroken()
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_check_of_the_scripts_own_goes_back_past_the_bad_save(work):
     work.script("""
         import torch
@@ -78,7 +78,7 @@ def test_rollback_tries_again_then_skips_and_the_report_shows_it(work):
     assert as_json["rollbacks"] == [{"step": 7, "skipped": skip} for skip in (False, True)]
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_rollback_as_an_argument_gives_up_after_ten_skips(work):
     work.script("""
         import torch

@@ -38,7 +38,7 @@ def test_a_right_script_passes_every_fault(work):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_each_classic_mistake_is_named(tmp_path, monkeypatch):
     """They differ only once they resume, so they share their unbroken runs."""
     monkeypatch.chdir(tmp_path)
@@ -60,7 +60,7 @@ def test_each_classic_mistake_is_named(tmp_path, monkeypatch):
             assert result.finding.first_different_step == (result.plan.step - 1) // 3 * 3 + 1
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_script_that_is_not_deterministic_and_is_cut_short_before_it_saves(work):
     work.write("train.py", RIGHT.replace("torch.manual_seed(0)", "").replace("% 3 == 2", "== 25"))
     output = drill(work, "--faults=kill,preempt", "--steps=12", "train.py", "{run_dir}").expect(1)
@@ -165,7 +165,7 @@ def test_lightning(work):
     assert not (work / ".resil/lightning").exists()
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_it_asks_before_a_script_that_saves_elsewhere_and_sees_shared_state(work):
     work.write("train.py", RIGHT)
     assert "add --yes" in drill(work, "train.py", ".").expect(2)

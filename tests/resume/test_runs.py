@@ -174,7 +174,7 @@ def test_what_cannot_be_saved_is_named_at_the_start_and_not_resumed(work):
     assert "will not resume: the state lacks" in after
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_script_that_sets_no_seed_keeps_its_split_and_its_vocabulary(work):
     work.script("""
         import random, numpy, torch, toy

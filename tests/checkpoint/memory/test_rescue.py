@@ -32,7 +32,7 @@ def test_state_that_changes_after_the_gradients_have_left_falls_back_to_the_same
     assert results(work) == unbroken("--draw-late")
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "change",
     [
@@ -90,13 +90,13 @@ def test_a_node_that_is_replaced_gets_its_state_from_the_other(work, fault, argu
     assert results(work) == unbroken(*{"--sharded"} & set(arguments))
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_job_that_shrinks_goes_on_from_the_survivors_memory(work):
     _, (first, _) = two_nodes(work, "node:update:8:1", "--sharded", nnodes="1:2")
     assert "step 7 was saved by 2 ranks, and there are 1 now" in first.expect(0)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("fault", "statuses"), [("notice:forward:8:1", [75, 75]), ("node:forward:8:0", [-9, 1])]
 )

@@ -27,7 +27,7 @@ def test_the_rpc_example_trains(work):
     assert loss < 0.1
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_servers_last_until_the_trainers_of_every_node_are_done(work):
     work.script("""
         import json

@@ -322,7 +322,7 @@ def test_resil_stacks_leaves_the_job_running(work):
     assert "not a run folder" in work.start(BIN / "resil", "stacks", "nowhere").expect(2)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_stacks_still_work_after_lightning_has_reset_every_signal(work):
     work.script(
         """

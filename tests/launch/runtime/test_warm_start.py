@@ -102,7 +102,7 @@ def test_torch_state_that_cannot_be_forked(work, risky, reason):
     assert work.warm_starts() == [False, True]
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_lightning_and_transformers_start_warm(work):
     work.script(
         """
@@ -129,7 +129,7 @@ def test_imports_below_other_code_are_named_and_preload_keeps_them_warm(work):
 
 
 @pytest.mark.parametrize("first", ["", "import risky"])
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_compiler_settings_made_after_the_imports_still_count(work, first):
     work.write("risky.py", "file = open('out.txt', 'w')")
     work.write("util.py", "import os\ndef setup(): os.environ['TORCH_COMPILE_DISABLE'] = '1'")

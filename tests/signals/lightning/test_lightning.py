@@ -108,7 +108,7 @@ def test_ddp_started_by_lightning_itself(work):
     assert steps(work) == list(range(12))
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_restart_after_a_crash_passes_over_a_torn_checkpoint(work):
     work.script(
         FIT
@@ -126,7 +126,7 @@ def test_a_restart_after_a_crash_passes_over_a_torn_checkpoint(work):
     assert steps(work) == [*range(7), *range(3, 12)]
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_saves_on_a_timer_are_staged_beside_their_target(work):
     work.script(
         FIT
@@ -146,7 +146,7 @@ def test_saves_on_a_timer_are_staged_beside_their_target(work):
     assert len(list((work / ".resil").rglob("*step-*"))) == 1
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_long_validation_is_interrupted(work):
     work.script(
         FIT
@@ -242,7 +242,7 @@ def test_a_notice_in_a_later_stage_is_not_swallowed(work):
     work.python("train.py").expect(-signal.SIGTERM)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_it_wins_over_lightnings_slurm_handlers(work):
     work.script(
         FIT

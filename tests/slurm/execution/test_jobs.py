@@ -114,7 +114,8 @@ def test_same_signal(work, user, slurm, options):
                 open("saves", "a").write(f"{self.global_step} ")
 
         off = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
-        trainer = lightning.Trainer(callbacks=[PreemptionCallback()], max_epochs=1, **off)
+        callback = PreemptionCallback(overhead=0)  # A snapshot calls that hook too.
+        trainer = lightning.Trainer(callbacks=[callback], max_epochs=1, **off)
         trainer.fit(Model(), torch.utils.data.DataLoader(range(10**6)))
     """)
     user.submit(*options, "train.py")
