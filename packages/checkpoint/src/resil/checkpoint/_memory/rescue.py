@@ -101,8 +101,10 @@ class Rescue:
 
     @property
     def record_size(self) -> int:
-        entries = self._record.entries.values()
-        return sum(bytes_for([each.text]) + sum(map(len, each.chunks)) for each in entries)
+        """It counts as a plan does, which leaves out the text of modules and optimizers."""
+        entries, kinds = self._record.entries, self._state.entries
+        texts = (each.text for name, each in entries.items() if not kinds[name].has_weights)
+        return bytes_for(texts) + sum(len(c) for each in entries.values() for c in each.chunks)
 
     def forget(self) -> None:
         """The state is about to be replaced."""

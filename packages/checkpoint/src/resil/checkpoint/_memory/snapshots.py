@@ -102,8 +102,8 @@ class Snapshots:
         try:
             if self._rescue:  # This comes first, as a plan waits for the other ranks.
                 self._rescue.record(header)
-            if self._rescue and self._rescue.record_size >= pace.SMALL_STATE_BYTES:
-                self._end_rescue()  # What each step has to record has grown too large.
+            if self._rescue and self._rescue.record_size > 2 * pace.SMALL_STATE_BYTES:
+                self._end_rescue()  # It has grown far past the size at which a plan would begin it.
         except (NoRoomError, OSError) as error:
             self._give_up(str(error))
         must_plan = self._calls >= self._next_plan_call
