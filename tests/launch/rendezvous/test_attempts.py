@@ -249,6 +249,28 @@ def test_a_hang_is_found_after_a_finished_node_has_gone(work, on_etcd):
     assert "Root cause: rank 0" in first.expect(137)
 
 
+def test_an_expired_timer_waits_for_a_slow_leader(work, on_etcd):
+    work.script("""
+        from resil.timers import expires
+        ready()
+        if rank() == 1:
+            await_mark("frozen")
+            with expires(after=0.1):
+                time.sleep(1)  # The node looks at its workers several times meanwhile.
+                mark("overdue")
+                idle()
+        idle()
+    """)
+    options = ["--nnodes=2", "--hang-timeout=1h"]
+    nodes = [leader_first(on_etcd, *options), on_etcd.node(*options)]
+    nodes[0].await_ready(ranks=2)
+    nodes[0].signal(signal.SIGSTOP)
+    work.write("frozen", "")
+    nodes[1].await_mark("overdue")
+    nodes[0].signal(signal.SIGCONT)
+    assert "Root cause: rank 1" in expect_all(nodes, 137)[0]
+
+
 def test_a_spare_ends_with_the_job_even_amid_its_imports(work, on_etcd):
     work.write(
         "slow.py", "from kit import *\nif os.environ.get('SPARE'): mark('importing'), idle()"

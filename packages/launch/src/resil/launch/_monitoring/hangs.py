@@ -49,7 +49,8 @@ class HangWatch:
         self._slots: Sequence[Slot] = ()
         self._watching = self._expecting_beats = False
         self._blamed = self._debugged = self._suspended = False
-        self._concern: Concern | None = None
+        self._concern: Concern | None = None  # It lasts for as long as the silence does.
+        self._incident: Concern | None = None  # It happened once, and is kept until it is observed.
         self._silent_s = 0.0
         self._ticked_at = time.monotonic()
         loop.after(self._tick_s, self._tick)
@@ -57,7 +58,7 @@ class HangWatch:
     def begin(self, slots: Sequence[Slot]) -> None:
         self._slots, self._watching, self._expecting_beats = slots, True, False
         self._clock = SilenceClock(self._options, self._limit)
-        self._now = 0.0
+        self._now, self._incident = 0.0, None
         self._blamed = self._debugged = self._suspended = False
         self._ticked_at = time.monotonic()
         self._forget_stall()
@@ -75,11 +76,11 @@ class HangWatch:
             return
         if not self._watching:  # The attempt is ending, so the others are not suspects.
             self._slots = [slot]
-        self._raise("timer", f"the timer {scope!r} expired", container=slot.status.name)
+        self._note_incident("timer", f"the timer {scope!r} expired", slot.status.name)
 
     def blame_whoever_kept_them_waiting(self) -> None:
         """Call this when ranks have timed out on a peer, and none has failed by itself."""
-        self._raise("peer_timeout", "another rank timed out waiting for it")
+        self._note_incident("peer_timeout", "another rank timed out waiting for it")
 
     def diagnose_alone(self) -> None:
         """Answer an alarm when there is no other node to ask."""
@@ -87,7 +88,8 @@ class HangWatch:
             self.act_on(diagnosis)
 
     def observe(self) -> Observation:
-        concern = self._concern
+        incident, self._incident = self._incident, None
+        concern = incident or self._concern
         timed = concern.container if concern and concern.kind == "timer" else None
         running = (slot for slot in self._slots if slot.status.running)
         suspects = [s for s in running if s.status.went_wrong_at is None or s.status.name == timed]
@@ -96,10 +98,9 @@ class HangWatch:
         stopped = [stack for stack in stacks.values() if stack.stopped]
         in_debugger = any(stack.in_debugger for stack in stacks.values())
         self._suspended = bool(stopped) and len(stopped) == len(stacks)
-        if concern and concern.kind in ("timer", "peer_timeout"):
-            self._concern = None  # These are single events, while the other concerns last.
+        if incident:
             if timed and (in_debugger or self._debugged):
-                _log.info("%s, but a rank has been in the debugger", concern.reason)
+                _log.info("%s, but a rank has been in the debugger", incident.reason)
         elif not stopped and readings != [slot.counters.read() for slot in suspects]:
             concern = self._concern = None  # It moved at the last moment.
         elif concern and in_debugger:
@@ -172,7 +173,14 @@ class HangWatch:
             if not self._movement.known or self._movement.moving:
                 return
         if stall.overdue:
-            self._raise(stall.kind, stall.describe(), stall.container, stall.fatal)
+            self._concern = Concern(
+                kind=stall.kind,
+                reason=stall.describe(),
+                fatal=stall.fatal,
+                container=stall.container,
+                silent_s=self._silent_s,
+            )
+            self._raise_alarm()
 
     def _forget_stall(self) -> None:
         self._movement = Movement()
@@ -196,10 +204,8 @@ class HangWatch:
             }
             self._movement.add({name: (stack, written[name]) for name, stack in stacks.items()})
 
-    def _raise(
-        self, kind: ConcernKind, reason: str, container: str | None = None, fatal: bool = True
-    ) -> None:
-        self._concern = Concern(
-            kind=kind, reason=reason, fatal=fatal, container=container, silent_s=self._silent_s
+    def _note_incident(self, kind: ConcernKind, reason: str, container: str | None = None) -> None:
+        self._incident = Concern(
+            kind=kind, reason=reason, container=container, silent_s=self._silent_s
         )
         self._raise_alarm()
