@@ -58,19 +58,17 @@ def pair_of_faults(seed):
     step = dice.randint(2, 5)
     steps = step, step + dice.randint(0, 4)
     faults = [
-        # A save that raises has failed, and one that hangs has a limit of its own, of 30 minutes.
-        f"{'kill' if when in ('save', 'restore') and kind in ('raise', 'hang') else kind}:{when}"
+        # A save or a restore that raises has failed, which the script would have to handle.
+        f"{'kill' if when in ('save', 'restore') and kind == 'raise' else kind}:{when}"
         f":{step}:{dice.randrange(2)}"
         for (kind, when), step in zip((first, second), steps, strict=True)
     ]
     options = [TWO, f"--max-restarts={dice.choice([0, 3, 3])}", "--grace=20s"]
+    arguments = ["--steps=16", *["--large"] * dice.randrange(2)]
     if any(fault.startswith("hang") for fault in faults):
         options += ["--hang-timeout=4s", "--startup-timeout=40s"]
-    if not dice.randrange(2):
-        return options, ["--steps=16"], faults
-    # The next copy of a large state is most likely a save's.
-    faults = [each.replace("hang:snapshot", "kill:snapshot") for each in faults]
-    return options, ["--steps=16", "--large"], faults
+        arguments += ["--timeout=20s"]  # A save and a restore have this limit of their own.
+    return options, arguments, faults
 
 
 def suffer_pair(work, seed):

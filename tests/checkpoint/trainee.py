@@ -35,6 +35,7 @@ parser.add_argument("--steps", type=int, default=12)
 parser.add_argument("--save-every", type=int, default=5)
 parser.add_argument("--large", action="store_true", help="treat the state as too large to copy")
 parser.add_argument("--overhead", type=float)
+parser.add_argument("--timeout", default="30m")
 parser.add_argument("--sharded", action="store_true")
 parser.add_argument("--no-handler", action="store_true")
 parser.add_argument("--nan-at", type=int, nargs="*", default=[], help="these batches are bad")
@@ -154,7 +155,8 @@ def main():
     overhead = args.overhead or (1e-9 if args.large else 0.05)
     with ExitStack() as stack:
         signals = args.no_handler or stack.enter_context(DistributedSignalHandler())
-        checkpoints = stack.enter_context(Checkpointer(args.out, state, overhead=overhead))
+        checkpoints = Checkpointer(args.out, state, overhead=overhead, timeout=args.timeout)
+        stack.enter_context(checkpoints)
         first, batches = checkpoints.restore() + 1, data.batches()
         for step in range(first, args.steps + 1):
             now["step"] = step
