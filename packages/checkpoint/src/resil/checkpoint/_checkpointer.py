@@ -183,7 +183,7 @@ class Checkpointer:
         self._state = self._saver.state = State(state, per_rank)
         self._snapshots.replace_state(self._state)
         self._state.note_masks()
-        self._end_watch = self._state.settings.watch()
+        self._end_watch = self._state.watch()
 
     def _note_saved_elsewhere(self, step: int | None) -> None:
         """With None, training has finished, and the framework has saved what it wants to."""
@@ -229,6 +229,8 @@ class Checkpointer:
             self._peers.agree(lambda: self._memory.keep_only(None), lambda _: set_aside(chosen))
         if not finite_watch().has_found:
             self._memory.note(save_at_end=False)
+        for habits in self._state.habits:
+            habits.check_end_of_step()
         self._mark(step)
         self._serial += 1
         return Header(self._session, self._serial, step, self._peers.rank, self._peers.size)
@@ -286,7 +288,7 @@ class Checkpointer:
             undo.callback(savers.close)
             self._saver = Saver(self._state, memory, savers, self._terms, make_room)
             self._state.note_masks()
-            self._end_watch = self._state.settings.watch()
+            self._end_watch = self._state.watch()
             undo.callback(lambda: self._end_watch())
             watch = finite_watch()
             watch.skip(skips)

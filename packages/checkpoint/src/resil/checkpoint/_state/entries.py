@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from resil.checkpoint._state import generators
 from resil.checkpoint._state.data.epochs import Epochs
+from resil.checkpoint._state.data.habits import Habits
 from resil.checkpoint._state.data.position import Position
 from resil.checkpoint._state.tree import Where, fill, is_odd, local_part
 from resil.core import UsageError
@@ -240,6 +241,9 @@ class LoaderEntry(Entry):
         self._loader = source.loader if self._epochs else source
         self._position = Position.of(self._loader)
         self._beside = beside
+        has_epochs = bool(self._epochs)
+        follows = bool(beside) and not has_epochs
+        self.habits = Habits(self._position, has_epochs=has_epochs, follows_epochs=follows)
 
     def read(self) -> dict[str, Any]:
         if self._epochs:
@@ -263,6 +267,7 @@ class LoaderEntry(Entry):
             raise MisfitError(f"what was saved is not {kind}")
 
     def write(self, state: Any, same_world: bool) -> None:
+        self.habits.note_restore()
         if self._epochs:
             self._epochs._load_state_dict(state, same_world=same_world)
         else:

@@ -1,7 +1,7 @@
 """A Checkpointer's state as a whole: captured for a copy, or prepared to be filled."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -66,6 +66,16 @@ class State:
             self.entries[MODULES] = self.settings
         # The global generators are restored last, as restoring the others may draw from them.
         self.entries[GENERATORS] = entries.GeneratorEntry(None)
+        loaders = (each for each in self.entries.values() if isinstance(each, entries.LoaderEntry))
+        self.habits = [each.habits for each in loaders]
+
+    def watch(self) -> Callable[[], None]:
+        """Begin to follow what the loop does, and return a function that ends that."""
+        undo = ExitStack()
+        undo.callback(self.settings.watch())
+        for each in self.habits:
+            undo.callback(each.watch())
+        return undo.close
 
     def capture(self) -> Capture:
         tensors: dict[Where, torch.Tensor] = {}

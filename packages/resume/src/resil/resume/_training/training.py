@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from resil.checkpoint._errors import CheckpointError
-from resil.checkpoint._state.data.members import Generators
+from resil.checkpoint._state.data.reachable import Generators
 from resil.core import ExitStatus, resumable
 from resil.core.ipc.link import launcher_link
 from resil.core.text import format_size, short_path

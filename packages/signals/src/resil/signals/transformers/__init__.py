@@ -27,7 +27,7 @@ import torch
 
 from resil.checkpoint._checkpointer import check_protection
 from resil.signals._snapshots import Protection, is_spoilt
-from resil.signals.transformers._epochs import FOLDER, Epochs
+from resil.signals.transformers._epochs import FOLDER, TrainerEpochs
 
 __all__ = ["PreemptionCallback", "last_checkpoint"]
 
@@ -48,7 +48,7 @@ class PreemptionCallback(TrainerCallback):
     ) -> None:
         check_protection(overhead, nonfinite)
         self._protection = Protection(overhead, nonfinite)
-        self._epochs: Epochs | None = None
+        self._epochs: TrainerEpochs | None = None
         self._run: Run | None = None
         self._handler = DistributedSignalHandler(signal.SIGTERM if sig is None else sig)
         self._training = False
@@ -73,7 +73,7 @@ class PreemptionCallback(TrainerCallback):
             given = call.get("resume_from_checkpoint")
             resumes = bool(self._run) or is_newest(given, args.output_dir)
             resumes = bool(all_gather_item(int(resumes and not call.get("trial")), torch.int32)[0])
-            self._epochs = Epochs(call["self"], self._protection, self._run, resumes=resumes)
+            self._epochs = TrainerEpochs(call["self"], self._protection, self._run, resumes=resumes)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._epochs:

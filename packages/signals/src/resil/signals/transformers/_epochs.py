@@ -35,7 +35,7 @@ _PROGRESS: tuple[str, ...] = ("epoch", "global_step", "total_flos", "num_input_t
 _PROGRESS += ("best_metric", "best_global_step", "best_model_checkpoint")
 
 
-class Epochs:
+class TrainerEpochs:
     def __init__(
         self, trainer: Any, protection: Protection, run: Run | None, *, resumes: bool
     ) -> None:

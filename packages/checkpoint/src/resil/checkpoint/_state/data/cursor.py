@@ -120,6 +120,7 @@ class Cursor:
             "first_digest": progress.first_digest,
             "base": base and base.state(at or 0),
             "attributes": as_tensor(pack(self._members.changes())) if is_spent else None,
+            "fingerprints": self._members.fingerprints(thoroughly=False) if is_spent else {},
         }
         return {**state, "loader": loader, "is_over": is_over}
 
@@ -136,6 +137,7 @@ class Cursor:
             wrappers.set_count(self._loader, saved["counts"][1])
             if saved["attributes"] is not None:
                 self._members.set_attributes(unpack(as_bytes(saved["attributes"])))
+                self._members.compare(saved.get("fingerprints", {}), thoroughly=False)
         self._outlines = self._members.outlines()
         return is_in_use
 

@@ -31,6 +31,8 @@ class Epochs:
         self._passes_before = self._position.passes  # Passes that began before this epoch.
 
     def __iter__(self) -> Iterator[int]:
+        if not (self._is_counting or self._position.awaits_its_loop):
+            self._passes_before = self._position.passes  # The script may have looked at a batch.
         self._is_counting, self._position.awaits_its_loop = True, False
         while self.count is None or self.epoch < self.count:
             self._position.set_epoch(self.epoch)

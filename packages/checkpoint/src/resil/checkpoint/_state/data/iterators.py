@@ -13,8 +13,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, dataloader
 
-from resil.checkpoint._state.data.members import Generators, Members, warn_once
+from resil.checkpoint._state.data.members import Members, warn_once
 from resil.checkpoint._state.data.passes import Pass
+from resil.checkpoint._state.data.reachable import Generators
 from resil.checkpoint._state.data.workers import InWorker
 
 _PREFIX = "_resil_"
@@ -39,6 +40,10 @@ def override(loader: Any, method: str, replacement: Callable[..., Any]) -> None:
     members = {method: call, "__reduce_ex__": reduce, _PREFIX + "class": plain}
     # accelerate's loaders hide their `__class__` behind a property.
     vars(object)["__class__"].__set__(loader, type(kind.__name__, (kind,), members))
+
+
+def is_overridden(loader: Any) -> bool:
+    return any(name.startswith(_PREFIX) for name in vars(loader))
 
 
 class Tracker:

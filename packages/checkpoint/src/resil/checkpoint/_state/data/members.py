@@ -1,4 +1,4 @@
-"""The state that a loader's samplers and data set keep to themselves: generators and counters."""
+"""The state that a loader's samplers and data set keep to themselves: counters and weights."""
 
 from __future__ import annotations
 
@@ -8,24 +8,25 @@ import reprlib
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import cache, partial
-from types import MethodType, ModuleType
+from contextlib import suppress
+from functools import cache
+from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import IterableDataset
 
-from resil.checkpoint._state import generators
+from resil.checkpoint._state.data.reachable import Generators
 from resil.checkpoint._state.packing import pack, unpack
 from resil.checkpoint._state.tree import bytes_of
 from resil.core import UsageError
 
 _log = logging.getLogger("resil.checkpoint")
 
-_DEEPEST, _MOST_OBJECTS, _LONGEST_LIST = 6, 2000, 64
 _MOST_COMPARED = 1 << 15  # Of a longer array or list, only some values are compared.
+_FINGERPRINTED = 64
 _ARRAYS = (np.ndarray, torch.Tensor)
 _SCALARS = (bool, int, float, str, type(None))
 _SEQUENCES = (list, tuple, dict, np.ndarray, torch.Tensor)
@@ -36,50 +37,6 @@ _ABRIDGED.maxlevel, _ABRIDGED.maxother = 2, 1000
 _ROOTS = ("sampler", "batch_sampler", "sampler.sampler", "batch_sampler.sampler")
 
 Outlines = Mapping[tuple[str, str], object]
-
-
-class Generators:
-    """The global generators, and those that can be reached from some objects, by their paths."""
-
-    def __init__(self, roots: Mapping[str, object]) -> None:
-        self._roots = roots
-        self.own: dict[str, Any] = {}
-        self.search()
-
-    def search(self) -> None:
-        queue, seen = deque((name, each, 0) for name, each in self._roots.items()), set[int]()
-        self.own = {}
-        while queue and len(seen) < _MOST_OBJECTS:
-            path, value, depth = queue.popleft()
-            if id(value) in seen or type(value) in _SCALARS:
-                continue
-            seen.add(id(value))
-            if generators.is_generator(value):
-                self.own[path] = value
-            elif depth < _DEEPEST:
-                queue.extend((f"{path}.{key}", each, depth + 1) for key, each in _inside(value))
-
-    def own_states(self) -> dict[str, Any]:
-        return {path: generators.state_of(each) for path, each in self.own.items()}
-
-    def set_own_states(self, states: Mapping[str, Any]) -> None:
-        for path in states.keys() & self.own.keys():
-            generators.set_state(self.own[path], states[path])
-
-    def states(self) -> dict[str, Any]:
-        return {"global": generators.global_states(), "own": self.own_states()}
-
-    def set_states(self, states: Mapping[str, Any]) -> None:
-        generators.set_global_states(states["global"])
-        self.set_own_states(states["own"])
-
-    @contextmanager
-    def preserved(self) -> Iterator[None]:
-        before = self.states()
-        try:
-            yield
-        finally:
-            self.set_states(before)
 
 
 class Members:
@@ -116,6 +73,32 @@ class Members:
     def changed_in_the_data_set(self, since: Outlines) -> str | None:
         changed = (where for where, now in self.outlines().items() if since.get(where) != now)
         return next((".".join(where) for where in changed if where[0].startswith("dataset")), None)
+
+    def fingerprints(self, *, thoroughly: bool) -> dict[str, int | None]:
+        """Describe what is not saved, or not for certain, so that a resume can compare it."""
+        found: dict[str, int | None] = {}
+        for path, owner in self._owners.items():
+            if path in _ROOTS and hasattr(owner, "state_dict"):
+                with suppress(Exception):  # Some can be asked only in the middle of a pass.
+                    found[f"{path}.state_dict()"] = digest_of(owner.state_dict())
+            for name, value in vars(owner).items():
+                if not _is_a_row(value) or name in ("dataset", "data_source"):
+                    continue
+                label = f"{path}.{name}, of {len(value):,} items,"
+                if self._is_map_style(path):
+                    some = value[:: len(value) // _FINGERPRINTED + 1]
+                    found[label] = digest_of(_gist(some if type(some) is list else some.tolist()))
+                elif thoroughly and path in _ROOTS and len(value) > _MOST_COMPARED:
+                    found[label] = digest_of(value)
+        return found
+
+    def compare(self, saved: Mapping[str, int | None], *, thoroughly: bool) -> None:
+        for label, now in self.fingerprints(thoroughly=thoroughly).items():
+            if saved.get(label, now) != now:
+                warn_once(
+                    f"the loader's {label} differs from that of the saved run, so other batches "
+                    "may follow; seed what makes it, or put it in the Checkpointer's state"
+                )
 
     def set_attributes(self, changes: list[Any]) -> None:
         for path, name, packed in changes:
@@ -169,19 +152,20 @@ def _outline(value: Any) -> object:
     return _ABRIDGED.repr(value)
 
 
-def _inside(value: object) -> list[tuple[object, object]]:
-    if type(value) in (list, tuple, dict):
-        items: Any = value
-        pairs = items.items() if isinstance(items, dict) else enumerate(items)
-        is_data = len(items) > _LONGEST_LIST and not isinstance(next(iter(pairs))[1], Dataset)
-        return [] if is_data else list(items.items() if type(items) is dict else enumerate(items))
-    if isinstance(value, partial):
-        return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
-    if isinstance(value, MethodType):
-        return [("__self__", value.__self__)]
-    if issubclass(type(value), ModuleType | type | torch.Tensor):
-        return []
-    return list(getattr(value, "__dict__", {}).items())
+def _is_a_row(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.ndim == 1 and value.is_cpu and value.layout == torch.strided
+    return type(value) is list or (isinstance(value, np.ndarray) and value.ndim == 1)
+
+
+def _gist(item: object) -> object:
+    """Only the end of a string counts, as a path may begin otherwise on another machine."""
+    if isinstance(item, str | PurePath):
+        return str(item)[-12:]
+    if isinstance(item, list | tuple | dict):
+        values = item.values() if isinstance(item, dict) else item
+        return list(map(_gist, islice(values, _FINGERPRINTED)))
+    return item if type(item) in _SCALARS else None
 
 
 def _with_inner_ones(roots: Mapping[str, object]) -> Iterator[tuple[str, object]]:

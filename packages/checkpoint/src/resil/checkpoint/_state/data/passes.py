@@ -75,6 +75,10 @@ class Pass:
             return
         self._has_begun = True
         self._meet("first")
+        if "fingerprints" in self._saved_moments:
+            self._members.compare(self._saved_moments["fingerprints"], thoroughly=True)
+        else:
+            self.moments["fingerprints"] = self._members.fingerprints(thoroughly=True)
         self._arrays_at_start = self._members.array_outlines()
         if done := self.latest.done:
             if not (last := list(islice(self._source, done - 1, done))):

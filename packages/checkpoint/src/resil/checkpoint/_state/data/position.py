@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -18,7 +19,8 @@ from resil.checkpoint._state.data import wrappers
 from resil.checkpoint._state.data.cursor import Cursor
 from resil.checkpoint._state.data.division import Division
 from resil.checkpoint._state.data.iterators import override
-from resil.checkpoint._state.data.members import Generators, warn_once
+from resil.checkpoint._state.data.members import warn_once
+from resil.checkpoint._state.data.reachable import Generators
 from resil.checkpoint._state.data.stateful import StatefulCursor, parts_of
 from resil.core.distributed import has_process_group
 
@@ -43,6 +45,7 @@ class Position:
         self.loop_resumes_its_epoch = False  # If so, a restored pass may rightly be empty.
         self.awaits_its_loop = False  # If so, a restored pass is kept for a later `iter`.
         self.is_held = False  # If so, `iter` gives nothing and changes nothing.
+        self.on_unfinished_pass: Callable[[], None] = lambda: None  # Another is about to begin.
 
     @classmethod
     def of(cls, loader: Any) -> Position:
@@ -63,6 +66,17 @@ class Position:
     @property
     def is_in_a_pass(self) -> bool:
         return bool(self._pending or self._cursor.is_in_a_pass or self._is_torchdata)
+
+    @property
+    def batches_done(self) -> int:
+        return self._cursor.batches_done
+
+    @property
+    def is_at_the_end(self) -> bool:
+        """The loop need not have asked for a batch beyond the last."""
+        with suppress(TypeError, NotImplementedError):  # A stream may have no length.
+            return self.pass_is_over or self.batches_done >= len(self._loader)
+        return self.pass_is_over
 
     def expect_unused_batch(self) -> bool:
         """Return whether `state_dict` can leave out a batch that was taken ahead of its turn."""
@@ -118,6 +132,8 @@ class Position:
         if self.is_held:
             return iter(())
         if not (saved := self._pending):
+            if self.batches_done and not (self._cursor.is_in_a_pass or self.is_at_the_end):
+                self.on_unfinished_pass()
             return self._begin_pass(loader)
         if self.awaits_its_loop:
             return self._glance(loader)

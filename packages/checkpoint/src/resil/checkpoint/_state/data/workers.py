@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
-from resil.checkpoint._state.data.members import Generators, digest_of, warn_once
+from resil.checkpoint._state.data.members import digest_of, warn_once
+from resil.checkpoint._state.data.reachable import Generators
 from resil.checkpoint._state.packing import pack, unpack
 
 
@@ -30,7 +31,9 @@ class InWorker:
         assert info
         self._worker = worker
         self._generators = Generators({"dataset": info.dataset, "collate_fn": self._collate})
+        self._numbers: dict[str, object] = {}
         if packed := self._states[worker]:
+            self._numbers = {} if worker else _numbers_of(info.dataset)
             self._generators.set_states(states := unpack(packed))
             if not worker and (late := states["own"].keys() - self._generators.own.keys()):
                 warn_once(
@@ -43,7 +46,18 @@ class InWorker:
         if self._is_first_batch:
             self._is_first_batch = False
             self._generators.search()
+            self._check_numbers()
         return batch, self._worker, pack(self._generators.states())
+
+    def _check_numbers(self) -> None:
+        info = get_worker_info()
+        assert info
+        now = _numbers_of(info.dataset)
+        for name in (name for name, then in self._numbers.items() if now.get(name, then) != then):
+            warn_once(
+                f"the data set changes its {name} in a loader process, where that is not saved; "
+                "if the samples depend on it, work it out from the index and the epoch"
+            )
 
 
 class DrawsInWorker(InWorker):
@@ -61,3 +75,10 @@ class DrawsInWorker(InWorker):
                 "numbers start again; a plain DataLoader resumes those too"
             )
         return batch
+
+
+def _numbers_of(dataset: object) -> dict[str, object]:
+    """A stream is replayed, which brings its numbers back."""
+    attributes = {} if isinstance(dataset, IterableDataset) else getattr(dataset, "__dict__", {})
+    own = {name: value for name, value in attributes.items() if type(value) in (int, float)}
+    return own | (_numbers_of(attributes["dataset"]) if "dataset" in attributes else {})
