@@ -67,7 +67,8 @@ def pair_of_faults(seed):
     arguments = ["--steps=16", *["--large"] * dice.randrange(2)]
     if any(fault.startswith("hang") for fault in faults):
         options += ["--hang-timeout=4s", "--startup-timeout=40s"]
-        arguments += ["--timeout=20s"]  # A save and a restore have this limit of their own.
+        # A save and a restore have a limit of their own, and a stop must be able to outwait it.
+        options, arguments = [*options, "--grace=60s"], [*arguments, "--timeout=20s"]
     return options, arguments, faults
 
 

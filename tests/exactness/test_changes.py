@@ -97,7 +97,7 @@ def test_an_edited_hydra_config_is_named(work):
     output = start(1.0, 0.1, 0)
     assert "model.margin was 0.0 and is 0.1 now); it goes on" in output
     assert "finished with -6.0" in output
-    assert "undo that to go on, or start afresh" in start(1.0, 0.2, 1)
+    assert "undo that to go on, or to start afresh" in start(1.0, 0.2, 1)
 
 
 @pytest.mark.exhaustive

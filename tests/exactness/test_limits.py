@@ -5,13 +5,22 @@ import pytest
 pytestmark = pytest.mark.exhaustive
 
 
-def test_a_static_graph_on_three_ranks(work):
-    work.script("""
+@pytest.mark.parametrize(
+    "change",
+    [
+        "static_graph=True)",
+        "); model.register_comm_hook({}, lambda state, bucket: allreduce_hook(None, bucket))",
+    ],
+    ids=["a static graph", "a communication hook with state"],
+)
+def test_what_keeps_ddp_from_its_bucket_order_on_three_ranks(work, change):
+    work.script(f"""
         import torch
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
         from resil.checkpoint import Checkpointer
         torch.distributed.init_process_group("gloo")
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2), static_graph=True)
-        with Checkpointer("ckpt", {"model": model}) as checkpoints:
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2), {change}
+        with Checkpointer("ckpt", dict(model=model)) as checkpoints:
             step = checkpoints.restore()
             model(torch.ones(2)).sum().backward()
             checkpoints.save(step + 1)
@@ -64,24 +73,6 @@ def test_transformers_on_another_number_of_ranks(work):
     """)
     outputs = (work.launch(f"--nproc-per-node={n}", "train.py").expect(0) for n in (2, 1))
     assert [each.count("the number of ranks has changed") for each in outputs] == [0, 1]
-
-
-def test_a_communication_hook_with_state_on_three_ranks(work):
-    work.script("""
-        import torch
-        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-        from resil.checkpoint import Checkpointer
-        torch.distributed.init_process_group("gloo")
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-        model.register_comm_hook({}, lambda state, bucket: allreduce_hook(None, bucket))
-        with Checkpointer("ckpt", {"model": model}) as checkpoints:
-            step = checkpoints.restore()
-            model(torch.ones(2)).sum().backward()
-            checkpoints.save(step + 1)
-        torch.distributed.destroy_process_group()
-    """)
-    outputs = (work.launch("--nproc-per-node=3", "train.py").expect(0) for _ in range(2))
-    assert [each.count("may round differently") for each in outputs] == [0, 1]
 
 
 def test_lightnings_pruning(work):

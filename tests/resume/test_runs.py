@@ -317,32 +317,82 @@ def test_a_gradient_through_a_graph_from_before_the_resume_is_refused(work):
     assert "sends gradients through a tensor of an earlier step" in output
 
 
+ANY_RANKS = """
+import torch, toy
+from torch.utils.data import DataLoader, DistributedSampler
+torch.distributed.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(toy.network())
+optimizer = torch.optim.SGD(model.parameters())
+sampler = DistributedSampler(range(48))
+loader = DataLoader(range(48), 8 // sampler.num_replicas, sampler=sampler)
+for epoch in range(3):
+    sampler.set_epoch(epoch)
+    for indices in loader:
+        toy.update(model, optimizer, toy.points()[0][indices], 1)
+        with open(f"seen-{rank()}", "a") as file:
+            print(*(f"{epoch}-{each}" for each in indices.tolist()), file=file)
+torch.distributed.destroy_process_group()
+"""
+
+
+def check_the_samples(work):
+    seen = [word for file in work.path.glob("seen-*") for word in file.read_text().split()]
+    assert len(set(seen)) == 3 * 48
+    assert len(seen) <= 3 * 48 + 2 * 8
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
 def test_another_number_of_ranks_goes_on_only_if_asked_to(work, before, after):
-    work.script("""
-        import torch, toy
-        from torch.utils.data import DataLoader, DistributedSampler
-        torch.distributed.init_process_group("gloo")
-        model = torch.nn.parallel.DistributedDataParallel(toy.network())
-        optimizer = torch.optim.SGD(model.parameters())
-        sampler = DistributedSampler(range(48))
-        loader = DataLoader(range(48), 8 // sampler.num_replicas, sampler=sampler)
-        for epoch in range(3):
-            sampler.set_epoch(epoch)
-            for indices in loader:
-                toy.update(model, optimizer, toy.points()[0][indices], 1)
-                with open(f"seen-{rank()}", "a") as file:
-                    print(*(f"{epoch}-{each}" for each in indices.tolist()), file=file)
-        torch.distributed.destroy_process_group()
-    """)
+    work.script(ANY_RANKS)
     resumable(work, f"--nproc-per-node={before}", "train.py", faults="notice:8").expect(75)
     words = f"--nproc-per-node={after}", "train.py"
     assert f"the run had {before} ranks" in resumable(work, *words).expect(2)
     resumable(work, "--resume-anyway", *words).expect(0)
-    seen = [word for file in work.path.glob("seen-*") for word in file.read_text().split()]
-    assert len(set(seen)) == 3 * 48
-    assert len(seen) <= 3 * 48 + 2 * 8
+    check_the_samples(work)
+
+
+@pytest.mark.exhaustive
+def test_an_elastic_job_goes_on_without_a_lost_node(work):
+    work.script(ANY_RANKS)
+    meeting = "--nnodes=1:2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"
+
+    def node(rank):
+        own = f"--node-rank={rank}", f"--rdzv-conf=is_host={not rank}"
+        return resumable(work, *meeting, *own, "train.py", faults="hang:8")
+
+    first, second = node(0), node(1)
+    second.await_mark("fired-0")
+    second.signal(signal.SIGKILL)
+    assert "not verified, as the run had 2 ranks" in first.expect(0)
+    check_the_samples(work)
+
+
+@pytest.mark.thorough
+def test_a_hang_costs_at_most_two_steps(work):
+    work.write("config.json", '{"scale": 1}')
+    work.script(SCRIPT)
+    output = resumable(work, "--hang-timeout=5s", "train.py", faults="hang:8").expect(0)
+    assert "rank 0 hung at" in output
+    assert "; verified by replaying" in output
+    assert steps_made(work) <= 18 + 2
+    assert results(output) == results(start(work, "train.py").expect(0))
+
+
+@pytest.mark.exhaustive
+def test_a_large_model_that_is_used_between_the_loops_is_pointed_out(work):
+    work.script("""
+        import torch, toy
+        model = toy.network()
+        model.register_buffer("large", torch.zeros(26_000_000), persistent=False)
+        optimizer = torch.optim.SGD(model.parameters())
+        for epoch in range(4):
+            with torch.no_grad():
+                targets = model(toy.points()[0])
+            for _ in range(3):
+                toy.update(model, optimizer, toy.points()[0], targets)
+    """)
+    assert resumable(work, "train.py").expect(0).count("too large to keep twice") == 1
 
 
 @pytest.mark.exhaustive

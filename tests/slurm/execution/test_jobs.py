@@ -9,6 +9,7 @@ import torch
 from harness import BIN, EXAMPLES, wait_until
 from resil.checkpoint import export_checkpoint, list_checkpoints
 from resil.core import read_events
+from resume.running import CORPUS, results
 
 pytestmark = pytest.mark.system
 
@@ -88,6 +89,36 @@ def test_the_whole_chain_ends_with_the_weights_of_an_unbroken_run(work, user, sl
         export_checkpoint(list_checkpoints(f"{folder}/ckpt")[-1], work / "weights.pt")
         weights.append(torch.load(work / "weights.pt")["model"])
     assert all(torch.equal(weights[0][name], weights[1][name]) for name in weights[0])
+
+
+@pytest.mark.slow
+def test_a_plain_script_is_preempted_and_ends_with_the_same_bits(work, user, slurm):
+    script = work.script("""
+        import torch, toy
+        torch.distributed.init_process_group("gloo")
+        toy.seed(rank())
+        model = torch.nn.parallel.DistributedDataParallel(toy.network())
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(30):
+            toy.update(model, optimizer, torch.randn(4, 4), 1)
+            if step == 8 and not os.path.exists("preempted"):
+                ready()
+                await_mark("preempted")
+        toy.report(model)
+        torch.distributed.destroy_process_group()
+    """)
+    env = {"PYTHONPATH": str(CORPUS), "OMP_NUM_THREADS": "1"}
+    user.submit("--nodes=2", "--auto-resume", script, env=env)
+    user.await_mark("ready-0-0")
+    slurm.preempt()
+    wait_until(lambda: len(events(user, "notice")) == 2, "the notices", user.log)
+    work.write("preempted", "")
+    user.submit("--wait", script)
+
+    assert reasons(user) == ["preemption"]
+    assert "; verified by replaying step" in user.log()
+    unbroken = work.launch("--nproc-per-node=2", script, env=env).expect(0)
+    assert results(user.log()) == results(unbroken) != []
 
 
 @pytest.mark.slow

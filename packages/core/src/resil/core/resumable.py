@@ -23,6 +23,7 @@ class Plan(NamedTuple):
     began_at: float
     save_every_s: float
     anyway: bool
+    is_elastic: bool  # The job was started to go on with another number of ranks.
 
 
 def read_record(file: Path, *fields: str) -> dict[str, Any] | None:

@@ -56,9 +56,8 @@ class ResumableRun:
                 "--checkpoint-dir"
             ) from None
         seed, began_at = self._record["seed"], self._record["began_at"]
-        plan = resumable.Plan(
-            str(folder), seed, began_at, options.save_every_s, options.resume_anyway
-        )
+        anyway, is_elastic = options.resume_anyway, options.elasticity > 0
+        plan = resumable.Plan(str(folder), seed, began_at, options.save_every_s, anyway, is_elastic)
         # The order of a set of strings, and so of many a vocabulary, depends on this seed.
         hash_seed = os.environ.get("PYTHONHASHSEED", "")
         hash_seed = hash_seed if hash_seed.isdigit() else str(seed)

@@ -73,6 +73,10 @@ class Trace:
         if not self._expected:
             self.verdict = f"not verified, as step {step} was not on record"
 
+    def excuse(self, reason: str) -> None:
+        """The replayed step is known to get other data than the first time."""
+        self._expected, self.verdict = None, f"not verified, as {reason}"
+
     def begin(self, step: int, *, follows_snapshot: bool, follows_save: bool) -> None:
         if self._expected and self._record:
             self._conclude()

@@ -70,7 +70,7 @@ class Training:
             return False
         self.step, self.way_back = restored.step, WayBack(saved, self._nest, self._keeper)
         self._resuming = f"resuming after step {self.step}, from {restored.description}"
-        if saved["ranks"] != self._keeper.ranks:
+        if saved["ranks"] != self._keeper.ranks and not self._plan.is_elastic:
             self._refuse_change(
                 f"the run had {saved['ranks']} ranks, and has {self._keeper.ranks} now"
             )
@@ -108,6 +108,8 @@ class Training:
         self._steps_with_weights = 1
         self._keeper.listen()
         self._keeper.trace.expect(self.step + 1, anyway=self._plan.anyway)
+        if saved["ranks"] != self._keeper.ranks:
+            self._keeper.trace.excuse(f"the run had {saved['ranks']} ranks")
         self._begin_step(follows_snapshot=True, follows_save=True)
         return True
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from resil.core import ResilError
+from resil.core import ResilError, resumable
 from resil.core.text import short_path
 
 _log = logging.getLogger("resil.signals")
@@ -44,10 +44,7 @@ def compare(
     )
     problem = f"the run's settings have changed ({'; '.join(shown)})"
     if changed and (is_done or changed[0].startswith(_OPTIMIZER)):
-        raise ResilError(
-            f"{problem}; undo that to go on, or start afresh with another dirpath or by deleting "
-            f"{short_path(home)}"
-        )
+        raise ResilError(f"{problem}; undo that to go on, or to start afresh, {way_to_start(home)}")
     if changed:
         _log.warning("%s; it goes on with the new ones", problem)
 
@@ -69,3 +66,8 @@ def _item(mapping: Mapping[Any, Any], key: object) -> Any:
         return mapping[key]
     except Exception:  # OmegaConf raises for a value that is missing or cannot be resolved.
         return None
+
+
+def way_to_start(home: Path) -> str:
+    is_auto_resumed = any((folder / resumable.RUN).exists() for folder in home.parents)
+    return "add --fresh" if is_auto_resumed else f"delete {short_path(home)}"
