@@ -81,9 +81,8 @@ class Fit:
             if entry := self._index.newest_whole():
                 newest = entry.path
                 source = f"{short_path(entry.path)} (step {entry.step})"
-                _log.warning(
-                    "resuming from %s; to start afresh, %s", source, way_to_start(run_home)
-                )
+                way = _settings.way_to_start(run_home)
+                _log.warning("resuming from %s; to start afresh, %s", source, way)
         # Rank 0 decides, because the other ranks' arguments and view of the disk can differ.
         self._home, newest = trainer.strategy.broadcast((home, newest))
         if newest:
