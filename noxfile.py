@@ -42,6 +42,25 @@ TOOLS = [
 ]
 
 
+# Each is a Python, and uv's way to choose among the versions that pyproject.toml allows.
+VERSIONS = {"oldest": ("3.10", "lowest-direct"), "newest": ("3.14", "highest")}
+CORE_OF_THE_SUITE = [
+    "tests/cli",
+    "tests/core",
+    "tests/checkpoint/memory",
+    "tests/checkpoint/state/test_state.py",
+    "tests/checkpoint/state/test_data.py",
+    "tests/checkpoint/test_ranks.py",
+    "tests/launch/monitoring/test_collectives.py",
+    "tests/launch/runtime",
+    "tests/resume",
+    "tests/signals/lightning",
+    "tests/signals/test_handler.py",
+    "tests/signals/test_scenarios.py",
+    "tests/signals/transformers",
+]
+
+
 def install(name, requirements):
     stamp = VENV / f"{name}.installed"
     project = (ROOT / "pyproject.toml").read_text() if "--editable" in requirements else ""
@@ -155,6 +174,35 @@ def system(session):
     session.run(
         *loopback_only(), PYTHON, "-m", "pytest", "-n", "4", "-m", "system", *session.posargs
     )
+
+
+@nox.session(venv_backend="micromamba|mamba|conda", reuse_venv=True)
+@nox.parametrize(
+    ("python", "resolution"), [nox.param(*each, id=name) for name, each in VERSIONS.items()]
+)
+def versions(session, resolution):
+    """Run the core of the tests on the oldest and newest versions, with conda-forge's Python."""
+    session.install("uv")
+    install = ["uv", "pip", "install", "--quiet", "--native-tls", f"--python={session.bin}/python"]
+    product = ["--editable", ".[etcd,lightning,transformers]"]
+    session.run(*install, f"--resolution={resolution}", "--upgrade", *product)
+    session.run(*install, "hypothesis", "psutil", "pytest", "pytest-xdist")
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
+    pytest = [f"{session.bin}/python", "-m", "pytest", "-n", TEST_PROCESSES]
+    session.run(*loopback_only(), *pytest, *(session.posargs or CORE_OF_THE_SUITE), external=True)
+
+
+@nox.session
+def gpu(session):
+    """Run the tests that need CUDA, in the Python that PYTHON names or else in .venv's.
+
+    That Python needs a CUDA build of torch, resil, psutil, hypothesis and pytest. Nothing is
+    installed, so no network is needed.
+    """
+    python = os.environ.get("PYTHON", PYTHON)
+    if not Path("/dev/nvidiactl").exists():
+        session.skip("this machine has no NVIDIA driver")
+    session.run(python, "-m", "pytest", "-rs", "-m", "gpu", "tests/gpu", external=True)
 
 
 def install_servers(session):

@@ -26,6 +26,20 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: python3 noxfile.py -s lint types docs tests thorough demo
 
+  versions:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        versions: [oldest, newest]
+    env:
+      UV_TORCH_BACKEND: cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - run: python3 noxfile.py -s "versions(${{ matrix.versions }})"
+
   system:
     runs-on: ubuntu-latest
     timeout-minutes: 45

@@ -1,5 +1,6 @@
 import importlib
 import json
+import os
 from datetime import timedelta
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from resil.core import UsageError, parse_duration, read_events
 from resil.core.events import Steps
 from resil.core.events.files import EventWriter
-from resil.core.files import replacing
+from resil.core.files import anonymous_file, replacing
 from resil.launch._output.run_folder import RunFolder
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -106,3 +107,10 @@ def test_the_public_names_are_deliberate_and_typed(name):
     assert sorted(package.__all__) == sorted(PUBLIC[name].split())
     assert all(getattr(package, each) for each in package.__all__)
     assert Path(package.__file__).with_name("py.typed").exists()
+
+
+def test_a_python_without_memfd_create_keeps_its_files_in_memory(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with open(anonymous_file("snapshot"), "rb") as file:
+        assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/memfd:snapshot")
+        assert not os.get_inheritable(file.fileno())

@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from harness import BIN
 from resil.checkpoint import Checkpointer, CheckpointError, list_checkpoints
 from resil.checkpoint._disk.stored import Checksum
+from resil.core.files import take_lock
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "checkpoint-v1"
 
@@ -118,6 +119,19 @@ def test_a_save_needs_no_temp_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", "/proc/none")
     save(tmp_path, 1)
     assert restore(tmp_path) == 1
+
+
+def test_a_dead_nodes_lock_is_waited_out(work):
+    """Like an NFS server, this process keeps a lock and shows no sign of life."""
+    work.script("""
+        from resil.checkpoint._disk.directory import Directory
+        Directory(Path("ckpt")).lock()
+    """)
+    with work.write("ckpt/.lock", "").open("a") as lock:
+        assert take_lock(lock.fileno())
+        job = work.python("train.py")
+        job.await_output("shows no sign of life; waiting up to")
+    job.expect(0)
 
 
 def test_two_jobs_cannot_write_one_directory(work):

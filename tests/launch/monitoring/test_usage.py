@@ -1,41 +1,14 @@
 """Watching the machine."""
 
+import json
 import signal
 
-# It stands in for the driver behind the real module, so that a wrong name still fails.
-DRIVER = """
-import importlib.machinery, os, sys
-from types import SimpleNamespace as Found
+import pytest
 
-real = importlib.machinery.PathFinder.find_spec("pynvml", [p for p in sys.path if "-packages" in p])
-exec(compile(open(real.origin).read(), real.origin, "exec"))
-
-def _next_event(events, timeout_ms):
-    if not os.path.exists("break-gpu"):
-        raise NVMLError(NVML_ERROR_TIMEOUT)
-    os.unlink("break-gpu")
-    return Found(device="handle", eventData=79)
-
-def _unsupported(handle, kind, counter):
-    raise NVMLError(NVML_ERROR_NOT_SUPPORTED)
-
-for _name, _call in {
-    "nvmlInit": lambda: None,
-    "nvmlShutdown": lambda: None,
-    "nvmlDeviceGetCount": lambda: 1,
-    "nvmlDeviceGetHandleByIndex": lambda index: "handle",
-    "nvmlDeviceGetIndex": lambda handle: 0,
-    "nvmlEventSetCreate": lambda: "events",
-    "nvmlEventSetFree": lambda events: None,
-    "nvmlDeviceRegisterEvents": lambda handle, kinds, events: None,
-    "nvmlEventSetWait_v2": _next_event,
-    "nvmlDeviceGetUtilizationRates": lambda handle: Found(gpu=97),
-    "nvmlDeviceGetMemoryInfo": lambda handle: Found(used=79 * 10**9, total=80 * 10**9),
-    "nvmlDeviceGetTotalEccErrors": _unsupported,
-}.items():
-    assert _name in globals()
-    globals()[_name] = _call
-"""
+import fake_gpus
+from cluster import Cluster, expect_all, free_port
+from harness import BIN
+from resil.core.stragglers import Pace, find_straggler
 
 
 def test_use_is_recorded_and_growth_explains_a_kill_and_no_gpu_is_silent(work):
@@ -57,16 +30,66 @@ def test_use_is_recorded_and_growth_explains_a_kill_and_no_gpu_is_silent(work):
     assert "GPU" not in output
 
 
-def test_gpus_are_recorded_and_their_errors_join_the_root_cause(work):
-    work.write("site/pynvml.py", DRIVER)
-    work.script('await_mark("fail")\nraise RuntimeError("CUDA out of memory")')
-    work.write("break-gpu", "")
-    job = work.launch("train.py", env={"PYTHONPATH": str(work / "site")})
-    gpus = job.until(lambda: [e["gpus"] for e in work.events("usage") if "gpus" in e], "GPUs")[0]
-    assert (gpus[0]["use"], gpus[0]["uncorrected_errors"]) == (97, None)
-    job.until(lambda: work.events("gpu_error"), "the error")
+def after_an_xid(work, *fault):
+    work.script(f'import gpu\nawait_mark("fail")\nattempt() or gpu.fail{fault}')
+    job = work.launch("--max-restarts=1", "train.py", env=fake_gpus.install(work))
+    job.until(lambda: fake_gpus.are_watched(work.events("usage")), "the GPUs")
     work.write("fail", "")
-    assert "  GPU 0 reported Xid 79.\n  GPU 0 held 79 GB of 80 GB." in job.expect(1)
+    return job
+
+
+def test_gpus_are_recorded_and_their_errors_join_the_root_cause(work):
+    output = after_an_xid(work, 1, 31, "CUDA out of memory").expect(0)
+    assert "  GPU 1 reported Xid 31.\n  GPU 1 held 79 GB of 80 GB.\n" in output
+    gpus = work.events("usage")[-1]["gpus"]
+    assert (gpus[0]["use"], gpus[0]["uncorrected_errors"]) == (97, None)
+
+
+def test_a_broken_gpu_takes_its_node_out(work):
+    output = after_an_xid(work, 1, 79).expect(1)
+    assert "Root cause: rank 0 has a broken GPU: GPU 1 reported Xid 79." in output
+    assert len(work.events("attempt")) == 1
+
+
+def test_another_jobs_gpu_is_not_our_cause(work):
+    assert "GPU" not in after_an_xid(work, 0, 79).expect(0)
+    assert [each["error"] for each in work.events("gpu_error")] == ["GPU 0 reported Xid 79."]
+
+
+SLOW_RANK = """
+import torch, torch.distributed as dist
+from resil.launch._runtime import step_timer
+step_timer.GAP_S = 0
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+optimizer = torch.optim.SGD(model.parameters())
+while not (flag := torch.tensor(int(os.path.exists("finish"))), dist.all_reduce(flag))[0]:
+    time.sleep(0.1 * rank())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.thorough)])
+def test_a_slow_rank_is_named_with_its_cost(work, nodes):
+    work.script(SLOW_RANK)
+    if nodes == 1:
+        jobs = [work.launch("--nproc-per-node=2", "train.py")]
+    else:
+        jobs = Cluster(work, "c10d", free_port()).nodes(2)
+    jobs[0].await_output("steadily slower")
+    work.write("finish", "")
+    assert expect_all(jobs, 0)[0].count("rank 1 is steadily slower than the others") == 1
+    report = json.loads(work.start(BIN / "resil", "report", "--json", "run").expect(0))
+    assert [each["name"] for each in report["stragglers"]] == ["rank-1"]
+    assert ", which costs " in work.start(BIN / "resil", "report", "run").expect(0)
+
+
+def test_ranks_whose_times_overlap_are_not_told_apart():
+    typical = {f"rank-{rank}": Pace(0.8, 1.0, 1.5) for rank in range(3)}
+    assert find_straggler(typical | {"rank-3": Pace(1.05, 1.4, 1.5)}) is None
+    assert find_straggler(typical | {"rank-3": Pace(1.25, 1.4, 1.5)}) == ("rank-3", 0.25, 1.5)
 
 
 def test_a_failed_health_check_ends_a_job_on_one_node(work):

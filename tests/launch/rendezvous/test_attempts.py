@@ -6,6 +6,7 @@ import socket
 
 import pytest
 
+import fake_gpus
 from cluster import expect_all
 from harness import is_alive
 
@@ -281,6 +282,33 @@ def test_a_spare_ends_with_the_job_even_amid_its_imports(work, on_etcd):
     spare = on_etcd.node("--nnodes=2", "--max-restarts=1", env={"SPARE": "1"})
     spare.await_mark("importing")
     finish(work, [*nodes, spare])
+
+
+def test_a_spare_replaces_a_node_whose_gpu_is_broken(work, on_etcd):
+    work.script("""
+        import gpu, torch
+        from resil.checkpoint import Checkpointer
+        torch.distributed.init_process_group("gloo")
+        with Checkpointer("ckpt", {"weight": torch.ones(2)}) as checkpoints:
+            checkpoints.snapshot(checkpoints.restore() + 1)
+            ready()
+            if (rank(), attempt()) == (1, 0):
+                await_mark("fail")
+                gpu.fail(1, 79)
+            await_mark("finish")
+        torch.distributed.destroy_process_group()
+    """)
+    options, env = ["--nnodes=2", "--max-restarts=1"], fake_gpus.install(work)
+    first = leader_first(on_etcd, *options)
+    broken = on_etcd.node(*options, env=env)
+    first.await_ready()
+    spare = on_etcd.node(*options)
+    spare.await_output("waiting as a spare")
+    broken.until(lambda: fake_gpus.are_watched(work.events("usage")), "the GPUs")
+    work.write("fail", "")
+    assert "has a broken GPU" in broken.expect(1)
+    spare.await_ready(attempt=1)
+    finish(work, [first, spare])
 
 
 def test_trainers_that_all_stop_need_no_grace(work, on_etcd):

@@ -107,3 +107,21 @@ def test_a_node_that_stays_cut_off_gives_up(work, wired):
     stays.await_ready(ranks=1, attempt=1)
     work.write("finish", "")
     stays.expect(0)
+
+
+def test_resils_own_groups_use_the_address_that_leads_to_the_master(work):
+    """The script's group stands in for NCCL, which finds an interface in its own way."""
+    work.script("""
+        import torch
+        from resil.checkpoint import Checkpointer
+        os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
+        torch.distributed.init_process_group("gloo")
+        del os.environ["GLOO_SOCKET_IFNAME"]
+        with Checkpointer("ckpt", {"weight": torch.ones(2)}, timeout="1m") as checkpoints:
+            checkpoints.save(1)
+        torch.distributed.destroy_process_group()
+    """)
+    with ExitStack() as undo:
+        network, cluster = Network(undo, 2), Cluster(work, "c10d", 29400)
+        cluster.host = network.address(0)
+        expect_all([cluster.node("--nnodes=2", prefix=network.inside(i)) for i in range(2)], 0)

@@ -6,7 +6,7 @@ import pytest
 
 from resil.core import UsageError
 from resil.slurm import Shepherd, SlurmConfig
-from resil.slurm._commands import Partition
+from resil.slurm._commands import Node, Partition
 from resil.slurm._execution.requeue import Ending, decide
 from resil.slurm._state.batch import Plan, Record
 from resil.slurm._state.ledger import Root
@@ -74,8 +74,8 @@ def test_the_whole_batch_script(tmp_path, monkeypatch):
         def partition(self, wanted):
             return Partition(wanted, grace_s=300)
 
-        def gpus_per_node(self, partition, constraint):
-            return 4
+        def gpu_nodes(self, partition, constraint):
+            return [Node(gpus=4, cpus=64, megabytes=500_000)]
 
     monkeypatch.setattr("resil.slurm._commands.is_installed", lambda: True)
     config = SlurmConfig(

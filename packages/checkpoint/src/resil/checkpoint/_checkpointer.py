@@ -23,7 +23,7 @@ from resil.checkpoint._state.state import State
 from resil.core import UsageError, parse_duration
 from resil.core.environment import redirected
 from resil.core.finite import ACTIONS, Action, finite_watch
-from resil.core.ipc.link import launcher_link, record_event
+from resil.core.ipc.link import launcher_link, record_event, start_up_phase
 from resil.core.text import Duration
 from resil.timers import section
 
@@ -199,7 +199,7 @@ class Checkpointer:
         self.wait()
         began = time.monotonic()
         self._snapshots.before_restore()
-        with section("restore", self._timeout_s):
+        with section("restore", self._timeout_s), start_up_phase("restore"):
             restored = restore(Restorer(self._state, self._memory, self._peers, self._terms))
             self._state.settings.finish_restore()
         step, is_snapshot = restored.step, restored.source == "memory"
@@ -262,7 +262,7 @@ class Checkpointer:
     def _open(self) -> None:
         if self._undo:
             return
-        with ExitStack() as undo:
+        with start_up_phase("restore"), ExitStack() as undo:
             self._peers = peers = Peers(self._timeout_s)
             undo.callback(peers.close)
             folder = Directory(self.directory)

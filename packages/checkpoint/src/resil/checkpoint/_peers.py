@@ -8,7 +8,6 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ import torch.distributed as dist
 
 from resil.checkpoint._errors import CheckpointError, DamageError, PeerError, UnfitError
 from resil.core import ResilError
-from resil.core.distributed import has_process_group
+from resil.core.distributed import default_store, has_process_group, side_group
 from resil.core.text import format_duration, short_path
 
 _KINDS = {kind.__name__: kind for kind in (DamageError, PeerError, UnfitError)}
@@ -32,13 +31,12 @@ class Peers:
         self._group: Any = None
         self._failure: str | None = None  # Once the group has failed, every later call fails too.
         if self.size > 1:
-            store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+            store = default_store()
             # torchrun keeps one store across restarts, and a process makes several groups.
             scope = f"resil/checkpoint/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
             prefix = f"{scope}/{store.add(f'{scope}/groups/{self.rank}', 1)}"
-            store, timeout = dist.PrefixStore(prefix, store), timedelta(seconds=timeout_s)
             try:
-                self._group = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+                self._group = side_group(dist.PrefixStore(prefix, store), timeout_s)
             except RuntimeError as error:
                 raise self._lost("every rank to open its Checkpointer", str(error)) from None
 

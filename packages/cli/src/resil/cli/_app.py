@@ -1,11 +1,12 @@
 import io
 import os
 import sys
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from resil.cli._checkpoints import checkpoints
+from resil.cli._doctor import doctor
 from resil.cli._drill import GROUP, DrillFlags, drill
 from resil.cli._experiments import cancel, logs, status
 from resil.cli._hangs import stacks, timer_server
@@ -20,6 +21,11 @@ from resil.launch._spec import options as launching
 from resil.launch._spec.flags import LAUNCH_OPTIONS
 from resil.slurm import _config as submitting
 
+# This is Click's ClickException, of which newer Typers have a private copy.
+_COMMAND_LINE_ERROR: Any = next(
+    kind for kind in reversed(typer.BadParameter.__mro__) if hasattr(kind, "format_message")
+)
+
 # The help is plain, since rendering it with rich takes longer than all the rest of `resil --help`.
 app = typer.Typer(
     rich_markup_mode=None,
@@ -32,6 +38,7 @@ app.command()(status)
 app.command()(logs)
 app.command()(cancel)
 add_script_command(app, drill, [GROUP], options_of(DrillFlags), LAUNCH_OPTIONS)
+app.command()(doctor)
 app.command()(report)
 app.command()(checkpoints)
 app.command()(stacks)
@@ -64,7 +71,7 @@ def main() -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")  # Any locale must take a user's text.
     try:
         exit_status = app(sys.argv[1:] or ["--help"], prog_name="resil", standalone_mode=False)
-    except typer.TyperException as error:
+    except _COMMAND_LINE_ERROR as error:
         _fail(error.format_message(), error.exit_code)
     except ResilError as error:
         _fail(str(error), ExitStatus.USAGE if isinstance(error, UsageError) else 1)

@@ -1,13 +1,18 @@
-"""Small collectives. They import torch only when called."""
+"""Small collectives, and the ways to the other ranks. They import torch only when called."""
 
 from __future__ import annotations
 
+import ipaddress
+import os
+import socket
 import sys
-from typing import TYPE_CHECKING, TypeVar
+from contextlib import suppress
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     import torch
-    from torch.distributed import ProcessGroup
+    from torch.distributed import ProcessGroup, ProcessGroupGloo, Store
 
 Scalar = TypeVar("Scalar", bool, int, float)
 
@@ -16,6 +21,42 @@ def has_process_group() -> bool:
     dist = sys.modules.get("torch.distributed")
     # The lookup has a default, because another thread may still be importing the module.
     return bool(getattr(dist, "is_initialized", bool)())
+
+
+def default_store() -> Store:
+    """This is private, but torch 2.8 has no public way to the default group's store."""
+    from torch.distributed import distributed_c10d
+
+    return distributed_c10d._get_default_store()
+
+
+def side_group(store: Store, timeout_s: float) -> ProcessGroupGloo:
+    """Join all ranks over gloo, on the interface that leads to MASTER_ADDR.
+
+    gloo's own choice is the one that the host name resolves to. A job on NCCL has never used that,
+    and it may lead nowhere. No public interface takes an address.
+    """
+    import torch.distributed as dist
+
+    kind, rank, size = dist.ProcessGroupGloo, dist.get_rank(), dist.get_world_size()
+    timeout, env = timedelta(seconds=timeout_s), os.environ
+    ours = address_facing(env["MASTER_ADDR"], 9) if "MASTER_ADDR" in env else None
+    # Debian gives a machine's own name a loopback address, which the other nodes cannot use.
+    if not ours or ipaddress.ip_address(ours).is_loopback or "GLOO_SOCKET_IFNAME" in env:
+        return kind(store, rank, size, timeout)
+    options: Any = kind._Options()  # type: ignore[attr-defined]
+    options._devices, options._timeout = [kind.create_device(hostname=ours)], timeout
+    return kind(store, rank, size, options)
+
+
+def address_facing(host: str, port: int) -> str | None:
+    """Return the address from which this machine reaches the host."""
+    with suppress(OSError, UnicodeError):
+        for family, kind, _, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(address)  # Connecting a datagram socket sends nothing.
+                return str(probe.getsockname()[0])
+    return None
 
 
 def get_device(local_rank: int | None = None) -> torch.device:

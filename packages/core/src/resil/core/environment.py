@@ -3,6 +3,7 @@
 import os
 import re
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,7 +38,7 @@ class Step(NamedTuple):
 def slurm_step() -> Step | None:
     """Return the srun step that this process is in. A batch script or `srun --pty` is in none."""
     env = os.environ
-    if "SLURM_STEP_NODELIST" not in env or "SLURM_PTY_PORT" in env:
+    if "SLURM_STEP_NODELIST" not in env or ("SLURM_PTY_PORT" in env and not _is_a_later_step()):
         return None
     first = re.match(r"(?:[^,\[]|\[[^\]]*\])*", env["SLURM_STEP_NODELIST"])
     try:
@@ -47,3 +48,16 @@ def slurm_step() -> Step | None:
         return Step(name, nodes, tasks, int(env["SLURM_NODEID"]), first_host)
     except (KeyError, ValueError):
         return None
+
+
+def _is_a_later_step() -> bool:
+    """A job that was submitted from inside `srun --pty` inherits that step's variables.
+
+    Its batch script is no step, and has them all. Its own steps have no terminal.
+    """
+    with suppress(OSError, KeyError):
+        stat = Path(f"/proc/{os.environ['SLURM_TASK_PID']}/stat").read_bytes()
+        _, parent, _, _, terminal, *_ = stat.rpartition(b")")[2].split()
+        title = Path(f"/proc/{int(parent)}/cmdline").read_bytes()
+        return not int(terminal) and title.startswith(b"slurmstepd") and b".batch]" not in title
+    return False

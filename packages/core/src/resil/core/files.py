@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _POLL_S = 0.05
+_MFD_CLOEXEC = 1
 
 
 @contextmanager
@@ -87,7 +88,9 @@ def anonymous_file(name: str) -> int:
     """A descriptor for a file in memory that has no path, and so cannot be left behind."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create(name)
-    import tempfile  # A Python that was built against an old glibc lacks memfd_create.
+    import ctypes  # conda's and uv's Pythons are built against a glibc that lacks the call.
 
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd

@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 
 from resil.core._errors import NonFiniteError
 from resil.core.environment import NONFINITE_VARIABLE
+from resil.core.gpu import is_capturing
 from resil.core.ipc.link import launcher_link
 from resil.core.steps import before_each_update, listen_to_steps
 
@@ -106,7 +107,7 @@ class FiniteWatch:
         return any(position.base == step for position in self._skips)
 
     def before_step(self, optimizer: Any) -> None:
-        if optimizer not in self._masks and not _is_captured():
+        if optimizer not in self._masks and not is_capturing():
             self._masks[optimizer] = infinite_now(self._watched(optimizer))
 
     def after_step(self, optimizer: Any) -> None:
@@ -114,7 +115,7 @@ class FiniteWatch:
         now = time.monotonic()
         if (
             self.has_found
-            or _is_captured()
+            or is_capturing()
             or (self.action == "warn" and now - self._sampled_at < _SAMPLE_GAP_S)
         ):
             return
@@ -190,12 +191,6 @@ def finite_watch() -> FiniteWatch:
     """The process has one. Call this only after `torch.optim.optimizer` has been imported."""
     listen_to_steps(watch := FiniteWatch())
     return watch
-
-
-def _is_captured() -> bool:
-    """Whether a CUDA graph is being recorded, in which case nothing may be read."""
-    cuda = sys.modules["torch"].cuda
-    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
 
 
 def _parameters(optimizer: Any) -> list[Any]:

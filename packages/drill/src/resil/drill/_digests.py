@@ -8,6 +8,8 @@ from functools import cache
 
 import torch
 
+from resil.core.gpu import own_gpu
+
 _CHUNK = 1 << 20
 _SAMPLE_SIZE = 64
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -34,8 +36,8 @@ def generators() -> dict[str, int]:
     if numpy_random := sys.modules.get("numpy.random"):
         _, words, position, *_ = numpy_random.get_state()
         states["numpy's"] = zlib.crc32(words.tobytes(), position)
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        states["CUDA's"] = digest(torch.cuda.get_rng_state())
+    if (gpu := own_gpu()) is not None:
+        states["CUDA's"] = digest(torch.cuda.get_rng_state(gpu))
     return states
 
 

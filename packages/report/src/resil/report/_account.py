@@ -4,9 +4,10 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple
 
+from resil.core.stragglers import Pace, Straggler, find_straggler
 from resil.report._reading import Attempt, Launcher, Record, launches
 
 TRAINING, QUEUEING, START_UP = "training", "queueing", "start-up"
@@ -45,6 +46,8 @@ class Account:
     skipped: int = 0
     rollbacks: list[tuple[int, bool]] = field(default_factory=list)  # (step, update was skipped)
     bad_numbers: list[str] = field(default_factory=list)
+    phases: dict[str, float] = field(default_factory=dict)  # These are a recovery's medians.
+    stragglers: list[Straggler] = field(default_factory=list)
 
     @property
     def ended(self) -> float:
@@ -112,6 +115,8 @@ def account_for(record: Record) -> Account | None:
         skipped=record.skipped,
         rollbacks=sorted((step, skip) for _, step, skip in record.rollbacks),
         bad_numbers=[problem for _, problem in sorted(record.bad_numbers.items())],
+        phases={name: median(seconds) for name, seconds in record.phases.items()},
+        stragglers=_stragglers(groups),
     )
     _find_interruptions(stretches, sorted(record.requeues), account)
     _find_redone_steps(stretches, account)
@@ -119,6 +124,19 @@ def account_for(record: Record) -> Account | None:
     last = max(each.ended + each.shift for each in groups[-1])
     account.give(account.spans[-1].part if account.spans else START_UP, last)
     return account
+
+
+def _stragglers(groups: Sequence[Sequence[Launcher]]) -> list[Straggler]:
+    """Each attempt is judged by its last samples, and each rank by its latest such verdict."""
+    found: dict[str, Straggler] = {}
+    for group in groups:
+        attempts: dict[int, dict[str, Pace]] = {}
+        for (attempt, name), pace in (
+            each for launcher in group for each in launcher.paces.items()
+        ):
+            attempts.setdefault(attempt, {})[name] = pace
+        found |= {s.name: s for s in map(find_straggler, attempts.values()) if s}
+    return list(found.values())
 
 
 def _exit_status(group: Sequence[Launcher]) -> int | None:

@@ -11,6 +11,7 @@ from resil.core import events
 from resil.core.events import Event
 from resil.core.events.files import event_files, parse_event, unreadable
 from resil.core.steps import resumed_from
+from resil.core.stragglers import Pace
 
 _MOST_SAMPLES = 2000  # About this many samples of memory are read from each file.
 
@@ -47,6 +48,9 @@ class Launcher:
     attempts: dict[int, Attempt] = field(default_factory=dict)
     step_times: list[tuple[float, float]] = field(default_factory=list)
     memory: list[tuple[float, float]] = field(default_factory=list)
+    paces: dict[tuple[int, str], Pace] = field(
+        default_factory=dict
+    )  # The keys begin with attempts.
 
 
 @dataclass
@@ -56,6 +60,7 @@ class Record:
     requeues: list[tuple[float, str]] = field(default_factory=list)
     rollbacks: set[tuple[object, int, bool]] = field(default_factory=set)  # (attempt, step, skip)
     bad_numbers: dict[int, str] = field(default_factory=dict)  # Training went on after these steps.
+    phases: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     skipped: int = 0
 
 
@@ -148,8 +153,13 @@ class _Reader:
             self._counted = at, now.steps
         elif type(event) is events.Usage:
             launcher.memory.append((at, sum(each.memory for each in event.workers.values())))
+            for name, worker in event.workers.items():
+                if worker.pace:
+                    launcher.paces[event.attempt or 0, name] = Pace(*worker.pace)
         elif type(event) is events.FirstStep:
             now.first_step, now.steps, self._counted = at, 1, (at, 1)
+            for name, seconds in (event.phases or {}).items():
+                self._record.phases[name].append(seconds)
             if isinstance(event.from_step, int):
                 now.from_step = resumed_from(now.from_step, event.from_step)
         elif type(event) is events.Restore and now.first_step is None:

@@ -10,6 +10,20 @@ from resil.report._account import Account
 
 JSON_VERSION = 1
 
+_WORTH_A_HINT_S = 1.0
+_HINTS = {
+    "stop": "Exit handlers, a SIGTERM handler and a large process's memory all make it longer.",
+    "start": "A warm start skips the imports; the launcher's log says why one was cold.",
+    "set-up": "Cache what the script works out from its data, and build a large model on the meta "
+    "device, as the restore replaces its first weights.",
+    "process group": "It waits for the slowest rank, so look at what comes before it on that one.",
+    "DDP": "Its constructor sends every weight to all ranks. If they all use one seed, "
+    "init_sync=False leaves that out.",
+    "restore": "A disk is far slower than a snapshot, so call snapshot() in each step.",
+    "first step": "It includes compiling, and the start of the loader's workers. On several nodes "
+    "or under Slurm, point TORCHINDUCTOR_CACHE_DIR at a folder that all nodes see.",
+}
+
 
 def clock(at: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
@@ -57,6 +71,10 @@ def remarks(account: Account) -> list[str]:
         skips = ", ".join(dict.fromkeys(str(step) for step, skip in rollbacks if skip))
         skipped = f"Skipped the update of step {skips}." if skips else "No update was skipped."
         said.append(f"Rolled back {times}, as the numbers went bad at step {steps}. {skipped}")
+    said += [
+        f"In the last steps that were timed, {each.describe()}." for each in account.stragglers
+    ]
+    said += _recovery(account.phases)
     if (interval_s := account.best_interval_s) is not None:
         said.append(
             f"Save about every {format_duration(interval_s)}: a failure came every "
@@ -78,6 +96,16 @@ def remarks(account: Account) -> list[str]:
     return said
 
 
+def _recovery(phases: dict[str, float]) -> list[str]:
+    if not phases:
+        return []
+    parts = ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in phases.items())
+    largest = max(phases, key=phases.__getitem__)
+    has_hint = phases[largest] >= _WORTH_A_HINT_S and largest in _HINTS
+    hint = [f"The largest is {largest}. {_HINTS[largest]}"] if has_hint else []
+    return [f"A typical recovery has these phases: {parts}.", *hint]
+
+
 def as_json(account: Account) -> dict[str, Any]:
     return {
         "version": JSON_VERSION,
@@ -92,6 +120,8 @@ def as_json(account: Account) -> dict[str, Any]:
             for i in account.interruptions
         ],
         "rollbacks": [{"step": step, "skipped": skip} for step, skip in account.rollbacks],
+        "recovery_phases_s": account.phases,
+        "stragglers": [each._asdict() for each in account.stragglers],
         "mean_time_to_failure_s": account.failure_gap_s,
         "mean_save_s": account.save_cost_s,
         "suggested_interval_s": account.best_interval_s,

@@ -12,6 +12,7 @@ from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any, Literal
 
+from resil.core.distributed import default_store
 from resil.core.ipc.link import launcher_link
 from resil.core.text import format_duration
 from resil.signals._agreement import Agreement, AgreementError, Gate
@@ -46,8 +47,7 @@ class Negotiator:
         self._timed_out = False
         self._linger = True
 
-        world: Any = dist.group.WORLD
-        rank, store = dist.get_rank(), world.get_group_store()
+        rank, store = dist.get_rank(), default_store()
         # torchrun keeps one store across restarts, and a process may use several handlers.
         scope = f"resil/stop/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         name = f"{scope}/{store.add(f'{scope}/handlers/{rank}', 1)}"

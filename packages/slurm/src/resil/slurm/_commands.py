@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import subprocess
-from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -50,6 +49,14 @@ class JobStatus(NamedTuple):
 class Partition(NamedTuple):
     name: str
     grace_s: int
+    cancels_on_preemption: bool = False
+    job_defaults: str = ""  # These are such as DefCpuPerGPU=8.
+
+
+class Node(NamedTuple):
+    gpus: int
+    cpus: int
+    megabytes: int
 
 
 def is_installed() -> bool:
@@ -146,26 +153,33 @@ class Site:
     def partition(self, wanted: str | None) -> Partition | None:
         """Return the first partition in `wanted`, or the cluster's default one."""
         name = (wanted or os.environ.get("SBATCH_PARTITION", "")).partition(",")[0]
-        for each in self._partitions:
+        for each in self.partitions:
             if each["PartitionName"] == name or (not name and each.get("Default") == "YES"):
-                return Partition(each["PartitionName"], int(each.get("GraceTime", 0)))
+                grace_s, cancels = (
+                    int(each.get("GraceTime", 0)),
+                    "CANCEL" in each.get("PreemptMode", ""),
+                )
+                return Partition(
+                    each["PartitionName"], grace_s, cancels, each.get("JobDefaults", "")
+                )
         if name:
-            known = ", ".join(each["PartitionName"] for each in self._partitions)
+            known = ", ".join(each["PartitionName"] for each in self.partitions)
             raise UsageError(f"there is no partition {name!r}; choose from {known}")
         return None
 
-    def gpus_per_node(self, partition: Partition | None, constraint: str | None) -> int:
-        """Return the most common number of GPUs on the matching nodes that have any, or else 0."""
+    def gpu_nodes(self, partition: Partition | None, constraint: str | None) -> list[Node]:
         where = [f"--partition={partition.name}"] if partition else []
         is_plain_list = constraint and re.fullmatch(r"[\w&.-]+", constraint)
         needed = set(str(constraint).split("&") if is_plain_list else ())
-        counts = Counter[int]()
-        for line in run("sinfo", "--noheader", "--Node", "--format=%f|%G", *where).splitlines():
-            features, _, resources = line.partition("|")
+        nodes = []
+        for line in run("sinfo", "--noheader", "--Node", "--format=%c|%m|%f|%G", *where).split(
+            "\n"
+        ):
+            cpus, megabytes, features, resources = [*line.split("|", 3), "", "", ""][:4]
             found = re.findall(r"(?:^|,)gpu(?::[^:,]+)*:(\d+)", re.sub(r"\(.*?\)", "", resources))
-            if found and needed <= set(features.split(",")):
-                counts[sum(map(int, found))] += 1
-        return max(counts, key=lambda count: (counts[count], count), default=0)
+            if (gpus := sum(map(int, found))) and needed <= set(features.split(",")):
+                nodes.append(Node(gpus, int(cpus), int(megabytes)))
+        return nodes
 
     @cached_property
     def largest_array(self) -> int:
@@ -174,6 +188,6 @@ class Site:
         return max(min(map(int, limits), default=1001), 1)
 
     @cached_property
-    def _partitions(self) -> list[dict[str, str]]:
+    def partitions(self) -> list[dict[str, str]]:
         answer = run("scontrol", "--all", "--oneliner", "show", "partition")
         return [each for each in map(fields, answer.splitlines()) if "PartitionName" in each]

@@ -1,6 +1,5 @@
 """The batch step of a job: it runs srun, and is the one process that may requeue."""
 
-import operator
 import os
 import signal
 import subprocess
@@ -10,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from resil.core import ExitStatus
-from resil.core.events import End, FirstStep, WorkerAgreedStop
+from resil.core.events import End, Event, FirstStep, WorkerAgreedStop
 from resil.core.events.files import load_events
 from resil.core.processes import shell_status
 from resil.slurm import _commands
@@ -44,11 +43,14 @@ class Supervisor:
             signal.signal(signum, self._on_signal)
         if not self._run.begin(lambda: self._terminated):
             return 1
-        earlier = self._counts()
+        earlier = set(map(repr, self._events()))
         srun = subprocess.Popen(self._srun_command(), stdin=subprocess.DEVNULL)
         job = self._watch(srun)
         status = None if srun.returncode is None else shell_status(srun.returncode)
-        steps, stops, losses = map(operator.sub, self._counts(), earlier)
+        events = [each for each in self._events() if repr(each) not in earlier]
+        kinds, ends = set(map(type, events)), [each for each in events if isinstance(each, End)]
+        steps, stops = FirstStep in kinds, WorkerAgreedStop in kinds
+        status = _launchers_status(ends) if status == 1 else status
         stop_mark = self._batch.stop_mark(self._index, self._run.record.requeues)
         if status == 0 and self._plan.launch_options is None and (stops or stop_mark.exists()):
             status = ExitStatus.STOPPED
@@ -57,7 +59,9 @@ class Supervisor:
         if steps:
             self._run.record.fruitless_losses = 0
         try:
-            status = self._settle(Ending(status, job or self._show_job(), time.time(), losses > 0))
+            job, lost_node = job or self._show_job(), any(each.lost_node for each in ends)
+            ending = Ending(status, job, time.time(), lost_node, _is_cancelled_by_preemption(job))
+            status = self._settle(ending, {each.broken_host for each in ends if each.broken_host})
         except SlurmError as error:
             note = f"it could not be requeued: {error}; --retry goes on"
             status = self._run.end(status or 1, note)
@@ -88,14 +92,10 @@ class Supervisor:
                         return job
         return None
 
-    def _counts(self) -> tuple[int, int, int]:
-        """Count first steps, agreed stops, and launchers that ended because a node was lost."""
-        events = load_events(self._run.folder, FirstStep, WorkerAgreedStop, End)
-        kinds = list(map(type, events))
-        losses = sum(isinstance(event, End) and event.lost_node for event in events)
-        return kinds.count(FirstStep), kinds.count(WorkerAgreedStop), losses
+    def _events(self) -> list[Event]:
+        return [*load_events(self._run.folder, FirstStep, WorkerAgreedStop, End)]
 
-    def _settle(self, ending: Ending) -> int:
+    def _settle(self, ending: Ending, broken_nodes: set[str]) -> int:
         record, status = self._run.record, ending.status or 128 + signal.SIGTERM
         decision = requeue.decide(ending, record, self._plan)
         if self._batch.is_cancelled(self._index):
@@ -109,6 +109,8 @@ class Supervisor:
         record.fruitless_losses += decision.requeue == "lost node"
         self._run.note_requeue(decision.requeue)
         self._requeue(ending)
+        if broken_nodes:
+            self._exclude(broken_nodes, ending.job.get("ExcNodeList", ""))
         return status
 
     def _requeue(self, ending: Ending) -> None:
@@ -127,6 +129,18 @@ class Supervisor:
                     raise
                 time.sleep(_RETRY_S)
 
+    def _exclude(self, nodes: set[str], earlier: str) -> None:
+        """Slurm allows this only once the job is pending, and starts it only after we have gone."""
+        listed = ",".join([*[earlier] * (earlier not in ("", "(null)")), *sorted(nodes)])
+        command = "scontrol", "update", f"JobId={self._job_id}", f"ExcNodeList={listed}"
+        # Slurm is signalling all of our processes now, and scontrol inherits this mask.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            _commands.run(*command)
+            self._run.say(f"job {self._job_id} will keep off {listed}")
+        except SlurmError as error:
+            self._run.say(f"warning: the job may come back to {listed} ({error})")
+
     def _show_job(self) -> dict[str, str]:
         deadline = time.monotonic() + _CONTROLLER_WAIT_S
         while True:
@@ -137,6 +151,20 @@ class Supervisor:
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(_POLL_S if self._terminated else _RETRY_S)
+
+
+def _launchers_status(ends: list[End]) -> int:
+    """srun exits 1 after any out-of-memory kill in its step, even one that resil recovered from."""
+    statuses = {each.status for each in ends}
+    is_from_all = len(ends) == int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+    return statuses.pop() if is_from_all and len(statuses) == 1 else 1
+
+
+def _is_cancelled_by_preemption(job: dict[str, str]) -> bool:
+    if job.get("PreemptTime", "None") == "None":
+        return False
+    partition = _commands.Site().partition(job.get("Partition"))
+    return bool(partition and partition.cancels_on_preemption)
 
 
 if __name__ == "__main__":

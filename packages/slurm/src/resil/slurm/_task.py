@@ -1,6 +1,7 @@
 """One task of a job: it becomes `resil launch`, or else runs the script as one of Slurm's ranks."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from resil.slurm._execution.run import RUN_LOCK
 from resil.slurm._state.batch import Batch, Task
 
 LOCAL_VARIABLE = "RESIL_LOCAL_JOB"  # This holds a local job's index, and its runner's pid.
+_SIGNALLING_S = 0.25  # Slurm has reached all of a task's processes within this time.
 
 
 def main(batch: Batch) -> NoReturn:
@@ -52,7 +54,7 @@ def main(batch: Batch) -> NoReturn:
 def _run_as_rank(task: Task, stop_mark: Path) -> int:
     """Run the script with no launcher. After a stop this leaves a mark and returns 0, because
     srun's --kill-on-bad-exit would otherwise kill the ranks that are still saving."""
-    env, step, noticed = os.environ, slurm_step(), []
+    env, step, noticed = os.environ, slurm_step(), list[int]()
     assert step
     rank = env["SLURM_PROCID"]
     env.update(
@@ -65,7 +67,7 @@ def _run_as_rank(task: Task, stop_mark: Path) -> int:
         MASTER_PORT=str(step.port),
         TORCHELASTIC_RUN_ID=task.run_id,
     )
-    for signum in NOTICE_SIGNALS:  # Slurm sends these to the script too, so none is passed on.
+    for signum in NOTICE_SIGNALS:
         signal.signal(signum, lambda number, _: noticed.append(number))
     words = [word.replace("{run_dir}", task.folder) for word in task.command]
     words = [word.replace("{run_id}", task.run_id) for word in words]
@@ -82,7 +84,15 @@ def _run_as_rank(task: Task, stop_mark: Path) -> int:
         stdin=script.stdout,
         preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, NOTICE_SIGNALS),
     )
-    status = shell_status(script.wait())
+    heard = 0
+    while script.poll() is None:
+        new, heard = noticed[heard:], len(noticed)
+        with suppress(subprocess.TimeoutExpired):
+            script.wait(_SIGNALLING_S)
+        for number in new:
+            if not _is_pending(tee.pid, number):
+                script.send_signal(number)
+    status = shell_status(script.returncode)
     with suppress(subprocess.TimeoutExpired):
         tee.wait(2)  # A child of the script may keep the pipe open, so this wait is short.
     tee.kill()
@@ -94,6 +104,13 @@ def _run_as_rank(task: Task, stop_mark: Path) -> int:
         failure = Failure(cause, f"rank-{rank}", status, attempt=0)
         EventWriter(Path(task.folder), "worker").write(failure)
     return status
+
+
+def _is_pending(witness: int, signum: int) -> bool:
+    """Slurm signals a task's children too, unless it tracks them by cgroup. `tee` has the notices
+    blocked, and so shows which it was."""
+    pending = re.search(r"^ShdPnd:\s*(\w+)", Path(f"/proc/{witness}/status").read_text(), re.M)
+    return bool(pending and int(pending[1], 16) >> (signum - 1) & 1)
 
 
 if __name__ == "__main__":

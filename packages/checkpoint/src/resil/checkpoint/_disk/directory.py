@@ -10,25 +10,14 @@ from pathlib import Path
 
 from resil.checkpoint._disk import stored
 from resil.checkpoint._errors import CheckpointError
-from resil.core.files import commit, sync, take_lock
+from resil.core.claims import Claim, is_claimed_here
+from resil.core.files import commit, sync
 from resil.core.text import short_path
 
 _log = logging.getLogger("resil.checkpoint")
 
 _DEBRIS = re.compile(r"\.step-[0-9.]+\.[0-9a-f]{8}\.partial")
 MEETING = ".meeting-"  # The nodes of a job that ends meet in a folder whose name begins so.
-_LOCK_WAIT_S = 3.0  # The last process of a killed job may take this long to exit.
-
-# A forked child closes these locks, or it would go on holding them after this process dies.
-_locked_here: dict[Path, "Directory"] = {}
-
-
-def _unlock_in_fork() -> None:
-    for directory in list(_locked_here.values()):
-        directory.unlock()
-
-
-os.register_at_fork(after_in_child=_unlock_in_fork)
 
 
 class Directory:
@@ -36,40 +25,37 @@ class Directory:
         self.path = path
         self.damaged: set[str] = set()
         self.verified: set[str] = set()  # A restore in stages checks the bytes only once.
-        self._lock: int | None = None
+        self._claim: Claim | None = None
 
     def lock(self) -> str:
         """Lock the directory, and return an id that changes if it is deleted and made again."""
-        if self.path in _locked_here:
+        if is_claimed_here(self.path / ".lock"):
             raise CheckpointError(
                 f"{short_path(self.path)} is open in another Checkpointer; close that one first"
             )
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+            self._claim = claim = Claim(self.path / ".lock")
         except OSError as error:
             if self.path.is_dir() and stored.list_checkpoints(self.path):
                 return "read-only"  # A restore still works, and a save will say what is wrong.
             raise CheckpointError(
                 f"cannot write {short_path(self.path)} ({error.strerror}); name another directory"
             ) from None
-        _locked_here[self.path] = self
-        self._take_lock(self._lock)
+        self._take(claim)
         with suppress(OSError):  # A full disk must not prevent a restore.
-            if not os.pread(self._lock, 1, 0):
-                os.write(self._lock, os.urandom(8).hex().encode())
+            if not os.pread(claim.fd, 1, 0):
+                os.write(claim.fd, os.urandom(8).hex().encode())
             for path in self.path.iterdir():
                 if _DEBRIS.fullmatch(path.name) and not path.is_symlink():
                     self.discard(path)
                 elif path.name.startswith(MEETING) and time.time() - path.stat().st_mtime > 3600:
                     shutil.rmtree(path)
-        return os.pread(self._lock, 16, 0).hex()
+        return os.pread(claim.fd, 16, 0).hex()
 
     def unlock(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
-            del _locked_here[self.path]
+        if self._claim:
+            self._claim.close()
 
     def new_draft(self, step: int) -> Path:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -121,17 +107,16 @@ class Directory:
     def _debris_name(self, name: str) -> Path:
         return self.path / f".{name}.{os.urandom(4).hex()}.partial"
 
-    def _take_lock(self, fd: int) -> None:
+    def _take(self, claim: Claim) -> None:
         try:
-            is_ours = take_lock(fd, _LOCK_WAIT_S)
+            is_ours = claim.take()
         except OSError as error:
             problem = f"cannot lock {short_path(self.path)} ({error.strerror})"
             _log.warning("%s: make sure that no other job writes it", problem)
             return
         if not is_ours:
             raise CheckpointError(
-                f"another job is writing {short_path(self.path)} (waited {_LOCK_WAIT_S:g} s for "
-                "its lock); give each job its own directory"
+                f"another job is writing {short_path(self.path)}; give each job its own directory"
             )
 
 

@@ -9,7 +9,6 @@ from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
-import torch
 from torch.distributed.tensor import DTensor
 
 from resil.checkpoint._memory import pace
@@ -23,6 +22,7 @@ from resil.checkpoint._state.allocation import no_collections
 from resil.checkpoint._state.state import State, Tensors
 from resil.checkpoint._state.tree import Json, Where, digests_by_entry, sample_of
 from resil.core.finite import Position, finite_watch
+from resil.core.gpu import mark_stream
 from resil.core.ipc.link import launcher_link
 
 _log = logging.getLogger("resil.checkpoint")
@@ -199,8 +199,8 @@ class Snapshots:
         return _Capture(texts_of(structure), light, heavy, time.monotonic() - began)
 
     def _take(self, header: Header, get_capture: Callable[[], _Capture]) -> bool:
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            torch.cuda.synchronize()  # Otherwise the queued steps count as the snapshot's cost.
+        if step_done := mark_stream():
+            step_done.synchronize()  # Otherwise the queued steps count as the snapshot's cost.
         capture = get_capture()
         began = time.monotonic() - capture.took_s
         signs = self._frozen.signs(capture.heavy.tensors)

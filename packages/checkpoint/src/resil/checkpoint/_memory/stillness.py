@@ -12,6 +12,7 @@ from resil.checkpoint._state.entries import ModuleEntry
 from resil.checkpoint._state.optimizers import OptimizerEntry
 from resil.checkpoint._state.state import State
 from resil.checkpoint._state.tree import local_part, sample_of
+from resil.core.gpu import mark_stream
 
 _PROBES, _PROBED_VALUES = 3, 8
 
@@ -44,8 +45,7 @@ class Stillness:
 
     def mark(self) -> None:
         self._versions, self._probes = self._read_versions(), list(map(_probe, self._probed))
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            self._step_done = torch.cuda.current_stream().record_event()
+        self._step_done = mark_stream()
 
     def forget(self) -> None:
         self._samples = None

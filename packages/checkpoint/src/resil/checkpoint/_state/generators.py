@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from resil.checkpoint._state.tree import bytes_of
+from resil.core.gpu import own_gpu
 
 
 def is_generator(value: object) -> bool:
@@ -67,8 +68,8 @@ def global_states() -> dict[str, Any]:
     states = {"python": state_of(random), "torch": torch.get_rng_state()}
     if numpy_random := sys.modules.get("numpy.random"):
         states["numpy"] = state_of(numpy_random)
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        states["cuda"] = torch.cuda.get_rng_state()  # Asking the other GPUs would initialize them.
+    if (gpu := own_gpu()) is not None:
+        states["cuda"] = torch.cuda.get_rng_state(gpu)
     return states
 
 
@@ -80,4 +81,5 @@ def set_global_states(states: dict[str, Any]) -> None:
 
         set_state(numpy.random, states["numpy"])
     if "cuda" in states and torch.cuda.is_available():
-        torch.cuda.set_rng_state(states["cuda"].cpu())
+        gpu = own_gpu()
+        torch.cuda.set_rng_state(states["cuda"].cpu(), "cuda" if gpu is None else gpu)

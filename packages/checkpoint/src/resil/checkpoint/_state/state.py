@@ -20,6 +20,7 @@ from resil.checkpoint._state.settings import ModuleSettings
 from resil.checkpoint._state.tree import Json, TensorSpec, Where
 from resil.core import UsageError
 from resil.core.finite import can_be_nonfinite, first_nonfinite, infinite_now
+from resil.core.gpu import own_gpu
 
 RESERVED = "resil"
 GENERATORS = f"{RESERVED}.generators"
@@ -225,7 +226,8 @@ def _target(
             mesh = model.device_mesh
             return dtensor.empty(spec.shape, dtype=dtype, device_mesh=mesh, placements=placements)
     if spec.device == "cuda" and torch.cuda.is_available():
-        device = "cuda" if model is None else model.device
+        own = "cuda" if (index := own_gpu()) is None else f"cuda:{index}"
+        device = own if model is None else model.device
         return torch.empty(spec.shape, dtype=dtype, device=device)
     if isinstance(entry, OptimizerEntry):
         return memory.empty(spec.shape, dtype)  # This cannot grow, but optimizer state never does.

@@ -52,6 +52,7 @@ class FirstStep(AttemptEvent):
     recovery_s: float | None = None
     from_step: int | UnsetType = UNSET
     had_state: bool | UnsetType = UNSET
+    phases: dict[str, Seconds] | UnsetType = UNSET  # They add up to `recovery_s`.
 
 
 class Steps(AttemptEvent):
@@ -62,6 +63,7 @@ class Steps(AttemptEvent):
 class WorkerUsage(Struct, gc=False):
     memory: int
     cpu: float = 0.0
+    pace: tuple[Seconds, Seconds, Seconds] | UnsetType = UNSET  # This is a `stragglers.Pace`.
 
 
 class Usage(AttemptEvent):
@@ -148,6 +150,7 @@ class Failure(AttemptEvent):
 class End(Event):
     status: int
     lost_node: bool = False
+    broken_host: str | UnsetType = UNSET  # This node has a broken GPU, and should be avoided.
 
 
 class JobStart(Event):

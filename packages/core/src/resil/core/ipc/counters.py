@@ -12,11 +12,13 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from resil.core.files import anonymous_file
+from resil.core.stragglers import Pace
 
 _SIZE = mmap.PAGESIZE
 _STEPS, _BEATS, _BATCHES, _EXITING, _SECTIONS_ENTERED, _SECTION, _SECTION_LIMIT = range(7)
 _SNAPSHOT_STEP = 7  # It holds the step plus one, so that 0 can mean that there is none.
 _NAME = slice(64, 192)
+_PACE = range(24, 27)
 
 DEBUGGER_SECTION = "<debugger>"
 
@@ -61,6 +63,15 @@ class Counters:
 
     def note_snapshot_step(self, step: int) -> None:
         self._numbers[_SNAPSHOT_STEP] = step + 1
+
+    @property
+    def pace(self) -> Pace | None:
+        pace = Pace(*(self._numbers[index] for index in _PACE))
+        return pace if pace.step else None
+
+    def note_pace(self, pace: Pace) -> None:
+        for index, seconds in zip(_PACE, pace, strict=True):
+            self._numbers[index] = seconds
 
     def count_step(self) -> None:
         self._numbers[_STEPS] += 1

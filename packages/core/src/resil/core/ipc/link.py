@@ -2,8 +2,9 @@
 
 import logging
 import os
-from collections.abc import Sequence
-from contextlib import closing, suppress
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -35,6 +36,7 @@ Report = Literal[
     "keep",  # The launcher should hold the attached file, as part of a folder's snapshot memory.
     "release",  # That folder's Checkpointer is closed.
     "rescuer",  # The attached channel leads to a thread that takes a snapshot on request.
+    "flight_recorder",  # The attached channel leads to a thread that lists the latest collectives.
     "nonfinite",  # A parameter or an optimizer's tensor has stopped being finite.
 ]
 
@@ -51,6 +53,15 @@ class Link:
         self._channel = Channel(CHANNEL_FD)
         self.counters = Counters(COUNTERS_FD)
         self.has_agreed_to_stop = False
+        self.phases: dict[str, float] = {}  # These parts of the start-up took so many seconds.
+        self.script_began_at = self.last_phase_ended_at = 0.0
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.last_phase_ended_at = time.monotonic()
+        self.phases[name] = self.phases.get(name, 0.0) + self.last_phase_ended_at - began
 
     def tell(self, report: Report, /, fds: Sequence[int] = (), **fields: object) -> None:
         # A launcher that is gone takes the worker with it, which is no error of the script's.
@@ -76,6 +87,10 @@ def launcher_link() -> Link | None:
         if os.environ.get(LINK_VARIABLE) == link_identity(CHANNEL_FD):
             return Link()
     return None
+
+
+def start_up_phase(name: str) -> AbstractContextManager[None]:
+    return link.phase(name) if (link := launcher_link()) else nullcontext()
 
 
 def record_event(

@@ -52,7 +52,7 @@ class Agent:
         self.hangs = HangWatch(
             options, loop, self.recorder, coordinator.raise_alarm, lambda: coordinator.ending
         )
-        self._usage = UsageWatch(loop, self.recorder.write_in_attempt)
+        self._usage = UsageWatch(loop, self.recorder.write_in_attempt, coordinator.report_paces)
         undo.callback(self._usage.close)
         PromptWatch(loop, lambda: workers.running)
         if options.nonfinite != "warn":

@@ -6,13 +6,14 @@ import os
 import secrets
 import shutil
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
 from resil.core import UsageError, resumable, signature
+from resil.core.claims import LEASE_S, Claim
 from resil.core.environment import EXPERIMENT_VARIABLE, redirected
-from resil.core.files import hide_from_git, is_locked, take_lock
+from resil.core.files import hide_from_git, take_lock
 from resil.core.text import short_path
 from resil.launch._output.secrets import mask_command
 from resil.launch._spec.options import LaunchOptions
@@ -20,7 +21,7 @@ from resil.launch._spec.options import LaunchOptions
 _log = logging.getLogger("resil.launch")
 
 _FIELDS = ("command", "job", "seed", "began_at", "is_finished")
-_TURN_WAIT_S = 120.0  # Another node may be deleting the checkpoints of a finished run.
+_TURN_WAIT_S = LEASE_S + 120  # Another node may also be deleting the state of a finished run.
 
 
 class ResumableRun:
@@ -48,8 +49,10 @@ class ResumableRun:
             with (folder / ".turn").open("a") as turn:
                 if not _lock(turn.fileno(), _TURN_WAIT_S):
                     raise UsageError(f"waited {_TURN_WAIT_S:g} s for the lock {turn.name}")
-                self._take_up(meeting or secrets.token_hex(8))
-                _lock(undo.enter_context((folder / ".lock").open("a+")).fileno(), shared=True)
+                claim = undo.enter_context(closing(Claim(folder / ".lock")))
+                self._take_up(meeting or secrets.token_hex(8), claim)
+                with suppress(OSError):
+                    claim.take(shared=True)
         except OSError as error:
             raise UsageError(
                 f"cannot write {short_path(folder)} ({error.strerror}); name another folder with "
@@ -73,7 +76,7 @@ class ResumableRun:
             problem = f"cannot mark the run as finished ({error.strerror})"
             _log.warning("%s; add --fresh to run it again", problem)
 
-    def _take_up(self, job: str) -> None:
+    def _take_up(self, job: str, claim: Claim) -> None:
         folder, file, record = self._folder, self._folder / resumable.RUN, None
         try:
             record = resumable.read_record(file, *_FIELDS)
@@ -84,7 +87,7 @@ class ResumableRun:
             self._record = record
             return
         with suppress(OSError):
-            if is_locked(folder / ".lock"):
+            if not claim.take():
                 raise UsageError(
                     f"the same command is already running, with its state in {short_path(folder)}; "
                     "wait for it, or give this one its own --checkpoint-dir"
@@ -98,8 +101,8 @@ class ResumableRun:
         resumable.write_record(file, self._record)
 
 
-def _lock(fd: int, wait_s: float = 0.0, *, shared: bool = False) -> bool:
+def _lock(fd: int, wait_s: float) -> bool:
     try:
-        return take_lock(fd, wait_s, shared=shared)
+        return take_lock(fd, wait_s)
     except OSError:  # The file system has no locks, which the Checkpointer will point out.
         return True

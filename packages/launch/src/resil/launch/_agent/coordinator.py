@@ -4,6 +4,7 @@ import logging
 from contextlib import ExitStack
 from typing import Protocol
 
+from resil.core.stragglers import Pace
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._policy.outcome import NodeState, Outcome, Stop
 from resil.launch._policy.verdict import StopRequest
@@ -52,6 +53,9 @@ class Coordinator(Protocol):
         """Say how this node's containers stand. That may set `stop`."""
 
     def report_notice(self, request: StopRequest) -> None: ...
+
+    def report_paces(self, paces: dict[str, Pace]) -> None:
+        """Have them compared with those of all other ranks. A slow rank is named once."""
 
     def raise_alarm(self) -> None:
         """Have every node look for a hang."""

@@ -11,8 +11,10 @@ from functools import partial
 from resil.core import ExitStatus, ResilError
 from resil.core.text import format_duration
 from resil.launch._agent.agent import Agent
+from resil.launch._monitoring.stack_sampler import take_stacks
 from resil.launch._policy.names import name_list
 from resil.launch._policy.outcome import CULPRIT_WAIT_S
+from resil.launch._policy.stacks import Stack
 from resil.launch._policy.verdict import own_failures
 from resil.launch._process.slot import Slot
 from resil.launch._runtime import linux
@@ -23,6 +25,7 @@ _log = logging.getLogger("resil.launch")
 # Slurm signals the processes of a job one by one, and may reach a worker before the launcher.
 _NOTICE_WAIT_S = 0.25
 _GROUP_POLL_S = 0.05
+_LOOK_GAP_S = 0.5
 _LAST_SAVES_SHARE = 1 / 3  # Workers that do not react leave this much of the grace for a last save.
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "busybox"}
 
@@ -105,7 +108,12 @@ def stop(agent: Agent) -> None:
 
     deadline = time.monotonic() + grace_s
     agent.stop_by = deadline if request else None
-    if not wait(deadline - grace_s * _LAST_SAVES_SHARE) and request and _can_save_for_them(agent):
+    last_saves_at, stacks = deadline - grace_s * _LAST_SAVES_SHARE, dict[str, Stack]()
+    while not (in_time := wait(min(time.monotonic() + _LOOK_GAP_S, last_saves_at))):
+        if time.monotonic() >= last_saves_at:
+            break
+        stacks = _kill_those_who_wait_in_vain(agent, stacks)
+    if not in_time and request and _can_save_for_them(agent):
         names = name_list([slot.status.name for slot in asked if lingers(slot)] or ["the job"])
         waited = format_duration(grace_s * (1 - _LAST_SAVES_SHARE))
         _log.warning(
@@ -139,13 +147,27 @@ def _culprit_is_known(agent: Agent) -> bool:
 
 def _kill_those_who_cannot_save(agent: Agent) -> None:
     """With a rank lost, they would take SIGTERM for a notice and wait for that rank in vain."""
-    lost_here = any(s.went_wrong_at is not None or s.ended_by_us for s in agent.workers.statuses)
-    if lost_here or (agent.coordinator.stop and agent.coordinator.stop.failed):
+    if _has_lost_a_rank(agent):
         for slot in agent.workers.running:
             status = slot.status
             is_waiting = status.needs_every_rank and not status.raised
             if is_waiting and signal.SIGKILL not in status.signals_sent:
                 slot.kill()
+
+
+def _kill_those_who_wait_in_vain(agent: Agent, earlier: dict[str, Stack]) -> dict[str, Stack]:
+    """NCCL does not notice a lost rank, and no handler runs while it waits. Returns the stacks."""
+    stacks = take_stacks(agent.workers.running) if _has_lost_a_rank(agent) else {}
+    for slot in agent.workers.running:
+        stack = stacks.get(slot.status.name)
+        if stack and stack.in_collective and stack == earlier.get(slot.status.name):
+            slot.kill()
+    return stacks
+
+
+def _has_lost_a_rank(agent: Agent) -> bool:
+    lost_here = any(s.went_wrong_at is not None or s.ended_by_us for s in agent.workers.statuses)
+    return lost_here or bool(agent.coordinator.stop and agent.coordinator.stop.failed)
 
 
 def _can_save_for_them(agent: Agent) -> bool:

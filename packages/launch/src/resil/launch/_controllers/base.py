@@ -55,6 +55,7 @@ class Controller(ABC):
         self._resumable: ResumableRun | None = None
         self._checkpoint: str | None = None
         self._furthest: Sequence[ContainerStatus] = ()  # These are of the last attempt with steps.
+        self._is_broken = False  # A GPU of this node has failed.
         self._resources = ExitStack()
 
     @property
@@ -157,7 +158,10 @@ class Controller(ABC):
             if self._resumable and outcome.exit_status == ExitStatus.FINISHED:
                 self._resumable.finish()
             lost_node = bool(outcome.failure and not outcome.failure.cause)
-            self._agent.recorder.write(events.End(int(outcome.exit_status), lost_node))
+            end = events.End(int(outcome.exit_status), lost_node or self._is_broken)
+            if self._is_broken:
+                end.broken_host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+            self._agent.recorder.write(end)
             return int(outcome.exit_status)
         finally:
             self.finalize()
@@ -289,6 +293,7 @@ class Controller(ABC):
         agent.recorder.failed_at = min(filter(None, seen_at)) if outcome.failure else None
         failure = outcome.failure
         cause = failure and failure.cause
+        self._is_broken = bool(failure) and any(status.gpu_fault for status in ours)
         if outcome.node_leaves and cause and any(status.name == cause.name for status in ours):
             outcome = replace(outcome, again=False)
             self._coordinator.withdraw(outcome)

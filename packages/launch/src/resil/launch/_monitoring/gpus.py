@@ -1,13 +1,26 @@
 """Read the GPUs' use and errors from NVML. With no driver, there is nothing to report."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 _SAMPLE_S = 5.0
 _EVENT_WAIT_S = 0.2
 _MOST_ERRORS = 100
+_CATCH_UP_S = 1.0
+# After these, NVIDIA's catalogue asks for a reset or a reboot. A program's bug causes others.
+_BROKEN_XIDS = {46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158}
+_CONTAINED_XID = 94  # The GPU has retired the bad memory, and only the program must start again.
+
+
+class GpuError(NamedTuple):
+    uuid: str | None
+    text: str
+    is_fatal: bool
 
 
 class Gpu(NamedTuple):
@@ -23,7 +36,10 @@ class GpuWatch:
 
     def __init__(self) -> None:
         self.latest: list[Gpu] = []
-        self._errors: deque[str] = deque(maxlen=_MOST_ERRORS)
+        self.uuids: dict[int, str] = {}
+        self._errors: deque[GpuError] = deque(maxlen=_MOST_ERRORS)
+        self._contained: set[int] = set()
+        self._questions: SimpleQueue[threading.Event] = SimpleQueue()
         self._lost: set[int] = set()
         self._closed = threading.Event()
         self._started = False
@@ -36,7 +52,13 @@ class GpuWatch:
     def close(self) -> None:
         self._closed.set()
 
-    def take_errors(self) -> list[str]:
+    def catch_up(self) -> None:
+        """A worker can die of an error before the next look would have found that."""
+        if self.uuids:
+            self._questions.put(answered := threading.Event())
+            answered.wait(_CATCH_UP_S)
+
+    def take_errors(self) -> list[GpuError]:
         return [self._errors.popleft() for _ in range(len(self._errors))]
 
     def _run(self) -> None:
@@ -53,12 +75,18 @@ class GpuWatch:
         xid = nvml.nvmlEventTypeXidCriticalError
         for index, handle in handles.items():
             self._ask(index, nvml.nvmlDeviceRegisterEvents, handle, xid, events)
+        self.uuids = {i: self._ask(i, nvml.nvmlDeviceGetUUID, each) for i, each in handles.items()}
+        sample_at, asked = 0.0, None
         while not self._closed.is_set():
-            self._sample(handles)
-            for _ in range(int(_SAMPLE_S / _EVENT_WAIT_S)):
-                self._read_events(events)
-                if self._closed.wait(_EVENT_WAIT_S):
-                    break
+            self._read_events(events)
+            if asked or time.monotonic() >= sample_at:
+                sample_at = time.monotonic() + _SAMPLE_S
+                self._sample(handles)
+            if asked:
+                asked.set()
+            asked = None
+            with suppress(Empty):
+                asked = self._questions.get(timeout=_EVENT_WAIT_S)
         self._ask(None, nvml.nvmlEventSetFree, events)
         self._ask(None, nvml.nvmlShutdown)
 
@@ -68,7 +96,12 @@ class GpuWatch:
             if (event := self._ask(None, nvml.nvmlEventSetWait_v2, events, 0)) is None:
                 return
             index = self._ask(None, nvml.nvmlDeviceGetIndex, event.device)
-            self._errors.append(f"GPU {index} reported Xid {event.eventData}.")
+            if (xid := event.eventData) == _CONTAINED_XID:
+                self._contained.add(index)
+            self._note(index, f"reported Xid {xid}", is_fatal=xid in _BROKEN_XIDS)
+
+    def _note(self, index: int, what: str, *, is_fatal: bool) -> None:
+        self._errors.append(GpuError(self.uuids.get(index), f"GPU {index} {what}.", is_fatal))
 
     def _sample(self, handles: dict[int, Any]) -> None:
         nvml, gpus = self._nvml, []
@@ -79,10 +112,12 @@ class GpuWatch:
             memory = self._ask(index, nvml.nvmlDeviceGetMemoryInfo, handle)
             errors = self._ask(index, nvml.nvmlDeviceGetTotalEccErrors, handle, *counter)
             if errors and (earlier := before.get(index)) is not None and errors > earlier:
-                self._errors.append(f"GPU {index} has had {errors} uncorrected memory errors.")
+                is_fatal = index not in self._contained
+                self._note(index, f"has had {errors} uncorrected memory errors", is_fatal=is_fatal)
             used, total = (memory.used, memory.total) if memory else (None, None)
             gpus.append(Gpu(index, rates.gpu if rates else None, used, total, errors))
         self.latest = gpus
+        self._contained.clear()
 
     def _ask(self, index: int | None, call: Callable[..., Any], *arguments: object) -> Any:
         """Make an NVML call. The result is None if this GPU or its MIG mode does not support it."""
@@ -92,5 +127,5 @@ class GpuWatch:
             is_lost = getattr(error, "value", None) == self._nvml.NVML_ERROR_GPU_IS_LOST
             if is_lost and index is not None and index not in self._lost:
                 self._lost.add(index)
-                self._errors.append(f"GPU {index} has fallen off the bus.")
+                self._note(index, "has fallen off the bus", is_fatal=True)
             return None

@@ -72,7 +72,10 @@ class Recorder(EventWriter):
             case "first_step" if not self._has_stepped:
                 self._has_stepped = True
                 recovery_s = None if self.failed_at is None else report["at"] - self.failed_at
-                self.write_in_attempt(events.FirstStep(recovery_s, **report["origin"]))
+                event = events.FirstStep(recovery_s, **report["origin"])
+                if self.failed_at is not None:
+                    event.phases = _phases(self.failed_at, slot.began, report)
+                self.write_in_attempt(event)
                 if recovery_s is not None:
                     kind = "warm" if all(each.status.warm for each in active) else "cold"
                     took = format_duration(recovery_s)
@@ -82,3 +85,17 @@ class Recorder(EventWriter):
         if text not in self._said:
             self._said.add(text)
             _log.info("%s", text)
+
+
+def _phases(failed_at: float, started_at: float, first_step: Message) -> dict[str, float]:
+    """Divide a recovery. The first step counts from the last phase that the worker has timed."""
+    script_at, timed = first_step["script_began_at"] or started_at, first_step["phases"]
+    ready_at = first_step["last_phase_ended_at"] or first_step["at"]
+    seconds = {
+        "stop": started_at - failed_at,
+        "start": script_at - started_at,
+        "set-up": ready_at - script_at - sum(timed.values()),
+        **timed,
+        "first step": first_step["at"] - ready_at,
+    }
+    return {name: round(each, 4) for name, each in seconds.items() if each > 0}

@@ -5,10 +5,12 @@ import os
 import re
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from resil.core.ipc.channel import Channel
 from resil.core.text import Place, is_library
+from resil.launch._policy.collectives import Collective
 from resil.launch._policy.stacks import Stack
 from resil.launch._process.slot import Slot
 from resil.launch._runtime import linux
@@ -31,6 +33,7 @@ def take_stacks(slots: Sequence[Slot], *, wake: bool = True) -> dict[str, Stack]
     running = [s for s, state in states.items() if state != "t" and (wake or state != "T")]
     for slot in states:
         os.ftruncate(slot.stacks_fd, 0)
+    recorders = _ask_recorders([slot for slot in running if wake and slot not in stopped])
     _await_dumps(
         _ask([slot for slot in running if slot not in stopped], GENTLE_SIGNAL), _GENTLE_WAIT_S
     )
@@ -45,14 +48,38 @@ def take_stacks(slots: Sequence[Slot], *, wake: bool = True) -> dict[str, Stack]
     _await_dumps(asked, _FORCED_WAIT_S)
     for slot in woken:
         slot.signal_quietly(signal.SIGSTOP, whole_group=False)
-    return {slot.status.name: _stack(slot, state) for slot, state in states.items()}
+    records = _await_records(recorders)
+    return {s.status.name: _stack(s, state, records.get(s)) for s, state in states.items()}
 
 
-def _stack(slot: Slot, state: str | None) -> Stack:
+def _ask_recorders(slots: Sequence[Slot]) -> dict[Slot, Channel]:
+    asked = {}
+    for slot in slots:
+        if recorder := slot.flight_recorder:
+            with suppress(OSError, EOFError):
+                while recorder.receive(0):  # This came too late for an earlier question.
+                    pass
+                recorder.send("list")
+                asked[slot] = recorder
+    return asked
+
+
+def _await_records(recorders: Mapping[Slot, Channel]) -> dict[Slot, tuple[Collective, ...]]:
+    deadline, records = time.monotonic() + _FORCED_WAIT_S, {}
+    for slot, recorder in recorders.items():
+        with suppress(EOFError):
+            if reply := recorder.receive(deadline - time.monotonic()):
+                records[slot] = tuple(Collective(*row) for row in reply["collectives"])
+    return records
+
+
+def _stack(slot: Slot, state: str | None, collectives: tuple[Collective, ...] | None) -> Stack:
     frames = _parse(_dump(slot))
     in_own_code = frames and not is_library(frames[-1][0])
     line = linecache.getline(*frames[-1][:2]) if in_own_code else ""
-    return Stack(frames, stopped=state == "T", traced=state == "t", line=line)
+    return Stack(
+        frames, stopped=state == "T", traced=state == "t", line=line, collectives=collectives
+    )
 
 
 def process_state(slot: Slot) -> str | None:

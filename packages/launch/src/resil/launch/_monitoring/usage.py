@@ -9,8 +9,9 @@ from msgspec import UNSET, UnsetType
 
 from resil.core import events
 from resil.core.memory import Memory, oom_kill_count, tightest_memory
+from resil.core.stragglers import Pace
 from resil.core.text import format_duration, format_size
-from resil.launch._monitoring.gpus import GpuWatch
+from resil.launch._monitoring.gpus import GpuError, GpuWatch
 from resil.launch._process.loop import Loop
 from resil.launch._process.slot import Slot
 from resil.launch._runtime import linux
@@ -40,8 +41,13 @@ class _Use:
 
 
 class UsageWatch:
-    def __init__(self, loop: Loop, write_event: Callable[[events.Event], None]) -> None:
-        self._loop = loop
+    def __init__(
+        self,
+        loop: Loop,
+        write_event: Callable[[events.Event], None],
+        report_paces: Callable[[dict[str, Pace]], None],
+    ) -> None:
+        self._loop, self._report_paces = loop, report_paces
         self._write = write_event
         self._gpus = GpuWatch()
         self._slots: Sequence[Slot] = ()
@@ -58,23 +64,29 @@ class UsageWatch:
         self._oom_kills = oom_kill_count()
         self._steps, self._recorded_at = 0, time.monotonic()
         self._has_recorded = False
-        self._gpu_errors: list[str] = []
+        self._gpu_errors: list[GpuError] = []
 
     def end(self) -> None:
         """Add what was seen to the statuses of the attempt that has ended."""
         if not self._slots:
             return
         self._record_steps(is_last=True)
+        if any(slot.status.went_wrong_at is not None for slot in self._slots):
+            self._gpus.catch_up()
         self._note_gpu_errors()
         before, now = self._oom_kills, oom_kill_count()
         for status in (slot.status for slot in self._slots):
             status.oom_kills = None if before is None or now is None else now - before
+            # The node may have other jobs, whose GPUs are no concern of ours.
+            errors = [each for each in self._gpu_errors if status.gpu and each.uuid == status.gpu]
+            status.gpu_fault = next((each.text for each in errors if each.is_fatal), None)
             if status.went_wrong_at is None:
                 continue
             out_of_memory = bool(status.raised and "memory" in str(status.raised).lower())
             if out_of_memory or (status.returncode == -signal.SIGKILL and not status.signals_sent):
                 status.evidence += self._memory_story(status.name, bool(status.oom_kills))
-            status.evidence += self._gpu_errors[:5] + (self._full_gpus() if out_of_memory else [])
+            status.evidence += [each.text for each in errors[:5] if each.text != status.gpu_fault]
+            status.evidence += self._how_full(status.gpu) if out_of_memory else []
         self._slots = ()
 
     def _tick(self) -> None:
@@ -106,9 +118,14 @@ class UsageWatch:
 
     def _record_usage(self, now: float, memory: Memory) -> None:
         workers = {}
+        paces = {s.status.name: pace for s in self._slots if (pace := s.counters.pace)}
+        if paces:
+            self._report_paces(paces)
         for name, use in self._uses.items():
             cores = max(use.cpu_s - use.recorded_cpu_s, 0) / (now - self._recorded_at)
             workers[name] = events.WorkerUsage(use.bytes, round(cores, 2))
+            if name in paces:
+                workers[name].pace = Pace(*(round(each, 6) for each in paces[name]))
             use.recorded_cpu_s = use.cpu_s
         self._recorded_at, self._has_recorded = now, True
         gpus = [gpu._asdict() for gpu in self._gpus.latest]
@@ -117,7 +134,7 @@ class UsageWatch:
     def _note_gpu_errors(self) -> None:
         for error in self._gpus.take_errors():
             self._gpu_errors.append(error)
-            self._write(events.GpuError(error))
+            self._write(events.GpuError(error.text))
 
     def _memory_story(self, name: str, was_killed_for_it: bool) -> list[str]:
         use, memory = self._uses.get(name), self._memory
@@ -134,9 +151,10 @@ class UsageWatch:
             return [f"Host memory {how} the limit of {limit}: this rank had {size}."]
         return [f"This rank had {size}; the limit is {limit}."] if grew else []
 
-    def _full_gpus(self) -> list[str]:
+    def _how_full(self, uuid: str | None) -> list[str]:
         return [
             f"GPU {gpu.index} held {format_size(gpu.memory)} of {format_size(gpu.memory_limit)}."
             for gpu in self._gpus.latest
+            if uuid and self._gpus.uuids.get(gpu.index) == uuid
             if gpu.memory and gpu.memory_limit and gpu.memory > gpu.memory_limit * _NEARLY_FULL
         ]

@@ -17,6 +17,7 @@ from pathlib import Path
 from resil.core.logs import LOG_BYTES, Appender
 from resil.launch._output.console import Console
 from resil.launch._output.routes import Route
+from resil.launch._spec.status import NCCL_VERDICT
 
 _log = logging.getLogger("resil.launch")
 
@@ -32,6 +33,7 @@ _DRAIN_READS = 32  # This is more than a pipe holds, yet a live writer cannot ke
 _HOST_NAME_WARNING = re.compile(
     rb"\[W[^]\n]{,60}\] \[c10d\] The hostname of the client socket cannot be retrieved.{,20}\n"
 )
+_NCCL_VERDICT = re.compile(f"{NCCL_VERDICT}\n".encode())
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -39,18 +41,24 @@ class Tail:
     """The last lines of a container's output, as a terminal would leave them."""
 
     def __init__(self) -> None:
-        self._data = b""
+        self._data = self._verdict = b""
 
     def add(self, data: bytes) -> None:
-        self._data = (self._data + data)[-_TAIL_BYTES:]
+        data = self._data + data
+        self._data = data[-_TAIL_BYTES:]
+        if not self._verdict and b"atchdog" in data and (found := _NCCL_VERDICT.search(data)):
+            self._verdict = found[0]
 
     def clear(self) -> None:
-        self._data = b""
+        self._data = self._verdict = b""
 
     def lines(self) -> list[str]:
+        """NCCL's reason for an abort comes first, if it has scrolled out of the rest."""
         text = _ESCAPE.sub("", self._data.decode(errors="replace"))
         lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
-        return [line for line in lines if line.strip()][-30:]
+        last = [line for line in lines if line.strip()][-30:]
+        verdict = self._verdict.decode(errors="replace").strip()
+        return [verdict, *last] if verdict and verdict not in "".join(last) else last
 
 
 class Stream:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from resil.launch._policy.collectives import find_lag
 from resil.launch._policy.stacks import Stack, describe, odd_one_out
 from resil.launch._spec.status import Hang
 
@@ -51,8 +52,10 @@ def diagnose(observations: Sequence[Observation]) -> Diagnosis | None:
     concern = min(concerns, key=lambda each: (not each.fatal, each.is_mere_silence))
     if concern.is_mere_silence and any(observation.busy for observation in observations):
         return None
+    records = {name: s.collectives for name, s in stacks.items() if s.collectives is not None}
+    lag = find_lag(records)
     if concern.kind == "peer_timeout":
-        if all(stack.in_collective for stack in stacks.values()):
+        if not lag and all(stack.in_collective for stack in stacks.values()):
             return None
     elif any(stack.in_debugger for stack in stacks.values()):
         return None
@@ -64,12 +67,15 @@ def diagnose(observations: Sequence[Observation]) -> Diagnosis | None:
     culprit = concern.container
     if culprit is None or culprit not in stacks or stacks[culprit].in_collective:
         culprit = odd_one_out(stacks)
+        # A rank that is stopped or holds the GIL has no record, and is the likelier cause.
+        if lag and (culprit in records or stacks[culprit].in_collective):
+            culprit = lag.culprit
     hang = Hang(
         at=0.0,  # The culprit's node fills in the time.
         reason=concern.reason,
         place=stacks[culprit].place,
-        stacks=describe(stacks, culprit),
+        stacks=(f"{lag.text}\n" if lag else "") + describe(stacks, culprit),
         at_teardown=concern.kind == "teardown",
-        all_waiting=stacks[culprit].in_collective and len(stacks) > 1,
+        all_waiting=stacks[culprit].in_collective and len(stacks) > 1 and not lag,
     )
     return Diagnosis(culprit=culprit, concern=concern, hang=hang)

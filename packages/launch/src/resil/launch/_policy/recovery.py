@@ -113,6 +113,8 @@ def decide(latest: Verdict, tally: Tally, options: LaunchOptions) -> Recovery:
         return _after_bad_numbers(latest.nonfinite, tally, options)
     if reason := _reason_to_give_up(latest, tally, options):
         return GiveUp(reason)
+    if latest.cause and latest.cause.gpu_fault:
+        return LeaveNode("that node takes no further part, as its GPU needs a reset or a repair")
     backoff_s = min(_FIRST_BACKOFF_S * 2.0 ** min(tally.fruitless - 2, 16), _LONGEST_BACKOFF_S)
     delay_s = backoff_s if tally.fruitless >= 2 else 0.0
     # One exception twice after one snapshot makes it suspect. After the roll-back there are new

@@ -47,6 +47,8 @@ def headline(status: ContainerStatus) -> str:
 
 
 def _what_happened(status: ContainerStatus) -> str:
+    if status.gpu_fault:
+        return f"has a broken GPU: {status.gpu_fault}"
     if hang := status.hang:
         where = f" at {describe_place(hang.place)}" if hang.place else ""
         return f"hung{' in teardown' if hang.at_teardown else ''}{where}"
@@ -63,6 +65,8 @@ def _what_happened(status: ContainerStatus) -> str:
         if raised.type == "NotFoundError" and raised.before_script:
             return f"could not start: {message}"
         return f"raised {raised.type}{where}" + (f": {message}" if message else "")
+    if verdict := status.nccl_verdict:
+        return f"was aborted by NCCL: {verdict[: 2 * _LONGEST_LINE]}"
     if status.died_with:
         return f"died because {status.died_with} was killed"
     if (status.returncode or 0) < 0:

@@ -1,11 +1,11 @@
 """Read the ranks' stacks: group them, find the odd one out, and put that into words."""
 
 import re
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from resil.core.text import Place, describe_place, is_library, users_frame
+from resil.launch._policy.collectives import Collective
 from resil.launch._policy.names import name_list
 
 _DEBUGGER = re.compile(r"/(bdb|pdb)\.py$|/(ipdb|pudb|debugpy|_pydevd_bundle)/")
@@ -22,6 +22,7 @@ class Stack(NamedTuple):
     stopped: bool = False
     traced: bool = False  # The process is held by gdb or a similar tool.
     line: str = ""  # This is the source line of the innermost frame.
+    collectives: tuple[Collective, ...] | None = None  # It is None if the recorder did not answer.
 
     @property
     def place(self) -> Place | None:
@@ -35,7 +36,8 @@ class Stack(NamedTuple):
     def in_collective(self) -> bool:
         innermost = self.frames[-1][0] if self.frames else ""
         in_torch = _WAITS_FOR_PEERS.search(innermost) and "/checkpoint/" not in innermost
-        return bool(in_torch or _WAITING_CALL.search(self.line)) and not self.stopped
+        is_pending = any(each.is_pending for each in self.collectives or ())
+        return bool(is_pending or in_torch or _WAITING_CALL.search(self.line)) and not self.stopped
 
 
 def groups(stacks: Mapping[str, Stack]) -> list[tuple[Stack, list[str]]]:
@@ -43,10 +45,11 @@ def groups(stacks: Mapping[str, Stack]) -> list[tuple[Stack, list[str]]]:
 
     On a GPU a rank can wait at any line that needs a result, so a small group is suspect too.
     """
-    names = defaultdict(list)
+    alike: dict[object, tuple[Stack, list[str]]] = {}
     for name, stack in stacks.items():
-        names[stack].append(name)
-    return sorted(names.items(), key=lambda g: (not g[0].stopped, g[0].in_collective, len(g[1])))
+        looks = stack._replace(collectives=None), stack.in_collective
+        alike.setdefault(looks, (stack, []))[1].append(name)
+    return sorted(alike.values(), key=lambda g: (not g[0].stopped, g[0].in_collective, len(g[1])))
 
 
 def odd_one_out(stacks: Mapping[str, Stack]) -> str:

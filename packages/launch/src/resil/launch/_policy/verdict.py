@@ -96,6 +96,7 @@ def judge(everyone: Sequence[ContainerStatus], request: StopRequest | None) -> V
     failures = [s for s in _wrong(statuses) if not (warned and _explained_by_stop(s, request))]
     if failures:
         cause = root_cause(failures if warned else statuses) or failures[0]
+        cause = next((s for s in statuses if s.gpu_fault), cause)  # It may only have hung.
         status = cause.exit_status or failures[0].exit_status
         return Verdict("failed", status, cause, everyone, progressed, after_notice=warned)
     all_clean = all(s.returncode == 0 for s in statuses)

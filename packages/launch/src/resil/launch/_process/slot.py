@@ -67,6 +67,7 @@ class Slot:
         self.snapshot_memory = SnapshotMemory()
         self._orders = orders
         self.rescuers = Rescuers(loop)
+        self.flight_recorder: Channel | None = None
         self._is_doomed = False
         self.is_shown = True
         self.template: Template | None = None
@@ -79,6 +80,7 @@ class Slot:
         self._channel.close()
         self.counters.close()
         self.rescuers.close()
+        self._replace_recorder(None)
         self.snapshot_memory.free()
         os.close(self._workers_channel_fd)
         os.close(self._counters_fd)
@@ -92,7 +94,7 @@ class Slot:
         is_spare: bool,
     ) -> None:
         """Ask the template for a fork. Every slot does so before any waits in `finish_start`."""
-        self.container, self._is_spare, self._began = container, is_spare, time.monotonic()
+        self.container, self._is_spare, self.began = container, is_spare, time.monotonic()
         self.env = {**env, LINK_VARIABLE: link_identity(self._workers_channel_fd)}
         self.status = ContainerStatus(
             name=container.name,
@@ -102,6 +104,7 @@ class Slot:
         )
         self._early_exits.clear()
         self.rescuers.close()
+        self._replace_recorder(None)
         self._is_doomed, self.is_shown = False, all(route.shown for route in routes.values())
         self.counters.reset()
         self._route(routes)
@@ -206,7 +209,7 @@ class Slot:
     def collect(self) -> None:
         self.status.steps = self.counters.steps
         self.status.snapshot_step = self.counters.snapshot_step
-        self.status.ran_s = (self.status.ended_at or time.monotonic()) - self._began
+        self.status.ran_s = (self.status.ended_at or time.monotonic()) - self.began
         self.status.log_tail = self._tail.lines()
 
     def read_reports(self) -> None:
@@ -216,6 +219,7 @@ class Slot:
 
     def _apply(self, report: Message) -> None:
         status = self.status
+        status.gpu = report.get("gpu") or status.gpu
         match report["kind"]:
             case "steps_hidden":
                 status.steps_are_hidden = True
@@ -253,8 +257,15 @@ class Slot:
                 self.snapshot_memory.release(report["folder"])
             case "rescuer":
                 self.rescuers.add(report["fds"][0])
+            case "flight_recorder":
+                self._replace_recorder(Channel(report["fds"][0]))
             case "template":
                 self._adopt_template(report)
+
+    def _replace_recorder(self, channel: Channel | None) -> None:
+        if self.flight_recorder:
+            self.flight_recorder.close()
+        self.flight_recorder = channel
 
     def _adopt_template(self, report: Message) -> None:
         self.drop_template()

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from resil.core import UsageError
+from resil.core.stragglers import Pace
 from resil.core.text import format_duration
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._policy.outcome import (
@@ -144,6 +145,9 @@ class DistributedCoordinator(Master):
 
     def report_notice(self, request: StopRequest) -> None:
         self._say(request=changed(request, at=request.at - (self._began or request.at)))
+
+    def report_paces(self, paces: dict[str, Pace]) -> None:
+        self._say(paces=paces)
 
     def raise_alarm(self) -> None:
         if self.stop or self._began is None:  # The leader inspects only a running attempt.
@@ -292,6 +296,7 @@ class DistributedCoordinator(Master):
         self._began, self.stop = time.monotonic(), decision.stop
         # The leader knows that the attempt has begun, so this change is not worth a message.
         blank = {"progress": "running", "alarms": 0, "inspection": 0, "observation": None}
+        blank["paces"] = None
         self._report = replace(self._report, attempt=decision.attempt, rank=rank, **blank)
         self._node.workers.keeper.guard(True)
         if decision.inspection:

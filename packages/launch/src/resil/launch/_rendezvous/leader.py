@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from resil.core.stragglers import find_straggler
 from resil.core.text import format_duration
 from resil.launch._policy.diagnosis import diagnose
 from resil.launch._policy.outcome import (
@@ -44,7 +45,8 @@ class Leader:
         self._roster: Sequence[Member] = ()
         self._stage: tuple[str, int] | None = None
         self._since: dict[str, float] = {}  # It tells since when each condition has held.
-        self._now = self._said_at = 0.0
+        self._now = self._said_at = self._compared_at = 0.0
+        self._named: set[str] = set()  # These ranks have been called slow.
         self._said = ""
         self._alarms_inspected = self._alarms_now = (0, 0)
         self._judged_inspection = 0
@@ -81,7 +83,7 @@ class Leader:
             case "gather":
                 return self._gather()
             case "run":
-                return self._run() or self._release()
+                return self._run() or self._release() or self._name_a_straggler()
             case "stop":
                 return self._stop() or self._release()
         return None
@@ -246,6 +248,17 @@ class Leader:
         if progress & {"done", "stopped"}:
             return None if self._decision.ending else self._next(ending=True)
         return self._grow(members) if progress <= {"running"} else None
+
+    def _name_a_straggler(self) -> Decision | None:
+        if self._now - self._compared_at < _QUIET_S:
+            return None
+        self._compared_at, reports = self._now, self._in_attempt()
+        straggler = find_straggler({n: p for r in reports for n, p in (r.paces or {}).items()})
+        if not straggler or straggler.name in self._named:
+            return None
+        self._named.add(straggler.name)
+        host = next(each.member.name for each in reports if straggler.name in (each.paces or {}))
+        return self._next(say=f"on {host}, {straggler.describe()}")
 
     def _ask_to_stop(self, signum: int, reason: str, *, regrouping: bool) -> Decision:
         request = StopRequest(signum, reason, at=0.0)

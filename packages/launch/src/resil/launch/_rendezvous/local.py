@@ -1,7 +1,9 @@
 """The coordinator of a job that has one node, or whose pods meet through the user's Master."""
 
+import logging
 from contextlib import ExitStack
 
+from resil.core.stragglers import Pace, find_straggler
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._policy.outcome import JobOver, NodeState, Outcome, Stop, conclude, stopped
 from resil.launch._policy.recovery import Tally
@@ -13,6 +15,8 @@ from resil.launch._rendezvous.node import Node, StopRequests
 from resil.launch._spec.options import LaunchOptions
 from resil.launch._spec.status import ContainerStatus
 
+_log = logging.getLogger("resil.launch")
+
 
 class LocalCoordinator:
     """It has nobody to ask, so it makes each of the leader's decisions at once."""
@@ -23,6 +27,7 @@ class LocalCoordinator:
         self.meeting: str | None = None
         self.stop: Stop | None = None
         self._options, self._tally, self._in_attempt = options, Tally(), False
+        self._named: set[str] = set()
 
     def listen(self) -> Listener:
         return Listener(self.address, self._options.master_port)
@@ -52,6 +57,11 @@ class LocalCoordinator:
 
     def report_notice(self, request: StopRequest) -> None:
         pass
+
+    def report_paces(self, paces: dict[str, Pace]) -> None:
+        if (straggler := find_straggler(paces)) and straggler.name not in self._named:
+            self._named.add(straggler.name)
+            _log.warning("%s", straggler.describe())
 
     def raise_alarm(self) -> None:
         self._node.hangs.diagnose_alone()

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from resil.core import ResilError, UsageError
+from resil.core.stragglers import Pace
 from resil.launch._output.secrets import mask_message
 from resil.launch._policy.diagnosis import Diagnosis, Observation
 from resil.launch._policy.outcome import NodeState, Outcome, Stop
@@ -80,6 +81,7 @@ class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=_
     inspection: Count = 0  # `observation` answers the inspection with this number.
     observation: Observation | None = None
     statuses: list[ContainerStatus] | None = None  # They are set once the attempt is over.
+    paces: dict[str, Pace] | None = None
     request: StopRequest | None = None
     unfit: str | None = None
     withdrawn: Outcome | None = None

@@ -3,6 +3,8 @@
 import json
 import signal
 import sys
+from importlib.util import find_spec
+from inspect import signature
 from typing import Any
 
 from resil.core.processes import NOTICE_SIGNALS, die_with
@@ -29,11 +31,12 @@ def _numa_cpus(mode: str, workers: int) -> list[list[int]]:
 
     if not torch.cuda.is_available():
         return []
+    if not find_spec("torch.numa"):
+        sys.exit("it needs torch 2.9 or newer")
     # This is private, but torch has no public way to ask, and it gives exactly torchrun's sets.
     from torch.numa.binding import AffinityMode, NumaOptions, _get_logical_cpus_to_bind_to
 
     options = NumaOptions(affinity_mode=AffinityMode(mode))
-    return [
-        sorted(_get_logical_cpus_to_bind_to(gpu_index=rank, numa_options=options))
-        for rank in range(workers)
-    ]
+    cpus_near: Any = _get_logical_cpus_to_bind_to
+    index, _ = signature(cpus_near).parameters  # torch 2.14 has renamed the first one.
+    return [sorted(cpus_near(**{index: rank}, numa_options=options)) for rank in range(workers)]

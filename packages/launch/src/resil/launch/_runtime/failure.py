@@ -6,6 +6,7 @@ import time
 import traceback
 from types import TracebackType
 
+from resil.core.gpu import own_gpu_uuid
 from resil.core.ipc.link import Link
 from resil.core.text import users_frame, without_our_frames
 
@@ -36,6 +37,7 @@ def report(link: Link, error: BaseException, *, before_script: bool) -> None:
         place=place,
         returncode=returncode,
         before_script=before_script,
+        gpu=own_gpu_uuid(),
     )
 
 

@@ -2,19 +2,22 @@
 
 import functools
 import math
+import os
 import signal
 import sys
 import time
 from contextlib import suppress
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from resil.core.after_import import after_import
 from resil.core.finite import finite_watch
+from resil.core.gpu import is_capturing, own_gpu_uuid
 from resil.core.ipc.counters import DEBUGGER_SECTION
 from resil.core.ipc.link import Link
 from resil.core.steps import listen_to_steps, report_compiled_step
-from resil.launch._runtime import accelerate_config, dynamo, stack_dump
+from resil.launch._runtime import accelerate_config, dynamo, process_groups, stack_dump
+from resil.launch._runtime.step_timer import StepTimer
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 
@@ -24,6 +27,9 @@ def install(link: Link) -> None:
     after_import("torch.optim.optimizer", lambda _: listen_to_steps(counter))
     after_import("torch.optim.optimizer", lambda _: finite_watch())
     after_import("torch.amp.grad_scaler", counter.hook_into_scaler)
+    after_import("torch.cuda.graphs", counter.hook_into_graphs)
+    after_import(process_groups.MODULE, lambda module: process_groups.install(link, module))
+    after_import("torch.nn.parallel.distributed", lambda module: _time_ddp(link, module))
     # The compiler calls a function with this mark while it traces, and leaves it out of the graph.
     after_import(dynamo.MODULE, lambda module: module.assume_constant_result(report_compiled_step))
     after_import("torch.utils.data.dataloader", lambda module: _count_batches(link, module))
@@ -40,6 +46,9 @@ class _StepCounter:
         self._link = link
         self._origin: dict[str, object] | None = None
         self._stepped: set[int] = set()  # These optimizers have stepped in this iteration.
+        self._timer = StepTimer(link.counters)
+        self._captured_steps = 0
+        self._has_peers = False
 
     def hook_into_scaler(self, module: Any) -> None:
         """Count a step that a scaler skips for an overflow, as the optimizer's hook misses it."""
@@ -56,24 +65,58 @@ class _StepCounter:
 
         module.GradScaler.update = counting
 
+    def hook_into_graphs(self, module: Any) -> None:
+        """A step that is recorded in a CUDA graph is made at each replay, and with no hook."""
+        graph = module.CUDAGraph
+        end, replay = graph.capture_end, graph.replay
+        with_steps: WeakSet[object] = WeakSet()
+
+        @functools.wraps(end)
+        def capture_end(captured: object) -> None:
+            end(captured)
+            (with_steps.add if self._captured_steps else with_steps.discard)(captured)
+            self._captured_steps = 0
+
+        @functools.wraps(replay)
+        def counting(replayed: object) -> None:
+            replay(replayed)
+            if replayed in with_steps:
+                self._count()
+
+        graph.capture_end, graph.replay = capture_end, counting
+
     def before_step(self, optimizer: Any) -> None:
         if self._origin is None:
             self._origin = _origin(optimizer)
 
     def after_step(self, optimizer: Any) -> None:
+        if is_capturing():
+            self._captured_steps += 1
+            return
         if id(optimizer) in self._stepped:
             self._stepped.clear()
         if self._stepped:
             self._link.counters.beat()
         else:
             self._count()
+            if self._has_peers:
+                self._timer.end_step(optimizer)
         self._stepped.add(id(optimizer))
 
     def _count(self) -> None:
         self._link.counters.count_step()
         if self._link.counters.steps == 1:
-            now, settings = time.monotonic(), dynamo.settings()
-            self._link.tell("first_step", at=now, settings=settings, origin=self._origin or {})
+            link, self._has_peers = self._link, os.environ.get("WORLD_SIZE", "1") != "1"
+            link.tell(
+                "first_step",
+                at=time.monotonic(),
+                settings=dynamo.settings(),
+                origin=self._origin or {},
+                gpu=own_gpu_uuid(),
+                phases=link.phases,
+                script_began_at=link.script_began_at,
+                last_phase_ended_at=link.last_phase_ended_at,
+            )
 
 
 def _origin(optimizer: Any) -> dict[str, object]:
@@ -102,6 +145,17 @@ def _count_batches(link: Link, module: Any) -> None:
         return batch
 
     iterator.__next__ = counting
+
+
+def _time_ddp(link: Link, module: Any) -> None:
+    build = module.DistributedDataParallel.__init__
+
+    @functools.wraps(build)
+    def timed(*args: Any, **kwargs: Any) -> None:
+        with link.phase("DDP"):
+            build(*args, **kwargs)
+
+    module.DistributedDataParallel.__init__ = timed
 
 
 def _report_prompts(link: Link, module: Any) -> None:

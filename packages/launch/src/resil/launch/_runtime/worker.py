@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import time
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -81,6 +82,7 @@ class _Worker:
                 if self._warmer:
                     self._warmer.close()
                 pid = os.getpid()  # We may be a fork by now.
+            self._link.script_began_at = time.monotonic()
             with self._auto_resume.running() if self._auto_resume else nullcontext():
                 exec(rest, self._namespace)
         except BaseException as error:

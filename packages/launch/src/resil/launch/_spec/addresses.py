@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from resil.core import UsageError
+from resil.core.distributed import address_facing
 
 
 class Endpoint(NamedTuple):
@@ -47,14 +48,8 @@ def facing(endpoint: Endpoint) -> str:
     """Return the address from which this machine reaches the endpoint."""
     if is_loopback(endpoint.host):
         return numeric(endpoint.host)
-    with suppress(OSError, UnicodeError):
-        for family, kind, _, _, address in socket.getaddrinfo(*endpoint, type=socket.SOCK_DGRAM):
-            with suppress(OSError), socket.socket(family, kind) as probe:
-                probe.connect(address)  # Connecting a datagram socket sends nothing.
-                ours: str = probe.getsockname()[0]
-                # Debian gives a machine's own name a loopback address.
-                return endpoint.host if is_loopback(ours) else ours
-    return socket.gethostname()
+    ours = address_facing(*endpoint) or socket.gethostname()
+    return endpoint.host if is_loopback(ours) else ours  # Debian gives its own name such a one.
 
 
 def numeric(loopback: str) -> str:

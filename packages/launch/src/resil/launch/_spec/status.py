@@ -19,6 +19,12 @@ _PEER_GONE = re.compile(
 _PEER_LATE = re.compile(
     r"Timed out waiting \d+ms for (recv|send)|collective operation timeout|DistStoreError"
     r"|failed to pass monitoredBarrier|Application timeout caused pair closure"
+    r"|Observed flight recorder dump signal"
+)
+# The watchdog says this, and then prints so many frames that it scrolls out of sight.
+NCCL_VERDICT = (
+    r"(Watchdog caught collective operation timeout|ProcessGroupNCCL's watchdog got stuck"
+    r"|Process group watchdog thread terminated with exception).*"
 )
 
 
@@ -70,6 +76,8 @@ class ContainerStatus:
     hang: Hang | None = None
     nonfinite: Nonfinite | None = None
     died_with: str | None = None  # This process of resil's own was killed, and took it along.
+    gpu: str | None = None  # This is the UUID of the GPU that it trained on,
+    gpu_fault: str | None = None  # and this error has shown that GPU to be broken.
     log: str | None = None
     log_tail: list[str] = field(default_factory=list)
     oom_kills: int | None = None  # Its cgroup's out-of-memory count rose by this much.
@@ -116,6 +124,11 @@ class ContainerStatus:
     def has_refused(self) -> bool:
         """Whether --auto-resume has found that it would resume wrongly."""
         return bool(self.raised and self.raised.type == "ResumeError")
+
+    @property
+    def nccl_verdict(self) -> str | None:
+        found = re.search(NCCL_VERDICT, "\n".join(self.log_tail))
+        return found[0] if found and self.exit_status == 128 + signal.SIGABRT else None
 
     @property
     def lost_peer(self) -> bool:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from resil.checkpoint._state.tree import local_part
+from resil.core.gpu import mark_stream
 from resil.resume._report import OVERRIDE, refuse
 
 _SLOT_BYTES, _SLOTS_IN_A_RING = 4096, 4
@@ -109,9 +110,7 @@ class Trace:
 
     def _note(self, **fields: Any) -> None:
         self._record = self._record | fields
-        has_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-        arrived = torch.cuda.current_stream().record_event() if has_gpu else None
-        self._on_their_way.append((arrived, self._slots, self._record))
+        self._on_their_way.append((mark_stream(), self._slots, self._record))
         self._flush(waiting=self._expected is not None)
 
     def _flush(self, *, waiting: bool) -> None:

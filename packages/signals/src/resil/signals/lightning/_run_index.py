@@ -4,7 +4,6 @@ A path alone proves nothing: the save may have been cut off, or another experime
 written the same name since. So each checkpoint holds a random token, which the index knows.
 """
 
-import fcntl
 import json
 import logging
 import os
@@ -17,6 +16,7 @@ from typing import Any
 import fsspec
 
 from resil.core import ResilError
+from resil.core.claims import Claim
 from resil.core.files import replacing, sync_tree
 
 _log = logging.getLogger("resil.signals")
@@ -40,26 +40,26 @@ class RunIndex:
         self.home = home
         self._file = home / "index.json"
         self._entries = self._read()
-        self._lock: int | None = None
+        self._claim: Claim | None = None
 
     def lock(self) -> None:
         """Keep out a second copy of the command, which would use and delete these checkpoints."""
         try:
             self.home.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.home / "lock", os.O_RDWR | os.O_CREAT, 0o666)
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # A fork would inherit a flock.
-        except BlockingIOError:
+            self._claim = Claim(self.home / "lock")
+            is_ours = self._claim.take()
+        except OSError as error:
+            _log.warning("cannot lock %s (%s); saves may fail", self.home, error.strerror)
+            return
+        if not is_ours:
             raise ResilError(
                 f"the run in {self.home.parent} is already running; give each experiment its own "
                 "arguments or dirpath"
-            ) from None
-        except OSError as error:
-            _log.warning("cannot lock %s (%s); saves may fail", self.home, error.strerror)
+            )
 
     def close(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        if self._claim:
+            self._claim.close()
 
     @property
     def last_step(self) -> int | None:

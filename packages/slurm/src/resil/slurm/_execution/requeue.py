@@ -19,6 +19,7 @@ class Ending(NamedTuple):
     job: Mapping[str, str]  # These are the fields that `scontrol show job` prints.
     now: float
     lost_node: bool = False
+    is_preempted_for_good: bool = False  # Its partition has PreemptMode=CANCEL.
 
 
 class Decision(NamedTuple):
@@ -37,6 +38,8 @@ def decide(ending: Ending, record: Record, plan: Plan) -> Decision:
     if is_being_killed(job):
         # A cancel looks like Slurm's own requeue, and requeueing would revive a cancelled job.
         was_requeued = int(job.get("Restarts", 0)) > record.requeues
+        if ending.is_preempted_for_good and not was_requeued:
+            return Decision("preemption")
         timed_out = job.get("Reason") == "TimeLimit" and not was_requeued
         return _counted("time limit", record, plan) if timed_out else Decision()
     preempted = job.get("PreemptTime", "None") != "None"

@@ -1,14 +1,17 @@
 """Turn a SlurmConfig into the options of sbatch, srun and `resil launch`."""
 
+import os
 import re
 from dataclasses import dataclass
+from statistics import multimode
 
 from resil.core import UsageError
-from resil.slurm._commands import Partition, Site
+from resil.slurm._commands import Node, Partition, Site
 from resil.slurm._config import TEXT_FIELDS, SlurmConfig, flag
 
 _TIME_TO_REQUEUE_S = 10
 _SLURMS_ARRAY_PARALLELISM = 256
+_SHARE_FOR_JOBS = 0.9  # A site may keep some of a node's memory for the system.
 
 Options = dict[str, str | int | bool]
 
@@ -24,7 +27,9 @@ class Resources:
 def resources_for(config: SlurmConfig, site: Site | None) -> Resources:
     """Work out the options for a job on `site`, or on this machine if that is None."""
     partition = site.partition(config.partition) if site else None
-    nodes, gpus = _layout(config, site, partition)
+    wants_gpus = config.gpus or config.gpus_per_node
+    choice = site.gpu_nodes(partition, config.constraint) if site and wants_gpus else []
+    nodes, gpus = _layout(config, choice if site else None, partition)
     if not site and (nodes > 1 or not config.one_task_per_node):
         fix = "leave out --nodes and --no-one-task-per-node"
         raise UsageError(f"--cluster local is one task on one node; {fix}")
@@ -39,6 +44,10 @@ def resources_for(config: SlurmConfig, site: Site | None) -> Resources:
     cpus = config.cpus_per_task or (config.cpus_per_gpu or 0) * gpus // tasks
     per_gpu = config.megabytes("mem_per_gpu")
     megabytes = per_gpu * gpus if per_gpu else config.megabytes("mem")
+    share = _fair_share(config, [each for each in choice if each.gpus >= gpus], partition)
+    cpus = cpus or int(share.get("cpu", 0) * gpus) // tasks
+    if megabytes is None and "mem" in share:
+        megabytes = int(share["mem"] * gpus)
     wanted = {
         "nodes": nodes,
         "ntasks-per-node": tasks,
@@ -62,7 +71,27 @@ def resources_for(config: SlurmConfig, site: Site | None) -> Resources:
     )
 
 
-def _layout(config: SlurmConfig, site: Site | None, partition: Partition | None) -> tuple[int, int]:
+def _fair_share(
+    config: SlurmConfig, nodes: list[Node], partition: Partition | None
+) -> dict[str, float]:
+    """Return the CPUs and the megabytes for each GPU, unless the user or the site has a say.
+
+    Slurm would give all of a node's ranks one CPU together.
+    """
+    if not nodes:
+        return {}
+    share = {
+        "cpu": min(each.cpus / each.gpus for each in nodes),
+        "mem": min(each.megabytes / each.gpus for each in nodes) * _SHARE_FOR_JOBS,
+    }
+    variables = (name for name in os.environ if name.startswith("SBATCH_"))
+    said = " ".join([*config.extra, *variables, partition.job_defaults if partition else ""])
+    return {name: each for name, each in share.items() if name not in said.lower()}
+
+
+def _layout(
+    config: SlurmConfig, choice: list[Node] | None, partition: Partition | None
+) -> tuple[int, int]:
     """Return the number of nodes, and the number of GPUs on each."""
     gpus, nodes, each = config.gpus, config.nodes, config.gpus_per_node
     if not gpus:
@@ -74,7 +103,7 @@ def _layout(config: SlurmConfig, site: Site | None, partition: Partition | None)
                 f"{gpus} GPUs do not divide evenly among {among}; change --gpus or --nodes"
             )
         return nodes, gpus // nodes
-    each = each or (site.gpus_per_node(partition, config.constraint) if site else gpus)
+    each = each or (gpus if choice is None else max(multimode(n.gpus for n in choice), default=0))
     if not each:
         raise UsageError(
             f"the partition {partition.name if partition else ''} shows no GPUs; name another "

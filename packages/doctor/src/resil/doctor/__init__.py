@@ -1,0 +1,1 @@
+"""The checks of `resil doctor`. There is no public interface but the command."""

@@ -1,0 +1,121 @@
+"""Check what resil needs of a machine: versions, memory, a folder and an address."""
+
+import ipaddress
+import os
+import platform
+import shutil
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from importlib import metadata
+from pathlib import Path
+
+from resil.core.claims import Claim
+from resil.core.files import anonymous_file, is_locked
+from resil.core.memory import tightest_memory
+from resil.core.text import format_duration, format_size, short_path
+from resil.doctor._finding import Finding
+
+_COPIES = 3  # A rank keeps two snapshots, and a third copy while it saves.
+_LITTLE_MEMORY = 2 * 10**9
+_CHUNK_BYTES, _MOST_CHUNKS, _WRITING_S = 1 << 24, 16, 3.0
+_SLOW_BYTES_A_SECOND = 50 * 10**6
+
+
+def versions() -> Iterator[Finding]:
+    found = {"Python": platform.python_version(), "Linux": platform.release()}
+    for name in ("resil", "torch", "lightning", "transformers"):
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    yield Finding("versions", ", ".join(f"{name} {each}" for name, each in found.items()))
+    for line in metadata.requires("resil") or ():
+        if line.startswith(tuple({"lightning", "transformers"} & found.keys())):
+            from packaging.requirements import Requirement  # Both frameworks depend on it.
+
+            wanted = Requirement(line)
+            if not wanted.specifier.contains(found[wanted.name], prereleases=True):
+                text = f"resil's callback does not support {wanted.name} {found[wanted.name]}"
+                advice = f"If you use it, install {wanted.name}{wanted.specifier}."
+                yield Finding("versions", text, "warning", advice)
+
+
+def memory() -> Iterator[Finding]:
+    try:
+        with open(anonymous_file("resil-doctor"), "wb") as file:
+            os.posix_fallocate(file.fileno(), 0, _CHUNK_BYTES)
+    except OSError as error:
+        advice = "Snapshots need memfd_create, so allow it in this container or sandbox."
+        yield Finding("memory", f"cannot make shared memory ({error.strerror})", "problem", advice)
+        return
+    limit, available = tightest_memory()
+    text = (
+        f"{format_size(available)} of {format_size(limit)} is free, which holds snapshots of "
+        f"{format_size(available / _COPIES)} for all of this node's ranks together"
+    )
+    if available < _LITTLE_MEMORY:
+        yield Finding("memory", text, "warning", "Ask for more memory, as with --mem under Slurm.")
+    else:
+        yield Finding("memory", text)
+
+
+def folder(path: Path) -> Iterator[Finding]:
+    try:
+        with tempfile.TemporaryDirectory(prefix=".resil-doctor-", dir=path) as scratch:
+            yield _locks(Path(scratch, "lock"))
+            yield _speed(Path(scratch, "data"), path)
+    except OSError as error:
+        text = f"cannot write {short_path(path)} ({error.strerror})"
+        yield Finding("folder", text, "problem", "Name another with --checkpoint-dir.")
+
+
+def _locks(file: Path) -> Finding:
+    with closing(Claim(file)) as claim, suppress(OSError):
+        if claim.take() and is_locked(file):
+            return Finding("folder", "its locks work")
+    advice = (
+        "Two jobs could write one checkpoint folder. Mount it with locks (flock on Lustre, and no "
+        "nolock on NFS), or use another."
+    )
+    return Finding("folder", "it has no working locks", "warning", advice)
+
+
+def _speed(file: Path, folder: Path) -> Finding:
+    chunk, began, written = os.urandom(_CHUNK_BYTES), time.monotonic(), 0
+    with file.open("wb", buffering=0) as stream:
+        while written < _MOST_CHUNKS * _CHUNK_BYTES and time.monotonic() < began + _WRITING_S:
+            written += stream.write(chunk)
+            os.fsync(stream.fileno())
+    speed, free = written / (time.monotonic() - began), shutil.disk_usage(folder).free
+    text = (
+        f"{short_path(folder)} has {format_size(free)} free and takes {format_size(speed)} a "
+        f"second, so a checkpoint of 10 GB needs {format_duration(1e10 / speed)}"
+    )
+    if speed < _SLOW_BYTES_A_SECOND:
+        advice = "A save after a notice must fit into --grace, so look for a faster folder."
+        return Finding("folder", text, "warning", advice)
+    return Finding("folder", text)
+
+
+def addresses() -> Iterator[Finding]:
+    host, present = socket.gethostname(), [name for _, name in socket.if_nameindex()]
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        wanted = os.environ.get(variable, "")
+        beginnings = tuple(wanted.removeprefix("=").split(","))
+        if not wanted.startswith("^") and not any(each.startswith(beginnings) for each in present):
+            advice = f"Unset it, or choose from {', '.join(present)}."
+            yield Finding("network", f"{variable} names no interface here", "problem", advice)
+    try:
+        ours = str(socket.getaddrinfo(host, None)[0][4][0])
+    except OSError:
+        ours = None
+    if ours and not ipaddress.ip_address(ours).is_loopback:
+        yield Finding("network", f"other nodes will look for {host} at {ours}")
+        return
+    text = f"{host} resolves to {ours or 'nothing'} here, which does no harm on one node"
+    advice = (
+        "On several nodes, give the first node's address and not its name. If your script uses "
+        f"gloo, set GLOO_SOCKET_IFNAME to one of {', '.join(present)}."
+    )
+    yield Finding("network", text, "warning", advice)

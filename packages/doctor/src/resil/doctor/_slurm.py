@@ -1,0 +1,35 @@
+"""Check how much warning this cluster's Slurm gives before it preempts a job."""
+
+import re
+from collections.abc import Iterator
+
+from resil.doctor._finding import Finding
+from resil.slurm import _commands
+
+_SHORT_NOTICE_S = 30
+
+
+def preemption() -> Iterator[Finding]:
+    if not _commands.is_installed():
+        yield Finding("Slurm", "it is not installed, so `resil submit` needs --cluster local")
+        return
+    try:
+        config = _commands.run("scontrol", "show", "config")
+        partitions = _commands.Site().partitions
+    except _commands.SlurmError as error:
+        yield Finding("Slurm", str(error), "warning", "`resil submit` needs it to answer here.")
+        return
+    settings = dict(re.findall(r"^(\w+)\s*= (.*)$", config, re.MULTILINE))
+    kind, kill_wait_s = settings.get("PreemptType", ""), int(settings["KillWait"].split()[0])
+    yield Finding("Slurm", f"{settings.get('SLURM_VERSION')}, with {kind or 'no preemption'}")
+    for each in partitions if kind.endswith(("prio", "qos")) else ():
+        mode, notice_s = each["PreemptMode"], int(each["GraceTime"]) + kill_wait_s
+        if not re.search("REQUEUE|CANCEL", mode):
+            continue
+        text = f"{each['PartitionName']} preempts by {mode}, with a notice of {notice_s} s"
+        text += " unless the QOS has a GraceTime" * kind.endswith("qos")
+        if notice_s < _SHORT_NOTICE_S:
+            advice = "A save must take less than that. If it cannot, ask for a longer GraceTime."
+            yield Finding("Slurm", text, "warning", advice)
+        else:
+            yield Finding("Slurm", text)
