@@ -40,6 +40,7 @@ nav:
   - Home: index.md
   - Tutorial: tutorial.md
   - How-to guides:
+      - guides/doctor.md
       - guides/launch.md
       - guides/auto-resume.md
       - guides/preemption.md

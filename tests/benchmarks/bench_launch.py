@@ -16,7 +16,7 @@ import psutil
 BIN = Path(sys.executable).parent
 LAUNCHERS = {"resil": [BIN / "resil", "launch"], "torchrun": [BIN / "torchrun"]}
 GIVE_UP_S = 45
-RUNS, HEAVY_RUNS, GPT2_RUNS, RESTARTS = 10, 4, 3, 200
+RUNS, HEAVY_RUNS, RESTARTS = 10, 4, 200
 
 
 class Run:
@@ -24,7 +24,12 @@ class Run:
         self.folder = tempfile.TemporaryDirectory()
         self.reports = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.reports.bind(address := f"{self.folder.name}/reports")
-        command = [*LAUNCHERS[launcher], "--nproc-per-node=2", "--max-restarts=1000", *options]
+        command = [
+            *LAUNCHERS.get(launcher, [launcher]),
+            "--nproc-per-node=2",
+            "--max-restarts=1000",
+            *options,
+        ]
         self.began = time.monotonic()
         self.process = psutil.Popen(
             [*command, Path(__file__).with_name(script)],
@@ -62,17 +67,17 @@ class Run:
                 seen[int(rank)] = int(pid), float(value)
         return seen
 
-    def first_step(self):
+    def first_step(self, timeout_s=GIVE_UP_S):
         """When the later of the two ranks finished its first step."""
-        if first := self.both_report("first"):
+        if first := self.both_report("first", timeout_s):
             self.pids = {rank: pid for rank, (pid, _) in first.items()}
             return max(at for _, at in first.values())
         return None
 
-    def recovery_s(self, rank=1):
+    def recovery_s(self, rank=1, timeout_s=GIVE_UP_S):
         killed_at = time.monotonic()
         os.kill(self.pids[rank], signal.SIGKILL)
-        stepped_at = self.first_step()
+        stepped_at = self.first_step(timeout_s)
         return stepped_at and stepped_at - killed_at
 
     def footprint(self):
@@ -124,21 +129,6 @@ def compare(title, runs, key, unit, scale=1):
     return title, *cells, f"{medians[0] / medians[1]:.3g}"
 
 
-def gpt2():
-    def recovery(launcher):
-        with Run(launcher, script="gpt2_steps.py") as run:
-            run.first_step()
-            step_s = run.both_report("step_time")[0][1]
-            return {"step": step_s, "recovery": run.recovery_s()}
-
-    runs = {launcher: [] for launcher in LAUNCHERS}
-    for _ in range(GPT2_RUNS):
-        for launcher in LAUNCHERS:
-            runs[launcher].append(recovery(launcher))
-    yield compare("GPT-2: SIGKILL to the next step", runs, "recovery", "s")
-    yield compare("GPT-2: step time", runs, "step", "s")
-
-
 def many_restarts():
     with Run("resil") as run:
         run.first_step()
@@ -177,5 +167,4 @@ def rows():
     heavy = take_turns(HEAVY_RUNS, heavy=True)
     yield compare("Heavy imports: SIGKILL to the next step", heavy, "recovery", "s")
     yield compare("Heavy imports: command to first step", heavy, "start", "s")
-    yield from gpt2()
     yield many_restarts()

@@ -1,4 +1,7 @@
-"""A GPT-2 of 82 million parameters under DDP. It reports its steps as ddp_steps.py does."""
+"""A GPT-2 of 82 million parameters under DDP. It reports its steps as ddp_steps.py does.
+
+Under resil it has a Checkpointer, and under any other launcher it uses torch.save.
+"""
 
 import os
 import socket
@@ -10,20 +13,50 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from resil.checkpoint import Checkpointer
 
-dist.init_process_group("gloo")
-model = torch.nn.parallel.DistributedDataParallel(GPT2LMHeadModel(GPT2Config(n_layer=6)))
-optimizer = torch.optim.AdamW(model.parameters())
-reports = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-reports.connect(os.environ["BENCH_SOCKET"])
 
-with Checkpointer("ckpt", {"model": model, "optimizer": optimizer}) as checkpoints:
-    first = checkpoints.restore() + 1
+def report(kind, value):
+    reports.send(f"{kind} {dist.get_rank()} {os.getpid()} {value}".encode())
+
+
+def train(first, after_step):
     for step in range(first, 10**6):
         began, tokens = time.monotonic(), torch.randint(50_000, (1, 64))
         optimizer.zero_grad()
-        model(tokens, labels=tokens).loss.backward()
+        forward(tokens, labels=tokens).loss.backward()
         optimizer.step()
         now = time.monotonic()
-        kind, value = ("first", now) if step == first else ("step_time", now - began)
-        reports.send(f"{kind} {dist.get_rank()} {os.getpid()} {value}".encode())
-        checkpoints.snapshot(step)
+        after_step(step)
+        report(*(("first", now) if step == first else ("step_time", now - began)))
+        report("step", step)
+
+
+def save_once(step):
+    """The benchmark works out the cost of regular saves from this one."""
+    if step == 2:
+        began = time.monotonic()
+        if dist.get_rank() == 0:
+            torch.save({name: each.state_dict() for name, each in state.items()}, "draft.pt")
+            os.replace("draft.pt", "last.pt")
+        report("save_time", time.monotonic() - began)
+
+
+store, rank, ranks = next(dist.rendezvous("env://"))
+# torchrun keeps its store across restarts, and gloo would find the dead ranks' addresses there.
+store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+model = torch.nn.parallel.DistributedDataParallel(GPT2LMHeadModel(GPT2Config(n_layer=6)))
+optimizer = torch.optim.AdamW(model.parameters())
+forward = torch.compile(model) if os.environ.get("BENCH_COMPILE") else model
+state = {"model": model, "optimizer": optimizer}
+reports = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+reports.connect(os.environ["BENCH_SOCKET"])
+
+if "RESIL_LINK" in os.environ:
+    with Checkpointer("ckpt", state) as checkpoints:
+        train(checkpoints.restore() + 1, checkpoints.snapshot)
+elif os.path.exists("last.pt"):
+    for name, saved in torch.load("last.pt", mmap=True).items():
+        state[name].load_state_dict(saved)
+    train(3, int)
+else:
+    train(1, save_once)

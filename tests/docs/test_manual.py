@@ -22,6 +22,7 @@ COMMANDS = [
     "logs",
     "cancel",
     "drill",
+    "doctor",
     "report",
     "checkpoints",
     "stacks",

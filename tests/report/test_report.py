@@ -217,3 +217,23 @@ def test_a_checkpoint_that_is_numbered_by_epoch(tmp_path):
     write(tmp_path, "launcher", events)
     account = account_for(read_run(tmp_path))
     assert (account.step, account.interruptions[0].steps_redone) == (120, 3)
+
+
+def test_a_recovery_is_divided_into_phases_and_the_largest_gets_a_hint(work):
+    work.script("""
+        import torch
+        from resil.checkpoint import Checkpointer
+        time.sleep(3 * attempt())
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        with Checkpointer("ckpt", {"model": model}) as checkpoints:
+            checkpoints.restore()
+            torch.optim.SGD(model.parameters()).step()
+        attempt() or os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    work.launch("--max-restarts=1", "train.py").expect(0)
+    event = work.events("first_step")[1]
+    names = ["stop", "start", "set-up", "process group", "DDP", "restore", "first step"]
+    assert list(event["phases"]) == names
+    assert sum(event["phases"].values()) == pytest.approx(event["recovery_s"], abs=0.001)
+    assert "The largest is set-up. Cache" in work.start(BIN / "resil", "report", "run").expect(0)
