@@ -35,7 +35,7 @@ def test_every_option_of_the_installed_torchrun_is_ours_too():
         "signals_to_handle": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     }
     actions = [a for a in get_args_parser()._actions if a.option_strings and a.dest != "help"]
-    assert len(actions) > 25
+    assert len(actions) >= 24  # torch 2.8 has that many.
     for action in actions:
         for spelling in action.option_strings:
             option = ours[spelling.replace("_", "-")]

@@ -23,7 +23,7 @@ PLACE_VARIABLES |= {"RESIL_ENDPOINT", "RESIL_SERVER_ENDPOINTS", "RESIL_TRAINER_E
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib", "/usr/share/")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
 _EXISTENCE_TESTS = {"exists", "isfile", "isdir", "is_file", "is_dir", "resolve"}
-_AUDITED = {"open", "exec", "import", "os.listdir", "os.scandir"}
+_AUDITED = {"open", "exec", "import", "os.listdir", "os.scandir", "tempfile.mkdtemp"}
 _USES_ARGV = "uses sys.argv, which --resume-args changes"
 
 
@@ -73,6 +73,8 @@ class Inputs:
         self._open_inodes: dict[str, int | None] = {}
         self._new_modules: list[str] = []
         self._wanted_modules: list[str] = []
+        # torch 2.8 and 2.9 write a module into such a folder, which goes when the worker exits.
+        self.temporary_folders: list[str] = []
         self._hazard: str | None = None
         self._watching = True
         self._undo = ExitStack()
@@ -126,6 +128,8 @@ class Inputs:
         if event == "open":
             if not isinstance(subject, int) and details[2] & os.O_ACCMODE == os.O_RDONLY:
                 self._note_file(os.fsdecode(subject))
+        elif event == "tempfile.mkdtemp":
+            self.temporary_folders.append(os.path.join(os.path.abspath(os.fsdecode(subject)), ""))
         elif event == "exec":
             path = getattr(subject, "co_filename", "")
             # The script's own statements have passed a stricter test, the prelude's.
@@ -140,7 +144,7 @@ class Inputs:
 
     def _note_file(self, path: str) -> bool:
         path = os.path.abspath(path)
-        if users := _is_users(path):
+        if users := _is_users(path) and not path.startswith(tuple(self.temporary_folders)):
             self.files.setdefault(path, _stamp(path))
         return users
 

@@ -160,6 +160,9 @@ class Warmer:
         self._is_spare = False
         self.close()
         os.environ.update(request["env"])
+        for folder in self._inputs.temporary_folders:
+            with suppress(OSError):
+                os.mkdir(folder, 0o700)
         if self._arguments_change:
             self._inputs.set_arguments(request["arguments"])
 

@@ -4,6 +4,7 @@ Lightning has no hook that can choose the checkpoint, none at the end of an iter
 way to leave signals alone. Its loops also resume wrongly in ways that lose or repeat data.
 """
 
+import inspect
 import logging
 import sys
 from collections.abc import Callable
@@ -77,7 +78,8 @@ class Loops:
     def resume_from(self, path: str) -> None:
         def resume_start(original: Any, given: Any = None, weights_only: Any = None) -> None:
             # Hyperparameters can be any objects, and this run wrote the file itself.
-            original(path, weights_only=bool(weights_only))
+            has_choice = "weights_only" in inspect.signature(original).parameters  # 2.5 has none.
+            original(path, **{"weights_only": bool(weights_only)} if has_choice else {})
 
         self._wrap_once(self._trainer._checkpoint_connector, "resume_start", resume_start)
 
