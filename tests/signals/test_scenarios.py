@@ -83,11 +83,13 @@ def test_slow_save(work):
     assert saved(work)
 
 
-@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "method", ["fork", "forkserver", pytest.param("spawn", marks=pytest.mark.thorough)]
+)
 def test_loader_workers(work, method):
     work.script(
         """
-        import torch
+        import psutil, torch
         from resil.signals import DistributedSignalHandler
         if __name__ == "__main__":
             with DistributedSignalHandler() as signals:
@@ -96,11 +98,15 @@ def test_loader_workers(work, method):
                 )
                 batches = iter(loader)
                 next(batches), next(batches)
+                helpers = psutil.Process().children(recursive=True)
                 ready()
                 await_mark("signalled")
                 for _ in range(50):  # far more than was fetched ahead
                     next(batches)
                 assert signals.should_stop()
+                other = torch.multiprocessing.get_context(sys.argv[1]).Process(target=idle)
+                other.start(), other.terminate(), other.join()
+                assert all(each.status() != "zombie" for each in helpers)
                 mark(f"saved-{rank()}", 1)
         """
     )
@@ -125,6 +131,7 @@ def test_a_loader_worker_still_obeys_its_parent_and_can_end_its_own_children(wor
             child = subprocess.Popen(["sleep", "5"])
             child.terminate()
             return child.wait()
+        multiprocessing.set_start_method("fork")
         with DistributedSignalHandler():
             batches = iter(torch.utils.data.DataLoader([1], num_workers=1, collate_fn=decode))
             assert next(batches) == -signal.SIGTERM

@@ -5,6 +5,7 @@ import itertools
 import pickle
 import random
 from functools import partial
+from multiprocessing import get_context
 
 import numpy as np
 import pytest
@@ -124,6 +125,7 @@ def test_each_limit_gets_one_warning(tmp_path, caplog, before, after, words):
 )
 def test_so_do_those_that_only_a_worker_can_see(tmp_path, monkeypatch, make, words):
     monkeypatch.setattr(workers, "warn_once", (tmp_path / "said").write_text)
+    monkeypatch.setattr(torch.multiprocessing, "Process", get_context("fork").Process)
     resumed(tmp_path / "ckpt", make)
     assert words in (tmp_path / "said").read_text()
 

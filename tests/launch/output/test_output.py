@@ -1,6 +1,7 @@
 """What the user sees, and what the run folder keeps."""
 
 import json
+import os
 import signal
 import subprocess
 import termios
@@ -123,6 +124,9 @@ def test_line_prefix_template(work):
     work.script("print('hello')")
     env = {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "${role_name}/${rank}> "}
     assert "default/1> hello" in work.launch(TWO, "-t3", "train.py", env=env).expect(0)
+    given = "--log-line-prefix-template=${hostname}:${local_rank} "
+    output = work.launch(TWO, "-t3", given, "train.py", env=env).expect(0)
+    assert f"{os.uname().nodename}:1 hello" in output
 
 
 def test_the_default_run_folder_and_latest(work):

@@ -192,7 +192,8 @@ def test_seeded_generators_and_loader_workers(work):
         class Noise(torch.utils.data.Dataset):
             __len__ = lambda self: 4
             __getitem__ = lambda self, i: torch.tensor([i, random.random(), torch.rand(1).item()])
-        print(list(torch.utils.data.DataLoader(Noise(), shuffle=True, num_workers=2)))
+        workers = {"num_workers": 2, "multiprocessing_context": "fork"}
+        print(list(torch.utils.data.DataLoader(Noise(), shuffle=True, **workers)))
         for square in (torch.ones(500, 500), numpy.ones((500, 500))):  # uses their thread pools
             print((square @ square).sum())
         """,

@@ -13,6 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -20,6 +21,7 @@ _LOADER_PACKAGES = ("torch.utils.data.", "torchdata.")
 
 # Each entered handler, oldest first, lists here the Python handlers that it replaced.
 _displaced: list[dict[signal.Signals, Any]] = []
+_blocked_in_fork_server: set[signal.Signals] = set()
 _forking = threading.local()
 
 
@@ -51,8 +53,13 @@ def _install_hooks() -> None:
     def start_and_shield(process: BaseProcess) -> None:
         caller = sys._getframe(1).f_globals.get("__name__", "")
         if not (_displaced and caller.startswith(_LOADER_PACKAGES)):
+            if _blocked_in_fork_server and _start_method(process) == "forkserver":
+                process.run = functools.partial(_run_unblocked, _blocked_in_fork_server)  # type: ignore[method-assign]
             return start(process)
-        _start_helper_processes(process)
+        if (method := _start_method(process)) != "fork":
+            resource_tracker.ensure_running()  # It would undo the mask below.
+        if method == "forkserver":  # The server inherits the mask too, and passes it on to all.
+            _blocked_in_fork_server.update(_signals())
         process.run = functools.partial(_run_shielded, _signals(), os.getpid())  # type: ignore[method-assign]
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _signals())  # The child inherits this.
         try:
@@ -63,13 +70,14 @@ def _install_hooks() -> None:
     BaseProcess.start = start_and_shield  # type: ignore[method-assign,assignment]
 
 
-def _start_helper_processes(process: BaseProcess) -> None:
-    """Start them before we block signals: the tracker undoes a mask, and a fork server keeps it."""
-    method = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
-    if method != "fork":
-        from multiprocessing import forkserver, resource_tracker
+def _start_method(process: BaseProcess) -> str | None:
+    return getattr(process, "_start_method", None) or multiprocessing.get_start_method()
 
-        (forkserver if method == "forkserver" else resource_tracker).ensure_running()
+
+def _run_unblocked(signals: Collection[signal.Signals]) -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+    process = multiprocessing.current_process()
+    type(process).run(process)
 
 
 def _run_shielded(signals: Collection[signal.Signals], parent: int) -> None:

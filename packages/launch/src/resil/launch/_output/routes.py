@@ -82,10 +82,11 @@ class Router:
         )
 
     def _prefix(self, container: Container, index: int) -> str:
-        if template := os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"):
+        given = self._options.log_line_prefix_template
+        if template := given or os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"):
             rank = container.env.get("RANK", index)
             return Template(template).safe_substitute(
-                role_name=self._role, rank=rank, local_rank=index
+                role_name=self._role, rank=rank, local_rank=index, hostname=os.uname().nodename
             )
         return f"[{self._role}{index}]:"
 

@@ -109,6 +109,8 @@ class OutputOptions:
         "Send these streams to files only.", values.streams, default=0, torchrun=True)
     log_dir: Path | None = option(OUTPUT, "--log-dir DIR",
         "Keep the files of --tee and --redirects here.", Path, torchrun=True)
+    log_line_prefix_template: str = option(None, "--log-line-prefix-template TEXT",
+        default="", torchrun=True)
     duplicate_stdout_filters: Sequence[str] = option(None, "--duplicate-stdout-filters A,B",
         parse=values.filters, default=(), torchrun=True)
     duplicate_stderr_filters: Sequence[str] = option(None, "--duplicate-stderr-filters A,B",
