@@ -16,14 +16,24 @@ MODES = os.environ.get("MODES", "eager compiled").split()
 PEERS = os.environ.get("PEERS", "torchrun").split()  # A path to ft_launcher can be added.
 FAULT_GAP_S = 3600  # The best interval between saves depends on how often faults come.
 PATIENCE_S = 600
+STANDBY, LATEST = "--restart-mode=standby", ".resil/runs/latest"
 
 
-def measure(launcher, mode):
+def await_standby(run, count):
+    log, deadline = Path(run.folder.name, LATEST, "pod.log"), time.monotonic() + PATIENCE_S
+    while log.read_text().count("standby workers are ready") < count:
+        assert time.monotonic() < deadline, f"waited for the standby workers\n{log.read_text()}"
+        run.both_report("step")
+
+
+def measure(launcher, mode, *options):
     env, dice, kills = {"BENCH_COMPILE": "1" * (mode == "compiled")}, random.Random(0), []
-    with Run(launcher, script="gpt2_steps.py", **env) as run:
+    with Run(launcher, *options, script="gpt2_steps.py", **env) as run:
         run.first_step(PATIENCE_S)
         figures = {} if launcher == "resil" else {"save": run.both_report("save_time")[0][1]}
         for number in range(KILLS):
+            if STANDBY in options:
+                await_standby(run, number + 1)
             step_s = [run.both_report("step_time")[0][1] for _ in range(3)][-1]
             before = run.both_report("step")[0][1]
             time.sleep(dice.random() * step_s)
@@ -31,7 +41,7 @@ def measure(launcher, mode):
             redone = before + 1 - run.both_report("step")[0][1]
             kills.append({"step": step_s, "recovery": recovery_s, "redone": max(redone, 0)})
         if launcher == "resil":
-            events = read_events(Path(run.folder.name, ".resil/runs/latest"))
+            events = read_events(Path(run.folder.name, LATEST))
             firsts = [each for each in events if each["event"] == "first_step"][1:]
             for kill, event in zip(kills, firsts, strict=True):
                 kill |= event["phases"] | {"error": abs(kill["recovery"] - event["recovery_s"])}
@@ -46,17 +56,12 @@ def time_lost(figures):
 
 
 def rows():
-    yield "Measure", "resil", *(Path(each).name for each in PEERS)
+    yield "Measure", "resil", "resil with standby", *(Path(each).name for each in PEERS)
     for mode in MODES:
-        ours, *theirs = columns = [measure(each, mode) for each in ("resil", *PEERS)]
-        for title, figure in {
-            "one step": lambda each: each["step"],
-            "kill to the next step": lambda each: each["recovery"],
-            "that, less one step": lambda each: each["recovery"] - each["step"],
-            "time lost to a fault": time_lost,
-        }.items():
-            yield f"{mode}: {title}", *(f"{figure(each):.2f} s" for each in columns)
-        yield f"{mode}: torch.save", "", *(f"{each['save']:.2f} s" for each in theirs)
-        for name in [name for name in ours if name not in ("step", "recovery", "redone")]:
-            title = 'error of "training again"' if name == "error" else f"the phase {name}"
-            yield f"{mode}: {title}", f"{ours[name]:.2f} s", *[""] * len(theirs)
+        columns = [measure("resil", mode), measure("resil", mode, STANDBY)]
+        columns += [measure(each, mode) for each in PEERS]
+        for each in columns:
+            each |= {"less one step": each["recovery"] - each["step"], "time lost": time_lost(each)}
+        for name in {name: None for each in columns for name in each}:
+            cells = (f"{each[name]:.2f}" if name in each else "" for each in columns)
+            yield f"{mode}: {name}", *cells

@@ -40,10 +40,14 @@ def save_once(step):
         report("save_time", time.monotonic() - began)
 
 
-store, rank, ranks = next(dist.rendezvous("env://"))
-# torchrun keeps its store across restarts, and gloo would find the dead ranks' addresses there.
-store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
-dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+is_under_resil = "RESIL_LINK" in os.environ
+if is_under_resil:
+    dist.init_process_group("gloo")
+else:
+    store, rank, ranks = next(dist.rendezvous("env://"))
+    # torchrun keeps its store across restarts, and gloo would find the dead ranks' addresses there.
+    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
 model = torch.nn.parallel.DistributedDataParallel(GPT2LMHeadModel(GPT2Config(n_layer=6)))
 optimizer = torch.optim.AdamW(model.parameters())
 forward = torch.compile(model) if os.environ.get("BENCH_COMPILE") else model
@@ -51,7 +55,7 @@ state = {"model": model, "optimizer": optimizer}
 reports = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
 reports.connect(os.environ["BENCH_SOCKET"])
 
-if "RESIL_LINK" in os.environ:
+if is_under_resil:
     with Checkpointer("ckpt", state) as checkpoints:
         train(checkpoints.restore() + 1, checkpoints.snapshot)
 elif os.path.exists("last.pt"):

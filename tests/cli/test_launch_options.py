@@ -128,7 +128,7 @@ def test_a_given_port_is_used_or_found_busy(work):
         ("--server-num 0 train.py", "--server-num must be"),
         ("--max-restarts many train.py", "--max-restarts"),
         ("--max-restarts -1 train.py", "0 or more"),
-        ("--restart-mode hot train.py", "warm or cold"),
+        ("--restart-mode hot train.py", "warm, cold or standby"),
         ("--tee 4 train.py", "--tee takes"),
         ("--signals-to-handle SIGKILL train.py", "cannot be caught"),
         ("--resume-args x train.py", "go together"),

@@ -34,7 +34,7 @@ def test_faults_and_a_notice_leave_the_same_bits(work, ranks, width):
     work.script(TRAINING)
     words, faults = [f"--nproc-per-node={ranks}", "train.py", width], "kill:5 raise:4 notice:4"
     unbroken = results(start(work, *words).expect(0))
-    resumable(work, *words, faults=faults).expect(75)
+    assert "training will wait" not in resumable(work, *words, faults=faults).expect(75)
     assert results(resumable(work, *words, faults=faults).expect(0)) == unbroken != []
 
 

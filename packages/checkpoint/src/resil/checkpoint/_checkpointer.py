@@ -23,7 +23,7 @@ from resil.checkpoint._state.state import State
 from resil.core import UsageError, parse_duration
 from resil.core.environment import redirected
 from resil.core.finite import ACTIONS, Action, finite_watch
-from resil.core.ipc.link import launcher_link, record_event, start_up_phase
+from resil.core.ipc.link import launcher_link, record_event, start_up_phase, wait_for_turn
 from resil.core.text import Duration
 from resil.timers import section
 
@@ -262,6 +262,7 @@ class Checkpointer:
     def _open(self) -> None:
         if self._undo:
             return
+        wait_for_turn("opens its checkpoints")
         with start_up_phase("restore"), ExitStack() as undo:
             self._peers = peers = Peers(self._timeout_s)
             undo.callback(peers.close)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -162,7 +162,6 @@ class Restorer:
     def _from_memory(self, snapshot: Snapshot) -> Restored:
         step, memory = snapshot.header.step, self._memory
         assembly.complete(snapshot, memory.parts, self._peers)
-        parts = assembly.fetch(snapshot, memory, self._peers)
 
         def load() -> None:
             places = {each.where: (part, each.offset) for part in parts for each in part.stored()}
@@ -179,7 +178,9 @@ class Restorer:
                     if part is not ours:  # It was made for a rank that this worker is no more.
                         part.clear()
 
-        self._peers.agree(load)
+        with ExitStack() as undo:
+            parts = assembly.fetch(snapshot, memory, self._peers, undo)
+            self._peers.agree(load)
         description = "a snapshot in memory"
         if ranks := ", ".join(map(str, snapshot.guessed_ranks)):
             description += f" (rank {ranks} takes its own state from that step's backward pass)"

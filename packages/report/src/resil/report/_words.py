@@ -14,14 +14,14 @@ _WORTH_A_HINT_S = 1.0
 _HINTS = {
     "stop": "Exit handlers, a SIGTERM handler and a large process's memory all make it longer.",
     "start": "A warm start skips the imports; the launcher's log says why one was cold.",
-    "set-up": "Cache what the script works out from its data, and build a large model on the meta "
-    "device, as the restore replaces its first weights.",
+    "set-up": "On one node, --restart-mode standby does it ahead of time. Otherwise, cache what "
+    "the script works out from its data.",
     "process group": "It waits for the slowest rank, so look at what comes before it on that one.",
     "DDP": "Its constructor sends every weight to all ranks. If they all use one seed, "
     "init_sync=False leaves that out.",
     "restore": "A disk is far slower than a snapshot, so call snapshot() in each step.",
-    "first step": "It includes compiling, and the start of the loader's workers. On several nodes "
-    "or under Slurm, point TORCHINDUCTOR_CACHE_DIR at a folder that all nodes see.",
+    "first step": "It includes the start of the loader's workers, and torch.compile's tracing. "
+    "Compiling each repeated block, and not the whole model, traces only one of them.",
 }
 
 

@@ -10,6 +10,7 @@ from contextlib import _GeneratorContextManager, contextmanager, suppress
 from typing import Protocol
 
 from resil.core import UsageError, parse_duration
+from resil.core.ipc.link import wait_for_turn
 from resil.core.text import Duration
 from resil.timers._request import LONGEST_LINE, encode
 
@@ -129,6 +130,7 @@ def _timed(after_s: float, scope: str, client: Client | None) -> Iterator[None]:
                 f"{TIMER_FILE_VARIABLE}, or call configure(FileTimerClient(path))"
             )
         client = FileTimerClient(path)
+    wait_for_turn("sets a timer")
     # Threads and recursion can be in one scope at once, and must not release each other's timer.
     name, count, mine = scope, 1, object()
     while _scopes_in_use.setdefault(name, mine) is not mine:

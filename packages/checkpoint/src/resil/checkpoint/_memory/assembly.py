@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -84,18 +85,36 @@ def complete(snapshot: Snapshot, parts: Parts, peers: Peers) -> None:
     peers.agree(amend)
 
 
-def fetch(snapshot: Snapshot, memory: SnapshotMemory, peers: Peers) -> tuple[Part, Part]:
+def fetch(
+    snapshot: Snapshot, memory: SnapshotMemory, peers: Peers, undo: ExitStack
+) -> tuple[Part, Part]:
     """Bring each rank its own two parts, and return ours. The world must be of the same size."""
     ours: dict[str, Part] = {}
     for rank, source in sorted(snapshot.sources.items()):  # One order for all avoids a deadlock.
         for lane, held in (("light", source.light), ("heavy", source.heavy)):
             assert held
             if held.holder == peers.rank != rank:
-                peers.send(rank, {"header": memory.parts[held.file].header})
-                memory.parts[held.file].send(partial(peers.send_bytes, rank))
+                _hand_over(memory.parts[held.file], rank, peers)
             elif rank == peers.rank:
-                ours[lane] = _bring(held, memory, lane, snapshot, peers)
+                nearby = held.holder != rank and _open_nearby(held, peers, undo)
+                ours[lane] = nearby or _bring(held, memory, lane, snapshot, peers)
     return ours["light"], ours["heavy"]
+
+
+def _hand_over(part: Part, rank: int, peers: Peers) -> None:
+    peers.send(rank, {"address": part.address})
+    if not peers.receive(rank)["has_opened"]:
+        peers.send(rank, {"header": part.header})
+        part.send(partial(peers.send_bytes, rank))
+
+
+def _open_nearby(held: Held, peers: Peers, undo: ExitStack) -> Part | None:
+    """Replicated weights are read where they lie, as one copy of them serves a whole node."""
+    address = peers.receive(held.holder)["address"]
+    if part := Part.at(address) if held.header.is_replicated else None:
+        undo.callback(part.close)
+    peers.send(held.holder, {"has_opened": bool(part)})
+    return part
 
 
 def _bring(held: Held, memory: SnapshotMemory, lane: str, whole: Snapshot, peers: Peers) -> Part:

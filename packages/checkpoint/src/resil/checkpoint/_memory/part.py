@@ -12,6 +12,7 @@ import mmap
 import os
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -90,11 +91,26 @@ class Part:
         self.header = Header(**fields) if (fields := read_header(fd)) else None
         self.being_read = threading.Lock()  # Whoever sends the part holds this.
         self._memory: mmap.mmap | None = None
+        self._unpin: Callable[[], object] | None = None
         self._views: list[torch.Tensor] = []
         self._indices: dict[Where, int] = {}
         self.signs: dict[Where, Any] = {}  # These tell which frozen weights it holds.
         self._table = ""
         self._prepared_for: object = None
+
+    @property
+    def address(self) -> list[Any]:
+        """Another worker of this node can open the part with this."""
+        return [_node(), f"/proc/{os.getpid()}/fd/{self.fd}", os.fstat(self.fd).st_ino]
+
+    @classmethod
+    def at(cls, address: list[Any]) -> Part | None:
+        """Return None if it is out of reach, as on another node or in another container."""
+        node, path, inode = address
+        with suppress(OSError):
+            if node == _node() and os.stat(path).st_ino == inode:
+                return cls(os.open(path, os.O_RDWR))
+        return None
 
     @property
     def allocated(self) -> int:
@@ -109,8 +125,23 @@ class Part:
             self._memory = mmap.mmap(self.fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         return self._memory
 
-    def copy_in(self, layout: Layout, state: State, held: Collection[Where] = ()) -> None:
+    def pin(self, pin: Callable[[int, int], Callable[[], object] | None]) -> bool:
+        """`pin` takes an address and a size, and returns a function that undoes it, or None."""
+        if self._memory and not self._unpin:
+            address = torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr()
+            self._unpin = pin(address, len(self._memory))
+        return bool(self._unpin)
+
+    def copy_in(self, layout: Layout, state: State) -> None:
         """Begin to store a part. It is whole once `describe` has been called."""
+        with torch.no_grad():
+            for target, source in self.copies_for(layout, state):
+                target.copy_(source)
+
+    def copies_for(
+        self, layout: Layout, state: State, held: Collection[Where] = ()
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Empty the part, and return the target and the source of each tensor that it lacks."""
         self.clear()
         self.reserve(layout.size)
         self.signs = {}
@@ -122,10 +153,7 @@ class Part:
             self._indices = {where: index for index, where in enumerate(layout.tensors)}
             self._prepared_for, held = wanted, ()
         skipped = {self._indices[where] for where in held}
-        with torch.no_grad():
-            for index in layout.originals:
-                if index not in skipped:
-                    self._views[index].copy_(layout.sources[index])
+        return [(self._views[i], layout.sources[i]) for i in layout.originals if i not in skipped]
 
     def view_of(self, where: Where) -> torch.Tensor:
         return self._views[self._indices[where]]
@@ -193,7 +221,10 @@ class Part:
 
     def _unmap(self) -> None:
         """Drop the mapping. Python unmaps it once no tensor refers to it any more."""
-        self._memory, self._views, self._prepared_for, self.signs = None, [], None, {}
+        if self._unpin:
+            self._unpin()
+        self._memory = self._unpin = self._prepared_for = None
+        self._views, self.signs = [], {}
 
     def _text_bytes(self) -> bytes:
         assert self.header
@@ -206,6 +237,10 @@ class Part:
         header = header._replace(text_size=len(text))
         write_header(self.fd, header._asdict())
         self.header = header
+
+
+def _node() -> list[str | None]:
+    return [os.uname().nodename, os.environ.get("GROUP_RANK")]
 
 
 def texts_of(structure: Mapping[str, Json]) -> dict[str, str]:

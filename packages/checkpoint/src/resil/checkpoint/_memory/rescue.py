@@ -23,6 +23,7 @@ from resil.checkpoint._memory.part import Header, Layout, texts_of
 from resil.checkpoint._memory.records import Record, Recorder
 from resil.checkpoint._memory.snapshot_memory import SnapshotMemory
 from resil.checkpoint._memory.stillness import Stillness
+from resil.checkpoint._memory.transfer import Transfers
 from resil.checkpoint._state.entries import ModuleEntry
 from resil.checkpoint._state.optimizers import OptimizerEntry
 from resil.checkpoint._state.state import State
@@ -47,7 +48,10 @@ class Marks(TypedDict):
 
 
 class Rescue:
-    def __init__(self, state: State, memory: SnapshotMemory, mirror: Mirror, link: Link) -> None:
+    def __init__(
+        self, state: State, memory: SnapshotMemory, mirror: Mirror, transfers: Transfers, link: Link
+    ) -> None:
+        self._transfers = transfers
         self._state, self._memory, self._mirror = state, memory, mirror
         self.copying = threading.Condition()  # While it is held, no update can begin.
         self.is_replicated = False
@@ -124,6 +128,7 @@ class Rescue:
                 self._copy_weights(self._boundary)
 
     def _copy_weights(self, boundary: Header) -> None:
+        self._transfers.wait()  # It may be filling the part that would be used here.
         newest = self._memory.lane("heavy")[-1].header
         if newest and newest.serial >= boundary.serial:
             return

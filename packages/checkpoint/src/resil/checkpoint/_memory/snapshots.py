@@ -5,18 +5,20 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
 from torch.distributed.tensor import DTensor
 
+from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._memory import pace
 from resil.checkpoint._memory.frozen import FrozenWeights
 from resil.checkpoint._memory.mirror import Mirror
 from resil.checkpoint._memory.part import Header, Layout, NoRoomError, texts_of
 from resil.checkpoint._memory.rescue import Rescue
 from resil.checkpoint._memory.snapshot_memory import SAVE_LANE, SnapshotMemory
+from resil.checkpoint._memory.transfer import Transfers
 from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.allocation import no_collections
 from resil.checkpoint._state.state import State, Tensors
@@ -54,6 +56,7 @@ class Snapshots:
         self._overhead = overhead
         self._frozen = FrozenWeights(state)
         self._finite_signs: dict[Where, Any] = {}  # These frozen weights have been found finite.
+        self._transfers = Transfers(peers.timeout_s)
         self._rescue: Rescue | None = None
         self._trouble: str | None = None
         self._is_replicated = True
@@ -62,6 +65,7 @@ class Snapshots:
         self._cost_s, self._taken_at, self._mirror_cost_s = 0.0, time.monotonic(), 0.0
 
     def close(self) -> None:
+        self._transfers.close()
         self._end_rescue()
         self._mirror.close()
 
@@ -73,10 +77,13 @@ class Snapshots:
 
     def rescue(self) -> None:
         """The loop has ended. Copy the last step's weights, if they are still there."""
+        with suppress(CheckpointError):  # The script may be failing, because the GPU has.
+            self._transfers.wait()
         if self._rescue:
             self._rescue.take()
 
     def before_restore(self) -> None:
+        self._transfers.wait()
         self._next_plan_call = 0
         if self._rescue:
             self._rescue.forget()
@@ -109,6 +116,8 @@ class Snapshots:
         must_plan = self._calls >= self._next_plan_call
         if not (must_plan or self._take_until_next_plan):
             return False
+        # A copy beside training counts in full, as an optimizer may have had to wait for it.
+        self._cost_s += self._transfers.wait()
         with no_collections():
             capture = cache(self._capture)  # The plan and the snapshot share it.
             return (not must_plan or self._plan(header, capture)) and self._take(header, capture)
@@ -127,7 +136,7 @@ class Snapshots:
         self._take_until_next_plan = plan.take_until_then
         is_new = wants_rescue and not self._rescue
         if is_new and (link := launcher_link()):
-            self._rescue = Rescue(self._state, self._memory, self._mirror, link)
+            self._rescue = Rescue(self._state, self._memory, self._mirror, self._transfers, link)
         if self._rescue:
             self._rescue.is_replicated = self._is_replicated
             self._rescue.differing.update(differing)
@@ -244,17 +253,23 @@ class Snapshots:
             for part in lane:
                 if not part.header:  # A part in use keeps its present size.
                     part.reserve(layout.size)
+        is_large = not self._take_until_next_plan  # A small one is over before it could overlap.
+        if is_large:
+            self._transfers.prepare(spare)
         allocating_s = time.monotonic() - began
         light_lane[0].copy_in(light, self._state)
         light_lane[0].describe(header, light.size, texts)
         self.mirror("light")
-        held = self._frozen.held_by(heavy_lane[0], signs, heavy.tensors)
-        heavy_lane[0].copy_in(heavy, self._state, held)
-        heavy_lane[0].signs = signs
-        entries = self._state.entries
+        held = self._frozen.held_by(spare, signs, heavy.tensors)
+        copies, entries = spare.copies_for(heavy, self._state, held), self._state.entries
         # With this text, a part that only the steps have recorded can be completed.
         texts = {n: t for n, t in texts.items() if self._rescue and entries[n].has_weights}
         heavy_header = header._replace(kind="heavy", is_replicated=self._is_replicated)
-        heavy_lane[0].describe(heavy_header, heavy.size, texts)
-        self.mirror("heavy")
+
+        def finish() -> None:
+            spare.signs = signs
+            spare.describe(heavy_header, heavy.size, texts)
+            self.mirror("heavy")
+
+        self._transfers.start(copies, finish, may_overlap=is_large)
         return allocating_s

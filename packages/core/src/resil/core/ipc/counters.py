@@ -39,10 +39,22 @@ class Reading(NamedTuple):
 
 class Counters:
     def __init__(self, fd: int) -> None:
-        self._memory = mmap.mmap(fd, _SIZE)
-        # Each number is an aligned double, which a reader never sees half-written.
-        self._numbers = memoryview(self._memory).cast("d")
+        self._use(mmap.mmap(fd, _SIZE))
         self._open_sections: list[Section] = []
+
+    def _use(self, memory: mmap.mmap) -> None:
+        self._memory = memory
+        # Each number is an aligned double, which a reader never sees half-written.
+        self._numbers = memoryview(memory).cast("d")
+
+    @contextmanager
+    def withheld(self) -> Iterator[None]:
+        """Count in private, and show the launcher the result at the end."""
+        shared = self._memory
+        self._use(mmap.mmap(-1, _SIZE))
+        yield
+        shared[:] = self._memory[:]
+        self._use(shared)
 
     @classmethod
     def create(cls) -> tuple["Counters", int]:

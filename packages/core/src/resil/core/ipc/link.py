@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
@@ -20,6 +21,8 @@ LINK_VARIABLE = "RESIL_LINK"
 # These numbers are clear of those that shell scripts redirect, and of bash's own 255.
 CHANNEL_FD = 240
 COUNTERS_FD = 241
+
+TURN_EVENT = "resil.turn"
 
 _REPLY_TIMEOUT_S = 60.0
 
@@ -55,18 +58,36 @@ class Link:
         self.has_agreed_to_stop = False
         self.phases: dict[str, float] = {}  # These parts of the start-up took so many seconds.
         self.script_began_at = self.last_phase_ended_at = 0.0
+        self._withheld: list[tuple[Report, list[int], dict[str, object]]] | None = None
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         began = time.monotonic()
         yield
         self.last_phase_ended_at = time.monotonic()
+        began = max(began, self.script_began_at)  # A standby worker's wait is no part of it.
         self.phases[name] = self.phases.get(name, 0.0) + self.last_phase_ended_at - began
 
     def tell(self, report: Report, /, fds: Sequence[int] = (), **fields: object) -> None:
+        if self._withheld is not None:
+            self._withheld.append((report, list(map(os.dup, fds)), fields))
+            return
         # A launcher that is gone takes the worker with it, which is no error of the script's.
         with suppress(OSError):
             self._channel.send(report, fds, **fields)
+
+    @contextmanager
+    def withheld(self) -> Iterator[None]:
+        """A standby worker shares the link with the running one, until its own attempt begins."""
+        self._withheld = []
+        with self.counters.withheld():
+            yield
+        reports, self._withheld, self.phases = self._withheld, None, {}
+        self.script_began_at = self.last_phase_ended_at = time.monotonic()
+        for report, fds, fields in reports:
+            self.tell(report, fds, **fields)
+            for fd in fds:
+                os.close(fd)
 
     def snapshot_memory(self, folder: str) -> Message | None:
         """Ask for what earlier workers left for a checkpoint folder, and for the job's orders."""
@@ -87,6 +108,11 @@ def launcher_link() -> Link | None:
         if os.environ.get(LINK_VARIABLE) == link_identity(CHANNEL_FD):
             return Link()
     return None
+
+
+def wait_for_turn(action: str) -> None:
+    """A standby worker waits here until its attempt begins. `action` is what the script does."""
+    sys.audit(TURN_EVENT, action)
 
 
 def start_up_phase(name: str) -> AbstractContextManager[None]:

@@ -44,7 +44,7 @@ def save_snapshots(agent: Agent, job: Job, outcome: Outcome) -> None:
                 _save(agent, writer, folder, job, outcome)
             except SpawnError as error:
                 _log.error("could not save the snapshot to %s: %s", short_path(folder), error)
-                if not writer.has_replied:
+                if not writer.last_reply:
                     return
 
 
@@ -94,7 +94,7 @@ def _save(agent: Agent, writer: Spawner, folder: str, job: Job, outcome: Outcome
     occasion = f"{agent.coordinator.meeting}-{job.attempt}"
     request = {"folder": folder, "is_suspect": is_suspect, "limit_s": max(limit()[0] - began, 0.1)}
     writer.send("save", (), occasion=occasion, node=job.pod_rank, nodes=len(job.pods), **request)
-    while not (writer.has_replied or writer.gone):
+    while not (writer.last_reply or writer.gone):
         if notices.hurry:
             raise SpawnError("a second Ctrl-C ended the wait")
         if time.monotonic() >= limit()[0]:

@@ -53,8 +53,14 @@ def watch(agent: Agent) -> None:
         work = [status for status in workers.statuses if not status.service]
         return bool(work) and not any(status.running for status in work)
 
+    def has_turned() -> bool:
+        return troubled() or some_stopped() or only_services_run()
+
     # Training takes as long as it takes.
-    wait(lambda: troubled() or some_stopped() or only_services_run(), None)
+    wait(lambda: has_turned() or workers.standby_is_due, None)
+    if not (has_turned() or halted() or workers.all_ended):
+        workers.start_standby()
+        wait(has_turned, None)
     if only_services_run() and not troubled():
         coordinator.report("stopped" if some_stopped() else "done")
         wait(troubled, None)  # Our services run on until the workers of all nodes are done.

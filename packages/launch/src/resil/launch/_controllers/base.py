@@ -14,6 +14,7 @@ from pathlib import Path
 
 from resil.core import ExitStatus, ResilError, UsageError, events
 from resil.core.environment import RUN_DIR_VARIABLE
+from resil.core.logs import unless_stalled
 from resil.core.text import short_path
 from resil.launch._agent import checks, last_save, supervision
 from resil.launch._agent.agent import Agent
@@ -26,6 +27,7 @@ from resil.launch._policy.outcome import JobOver, Outcome, given_up
 from resil.launch._process.workers import check_descriptor_limit
 from resil.launch._rendezvous.master import Master
 from resil.launch._rendezvous.node import Node
+from resil.launch._runtime import compile_cache
 from resil.launch._spec.entrypoint import Entrypoint, check_runnable, command_line
 from resil.launch._spec.job import Container, Job, Pod, PodInfo
 from resil.launch._spec.options import LaunchOptions
@@ -155,8 +157,11 @@ class Controller(ABC):
             if (exit_status := self._connect()) is not None:
                 return exit_status
             outcome = self._run_job()
-            if self._resumable and outcome.exit_status == ExitStatus.FINISHED:
-                self._resumable.finish()
+            if outcome.exit_status == ExitStatus.FINISHED:
+                cache = self.run_dir / compile_cache.FILE
+                unless_stalled(cache.unlink, cache)
+                if self._resumable:
+                    self._resumable.finish()
             lost_node = bool(outcome.failure and not outcome.failure.cause)
             end = events.End(int(outcome.exit_status), lost_node or self._is_broken)
             if self._is_broken:

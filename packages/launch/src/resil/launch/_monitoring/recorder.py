@@ -78,6 +78,7 @@ class Recorder(EventWriter):
                 self.write_in_attempt(event)
                 if recovery_s is not None:
                     kind = "warm" if all(each.status.warm for each in active) else "cold"
+                    kind = "standby" if slot.was_on_standby else kind
                     took = format_duration(recovery_s)
                     _log.info("training again %s after the failure (%s start)", took, kind)
 

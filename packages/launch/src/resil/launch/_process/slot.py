@@ -22,7 +22,7 @@ from resil.launch._output.routes import STDERR, STDOUT, Route
 from resil.launch._process.loop import Loop
 from resil.launch._process.rescuers import Rescuers
 from resil.launch._process.snapshot_memory import Orders, SnapshotMemory
-from resil.launch._process.spawners import BOOT_FILE, Keeper, Spawner, SpawnError, boot_environment
+from resil.launch._process.spawners import BOOT_FILE, Keeper, SpawnError, Template, boot_environment
 from resil.launch._runtime import linux
 from resil.launch._runtime.inputs import PER_ATTEMPT_VARIABLES, PLACE_VARIABLES
 from resil.launch._runtime.stack_dump import STACKS_FD
@@ -30,15 +30,6 @@ from resil.launch._spec.entrypoint import command_line, sets_shell_traps
 from resil.launch._spec.job import Container
 from resil.launch._spec.options import LaunchOptions
 from resil.launch._spec.status import ContainerStatus, Nonfinite, Raised
-
-
-class Template(Spawner):
-    pid: int
-    has_torch: bool
-    complete: bool
-    made_for: object
-    env: Mapping[str, str]
-    open_variables: set[str]  # These can change without making the template stale.
 
 
 class Slot:
@@ -69,7 +60,7 @@ class Slot:
         self.rescuers = Rescuers(loop)
         self.flight_recorder: Channel | None = None
         self._is_doomed = False
-        self.is_shown = True
+        self.is_shown, self.was_on_standby = True, False
         self.template: Template | None = None
         self.status = ContainerStatus(name=name, returncode=0)
         loop.on_readable(self._channel.fileno(), self.read_reports)
@@ -92,6 +83,7 @@ class Slot:
         env: Mapping[str, str],
         routes: Mapping[int, Route],
         is_spare: bool,
+        standby_pid: int = 0,
     ) -> None:
         """Ask the template for a fork. Every slot does so before any waits in `finish_start`."""
         self.container, self._is_spare, self.began = container, is_spare, time.monotonic()
@@ -108,14 +100,16 @@ class Slot:
         self._is_doomed, self.is_shown = False, all(route.shown for route in routes.values())
         self.counters.reset()
         self._route(routes)
-        if self.template and (staleness := self._staleness(self.template)):
+        self.was_on_standby = bool(standby_pid)
+        if standby_pid:
+            self.status.pid, self.status.warm = standby_pid, True
+        elif self.template and (staleness := self._staleness(self.template)):
             self._start_cold_because(staleness)
-        if template := self.template:
-            changes = {name: self.env[name] for name in template.open_variables if name in self.env}
-            template.send("fork", env=changes, arguments=container.entrypoint.args)
+        elif self.template:
+            self.template.request_fork(self.env, container.entrypoint.args)
 
     def finish_start(self) -> None:
-        if self.template:
+        if self.template and not self.was_on_standby:
             try:
                 self.status.pid, self.status.warm = self.template.reply()["pid"], True
             except SpawnError as error:
@@ -316,7 +310,7 @@ class Slot:
                 "worker",
                 is_module=entrypoint.kind == "module",
                 preload=list(options.preload),
-                warm=options.restart_mode == "warm" and not coverage,
+                warm=options.restart_mode != "cold" and not coverage,
                 will_restart=options.may_start_again,
                 arguments_change=bool(options.resume_args),
                 coverage=coverage,

@@ -42,30 +42,26 @@ class Spawner:
         self._channel = channel
         self._loop = loop
         self._on_exit = on_exit
-        self._reply: Message | None = None
+        self.last_reply: Message | None = None
         self.gone = False
         loop.on_readable(channel.fileno(), self._read)
 
     def send(self, kind: str, fds: Sequence[int] = (), **fields: object) -> None:
-        self._reply = None
+        self.last_reply = None
         try:
             if not self.gone:
                 self._channel.send(kind, fds, **fields)
         except OSError:
             self.close()
 
-    @property
-    def has_replied(self) -> bool:
-        return self._reply is not None
-
     def reply(self) -> Message:
-        if not self._loop.wait_for(lambda: self._reply or self.gone, _REPLY_TIMEOUT_S):
+        if not self._loop.wait_for(lambda: self.last_reply or self.gone, _REPLY_TIMEOUT_S):
             raise SpawnError(f"{self._name} did not answer within {_REPLY_TIMEOUT_S:g} s")
-        if self._reply is None:
+        if self.last_reply is None:
             raise SpawnError(f"{self._name} has died")
-        if "refusal" in self._reply:
-            raise SpawnError(self._reply["refusal"])
-        return self._reply
+        if "refusal" in self.last_reply:
+            raise SpawnError(self.last_reply["refusal"])
+        return self.last_reply
 
     def close(self) -> None:
         if not self.gone:
@@ -82,7 +78,22 @@ class Spawner:
         if message and message["kind"] == "exited":
             self._on_exit(message["pid"], message["returncode"])
         elif message:
-            self._reply = message
+            self.last_reply = message
+
+
+class Template(Spawner):
+    pid: int
+    has_torch: bool
+    complete: bool
+    made_for: object
+    env: Mapping[str, str]
+    open_variables: set[str]  # These can change without making the template stale.
+
+    def request_fork(
+        self, env: Mapping[str, str], arguments: Sequence[str], standby_fds: Sequence[int] = ()
+    ) -> None:
+        changes = {name: env[name] for name in self.open_variables if name in env}
+        self.send("fork", standby_fds, env=changes, arguments=arguments)
 
 
 class Keeper(Spawner):

@@ -42,7 +42,7 @@ class Listener:
 class WorkerStore:
     def __init__(self, listener: Listener, loop: Loop, start_host: Callable[[int], None]) -> None:
         """`start_host` runs `store_host.main` somewhere, on the descriptor that it is given."""
-        self._listener = listener
+        self._listener, self.port = listener, listener.port
         self._loop = loop
         self._start_host = start_host
         self._host: Channel | None = None

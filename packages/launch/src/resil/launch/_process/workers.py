@@ -7,6 +7,7 @@ import shutil
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -19,9 +20,10 @@ from resil.launch._output.relay import Relay
 from resil.launch._output.routes import STDERR, STDOUT, Route, Router
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._process.loop import Loop
-from resil.launch._process.slot import Slot, Template
+from resil.launch._process.slot import Slot
 from resil.launch._process.snapshot_memory import Orders, SnapshotMemory
-from resil.launch._process.spawners import BOOT_FILE, Keeper, boot_environment
+from resil.launch._process.spawners import BOOT_FILE, Keeper, Template, boot_environment
+from resil.launch._process.standby import Launch, Standby
 from resil.launch._process.worker_store import Listener, WorkerStore
 from resil.launch._spec.entrypoint import python_with_torch
 from resil.launch._spec.job import Container
@@ -57,7 +59,13 @@ class Workers:
         self._relay = Relay()
         undo.callback(self._relay.close)
         self.keeper = Keeper(loop, self._on_exit)
-        self._store = WorkerStore(listener, loop, partial(self.start_helper, "store_host"))
+        start_host = partial(self.start_helper, "store_host")
+        self._store, self._usual_port = WorkerStore(listener, loop, start_host), listener.port
+        self._standby: Standby | None = None
+        if options.restart_mode == "standby" and options.may_start_again:
+            undo.callback((second := Listener(listener.address, 0)).socket.close)
+            self._standby = Standby(loop, WorkerStore(second, loop, start_host))
+        self._attempt = 0
         undo.callback(self._shut_down)
         loop.on_signal(signal.SIGWINCH, self._on_resize, undo)
         if signal.getsignal(signal.SIGTSTP) != signal.SIG_IGN:
@@ -85,7 +93,7 @@ class Workers:
             self._store_is_fresh = True
 
     def serve_store(self) -> None:
-        """Fork the store's host now, because a template cannot while its worker runs."""
+        """Fork the store's host now, so that it is ready when the workers come."""
         self.renew_store()
         if self._template_with_torch():
             self._store.serve_now()
@@ -98,19 +106,41 @@ class Workers:
             self._slot_for(container.name if purpose == "check" else index, container, attempt)
             for index, container in enumerate(containers)
         ]
+        standby_pids = []
+        if purpose == "work":
+            self._attempt = attempt or 0
+            standby_pids = self._turn_to_standby(containers)
         for index, (slot, container) in enumerate(zip(self.active, containers, strict=True)):
-            env = {**os.environ, **self.environment, **container.env}
             if purpose == "check":
+                env = {**os.environ, **self.environment, **container.env}
                 route = Route(files=(container.log,) if container.log else ())
                 routes: Mapping[int, Route] = {STDOUT: route, STDERR: route}
                 env.pop("TORCHELASTIC_ERROR_FILE", None)
             else:
+                env = self._environment(container, index, attempt or 0, self._store)
                 routes = self._router.routes(container, index, attempt or 0)
-                error_file = self._router.new_error_file(container, index, attempt or 0)
-                env["TORCHELASTIC_ERROR_FILE"] = str(error_file or "")
-            slot.begin_start(container, env, routes, is_spare=purpose == "spare")
+            pid = standby_pids[index] if standby_pids else 0
+            slot.begin_start(container, env, routes, is_spare=purpose == "spare", standby_pid=pid)
+        if self._standby and standby_pids:
+            self._standby.let_go(to_train=True)
         for slot in self.active:
             slot.finish_start()
+
+    @property
+    def standby_is_due(self) -> bool:
+        """A script that loads its own checkpoint would load an old one, so it gets no standby."""
+        if not self._standby or self._standby.is_off:
+            return False
+        return all(slot.counters.steps and slot.snapshot_memory.files for slot in self.active)
+
+    def start_standby(self) -> None:
+        assert self._standby
+        following = {"TORCHELASTIC_RESTART_COUNT": str(attempt := self._attempt + 1)}
+        containers = [
+            replace(s.container, env={**s.container.env, **following}) for s in self.active
+        ]
+        self._standby.store.renew()
+        self._standby.begin(self.active, self._launches(containers, attempt, self._standby.store))
 
     def kill(self) -> None:
         for slot in self.running:
@@ -124,7 +154,10 @@ class Workers:
         templates = [slot.template.pid for slot in self._slots.values() if slot.template]
         if self._store.host_pid is None and not self._store_is_fresh:
             self._store.close()  # A host that is still importing torch is swept too.
-        if survivors := self.keeper.sweep([*templates, self._store.host_pid or 0]):
+        if self._standby and self._standby.store.host_pid is None:
+            self._standby.store.close()
+        hosts = [store.host_pid or 0 for store in self._stores]
+        if survivors := self.keeper.sweep([*templates, *hosts]):
             _log.warning("pids %s outlived SIGKILL; they may be stuck in a driver", survivors)
         self._relay.drain()
         for slot in self.active:
@@ -152,6 +185,41 @@ class Workers:
                 source = slot.env.get("TORCHELASTIC_ERROR_FILE", "")
                 unless_stalled(partial(shutil.copyfile, source, target), Path(source))
 
+    def _environment(
+        self, container: Container, index: int, attempt: int, store: WorkerStore
+    ) -> dict[str, str]:
+        env = {**os.environ, **self.environment, **container.env}
+        error_file = self._router.new_error_file(container, index, attempt)
+        env["TORCHELASTIC_ERROR_FILE"] = str(error_file or "")
+        if store.port != self._usual_port:
+            env["MASTER_PORT"] = str(store.port)
+        return env
+
+    def _launches(
+        self, containers: Sequence[Container], attempt: int, store: WorkerStore
+    ) -> list[Launch]:
+        return [
+            Launch(c, self._environment(c, i, attempt, store)) for i, c in enumerate(containers)
+        ]
+
+    def _turn_to_standby(self, containers: Sequence[Container]) -> list[int]:
+        """Return the standby workers that can make this attempt. Their store becomes ours."""
+        if not (standby := self._standby) or standby.is_off:
+            return []
+        if self._options.rendezvous or any(
+            c.env.get("GROUP_WORLD_SIZE") != "1" for c in containers
+        ):
+            standby.is_off = True
+            _log.warning("standby workers need a collective job on one node; restarts will be warm")
+            return []
+        if pids := standby.pids_for(self._launches(containers, self._attempt, standby.store)):
+            self._store, standby.store = standby.store, self._store
+        return pids
+
+    @property
+    def _stores(self) -> list[WorkerStore]:
+        return [self._store, *([self._standby.store] if self._standby else [])]
+
     def _slot_for(self, key: int | str, container: Container, attempt: int | None) -> Slot:
         if key not in self._slots:
             shared = self._options, self._loop, self.keeper, self._relay, self.orders
@@ -167,12 +235,9 @@ class Workers:
             slot.note_exit(pid, returncode)
 
     def _template_with_torch(self) -> Template | None:
-        """Find one that is not busy waiting for a worker of its own."""
         for slot in self._slots.values():
             slot.read_reports()  # A worker offers its template before it connects to the store.
-            template, status = slot.template, slot.status
-            is_free = not (status.running and (status.warm or not status.pid))
-            if template and template.has_torch and not template.gone and is_free:
+            if (template := slot.template) and template.has_torch and not template.gone:
                 return template
         return None
 
@@ -182,7 +247,8 @@ class Workers:
             for slot in self._slots.values():
                 slot.note_death_with("resil's keeper process")
                 slot.drop_template()
-            self._store.close()
+            for store in self._stores:
+                store.close()
             self._store_is_fresh = False
             self.keeper.replace()
 
@@ -201,7 +267,10 @@ class Workers:
             slot.signal_quietly(signal.SIGCONT, whole_group=True)
 
     def _shut_down(self) -> None:
-        self._store.close()
+        if self._standby:
+            self._standby.let_go(to_train=False)
+        for store in self._stores:
+            store.close()
         for slot in self._slots.values():
             slot.close()
         if not self.keeper.shut_down():

@@ -43,14 +43,18 @@ def _inode(path: str) -> int | None:
     return (_stamp(path) or [None])[0]
 
 
-def _called_by_user() -> bool:
-    """Whether the user's code asked, directly or through the standard library."""
+def _caller() -> str | None:
+    """Return the file whose code asked, directly or through the standard library."""
     frame: Any = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith((__file__, "<", _STANDARD_LIBRARY)):
         if "importlib" in frame.f_code.co_filename:  # It searches folders for every import.
-            return False
+            return None
         frame = frame.f_back
-    return _is_users(frame.f_code.co_filename)
+    return str(frame.f_code.co_filename)
+
+
+def _called_by_user() -> bool:
+    return bool((file := _caller()) and _is_users(file))
 
 
 def _is_copying_environment() -> bool:
@@ -136,11 +140,17 @@ class Inputs:
             is_script = path == getattr(sys.modules["__main__"], "__file__", None)
             if path.endswith(".py") and self._note_file(path) and not is_script:
                 self._new_modules.append(path)
+        elif event != "import":
+            self._note_listing(subject or ".")
         elif _called_by_user():
-            if event == "import":
-                self._wanted_modules.append(subject)
-            else:
-                self._hazard = f"lists the folder {subject or '.'}"
+            self._wanted_modules.append(subject)
+
+    def _note_listing(self, folder: Any) -> None:
+        if _called_by_user():
+            self._hazard = f"lists the folder {folder}"
+
+    def _counts_stat_of(self, path: str) -> bool:
+        return _called_by_user()
 
     def _note_file(self, path: str) -> bool:
         path = os.path.abspath(path)
@@ -162,11 +172,12 @@ class Inputs:
 
         def watched(original: Callable[..., Any]) -> Callable[..., Any]:
             def stat(path: Any, *args: Any, **kwargs: Any) -> Any:
-                if self._watching and isinstance(path, str | os.PathLike) and _called_by_user():
+                is_path = self._watching and isinstance(path, str | os.PathLike)
+                if is_path and self._counts_stat_of(name := os.path.abspath(os.fsdecode(path))):
                     if sys._getframe(1).f_code.co_name in _EXISTENCE_TESTS:
-                        self._existed.setdefault(os.path.abspath(path), False)
+                        self._existed.setdefault(name, _stamp(name) is not None)
                     else:
-                        self._note_file(os.fspath(path))
+                        self._note_file(name)
                 return original(path, *args, **kwargs)
 
             return stat
@@ -228,3 +239,17 @@ class Inputs:
         spy = type("list", (list,), {name: watched(getattr(list, name)) for name in uses})
         sys.argv = self._argv = spy(sys.argv)
         self._undo.callback(lambda: setattr(sys, "argv", list.copy(sys.argv)))
+
+
+class SetUpInputs(Inputs):
+    """A script's set-up hands its folders to libraries, so what those look at counts too."""
+
+    def __init__(self) -> None:
+        super().__init__(False, lambda: None)
+
+    def _note_listing(self, folder: Any) -> None:
+        if _caller() and not isinstance(folder, int):
+            self._note_file(os.fsdecode(folder))
+
+    def _counts_stat_of(self, path: str) -> bool:
+        return bool(_caller()) and _is_users(path)

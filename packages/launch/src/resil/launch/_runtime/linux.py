@@ -16,6 +16,7 @@ from resil.core.processes import prctl
 LIFELINE_FD = COUNTERS_FD + 2
 _FORK_PATIENCE_S = 10.0
 _READ_CALLS = {"x86_64": "0", "aarch64": "63", "ppc64le": "3"}
+_SIGSET_BYTES = 128
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -49,6 +50,15 @@ def hold_lifeline(read_fd: int) -> None:
     fcntl.fcntl(fd, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def child_exits() -> int:
+    """Return a descriptor that can be read once a child has ended. Block SIGCHLD first."""
+    libc, mask = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(_SIGSET_BYTES)
+    libc.sigaddset(mask, int(signal.SIGCHLD))
+    if (fd := libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(fd)
 
 
 def rename_process(name: str) -> str:

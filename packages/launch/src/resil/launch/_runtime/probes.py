@@ -16,7 +16,13 @@ from resil.core.gpu import is_capturing, own_gpu_uuid
 from resil.core.ipc.counters import DEBUGGER_SECTION
 from resil.core.ipc.link import Link
 from resil.core.steps import listen_to_steps, report_compiled_step
-from resil.launch._runtime import accelerate_config, dynamo, process_groups, stack_dump
+from resil.launch._runtime import (
+    accelerate_config,
+    compile_cache,
+    dynamo,
+    process_groups,
+    stack_dump,
+)
 from resil.launch._runtime.step_timer import StepTimer
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
@@ -32,6 +38,7 @@ def install(link: Link) -> None:
     after_import("torch.nn.parallel.distributed", lambda module: _time_ddp(link, module))
     # The compiler calls a function with this mark while it traces, and leaves it out of the graph.
     after_import(dynamo.MODULE, lambda module: module.assume_constant_result(report_compiled_step))
+    after_import(dynamo.MODULE, compile_cache.install)
     after_import("torch.utils.data.dataloader", lambda module: _count_batches(link, module))
     after_import("accelerate", lambda _: accelerate_config.mention_what_is_not_applied())
     after_import("pdb", lambda module: _report_prompts(link, module))

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from resil.core.ipc.channel import Channel
-from resil.core.ipc.link import Link
+from resil.core.ipc.link import Link, wait_for_turn
 from resil.launch._runtime import failure
 
 MODULE = "torch.distributed.distributed_c10d"
@@ -29,6 +29,8 @@ def install(link: Link, module: Any) -> None:
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
         if not any(name in os.environ for name in _BUFFER_VARIABLES):
             os.putenv(_BUFFER_VARIABLES[0], "2000")  # This is the default from torch 2.9 on.
+        if not _meets_at_our_store(*args, **kwargs):
+            wait_for_turn("meets the other ranks in a way of its own")
         with link.phase("process group"):
             group = start(*args, **kwargs)
         listen_once()
@@ -50,6 +52,13 @@ def install(link: Link, module: Any) -> None:
 
     module.init_process_group = init_process_group
     module.destroy_process_group = destroy_process_group
+
+
+def _meets_at_our_store(
+    _: object = None, init_method: object = None, *__: Any, **given: Any
+) -> bool:
+    """Standby workers have a store of their own. At any other, they would meet the running ones."""
+    return init_method in (None, "env://") and given.get("store") is None
 
 
 def _listen(link: Link) -> None:

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import select
 import sys
 import traceback
 import warnings
@@ -79,38 +80,74 @@ def _fork_detached() -> bool:
 def _serve(channel: Channel, changed_input: Callable[[], str | None]) -> Message:
     """This returns only in a new worker. Any other way out must skip the script's exit handlers."""
     try:
-        template, lifeline = os.getpid(), os.open(os.devnull, os.O_RDONLY)  # There is none yet.
+        template, workers = os.getpid(), _Workers(channel)
         name = linux.rename_process("resil-template")
         channel.send("hello", pid=template)
-        while request := channel.receive(None):
+        while request := workers.reap_until_a_request():
             if request["kind"] == "warm_up":
                 if request["settings"] == dynamo.settings():
                     importlib.import_module(dynamo.MODULE)
             elif request["kind"] == "helper":
                 if _fork_detached():
-                    channel.close()
-                    os.close(lifeline)
+                    workers.leave()
                     _HELPERS[request["role"]](request["fds"][0])
-                os.close(request["fds"][0])
             elif changed := changed_input():
                 channel.send("reply", refusal=f"{changed} has changed")
-            else:
-                os.close(lifeline)
-                workers_end, lifeline = os.pipe()
-                if not (worker := _fork()):
-                    channel.close()
-                    os.close(lifeline)
-                    os.setsid()
-                    die_with(template)
-                    linux.hold_lifeline(workers_end)
-                    linux.rename_process(name)
-                    return request
-                os.close(workers_end)
-                channel.send("reply", pid=worker)
-                returncode = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
-                channel.send("exited", pid=worker, returncode=returncode)
+            elif workers.fork():
+                linux.rename_process(name)
+                return request
+            for fd in request["fds"]:
+                os.close(fd)
     except (EOFError, ConnectionError):
         pass
     except BaseException:
         traceback.print_exc(file=sys.__stderr__)
     os._exit(0)
+
+
+class _Workers:
+    """The template's children: the running worker, and perhaps a standby one."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._exits = channel, linux.child_exits()
+        self._running: set[int] = set()
+        self._lifelines: dict[int, int] = {}
+
+    def reap_until_a_request(self) -> Message:
+        poller = select.poll()
+        for fd in (self._channel.fileno(), self._exits):
+            poller.register(fd, select.POLLIN)
+        while not (request := self._channel.receive(0)):
+            poller.poll()
+            with suppress(BlockingIOError):
+                os.read(self._exits, 1 << 12)
+            for pid in list(self._running):
+                if (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                    self._running.remove(pid)
+                    returncode = os.waitstatus_to_exitcode(ended[1])
+                    self._channel.send("exited", pid=pid, returncode=returncode)
+        return request
+
+    def fork(self) -> bool:
+        """Return True in the new worker."""
+        for pid in self._lifelines.keys() - self._running:
+            os.close(self._lifelines.pop(pid))
+        template, (workers_end, lifeline) = os.getpid(), os.pipe()
+        worker = _fork()
+        self._lifelines[worker] = lifeline
+        if not worker:
+            self.leave()
+            os.setsid()
+            die_with(template)
+            linux.hold_lifeline(workers_end)
+            return True
+        os.close(workers_end)
+        self._running.add(worker)
+        self._channel.send("reply", pid=worker)
+        return False
+
+    def leave(self) -> None:
+        """In a fork, close what belongs to the template."""
+        self._channel.close()
+        for fd in (self._exits, *self._lifelines.values()):
+            os.close(fd)

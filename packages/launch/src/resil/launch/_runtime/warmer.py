@@ -22,6 +22,7 @@ from resil.core.text import is_library
 from resil.launch._runtime import hazards
 from resil.launch._runtime.generators import Generators
 from resil.launch._runtime.inputs import PLACE_VARIABLES, Inputs
+from resil.launch._runtime.standby import Standby
 from resil.launch._runtime.template import Template, leave_template
 
 # A fork costs some milliseconds, so imports that took less than this are cheaper to repeat.
@@ -139,6 +140,8 @@ class Warmer:
             self._begin_attempt(outcome)
             hazards.reopen(positions)
             self._generators.renew(generator_state)
+            if outcome["fds"]:
+                Standby(self._link, outcome["fds"], self._inputs.changed)
         elif threads := hazards.native_threads():
             outcome.channel.close()
             self._candidate = older

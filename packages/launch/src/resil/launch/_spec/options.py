@@ -156,8 +156,9 @@ class LaunchOptions:
         "Add these arguments to resume, as in '--resume {checkpoint}'.", values.words, default=())
     resume_if: str | None = option(RESTART, "--resume-if GLOB",
         "Add --resume-args once a file matches this, as in 'out/*.pt'.")
-    restart_mode: Literal["warm", "cold"] = option(RESTART, "--restart-mode warm|cold",
-        "A warm restart, the default, skips the imports.", allowed=("warm", "cold"), default="warm")
+    restart_mode: Literal["warm", "cold", "standby"] = option(RESTART, "--restart-mode MODE",
+        "cold; warm (default) skips imports; standby, set-up too.",
+        allowed=("warm", "cold", "standby"), default="warm")
     preload: Sequence[str] = option(RESTART, "--preload MODULE...",
         "Keep this module warm too, if the script imports it late.")
     fatal_exit_codes: Collection[int] = option(RESTART, "--fatal-exit-codes 3,42",

@@ -1,0 +1,111 @@
+"""A standby worker runs the script's set-up beside the running attempt, and then waits its turn.
+
+It must leave no trace until then, so it waits before the first thing that others could notice.
+"""
+
+import functools
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from resil.core.after_import import after_import
+from resil.core.ipc.channel import Channel
+from resil.core.ipc.link import TURN_EVENT, Link, wait_for_turn
+from resil.core.text import describe_place, short_path, users_frame
+from resil.launch._runtime import linux
+from resil.launch._runtime.inputs import SetUpInputs
+
+# These are Python's audit events. Those in the first set name a path first.
+_WRITES = {"open", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.truncate", "os.link"}
+_WRITES |= {"os.symlink", "os.chmod", "os.utime", "sqlite3.connect"}
+_ACTIONS = {
+    **dict.fromkeys(("socket.connect", "socket.bind", "socket.sendto"), "uses the network"),
+    **dict.fromkeys(("os.fork", "os.posix_spawn", "subprocess.Popen"), "starts a process"),
+    **dict.fromkeys(("os.forkpty", "os.system", "os.exec"), "starts a process"),
+    **dict.fromkeys(("os.kill", "os.killpg"), "sends a signal"),
+    "builtins.input": "asks for input",
+}
+_HARMLESS_WRITERS = ("tempfile", "importlib._bootstrap_external", "_frozen_importlib_external")
+
+
+class Standby:
+    def __init__(self, link: Link, fds: list[int], changed_import: Callable[[], str | None]):
+        """`fds` are a channel to the launcher, and files for what stdout and stderr get."""
+        channel, *outputs = fds
+        self._channel, self._changed_import = Channel(channel), changed_import
+        self._waiting = threading.RLock()
+        self._is_active, self._is_waiting = True, False
+        self._undo = ExitStack()  # Closing it makes this an ordinary worker.
+        self._undo.callback(self._channel.close)
+        self._undo.callback(linux.rename_process, linux.rename_process("resil-standby"))
+        self._undo.enter_context(link.withheld())
+        for stream, file in enumerate(outputs, start=1):
+            self._undo.callback(_release_output, stream, os.dup(stream), file)
+            os.dup2(file, stream)
+        self._inputs = SetUpInputs()
+        self._undo.callback(self._inputs.close)
+        after_import("torch", self._guard_save)
+        sys.addaudithook(self._audit)
+
+    def _guard_save(self, torch: Any) -> None:
+        """It writes from C++, where Python's audit events do not reach."""
+        save = torch.save
+
+        @functools.wraps(save)
+        def in_turn(*args: Any, **kwargs: Any) -> Any:
+            wait_for_turn("calls torch.save")
+            return save(*args, **kwargs)
+
+        if self._is_active:
+            torch.save = in_turn
+            self._undo.callback(setattr, torch, "save", save)
+
+    def _audit(self, event: str, details: tuple[Any, ...]) -> None:
+        if self._is_active and (action := self._action(event, details)):
+            with self._waiting:  # Any other thread that is about to act waits here.
+                if self._is_active and not self._is_waiting:
+                    self._is_waiting = True
+                    self._wait(action)
+
+    def _action(self, event: str, details: tuple[Any, ...]) -> str | None:
+        if event == "os.putenv" and details[0] == b"MASTER_PORT":
+            return None if details[1] == os.environb.get(details[0]) else "changes MASTER_PORT"
+        if event not in _WRITES:
+            return details[0] if event == TURN_EVENT else _ACTIONS.get(event)
+        if isinstance(details[0], int) or (event == "open" and not details[2] & os.O_ACCMODE):
+            return None
+        path = os.path.abspath(os.fsdecode(details[0]))
+        is_private = path.startswith((os.devnull, *self._inputs.temporary_folders))
+        is_harmless = sys._getframe(2).f_globals.get("__name__") in _HARMLESS_WRITERS
+        if is_private or is_harmless or (event == "os.mkdir" and os.path.isdir(path)):
+            return None
+        return f"changes {short_path(path)}"
+
+    def _wait(self, action: str) -> None:
+        frames = traceback.extract_stack()
+        place = users_frame([(each.filename, each.lineno or 0, each.name) for each in frames])
+        self._inputs.close()
+        try:
+            where = f" at {describe_place(place)}" if place else ""
+            self._channel.send("reply", action=action + where)
+            # This lasts as long as the running attempt does.
+            while (request := self._channel.receive(None)) and request["kind"] == "check":
+                changed = self._changed_import() or self._inputs.changed()
+                refusal = {"refusal": f"{short_path(changed)} has changed"} if changed else {}
+                self._channel.send("reply", (), **refusal)
+        except BaseException:  # It is not wanted, and the script must not get to handle that.
+            os._exit(0)
+        self._undo.close()
+        self._is_active = False
+
+
+def _release_output(stream: int, original: int, file: int) -> None:
+    if os.path.sameopenfile(stream, file):  # Otherwise the script has redirected it.
+        os.dup2(original, stream)
+    with open(file, "rb") as kept, open(original, "wb") as output:
+        kept.seek(0)
+        output.write(kept.read())

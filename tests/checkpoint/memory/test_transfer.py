@@ -1,0 +1,75 @@
+"""A copy from a GPU runs beside training. The stand-in makes it as late as a real one could be."""
+
+import pytest
+import torch
+
+from resil.checkpoint._memory.transfer import _sum_of_bits
+from trainees import restores
+
+TRAINING = """
+import threading, torch
+from resil.checkpoint import Checkpointer
+from resil.checkpoint._memory import pace, side_stream
+
+class LateStream:
+    device = torch.device("cpu")
+    def pin(self, address, size):
+        return {pins} and (lambda: mark("unpinned"))
+    def copy(self, copies):
+        self.copies, self.done = copies, threading.Event()
+        print("queued after step", step)
+        return self
+    def hold_back_training(self, event):
+        while self.copies:
+            torch.Tensor.copy_(*map(torch.detach, self.copies[0]))
+            self.copies = self.copies[1:]
+        self.done.set()
+    def synchronize(self):
+        self.done.wait()
+
+side_stream.open_side_stream = LateStream
+pace.plan = lambda *_: pace.Plan(True, 3, False)  # The snapshots are of steps 1, 4 and 7.
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1))
+weight, optimizer = model[1].weight, torch.optim.Adam(model.parameters())
+with Checkpointer("ckpt", dict(model=model, optimizer=optimizer)) as checkpoints:
+    for step in range(checkpoints.restore() + 1, 10):
+        {change}
+        model(torch.randn(8, 4)).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if (step, attempt()) == (6, 0):
+            [each.join() for each in threading.enumerate() if each.name == "resil-transfer"]
+            mark("result-at-the-fault", weight.tolist())
+            os.kill(os.getpid(), signal.SIGKILL)
+        if step == 6:
+            mark("result-again", weight.tolist())
+            break
+        checkpoints.snapshot(step)
+"""
+
+
+@pytest.mark.parametrize(
+    ("pins", "change", "restored", "warning"),
+    [
+        (True, "None", 4, None),
+        (True, "step == 5 and weight.data.mul_(0.5)", 1, "changed outside the optimizer"),
+        pytest.param(False, "None", 4, "could not pin", marks=pytest.mark.thorough),
+    ],
+)
+def test_a_late_copy_counts_only_if_it_is_right(work, pins, change, restored, warning):
+    work.script(TRAINING.format(pins=pins, change=change))
+    output = work.launch("--max-restarts=1", "train.py").expect(0)
+    assert restores(work)[1] == ("memory", restored)
+    assert (work / "result-again").read_text() == (work / "result-at-the-fault").read_text()
+    assert ("queued after step 4" in output) == (work / "unpinned").exists() == pins
+    assert warning in output if warning else "training will wait" not in output
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_the_sum_of_bits_sees_one_bit_and_not_the_order(dtype):
+    values = torch.randn(300, 200, generator=torch.Generator().manual_seed(0)).to(dtype)
+    before = _sum_of_bits(values)
+    assert _sum_of_bits(values.t()) == _sum_of_bits(values.t().contiguous()) == before
+    values[7, 7] = values[7, 7].nextafter(values.max())
+    assert _sum_of_bits(values) != before
