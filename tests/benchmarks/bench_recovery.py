@@ -34,7 +34,8 @@ def measure(launcher, mode, *options):
         for number in range(KILLS):
             if STANDBY in options:
                 await_standby(run, number + 1)
-            step_s = [run.both_report("step_time")[0][1] for _ in range(3)][-1]
+            # With a fixed count, each kill would be as far from a paced snapshot as the last.
+            step_s = median(run.both_report("step_time")[0][1] for _ in range(dice.randint(3, 8)))
             before = run.both_report("step")[0][1]
             time.sleep(dice.random() * step_s)
             recovery_s = run.recovery_s(number % 2, PATIENCE_S)
