@@ -39,3 +39,8 @@ def test_a_torch_that_cannot_be_imported_is_a_problem(work):
 def test_a_short_notice_of_preemption_is_pointed_out(work, user):
     output = " ".join(user.resil("doctor", "--quick").expect(0).split())
     assert "warning Slurm low preempts by REQUEUE, with a notice of 15 s" in output
+
+
+def test_a_folder_that_is_still_to_be_made_is_judged_by_its_parent(work):
+    assert "its locks work" in examine(work, "--quick", "--checkpoint-dir=not/yet")
+    assert not (work / "not").exists()

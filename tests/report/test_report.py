@@ -162,7 +162,9 @@ def test_a_real_run_live_and_finished(work):
     figures = json.loads(report("--json"))
     assert sum(figures["seconds"].values()) == pytest.approx(figures["wall_s"])
     assert (figures["step"], figures["interruptions"][0]["steps_redone"]) == (10, 3)
-    assert re.search(r"rank 0 was killed by SIGKILL\n\nSave about every", report("latest"))
+    assert re.search(
+        r"rank 0 was killed by SIGKILL\n\nA typical(.*\n)+Save about every", report("latest")
+    )
 
 
 def test_a_run_of_the_first_release_and_what_is_no_run(work):
@@ -236,4 +238,4 @@ def test_a_recovery_is_divided_into_phases_and_the_largest_gets_a_hint(work):
     names = ["stop", "start", "set-up", "process group", "DDP", "restore", "first step"]
     assert list(event["phases"]) == names
     assert sum(event["phases"].values()) == pytest.approx(event["recovery_s"], abs=0.001)
-    assert "The largest is set-up. Cache" in work.start(BIN / "resil", "report", "run").expect(0)
+    assert "The largest is set-up. On" in work.start(BIN / "resil", "report", "run").expect(0)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from resil.checkpoint._memory.transfer import _sum_of_bits
+from resil.checkpoint._memory.transfer import _checksums
 from trainees import restores
 
 TRAINING = """
@@ -67,9 +67,10 @@ def test_a_late_copy_counts_only_if_it_is_right(work, pins, change, restored, wa
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
-def test_the_sum_of_bits_sees_one_bit_and_not_the_order(dtype):
-    values = torch.randn(300, 200, generator=torch.Generator().manual_seed(0)).to(dtype)
-    before = _sum_of_bits(values)
-    assert _sum_of_bits(values.t()) == _sum_of_bits(values.t().contiguous()) == before
-    values[7, 7] = values[7, 7].nextafter(values.max())
-    assert _sum_of_bits(values) != before
+def test_the_checksums_see_any_usual_change_and_not_the_strides(dtype):
+    values = torch.randn(512, 512, generator=torch.Generator().manual_seed(0)).to(dtype)
+    before, nudged = _checksums(values), values.clone()
+    nudged[7, 7] = values[7, 7].nextafter(values.max())
+    assert _checksums(values.t().contiguous().t()).equal(before)
+    for changed in (nudged, values * 0.5, -values, values.flip(0)):
+        assert not _checksums(changed).equal(before)

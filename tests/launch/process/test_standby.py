@@ -2,16 +2,20 @@
 
 import os
 import signal
+from contextlib import ExitStack, closing
 
 import pytest
 
 from harness import is_alive
+from resil.core.ipc.channel import Channel
+from resil.launch._process.loop import Loop
+from resil.launch._process.spawners import Spawner
 from trainees import TWO
 
 STANDBY = "--restart-mode=standby", "--max-restarts=3"
 READY = "standby workers are ready"
 TRAINING = """
-import torch, torch.distributed as dist
+import tempfile, threading, torch, torch.distributed as dist
 from resil.checkpoint import Checkpointer
 from resil.timers import expires
 print(f"set-up of attempt {{attempt()}}")
@@ -60,9 +64,9 @@ def test_they_take_over_again_and_again_with_the_same_bits(work):
         assert sorted(job.await_ready(attempt=attempt + 1)) == sorted(waiting)
     work.write("finish", "")
     output, result = job.expect(0), (work / "result-1").read_text()
-    assert output.count("(standby start)") == 3
+    assert output.count("(standby start)") == output.count(READY) == 3
     assert output.count("[default1]:set-up of attempt 3") == 1
-    assert "wait where the script opens its checkpoints at train.py:11 in <module>" in output
+    assert "wait where the script restores its state at train.py:11 in <module>" in output
     (work / "ckpt").rename(work / "earlier")
     work.launch(TWO, "train.py").expect(0)
     assert (work / "result-1").read_text() == result
@@ -77,6 +81,11 @@ def test_they_take_over_again_and_again_with_the_same_bits(work):
             for each in [
                 ("torch.save(0, 'a'); mark('trace', attempt())", "calls torch.save"),
                 ("os.system(f'printf {attempt()} >trace')", "starts a process"),
+                (
+                    "Path(f := tempfile.mkdtemp(dir='.'), 'a').write_text(str(attempt()));"
+                    "os.replace(f'{f}/a', 'trace')",
+                    "changes tmp",
+                ),
                 ("with expires(60): mark('trace', attempt())", "sets a timer"),
                 ("os.environ['MASTER_PORT'] = '1'; mark('trace', attempt())", "changes MASTER"),
             ]
@@ -95,6 +104,11 @@ def test_they_leave_no_trace_before_their_turn(work, set_up, action):
     "reading",
     [
         "Path('data/rate').read_text()",
+        pytest.param(
+            "threading.Thread(target=mark, args=['a']).start();time.sleep(1);os.stat('data/rate')",
+            marks=pytest.mark.thorough,
+        ),
+        pytest.param("os.access('data/more', os.R_OK)", marks=pytest.mark.exhaustive),
         pytest.param("os.listdir('data')", marks=pytest.mark.exhaustive),
         pytest.param("os.path.exists('data/more')", marks=pytest.mark.exhaustive),
     ],
@@ -116,13 +130,14 @@ def test_they_are_not_used_once_what_they_read_has_changed(work, reading):
     ("set_up", "words"),
     [
         pytest.param(
-            "assert rank() or 'standby' not in Path('/proc/self/comm').read_text(), 'no memory'",
-            "ended in the script's set-up: [rank0]: AssertionError: no memory",
+            "try: assert rank() or 'standby' not in Path('/proc/self/comm').read_text(), 'no room'"
+            "\nfinally: rank() or attempt() and sys.exc_info()[1] and mark('crash-log')",
+            "ended in the script's set-up: AssertionError: no room",
             marks=pytest.mark.thorough,
         ),
         pytest.param(
             "rank() or mark('log')",
-            "but other ranks were not ready after",
+            "The other ranks were not ready after",
             marks=pytest.mark.exhaustive,
         ),
     ],
@@ -173,4 +188,17 @@ def test_a_script_that_loads_its_own_checkpoints_gets_none(work):
         ready()
         await_mark("finish")
     """)
-    assert "standby" not in fail_and_finish(work, work.launch(*STANDBY, "train.py"))
+    output = fail_and_finish(work, work.launch(*STANDBY, "train.py"))
+    assert "need a Checkpointer or --auto-resume" in output
+    assert "(warm start)" in output
+
+
+def test_a_message_that_needs_no_reply_does_not_lose_the_last_one():
+    with ExitStack() as undo:
+        loop, (ours, theirs) = Loop(undo), Channel.pair()
+        template = undo.enter_context(closing(Spawner("its template", ours, loop)))
+        template.ask("fork")
+        undo.enter_context(closing(Channel(theirs))).send("reply", pid=7)
+        loop.run_once()
+        template.tell("helper")
+        assert template.last_reply["pid"] == 7

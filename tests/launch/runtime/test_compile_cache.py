@@ -2,15 +2,19 @@
 
 import pytest
 
+from resil.launch._runtime.compile_cache import read_if_ours
 
-@pytest.mark.exhaustive
+
+@pytest.mark.thorough
 def test_a_new_machine_finds_what_was_compiled(work):
     work.script("""
         import torch
         from torch._dynamo.utils import counters
-        torch.compile(lambda x: x @ x)(torch.ones(2, 2))
+        import threading
+        for function in (lambda x: x @ x, lambda x: x @ x @ x):
+            torch.compile(function)(torch.ones(2, 2))
         print("hits:", counters["inductor"]["fxgraph_cache_hit"])
-        await_mark("run/compile-cache.bin")
+        [each.join() for each in threading.enumerate() if each.name == "resil-compile-cache"]
         sys.exit(int(sys.argv[1]))
     """)
 
@@ -20,8 +24,13 @@ def test_a_new_machine_finds_what_was_compiled(work):
 
     cache = work / "run/compile-cache.bin"
     assert "hits: 0" in on_a_new_machine("first", 75)
-    cache.chmod(0o666)  # It holds code, so one that others can write is not loaded.
-    assert "hits: 0" in on_a_new_machine("second", 75)
-    cache.chmod(0o600)
-    assert "hits: 1" in on_a_new_machine("third", 0)
+    assert "hits: 2" in on_a_new_machine("second", 0)
     assert not cache.exists()
+
+
+def test_code_that_others_could_have_written_is_not_loaded(work):
+    file = work.write("cache", "code")
+    file.chmod(0o644)
+    assert read_if_ours(file) == b"code"
+    file.chmod(0o664)
+    assert read_if_ours(file) is None

@@ -262,7 +262,7 @@ class Checkpointer:
     def _open(self) -> None:
         if self._undo:
             return
-        wait_for_turn("opens its checkpoints")
+        wait_for_turn("restores its state")
         with start_up_phase("restore"), ExitStack() as undo:
             self._peers = peers = Peers(self._timeout_s)
             undo.callback(peers.close)

@@ -61,6 +61,9 @@ def memory() -> Iterator[Finding]:
 
 
 def folder(path: Path) -> Iterator[Finding]:
+    path = next(
+        each for each in (path.absolute(), *path.absolute().parents) if os.path.exists(each)
+    )
     try:
         with tempfile.TemporaryDirectory(prefix=".resil-doctor-", dir=path) as scratch:
             yield _locks(Path(scratch, "lock"))
@@ -114,8 +117,9 @@ def addresses() -> Iterator[Finding]:
         yield Finding("network", f"other nodes will look for {host} at {ours}")
         return
     text = f"{host} resolves to {ours or 'nothing'} here, which does no harm on one node"
+    outward = ", ".join(each for each in present if each != "lo") or "none here"
     advice = (
         "On several nodes, give the first node's address and not its name. If your script uses "
-        f"gloo, set GLOO_SOCKET_IFNAME to one of {', '.join(present)}."
+        f"gloo, set GLOO_SOCKET_IFNAME to an interface that they can reach ({outward})."
     )
     yield Finding("network", text, "warning", advice)

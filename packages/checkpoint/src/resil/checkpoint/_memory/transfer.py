@@ -25,6 +25,7 @@ from resil.core.text import format_duration
 _log = logging.getLogger("resil.checkpoint")
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SAMPLE_GAP, _MODULUS = 509, 2**31 - 1  # Both are primes, as sizes and scales are powers of two.
 
 
 class Transfers:
@@ -58,7 +59,7 @@ class Transfers:
             if not (stream and later):
                 finish()
                 return
-            sums = torch.stack([_sum_of_bits(source).long() for _, source in later])
+            sums = torch.stack([_checksums(source) for _, source in later])
             expected = sums.to("cpu", non_blocking=True)
             self._under_way = stream.copy(later)
         self._unhook = self._unhook or before_each_update(self._before_update)
@@ -92,7 +93,7 @@ class Transfers:
         try:
             self._under_way.synchronize()
             self._under_way, self._took_s = None, time.monotonic() - began
-            if [int(_sum_of_bits(target)) for target, _ in copies] == expected.tolist():
+            if [_checksums(target).tolist() for target, _ in copies] == expected.tolist():
                 finish()
             else:
                 self._give_up("the weights changed outside the optimizer while they were copied")
@@ -109,7 +110,12 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return is_dense and tensor.is_floating_point() and not tensor.is_neg()
 
 
-def _sum_of_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """It wraps around, so every device gets the same sum. A wider type would need a copy."""
-    integer = _INTEGERS[tensor.element_size()]
-    return tensor.detach().view(integer).sum(dtype=integer)
+def _checksums(tensor: torch.Tensor) -> torch.Tensor:
+    """Integers give the same sums on every device, in whatever order it adds them.
+
+    The sum of all wraps around, as a wider type would need a copy. That can hide a scaling, and it
+    does not see the order, so a sample has a sum of its own.
+    """
+    bits = tensor.detach().view(_INTEGERS[tensor.element_size()])
+    sample = bits.flatten()[::_SAMPLE_GAP].long() % _MODULUS
+    return torch.stack([bits.sum(dtype=bits.dtype).long(), sample.sum()])

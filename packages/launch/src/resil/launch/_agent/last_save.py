@@ -80,7 +80,7 @@ def _save(agent: Agent, writer: Spawner, folder: str, job: Job, outcome: Outcome
     began, notices = time.monotonic(), agent.notices
     holders = [each for each in agent.workers.memories if each.notes(folder)]
     for files in (each.files[folder] for each in holders):
-        writer.send("memory", [*files.values()], files=[*files])
+        writer.ask("memory", [*files.values()], files=[*files])
 
     def limit() -> tuple[float, str]:
         """A notice may come while the save is under way."""
@@ -93,7 +93,7 @@ def _save(agent: Agent, writer: Spawner, folder: str, job: Job, outcome: Outcome
     is_suspect = bool(cause and cause.raised and not (cause.nonfinite or cause.has_refused))
     occasion = f"{agent.coordinator.meeting}-{job.attempt}"
     request = {"folder": folder, "is_suspect": is_suspect, "limit_s": max(limit()[0] - began, 0.1)}
-    writer.send("save", (), occasion=occasion, node=job.pod_rank, nodes=len(job.pods), **request)
+    writer.ask("save", (), occasion=occasion, node=job.pod_rank, nodes=len(job.pods), **request)
     while not (writer.last_reply or writer.gone):
         if notices.hurry:
             raise SpawnError("a second Ctrl-C ended the wait")

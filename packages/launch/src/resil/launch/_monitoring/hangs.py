@@ -106,7 +106,7 @@ class HangWatch:
         elif concern and in_debugger:
             self._clock.excuse(self._now)
         busy = bool(suspects) and self._watching and self._expecting_beats and not concern
-        return Observation(concern=concern, busy=busy, debugged=self._debugged, stacks=stacks)
+        return Observation(concern=concern, busy=busy, debugged=self._debugged).with_stacks(stacks)
 
     def act_on(self, diagnosis: Diagnosis) -> None:
         """Every node acts on a diagnosis, and the node that has the culprit kills it."""

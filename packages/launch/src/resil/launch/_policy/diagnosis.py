@@ -1,10 +1,11 @@
 """Decide whether the job has hung, and on which rank, from what each of its nodes sees."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from resil.launch._policy.collectives import find_lag
+from resil.core.text import Place
+from resil.launch._policy.collectives import Collective, find_lag
 from resil.launch._policy.stacks import Stack, describe, odd_one_out
 from resil.launch._spec.status import Hang
 
@@ -32,7 +33,13 @@ class Observation:
     concern: Concern | None = None
     busy: bool = False
     debugged: bool = False  # A rank has been in the debugger at some time in this attempt.
-    stacks: dict[str, Stack] = field(default_factory=dict)
+    # A stack goes between nodes as an array, whose length is fixed, so its collectives go apart.
+    stacks: dict[str, tuple[tuple[Place, ...], bool, bool, str]] = field(default_factory=dict)
+    collectives: dict[str, tuple[Collective, ...] | None] = field(default_factory=dict)
+
+    def with_stacks(self, stacks: Mapping[str, Stack]) -> "Observation":
+        collectives = {name: each.collectives for name, each in stacks.items()}
+        return replace(self, stacks={n: s[:4] for n, s in stacks.items()}, collectives=collectives)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +52,9 @@ class Diagnosis:
 def diagnose(observations: Sequence[Observation]) -> Diagnosis | None:
     concerns = [observation.concern for observation in observations if observation.concern]
     stacks = {
-        name: stack for observation in observations for name, stack in observation.stacks.items()
+        name: Stack(*stack[:4], observation.collectives.get(name))
+        for observation in observations
+        for name, stack in observation.stacks.items()
     }
     if not concerns or not stacks:
         return None

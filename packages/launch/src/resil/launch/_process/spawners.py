@@ -46,8 +46,12 @@ class Spawner:
         self.gone = False
         loop.on_readable(channel.fileno(), self._read)
 
-    def send(self, kind: str, fds: Sequence[int] = (), **fields: object) -> None:
+    def ask(self, kind: str, fds: Sequence[int] = (), **fields: object) -> None:
         self.last_reply = None
+        self.tell(kind, fds, **fields)
+
+    def tell(self, kind: str, fds: Sequence[int] = (), **fields: object) -> None:
+        """Send what gets no reply. A callback may do so while another reply is awaited."""
         try:
             if not self.gone:
                 self._channel.send(kind, fds, **fields)
@@ -93,7 +97,7 @@ class Template(Spawner):
         self, env: Mapping[str, str], arguments: Sequence[str], standby_fds: Sequence[int] = ()
     ) -> None:
         changes = {name: env[name] for name in self.open_variables if name in env}
-        self.send("fork", standby_fds, env=changes, arguments=arguments)
+        self.ask("fork", standby_fds, env=changes, arguments=arguments)
 
 
 class Keeper(Spawner):
@@ -131,7 +135,8 @@ class Keeper(Spawner):
         """`fds` maps the child's descriptors to ours. Unless `quiet`, a reply gives the pid."""
         command = {"argv": list(argv), "env": dict(env), "fd_numbers": list(fds)}
         settings = {"cpus": list(cpus), "ignored_signals": list(ignored_signals)}
-        self.send("spawn", list(fds.values()), quiet=quiet, **command, **settings)
+        send = self.tell if quiet else self.ask
+        send("spawn", list(fds.values()), quiet=quiet, **command, **settings)
 
     def extend_lease(self, until: float) -> None:
         """Let the job's processes live until that time. Any thread may call this."""
@@ -145,7 +150,7 @@ class Keeper(Spawner):
 
     def sweep(self, keep: Collection[int]) -> list[int]:
         """Kill every process of the job but `keep`, and return those that would not die."""
-        self.send("sweep", keep=list(keep))
+        self.ask("sweep", keep=list(keep))
         survivors: list[int] = self.reply()["survivors"]
         return survivors
 

@@ -54,7 +54,7 @@ class _Worker(Spawner):
 
     def let_go(self, *, to_train: bool) -> None:
         if to_train:
-            self.send("go")
+            self.tell("go")
         elif self.pid and not self.gone:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
@@ -80,11 +80,14 @@ class Standby:
             return
         pairs = zip(templates, launches, strict=True)
         self._workers = [_Worker(template, launch, self._loop) for template, launch in pairs]
-        try:
-            for worker in self._workers:
+        refusal = None
+        for worker in self._workers:  # Each pid is needed, to end the others if one fails.
+            try:
                 worker.await_fork()
-        except SpawnError as error:
-            self._dismiss_because(str(error))
+            except SpawnError as error:
+                refusal = str(error)
+        if refusal:
+            self._dismiss_because(refusal)
         self._watch(self._workers, time.monotonic(), None)
 
     def pids_for(self, launches: Sequence[Launch]) -> list[int]:
@@ -96,7 +99,7 @@ class Standby:
             self._dismiss_because("they were still in the script's set-up")
         try:
             for worker in self._workers:
-                worker.send("check")
+                worker.ask("check")
             for worker in self._workers:
                 worker.reply()
         except SpawnError as error:
@@ -117,26 +120,26 @@ class Standby:
         waiting, now = [each for each in workers if each.last_reply], time.monotonic()
         if dead := next((each for each in workers if each.gone), None):
             name = dead.launch.container.name
-            self._give_up(f"{name} ended in the script's set-up{dead.last_words()}")
+            self.give_up(f"that of {name} ended in the script's set-up{dead.last_words()}")
         elif len(waiting) == len(workers):
             _log.info(
                 "standby workers are ready, and wait where the script %s", _action(waiting[0])
             )
         elif deadline and now > deadline:
             name, waited = waiting[0].launch.container.name, format_duration(now - began)
-            self._give_up(
-                f"{name} {_action(waiting[0])}, and waited for its turn there, but other ranks "
-                f"were not ready after {waited}; move that line below the Checkpointer"
+            self.give_up(
+                f"that of {name} has to wait where the script {_action(waiting[0])}. The other "
+                f"ranks were not ready after {waited}, so move that line to where training begins"
             )
         else:
             if waiting and not deadline:
                 deadline = now + max(now - began, _LEAST_PATIENCE_S)
             self._loop.after(_LOOK_GAP_S, lambda: self._watch(workers, began, deadline))
 
-    def _give_up(self, reason: str) -> None:
+    def give_up(self, reason: str) -> None:
         self.is_off = True
         self.let_go(to_train=False)
-        _log.warning("going on without standby workers, as the standby of %s", reason)
+        _log.warning("going on without standby workers, because %s", reason)
 
     def _dismiss_because(self, reason: str) -> None:
         self.let_go(to_train=False)

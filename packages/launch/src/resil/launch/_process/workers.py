@@ -129,7 +129,11 @@ class Workers:
     @property
     def standby_is_due(self) -> bool:
         """A script that loads its own checkpoint would load an old one, so it gets no standby."""
+        options = self._options
+        has_more = options.renew_restarts or options.nonfinite == "rollback"
         if not self._standby or self._standby.is_off:
+            return False
+        if self._attempt >= options.max_restarts and not has_more:
             return False
         return all(slot.counters.steps and slot.snapshot_memory.files for slot in self.active)
 
@@ -172,7 +176,7 @@ class Workers:
         """Call `_runtime.ROLE.main(fd)` in a process that has torch, or can import it."""
         self._replace_a_lost_keeper()
         if template := self._template_with_torch():
-            template.send("helper", [fd], role=role)
+            template.tell("helper", [fd], role=role)
             return
         env = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, **boot_environment(role, channel_fd=3)}
         self.keeper.request_spawn([python_with_torch(), BOOT_FILE], env, {3: fd}, quiet=True)
@@ -209,9 +213,9 @@ class Workers:
         if self._options.rendezvous or any(
             c.env.get("GROUP_WORLD_SIZE") != "1" for c in containers
         ):
-            standby.is_off = True
-            _log.warning("standby workers need a collective job on one node; restarts will be warm")
-            return []
+            standby.give_up("they need a collective job on one node")
+        elif any(s.status.steps and not s.snapshot_memory.files for s in self.active):
+            standby.give_up("they need a Checkpointer or --auto-resume")
         if pids := standby.pids_for(self._launches(containers, self._attempt, standby.store)):
             self._store, standby.store = standby.store, self._store
         return pids

@@ -33,35 +33,45 @@ class _Cache:
 
     def __init__(self, file: Path) -> None:
         self._file = file
-        self._size = 0
+        self._count = 0
         self._timer: threading.Timer | None = None
 
     def load(self) -> None:
         with suppress(Exception):
-            if artifacts := unless_stalled(self._read, self._file):
-                sys.modules["torch"].compiler.load_cache_artifacts(artifacts)
+            if data := unless_stalled(functools.partial(read_if_ours, self._file), self._file):
+                sys.modules["torch"].compiler.load_cache_artifacts(data)
 
     def save_soon(self) -> None:
         if os.environ.get("RANK") != "0":
             return
         with suppress(Exception):
-            artifacts, _ = sys.modules["torch"].compiler.save_cache_artifacts()
-            if len(artifacts) > self._size:
-                if self._timer:
-                    self._timer.cancel()
-                self._size = len(artifacts)
-                self._timer = threading.Timer(_QUIET_S, self._write, [artifacts])
-                self._timer.name, self._timer.daemon = "resil-compile-cache", True
-                self._timer.start()
+            # What `save_cache_artifacts` returns at a second call loads only that call's graphs,
+            # and the script may want to call it itself. So this uses the private class behind it.
+            manager = sys.modules["torch.compiler._cache"].CacheArtifactManager
+            if len(artifacts := list(manager._seen_artifacts)) == self._count:
+                return
+            with manager.with_fresh_cache():
+                for each in artifacts:
+                    manager._new_cache_artifacts[each.type()].append(each)
+                data, _ = manager.serialize()
+            if self._timer:
+                self._timer.cancel()
+            self._count, self._timer = (
+                len(artifacts),
+                threading.Timer(_QUIET_S, self._write, [data]),
+            )
+            self._timer.name, self._timer.daemon = "resil-compile-cache", True
+            self._timer.start()
 
-    def _read(self) -> bytes | None:
-        with self._file.open("rb") as file:
-            status = os.fstat(file.fileno())
-            # It holds code, so nobody else may have been able to write it.
-            is_ours = status.st_uid == os.getuid() and not status.st_mode & 0o022
-            return file.read() if is_ours else None
-
-    def _write(self, artifacts: bytes) -> None:
+    def _write(self, data: bytes) -> None:
         with suppress(OSError), replacing(self._file) as draft:
             draft.touch(0o600)
-            draft.write_bytes(artifacts)
+            draft.write_bytes(data)
+
+
+def read_if_ours(file: Path) -> bytes | None:
+    """It holds code, so nobody else may have been able to write it."""
+    with file.open("rb") as stream:
+        status = os.fstat(stream.fileno())
+        is_ours = status.st_uid == os.getuid() and not status.st_mode & 0o022
+        return stream.read() if is_ours else None

@@ -246,6 +246,19 @@ class SetUpInputs(Inputs):
 
     def __init__(self) -> None:
         super().__init__(False, lambda: None)
+        for name in ("stat", "lstat", "access"):
+            self._undo.callback(setattr, os, name, original := getattr(os, name))
+            setattr(os, name, self._noting(original))
+
+    def _noting(self, look: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(path: Any, *args: Any, **kwargs: Any) -> Any:
+            # The standard library's calls are seen above, where it is known what they are for.
+            is_direct = sys._getframe(1).f_code.co_filename == _caller()
+            if self._watching and is_direct and isinstance(path, str | os.PathLike):
+                self._note_file(os.fsdecode(path))
+            return look(path, *args, **kwargs)
+
+        return watched
 
     def _note_listing(self, folder: Any) -> None:
         if _caller() and not isinstance(folder, int):

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from resil.core.after_import import after_import
+from resil.core.gpu import mark_stream
 from resil.core.ipc.channel import Channel
 from resil.core.ipc.link import TURN_EVENT, Link, wait_for_turn
 from resil.core.text import describe_place, short_path, users_frame
@@ -29,7 +30,8 @@ _ACTIONS = {
     **dict.fromkeys(("os.kill", "os.killpg"), "sends a signal"),
     "builtins.input": "asks for input",
 }
-_HARMLESS_WRITERS = ("tempfile", "importlib._bootstrap_external", "_frozen_importlib_external")
+# Python writes its bytecode in the first, and tries out the temporary folder in the second.
+_HARMLESS_WRITERS = ("_write_atomic", "_get_default_tempdir")
 
 
 class Standby:
@@ -37,8 +39,7 @@ class Standby:
         """`fds` are a channel to the launcher, and files for what stdout and stderr get."""
         channel, *outputs = fds
         self._channel, self._changed_import = Channel(channel), changed_import
-        self._waiting = threading.RLock()
-        self._is_active, self._is_waiting = True, False
+        self._link, self._has_turn = link, threading.Event()
         self._undo = ExitStack()  # Closing it makes this an ordinary worker.
         self._undo.callback(self._channel.close)
         self._undo.callback(linux.rename_process, linux.rename_process("resil-standby"))
@@ -60,36 +61,31 @@ class Standby:
             wait_for_turn("calls torch.save")
             return save(*args, **kwargs)
 
-        if self._is_active:
+        if not self._has_turn.is_set():
             torch.save = in_turn
             self._undo.callback(setattr, torch, "save", save)
 
     def _audit(self, event: str, details: tuple[Any, ...]) -> None:
-        if self._is_active and (action := self._action(event, details)):
-            with self._waiting:  # Any other thread that is about to act waits here.
-                if self._is_active and not self._is_waiting:
-                    self._is_waiting = True
-                    self._wait(action)
-
-    def _action(self, event: str, details: tuple[Any, ...]) -> str | None:
-        if event == "os.putenv" and details[0] == b"MASTER_PORT":
-            return None if details[1] == os.environb.get(details[0]) else "changes MASTER_PORT"
-        if event not in _WRITES:
-            return details[0] if event == TURN_EVENT else _ACTIONS.get(event)
-        if isinstance(details[0], int) or (event == "open" and not details[2] & os.O_ACCMODE):
-            return None
-        path = os.path.abspath(os.fsdecode(details[0]))
-        is_private = path.startswith((os.devnull, *self._inputs.temporary_folders))
-        is_harmless = sys._getframe(2).f_globals.get("__name__") in _HARMLESS_WRITERS
-        if is_private or is_harmless or (event == "os.mkdir" and os.path.isdir(path)):
-            return None
-        return f"changes {short_path(path)}"
+        if self._has_turn.is_set() or not (action := _action(event, details)):
+            return
+        if threading.current_thread() is not threading.main_thread():
+            self._has_turn.wait()  # The main thread goes on with the set-up.
+        elif (error := sys.exc_info()[1]) or self._link.counters.read().exiting:
+            # It is failing, and would record that. A new worker may well do better.
+            sys.stderr.writelines(traceback.format_exception_only(error) if error else ())
+            os._exit(1)
+        else:
+            self._wait(action)
 
     def _wait(self, action: str) -> None:
         frames = traceback.extract_stack()
         place = users_frame([(each.filename, each.lineno or 0, each.name) for each in frames])
         self._inputs.close()
         try:
+            if (
+                queued := mark_stream()
+            ):  # NCCL may still be waiting for a rank that came no further.
+                queued.synchronize()
             where = f" at {describe_place(place)}" if place else ""
             self._channel.send("reply", action=action + where)
             # This lasts as long as the running attempt does.
@@ -100,7 +96,22 @@ class Standby:
         except BaseException:  # It is not wanted, and the script must not get to handle that.
             os._exit(0)
         self._undo.close()
-        self._is_active = False
+        self._has_turn.set()
+
+
+def _action(event: str, details: tuple[Any, ...]) -> str | None:
+    """Describe what the script is about to do, if another process could notice it."""
+    if event == "os.putenv" and details[0] == b"MASTER_PORT":
+        return None if details[1] == os.environb.get(details[0]) else "changes MASTER_PORT"
+    if event not in _WRITES:
+        return details[0] if event == TURN_EVENT else _ACTIONS.get(event)
+    if isinstance(details[0], int) or (event == "open" and not details[2] & os.O_ACCMODE):
+        return None
+    path = os.path.abspath(os.fsdecode(details[0]))
+    if path == os.devnull or (event == "os.mkdir" and os.path.isdir(path)):
+        return None
+    is_harmless = sys._getframe(2).f_code.co_name in _HARMLESS_WRITERS
+    return None if is_harmless else f"changes {short_path(path)}"
 
 
 def _release_output(stream: int, original: int, file: int) -> None:
