@@ -52,6 +52,7 @@ CORE_OF_THE_SUITE = [
     "tests/checkpoint/state/test_data.py",
     "tests/checkpoint/test_ranks.py",
     "tests/launch/monitoring/test_collectives.py",
+    "tests/launch/process/test_standby.py",
     "tests/launch/runtime",
     "tests/resume",
     "tests/signals/lightning",

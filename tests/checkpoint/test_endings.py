@@ -26,7 +26,7 @@ def finish(work, *arguments):
 
 @pytest.mark.parametrize(
     "fault",
-    ["kill:save:12:1", pytest.param("kill:after:12:1", marks=pytest.mark.thorough)],
+    ["kill:save:12:1", pytest.param("kill:after:12:1", marks=pytest.mark.exhaustive)],
 )
 def test_the_last_save_is_made_although_it_was_cut_off(work, fault):
     work.launch(TWO, "--max-restarts=1", "train.py", fault).expect(0)

@@ -71,7 +71,7 @@ def test_a_script_that_is_not_deterministic_and_is_cut_short_before_it_saves(wor
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_the_checkpointer_is_redirected_and_three_ranks_resume_exactly(work):
     work.write(
         "train.py",

@@ -124,7 +124,7 @@ def test_accelerates_options_get_a_hint(work):
     assert "as --nproc-per-node" in work.launch("--num_processes=2", "train.py").expect(2)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_accelerates_config_file_is_pointed_out_until_its_variable_is_set(work):
     (work / "accelerate").mkdir()
     work.write("accelerate/default_config.yaml", "mixed_precision: bf16")

@@ -24,7 +24,7 @@ def test_each_kind_of_fault_costs_one_step_at_most_and_changes_no_bit(work):
     assert results(work) == unbroken()
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_state_that_changes_after_the_gradients_have_left_falls_back_to_the_same_bits(work):
     arguments = "train.py", "kill:update:4:1", "--large", "--draw-late", "--save-every=0"
     work.launch(TWO, "--max-restarts=1", *arguments).expect(0)
@@ -78,7 +78,7 @@ def two_nodes(work, *arguments, nnodes="2"):
     ("fault", "arguments", "step"),
     [
         ("node:update:8:1", ["--large"], 8),
-        ("node:update:8:1", ["--sharded"], 7),
+        pytest.param("node:update:8:1", ["--sharded"], 7, marks=pytest.mark.exhaustive),
         pytest.param("node:forward:8:1", [], 7, marks=pytest.mark.exhaustive),
     ],
 )

@@ -76,7 +76,7 @@ def test_a_stopped_rank_is_killed_though_taking_its_stack_lets_it_run(work, limi
     assert "stopped by a signal" in job.expect(137)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_rank_that_waits_on_a_work_handle_is_not_blamed(work):
     work.script(
         DDP

@@ -148,7 +148,7 @@ def test_those_that_cannot_get_ready_cost_no_restart(work, set_up, words):
     assert "restart 2" not in fail_and_finish(work, job, ranks=2)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_one_that_was_killed_costs_no_restart(work):
     job = start(work)
     job.await_output(READY)

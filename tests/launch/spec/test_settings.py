@@ -86,7 +86,7 @@ def test_a_submitted_job_never_reads_the_table(work):
     assert [file.name for file in work.path.glob("rank-*")] == ["rank-0"]
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_drill_launches_with_the_table(work):
     work.script("mark(f'rank-{rank()}')")
     work.write("resil.toml", FOR_LAUNCH + 'time-limit = "1h"\nnnodes = 4\nnode-rank = 1')

@@ -69,7 +69,7 @@ def test_a_notice_at_any_point_changes_nothing(work, cases):
     assert "all the same" in work.python(STOPS, "notices", 1, *cases.split()).expect(0)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_crash_resumes_from_what_model_checkpoint_wrote(work):
     assert "all the same" in work.python(STOPS, "crashes", 2, "plain", "by_steps").expect(0)
 
@@ -80,7 +80,7 @@ def test_a_notice_to_either_of_two_ranks_changes_nothing(work):
     assert job.expect(75).count("all the same") == 2
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_stopped_is_not_done_and_the_same_command_continues(work):
     work.script(FIT + "    fit(notice_at(4))")
     assert "stopped on a notice after step 5" in work.python("train.py", "--lr", 1).expect(75)

@@ -85,6 +85,6 @@ def diagnose(observations: Sequence[Observation]) -> Diagnosis | None:
         place=stacks[culprit].place,
         stacks=(f"{lag.text}\n" if lag else "") + describe(stacks, culprit),
         at_teardown=concern.kind == "teardown",
-        all_waiting=stacks[culprit].in_collective and len(stacks) > 1 and not lag,
+        all_waiting=stacks[culprit].in_collective and len(stacks) > 1,
     )
     return Diagnosis(culprit=culprit, concern=concern, hang=hang)
