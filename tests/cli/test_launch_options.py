@@ -34,6 +34,8 @@ def test_every_option_of_the_installed_torchrun_is_ours_too():
         "master_addr": "127.0.0.1",
         "signals_to_handle": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     }
+    if get_args_parser().get_default("master_port"):  # Later versions choose a free one, as we do.
+        unset["master_port"] = 29500
     no_runs = ("help", "print_completion")
     actions = [a for a in get_args_parser()._actions if a.option_strings and a.dest not in no_runs]
     assert len(actions) >= 24  # torch 2.8 has that many.

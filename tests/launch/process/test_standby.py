@@ -202,3 +202,12 @@ def test_a_message_that_needs_no_reply_does_not_lose_the_last_one():
         loop.run_once()
         template.tell("helper")
         assert template.last_reply["pid"] == 7
+
+
+@pytest.mark.exhaustive
+def test_a_library_that_copies_the_environment_does_not_use_the_port(work):
+    work.write("site-packages/settings.py", "import os\ncopy = dict(os.environ)")
+    work.script("import settings" + TRAINING.format(set_up=""))
+    job = work.launch(*STANDBY, "train.py", env={"PYTHONPATH": str(work / "site-packages")})
+    job.await_output("standby workers")
+    assert READY in fail_and_finish(work, job)

@@ -4,6 +4,7 @@ import genericpath
 import os
 import site
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,6 +21,7 @@ PLACE_VARIABLES = {"RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE
 PLACE_VARIABLES |= {"ROLE_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "RESIL_WORKER_NAME"}
 PLACE_VARIABLES |= {"RESIL_ENDPOINT", "RESIL_SERVER_ENDPOINTS", "RESIL_TRAINER_ENDPOINTS"}
 
+_CHANGING_VARIABLES = {*PER_ATTEMPT_VARIABLES, *PLACE_VARIABLES}
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib", "/usr/share/")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
 _EXISTENCE_TESTS = {"exists", "isfile", "isdir", "is_file", "is_dir", "resolve"}
@@ -55,13 +57,6 @@ def _caller() -> str | None:
 
 def _called_by_user() -> bool:
     return bool((file := _caller()) and _is_users(file))
-
-
-def _is_copying_environment() -> bool:
-    """Whether a read is part of reading all variables, as in `os.environ.copy()` or `.items()`."""
-    code = sys._getframe(2).f_code
-    in_standard_library = code.co_filename.startswith(("<", _STANDARD_LIBRARY))
-    return in_standard_library and code.co_name in ("copy", "__iter__")
 
 
 class Inputs:
@@ -192,11 +187,12 @@ class Inputs:
 
     def _watch_environment(self) -> None:
         inputs, plain = self, type(os.environ)
-        listed: set[str] = set()
+        listed: deque[str] = deque()  # A copy of all variables reads them in this order.
 
         class Watched(plain):  # type: ignore[valid-type,misc]
             def __iter__(self) -> Iterator[str]:
-                listed.update(PER_ATTEMPT_VARIABLES)
+                listed.clear()
+                listed.extend(super().__iter__())
                 keys: Iterator[str] = super().__iter__()
                 return keys
 
@@ -209,14 +205,13 @@ class Inputs:
                 return super().setdefault(key, value)
 
             def __getitem__(self, key: str) -> Any:
-                if key in PER_ATTEMPT_VARIABLES:
-                    # A library that copies the whole environment is not after these.
-                    if key not in listed or _called_by_user():
-                        inputs._hazard = f"reads {key}, which changes with each attempt"
-                    listed.discard(key)
-                elif key in PLACE_VARIABLES and (
-                    _called_by_user() or not _is_copying_environment()
-                ):
+                if is_copied := bool(listed) and listed[0] == key:
+                    listed.popleft()
+                if key not in _CHANGING_VARIABLES or (is_copied and not _called_by_user()):
+                    pass  # A library that copies the whole environment is not after these.
+                elif key in PER_ATTEMPT_VARIABLES:
+                    inputs._hazard = f"reads {key}, which changes with each attempt"
+                else:
                     inputs._before_place_is_used()
                     inputs.variables_used.add(key)
                 return super().__getitem__(key)

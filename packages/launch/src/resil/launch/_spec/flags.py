@@ -44,6 +44,7 @@ class CommandFlags:
     monitor_interval: str | None = option(None, "--monitor-interval S", torchrun=True)
     start_method: str | None = option(None, "--start-method NAME", torchrun=True)
     event_log_handler: str = option(None, "--event-log-handler NAME", default="null", torchrun=True)
+    exit_barrier_timeout: str | None = option(None, "--exit-barrier-timeout S", torchrun=True)
     logs_specs: str | None = option(None, "--logs-specs NAME", torchrun=True)
 
     def entrypoint(self, script: str, args: Sequence[str]) -> Entrypoint:
@@ -126,6 +127,9 @@ def _warn_of_idle_options(options: LaunchOptions, flags: CommandFlags) -> None:
     ignore("resil sees an exit at once", monitor_interval=flags.monitor_interval)
     ignore("see --restart-mode", start_method=flags.start_method)
     ignore("events go to the run folder", event_log_handler=flags.event_log_handler != "null")
+    ignore(
+        "a node waits for as long as others train", exit_barrier_timeout=flags.exit_barrier_timeout
+    )
     ignore("resil loads no torchrun plug-in", logs_specs=flags.logs_specs)
     ignore(
         "it copies from the streams of --tee",
