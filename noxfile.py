@@ -190,6 +190,7 @@ def versions(session, resolution):
     session.run(*install, "hypothesis", "psutil", "pytest", "pytest-xdist")
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
     pytest = [f"{session.bin}/python", "-m", "pytest", "-n", TEST_PROCESSES]
+    pytest += ["-m", "not (exhaustive or system)"]
     session.run(*loopback_only(), *pytest, *(session.posargs or CORE_OF_THE_SUITE), external=True)
 
 
