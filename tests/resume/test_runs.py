@@ -217,7 +217,8 @@ def test_without_a_fault_the_script_cannot_tell(work):
         toy.seed()
         model = toy.network()
         optimizer = torch.optim.SGD(model.parameters())
-        print(inspect.getsource(engine.fit), engine.__doc__, torch.jit.script(engine.twice).code)
+        scripted = hasattr(torch.jit, "script") and torch.jit.script(engine.twice).code
+        print(inspect.getsource(engine.fit), engine.__doc__, scripted)
         for epoch in range(2):
             try:
                 engine.fit(model, optimizer)
