@@ -47,6 +47,7 @@ class Saver:
         self.state, self._memory, self._peers, self._terms = state, memory, peers, terms
         self._make_room = make_room
         self._thread: threading.Thread | None = None
+        self._is_stuck = False
         self._failure: CheckpointError | None = None
         self._is_first = True
         self._steps_made = 0
@@ -76,8 +77,10 @@ class Saver:
 
     def wait(self) -> None:
         if self._thread:
-            self._thread.join(self._peers.timeout_s + _REPORT_MARGIN_S)
-            if self._thread.is_alive():
+            # A second wait, as in `close`, would use up the time that the launcher has to save.
+            self._thread.join(0 if self._is_stuck else self._peers.timeout_s + _REPORT_MARGIN_S)
+            self._is_stuck = self._thread.is_alive()
+            if self._is_stuck:
                 folder = short_path(self._terms.directory.path)
                 raise CheckpointError(
                     f"waited {format_duration(self._peers.timeout_s)} (timeout=) for a save to be "

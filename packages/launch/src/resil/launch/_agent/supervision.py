@@ -112,22 +112,27 @@ def stop(agent: Agent) -> None:
             agent.loop.run_once(time.monotonic() + _GROUP_POLL_S)
         return in_time
 
-    deadline = time.monotonic() + grace_s
+    began, stacks = time.monotonic(), dict[str, Stack]()
+    deadline = began + grace_s
     agent.stop_by = deadline if request else None
-    last_saves_at, stacks = deadline - grace_s * _LAST_SAVES_SHARE, dict[str, Stack]()
-    while not (in_time := wait(min(time.monotonic() + _LOOK_GAP_S, last_saves_at))):
-        if time.monotonic() >= last_saves_at:
+    patience_s, waited_s = grace_s * (1 - _LAST_SAVES_SHARE), 0.0
+    while waited_s < grace_s:
+        later_s = time.monotonic() - began + _LOOK_GAP_S
+        waited_s = min(later_s, patience_s if waited_s < patience_s else grace_s)
+        if wait(began + waited_s):
+            break
+        # Workers that were saving at first may have failed at it since.
+        if request and patience_s <= waited_s < grace_s and _can_save_for_them(agent):
+            names = name_list([slot.status.name for slot in asked if lingers(slot)] or ["the job"])
+            waited = format_duration(waited_s)
+            _log.warning(
+                "waited %s for %s; the rest of --grace is for saving a snapshot", waited, names
+            )
+            listeners.clear()
+            for slot in asked:
+                slot.kill()
             break
         stacks = _kill_those_who_wait_in_vain(agent, stacks)
-    if not in_time and request and _can_save_for_them(agent):
-        names = name_list([slot.status.name for slot in asked if lingers(slot)] or ["the job"])
-        waited = format_duration(grace_s * (1 - _LAST_SAVES_SHARE))
-        _log.warning(
-            "waited %s for %s; the rest of --grace is for saving a snapshot", waited, names
-        )
-        listeners.clear()
-        for slot in asked:
-            slot.kill()
     in_time = wait(deadline)
     late = list(filter(lingers, asked))
     if late and not in_time:
@@ -178,7 +183,7 @@ def _has_lost_a_rank(agent: Agent) -> bool:
 
 def _can_save_for_them(agent: Agent) -> bool:
     """Whether there is a snapshot to write, and the workers are not already saving."""
-    running = agent.workers.running
+    running = [slot for slot in agent.workers.running if not slot.status.raised]
     sections = (slot.counters.read().section for slot in running)
     is_saving = any(section and section.name == "save" for section in sections)
     if is_saving or any(slot.status.agreed_stop for slot in running):
