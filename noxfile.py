@@ -20,11 +20,11 @@ TEST_PROCESSES = str(min(2 * len(os.sched_getaffinity(0)), 16))
 PRODUCT = ["torch==2.13.0", "--editable", "."]
 TOOLS = [
     "--editable",
-    ".[etcd,lightning,transformers]",
+    ".[etcd,hydra,lightning,transformers]",
     "coverage",
     "datasets",
     "hatchling",
-    "hydra-core",
+    "hydra-optuna-sweeper",
     "hypothesis",
     "import-linter~=2.18",
     "jsonargparse[signatures]",
@@ -205,6 +205,19 @@ def gpu(session):
     if not Path("/dev/nvidiactl").exists():
         session.skip("this machine has no NVIDIA driver")
     session.run(python, "-m", "pytest", "-rs", "-m", "gpu", "tests/gpu", external=True)
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
+@nox.parametrize("version", ["2.6.2", "3.*"], ids=["2", "3"])
+def paddle(session, version):
+    """Train with the CPU build of PaddlePaddle, whose workers get a Python of their own."""
+    is_old = version.startswith("2")
+    session.install(f"paddlepaddle=={version}", "setuptools", *["numpy<2"] * is_old)
+    prepare(session)
+    chosen = [] if is_old else ["-k", "not servers"]  # Its wheels no longer have the servers.
+    pytest = [PYTHON, "-m", "pytest", "-m", "paddle", "tests/launch/controllers", *chosen]
+    env = {"PADDLE_PYTHON": f"{session.bin}/python"}
+    session.run(*loopback_only(), *pytest, env=env, external=True)
 
 
 def install_servers(session):

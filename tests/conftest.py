@@ -43,3 +43,16 @@ def slurm(_sandbox, work):
 @pytest.fixture
 def user(work, slurm):
     return User(work, slurm.env)
+
+
+@pytest.fixture
+def local(work):
+    work.write("resil.toml", 'cluster = "local"')
+    yield User(work, {})
+    work.await_no_process()
+
+
+@pytest.fixture(params=["local", pytest.param("user", id="slurm", marks=pytest.mark.system)])
+def anywhere(request):
+    """A user of `--cluster local`, and then one of a real Slurm."""
+    return request.getfixturevalue(request.param)

@@ -76,8 +76,16 @@ class User:
     def submit(self, *args, status=0, **kwargs):
         return self.resil("submit", *args, **kwargs).expect(status)
 
-    def status(self):
-        return json.loads(self.resil("status", "--json").expect(0).splitlines()[-1])["experiments"]
+    def status(self, *args):
+        output = self.resil("status", "--json", *args).expect(0)
+        return json.loads(output.splitlines()[-1])["experiments"]
+
+    def submitted(self, *args):
+        (line,) = (each for each in self.submit("--json", *args).splitlines() if each[0] == "{")
+        return json.loads(line)["experiments"]
+
+    def python(self, *args, **kwargs):
+        return self.work.python(*args, env=self.env, **kwargs)
 
     def only(self):
         (experiment,) = self.status()

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -24,10 +25,33 @@ executor = submitit.SlurmExecutor("logs")
 executor.update_parameters(additional_parameters={"hold": True})
 began = time.monotonic()
 jobs = executor.map_array(abs, range(1000))
-print(time.monotonic() - began, end=" ")
+print(time.monotonic() - began, end=" ", flush=True)
+if sys.argv[1:]:
+    began = time.monotonic()
+    states = [job.state for job in jobs]
+    print(time.monotonic() - began)
+"""
+RESIL_ARRAY = """
+import os, time
+from resil.slurm import Executor, SlurmConfig
+executor = Executor(SlurmConfig(sbatch={"hold": True}))
 began = time.monotonic()
-states = [job.state for job in jobs]
-print(time.monotonic() - began)
+executor.map(abs, range(1000))
+print(time.monotonic() - began, flush=True)
+os._exit(0)
+"""
+METRICS = """
+import time
+from resil.core import log_metrics
+log_metrics(0, loss=0)
+for pause_s in (0, 0.001):  # After a pause the thread that writes is asleep, as it is in training.
+    spent_s = 0
+    for step in range(5000):
+        pause_s and time.sleep(pause_s)
+        began = time.perf_counter()
+        log_metrics(step, loss=1 / (step + 3), lr=3e-4)
+        spent_s += time.perf_counter() - began
+    print(f"{spent_s / 5000 * 1e6:.1f}")
 """
 
 # Both count steps of 0.1 s, and save on their tool's warning.
@@ -77,24 +101,52 @@ def counted(user, *args):
 
 
 def give_events(user):
-    """Each experiment gets those of a real run."""
+    """Each experiment gets the events and the metrics of a real run."""
     if not (user.work / "run").exists():
-        user.work.launch("--nproc-per-node=2", "train.py").expect(0)
+        user.work.launch("--nproc-per-node=2", user.work.write("log.py", METRICS)).expect(0)
     for folder in user.work.path.glob(".resil/experiments/*"):
         shutil.copytree(user.work / "run/events", folder / "events", dirs_exist_ok=True)
+        shutil.copytree(
+            user.work / "run/metrics", folder / "metrics", copy_function=link, dirs_exist_ok=True
+        )
+
+
+def link(source, target):
+    with suppress(FileExistsError):
+        os.link(source, target)
+
+
+def timed(slurm, start):
+    """The median seconds of the whole process, and of what it has timed itself."""
+    figures = []
+    for _ in range(5):
+        with new_user(slurm) as user:
+            began = time.monotonic()
+            output = start(user).expect(0)
+            own = re.fullmatch(r"[\d.]+\s*", output)
+            figures.append((time.monotonic() - began, float(output) if own else 0))
+    return [f"{median(each):.2f} s" for each in zip(*figures, strict=True)]
 
 
 def sweep_rows(slurm):
+    sweep = ["submit", "--sbatch=hold", f"--sweep=a={','.join(map(str, range(1000)))}"]
+    peer = timed(slurm, lambda user: user.python("-c", SUBMITIT_ARRAY))
+    command = timed(slurm, lambda user: user.resil(*sweep, "train.py"))
+    yield "Submit a sweep of 1,000: the whole command", command[0], peer[0]
+    yield (
+        "The call of map alone",
+        timed(slurm, lambda user: user.python("-c", RESIL_ARRAY))[1],
+        peer[1],
+    )
     with new_user(slurm) as user:
-        output = user.work.python("-c", SUBMITIT_ARRAY, env=user.env).expect(0)
-        peer_submit_s, peer_states_s = map(float, output.split()[-2:])
+        peer_states_s = float(user.python("-c", SUBMITIT_ARRAY, "states").expect(0).split()[-1])
     with new_user(slurm) as user:
+        in_a_row, paced = user.python("-c", METRICS).expect(0).split()
+        yield "log_metrics with two values", f"{in_a_row} µs in a row, {paced} µs after a pause", ""
         for command in ("sbatch", "squeue", "sacct", "scontrol", "sinfo"):
             user.wrap(command, f'echo {command} >> calls; exec $REAL "$@"')
-        sweep = ["submit", "--sbatch=hold", f"--sweep=a={','.join(map(str, range(1000)))}"]
-        seconds, calls = counted(user, *sweep, "--sweep=b=0", "train.py")
-        ours = f"{seconds:.2f} s for the command, {calls.count('sbatch')} sbatch"
-        yield "Submit a sweep of 1,000", ours, f"{peer_submit_s:.2f} s for the call"
+        _, calls = counted(user, *sweep, "--sweep=b=0", "train.py")
+        yield "Calls of sbatch for that sweep", str(calls.count("sbatch")), "1"
         for count, peer in ((1000, f"{peer_states_s:.2f} s for the states alone"), (10_000, "")):
             if count > 1000:
                 user.submit(*sweep[1:], "--sweep=b=1,2,3,4,5,6,7,8,9", "train.py")

@@ -85,16 +85,16 @@ def test_a_stored_run_of_format_1_opens_whole():
 
 PUBLIC = {
     "core": "ExitStatus NonFiniteError ResilError UsageError all_gather_item get_device "
-    "parse_duration read_events signature",
-    "signals": "AgreementError DistributedSignalHandler",
+    "log_metrics parse_duration read_events signature",
+    "signals": "AgreementError DistributedSignalHandler all_gather_item get_device",
     "launch": "CollectiveController ConsoleHandler Container ContainerStatus Controller Entrypoint "
     "InMemoryMaster Job LaunchOptions Master OutputOptions Pod PodInfo live_stacks "
-    "PSController RPCController RendezvousOptions",
+    "PSController RPCController RendezvousOptions ControllerBase ControllerMode Watcher",
     "timers": "FileTimerClient FileTimerRequest FileTimerServer configure expires heartbeat "
     "section",
     "checkpoint": "CheckpointError Checkpointer Epochs StoredCheckpoint export_checkpoint "
     "list_checkpoints",
-    "slurm": "Sheep Shepherd SlurmConfig SlurmError SubmitRules",
+    "slurm": "Sheep Shepherd SlurmConfig SlurmError SubmitRules Executor JobError JobFuture no_log",
     "drill": "",
     "report": "",
     "cli": "main",

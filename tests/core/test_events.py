@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from harness import RELEASE
+from harness import RELEASE, is_part_of
 from resil.core import events, read_events
 from resil.core.events.files import EventWriter, load_events, parse_event
 
@@ -19,13 +19,13 @@ def test_the_sample_has_every_kind():
     assert {type(parse_event(line)) for line in LINES} == kinds - {events.AttemptEvent}
 
 
-def test_every_stored_line_is_written_back_with_the_same_fields(tmp_path):
+def test_every_stored_line_is_written_back_with_all_its_fields(tmp_path):
     writer = EventWriter(tmp_path, "test")
     for line in LINES:
         writer.write(parse_event(line))
     writer.close()
     written = [event | {"time": 0} for event in read_events(tmp_path)]
-    assert written == [json.loads(line) | {"time": 0} for line in LINES]
+    assert is_part_of([json.loads(line) | {"time": 0} for line in LINES], written)
 
 
 def test_text_that_is_not_utf8_comes_back(tmp_path):

@@ -21,6 +21,8 @@ COMMANDS = [
     "status",
     "logs",
     "cancel",
+    "retry",
+    "clean",
     "drill",
     "doctor",
     "report",

@@ -35,10 +35,11 @@ def takes_the_same_calls(then, now):
 
 
 def takes_the_same_words(then, now):
-    """An argument that was required may have become optional."""
-    if then != [[True, 1]]:
+    """A command's only argument may have become optional, or may now be repeated."""
+    if not (len(then) == 1 and isinstance(then[0], list)):
         return is_part_of(then, now)
-    return now in (then, [[False, 1]])
+    ((required, count),) = then
+    return now in ([[each, many]] for each in (required, False) for many in (count, -1))
 
 
 def test_the_interface_of_the_first_release(current):

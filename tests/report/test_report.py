@@ -3,7 +3,9 @@ import math
 import os
 import re
 import signal
+import socket
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,7 @@ from resil.report import _words
 from resil.report._account import account_for
 from resil.report._page import page
 from resil.report._reading import read_run
+from resil.report._run import load_run
 
 T0 = 1_800_000_000
 NASTY = "</td><script>document.title='pwned'</script><img src=x> & \x1b[2J"
@@ -130,7 +133,7 @@ def test_no_damage_breaks_it(tmp_path_factory, insertions, cut):
     account = account_for(read_run(folder))
     assert sum(account.seconds.values()) == pytest.approx(account.wall_s)
     assert min(account.seconds.values()) >= 0
-    assert "<script" not in page(account, NASTY)
+    assert "<script" not in page(load_run(folder, NASTY))
     json.dumps(_words.as_json(account), allow_nan=False)
 
 
@@ -162,9 +165,8 @@ def test_a_real_run_live_and_finished(work):
     figures = json.loads(report("--json"))
     assert sum(figures["seconds"].values()) == pytest.approx(figures["wall_s"])
     assert (figures["step"], figures["interruptions"][0]["steps_redone"]) == (10, 3)
-    assert re.search(
-        r"rank 0 was killed by SIGKILL\n\nA typical(.*\n)+Save about every", report("latest")
-    )
+    assert re.search(r" 7 .* 3 +rank 0 was killed by SIGKILL\n\nA typical", report("latest"))
+    assert "The newest checkpoint is of step 4, in ckpt." in report()
 
 
 def test_a_run_of_the_first_release_and_what_is_no_run(work):
@@ -201,7 +203,10 @@ def test_the_page_in_a_browser(work):
     assert "<title>run</title>" in dom
     assert not re.search("<(script|img)|https?:", dom)
     assert "&lt;script&gt;document.title='pwned'&lt;/script&gt;" in dom
-    assert dom.count("<svg") == 3
+    assert dom.count("<svg") == 4
+    assert dom.count(">steps that were redone</title>") == 1
+    assert dom.count('class="mark"') == 3 * 3
+    assert dom.count(time.strftime(">%H:%M:%S<", time.localtime(T0 + 200))) == 4
     assert dom.count("<title>hanging, 30 s</title>") == 3  # the job, and each node
 
 
@@ -239,3 +244,63 @@ def test_a_recovery_is_divided_into_phases_and_the_largest_gets_a_hint(work):
     assert list(event["phases"]) == names
     assert sum(event["phases"].values()) == pytest.approx(event["recovery_s"], abs=0.001)
     assert "The largest is set-up. On" in work.start(BIN / "resil", "report", "run").expect(0)
+
+
+def test_the_same_command_after_a_notice_is_one_run(work):
+    work.script("""
+        from resil.core import log_metrics
+        log_metrics(1 + os.path.exists("go"), loss=1)
+        os.path.exists("go") or (ready(), idle())
+    """)
+
+    def report():
+        return json.loads(work.start(BIN / "resil", "report", "--json").expect(0))
+
+    job = work.start(BIN / "resil", "launch", "train.py")
+    job.await_ready(ranks=1)
+    job.signal(signal.SIGTERM)
+    job.expect(75)
+    work.write("go", "")
+    for arguments, launches in ((["other"], 1), ([], 2), ([], 1)):
+        work.start(BIN / "resil", "launch", "train.py", *arguments).expect(0)
+        figures = report()
+        causes = [each["cause"] for each in figures["interruptions"]]
+        assert (len(figures["folders"]), causes) == (launches, ["got SIGTERM"] * (launches - 1))
+
+
+def test_a_failure_is_told_in_full_and_a_named_folder_is_found(work):
+    work.script("""
+        def inner():
+            raise KeyError("\\x1b[2J" + os.environ["MY_TOKEN"])
+        inner()
+    """)
+    work.launch("--max-restarts=5", "train.py", "--lr=1", env={"MY_TOKEN": "abcdefgh"}).expect(1)
+    text = work.start(BIN / "resil", "report", "--html=page.html").expect(0)
+    for told in (text, (work / "page.html").read_text()):
+        assert f" on {socket.gethostname()}.\nRoot cause: rank 0 raised KeyError" in told
+        assert re.search(r"line 4, in .module.*\n +inner\(\)\n", told.replace("&lt;", "<"))
+        assert re.search(
+            r"gave up: .*same.*\nCommand: .*train.py --lr=1\nLog: run/rank-0.log", told
+        )
+        assert "knows of no checkpoint" in told
+        assert "abcdefgh" not in told
+
+
+@pytest.mark.parametrize(
+    ("resumed_at", "saves", "advice"),
+    [(100, 1, []), (63, 0, ["37 steps were"]), (63, 1, ["37 steps were", "Save about every"])],
+)
+def test_advice_comes_only_where_it_would_save_time(tmp_path, resumed_at, saves, advice):
+    events = [(0, "launch", {"pod": "a"})]
+    for attempt, (at, step) in enumerate([(0, 0), (101, resumed_at)]):
+        events += [
+            (at, "attempt", {"attempt": attempt}),
+            (at + 1, "first_step", {"from_step": step}),
+            *[(at + 63, "save", {"blocked_s": 0.01, "write_s": 0.1})] * saves,
+            (at + 100, "steps", {"steps": 100}),
+            (at + 100, "exit", {"returncode": 1 - attempt}),
+            *[(at + 100, "failure", {"cause": "a crash"})] * (1 - attempt),
+        ]
+    write(tmp_path, "launcher", events)
+    remarks = _words.remarks(account_for(read_run(tmp_path)))
+    assert [" ".join(each.split()[:3]) for each in remarks] == advice

@@ -69,3 +69,21 @@ def test_an_endless_line_takes_no_memory():
     for _ in range(100):
         parser.feed(b"x" * 10**5)
     assert len(parser._pending) <= LONGEST_LINE
+
+
+def test_torch_takes_our_client_and_request_for_its_own(work):
+    work.script("""
+        import copy, dataclasses, pickle
+        from resil.timers import FileTimerClient, FileTimerRequest
+        client, ours = FileTimerClient("pipe"), FileTimerRequest(7, "scope", 1.0, 9)
+        assert "torch" not in sys.modules
+        from torch.distributed.elastic.timer import LocalTimerServer, TimerClient, TimerRequest
+        assert isinstance(client, TimerClient) and isinstance(ours, TimerRequest)
+        assert TimerRequest(7, "scope", 1.0) == ours
+        assert ours == pickle.loads(pickle.dumps(ours))
+        assert ours == copy.copy(ours) == dataclasses.replace(ours)
+        server = LocalTimerServer(None)
+        server.register_timers([ours])
+        assert server.get_expired_timers(2.0) == {7: [ours]}
+    """)
+    work.python("train.py").expect(0)

@@ -7,8 +7,10 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 
 from resil.core import signature
+from resil.core.metrics import read_metrics
 from resil.signals.lightning._run_index import RunIndex
 
 STOPS = Path(__file__).with_name("lightning_stops.py")
@@ -279,3 +281,22 @@ def test_a_stored_run_resumes(work, version):
     assert "finished with weight -12" in output
     assert output.count("up to 5 batches are repeated") == (version == 1)
     assert steps(work) == list(range(5, 12))
+
+
+@pytest.mark.thorough
+def test_nemos_last_checkpoint_and_what_lightning_logs(work):
+    work.script(
+        FIT.replace("PreemptionCallback(dirpath", "PreemptionCallback(save_last=True, dirpath")
+        + """
+    def each(model):
+        model.log("loss", float(model.global_step))
+        notice_at(4)(model)
+    assert PreemptionCallback(signal.SIGUSR1).sig == signal.SIGUSR1
+    fit(each, [ModelCheckpoint("saves")], logger=False, log_every_n_steps=2)
+    """
+    )
+    work.python("train.py", env={"RESIL_RUN_DIR": "run"}).expect(75)
+    assert torch.load(work / "saves/last.ckpt")["global_step"] == 5
+    work.python("train.py", env={"RESIL_RUN_DIR": "run"}).expect(0)
+    points = read_metrics([work / "run"])["loss"]
+    assert [(each.step, each.value) for each in points] == [(n, n - 1) for n in range(2, 13, 2)]

@@ -6,6 +6,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
+from resil.core.metrics import read_metrics
 from resil.signals.transformers._checkpoints import last_checkpoint
 
 TRAIN = """
@@ -50,13 +51,16 @@ def test_stops_in_a_step_and_in_an_evaluation_and_ends_with_the_same_weights(wor
 
     def start(*args):
         alone = ranks == 1
-        return work.python(*args) if alone else work.launch("--nproc-per-node=2", *args)
+        env = {"RESIL_RUN_DIR": "run"}
+        return work.python(*args, env=env) if alone else work.launch("--nproc-per-node=2", *args)
 
     start("train.py").expect(75)
     assert last_checkpoint(work / "out").endswith(("checkpoint-3", "checkpoint-4"))
     start("train.py", "again").expect(75)
     assert last_checkpoint(work / "out").endswith("checkpoint-6")
     start("train.py").expect(0)
+    assert [point.step for point in read_metrics([work / "run"])["eval_loss"]] == [3, 6, 9]
+    assert work.events("trainer_saved")[-1]["path"] == str(work / "out/checkpoint-9")
     unbroken, resumed = (
         load_file(work / run / "checkpoint-9/model.safetensors") for run in ("unbroken", "out")
     )

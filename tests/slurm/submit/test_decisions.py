@@ -74,7 +74,7 @@ def test_the_whole_batch_script(tmp_path, monkeypatch):
         def partition(self, wanted):
             return Partition(wanted, grace_s=300)
 
-        def gpu_nodes(self, partition, constraint):
+        def gpu_nodes(self, partition, constraint, gpu_type):
             return [Node(gpus=4, cpus=64, megabytes=500_000)]
 
     monkeypatch.setattr("resil.slurm._commands.is_installed", lambda: True)
@@ -140,7 +140,7 @@ exec {sys.executable} -m resil.slurm._job '/50% done/batches/0123456789'
 )
 def test_requeues(status, job, lost_node, reason):
     unused = dict.fromkeys(Plan.__struct_fields__)
-    plan = Plan(**unused | {"lead_s": 120, "max_num_timeout": 1})
+    plan = Plan(**unused | {"lead_s": 120, "max_num_timeout": 1, "dependents": 0})
     ending = Ending(status, dict(pair.split("=") for pair in job.split()), 1000, lost_node)
     assert decide(ending, Record(job_id="1"), plan).requeue == reason
     spent = Record(job_id="1", timeouts=1, fruitless_losses=3)

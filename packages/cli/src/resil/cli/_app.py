@@ -6,15 +6,17 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from resil.cli._checkpoints import checkpoints
+from resil.cli._clean import clean
 from resil.cli._doctor import doctor
 from resil.cli._drill import GROUP, DrillFlags, drill
-from resil.cli._experiments import cancel, logs, status
+from resil.cli._experiments import cancel, logs
 from resil.cli._hangs import stacks, timer_server
 from resil.cli._launch import launch
 from resil.cli._output import warn
 from resil.cli._report import report
 from resil.cli._script_command import add_script_command
-from resil.cli._submit import submit
+from resil.cli._status import status
+from resil.cli._submit import RETRY_GROUPS, RetryFlags, retry, submit
 from resil.core import ExitStatus, ResilError, UsageError
 from resil.core.options import options_of
 from resil.launch._spec import options as launching
@@ -37,6 +39,10 @@ add_script_command(app, submit, submitting.GROUPS, submitting.SUBMIT_OPTIONS, LA
 app.command()(status)
 app.command()(logs)
 app.command()(cancel)
+_CHANGES = {name: each for name, each in LAUNCH_OPTIONS.items() if each.storable}
+_CHANGES |= {"resume_anyway": LAUNCH_OPTIONS["resume_anyway"], **options_of(submitting.SlurmConfig)}
+add_script_command(app, retry, RETRY_GROUPS, options_of(RetryFlags), _CHANGES, takes_ids=True)
+app.command()(clean)
 add_script_command(app, drill, [GROUP], options_of(DrillFlags), LAUNCH_OPTIONS)
 app.command()(doctor)
 app.command()(report)

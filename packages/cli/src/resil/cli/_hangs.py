@@ -1,14 +1,21 @@
 """`resil stacks` and `resil timer-server`."""
 
 import json
+import os
 import signal
+import sys
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from resil.cli._output import show_messages
+from resil import slurm
+from resil.cli._experiments import find_one
+from resil.cli._output import show_messages, warn
+from resil.core import ResilError, UsageError
 from resil.core.processes import NOTICE_SIGNALS, signal_name
+from resil.core.runs import DEFAULT_PARENT
 
 if TYPE_CHECKING:
     from resil.timers import FileTimerRequest
@@ -16,13 +23,28 @@ if TYPE_CHECKING:
 
 def stacks(
     run: Annotated[
-        str | None, typer.Argument(metavar="RUN", help="Give a run folder, or get the latest run.")
+        str | None,
+        typer.Argument(
+            metavar="RUN", help="Give a run folder or an experiment, or get the latest run."
+        ),
     ] = None,
 ) -> None:
     """Show where each rank of a live job is."""
     from resil.launch import live_stacks
 
-    print(live_stacks(run))
+    sheep = None
+    if run and not (os.path.isdir(run) or os.path.isdir(DEFAULT_PARENT / run)):
+        with suppress(UsageError):
+            sheep = find_one(slurm.Shepherd(None, warn), run)
+    if sheep and sheep.state() != "RUNNING":
+        raise ResilError(f"job {sheep.job_id} is {sheep.state()}, so it has no stacks")
+    if sheep and sheep._submission and sheep._submission.cluster == "slurm":
+        from resil.slurm._commands import on_each_node
+
+        command = [sys.executable, "-m", "resil.cli", "stacks", str(sheep.folder)]
+        print(on_each_node(str(sheep.job_id), *command))
+    else:
+        print(live_stacks(sheep.folder if sheep else run))
 
 
 def timer_server(

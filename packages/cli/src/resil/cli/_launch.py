@@ -23,13 +23,16 @@ def launch(script: str, args: list[str], given: Given, _: Given) -> int:
     return controller.run()
 
 
-def check_launch(given: Given, script: str) -> None:
-    """Find a mistake in a later launch now, and not after hours in the queue."""
+def check_launch(given: Given, script: str, *, is_here: bool = True) -> None:
+    """Find a mistake in a later launch now, and not after hours in the queue.
+
+    A program that is not here may be in a container, or belong to another Python.
+    """
     from resil.launch._controllers.modes import controller_for
 
     options = launch_options(given, script, (), in_allocation=True)
     controller_for(options.run_mode)
-    if options.entrypoint and not options.init:  # An init command may be what fetches the script.
+    if is_here and options.entrypoint and not options.init:  # That may be what fetches it.
         check_runnable(options.entrypoint)
 
 

@@ -24,8 +24,12 @@ def warn(text: str) -> None:
     print(f"resil: {text}", file=sys.stderr)
 
 
+def printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """Print plain columns, which suit grep as well as a terminal. Control characters are shown."""
-    lines = [header, *([c if c.isprintable() else repr(c)[1:-1] for c in row] for row in rows)]
+    lines = [list(map(printable, row)) for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     print("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))

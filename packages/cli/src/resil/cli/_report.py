@@ -3,65 +3,100 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from resil.cli._experiments import find_experiment
-from resil.cli._output import print_table
+from resil.cli._experiments import differences, find_experiments
+from resil.cli._output import print_table, printable
 from resil.core import UsageError
+from resil.core.runs import DEFAULT_PARENT, LATEST
 from resil.core.text import short_path
+
+if TYPE_CHECKING:
+    from resil.report._run import Run
+
+_MOST_RUNS = 100
 
 
 def report(
-    run: Annotated[
-        str | None,
+    runs: Annotated[
+        list[str] | None,
         typer.Argument(
-            metavar="RUN", help="Give a run folder, a signature or a job id, or get the latest run."
+            metavar="[RUN]...",
+            help="Give run folders or experiments to compare, or get the latest run.",
         ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a web page too.")] = None,
 ) -> None:
-    """Show where a run's time went."""
-    from resil.report import _words
-    from resil.report._account import account_for
-    from resil.report._page import page
-    from resil.report._reading import read_run
+    """Show where a run's time went and why it failed, or compare several runs."""
+    from resil.report import _page, _words
+    from resil.report._run import load_run
 
-    folder = _folder(run)
+    folders = _folders(runs or [])
+    if len(folders) > _MOST_RUNS:
+        fix = "choose some with resil status --sort"
+        raise UsageError(f"that is {len(folders)} runs, and the limit is {_MOST_RUNS}; {fix}")
     try:
-        account = account_for(read_run(folder))
-        if account is None:
-            raise UsageError(
-                f"{short_path(folder)} has no events of resil launch; name a run folder"
-            )
+        loaded = [load_run(folder, title) for folder, title in folders.items()]
+        run, are_several = loaded[0], len(loaded) > 1
+        if not (are_several or run.account or run.metrics):
+            raise UsageError(f"{run.title} has no events of resil launch; name a run folder")
         if html:
-            html.write_text(page(account, short_path(folder)), "utf-8", "backslashreplace")
+            page = _page.page(run) if run.account and not are_several else _page.comparison(loaded)
+            html.write_text(page, "utf-8", "backslashreplace")
     except OSError as error:
         raise UsageError(f"cannot use {error.filename}: {error.strerror}") from None
     if as_json:
-        print(json.dumps(_words.as_json(account)))
+        each = list(map(_words.run_as_json, loaded))
+        print(
+            json.dumps({"version": _words.JSON_VERSION, "runs": each} if are_several else each[0])
+        )
         return
-    print(f"{short_path(folder)}\n{_words.headline(account)}\n")
+    if run.account and not are_several:
+        _print_one(run)
+    else:
+        print_table(*_words.comparison_rows(loaded))
+    if html:
+        print(f"Wrote {html}.")
+
+
+def _print_one(run: "Run") -> None:
+    from resil.report import _words
+
+    account = run.account
+    assert account
+    lines = [run.title, _words.headline(account), *_words.facts(run), ""]
+    if account.fatal:
+        lines += [*_words.failure_story(account.fatal).splitlines(), ""]
+    print(*map(printable, lines), sep="\n")
     print_table(["PART", "TIME", "SHARE"], _words.time_rows(account))
     if rows := _words.interruption_rows(account):
         print()
-        print_table(["INTERRUPTED", "COST", "STEPS REDONE", "CAUSE"], rows)
-    print("", *_words.remarks(account), *([f"Wrote {html}."] if html else []), sep="\n")
+        print_table(["INTERRUPTED", "AFTER STEP", "COST", "STEPS REDONE", "CAUSE"], rows)
+    if remarks := _words.remarks(account):
+        print("", *map(printable, remarks), sep="\n")
 
 
-def _folder(run: str | None) -> Path:
-    from resil.launch._output.run_folder import DEFAULT_PARENT
-
-    if run is None:
-        folders = [DEFAULT_PARENT / "latest", *DEFAULT_PARENT.parent.glob("experiments/*")]
-        if found := [each for each in folders if (each / "events").is_dir()]:
-            return max(found, key=lambda each: (each / "events").stat().st_mtime).resolve()
-        raise UsageError("there is no run here; name its folder, signature or job id")
-    for folder in (Path(run), DEFAULT_PARENT / run):
-        if os.path.isdir(folder):
-            return folder.resolve()
-    if os.sep in run:
-        raise UsageError(f"there is no folder {run}; name a run's --run-dir")
-    return find_experiment(run).folder
+def _folders(runs: list[str]) -> dict[Path, str]:
+    """Return each run's folder with its title."""
+    if not runs:
+        folders = [LATEST, *DEFAULT_PARENT.parent.glob("experiments/*")]
+        records = [each / name for each in folders for name in ("events", "metrics")]
+        if not (found := list(filter(Path.is_dir, records))):
+            raise UsageError("there is no run here; name its folder, signature or job id")
+        runs = [str(max(found, key=lambda each: each.stat().st_mtime).parent)]
+    titles, flock = {}, []
+    for run in runs:
+        if folder := next(filter(os.path.isdir, (Path(run), DEFAULT_PARENT / run)), None):
+            titles[folder.resolve()] = short_path(folder.resolve())
+        elif os.sep in run:
+            raise UsageError(f"there is no folder {run}; name a run's --run-dir")
+        else:
+            flock += (found_now := find_experiments(run))
+            titles |= {sheep.folder: short_path(sheep.folder) for sheep in found_now}
+    if len(titles) > 1:
+        labels = zip(flock, differences(flock), strict=True)
+        titles |= {sheep.folder: f"{sheep.sig} {label}" for sheep, label in labels}
+    return titles

@@ -33,10 +33,13 @@ def add_script_command(
     groups: Sequence[str],
     own: Mapping[str, Option],
     passed_on: Mapping[str, Option],
+    *,
+    takes_ids: bool = False,
 ) -> None:
+    """With `takes_ids` there is no script, and the handler gets the ids as its arguments."""
     options = {**passed_on, **own}
 
-    def command(script: str, args: list[str] | None, **values: Any) -> int:
+    def command(args: list[str] | None, script: str = "", **values: Any) -> int:
         given = {name: value for name, value in values.items() if value is not None}
         ours = {name: given.pop(name) for name in own if name in given}
         return handler(script, args or [], ours, given)
@@ -47,7 +50,7 @@ def add_script_command(
             return super().parse_args(ctx, spelt_out)
 
         def collect_usage_pieces(self, ctx: Any) -> list[str]:
-            return ["[OPTIONS]", "SCRIPT", "[ARGS]..."]
+            return ["[OPTIONS]", *(["[ID]..."] if takes_ids else ["SCRIPT", "[ARGS]..."])]
 
         def format_options(self, ctx: Any, formatter: Any) -> None:
             for group in groups:
@@ -59,9 +62,10 @@ def add_script_command(
     script = _parameter("script", str, typer.Argument(metavar="SCRIPT"), Parameter.empty)
     args = _parameter("args", list[str] | None, typer.Argument(metavar="ARGS"))
     flags = (_as_parameter(option, is_own=name in own) for name, option in options.items())
-    command.__signature__ = Signature([script, args, *flags])  # type: ignore[attr-defined]
+    operands = [args] if takes_ids else [script, args]
+    command.__signature__ = Signature([*operands, *flags])  # type: ignore[attr-defined]
     command.__annotations__ = {}
-    settings = {"allow_interspersed_args": False}
+    settings = {"allow_interspersed_args": takes_ids}
     app.command(handler.__name__, cls=Command, help=handler.__doc__, context_settings=settings)(
         command
     )

@@ -1,6 +1,11 @@
-"""`resil submit`."""
+"""`resil submit` and `resil retry`."""
 
+import json
+import re
 import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,7 +13,7 @@ from resil.cli import _experiments
 from resil.cli._launch import check_launch, take_script_kind
 from resil.cli._output import show_messages, warn
 from resil.core import UsageError
-from resil.core.options import Given, fields_from, over_stored
+from resil.core.options import Given, fields_from, option, options_of, over_stored
 from resil.core.text import short_path
 from resil.launch._output.secrets import mask_command, mask_text
 from resil.launch._spec.flags import LAUNCH_OPTIONS, launch_words
@@ -18,6 +23,21 @@ if TYPE_CHECKING:
     from resil.slurm import Sheep, Shepherd
 
 _MOST_LISTED = 20
+_LIKELY_OURS = {each.flag for each in options_of(SlurmConfig).values()}
+_LIKELY_OURS |= {"--auto-resume", "--nproc-per-node", "--max-restarts", "--retry", "--follow"}
+RETRY_GROUPS = WHICH, HOW = ("Which experiments", "How")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RetryFlags:
+    state: Sequence[str] = option(WHICH, "--state STATE...", _experiments.STATE_HELP)
+    name: str | None = option(WHICH, "--name PATTERN", _experiments.NAME_HELP)
+    root: str | None = option(WHICH, "--root DIR", "Look here, not in the project's .resil.")
+    profile: str | None = option(HOW, "--profile NAME", "Use this profile of resil.toml instead.")
+    accept_changes: bool = option(HOW, "--accept-changes", "Go on though its files have changed.")
+    dry_run: bool = option(HOW, "--dry-run", "Show the batch script, and submit nothing.")
+    wait: bool = option(HOW, "--wait", "Wait for the jobs, and exit with their status.")
+    json: bool = option(HOW, "--json", "Print what was submitted as JSON.")
 
 
 def submit(script: str, args: list[str], given: Given, launch: Given) -> int:
@@ -28,30 +48,40 @@ def submit(script: str, args: list[str], given: Given, launch: Given) -> int:
     command again finds its job, and makes no second one.
     """
     from resil.slurm import Shepherd
+    from resil.slurm._submit.retries import request_retries
     from resil.slurm._submit.sweeps import expand
 
     show_messages()
     flags = SubmitFlags(**fields_from(SubmitFlags, given))
     rules = SubmitRules(**fields_from(SubmitRules, given))
-    rows = expand(flags.sweep, flags.grid)
+    rows = expand(flags.sweep, flags.grid, script)
     if flags.follow and len(rows) > 1:
         raise UsageError("--follow shows one log; for a sweep, use --wait or resil status --watch")
+    if flags.json and (flags.follow or flags.dry_run):
+        raise UsageError("--json prints only JSON; leave out --follow and --dry-run")
+    _point_out_late_options(script, args, {**given, **launch})
     shepherd = Shepherd(flags.root, warn, profile=flags.profile, settings=not flags.no_settings)
     checked = over_stored(shepherd._defaults.launch, launch, LAUNCH_OPTIONS)
     kind = take_script_kind(launch)
     config = SlurmConfig(**fields_from(SlurmConfig, given), launch_options=launch_words(launch))
     module, colon, _ = script.partition(":")
     is_function = colon and not kind and not Path(script).exists()
+    whole = shepherd._defaults.complete(config)
     check_launch(
-        checked | {"module": True} if is_function else checked, module if is_function else script
+        checked | {"module": True} if is_function else checked,
+        module if is_function else script,
+        is_here=not (whole.wrap or whole.python),
     )
     with shepherd.job_array(config):
         identity: Given = {"name": flags.name, "config_files": flags.config_files}
         identity["ignore"] = [*shepherd._defaults.ignore, *flags.ignore]
         argvs = ([*kind, script, *args, *row] for row in rows)
         flock = [shepherd.get_sheep_from_argv(argv, **identity) for argv in argvs]
+        again = [sheep for sheep in flock if rules.retry and not rules.replace and sheep._jobs]
         for sheep in flock:
-            shepherd.maybe_submit_lazy(sheep, config, rules)
+            if not (again and sheep._jobs):
+                shepherd.maybe_submit_lazy(sheep, config, rules)
+    request_retries(shepherd, again, config, rules)
     flock = list({sheep.sig: sheep for sheep in flock}.values())
     if len(flock) < len(rows):
         count = f"{len(flock)} experiment{'s' * (len(flock) > 1)}"
@@ -61,21 +91,91 @@ def submit(script: str, args: list[str], given: Given, launch: Given) -> int:
         return 0
     log_from = flock[0].log.stat().st_size if flock[0].log.exists() and not rules.fresh else 0
     submitted = {sheep.sig for sheep in shepherd.commit()}
-    _say_what_was_done(flock, submitted)
+    (_print_json if flags.json else _say_what_was_done)(flock, submitted)
     if flags.wait or flags.follow:
         log = (flock[0].log, log_from if submitted else 0) if flags.follow else None
         return _experiments.wait_for(shepherd, flock, log)
     return 0
 
 
-def _show_drafts(shepherd: "Shepherd") -> None:
+def retry(_: str, ids: list[str], given: Given, changes: Given) -> int:
+    """Submit experiments again that have ended without completing. They resume.
 
+    Each asks for what it did last time. To change that, add options of `resil submit`, such as
+    --time 24h or --max-restarts 5. An ID is a signature or the start of one, a job id, or a name.
+    """
+    from resil.slurm import Shepherd
+    from resil.slurm._submit.retries import request_retries, with_files_as_they_are
+
+    show_messages()
+    flags = RetryFlags(**fields_from(RetryFlags, given))
+    if not (ids or flags.state or flags.name):
+        raise UsageError("say what to retry: give an id, or a filter such as --state failed")
+    launch = {name: value for name, value in changes.items() if name in LAUNCH_OPTIONS}
+    check_launch(launch, "script", is_here=False)
+    config = SlurmConfig(**fields_from(SlurmConfig, changes), launch_options=launch_words(launch))
+    shepherd = Shepherd(flags.root, warn, profile=flags.profile)
+    flock = _experiments.select(shepherd, ids, flags.state, flags.name)
+    due = [sheep for sheep in flock if sheep.is_done() and sheep.state() != "COMPLETED"]
+    for sheep in due if not (changes or flags.profile) else ():
+        if sheep._submission and not sheep._submission.choices:
+            raise UsageError(
+                f"an older resil submitted {sheep.sig}, and did not record what it asked for; give "
+                "its options again, as in --gpus 8 --time 12h"
+            )
+    rules = SubmitRules(retry=True, accept_changes=flags.accept_changes)
+    due = with_files_as_they_are(due) if flags.accept_changes else due
+    request_retries(shepherd, due, config, rules)
+    if flags.dry_run:
+        _show_drafts(shepherd)
+        return 0
+    submitted, flock = {sheep.sig for sheep in shepherd.commit()}, flock if ids else due
+    if flock or flags.json:
+        (_print_json if flags.json else _say_what_was_done)(flock, submitted)
+    else:
+        print("no job that has failed or was cancelled matches, so nothing was submitted")
+    return _experiments.wait_for(shepherd, flock, None) if flags.wait and flock else 0
+
+
+def _point_out_late_options(script: str, args: list[str], given: Given) -> None:
+    flags = {word.partition("=")[0].replace("_", "-") for word in args} & _LIKELY_OURS
+    source = ""
+    with suppress(OSError):
+        source = (
+            Path(script).read_text(errors="replace") if flags and script.endswith(".py") else ""
+        )
+    for flag in sorted(flags):
+        name = flag[2:].replace("-", "_")
+        is_the_scripts = re.search(rf"""["']-*{name.replace("_", "[-_]")}["']""", source)
+        if name not in given and not is_the_scripts:
+            warn(f"{flag} goes to the script; if it is meant for resil, put it before {script}")
+
+
+def _print_json(flock: "list[Sheep]", submitted: set[str]) -> None:
+    rows = [
+        {
+            "signature": sheep.sig,
+            "name": sheep.name,
+            "arguments": arguments,
+            "job": sheep.job_id,
+            "submitted": sheep.sig in submitted,
+            "state": sheep.state(),
+            "folder": str(sheep.folder),
+            "log": str(sheep.log),
+        }
+        for sheep, arguments in zip(flock, _experiments.differences(flock), strict=True)
+    ]
+    print(json.dumps({"version": 1, "experiments": rows}), flush=True)
+
+
+def _show_drafts(shepherd: "Shepherd") -> None:
     drafts = shepherd._drafts()
     for draft in drafts:
         print("\n".join(map(mask_text, draft.script().splitlines())))
         launch = draft.resources.launch
         lead = ["python"] if launch is None else ["resil", "launch", *launch]
-        print("\n# Each task then runs:")
+        wrap = draft.config.words("wrap")
+        print(f"\n# Each task then runs{f', inside {mask_command(wrap)}' * bool(wrap)}:")
         for experiment in draft.experiments[:_MOST_LISTED]:
             command = mask_command([*lead, *draft.command(experiment)])
             print(f"# {experiment.sig}: " + command.replace("\n", "\n#"))

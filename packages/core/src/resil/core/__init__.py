@@ -10,6 +10,7 @@ from resil.core.text import parse_duration
 
 if TYPE_CHECKING:
     from resil.core.events.files import read_events
+    from resil.core.metrics import log_metrics
 
 __all__ = [
     "ExitStatus",
@@ -18,10 +19,11 @@ __all__ = [
     "UsageError",
     "all_gather_item",
     "get_device",
+    "log_metrics",
     "parse_duration",
     "read_events",
     "signature",
 ]
 
 # Events need msgspec, which a worker's interpreter (PYTHON_EXEC) may not have.
-__getattr__ = lazy_exports(__name__, {"events.files": "read_events"})
+__getattr__ = lazy_exports(__name__, {"events.files": "read_events", "metrics": "log_metrics"})

@@ -10,6 +10,7 @@ from typing import NamedTuple
 SAVE_DIR_VARIABLE = "RESIL_SAVE_DIR"
 _PORTS = range(10000, 20000)  # These are below the ports that the kernel hands out.
 RUN_DIR_VARIABLE = "RESIL_RUN_DIR"
+STATE_DIR_VARIABLE = "RESIL_STATE_DIR"  # It lasts through all launches of one auto-resumed run.
 NONFINITE_VARIABLE = "RESIL_NONFINITE"
 EXPERIMENT_VARIABLE = "RESIL_EXPERIMENT"  # `resil submit` puts the signature here.
 

@@ -21,11 +21,21 @@ else:
     import tomli as tomllib
 
 
+# What people bring along from submitit and sbatch, where a bare number has another unit.
+_IN_OUR_WORDS = {
+    "timeout-min": 'time = "{}m"',
+    "mem-gb": 'mem = "{}G"',
+    "signal-delay-s": 'lead-time = "{}s"',
+    "additional-parameters": "sbatch = {{KEY = VALUE}}",
+    "srun-args": "srun = [ARG]",
+}
+
+
 class Settings:
     """The nearest file from the working folder up. Its folder counts as the project's."""
 
-    def __init__(self, is_wanted: bool = True) -> None:
-        self.folder, self.file = Path.cwd(), None
+    def __init__(self, is_wanted: bool = True, start: str | None = None) -> None:
+        self.is_wanted, self.folder, self.file = is_wanted, Path(start or Path.cwd()), None
         for folder in (self.folder, *self.folder.parents):
             files = [folder / "resil.toml", folder / "pyproject.toml"]
             marks = [folder / ".resil" / "ledger.json", folder / ".git"]
@@ -44,7 +54,7 @@ class Settings:
         except (OSError, ValueError, RecursionError) as error:
             reason = str(getattr(error, "strerror", error))
             is_bare = reason.startswith(("Invalid value", "Expected newline"))
-            hint = '. Text needs quotes, as in time = "12h"' if is_bare else ""
+            hint = '. Text needs quotes, the straight kind, as in time = "12h"' if is_bare else ""
             raise UsageError(f"cannot read {self.file}: {reason}{hint}") from None
         ours = whole["tool"].get("resil") if isinstance(whole.get("tool"), dict) else None
         if isinstance(ours, dict) and ours:
@@ -68,7 +78,12 @@ class Settings:
         for key in (key for key in table if key.replace("_", "-") not in known):
             if key.replace("-", "_") in options:
                 raise UsageError(f"{self.file}: {key} can be given only on the command line")
-            hint = suggestion(key, known if title else [*known, "profiles", "launch"])
+            usual = key.replace("_", "-").removeprefix("slurm-")
+            hint = suggestion(usual, known if title else [*known, "profiles", "launch"])
+            if usual in _IN_OUR_WORDS:
+                hint = f"; write {_IN_OUR_WORDS[usual].format(table[key])}"
+                if title == "[launch]":
+                    hint += ", above the [launch] table"
             hint = hint or f"; see resil {'launch' if title == '[launch]' else 'submit'} --help"
             raise UsageError(f"{self.file}: unknown key {key!r}{title and f' in {title}'}{hint}")
         return {key.replace("-", "_"): value for key, value in table.items()}

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 from resil.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from resil.launch._controllers.base import Controller
+    from resil.launch._controllers.base import Controller, ControllerBase
     from resil.launch._controllers.collective import CollectiveController
-    from resil.launch._controllers.modes import PSController, RPCController
+    from resil.launch._controllers.modes import ControllerMode, PSController, RPCController
     from resil.launch._monitoring.stacks_socket import live_stacks
+    from resil.launch._monitoring.usage import Watcher
     from resil.launch._output.console import ConsoleHandler
     from resil.launch._rendezvous.master import InMemoryMaster, Master
     from resil.launch._spec.entrypoint import Entrypoint
@@ -18,9 +19,10 @@ if TYPE_CHECKING:
 
 # These are imported on first use, as every worker imports this package on its way to `_runtime`.
 _HOMES = {
-    "_controllers.base": "Controller",
+    "_controllers.base": "Controller ControllerBase",
     "_controllers.collective": "CollectiveController",
-    "_controllers.modes": "PSController RPCController",
+    "_controllers.modes": "ControllerMode PSController RPCController",
+    "_monitoring.usage": "Watcher",
     "_monitoring.stacks_socket": "live_stacks",
     "_output.console": "ConsoleHandler",
     "_rendezvous.master": "InMemoryMaster Master",
@@ -35,6 +37,8 @@ __all__ = [
     "Container",
     "ContainerStatus",
     "Controller",
+    "ControllerBase",
+    "ControllerMode",
     "Entrypoint",
     "InMemoryMaster",
     "Job",
@@ -46,6 +50,7 @@ __all__ = [
     "PodInfo",
     "RPCController",
     "RendezvousOptions",
+    "Watcher",
     "live_stacks",
 ]
 

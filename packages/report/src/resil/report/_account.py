@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean, median
 from typing import NamedTuple
 
+from resil.core import ExitStatus, events
 from resil.core.stragglers import Pace, Straggler, find_straggler
 from resil.report._reading import Attempt, Launcher, Record, launches
 
@@ -14,6 +15,7 @@ TRAINING, QUEUEING, START_UP = "training", "queueing", "start-up"
 REDONE, SAVING, HANGING, RESTARTING = "redone steps", "saving", "hanging", "restarting"
 PARTS = (TRAINING, QUEUEING, START_UP, REDONE, SAVING, HANGING, RESTARTING)
 
+_ORDERLY = (ExitStatus.FINISHED, ExitStatus.STOPPED, ExitStatus.INTERRUPTED)
 _VANISHED = "the launcher vanished: its node was lost, or it got SIGKILL"
 
 
@@ -30,6 +32,16 @@ class Interruption:
     is_failure: bool
     cost_s: float = 0.0
     steps_redone: int | None = None  # This is None if no event shows where the script resumed.
+    step: int | None = None  # This many steps had been made, if that is known.
+    failure: events.Failure | None = None
+    command: str = ""
+
+
+class Leg(NamedTuple):
+    """The steps of one attempt against time. Those after `kept_until` were redone."""
+
+    points: list[tuple[float, int]]
+    kept_until: int
 
 
 @dataclass
@@ -48,6 +60,8 @@ class Account:
     bad_numbers: list[str] = field(default_factory=list)
     phases: dict[str, float] = field(default_factory=dict)  # These are a recovery's medians.
     stragglers: list[Straggler] = field(default_factory=list)
+    legs: list[Leg] = field(default_factory=list)
+    fatal: Interruption | None = None  # The run ended with this failure.
 
     @property
     def ended(self) -> float:
@@ -77,6 +91,17 @@ class Account:
             return None
         writing_s = fmean(sum(save) for save in self.saves)
         return max(math.sqrt(2 * self.save_cost_s * self.failure_gap_s), writing_s)
+
+    @property
+    def gain_s(self) -> float:
+        """How much saving at the best interval would have gained, if every failure had redone half
+        of that interval."""
+        if not (interval_s := self.best_interval_s):
+            return 0.0
+        cost_s, trained_s = self.save_cost_s or 0.0, self.seconds[TRAINING] + self.seconds[REDONE]
+        redone_s = sum(bool(each.steps_redone) for each in self.interruptions) * interval_s / 2
+        best_s = trained_s / interval_s * cost_s + min(redone_s, self.seconds[REDONE])
+        return self.seconds[REDONE] + cost_s * len(self.saves) - best_s
 
     def give(self, part: str, until: float) -> None:
         """Assign to `part` the time from the end of the last span up to `until`."""
@@ -120,10 +145,34 @@ def account_for(record: Record) -> Account | None:
     )
     _find_interruptions(stretches, sorted(record.requeues), account)
     _find_redone_steps(stretches, account)
+    account.legs = [_leg(each) for each in stretches if each.attempt.first_step and each.first]
+    account.fatal = _fatal_failure(groups[-1], account)
+    for each in filter(None, (*account.interruptions, account.fatal)):
+        each.command = record.commands.get((each.failure and each.failure.container) or "", "")
     _give_out_time(stretches, [at for at, _ in starts], account)
     last = max(each.ended + each.shift for each in groups[-1])
     account.give(account.spans[-1].part if account.spans else START_UP, last)
     return account
+
+
+def _leg(stretch: _Stretch) -> Leg:
+    attempt, base = stretch.attempt, stretch.first - 1
+    counts = [(at, base + count) for at, count in attempt.counts if at < stretch.trained_until]
+    first = attempt.first_step or attempt.began, stretch.first
+    return Leg(
+        [first, *counts, (max(stretch.trained_until, first[0]), base + attempt.steps)], stretch.last
+    )
+
+
+def _fatal_failure(group: Sequence[Launcher], account: Account) -> Interruption | None:
+    failed = next((each for each in group if each.failure and each.status == account.status), None)
+    if not (failed and failed.failure) or account.status in (None, *_ORDERLY):
+        return None
+    last = next((each for each in reversed(account.interruptions) if each.failure), None)
+    if last and last.failure and last.failure.cause == failed.failure.cause:
+        return last
+    at = failed.ended + failed.shift
+    return Interruption(at, failed.failure.cause, is_failure=True, failure=failed.failure)
 
 
 def _stragglers(groups: Sequence[Sequence[Launcher]]) -> list[Straggler]:
@@ -183,7 +232,8 @@ def _merged(views: Sequence[tuple[Attempt, float]]) -> Attempt:
         hung_until=min(times("hung_until"), default=None),
         stop=max(times("stop"), default=None),
         stop_reason=next(filter(None, (view.stop_reason for view in attempts)), None),
-        cause=next(filter(None, (view.cause for view in attempts)), None),
+        failure=next(filter(None, (view.failure for view in attempts)), None),
+        counts=[(at + views[0][1], steps) for at, steps in attempts[0].counts],
         rolled_back=any(view.rolled_back for view in attempts),
         saves=sorted((at + shift, *rest) for view, shift in views for at, *rest in view.saves),  # type: ignore[misc]
     )
@@ -201,6 +251,7 @@ def _find_interruptions(
         stretch.trained_until = at
         if attempt.cause:
             stretch.interruption = Interruption(at, attempt.cause, not attempt.rolled_back)
+            stretch.interruption.failure = attempt.failure
         elif following and not attempt.closed:
             cause = attempt.stop_reason or _VANISHED
             stretch.interruption = Interruption(at, cause, is_failure=not attempt.stop)
@@ -219,9 +270,11 @@ def _find_interruptions(
 def _find_redone_steps(stretches: Sequence[_Stretch], account: Account) -> None:
     standing: list[_Stretch] = []  # These have steps that no later attempt has redone.
     blamed: Interruption | None = None
+    is_step_known = account.sees_steps
     for stretch in stretches:
         attempt = stretch.attempt
         if attempt.first_step is not None:
+            is_step_known = attempt.from_step is not None or (is_step_known and not standing)
             if attempt.from_step is not None:
                 if standing and not (earlier := standing[-1]).attempt.closed:
                     # The earlier launcher vanished, perhaps before it had recorded its last steps.
@@ -241,6 +294,8 @@ def _find_redone_steps(stretches: Sequence[_Stretch], account: Account) -> None:
             blamed = None
         elif blamed and stretch.interruption:
             stretch.interruption.steps_redone = 0  # This attempt made no step that could be lost.
+        if stretch.interruption and is_step_known:
+            stretch.interruption.step = account.step
         blamed = blamed or stretch.interruption
 
 

@@ -1,65 +1,141 @@
 """Draw an account as one HTML page, with inline SVG. It runs no script and fetches nothing."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from resil.core.text import format_duration, format_size
 from resil.report import _words
-from resil.report._account import PARTS, Account, Span
+from resil.report._account import PARTS, REDONE, TRAINING, Account, Leg, Span
+from resil.report._charts import COLOURS, PLOT, Axis, Line, chart, label, styled, svg
 from resil.report._reading import Launcher
+from resil.report._run import Run
 
-_WIDTH, _LEFT, _ROW, _CHART = 1000, 110, 24, 130
-_PLOT = _WIDTH - _LEFT - 10
-_MOST_SPANS, _MOST_NODES, _MOST_ROWS = 2000, 64, 1000
-# This is Okabe and Ito's palette, whose colours people with colour blindness can tell apart.
-_COLOURS = ("#009e73", "#b8b8b8", "#56b4e9", "#e69f00", "#0072b2", "#cc79a7", "#d55e00")
+_ROW = 24
+_MOST_SPANS, _MOST_NODES, _MOST_ROWS, _MOST_STORIES, _MOST_CHARTS = 2000, 64, 1000, 50, 40
 _CLASS = {part: f"p{index}" for index, part in enumerate(PARTS)}
 _STYLE = """
 :root { color-scheme: light dark }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em }
 h1 { font-size: 1.4em; margin-bottom: 0 } h2 { font-size: 1.1em; margin: 1.6em 0 .4em }
-p, td { overflow-wrap: anywhere }
+p, td, pre { overflow-wrap: anywhere }
 table { border-collapse: collapse } th, td { padding: .2em 1.4em .2em 0; text-align: left }
 tr + tr { border-top: 1px solid #8884 } td:not(:last-child) { white-space: nowrap }
 svg { width: 100%; font-size: 12px } text { fill: currentColor } line { stroke: #8886 }
 polyline { fill: none; stroke-width: 1.5; stroke-linecap: round; stroke-linejoin: round }
+pre { background: #8881; padding: .8em; white-space: pre-wrap; font-size: 13px }
+details { margin: .4em 0 } div { overflow-x: auto }
+span { margin-right: 1.2em; display: inline-block }
+.mark { fill: #d55e00; opacity: .5 }
 i { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
 """ + "".join(
     f".{name} {{ fill: {colour}; background: {colour} }}\n"
-    for name, colour in zip(_CLASS.values(), _COLOURS, strict=True)
+    for name, colour in zip(_CLASS.values(), COLOURS, strict=True)
 )
 
-Series = dict[str, list[list[tuple[float, float]]]]  # Each node has a line for each launcher.
 
-
-def page(account: Account, title: str) -> str:
-    nodes = _nodes(account)
+def page(run: Run) -> str:
+    account = run.account
+    assert account
+    nodes, axis = _nodes(account), Axis(account.began, account.ended)
     rows = _words.interruption_rows(account)
     parts = [[f'<i class="{_CLASS[p]}"></i>{p}', *rest] for p, *rest in _words.time_rows(account)]
     shown = [map(escape, row) for row in rows[-_MOST_ROWS:]]
+    marks = [(each.at, f"{_words.clock(each.at)}: {each.cause}") for each in account.interruptions]
+    earlier = [each for each in account.interruptions if each.failure and each is not account.fatal]
+    began = f"It began at {_words.clock(account.began)}."
     body = [
-        f"<h1>{escape(title)}</h1><p>{escape(_words.headline(account))}. ",
-        f"From {_words.clock(account.began)}.</p>",
+        f"<p>{escape(' '.join([f'{_words.headline(account)}.', began, *_words.facts(run)]))}</p>",
+        f"<pre>{escape(_words.failure_story(account.fatal))}</pre>" if account.fatal else "",
         _table(["Part", "Time", "Share"], parts),
         *(f"<p>{escape(remark)}</p>" for remark in _words.remarks(account)),
-        f"<h2>Timeline</h2>{_timeline(account, nodes)}",
-        "<h2>Time for a step</h2>",
-        _chart(account, _series(nodes, "step_times"), format_duration),
-        "<h2>Memory of each node's workers</h2>",
-        _chart(account, _series(nodes, "memory"), format_size),
+        f"<h2>Timeline</h2>{_timeline(account, axis, nodes)}",
+        "<p>In the charts, an upright line marks an interruption.</p>" * bool(marks),
+        chart("Steps", axis, _step_lines(account.legs), "{:,.0f}".format, marks),
+    ]
+    for name in (names := _words.metric_names([run]))[:_MOST_CHARTS]:
+        line = Line(name, [(point.time, point.value) for point in run.metrics[name]], *styled(0))
+        body.append(chart(name, axis, [line], "{:.4g}".format, marks, from_zero=False))
+    body += [
+        _left_out(names),
+        chart("Time for a step", axis, _node_lines(nodes, "step_times"), format_duration, marks),
+        chart(
+            "Memory of each node's workers", axis, _node_lines(nodes, "memory"), format_size, marks
+        ),
         f"<h2>Interruptions: {len(rows):,}</h2>",
         f"<p>The last {_MOST_ROWS:,} are shown.</p>" * (len(rows) > _MOST_ROWS),
-        _table(["When", "Cost", "Steps redone", "Cause"], shown) if rows else "",
+        _table(["When", "After step", "Cost", "Steps redone", "Cause"], shown) if rows else "",
+        *(
+            _folded(f"{_words.clock(each.at)}: {each.cause}", _words.failure_story(each))
+            for each in earlier[-_MOST_STORIES:]
+        ),
     ]
+    if origin := run.provenance:
+        versions = "\n".join(f"{name}=={version}" for name, version in origin.packages.items())
+        body += ["<h2>Versions</h2>", _folded(f"Python {origin.python} and its packages", versions)]
+    return _document(run.title, body)
+
+
+def comparison(runs: Sequence[Run]) -> str:
+    """The runs have different clocks, so these charts go by the step."""
+    header, rows = _words.comparison_rows(runs)
+    header = [cell.capitalize() if cell.isupper() else cell for cell in header]
+    body = [_table(list(map(escape, header)), (map(escape, row) for row in rows))]
+    for name in (names := _words.metric_names(runs))[:_MOST_CHARTS]:
+        lines = [
+            Line(
+                run.title,
+                [(point.step, point.value) for point in run.metrics[name]],
+                *styled(index),
+            )
+            for index, run in enumerate(runs)
+            if name in run.metrics
+        ]
+        first, last = (
+            ends(line.points[at][0] for line in lines) for ends, at in ((min, 0), (max, -1))
+        )
+        axis = Axis(first, last, is_clock=False)
+        body.append(chart(name, axis, lines, "{:.4g}".format, from_zero=False))
+    return _document(
+        f"{len(runs)} runs" if len(runs) > 1 else runs[0].title, [*body, _left_out(names)]
+    )
+
+
+def _document(title: str, body: Iterable[str]) -> str:
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
         '<meta http-equiv="Content-Security-Policy" '
         "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f"<title>{escape(title)}</title><style>{_STYLE}</style>\n" + "\n".join(body) + "</html>\n"
+        f"<title>{escape(title)}</title><style>{_STYLE}</style>\n<h1>{escape(title)}</h1>"
+        + "\n".join(body)
+        + "</html>\n"
     )
+
+
+def _folded(summary: str, text: str) -> str:
+    return f"<details><summary>{escape(summary)}</summary><pre>{escape(text)}</pre></details>"
+
+
+def _left_out(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_CHARTS
+    return f"<p>{more:,} more metrics are not drawn.</p>" if more > 0 else ""
+
+
+def _step_lines(legs: Sequence[Leg]) -> list[Line]:
+    colours, lines = dict(zip(PARTS, COLOURS, strict=True)), []
+    for points, kept_until in legs[-_MOST_SPANS:]:
+        turn = [
+            (t0 + (t1 - t0) * (kept_until - s0) / (s1 - s0), kept_until)
+            for (t0, s0), (t1, s1) in pairwise(points)
+            if s0 <= kept_until < s1
+        ][:1]
+        kept = [point for point in points if point[1] <= kept_until]
+        lines.append(Line("steps that stand", [*kept, *turn], colours[TRAINING]))
+        if redone := [point for point in points if point[1] > kept_until]:
+            lines.append(Line("steps that were redone", [*turn, *redone], colours[REDONE]))
+    return lines
 
 
 def _nodes(account: Account) -> dict[str, list[Launcher]]:
@@ -76,48 +152,27 @@ def _nodes(account: Account) -> dict[str, list[Launcher]]:
 def _table(header: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
     head = "".join(f"<th>{cell}</th>" for cell in header)
     body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
-    return f"<table><tr>{head}</tr>{body}</table>"
+    return f"<div><table><tr>{head}</tr>{body}</table></div>"
 
 
-def _x(account: Account, at: float) -> float:
-    return _LEFT + _PLOT * min(max((at - account.began) / (account.wall_s or 1), 0), 1)
-
-
-def _svg(account: Account, height: int, label: str, shapes: Iterable[str]) -> str:
-    ticks = [
-        f'<line x1="{x}" x2="{x}" y2="{height + 4}"/><text x="{x}" y="{height + 18}" '
-        f'text-anchor="{"end" if n == 5 else "middle"}">'
-        f"{format_duration(account.wall_s * n / 5)}</text>"
-        for n in range(6)
-        for x in [_LEFT + _PLOT * n / 5]
-    ]
-    box = f'viewBox="0 -8 {_WIDTH} {height + 32}" role="img" aria-label="{label}"'
-    return f"<svg {box}>{''.join([*ticks, *shapes])}</svg>"
-
-
-def _label(text: str, y: float) -> str:
-    shown = text if len(text) <= 15 else f"{text[:6]}…{text[-8:]}"
-    return f'<text x="{_LEFT - 8}" y="{y:.1f}" text-anchor="end">{escape(shown)}</text>'
-
-
-def _timeline(account: Account, nodes: dict[str, list[Launcher]]) -> str:
+def _timeline(account: Account, axis: Axis, nodes: dict[str, list[Launcher]]) -> str:
     spans = _coarse(account) if len(account.spans) > _MOST_SPANS else account.spans
     rows = [("whole job", [(account.began, account.ended)])]
     for name, launchers in list(nodes.items())[:_MOST_NODES]:
         rows.append((name, [_time_in_job(each) for each in launchers if each.attempts]))
     shapes = []
     for index, (name, stays) in enumerate(rows):
-        shapes.append(_label(name, index * _ROW + 14))
+        shapes.append(label(name, index * _ROW + 14))
         shapes += [
-            f'<rect class="{_CLASS[span.part]}" x="{_x(account, start):.1f}" y="{index * _ROW}" '
-            f'width="{max(_x(account, end) - _x(account, start), 0.5):.1f}" height="{_ROW - 4}">'
+            f'<rect class="{_CLASS[span.part]}" x="{axis.x(start):.1f}" y="{index * _ROW}" '
+            f'width="{max(axis.x(end) - axis.x(start), 0.5):.1f}" height="{_ROW - 4}">'
             f"<title>{span.part}, {format_duration(span.end - span.start)}</title></rect>"
             for came, went in stays[-_MOST_SPANS:]
             for span in spans
             if (start := max(span.start, came)) < (end := min(span.end, went))
         ]
-    svg, more = _svg(account, len(rows) * _ROW, "timeline", shapes), len(nodes) - _MOST_NODES
-    return f"{svg}<p>And {more} more nodes.</p>" if more > 0 else svg
+    drawn, more = svg(axis, len(rows) * _ROW, "timeline", shapes), len(nodes) - _MOST_NODES
+    return f"{drawn}<p>And {more} more nodes.</p>" if more > 0 else drawn
 
 
 def _time_in_job(launcher: Launcher) -> tuple[float, float]:
@@ -129,7 +184,7 @@ def _time_in_job(launcher: Launcher) -> tuple[float, float]:
 
 def _coarse(account: Account) -> list[Span]:
     """Merge the spans into columns one pixel wide, each showing the part that fills most of it."""
-    width_s = account.wall_s / _PLOT
+    width_s = account.wall_s / PLOT
     columns: dict[int, Counter[str]] = defaultdict(Counter)
     for start, end, part in account.spans:
         start, end = (start - account.began) / width_s, (end - account.began) / width_s
@@ -143,35 +198,9 @@ def _coarse(account: Account) -> list[Span]:
     return spans
 
 
-def _series(nodes: dict[str, list[Launcher]], name: str) -> Series:
-    return {
-        node: [[(at + each.shift, y) for at, y in getattr(each, name)] for each in launchers]
-        for node, launchers in list(nodes.items())[:_MOST_NODES]
-    }
-
-
-def _chart(account: Account, series: Series, spell: Callable[[float], str]) -> str:
-    top = max((y for lines in series.values() for line in lines for _, y in line), default=0)
-    if top <= 0:
-        return "<p>The run has no sample yet.</p>"
-    shapes = [
-        f"{_label(spell(top * share), y + 4)}"
-        f'<line x1="{_LEFT}" x2="{_LEFT + _PLOT}" y1="{y}" y2="{y}"/>'
-        for share in (0, 0.5, 1)
-        for y in [_CHART * (1 - share)]
+def _node_lines(nodes: dict[str, list[Launcher]], name: str) -> list[Line]:
+    return [
+        Line(node, [(at + each.shift, y) for at, y in getattr(each, name)], *styled(index))
+        for index, (node, launchers) in enumerate(list(nodes.items())[:_MOST_NODES])
+        for each in launchers
     ]
-    legend = []
-    for index, (node, lines) in enumerate(series.items()):
-        colour = _COLOURS[(4 + 2 * index) % len(_COLOURS)]
-        legend.append(f'<i style="background: {colour}"></i>{escape(node)}')
-        for line in filter(None, lines):
-            peaks: dict[int, float] = {}
-            for at, value in line:
-                x = round(_x(account, at))
-                peaks[x] = max(peaks.get(x, 0), value)
-            points = [f"{x},{_CHART * (1 - value / top):.1f}" for x, value in peaks.items()]
-            width = ' style="stroke-width: 5"' * (len(points) == 1)  # One point is drawn as a dot.
-            path = " ".join([*points, points[-1]])
-            shapes.append(f'<polyline stroke="{colour}"{width} points="{path}"/>')
-    named = f"<p>{' &nbsp; '.join(legend)}</p>" if 1 < len(legend) <= len(_COLOURS) else ""
-    return _svg(account, _CHART, "chart", shapes) + named

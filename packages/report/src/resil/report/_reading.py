@@ -13,6 +13,7 @@ from resil.core.events.files import event_files, parse_event, unreadable
 from resil.core.steps import resumed_from
 from resil.core.stragglers import Pace
 
+_SAVES = (events.Save, events.SnapshotSaved, events.TrainerSaved)
 _MOST_SAMPLES = 2000  # About this many samples of memory are read from each file.
 
 
@@ -31,9 +32,14 @@ class Attempt:
     hung_until: float | None = None
     stop: float | None = None
     stop_reason: str | None = None
-    cause: str | None = None
+    failure: events.Failure | None = None
+    counts: list[tuple[float, int]] = field(default_factory=list)  # It had made so many steps then.
     rolled_back: bool = False
     saves: list[tuple[float, float, float]] = field(default_factory=list)  # (at, blocked, written)
+
+    @property
+    def cause(self) -> str | None:
+        return self.failure.cause if self.failure else None
 
 
 @dataclass
@@ -45,6 +51,7 @@ class Launcher:
     status: int | None = None
     shift: float = 0.0  # Adding this to the launcher's times brings them onto the job's clock.
     node_rank: int = 0
+    failure: events.Failure | None = None  # This is its last, which may be before any attempt.
     attempts: dict[int, Attempt] = field(default_factory=dict)
     step_times: list[tuple[float, float]] = field(default_factory=list)
     memory: list[tuple[float, float]] = field(default_factory=list)
@@ -61,12 +68,18 @@ class Record:
     rollbacks: set[tuple[object, int, bool]] = field(default_factory=set)  # (attempt, step, skip)
     bad_numbers: dict[int, str] = field(default_factory=dict)  # Training went on after these steps.
     phases: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    commands: dict[str, str] = field(default_factory=dict)  # The keys are containers.
+    checkpoints: list[tuple[float, int | None, str]] = field(
+        default_factory=list
+    )  # (at, step, path)
+    provenance: list[events.Provenance] = field(default_factory=list)
+    job_ends: list[tuple[float, str]] = field(default_factory=list)  # (at, note)
     skipped: int = 0
 
 
-def read_run(run_dir: str | os.PathLike[str]) -> Record:
+def read_run(*run_dirs: str | os.PathLike[str]) -> Record:
     record = Record()
-    for file in event_files(run_dir):
+    for file in (file for run_dir in run_dirs for file in event_files(run_dir)):
         reader = _Reader(record)
         try:
             for at, event in _events(file, record):
@@ -125,6 +138,8 @@ class _Reader:
 
     def take(self, at: float, event: Event) -> None:
         launcher = self._launcher
+        if type(event) in _SAVES and (path := getattr(event, "path", None)):
+            self._record.checkpoints.append((at, getattr(event, "step", None), path))
         if type(event) is events.Launch:
             self._launcher, self._attempt = Launcher(event.pod, at, at, event.meeting or None), None
             self._record.launchers.append(self._launcher)
@@ -132,11 +147,21 @@ class _Reader:
             self._record.job_starts.append((at, event.submitted_at))
         elif type(event) is events.Requeue:
             self._record.requeues.append((at, event.reason))
+        elif type(event) is events.Provenance:
+            self._record.provenance.append(event)
+        elif type(event) is events.JobEnd:
+            self._record.job_ends.append((at, event.note))
         elif launcher:
             launcher.ended = at
+            if type(event) is events.Failure:
+                launcher.failure = event
             if type(event) is events.Attempt:
                 self._attempt = launcher.attempts[event.attempt] = Attempt(at, at)
                 launcher.node_rank = event.node_rank
+                if event.checkpoint:
+                    self._record.checkpoints.append((at, None, event.checkpoint))
+            elif type(event) is events.Start:
+                self._record.commands[event.container] = event.command
             elif type(event) is events.End:
                 launcher.status = event.status
             elif self._attempt:
@@ -151,6 +176,8 @@ class _Reader:
             if now.steps > count and now.first_step and event.is_last is not True:
                 launcher.step_times.append((at, (at - since) / (now.steps - count)))
             self._counted = at, now.steps
+            if event.is_last is not True:
+                now.counts.append(self._counted)
         elif type(event) is events.Usage:
             launcher.memory.append((at, sum(each.memory for each in event.workers.values())))
             for name, worker in event.workers.items():
@@ -183,5 +210,5 @@ class _Reader:
             now.closed = True
             if event.returncode != 0:
                 now.trouble = min(now.trouble or at, at - event.ago_s)
-        elif type(event) is events.Failure and now.cause is None:
-            now.cause = event.cause
+        elif type(event) is events.Failure and now.failure is None:
+            now.failure = event

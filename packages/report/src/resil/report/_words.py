@@ -1,16 +1,24 @@
 """Put an account into sentences, table rows and JSON."""
 
+import math
 import re
+import textwrap
 import time
+from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from resil.core import ExitStatus
-from resil.core.text import format_duration
-from resil.report._account import Account
+from resil.core.text import format_duration, short_path
+from resil.report._account import REDONE, Account, Interruption
+from resil.report._run import Run
 
 JSON_VERSION = 1
 
-_WORTH_A_HINT_S = 1.0
+_WORTH_A_HINT_S, _WORTHWHILE_SHARE = 1.0, 0.01
+_UNAVOIDABLE_STEPS = 2
+_MOST_METRICS = 6
 _HINTS = {
     "stop": "Exit handlers, a SIGTERM handler and a large process's memory all make it longer.",
     "start": "A warm start skips the imports; the launcher's log says why one was cold.",
@@ -59,8 +67,75 @@ def interruption_rows(account: Account) -> list[list[str]]:
     rows = []
     for each in account.interruptions:
         redone = "?" if each.steps_redone is None else str(each.steps_redone)
-        rows.append([clock(each.at), format_duration(each.cost_s), redone, each.cause])
+        step = "?" if each.step is None else str(each.step)
+        rows.append([clock(each.at), step, format_duration(each.cost_s), redone, each.cause])
     return rows
+
+
+def failure_story(interruption: Interruption) -> str:
+    """Return all that someone needs who was not there when it failed."""
+    failure = interruption.failure
+    assert failure
+    step = "" if interruption.step is None else f" after step {interruption.step:,}"
+    lines = [
+        f"It failed at {clock(interruption.at)}{step}{f' on {failure.host}' * bool(failure.host)}."
+    ]
+    details = failure.details or f"Root cause: {failure.cause}"
+    if failure.traceback:  # The end of the log would only repeat it.
+        details = re.sub(r"\n  The end of .*(\n    \| .*)*", "", details)
+    lines += [details, textwrap.indent(failure.traceback.rstrip(), "  ")]
+    if reason := failure.remark.removeprefix("not restarting: "):
+        lines.append(
+            f"Why resil gave up: {reason}" if reason != failure.remark else f"Then: {reason}"
+        )
+    lines.append(interruption.command and f"Command: {interruption.command}")
+    lines.append(f"Log: {short_path(failure.log)}" if failure.log else "")
+    return "\n".join(filter(None, lines))
+
+
+def facts(run: Run) -> list[str]:
+    said = [f"The job has ended, as {run.note}."] if run.note else []
+    if len(run.folders) > 1:
+        said.append(f"It took {len(run.folders)} launches, from {short_path(run.folders[0])} on.")
+    if run.checkpoint:
+        step, path = run.checkpoint
+        of_step = "" if step is None else f" of step {step:,},"
+        said.append(f"The newest checkpoint is{of_step} in {short_path(path)}.")
+    elif run.account and run.account.fatal:
+        said.append("resil knows of no checkpoint.")
+    if latest := [f"{name} {points[-1].value:.5g}" for name, points in run.metrics.items()]:
+        more = f", and {len(latest) - _MOST_METRICS} more" * (len(latest) > _MOST_METRICS)
+        said.append(f"The latest metrics are {', '.join(latest[:_MOST_METRICS])}{more}.")
+    if origin := run.provenance:
+        changes = "" if origin.is_clean else ", with uncommitted changes"
+        code = f", from commit {origin.commit[:12]}{changes}" if origin.commit else ""
+        said.append(f"Its last job ran on {origin.nodes}{code}.")
+    return said
+
+
+def comparison_rows(runs: Sequence[Run]) -> tuple[list[str], list[list[str]]]:
+    names = metric_names(runs)[:_MOST_METRICS]
+
+    def row(run: Run) -> list[str]:
+        values = [f"{run.metrics[n][-1].value:.5g}" if n in run.metrics else "" for n in names]
+        if not (account := run.account):
+            step = max((points[-1].step for points in run.metrics.values()), default="")
+            return [run.title, "no launch", str(step), "", "", "", *values, ""]
+        times = [format_duration(account.wall_s), f"{account.goodput:.1%}"]
+        step, count = (
+            "?" if _has_blind_restart(account) else account.step,
+            len(account.interruptions),
+        )
+        cause = account.fatal.cause if account.fatal else run.note
+        return [run.title, state(account), str(step), *times, str(count), *values, cause]
+
+    header = ["RUN", "STATE", "STEP", "TIME", "GOODPUT", "INTERRUPTIONS", *names, "CAUSE"]
+    return header, list(map(row, runs))
+
+
+def metric_names(runs: Sequence[Run]) -> list[str]:
+    names = dict.fromkeys(name for run in runs for name in run.metrics)
+    return sorted(names, key=lambda name: "loss" not in name.lower())
 
 
 def remarks(account: Account) -> list[str]:
@@ -75,16 +150,7 @@ def remarks(account: Account) -> list[str]:
         f"In the last steps that were timed, {each.describe()}." for each in account.stragglers
     ]
     said += _recovery(account.phases)
-    if (interval_s := account.best_interval_s) is not None:
-        said.append(
-            f"Save about every {format_duration(interval_s)}: a failure came every "
-            f"{format_duration(account.failure_gap_s or 0)} of training, and a save holds it up "
-            f"for {format_duration(account.save_cost_s or 0)}."
-        )
-    else:
-        has_failed = account.failure_gap_s is not None
-        lacking = "no save by one of resil's savers" if has_failed else "no failure"
-        said.append(f"No checkpoint interval is suggested, as there was {lacking}.")
+    said += _advice(account)
     if not account.sees_steps:
         said.append("No optimizer step was seen, so all of each attempt counts as training.")
     elif _has_blind_restart(account):
@@ -93,6 +159,29 @@ def remarks(account: Account) -> list[str]:
         )
     if account.skipped:
         said.append(f"{account.skipped:,} lines of the events could not be read.")
+    return said
+
+
+def _advice(account: Account) -> list[str]:
+    """There is advice only where it would have saved a share of the time that is worth having."""
+    worthwhile_s, redone_s = account.wall_s * _WORTHWHILE_SHARE, account.seconds[REDONE]
+    redone = [each.steps_redone for each in account.interruptions if each.steps_redone]
+    has_lost_work = max(redone, default=0) > _UNAVOIDABLE_STEPS
+    saved_s = sum(blocked_s for blocked_s, _ in account.saves)
+    said = []
+    if has_lost_work and redone_s >= worthwhile_s * account.goodput:
+        said.append(
+            f"{sum(redone):,} steps were redone, which took {format_duration(redone_s)}. With "
+            "--auto-resume, or a Checkpointer's snapshot() in each step, a crash redoes "
+            "two at most."
+        )
+    is_costly = has_lost_work or saved_s >= max(worthwhile_s, _WORTH_A_HINT_S)
+    if is_costly and account.gain_s >= worthwhile_s:
+        said.append(
+            f"Save about every {format_duration(account.best_interval_s or 0)}: a failure came "
+            f"every {format_duration(account.failure_gap_s or 0)} of training, and a save holds it "
+            f"up for {format_duration(account.save_cost_s or 0)}."
+        )
     return said
 
 
@@ -106,6 +195,24 @@ def _recovery(phases: dict[str, float]) -> list[str]:
     return [f"A typical recovery has these phases: {parts}.", *hint]
 
 
+def run_as_json(run: Run) -> dict[str, Any]:
+    latest = {name: points[-1].value for name, points in run.metrics.items()}
+    return {
+        **(as_json(run.account) if run.account else {"version": JSON_VERSION}),
+        "folders": list(map(str, run.folders)),
+        "checkpoint": run.checkpoint and dict(zip(("step", "path"), run.checkpoint, strict=True)),
+        "metrics": {name: v if math.isfinite(v) else str(v) for name, v in latest.items()},
+        "provenance": run.provenance and msgspec.structs.asdict(run.provenance),
+    }
+
+
+def _interruption_as_json(each: Interruption) -> dict[str, Any]:
+    fields = {"time": each.at, "cause": each.cause, "cost_s": each.cost_s, "step": each.step}
+    told = ("host", "log", "details", "traceback", "remark") if each.failure else ()
+    details = {name: getattr(each.failure, name) for name in told}
+    return {**fields, "steps_redone": each.steps_redone, "command": each.command, **details}
+
+
 def as_json(account: Account) -> dict[str, Any]:
     return {
         "version": JSON_VERSION,
@@ -115,10 +222,8 @@ def as_json(account: Account) -> dict[str, Any]:
         "goodput": account.goodput,
         "step": account.step,
         "seconds": {re.sub("[- ]", "_", part): s for part, s in account.seconds.items()},
-        "interruptions": [
-            {"time": i.at, "cause": i.cause, "cost_s": i.cost_s, "steps_redone": i.steps_redone}
-            for i in account.interruptions
-        ],
+        "interruptions": list(map(_interruption_as_json, account.interruptions)),
+        "failure": account.fatal and _interruption_as_json(account.fatal),
         "rollbacks": [{"step": step, "skipped": skip} for step, skip in account.rollbacks],
         "recovery_phases_s": account.phases,
         "stragglers": [each._asdict() for each in account.stragglers],

@@ -26,8 +26,10 @@ _KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _DROPPED_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SACCT_", "SCANCEL_", "SINFO_")
 _OUTER_JOB = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*|ROLE_NAME|POD_NAME"
-    r"|RESIL_(LINK|RUN_DIR|EXPERIMENT)|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|PMIX?_.*"
+    r"|RESIL_(LINK|RUN_DIR|STATE_DIR|EXPERIMENT|HYDRA_JOB)|(CUDA|ROCR)_VISIBLE_DEVICES"
+    r"|GPU_DEVICE_ORDINAL|PMIX?_.*"
 )
+_GPUS = re.compile(r"(?:^|,)gpu(?::([^:,]+))?(?::no_consume)?:(\d+)")
 _SBATCH_VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}
 
 
@@ -115,9 +117,10 @@ def submit(script: Path, options: Collection[str], lock_fd: int, *flags: str) ->
     return str(ids[-1]) if ids else ""
 
 
-def queue() -> list[tuple[str, JobStatus]]:
-    """Return the name and status of each job of this user that Slurm's controller remembers."""
-    flags = ["--noheader", "--all", "--array", "--states=all", f"--user={os.getuid()}"]
+def queue(uids: Collection[int]) -> list[tuple[str, JobStatus]]:
+    """Return the name and status of each job of these users that Slurm's controller remembers."""
+    users = ",".join(map(str, sorted(uids)))
+    flags = ["--noheader", "--all", "--array", "--states=all", f"--user={users}"]
     answer = run("squeue", *flags, "--format=%i|%T|%r|%j")
     rows = (line.split("|") for line in answer.splitlines())
     whole = (row for row in rows if len(row) >= 4)
@@ -140,6 +143,16 @@ def history(job_ids: Collection[str]) -> list[tuple[str, JobStatus]]:
 def cancel(job_ids: Sequence[str]) -> None:
     for start in range(0, len(job_ids), _IDS_AT_ONCE):
         run("scancel", "--quiet", *job_ids[start : start + _IDS_AT_ONCE])
+
+
+def on_each_node(job_id: str, *command: str) -> str:
+    """Run a command beside a running job, and return what it printed, one node after another."""
+    job = fields(run("scontrol", "--oneliner", "show", "job", job_id))
+    nodes = job["NumNodes"]
+    beside = [f"--jobid={job['JobId']}", "--overlap", f"--nodes={nodes}", f"--ntasks={nodes}"]
+    lines = run("srun", *beside, "--label", *command).splitlines()
+    labelled = sorted((line.partition(": ") for line in lines), key=lambda parts: parts[0])
+    return "\n".join(text for _, _, text in labelled)
 
 
 def fields(text: str) -> dict[str, str]:
@@ -167,18 +180,26 @@ class Site:
             raise UsageError(f"there is no partition {name!r}; choose from {known}")
         return None
 
-    def gpu_nodes(self, partition: Partition | None, constraint: str | None) -> list[Node]:
+    def gpu_nodes(
+        self, partition: Partition | None, constraint: str | None, gpu_type: str | None
+    ) -> list[Node]:
         where = [f"--partition={partition.name}"] if partition else []
         is_plain_list = constraint and re.fullmatch(r"[\w&.-]+", constraint)
         needed = set(str(constraint).split("&") if is_plain_list else ())
-        nodes = []
+        nodes, types = [], set()
         for line in run("sinfo", "--noheader", "--Node", "--format=%c|%m|%f|%G", *where).split(
             "\n"
         ):
             cpus, megabytes, features, resources = [*line.split("|", 3), "", "", ""][:4]
-            found = re.findall(r"(?:^|,)gpu(?::[^:,]+)*:(\d+)", re.sub(r"\(.*?\)", "", resources))
-            if (gpus := sum(map(int, found))) and needed <= set(features.split(",")):
+            found = _GPUS.findall(re.sub(r"\(.*?\)", "", resources))
+            types |= {kind for kind, _ in found if kind}
+            gpus = sum(int(count) for kind, count in found if gpu_type in (None, kind))
+            if gpus and needed <= set(features.split(",")):
                 nodes.append(Node(gpus, int(cpus), int(megabytes)))
+        if gpu_type and gpu_type not in types:
+            fix = f"choose from {', '.join(sorted(types))}" if types else "give only a number"
+            place = f"the partition {partition.name}" if partition else "the cluster"
+            raise UsageError(f"{place} has no GPU of the type {gpu_type}; {fix}")
         return nodes
 
     @cached_property

@@ -1,25 +1,28 @@
 """What a job asks for, and when an experiment gets another."""
 
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from functools import partial, wraps
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from resil.core import UsageError, parse_duration
 from resil.core.options import check_allowed, integer, option, options_of
 from resil.core.processes import NOTICE_SIGNALS, catchable_signal
 from resil.core.text import Duration
+from resil.slurm._shell import shell_words
 
 _USUAL_LEAD_S = 120
 _LONGEST_LEAD_S = 65535  # This is Slurm's own limit.
 _MOST_BARE_GB = 4096
 _MEGABYTES = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
 _COUNTS = ("gpus_per_node", "nodes", "cpus_per_gpu", "cpus_per_task", "array_parallelism")
-TEXT_FIELDS = ("partition", "qos", "account", "constraint", "exclude", "comment")
+_TEXT_FIELDS = ("partition", "qos", "account", "constraint", "exclude", "comment")
+_TYPED_GPUS = re.compile(r"([\w.-]+):(\d{1,6})")
 # --sbatch may not set these options, because resil relies on them or works them out from a field.
 _NOT_FOR_SBATCH = {
     **dict.fromkeys(("array", "chdir", "error", "output", "open-mode"), "resil sets it"),
@@ -43,6 +46,12 @@ _once = partial(option, storable=False)
 def _sbatch_pairs(texts: Sequence[str]) -> dict[str, str | bool]:
     pairs = (text.partition("=") for text in texts)
     return {key: value if equals else True for key, equals, value in pairs}
+
+
+def _gpus(text: str) -> int | str:
+    if _TYPED_GPUS.fullmatch(text) or re.fullmatch(r"\s*-?\d+\s*", text):
+        return text if ":" in text else int(text)
+    raise ValueError(f"takes a whole number, or a type and a number as in a100:8, not {text!r}")
 
 
 def _remembering_arguments(kind: type[Kind]) -> type[Kind]:
@@ -80,6 +89,7 @@ class SubmitFlags:
     dry_run: bool = _once(AFTER, "--dry-run", "Show the batch script, and submit nothing.")
     wait: bool = _once(AFTER, "--wait", "Wait for the job, and exit with its status.")
     follow: bool = _once(AFTER, "--follow", "Wait for the job, and show its log meanwhile.")
+    json: bool = _once(AFTER, "--json", "Print what was submitted as JSON.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +120,8 @@ class SlurmConfig:
     `time`, and gigabytes for memory. `launch_options` holds words such as `--max-restarts=5`.
     """
 
-    gpus: int = option(RESOURCES, "--gpus N", "Ask for N GPUs in all.", integer, default=0)
+    gpus: int | str = option(RESOURCES, "--gpus N",
+        "Ask for N GPUs in all, or for some of one type, as in a100:8.", _gpus, default=0)
     time: Duration | None = option(RESOURCES, "--time 12h", "Ask for this long each time it runs.")
     nodes: int | None = option(RESOURCES, "--nodes N",
         "Use N nodes. The default is as few as have the GPUs.", integer)
@@ -129,10 +140,19 @@ class SlurmConfig:
     account: str | None = option(WHERE, "--account NAME", "Charge this account.")
     constraint: str | None = option(WHERE, "--constraint FEATURES", "Use only nodes with these.")
     exclude: str | None = option(WHERE, "--exclude NODES", "Keep away from these nodes.")
+    nodelist: Sequence[str] | None = option(WHERE, "--nodelist NODES", "Run on these nodes.")
     comment: str | None = option(WHERE, "--comment TEXT", "Give the job this comment in Slurm.")
     sbatch: Mapping[str, str | int | bool] = option(WHERE, "--sbatch KEY[=VALUE]...",
         "Pass any other option to sbatch, as in mail-type=END.", _sbatch_pairs, default=dict)
     setup: Sequence[str] = option(WHERE, "--setup CMD...", "Run this shell line first in the job.")
+    srun_args: Sequence[str] = option(WHERE, "--srun ARG...",
+        "Pass this option to srun, as in --srun=--cpu-bind=none.")
+    wrap: str | None = option(WHERE, "--wrap CMD",
+        "Run the job inside this, as in 'apptainer exec --nv image.sif'.")
+    python: str | None = option(WHERE, "--python PATH",
+        "Use this Python in the job. It must have resil.")
+    after: Sequence[str] = _once(WHERE, "--after ID...",
+        "Start only once this experiment has completed.")
     cluster: Literal["auto", "slurm", "local"] = option(WHERE, "--cluster slurm|local|auto",
         "With local, the job runs on this machine in the background.",
         allowed=("auto", "slurm", "local"), default="slurm")
@@ -143,24 +163,26 @@ class SlurmConfig:
         "Run at most N at once. The default is 256, or 1 when local.", integer)
     max_num_timeout: int = option(LIMITS, "--max-num-timeout N",
         "Requeue after up to N time limits. The default is 20.", integer, default=20)
+    dependents: int = option(LIMITS, "--dependents N",
+        "Requeue after up to N failures too. The default is 0.", integer, default=0)
     lead_time: Duration | None = option(LIMITS, "--lead-time 2m",
         "Send the notice this long before the time limit.")
     signal: str | int | None = option(LIMITS, "--signal USR2", "Send the notice as this signal.")
     launch_options: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for name in ("setup", "launch_options"):
+        for name in ("setup", "launch_options", "srun_args", "nodelist", "after"):
             if isinstance(getattr(self, name), str):
                 object.__setattr__(self, name, [getattr(self, name)])
-        for name in ("gpus", "max_num_timeout", *_COUNTS):
-            value, least = getattr(self, name), int(name in _COUNTS)
+        for name in ("gpus", "max_num_timeout", "dependents", *_COUNTS):
+            value = self.gpu_count if name == "gpus" else getattr(self, name)
+            least = int(name in _COUNTS)
             is_valid = type(value) is int and least <= value < 10**6
             if not is_valid and not (value is None and least):
                 wanted = f"a whole number from {least} up"
                 raise UsageError(f"{flag(name)} takes {wanted}, not {value!r}")
-        texts = {name: getattr(self, name) for name in TEXT_FIELDS}
-        for name, value in (texts | self.extra).items():
-            if value is not None and re.search(r"[\x00-\x1f\x7f]", str(value)):
+        for name, value in (self.texts | self.extra).items():
+            if re.search(r"[\x00-\x1f\x7f]", str(value)):
                 raise UsageError(f"{flag(name)} must be one line, with no control character")
         check_allowed(self)
         for one, other in (("mem", "mem_per_gpu"), ("cpus_per_task", "cpus_per_gpu")):
@@ -171,8 +193,39 @@ class SlurmConfig:
                 f"{self.launch_options[0].partition('=')[0]} needs resil launch, which runs only "
                 "with --one-task-per-node"
             )
+        if self.after and "dependency" in self.extra:
+            raise UsageError("give --after or --sbatch dependency, not both")
+        if self.srun_args and not self.srun_args[0].startswith("-"):
+            raise UsageError(f"--srun takes an option, as in --srun=--{self.srun_args[0]}")
         # Reading these checks them, as each raises UsageError for a bad value.
         _ = self.lead_s, self.warning_signal, self.megabytes("mem"), self.megabytes("mem_per_gpu")
+        _ = self.words("wrap"), self.words("python")
+
+    @property
+    def gpu_type(self) -> str | None:
+        """The type in `gpus`, if it names one."""
+        typed = _TYPED_GPUS.fullmatch(str(self.gpus))
+        return typed[1] if typed else None
+
+    @property
+    def gpu_count(self) -> int:
+        """The number in `gpus`."""
+        typed = _TYPED_GPUS.fullmatch(str(self.gpus))
+        return int(typed[2]) if typed else cast(int, self.gpus)
+
+    @property
+    def texts(self) -> dict[str, str]:
+        """The fields that go to sbatch just as they are."""
+        texts = {name: getattr(self, name) for name in _TEXT_FIELDS}
+        texts["nodelist"] = ",".join(self.nodelist or ())
+        return {name: text for name, text in texts.items() if text}
+
+    def words(self, name: Literal["wrap", "python"]) -> list[str]:
+        """Return the field `wrap` or `python` as the words of a command."""
+        try:
+            return shell_words(os.fspath(getattr(self, name) or ""))
+        except ValueError as error:
+            raise UsageError(f"{flag(name)}: {error}") from None
 
     @property
     def minutes(self) -> int | None:

@@ -77,7 +77,7 @@ class Supervisor:
 
     def _srun_command(self) -> list[str]:
         options = ["--unbuffered", "--export=ALL", *self._plan.srun_options]
-        return ["srun", *options, sys.executable, "-m", "resil.slurm._task", str(self._batch.path)]
+        return ["srun", *options, *self._batch.task_command(self._plan)]
 
     def _watch(self, srun: "subprocess.Popen[bytes]") -> dict[str, str] | None:
         """Wait for srun to end. If Slurm starts to kill the job first, return the job's fields."""
@@ -107,6 +107,7 @@ class Supervisor:
             return self._run.end(status, decision.note)
         record.timeouts += decision.requeue in ("time limit", "notice")
         record.fruitless_losses += decision.requeue == "lost node"
+        record.failures += decision.requeue == "failure"
         self._run.note_requeue(decision.requeue)
         self._requeue(ending)
         if broken_nodes:

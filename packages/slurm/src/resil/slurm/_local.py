@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -15,10 +16,12 @@ from resil.core.processes import shell_status
 from resil.slurm import _commands
 from resil.slurm._execution.run import Run
 from resil.slurm._state.batch import Batch, Plan
+from resil.slurm._state.ledger import Root
 from resil.slurm._state.survey import local_id
 from resil.slurm._task import LOCAL_VARIABLE
 
 _POLL_S = 0.2
+_AFTER_POLL_S = 1.0
 
 
 def start(batch: Batch) -> str:
@@ -52,9 +55,28 @@ def _run(batch: Batch, plan: Plan, index: int, stopping: threading.Event) -> Non
         return stopping.is_set() or batch.is_cancelled(index)
 
     job_id = local_id(batch) + (f"_{index}" if len(plan.tasks) > 1 else "")
-    run = Run(batch, plan, index, job_id, requeues=0)
-    if unwanted() or not run.begin(unwanted):
-        return
+    while not (unwanted() or _have_completed(batch.root, plan.after)):
+        stopping.wait(_AFTER_POLL_S)  # That takes as long as it takes, as in Slurm's queue.
+    for requeues in range(plan.dependents + 1):
+        run = Run(batch, plan, index, job_id, requeues)
+        if unwanted() or not run.begin(unwanted):
+            return
+        status = _run_script(batch, index, unwanted)
+        if not status or unwanted() or requeues == plan.dependents:
+            break
+        run.note_requeue("failure")
+    stopped = status == ExitStatus.STOPPED and not batch.is_cancelled(index)
+    run.end(status, "it stopped before the end; --retry goes on" if stopped else "")
+
+
+def _have_completed(root: Root, sigs: Sequence[str]) -> bool:
+    entries = root.load().entries if sigs else {}
+    jobs = [entries[sig].jobs[-1] for sig in sigs if sig in entries]
+    records = (Batch(root.batch(job.tag)).record(job.index) for job in jobs)
+    return len(jobs) == len(sigs) and all(each and each.exit_status == 0 for each in records)
+
+
+def _run_script(batch: Batch, index: int, unwanted: Callable[[], bool]) -> int:
     with open(batch.output(index), "a") as log:
         job = subprocess.Popen(
             ["bash", str(batch.script)],
@@ -70,9 +92,7 @@ def _run(batch: Batch, plan: Plan, index: int, stopping: threading.Event) -> Non
             told = True
         with suppress(subprocess.TimeoutExpired):
             job.wait(_POLL_S)
-    status = shell_status(job.returncode)
-    stopped = status == ExitStatus.STOPPED and not batch.is_cancelled(index)
-    run.end(status, "it stopped before the end; --retry goes on" if stopped else "")
+    return shell_status(job.returncode)
 
 
 if __name__ == "__main__":

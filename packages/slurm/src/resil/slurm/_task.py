@@ -1,7 +1,7 @@
 """One task of a job: it becomes `resil launch`, or else runs the script as one of Slurm's ranks."""
 
+import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -9,21 +9,25 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from resil.core import ExitStatus
+from resil.core import ExitStatus, proc
 from resil.core.environment import EXPERIMENT_VARIABLE, RUN_DIR_VARIABLE, slurm_step
 from resil.core.events import Failure
 from resil.core.events.files import EventWriter
 from resil.core.files import take_lock
 from resil.core.processes import NOTICE_SIGNALS, die_with, shell_status
+from resil.slurm._execution.provenance import record_provenance
 from resil.slurm._execution.run import RUN_LOCK
+from resil.slurm._execution.wrapper import run_wrapped
 from resil.slurm._state.batch import Batch, Task
 
 LOCAL_VARIABLE = "RESIL_LOCAL_JOB"  # This holds a local job's index, and its runner's pid.
 _SIGNALLING_S = 0.25  # Slurm has reached all of a task's processes within this time.
 
 
-def main(batch: Batch) -> NoReturn:
+def main(batch: Batch, handed_over: str | None = None) -> NoReturn:
+    """A task that runs inside `--wrap` is handed the variables of the one outside."""
     env = os.environ
+    env.update(json.loads(handed_over or "{}"))
     index, _, runner = env.pop(LOCAL_VARIABLE, env.get("SLURM_ARRAY_TASK_ID", "0")).partition(" ")
     if runner:
         die_with(int(runner), signal.SIGTERM)
@@ -38,9 +42,13 @@ def main(batch: Batch) -> NoReturn:
         lock = os.open(Path(task.folder, RUN_LOCK), os.O_RDWR | os.O_CREAT, 0o666)
         os.set_inheritable(lock, True)
         take_lock(lock, shared=True)
-    env.update(plan.env, **{RUN_DIR_VARIABLE: task.folder, EXPERIMENT_VARIABLE: task.sig})
-    if plan.python_path:
-        folders = filter(None, [*plan.python_path, env.get("PYTHONPATH")])
+    if plan.wrap and handed_over is None:
+        sys.exit(run_wrapped(batch, plan, {LOCAL_VARIABLE: index}))
+    if env.get("SLURM_PROCID", "0") == "0":
+        record_provenance(plan, task)
+    env.update(plan.env | task.env | {RUN_DIR_VARIABLE: task.folder, EXPERIMENT_VARIABLE: task.sig})
+    if plan.python_path or task.python_path:
+        folders = filter(None, [*plan.python_path, *task.python_path, env.get("PYTHONPATH")])
         env["PYTHONPATH"] = os.pathsep.join(folders)
     if plan.launch_options is None:
         requeues = int(env.get("SLURM_RESTART_COUNT", 0))
@@ -90,7 +98,9 @@ def _run_as_rank(task: Task, stop_mark: Path) -> int:
         with suppress(subprocess.TimeoutExpired):
             script.wait(_SIGNALLING_S)
         for number in new:
-            if not _is_pending(tee.pid, number):
+            # Slurm signals a task's children too, unless it tracks them by cgroup. `tee` has the
+            # notices blocked, and so shows which it was.
+            if not proc.has_pending(tee.pid, number):
                 script.send_signal(number)
     status = shell_status(script.returncode)
     with suppress(subprocess.TimeoutExpired):
@@ -106,12 +116,5 @@ def _run_as_rank(task: Task, stop_mark: Path) -> int:
     return status
 
 
-def _is_pending(witness: int, signum: int) -> bool:
-    """Slurm signals a task's children too, unless it tracks them by cgroup. `tee` has the notices
-    blocked, and so shows which it was."""
-    pending = re.search(r"^ShdPnd:\s*(\w+)", Path(f"/proc/{witness}/status").read_text(), re.M)
-    return bool(pending and int(pending[1], 16) >> (signum - 1) & 1)
-
-
 if __name__ == "__main__":
-    main(Batch(Path(sys.argv[1])))
+    main(Batch(Path(sys.argv[1])), *sys.argv[2:])

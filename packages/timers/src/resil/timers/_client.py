@@ -10,9 +10,10 @@ from contextlib import _GeneratorContextManager, contextmanager, suppress
 from typing import Protocol
 
 from resil.core import UsageError, parse_duration
+from resil.core.after_import import after_import
 from resil.core.ipc.link import wait_for_turn
 from resil.core.text import Duration
-from resil.timers._request import LONGEST_LINE, encode
+from resil.timers._request import LONGEST_LINE, TORCHS_MODULE, encode
 
 TIMER_FILE_VARIABLE = "TORCHELASTIC_TIMER_FILE"
 
@@ -93,6 +94,9 @@ class FileTimerClient:
             f"waited {_FULL_PIPE_TIMEOUT_S:g} s for the timer server on {self._path} to read"
         )
 
+
+# Importing torch takes seconds, and a watchdog or a shell script's helper has no use for it.
+after_import(TORCHS_MODULE, lambda module: module.TimerClient.register(FileTimerClient))
 
 _configured: Client | None = None
 _scopes_in_use: dict[str, object] = {}

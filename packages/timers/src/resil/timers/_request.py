@@ -4,11 +4,15 @@ import json
 import math
 import select
 import signal as signals
+import sys
 from dataclasses import dataclass, field
+from functools import cache
 from json.encoder import encode_basestring_ascii
 
 VERSION = 1
 LONGEST_LINE = select.PIPE_BUF  # A longer write could be mixed with another process's.
+
+TORCHS_MODULE = "torch.distributed.elastic.timer.api"
 
 _LINE = '{"version": 1, "pid": %d, "scope_id": %s, "expiration_time": %r, "signal": %d}'
 _OPENING = b'{"version"'
@@ -31,9 +35,29 @@ class FileTimerRequest:
     signal: int = 0
     version: int = field(default=VERSION, init=False)
 
+    @property
+    def worker_id(self) -> int:
+        """This is torch's name for `worker_pid`."""
+        return self.worker_pid
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks this too. torch's class is not abstract, so it has no `register`."""
+        torchs = getattr(sys.modules.get(TORCHS_MODULE), "TimerRequest", None)
+        ours: type = type(self)
+        return _with_base(ours, torchs) if torchs else ours
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return FileTimerRequest, (self.worker_pid, self.scope_id, self.expiration_time, self.signal)
+
     def to_json(self) -> str:
         """Return the request as the line of JSON that goes through the pipe."""
         return encode(self.worker_pid, self.scope_id, self.expiration_time, self.signal)
+
+
+@cache
+def _with_base(ours: type, torchs: type) -> type:
+    return ours if issubclass(ours, torchs) else type(ours.__name__, (ours, torchs), {})
 
 
 def encode(pid: int, scope_id: str, expiration_time: float, signal: int) -> str:

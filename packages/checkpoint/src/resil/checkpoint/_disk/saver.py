@@ -139,7 +139,8 @@ class Saver:
         else:
             self._memory.note(steps_saved=self._steps_made)
         if self._peers.rank == 0:
-            record_event("save", step=step, blocked_s=blocked_s, write_s=time.monotonic() - began)
+            write_s, path = time.monotonic() - began, str(self._terms.directory.path.absolute())
+            record_event("save", step=step, blocked_s=blocked_s, write_s=write_s, path=path)
 
     def _check(self, remarks: list[Json]) -> None:
         step, shapes, samples = remarks[0]

@@ -103,11 +103,20 @@ class Save(AttemptEvent):
     blocked_s: Seconds
     write_s: Seconds
     step: int = 0
+    path: str | UnsetType = UNSET
 
 
 class SnapshotSaved(AttemptEvent):
     step: int
     seconds: Seconds = 0.0
+    path: str | UnsetType = UNSET
+
+
+class TrainerSaved(AttemptEvent):
+    """transformers has no hook before a save, so unlike a `Save` this has no duration."""
+
+    step: int
+    path: str = ""
 
 
 class Nonfinite(AttemptEvent):
@@ -145,6 +154,11 @@ class Failure(AttemptEvent):
     container: str | None = None
     status: int = 1
     oom_kills: int | None = None
+    host: str = ""
+    log: str | None = None
+    details: str = ""  # This is the whole "Root cause" message, with the stacks of a hang.
+    traceback: str = ""
+    remark: str = ""  # This says what resil did next, or why it gave up.
 
 
 class End(Event):
@@ -160,6 +174,14 @@ class JobStart(Event):
     changed_files: list[str] = []
 
 
+class Provenance(Event):
+    nodes: str = ""
+    commit: str | None = None
+    is_clean: bool | None = None
+    python: str = ""
+    packages: dict[str, str] = {}
+
+
 class Requeue(Event):
     reason: str
     job_id: str = ""
@@ -168,3 +190,4 @@ class Requeue(Event):
 class JobEnd(Event):
     job_id: str
     status: int
+    note: str = ""

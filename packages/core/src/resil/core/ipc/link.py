@@ -120,7 +120,8 @@ def start_up_phase(name: str) -> AbstractContextManager[None]:
 
 
 def record_event(
-    event: Literal["restore", "save", "worker_notice", "worker_agreed_stop"], **fields: object
+    event: Literal["restore", "save", "trainer_saved", "worker_notice", "worker_agreed_stop"],
+    **fields: object,
 ) -> None:
     """Add an event from inside a worker. The launcher builds its struct if there is a launcher,
     because the worker's interpreter (PYTHON_EXEC) may not have msgspec."""

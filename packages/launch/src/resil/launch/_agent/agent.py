@@ -16,7 +16,7 @@ from resil.launch._monitoring.recorder import Recorder
 from resil.launch._monitoring.stack_sampler import take_stacks
 from resil.launch._monitoring.stacks_socket import StacksSocket
 from resil.launch._monitoring.timer_service import TimerService
-from resil.launch._monitoring.usage import UsageWatch
+from resil.launch._monitoring.usage import Watcher
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._output.terminal import flush_consoles, restore_terminal_later
 from resil.launch._policy.stacks import describe
@@ -52,8 +52,8 @@ class Agent:
         self.hangs = HangWatch(
             options, loop, self.recorder, coordinator.raise_alarm, lambda: coordinator.ending
         )
-        self._usage = UsageWatch(loop, self.recorder.write_in_attempt, coordinator.report_paces)
-        undo.callback(self._usage.close)
+        self.watcher = Watcher(loop, self.recorder.write_in_attempt, coordinator.report_paces)
+        undo.callback(self.watcher._close)
         PromptWatch(loop, lambda: workers.running)
         if options.nonfinite != "warn":
             workers.environment[NONFINITE_VARIABLE] = options.nonfinite
@@ -73,13 +73,13 @@ class Agent:
         self.workers.start(containers, attempt, purpose)
         if purpose == "work":
             self.hangs.begin(self.workers.active)
-            self._usage.begin(self.workers.active)
+            self.watcher._begin(self.workers.active)
         self.recorder.note_starts(self.workers.active)
 
     def clean_up(self) -> list[ContainerStatus]:
         """Call this once the containers have ended. It returns their final statuses."""
         self.workers.sweep()
-        self._usage.end()
+        self.watcher._end()
         self.recorder.note_exits(self.workers.active)
         return [slot.status for slot in self.workers.active]
 

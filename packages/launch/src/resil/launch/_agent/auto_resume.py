@@ -12,7 +12,7 @@ from typing import Any
 
 from resil.core import UsageError, resumable, signature
 from resil.core.claims import LEASE_S, Claim
-from resil.core.environment import EXPERIMENT_VARIABLE, redirected
+from resil.core.environment import EXPERIMENT_VARIABLE, STATE_DIR_VARIABLE, redirected
 from resil.core.files import hide_from_git, take_lock
 from resil.core.text import short_path
 from resil.launch._output.secrets import mask_command
@@ -64,7 +64,8 @@ class ResumableRun:
         # The order of a set of strings, and so of many a vocabulary, depends on this seed.
         hash_seed = os.environ.get("PYTHONHASHSEED", "")
         hash_seed = hash_seed if hash_seed.isdigit() else str(seed)
-        return {resumable.PLAN_VARIABLE: json.dumps(plan), "PYTHONHASHSEED": hash_seed}
+        variables = {STATE_DIR_VARIABLE: str(folder), "PYTHONHASHSEED": hash_seed}
+        return {resumable.PLAN_VARIABLE: json.dumps(plan), **variables}
 
     def finish(self) -> None:
         """The checkpoints stay until the next start, so that the model can be exported."""

@@ -103,7 +103,7 @@ def _save(agent: Agent, writer: Spawner, folder: str, job: Job, outcome: Outcome
         agent.loop.run_once(limit()[0])
     if (step := writer.reply()["step"]) is not None:
         seconds = time.monotonic() - began
-        agent.recorder.write(events.SnapshotSaved(step, seconds, attempt=job.attempt))
+        agent.recorder.write(events.SnapshotSaved(step, seconds, folder, attempt=job.attempt))
         doubt = "; it may hold the exception's cause, so all earlier ones stay" * is_suspect
         where = short_path(folder)
         _log.info("saved the snapshot of step %d as a checkpoint in %s%s", step, where, doubt)

@@ -29,6 +29,8 @@ class Notices:
         self.on_request: Callable[[StopRequest], None] = lambda _: None
         for signum in NOTICE_SIGNALS:
             loop.on_signal(signum, self._on_signal, undo)
+        # A tuner that runs trials in one process may limit each with signal.alarm.
+        loop.on_signal(signal.SIGALRM, lambda _: self.ask(signal.SIGTERM, "got SIGALRM"), undo)
         if limit_s := options.time_limit_s:
             reason = f"the time limit of {format_duration(limit_s)} is up"
             loop.after(limit_s, lambda: self.ask(signal.SIGTERM, reason))

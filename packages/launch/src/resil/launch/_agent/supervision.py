@@ -8,7 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from resil.core import ExitStatus, ResilError
+from resil.core import ExitStatus, ResilError, proc
+from resil.core.environment import slurm_step
 from resil.core.text import format_duration
 from resil.launch._agent.agent import Agent
 from resil.launch._monitoring.stack_sampler import take_stacks
@@ -17,7 +18,6 @@ from resil.launch._policy.outcome import CULPRIT_WAIT_S
 from resil.launch._policy.stacks import Stack
 from resil.launch._policy.verdict import own_failures
 from resil.launch._process.slot import Slot
-from resil.launch._runtime import linux
 from resil.launch._runtime.keeper import SWEEP_TIMEOUT_S
 
 _log = logging.getLogger("resil.launch")
@@ -88,12 +88,13 @@ def stop(agent: Agent) -> None:
     workers, notices, grace_s = agent.workers, agent.notices, agent.options.grace_s
     request = notices.request or (agent.coordinator.stop and agent.coordinator.stop.request)
     asked, listeners = workers.running, list[int]()
+    heard = _signal_sent_to_all(agent)
     _kill_those_who_cannot_save(agent)
     for slot in asked:
         on_its_way_out = slot.status.raised and not slot.status.is_victim
         if not slot.status.signals_sent and not on_its_way_out:  # Its exit handlers should run.
             signum = request.signum if request else signal.SIGTERM
-            slot.end_with(partial(_ask_to_stop, slot, signum, listeners if request else []))
+            slot.end_with(partial(_ask_to_stop, slot, signum, heard, listeners if request else []))
 
     def lingers(slot: Slot) -> bool:
         """A wrapper dies at once, while the Python that it started is still saving."""
@@ -106,7 +107,7 @@ def stop(agent: Agent) -> None:
 
         in_time = agent.loop.wait_for(settled, until - time.monotonic())
         while in_time and not notices.hurry:
-            if not any(map(lingers, asked)) and not any(map(linux.is_alive, listeners)):
+            if not any(map(lingers, asked)) and not any(map(proc.is_alive, listeners)):
                 break
             in_time = time.monotonic() < until
             agent.loop.run_once(time.monotonic() + _GROUP_POLL_S)
@@ -146,6 +147,18 @@ def stop(agent: Agent) -> None:
             f"waited {SWEEP_TIMEOUT_S:g} s for {names} to die of SIGKILL; "
             "a driver or a file system on this machine is stuck"
         )
+
+
+def _signal_sent_to_all(agent: Agent) -> int | None:
+    """Slurm, unless it tracks by cgroup, and systemd signal the workers as well as the launcher."""
+    if not (request := agent.notices.request):
+        return None
+    was_sent = partial(agent.workers.keeper.was_sent, request.signum)
+    would_count = any(not slot.status.handler_signals for slot in agent.workers.running)
+    if would_count and slurm_step():  # resil's own handler does not mind a second notice.
+        while not was_sent() and time.monotonic() < request.at + _NOTICE_WAIT_S:
+            agent.loop.run_once(time.monotonic() + _GROUP_POLL_S)
+    return request.signum if was_sent() else None
 
 
 def _culprit_is_known(agent: Agent) -> bool:
@@ -191,13 +204,13 @@ def _can_save_for_them(agent: Agent) -> bool:
     return any(each.has_unsaved(folder) for each in agent.workers.memories for folder in each.files)
 
 
-def _ask_to_stop(slot: Slot, wanted: int, listeners: list[int]) -> None:
+def _ask_to_stop(slot: Slot, wanted: int, heard: int | None, listeners: list[int]) -> None:
     """Add to `listeners` the processes below the container's own that will handle the signal."""
     status = slot.status
     members = [status.pid] if slot.is_python else slot.group()
     if status.handler_signals:  # resil's handler makes the script save, even for Ctrl-C.
         signum = wanted if wanted in status.handler_signals else status.handler_signals[0]
-    elif wanted != signal.SIGABRT and any(linux.catches(pid, wanted) for pid in members):
+    elif wanted != signal.SIGABRT and any(proc.catches(pid, wanted) for pid in members):
         signum = wanted  # SIGABRT is left out, as only faulthandler catches it, to dump core.
     else:
         signum = signal.SIGTERM
@@ -207,7 +220,9 @@ def _ask_to_stop(slot: Slot, wanted: int, listeners: list[int]) -> None:
     listeners += [pid for pid in catchers if pid != status.pid]
     # If the worker has made steps itself, what catches the signal below it is only a loader.
     status.was_heard_below = bool(set(catchers) - {status.pid}) and not slot.counters.steps
-    if not catchers or (slot.is_python and status.pid not in catchers):
+    if signum == heard and catchers and not status.handler_signals:
+        slot.note_signal(signum)  # Many a script takes a second one as an order to quit at once.
+    elif not catchers or (slot.is_python and status.pid not in catchers):
         slot.send_signal(signum, whole_group=True)
     else:  # What handles the signal still needs the others, such as its loader workers or a `tee`.
         slot.note_signal(signum)
@@ -223,10 +238,10 @@ def _who_handles(pid: int, signum: int) -> tuple[list[int], list[int]]:
     A wrapper such as `uv run` passes the signal on, so those below it must not get it twice. A
     shell does not, even with a trap, and it gets the signal so that it runs no further command.
     """
-    is_shell = linux.program(pid) in _SHELLS
-    if not is_shell and linux.catches(pid, signum):
+    is_shell = proc.program(pid) in _SHELLS
+    if not is_shell and proc.catches(pid, signum):
         return [], [pid]
-    below = [_who_handles(child, signum) for child in linux.children(pid)]
+    below = [_who_handles(child, signum) for child in proc.children(pid)]
     shells = [each for found, _ in below for each in found]
     catchers = [each for _, found in below for each in found]
     return [pid] * (is_shell and bool(catchers)) + shells, catchers

@@ -10,9 +10,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
-from resil.core import ExitStatus, ResilError, UsageError, events
+from resil.core import ExitStatus, ResilError, UsageError, events, proc
 from resil.core.environment import RUN_DIR_VARIABLE
 from resil.core.logs import unless_stalled
 from resil.core.text import short_path
@@ -21,9 +22,11 @@ from resil.launch._agent.agent import Agent
 from resil.launch._agent.auto_resume import ResumableRun
 from resil.launch._agent.coordinator import coordinator_for
 from resil.launch._agent.resume_args import ResumePoint
+from resil.launch._monitoring.usage import Watcher
 from resil.launch._output.run_folder import RunFolder
-from resil.launch._output.secrets import mask_command, mask_environment
+from resil.launch._output.secrets import mask_command, mask_environment, mask_message, mask_text
 from resil.launch._policy.outcome import JobOver, Outcome, given_up
+from resil.launch._process.placement import Placement, place_workers
 from resil.launch._process.workers import check_descriptor_limit
 from resil.launch._rendezvous.master import Master
 from resil.launch._rendezvous.node import Node
@@ -85,7 +88,7 @@ class Controller(ABC):
 
     def add_container(
         self,
-        command: Entrypoint | Sequence[str],
+        command: Container | Entrypoint | Sequence[str],
         *,
         name: str | None = None,
         env: Mapping[str, str] | None = None,
@@ -96,25 +99,63 @@ class Controller(ABC):
     ) -> Container:
         """Add a process to the pod. `log` may be relative to the run folder. Init containers run
         first, one by one. A service is stopped once all the job's other containers are done."""
-        if isinstance(command, str) or not command:
-            raise UsageError("a container's command is a list of words, or an Entrypoint")
+        made = command if isinstance(command, Container) else self.new_container(command)
         siblings = self.pod.init_containers if init else self.pod.containers
-        name = name or f"{'init' if init else 'container'}-{len(siblings)}"
+        name = name or made.name or f"{'init' if init else 'container'}-{len(siblings)}"
         taken = {"pod", *(each.name for each in (*self.pod.containers, *self.pod.init_containers))}
         if name in taken or not re.fullmatch(r"\w[\w.-]*", name):
             raise UsageError(f"{name!r} cannot name a container; use a new name that suits a file")
-        given = {variable: str(value) for variable, value in (env or {}).items()}
         suffix = self._folder.node_suffix if init else ""
-        container = Container(
+        container = replace(
+            made,
             name=name,
-            entrypoint=command if isinstance(command, Entrypoint) else Entrypoint.command(*command),
-            env={"POD_NAME": self.pod.name, RUN_DIR_VARIABLE: str(self.run_dir), **given},
-            log=self.run_dir / log if log else self._folder.log_path(name + suffix),
-            cpus=cpus,
-            service=service,
+            env={variable: str(value) for variable, value in {**made.env, **(env or {})}.items()},
+            log=self.run_dir / log if log else made.log or self._folder.log_path(name + suffix),
+            cpus=cpus or made.cpus,
+            service=service or made.service,
         )
         siblings.append(container)
         return container
+
+    def new_container(
+        self,
+        command: Entrypoint | Sequence[str] | None = None,
+        *,
+        env: Mapping[str, str] | None = None,
+        log: str | os.PathLike[str] | None = None,
+    ) -> Container:
+        """Describe a process for `add_container`. The default is the options' entry point."""
+        command = self.entrypoint_for(len(self.pod.containers)) if command is None else command
+        if isinstance(command, str) or not command:
+            raise UsageError("a container's command is a list of words, or an Entrypoint")
+        return Container(
+            name="",
+            entrypoint=command if isinstance(command, Entrypoint) else Entrypoint.command(*command),
+            env={"POD_NAME": self.pod.name, RUN_DIR_VARIABLE: str(self.run_dir), **(env or {})},
+            log=self.run_dir / log if log else None,
+        )
+
+    def pod_replicas(self) -> int:
+        """Return how many workers the options ask for on this node."""
+        return len(self._placements)
+
+    def save_pod_log(self, info: object) -> None:
+        """Add a line to `pod.log`, with its secrets masked."""
+        self._folder.note(mask_text(mask_message(str(info))))
+
+    def save_pod_env(self) -> None:
+        """Write each container's variables to `env/`, as a cold start does by itself."""
+        for container in (*self.pod.init_containers, *self.pod.containers):
+            self._folder.record_environment(container.name, {**os.environ, **container.env})
+
+    @property
+    def watcher(self) -> Watcher:
+        """It samples what the workers use. It exists from the first `deploy_pod` on."""
+        return self._agent.watcher
+
+    @cached_property
+    def _placements(self) -> list[Placement]:
+        return place_workers(self.options)
 
     def entrypoint_for(self, local_rank: int) -> Entrypoint:
         """Return the options' entry point, with its placeholders and resume arguments filled in."""
@@ -186,6 +227,9 @@ class Controller(ABC):
     def _prepare(self) -> None:
         if sys.platform != "linux":
             raise UsageError("resil launch needs Linux to keep track of a job's processes")
+        if proc.read_link("self") != str(os.getpid()):
+            fix = "mount a new one, as unshare --mount-proc does"
+            raise UsageError(f"/proc is missing, or shows another PID namespace; {fix}")
         self._listener = self._coordinator.listen()
         self._resources.callback(self._listener.socket.close)
         self._find_resume_point()
@@ -213,7 +257,7 @@ class Controller(ABC):
         if self.options.auto_resume and self.options.entrypoint:
             self._resumable = ResumableRun(self.options, self.run_dir)
             plan = self._resumable.claim(self._coordinator.meeting, undo)
-        folder.create(undo, overwrite=self.options.output.log_overwrite)
+        folder.create(undo, self.options)
         agent.open(folder, self._listener, self.job)
         agent.workers.environment |= plan
         node = Node(
@@ -329,12 +373,7 @@ class Controller(ABC):
     def _announce(self, outcome: Outcome) -> None:
         if failure := outcome.failure:
             _log.error("%s", failure.summary)
-            event = events.Failure(
-                failure.headline, status=outcome.exit_status, attempt=self.job.attempt
-            )
-            if failure.cause:
-                event.container, event.oom_kills = failure.cause.name, failure.cause.oom_kills
-            self._agent.recorder.write(event)
+            self._agent.recorder.write(failure.as_event(outcome, self.job.attempt))
             if outcome.remark:
                 _log.log(logging.INFO if outcome.again else logging.ERROR, "%s", outcome.remark)
 
@@ -343,3 +382,7 @@ class Controller(ABC):
     ) -> str:
         values = {"{run_dir}": str(self.run_dir), "{run_id}": self._folder.run_id, **values}
         return _PLACEHOLDER.sub(lambda m: quote(values[m[0]]) if m[0] in values else m[0], text)
+
+
+ControllerBase = Controller
+"""Another name for `Controller`, since PaddlePaddle divides that class in two."""

@@ -2,27 +2,43 @@
 
 import logging
 import os
+import socket
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cached_property
 
 from resil.core.processes import signal_name
+from resil.launch._controllers import paddle
 from resil.launch._controllers.base import Controller
 from resil.launch._process.placement import Placement, place_workers
 from resil.launch._spec.addresses import is_loopback
 
 _log = logging.getLogger("resil.launch")
 
+_DRIVER = "/dev/nvidiactl"
+
 
 class CollectiveController(Controller):
     """Starts `nproc_per_node` equal workers with torchrun's variables. It is the default mode."""
 
+    _ports: Sequence[int] = ()
+
     def build_job(self) -> None:
-        self.join_job(workers=len(self._placements))
+        self._join(self.pod_replicas(), with_ports=self.options.paddle)
 
     def build_pod(self) -> None:
         for local_rank, placement in enumerate(self._placements):
             rank = self.job.first_rank + local_rank
             env, entrypoint = self._environment(rank, placement), self.entrypoint_for(local_rank)
+            if self.options.paddle:
+                has_gpus = os.environ.get("CUDA_VISIBLE_DEVICES") != "" and os.path.exists(_DRIVER)
+                env |= paddle.collective_variables(self.job, rank, placement, has_gpus)
             self.add_container(entrypoint, name=f"rank-{rank}", env=env, cpus=placement.cpus)
+
+    def _join(self, workers: int, *, with_ports: bool) -> None:
+        if with_ports:
+            self._ports = _free_ports(self._ports or [0] * (workers + self.options.paddle))
+        self.join_job(workers, self._ports)
 
     @cached_property
     def _placements(self) -> list[Placement]:
@@ -69,3 +85,15 @@ class CollectiveController(Controller):
         if placement.visible_devices is not None:
             env["CUDA_VISIBLE_DEVICES"] = placement.visible_devices
         return {name: str(value) for name, value in env.items()}
+
+
+def _free_ports(wanted: Sequence[int]) -> list[int]:
+    """Pick free ports. Keeping the wanted ones keeps a template that has read them warm."""
+    with ExitStack() as held:
+        probes = [held.enter_context(socket.socket()) for _ in wanted]
+        for probe, port in zip(probes, wanted, strict=True):
+            try:
+                probe.bind(("", port))
+            except OSError:
+                probe.bind(("", 0))
+        return [probe.getsockname()[1] for probe in probes]

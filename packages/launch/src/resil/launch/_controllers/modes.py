@@ -1,18 +1,26 @@
 """The run modes besides collective training, and how a mode is found by its name."""
 
-import socket
-from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 
 from resil.core import UsageError
+from resil.launch._controllers import paddle
 from resil.launch._controllers.base import Controller
 from resil.launch._controllers.collective import CollectiveController
+from resil.launch._controllers.ipu import IPUController
 from resil.launch._process.placement import Placement, place_workers
 from resil.launch._spec.addresses import Endpoint
 
 PLUG_IN_GROUP = "resil.run_modes"
+
+
+class ControllerMode:
+    """The names of the built-in run modes, as `LaunchOptions.run_mode` takes them."""
+
+    COLLECTIVE = "collective"
+    PS = "ps"
+    RPC = "rpc"
+    IPU = "ipu"
 
 
 class RPCController(CollectiveController):
@@ -26,16 +34,15 @@ class RPCController(CollectiveController):
 class PSController(CollectiveController):
     """Starts parameter servers and trainers, the same numbers of them on each node."""
 
-    _ports: Sequence[int] = ()
-
     def build_job(self) -> None:
-        count = self._servers + len(self._placements)
-        self._ports = _free_ports(self._ports or [0] * count)
-        self.join_job(workers=count, ports=self._ports)
+        self._join(self._servers + self.pod_replicas(), with_ports=True)
 
     def build_pod(self) -> None:
         job, servers = self.job, self._servers
-        everyone = [[str(Endpoint(pod.store_address, p)) for p in pod.ports] for pod in job.pods]
+        everyone = [
+            [str(Endpoint(pod.store_address, port)) for port in pod.ports[: pod.workers]]
+            for pod in job.pods
+        ]
         roles = {"server": slice(0, servers), "trainer": slice(servers, None)}
         endpoints = {role: [each[part] for each in everyone] for role, part in roles.items()}
         lists = {
@@ -56,6 +63,7 @@ class PSController(CollectiveController):
                     "RESIL_WORKER_NAME": f"{role}{role_rank}",
                 }
                 env = self._environment(rank, placement) | lists | own | self._loopback_defaults()
+                env |= paddle.ps_variables(job, env) if self.options.paddle else {}
                 name, entrypoint = f"{role}-{role_rank}", self.entrypoint_for(local_rank)
                 self.add_container(
                     entrypoint, name=name, env=env, cpus=placement.cpus, service=role == "server"
@@ -80,10 +88,12 @@ def controller_for(mode: str) -> type[Controller]:
     from importlib.metadata import entry_points  # It would slow every start by a tenth.
 
     plug_ins = entry_points(group=PLUG_IN_GROUP)
+    if mode == ControllerMode.IPU and mode not in plug_ins.names:  # Users had to write their own.
+        return IPUController
     if mode not in plug_ins.names:
-        problem = "needs its vendor's runtime" if mode == "ipu" else "is not installed"
+        known = ", ".join([*built_in, ControllerMode.IPU, *plug_ins.names])
         raise UsageError(
-            f"--run-mode {mode} {problem}; choose from {', '.join([*built_in, *plug_ins.names])}, "
+            f"--run-mode {mode} is not installed; choose from {known}, "
             f"or install a package with a Controller in the entry point group {PLUG_IN_GROUP} "
             "(see docs/guides/run-modes.md)"
         )
@@ -94,15 +104,3 @@ def controller_for(mode: str) -> type[Controller]:
     if not (isinstance(found, type) and issubclass(found, Controller)):
         raise UsageError(f"--run-mode {mode}: {plug_ins[mode].value} is not a Controller subclass")
     return found
-
-
-def _free_ports(wanted: Sequence[int]) -> list[int]:
-    """Pick free ports. Keeping the wanted ones keeps a template that has read them warm."""
-    with ExitStack() as held:
-        probes = [held.enter_context(socket.socket()) for _ in wanted]
-        for probe, port in zip(probes, wanted, strict=True):
-            try:
-                probe.bind(("", port))
-            except OSError:
-                probe.bind(("", 0))
-        return [probe.getsockname()[1] for probe in probes]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from resil.core import events
+from resil.core import events, proc
 from resil.core.events.files import EventWriter
 from resil.core.ipc.counters import DEBUGGER_SECTION
 from resil.core.text import describe_place, format_duration
@@ -16,7 +16,6 @@ from resil.launch._policy.diagnosis import Concern, ConcernKind, Diagnosis, Obse
 from resil.launch._policy.hang_limit import SAMPLES, HangLimit, Movement, SilenceClock, Stall
 from resil.launch._process.loop import Loop
 from resil.launch._process.slot import Slot
-from resil.launch._runtime import linux
 from resil.launch._spec.options import LaunchOptions
 
 _log = logging.getLogger("resil.launch")
@@ -199,7 +198,7 @@ class HangWatch:
                 self._clock.excuse(self._now)
             # A save can spend minutes in one call, but it keeps writing.
             written = {
-                slot.status.name: sum(map(linux.io_bytes, slot.group())) // _IO_BYTES
+                slot.status.name: sum(map(proc.io_bytes, slot.group())) // _IO_BYTES
                 for slot in running
             }
             self._movement.add({name: (stack, written[name]) for name, stack in stacks.items()})

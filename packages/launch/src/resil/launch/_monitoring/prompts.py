@@ -6,12 +6,12 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 
+from resil.core import proc
 from resil.core.ipc.counters import DEBUGGER_SECTION
 from resil.launch._output.secrets import mask_message
 from resil.launch._policy.names import name_list
 from resil.launch._process.loop import Loop
 from resil.launch._process.slot import Slot
-from resil.launch._runtime import linux
 
 _log = logging.getLogger("resil.launch")
 
@@ -29,7 +29,7 @@ class PromptWatch:
         earlier, self._looks = self._looks, {}
         for slot in self._running():
             if (trouble := _trouble_with_input(slot)) and _waits_for_input(slot):
-                progress = slot.counters.read(), linux.io_bytes(slot.status.pid)
+                progress = slot.counters.read(), proc.io_bytes(slot.status.pid)
                 then, count = earlier.get(slot.status.pid, (None, 0))
                 self._looks[slot.status.pid] = progress, count + 1 if then == progress else 1
                 if self._looks[slot.status.pid][1] == 2:
@@ -50,6 +50,6 @@ def _waits_for_input(slot: Slot) -> bool:
     if section and section.name == DEBUGGER_SECTION:
         return True
     # In a pipeline, descriptor 0 is another process's output.
-    ours = linux.read_link("self/fd/0")
-    pids = (each.pid for each in linux.family(slot.status.pid))
-    return any(linux.reads_stdin(pid) and linux.read_link(f"{pid}/fd/0") == ours for pid in pids)
+    ours = proc.read_link("self/fd/0")
+    pids = (each.pid for each in proc.family(slot.status.pid))
+    return any(proc.reads_stdin(pid) and proc.read_link(f"{pid}/fd/0") == ours for pid in pids)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from resil.core import proc
 from resil.core.ipc.channel import Channel
 from resil.core.text import Place, is_library
 from resil.launch._policy.collectives import Collective
@@ -83,13 +84,13 @@ def _stack(slot: Slot, state: str | None, collectives: tuple[Collective, ...] | 
 
 
 def process_state(slot: Slot) -> str | None:
-    process = linux.process(slot.status.pid)
+    process = proc.process(slot.status.pid)
     return process.state if process else None
 
 
 def _ask(slots: Sequence[Slot], signum: int) -> list[Slot]:
     """Signal only the processes that have our handler, as the signal might kill any other."""
-    able = [slot for slot in slots if slot.is_python and linux.catches(slot.status.pid, signum)]
+    able = [slot for slot in slots if slot.is_python and proc.catches(slot.status.pid, signum)]
     for slot in able:
         with suppress(OSError):
             linux.signal_main_thread(slot.status.pid, signum)

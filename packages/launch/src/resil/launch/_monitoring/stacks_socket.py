@@ -10,7 +10,7 @@ from pathlib import Path
 from resil.core import ResilError, UsageError
 from resil.core.events import Launch
 from resil.core.events.files import load_events
-from resil.launch._output.run_folder import DEFAULT_PARENT
+from resil.core.runs import DEFAULT_PARENT
 from resil.launch._process.loop import Loop
 
 _ANSWER_TIMEOUT_S = 15.0

@@ -4,17 +4,17 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec import UNSET, UnsetType
 
-from resil.core import events
+from resil.core import events, proc
 from resil.core.memory import Memory, oom_kill_count, tightest_memory
 from resil.core.stragglers import Pace
 from resil.core.text import format_duration, format_size
 from resil.launch._monitoring.gpus import GpuError, GpuWatch
 from resil.launch._process.loop import Loop
 from resil.launch._process.slot import Slot
-from resil.launch._runtime import linux
 
 _SAMPLE_S = 1.0
 # Events thin out as a launcher ages, so that a month of them is a few megabytes.
@@ -40,7 +40,14 @@ class _Use:
     recorded_cpu_s: float = 0.0
 
 
-class UsageWatch:
+class Watcher:
+    """Samples the workers' use of CPUs, memory and GPUs. A controller has one as `watcher`.
+
+    Attributes:
+        interval: The seconds between two samples.
+        gpu_util: The latest sample of each GPU, with the fields that a `usage` event has.
+    """
+
     def __init__(
         self,
         loop: Loop,
@@ -52,13 +59,22 @@ class UsageWatch:
         self._gpus = GpuWatch()
         self._slots: Sequence[Slot] = ()
         self._born_at = time.monotonic()
+        self.interval, self._is_stopped = _SAMPLE_S, False
         loop.after(_SAMPLE_S, self._tick)
 
-    def close(self) -> None:
+    @property
+    def gpu_util(self) -> list[dict[str, Any]]:
+        return [gpu._asdict() for gpu in self._gpus.latest]
+
+    def stop(self) -> None:
+        """Take no more samples until the next attempt."""
+        self._is_stopped = True
+
+    def _close(self) -> None:
         self._gpus.close()
 
-    def begin(self, slots: Sequence[Slot]) -> None:
-        self._slots = slots
+    def _begin(self, slots: Sequence[Slot]) -> None:
+        self._slots, self._is_stopped = slots, False
         self._uses: dict[str, _Use] = {}
         self._memory: Memory | None = None
         self._oom_kills = oom_kill_count()
@@ -66,7 +82,7 @@ class UsageWatch:
         self._has_recorded = False
         self._gpu_errors: list[GpuError] = []
 
-    def end(self) -> None:
+    def _end(self) -> None:
         """Add what was seen to the statuses of the attempt that has ended."""
         if not self._slots:
             return
@@ -90,16 +106,16 @@ class UsageWatch:
         self._slots = ()
 
     def _tick(self) -> None:
-        self._loop.after(_SAMPLE_S, self._tick)
+        self._loop.after(self.interval, self._tick)
         running = [slot for slot in self._slots if slot.status.running]
-        if not running:
+        if self._is_stopped or not running:
             return
         now = time.monotonic()
         self._gpus.start()
         self._note_gpu_errors()
         self._memory = tightest_memory()
         for slot in running:
-            family = linux.family(slot.status.pid)
+            family = proc.family(slot.status.pid)
             if resident := sum(each.resident_bytes for each in family):
                 use = self._uses.setdefault(slot.status.name, _Use(resident, now))
                 if slot.counters.steps and not use.has_stepped:  # Start-up is not growth.
@@ -128,8 +144,7 @@ class UsageWatch:
                 workers[name].pace = Pace(*(round(each, 6) for each in paces[name]))
             use.recorded_cpu_s = use.cpu_s
         self._recorded_at, self._has_recorded = now, True
-        gpus = [gpu._asdict() for gpu in self._gpus.latest]
-        self._write(events.Usage(workers, memory.limit, gpus or UNSET))
+        self._write(events.Usage(workers, memory.limit, self.gpu_util or UNSET))
 
     def _note_gpu_errors(self) -> None:
         for error in self._gpus.take_errors():

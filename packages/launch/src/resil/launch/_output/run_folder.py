@@ -6,19 +6,22 @@ import os
 import re
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 
-from resil.core.files import hide_from_git, replacing
+from resil.core import signature
+from resil.core.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
+from resil.core.files import replacing
 from resil.core.logs import LOG_BYTES, Appender, unless_stalled
+from resil.core.runs import DEFAULT_PARENT, mark_as_latest, stored_field
 from resil.launch._output.secrets import mask_environment
+from resil.launch._spec.options import LaunchOptions
 
 _log = logging.getLogger("resil.launch")
 
 FORMAT_VERSION = 1
 _CREATE_S = 30.0  # A busy disk can take seconds to sync, and no worker is waiting for us yet.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-DEFAULT_PARENT = Path(".resil", "runs")
 
 
 class RunFolder:
@@ -28,10 +31,11 @@ class RunFolder:
         # The suffix goes into names that would otherwise be the same on each of several nodes.
         self.node_suffix = f".{host}" if host else ""
         self._is_default = path is None
-        self.run_id = run_id or (path and _stored_id(Path(path))) or os.urandom(4).hex()
+        self.run_id = run_id or (path and stored_field(Path(path), "run_id")) or os.urandom(4).hex()
         self.name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         self.path = Path(os.path.abspath(path or DEFAULT_PARENT / self.name))
         self.writable = True
+        self._handler: _FileHandler | None = None
 
     def adopt(self, run_id: str, name: str) -> None:
         """Take the names that the job's first node chose."""
@@ -39,20 +43,26 @@ class RunFolder:
         if self._is_default:
             self.name, self.path = name, self.path.with_name(name)
 
-    def create(self, undo: ExitStack, *, overwrite: bool) -> None:
+    def create(self, undo: ExitStack, options: LaunchOptions) -> None:
         """Make the folder, and copy the launcher's messages into it until `undo` closes."""
-        problem = unless_stalled(self._make, self.path, _CREATE_S)
+        problem = unless_stalled(lambda: self._make(options), self.path, _CREATE_S)
         if problem != "":
             self.writable = False
             problem = f"cannot write the run folder {self.path} ({problem or 'its disk is stuck'})"
             _log.warning("%s; going on without logs. --run-dir names another", problem)
             return
         pod_log = self.path / f"pod{self.node_suffix}.log"
-        if overwrite:
+        if options.output.log_overwrite:
             unless_stalled(lambda: os.truncate(pod_log, 0), pod_log)
-        handler = _FileHandler(undo.enter_context(closing(Appender(pod_log, LOG_BYTES))))
+        file = undo.enter_context(closing(Appender(pod_log, LOG_BYTES)))
+        self._handler = handler = _FileHandler(file)
         logging.getLogger("resil").addHandler(handler)
         undo.callback(logging.getLogger("resil").removeHandler, handler)
+
+    def note(self, text: str) -> None:
+        """Write to the launcher's log alone, whatever the logger's level is."""
+        if self._handler:
+            self._handler.emit(logging.makeLogRecord({"msg": text}))
 
     def log_path(self, name: str) -> Path | None:
         return self.path / f"{name}.log" if self.writable else None
@@ -65,22 +75,23 @@ class RunFolder:
             with open(os.open(self.path / "env" / f"{name}.json", flags, 0o600), "w") as file:
                 json.dump(mask_environment(env), file, indent=1)
 
-        if self.writable:
+        if self._handler:
             unless_stalled(write, self.path / "env")
 
-    def _make(self) -> str:
+    def _make(self, options: LaunchOptions) -> str:
         """Return what has gone wrong, or an empty string."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            fields: dict[str, object] = {"version": FORMAT_VERSION, "run_id": self.run_id}
+            if self._is_default and (command := options.entrypoint):  # The report joins launches.
+                fields["signature"] = signature(command.target, command.args)
+                fields["fresh"] = options.fresh or None
             with replacing(self.path / "run.json") as draft:
-                draft.write_text(json.dumps({"version": FORMAT_VERSION, "run_id": self.run_id}))
+                draft.write_text(json.dumps(fields))
         except OSError as error:
             return str(error.strerror)
-        if self._is_default:
-            with suppress(OSError):
-                hide_from_git(self.path.parent.parent)
-                with replacing(self.path.parent / "latest") as draft:
-                    draft.symlink_to(self.path.name)
+        if self._is_default or not {EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE} & os.environ.keys():
+            mark_as_latest(self.path)
         return ""
 
 
@@ -94,9 +105,3 @@ class _FileHandler(logging.Handler):
         # A message can quote a worker's output, which must not act on a terminal that shows it.
         text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], self.format(record))
         self._file.write(f"{text}\n".encode(errors="backslashreplace"))
-
-
-def _stored_id(path: Path) -> str | None:
-    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-        return str(json.loads((path / "run.json").read_text())["run_id"])
-    return None

@@ -1,11 +1,12 @@
 """What an attempt means for the job. It is worked out once, and every node gets the result."""
 
+import socket
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from resil.core import ExitStatus
+from resil.core import ExitStatus, events
 from resil.core.text import format_duration
 from resil.launch._output.secrets import mask_message
 from resil.launch._policy.recovery import GiveUp, LeaveNode, Retry, RollBack, Tally, count, decide
@@ -38,6 +39,15 @@ class Failure:
     summary: str
     cause: ContainerStatus | None = None  # It is None if the cause was a whole node.
     before_progress: bool = False
+
+    def as_event(self, outcome: "Outcome", attempt: int) -> events.Failure:
+        event = events.Failure(self.headline, status=outcome.exit_status, attempt=attempt)
+        event.details, event.remark = self.summary, outcome.remark
+        if cause := self.cause:
+            event.container, event.oom_kills = cause.name, cause.oom_kills
+            event.host, event.log = cause.host or socket.gethostname(), cause.log
+            event.traceback = mask_message(cause.raised.traceback) if cause.raised else ""
+        return event
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from resil.core import ExitStatus
+from resil.core import ExitStatus, proc
 from resil.core.files import anonymous_file
 from resil.core.ipc.channel import Channel, Message
 from resil.core.ipc.counters import Counters
@@ -23,7 +23,6 @@ from resil.launch._process.loop import Loop
 from resil.launch._process.rescuers import Rescuers
 from resil.launch._process.snapshot_memory import Orders, SnapshotMemory
 from resil.launch._process.spawners import BOOT_FILE, Keeper, SpawnError, Template, boot_environment
-from resil.launch._runtime import linux
 from resil.launch._runtime.inputs import PER_ATTEMPT_VARIABLES, PLACE_VARIABLES
 from resil.launch._runtime.stack_dump import STACKS_FD
 from resil.launch._spec.entrypoint import command_line, sets_shell_traps
@@ -171,7 +170,7 @@ class Slot:
                     os.kill(self.status.pid, signum)
 
     def group(self) -> list[int]:
-        members = (p for p in linux.processes() if p.group == self.status.pid)
+        members = (p for p in proc.processes() if p.group == self.status.pid)
         return [member.pid for member in members if member.state != "Z" and self.status.pid]
 
     def note_exit(self, pid: int, returncode: int) -> None:

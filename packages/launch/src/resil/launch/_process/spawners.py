@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import resil.core
-from resil.core import ResilError
+from resil.core import ResilError, proc
 from resil.core.ipc.channel import Channel, Message
 from resil.launch._process.loop import Loop
 from resil.launch._runtime import boot, linux
@@ -108,6 +108,10 @@ class Keeper(Spawner):
         """Start another keeper in place of one that has died."""
         self.shut_down()
         self._start(self._loop, self._on_exit)
+
+    def was_sent(self, signum: int) -> bool:
+        """The keeper has signals blocked, so it shows one that went to every process of the job."""
+        return proc.has_pending(self._process.pid, signum)
 
     def _start(self, loop: Loop, on_exit: Callable[[int, int], None]) -> None:
         channel, theirs = Channel.pair()

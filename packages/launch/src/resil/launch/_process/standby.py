@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from resil.core import proc
 from resil.core.files import anonymous_file
 from resil.core.ipc.channel import Channel
 from resil.core.memory import tightest_memory
@@ -18,7 +19,6 @@ from resil.launch._process.loop import Loop
 from resil.launch._process.slot import Slot
 from resil.launch._process.spawners import Spawner, SpawnError, Template
 from resil.launch._process.worker_store import WorkerStore
-from resil.launch._runtime import linux
 from resil.launch._spec.job import Container
 
 _log = logging.getLogger("resil.launch")
@@ -160,7 +160,7 @@ def _obstacle(slots: Sequence[Slot], templates: Sequence[Template]) -> str | Non
         return "restarts are cold"
     if any("MASTER_PORT" not in template.open_variables for template in templates):
         return "the script's imports use MASTER_PORT"
-    running = filter(None, (linux.process(slot.status.pid) for slot in slots))
+    running = filter(None, (proc.process(slot.status.pid) for slot in slots))
     needed, free = sum(each.resident_bytes for each in running), tightest_memory().available
     if needed > free:
         return f"they may need {format_size(needed)} of memory, and {format_size(free)} is free"

@@ -198,9 +198,10 @@ def for_sharing(
         status.first_signalled_at = since(status.first_signalled_at)
         status.hang = hang and replace(hang, at=hang.at - began)
         if raised:
-            status.raised = replace(
-                raised, at=raised.at - began, message=mask_message(raised.message)
-            )
+            message = mask_message(raised.message)
+            # A large job has thousands of victims, whose tracebacks say nothing.
+            trace = "" if status.is_victim else mask_message(raised.traceback)
+            status.raised = replace(raised, at=raised.at - began, message=message, traceback=trace)
         return status
 
     return list(map(shared, statuses))

@@ -10,7 +10,7 @@ from resil.core.gpu import own_gpu_uuid
 from resil.core.ipc.link import Link
 from resil.core.text import users_frame, without_our_frames
 
-_LONGEST_MESSAGE = 2000
+_LONGEST_MESSAGE, _LONGEST_TRACEBACK = 2000, 6000
 
 
 def report(link: Link, error: BaseException, *, before_script: bool) -> None:
@@ -29,11 +29,13 @@ def report(link: Link, error: BaseException, *, before_script: bool) -> None:
     else:
         with contextlib.suppress(Exception):  # Its __str__ may be broken.
             message = str(error)
+    lines = traceback.format_exception(type(error), error, without_our_frames(error.__traceback__))
     link.tell(
         "raised",
         at=time.monotonic(),
         type=type(error).__name__,
         message=message[:_LONGEST_MESSAGE],
+        traceback="".join(line[:_LONGEST_MESSAGE] for line in lines)[-_LONGEST_TRACEBACK:],
         place=place,
         returncode=returncode,
         before_script=before_script,

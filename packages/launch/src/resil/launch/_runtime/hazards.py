@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection
 from contextlib import suppress
 
-from resil.launch._runtime import linux
+from resil.core import proc
 
 _HARMLESS_THREADS = {"jemalloc_bg_thd"}  # pyarrow starts it, and works without it.
 
@@ -71,7 +71,7 @@ def reopen(read_positions: dict[int, int]) -> None:
 def native_threads() -> dict[str, str]:
     """Name the other threads by id. Ask just after a fork, for which OpenBLAS ends its pool."""
     others = (tid for tid in os.listdir("/proc/self/task") if tid != str(os.getpid()))
-    names = {tid: linux.read_proc(f"self/task/{tid}/comm").strip() for tid in others}
+    names = {tid: proc.read(f"self/task/{tid}/comm").strip() for tid in others}
     return {tid: name for tid, name in names.items() if name and name not in _HARMLESS_THREADS}
 
 
@@ -107,4 +107,4 @@ def _has_children() -> bool:
 
 
 def _shared_memory() -> set[str]:
-    return {line for line in linux.read_proc("self/maps").splitlines() if " rw-s " in line}
+    return {line for line in proc.read("self/maps").splitlines() if " rw-s " in line}

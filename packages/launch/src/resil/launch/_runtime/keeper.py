@@ -16,6 +16,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import NoReturn
 
+from resil.core import proc
 from resil.core.ipc.channel import Channel, Message
 from resil.core.processes import die_with
 from resil.launch._runtime import linux
@@ -81,7 +82,7 @@ class _Keeper:
         deadline = time.monotonic() + SWEEP_TIMEOUT_S
         poller = select.poll()
         poller.register(self._child_ended, select.POLLIN)
-        while doomed := [pid for pid in linux.children(os.getpid()) if pid not in keep]:
+        while doomed := [pid for pid in proc.children(os.getpid()) if pid not in keep]:
             if time.monotonic() > deadline:
                 break
             for pid in doomed:

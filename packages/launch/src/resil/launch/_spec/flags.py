@@ -105,6 +105,8 @@ def launch_options(
         ignore("it is for --auto-resume", **{name: given.get(name) for name in idle})
     if "server_num" in given or "trainer_num" in given:
         fields.setdefault("run_mode", "ps")
+    if script == "ipu" and not (flags.module or flags.no_python or os.path.exists(script)):
+        fields.setdefault("run_mode", "ipu")
     options = LaunchOptions(
         entrypoint=flags.entrypoint(script, args),
         rendezvous=place.rendezvous,

@@ -193,7 +193,8 @@ class LaunchOptions:
     init: Sequence[str] = option(PROGRAM, "--init CMD...",
         "Run this shell line once, before any worker starts.")
     run_mode: str = option(PROGRAM, "--run-mode MODE",
-        "Choose collective (the default), ps, rpc or a plug-in's mode.", default="collective")
+        "Choose collective (the default), ps, rpc, ipu or a plug-in.", default="collective")
+    paddle: bool = option(PROGRAM, "--paddle", "Also set the variables of PaddlePaddle's launcher.")
     server_num: int | None = option(PROGRAM, "--server-num N",
         "In ps mode, start N servers on each node.", integer, _WORKERS)
     trainer_num: int | None = option(PROGRAM, "--trainer-num N",

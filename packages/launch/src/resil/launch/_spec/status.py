@@ -36,6 +36,7 @@ class Raised:
     place: Place | None = None
     returncode: int = 1
     before_script: bool = False
+    traceback: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -61,6 +61,7 @@ class PreemptionCallback(Callback):
         save_every: Also save this often, as in "10m", so that a lost machine costs little.
         overhead: The share of training time that snapshots may take. 0 turns them off.
         nonfinite: What to do when the weights stop being finite: "warn", "stop" or "rollback".
+        save_last: On a notice, also write `last.ckpt` in the `ModelCheckpoint`'s folder.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class PreemptionCallback(Callback):
         save_every: Duration | None = None,
         overhead: float = 0.05,
         nonfinite: Action | None = None,
+        save_last: bool = False,
     ) -> None:
         # Keep only plain values until `setup`, because a Trainer may pickle its callbacks.
         self._sig = DistributedSignalHandler(signal.SIGTERM if sig is None else sig).sig
@@ -86,10 +88,20 @@ class PreemptionCallback(Callback):
             raise UsageError("save_every must be above 0, or left out")
         check_protection(overhead, nonfinite)
         self._protection = Protection(overhead, nonfinite)
+        self._save_last = save_last
         self._fit: Fit | None = None
         self._other_stage: Loops | None = None
         self._interrupted = False
         self._supported = True
+
+    @property
+    def sig(self) -> Signals:
+        """The signal that it catches, or several."""
+        return self._sig
+
+    @sig.setter
+    def sig(self, sig: Signals) -> None:
+        self._sig = DistributedSignalHandler(sig).sig
 
     @property
     def interrupted(self) -> bool:
@@ -107,6 +119,10 @@ class PreemptionCallback(Callback):
             self._other_stage = Loops(trainer)
             self._other_stage.keep_lightnings_handlers_out()
             return
+        if self._save_last and not getattr(trainer.checkpoint_callback, "CHECKPOINT_NAME_LAST", ""):
+            raise UsageError(
+                "save_last needs a ModelCheckpoint; add one to the Trainer's callbacks"
+            )
         if environment.SAVE_DIR_VARIABLE in os.environ:  # A drill must redirect these saves too.
             for saver in trainer.checkpoint_callbacks:
                 folder = Path(getattr(saver, "dirpath", None) or "checkpoints").absolute()
@@ -119,6 +135,7 @@ class PreemptionCallback(Callback):
         else:
             _log.warning("fit runs outside the main thread, so no notice will be heard")
         self._fit = Fit(trainer, self, handler, self._save_every_s, self._protection)
+        self._fit.saves_last = self._save_last
         # The tasks of a Slurm array share one command line.
         run = "-".join(filter(None, [_SIGNATURE, os.environ.get("SLURM_ARRAY_TASK_ID")]))
         self._fit.begin(self._root / os.environ.get(EXPERIMENT_VARIABLE, run), next(_fits))

@@ -20,6 +20,7 @@ from resil.checkpoint._state.tree import sample_of
 from resil.core import ExitStatus, all_gather_item
 from resil.core.distributed import has_process_group
 from resil.core.ipc.link import record_event
+from resil.core.metrics import log_what_is_numeric
 from resil.core.text import short_path
 from resil.signals._handler import DistributedSignalHandler
 from resil.signals._save_timer import SaveTimer
@@ -67,7 +68,7 @@ class Fit:
         self._modules: ModuleSettings | None = None
         self._end_watch: Callable[[], None] = lambda: None
         self.has_advanced = False
-        self.interrupted = False
+        self.interrupted = self.saves_last = False
 
     def begin(self, run_home: Path, ordinal: int) -> None:
         trainer, newest, self._run_home = self._trainer, None, run_home
@@ -97,6 +98,7 @@ class Fit:
         self._loops.before_each_validation(self._note_generators)
         if (writer := plain_writer(trainer.strategy.checkpoint_io)) is not None:
             self._loops.wrap(writer, "save_checkpoint", save_atomically)
+        self._loops.on_metrics(lambda logged: log_what_is_numeric(trainer.global_step, logged))
 
     def end(self, error: BaseException | None) -> None:
         if not error:
@@ -294,8 +296,8 @@ class Fit:
         finally:
             self._saving_to = None
         if self._trainer.is_global_zero:
-            blocked_s = time.monotonic() - began
-            record_event("save", step=self._trainer.global_step, blocked_s=blocked_s, write_s=0)
+            blocked_s, step = time.monotonic() - began, self._trainer.global_step
+            record_event("save", step=step, blocked_s=blocked_s, write_s=0, path=str(filepath))
 
     def _save(self) -> str:
         """Return what has been done, in words."""
@@ -313,9 +315,18 @@ class Fit:
         trainer.strategy.barrier()  # torchrun kills all ranks as soon as one of them exits 75.
         return f"saved {short_path(path)}"
 
+    def _save_as_last(self) -> None:
+        """It comes first, so that resil's own checkpoint is the newest in the index."""
+        saver = self._trainer.checkpoint_callback
+        name = saver.CHECKPOINT_NAME_LAST + saver.FILE_EXTENSION
+        saver.last_model_path = os.path.join(saver.dirpath, name)
+        self._trainer.save_checkpoint(saver.last_model_path, weights_only=False)
+
     def _stop(self) -> NoReturn:
         trainer = self._trainer
         self.interrupted = True
+        if self.saves_last and self.has_advanced and not is_spoilt(trainer.lightning_module):
+            self._save_as_last()
         saved = self._save() if self.has_advanced else "nothing new to save"
         if trainer.is_global_zero:
             _log.warning("stopped on a notice after step %d; %s", trainer.global_step, saved)

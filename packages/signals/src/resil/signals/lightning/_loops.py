@@ -59,6 +59,15 @@ class Loops:
     def keep_lightnings_handlers_out(self) -> None:
         self.wrap(self._trainer._signal_connector, "register_signal_handlers", lambda _: None)
 
+    def on_metrics(self, callback: Callable[[dict[str, Any]], None]) -> None:
+        """Call back with what goes to the loggers. One of our own would change the log folders."""
+
+        def log_metrics(original: Any, metrics: dict[str, Any], step: int | None = None) -> None:
+            original(metrics, step=step)
+            callback(metrics)
+
+        self.wrap(self._trainer._logger_connector, "log_metrics", log_metrics)
+
     def track_loaders(self) -> None:
         """Lightning sets its loaders up once, or anew in some epochs."""
 

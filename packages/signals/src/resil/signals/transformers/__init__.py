@@ -11,6 +11,8 @@ from resil.core import ExitStatus, all_gather_item
 from resil.core.distributed import has_process_group
 from resil.core.files import sync_tree
 from resil.core.finite import Action
+from resil.core.ipc.link import record_event
+from resil.core.metrics import log_what_is_numeric
 from resil.signals._handler import DistributedSignalHandler, Signals
 from resil.signals.transformers._checkpoints import Run, is_newest, last_checkpoint
 from resil.timers import heartbeat
@@ -91,6 +93,9 @@ class PreemptionCallback(TrainerCallback):
         if self._interrupted and not control.should_save:
             self.on_save(args, state, control)
 
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        log_what_is_numeric(state.global_step, kwargs.get("logs") or {})
+
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step > self._first_step:  # An earlier heartbeat would end start-up.
             heartbeat()
@@ -110,6 +115,8 @@ class PreemptionCallback(TrainerCallback):
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
         if self._epochs and not args.save_only_model and folder.exists():
             self._epochs.snapshots.note_saved(state.global_step)
+            if args.should_save:
+                record_event("trainer_saved", step=state.global_step, path=str(folder.absolute()))
         if not self._interrupted:
             return
         _barrier()  # Each rank writes its own random generators into the checkpoint.

@@ -11,7 +11,7 @@ _MOST_FRUITLESS_LOSSES = 3
 _EARLY_NOTICE_S = 60  # Slurm checks time limits only now and then, so a notice can come early.
 _DEATHS_BY_NOTICE = {128 + signum for signum in NOTICE_SIGNALS}
 
-Reason = Literal["preemption", "time limit", "notice", "lost node"]
+Reason = Literal["preemption", "time limit", "notice", "lost node", "failure"]
 
 
 class Ending(NamedTuple):
@@ -56,11 +56,11 @@ def decide(ending: Ending, record: Record, plan: Plan) -> Decision:
             return Decision("lost node")
         losses = record.fruitless_losses + 1
         return Decision(note=f"it lost a node {losses} times with no step between")
-    return Decision()
+    return Decision("failure") if record.failures < plan.dependents else Decision()
 
 
 def _counted(reason: Reason, record: Record, plan: Plan) -> Decision:
-    if record.timeouts < plan.max_num_timeout:
+    if record.timeouts < max(plan.max_num_timeout, plan.dependents):
         return Decision(reason)
     limit = f"--max-num-timeout is {plan.max_num_timeout}"
     return Decision(note=f"out of time, and {limit}; --retry goes on")

@@ -61,7 +61,7 @@ class Run:
     def end(self, exit_status: int, note: str = "") -> int:
         self.record.exit_status, self.record.note = exit_status, note
         self.save()
-        self._events.write(JobEnd(self._job_id, exit_status))
+        self._events.write(JobEnd(self._job_id, exit_status, note))
         self._events.close()
         reason = f": {note}" if note else ""
         self.say(f"job {self._job_id} ends with status {exit_status}{reason}")

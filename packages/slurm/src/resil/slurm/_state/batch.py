@@ -1,5 +1,7 @@
 """A submission's files: the plan that its jobs read, and the records that they write back."""
 
+import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,18 +10,21 @@ from msgspec import Struct
 
 from resil.core import ResilError
 from resil.core.files import replacing
-from resil.slurm._state.ledger import FORMAT_VERSION, write_privately
+from resil.slurm._state.ledger import FORMAT_VERSION, Root, write_privately
 
 LOG_NAME = "job.log"
 
 
-class Task(Struct, kw_only=True):
+class Task(Struct, kw_only=True, omit_defaults=True):
     sig: str
     run_id: str
     folder: str
     cwd: str
     command: list[str]  # These words follow `resil launch`, or `python` if there is no launcher.
     files: dict[str, str]
+    env: dict[str, str] = {}
+    python_path: list[str] = []  # These come after the plan's.
+    source: str = ""  # The code is in this folder.
 
 
 class Plan(Struct, kw_only=True):
@@ -33,6 +38,11 @@ class Plan(Struct, kw_only=True):
     lead_s: int
     max_num_timeout: int
     parallelism: int
+    wrap: list[str] = []
+    python: list[str] = []  # The default is the Python that submitted it.
+    after: list[str] = []
+    dependents: int = 0
+    commit: str | None = None  # The code is a clone of this.
 
 
 class Record(Struct, kw_only=True):
@@ -43,6 +53,7 @@ class Record(Struct, kw_only=True):
     requeues: int = 0
     timeouts: int = 0
     fruitless_losses: int = 0  # This counts the nodes that were lost with no step in between.
+    failures: int = 0
     exit_status: int | None = None  # This is set only when the job is over for good.
     note: str = ""
 
@@ -58,17 +69,27 @@ class Batch:
     def write(self, plan: Plan, script: str) -> None:
         self.path.mkdir(parents=True)
         for index, task in enumerate(plan.tasks):
-            Path(task.folder).mkdir(parents=True, exist_ok=True)
+            os.makedirs(task.folder, exist_ok=True)
             # Slurm can name an array's output only by number.
-            self.output(index).symlink_to(f"../../experiments/{task.sig}/{LOG_NAME}")
-        write_privately(self.path / "plan.json", msgspec.json.encode(plan))
-        write_privately(self.script, script.encode())
+            os.symlink(f"../../experiments/{task.sig}/{LOG_NAME}", f"{self.path}/{index}.out")
+        is_shared = self.root.is_shared
+        write_privately(self.path / "plan.json", msgspec.json.encode(plan), is_shared)
+        write_privately(self.script, script.encode(), is_shared)
+
+    @property
+    def root(self) -> Root:
+        return Root(self.path.parents[1])
 
     def plan(self) -> Plan:
         plan = msgspec.json.decode((self.path / "plan.json").read_bytes(), type=Plan)
         if plan.version > FORMAT_VERSION:
             raise ResilError(f"{self.path} was written by a newer resil; upgrade")
         return plan
+
+    def task_command(self, plan: Plan) -> list[str]:
+        """Under a wrapper, the task begins outside it, and the plan's Python is for the inside."""
+        python = plan.python if plan.python and not plan.wrap else [sys.executable]
+        return [*python, "-m", "resil.slurm._task", str(self.path)]
 
     def output(self, index: int | str) -> Path:
         return self.path / f"{index}.out"

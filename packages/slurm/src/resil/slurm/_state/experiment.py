@@ -4,20 +4,23 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import Literal
 
 from msgspec import Struct
 
 from resil.core import UsageError, signature
+from resil.slurm._state.config_folders import ConfigFolders, config_files_in
 
 _LARGEST_HASHED = 1 << 20
 _KEY_VALUE = re.compile(r"[+~]{0,2}([\w./@-]+)=")
 _NEGATIVE_NUMBER = re.compile(r"-\.?\d")
 
-Kind = Literal["script", "module", "function", "command"]
+Kind = Literal["script", "module", "function", "command", "call"]
+LEADS: dict[str, Kind] = {"-m": "module", "--no-python": "command", "--call": "call"}
 
 
 class Experiment(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -28,6 +31,8 @@ class Experiment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cwd: str
     name: str | None = None
     files: dict[str, str] = {}
+    configs: dict[str, str] = {}  # No argument names these files, but the script reads them.
+    env: dict[str, str] = {}  # These variables are no part of the signature.
 
 
 class Fingerprints:
@@ -35,6 +40,7 @@ class Fingerprints:
 
     def __init__(self) -> None:
         self._known: dict[str, str | None] = {}
+        self.config_folders = cache(ConfigFolders)
 
     def of(self, path: str, cwd: str) -> str | None:
         """Return a small file's hash, the real path of anything else, or None if it is missing."""
@@ -52,6 +58,9 @@ class Fingerprints:
     def changed(self, files: dict[str, str], cwd: str) -> list[str]:
         return [path for path, was in files.items() if self.of(path, cwd) != was]
 
+    def of_all(self, paths: Iterable[str], cwd: str) -> dict[str, str]:
+        return {path: found for path in paths if (found := self.of(path, cwd))}
+
 
 def describe_experiment(
     argv: Sequence[str | os.PathLike[str]],
@@ -68,10 +77,13 @@ def describe_experiment(
             raise UsageError(f"{word[:80]!a} is not UTF-8 text; rename it")
     kind, target, args = _split(words)
     counted = list(_without(ignore, args))
-    files = {path: fingerprints.of(path, cwd) for word in counted for path in paths_in(word)}
+    files = [path for word in counted for path in paths_in(word)]
     for path in [os.fspath(each) for each in config_files]:
-        if (files.setdefault(path, fingerprints.of(path, cwd))) is None:
+        if fingerprints.of(path, cwd) is None:
             raise UsageError(f"the config file {path} does not exist; check the path from {cwd}")
+        files += [path, *config_files_in(path)]
+    source = target if kind == "script" else re.sub(r":.*", "", target).replace(".", "/") + ".py"
+    configs = fingerprints.config_folders(source).read_by(counted) if kind != "call" else []
     # No argument can hold a NUL, so these marks cannot be mistaken for one.
     marks = [f"\0{kind}"] * (kind != "script") + [f"\0name {name}"] * bool(name)
     return Experiment(
@@ -81,7 +93,8 @@ def describe_experiment(
         args=args,
         cwd=cwd,
         name=name or None,
-        files={path: fingerprint for path, fingerprint in files.items() if fingerprint},
+        files=fingerprints.of_all(files, cwd),
+        configs=fingerprints.of_all(configs, cwd),
     )
 
 
@@ -91,8 +104,7 @@ def paths_in(word: str) -> list[str]:
 
 
 def _split(words: list[str]) -> tuple[Kind, str, list[str]]:
-    kinds: dict[str, Kind] = {"-m": "module", "--no-python": "command"}
-    kind = kinds.get(words[0]) if words else None
+    kind = LEADS.get(words[0]) if words else None
     if len(words) < 1 + bool(kind):
         raise UsageError("there is nothing to run; name a script")
     target, *args = words[bool(kind) :]

@@ -1,10 +1,11 @@
 """The ledger lists each experiment's jobs. It is one file, so an array is recorded in one step."""
 
 import os
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -18,6 +19,14 @@ FORMAT_VERSION = 1
 LOCK_WAIT_S = 300.0
 
 
+class Choices(Struct, kw_only=True, omit_defaults=True):
+    """What a command asked for beyond resil.toml, which a retry asks for again."""
+
+    config: dict[str, Any] = {}  # These are fields of a SlurmConfig.
+    profile: str | None = None
+    settings: bool = True
+
+
 class Submission(Struct, kw_only=True, omit_defaults=True):
     """One call of sbatch. It is recorded first, and gets its id afterwards."""
 
@@ -25,6 +34,10 @@ class Submission(Struct, kw_only=True, omit_defaults=True):
     is_array: bool = False
     id: str | None = None
     void: bool = False  # If set, its job was never found, and must not run if it turns up.
+    uid: int | None = None
+    choices: Choices | None = None
+    after: list[str] = []  # The experiments with these signatures must complete first.
+    awaited: list[str] = []  # Slurm has been told that these are their jobs.
 
 
 class Job(Struct, kw_only=True, omit_defaults=True):
@@ -66,6 +79,18 @@ class Root:
     def batch(self, tag: str) -> Path:
         return self.path / "batches" / tag
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether its group can write it and inherits what is made in it, as after chmod g+rws."""
+        wanted = stat.S_ISGID | stat.S_IWGRP
+        return self.path.stat().st_mode & wanted == wanted
+
+    def owner(self, ledger: Ledger, tag: str) -> int:
+        if (uid := ledger.submissions[tag].uid) is not None:
+            return uid
+        batch = self.batch(tag)
+        return batch.stat().st_uid if batch.exists() else os.getuid()
+
     def load(self) -> Ledger:
         try:
             data = self._file.read_bytes()
@@ -74,6 +99,11 @@ class Root:
             return msgspec.json.decode(data, type=Ledger)
         except FileNotFoundError:
             return Ledger()
+        except PermissionError:
+            raise ResilError(
+                f"cannot read {self._file}, as it is not shared with you; its owner can run: "
+                f"chmod -R g+rwX {self.path}; find {self.path} -type d -exec chmod g+s {{}} +"
+            ) from None
         except (OSError, msgspec.MsgspecError) as error:
             raise ResilError(
                 f"cannot read {self._file} ({getattr(error, 'strerror', error)}); mend it, or move "
@@ -82,7 +112,7 @@ class Root:
 
     def save(self, ledger: Ledger) -> None:
         """Write the ledger. The caller must hold its lock."""
-        write_privately(self._file, msgspec.json.encode(ledger))
+        write_privately(self._file, msgspec.json.encode(ledger), self.is_shared)
 
     @contextmanager
     def locked(self, wait_s: float = LOCK_WAIT_S) -> Iterator[int]:
@@ -90,9 +120,13 @@ class Root:
         try:
             if not self.path.exists():
                 self.path.mkdir(parents=True, exist_ok=True)
-            if self.path.name == ".resil" or not any(self.path.iterdir()):
-                hide_from_git(self.path)
-            with open(self.path / "ledger.lock", "a") as lock:
+            with ExitStack() as undo:
+                if self.is_shared:  # The jobs inherit this mask too.
+                    undo.callback(os.umask, mask := os.umask(0o077))
+                    os.umask(mask & ~0o070)
+                if self.path.name == ".resil" or not any(self.path.iterdir()):
+                    hide_from_git(self.path)
+                lock = undo.enter_context(open(self.path / "ledger.lock", "a"))
                 if not take_lock(lock.fileno(), wait_s):
                     raise ResilError(
                         f"waited {format_duration(wait_s)} for another resil command, or its "
@@ -106,8 +140,8 @@ class Root:
             ) from None
 
 
-def write_privately(path: Path, data: bytes) -> None:
-    """Write a file that only its owner can read, as a script's arguments may hold secrets."""
+def write_privately(path: Path, data: bytes, is_shared: bool) -> None:
+    """Keep a file from all but the root's users, as a script's arguments may hold secrets."""
     with replacing(path) as draft:
-        draft.touch(0o600)
+        draft.touch(0o660 if is_shared else 0o600)
         draft.write_bytes(data)

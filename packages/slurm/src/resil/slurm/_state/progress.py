@@ -13,7 +13,7 @@ from resil.core.events.files import load_events
 from resil.core.steps import resumed_from
 
 _KINDS: tuple[type[events.Event], ...] = (events.JobStart, events.Attempt, events.Restore)
-_KINDS += (events.FirstStep, events.Steps, events.Save, events.Failure)
+_KINDS += (events.FirstStep, events.Steps, events.Save, events.Failure, events.Provenance)
 _CACHE = ".progress.json"
 _WORTH_CACHING_BYTES = 20_000
 
@@ -26,6 +26,9 @@ class Progress(Struct, kw_only=True):
     cause: str | None = None  # This is the root cause of the latest failure.
     began_again: bool = False  # If set, a requeued job trains with no sign of having resumed.
     changed_files: list[str] = []
+    commit: str | None = None
+    is_clean: bool | None = None
+    nodes: str | None = None
     event_bytes: int = 0
 
 
@@ -60,6 +63,9 @@ def summarize(record: Iterable[events.Event]) -> Progress:
                 must_resume = bool(event.requeues and progress.step)
                 progress.changed_files = event.changed_files
                 progress.cause, attempt, failed = None, None, set()
+            case events.Provenance():
+                progress.commit, progress.is_clean = event.commit, event.is_clean
+                progress.nodes = event.nodes
             case events.Attempt() if event.attempt != attempt:
                 progress.restarts += attempt in failed
                 base, attempt = 0, event.attempt

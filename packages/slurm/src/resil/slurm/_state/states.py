@@ -11,6 +11,8 @@ _FINAL = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "BOOT_
 # sacct also shows these during a requeue. But it is asked only once squeue has dropped the job, and
 # squeue shows a requeue as COMPLETING and then PENDING.
 _FINAL |= {"PREEMPTED", "NODE_FAIL", MISSING}
+STATES = _FINAL | {"PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING", "REQUEUED"}
+STATES |= {UNKNOWN, SUBMITTING}
 
 
 def is_over(state: str | None) -> bool:

@@ -1,5 +1,6 @@
 """Find out where all of a ledger's jobs stand, in at most two queries."""
 
+import os
 import re
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -36,9 +37,10 @@ def survey(
     found = Survey()
     on_slurm = [job for job in jobs if ledger.submissions[job.tag].cluster == "slurm"]
     queue: dict[str, dict[str, JobStatus]] = {}
+    owners = {tag: root.owner(ledger, tag) for tag in {job.tag for job in on_slurm}}
     if on_slurm:
         try:
-            queue = _by_tag(_commands.queue())
+            queue = _by_tag(_commands.queue({os.getuid(), *owners.values()}))
         except SlurmError as error:
             found.unreachable, on_slurm = error, []
             warn(f"cannot reach Slurm, so the state of its jobs is unknown: {error}")
@@ -56,6 +58,9 @@ def survey(
         elif job.ended_as is None:
             forgotten.append((job, job_id))
     _look_up(root, forgotten, found, warn)
+    for job in on_slurm:  # With PrivateData, Slurm hides a colleague's job although it runs.
+        if owners[job.tag] != os.getuid() and found.of(job).state == MISSING:
+            found.seen[job.tag, job.index] = found.of(job)._replace(state=UNKNOWN)
     alive: dict[str, bool] = {}
     for job in jobs:
         if ledger.submissions[job.tag].cluster == "local" and job.ended_as is None:
@@ -64,7 +69,8 @@ def survey(
                 alive[job.tag] = is_locked(batch.alive)
             job_id = ledger.id_of(job)
             state = _local_state(batch, job.index, alive[job.tag]) if job_id else SUBMITTING
-            found.seen[job.tag, job.index] = JobStatus(job_id or "", state)
+            reason = "Dependency" * bool(ledger.submissions[job.tag].after)
+            found.seen[job.tag, job.index] = JobStatus(job_id or "", state, reason)
         if status := found.seen.get((job.tag, job.index)):
             is_certain = is_over(status.state) and status.state != MISSING
             job.ended_as = status.state if is_certain else None

@@ -5,6 +5,7 @@ submitter dies, the next one either finds the job and adopts it, or voids the ta
 """
 
 import os
+import pwd
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -13,15 +14,16 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from resil.core import ResilError, UsageError
-from resil.core.text import format_duration
+from resil.core.text import format_duration, short_path
 from resil.slurm import _commands, _local
 from resil.slurm._commands import JobStatus, Site, SlurmError
 from resil.slurm._config import SlurmConfig, SubmitRules
 from resil.slurm._state.batch import Batch
 from resil.slurm._state.experiment import Experiment, Fingerprints
-from resil.slurm._state.ledger import Entry, Job, Ledger, Root, Submission
+from resil.slurm._state.ledger import Choices, Entry, Job, Ledger, Root, Submission
 from resil.slurm._state.states import SUBMITTING, UNKNOWN, decide, is_over
 from resil.slurm._state.survey import Survey, survey
+from resil.slurm._submit import chains
 from resil.slurm._submit.draft import Draft, make_drafts
 
 _STOP_WAIT_S = 300.0
@@ -38,6 +40,7 @@ class Request:
 @dataclass
 class Group:
     config: SlurmConfig
+    choices: Choices
     requests: dict[str, Request]
 
 
@@ -58,18 +61,27 @@ class Commit:
         for job in (job for entry in entries.values() for job in entry.jobs):
             if self._ledger.id_of(job) in cancels or f"{job.tag}_{job.index}" in cancels:
                 self._to_cancel.append(job)
-        self._look([*self._to_cancel, *(entries[sig].jobs[-1] for sig in sigs)])
+        sigs |= {sig for group in groups for sig in group.config.after if sig in entries}
+        latest = (entries[sig].jobs[-1] for sig in sigs)
+        self._look([*self._to_cancel, *latest, *chains.jobs_in_chains(self._ledger)])
         self._voided = self._void_lost_submissions()
-        site, drafts, fingerprints = Site(), [], Fingerprints()
+        site, drafts, fingerprints = Site(), list[Draft](), Fingerprints()
         for group in groups:
             wanted = [r for r in group.requests.values() if self._wants_job(r, fingerprints)]
             if wanted:
                 experiments = [request.experiment for request in wanted]
-                drafts += make_drafts(self._root, experiments, group.config, site)
+                parts = make_drafts(self._root, experiments, group.config, site)
+                coming = {each.sig for draft in drafts for each in draft.experiments}
+                after = [sig for sig in group.config.after if sig not in coming]
+                self._refuse_a_circle(experiments, group.config.after)
+                for draft in parts:
+                    draft.choices, draft.awaited = group.choices, self._awaited(after, draft)
+                drafts += parts
         for draft in drafts:
             earlier = (entries[e.sig].jobs[-1] for e in draft.experiments if e.sig in entries)
             on_slurm = (self.found.of(job) for job in earlier if self._cluster(job) == "slurm")
-            draft.after = [job.job_id for job in on_slurm if job.state in ("RUNNING", "COMPLETING")]
+            running = (job for job in on_slurm if job.state in ("RUNNING", "COMPLETING"))
+            draft.predecessors = [job.job_id for job in running]
         return drafts
 
     def carry_out(self, drafts: Sequence[Draft], lock_fd: int) -> None:
@@ -83,8 +95,27 @@ class Commit:
         self._cancel()
         self._set_folders_aside()
         self._root.save(self._ledger)
-        for draft in drafts:
-            self._submit(draft, lock_fd)
+        try:
+            for draft in drafts:
+                draft.awaited = self._awaited(draft.config.after, draft)
+                self._submit(draft, lock_fd)
+        finally:
+            if chains.jobs_in_chains(self._ledger):
+                chains.point_at_new_jobs(self._ledger, self.found, self._warn)
+                self._root.save(self._ledger)
+
+    def _awaited(self, sigs: Sequence[str], draft: Draft) -> list[str]:
+        return chains.awaited_jobs(self._ledger, self.found, sigs, draft.cluster)
+
+    def _refuse_a_circle(self, experiments: Sequence[Experiment], after: Sequence[str]) -> None:
+        ledger, seen, new = self._ledger, set[str](), set(after)
+        while new := new - seen:
+            seen |= new
+            jobs = [ledger.entries[sig].jobs[-1] for sig in new if sig in ledger.entries]
+            waiting = (job for job in jobs if not job.ended_as)
+            new = {sig for job in waiting for sig in ledger.submissions[job.tag].after}
+        for experiment in (each for each in experiments if each.sig in seen):
+            raise UsageError(f"--after: {experiment.sig} would wait for itself")
 
     def _cluster(self, job: Job) -> str:
         return self._ledger.submissions[job.tag].cluster
@@ -138,7 +169,7 @@ class Commit:
             return False  # Another submitter has just given the experiment a new job.
         action = decide(state, rules)
         if action == "unsure":
-            why = self.found.unreachable or "Slurm's accounting does not answer"
+            why = self.found.unreachable or "Slurm's accounting does not show it"
             if self.found.unreachable or not rules.replace:
                 fix = "try again later" if self.found.unreachable else "--replace submits it anyway"
                 problem = f"cannot tell how the job of {experiment.sig} stands ({why})"
@@ -157,6 +188,12 @@ class Commit:
         if self.found.unreachable and any(self._cluster(job) == "slurm" for job in self._to_cancel):
             raise SlurmError(f"nothing was cancelled; try again later ({self.found.unreachable})")
         live = [job for job in self._to_cancel if not is_over(self.found.of(job).state)]
+        for job in live if os.getuid() else ():
+            if (owner := self._root.owner(self._ledger, job.tag)) != os.getuid():
+                raise UsageError(
+                    f"nothing was cancelled, as job {self._ledger.id_of(job)} belongs to "
+                    f"{_user_name(owner)}; ask them, or leave it out"
+                )
         for job in live:
             Batch(self._root.batch(job.tag)).cancel(job.index)
         on_slurm = [self.found.of(job) for job in live if self._cluster(job) == "slurm"]
@@ -186,7 +223,14 @@ class Commit:
 
     def _submit(self, draft: Draft, lock_fd: int) -> None:
         ledger, tag = self._ledger, draft.tag
-        submission = Submission(cluster=draft.cluster, is_array=draft.is_array)
+        submission = Submission(
+            cluster=draft.cluster,
+            is_array=draft.is_array,
+            uid=os.getuid(),
+            choices=draft.choices,
+            after=list(draft.config.after),
+            awaited=list(draft.awaited),
+        )
         ledger.submissions[tag] = submission
         jobs, run_ids = [], []
         for index, experiment in enumerate(draft.experiments):
@@ -234,11 +278,19 @@ def check_files(
     """Refuse an experiment whose files have changed. A new file may be its output, so is fine."""
     if rules.fresh or rules.accept_changes:
         return
-    if changed := fingerprints.changed(earlier.files, now.cwd):
+    if changed := fingerprints.changed(earlier.files | earlier.configs, now.cwd):
         raise UsageError(
-            f"{changed[0]} is not what it was when {now.sig} was first submitted; add --name to "
-            "run this as another experiment, --fresh to start that one again, or --accept-changes"
+            f"{short_path(changed[0])} is not what it was when {now.sig} was first submitted; add "
+            "--name to run this as another experiment, --fresh to start that one again, or "
+            "--accept-changes"
         )
+
+
+def _user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"user {uid}"
 
 
 def _try_out(draft: Draft, lock_fd: int) -> None:

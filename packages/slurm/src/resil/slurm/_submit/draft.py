@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 from resil.core import UsageError
@@ -14,7 +15,7 @@ from resil.slurm._commands import Site
 from resil.slurm._config import SlurmConfig
 from resil.slurm._state.batch import Batch, Plan, Task
 from resil.slurm._state.experiment import Experiment, paths_in
-from resil.slurm._state.ledger import Root
+from resil.slurm._state.ledger import Choices, Root
 from resil.slurm._state.survey import job_name
 from resil.slurm._submit.git import Clone
 from resil.slurm._submit.resources import Options, Resources, resources_for
@@ -29,8 +30,14 @@ class Draft:
     clone: Clone | None
     experiments: Sequence[Experiment]
     is_array: bool
-    after: Sequence[str] = ()  # The jobs with these ids must have ended before this one starts.
+    choices: Choices | None = None
+    predecessors: Sequence[str] = ()  # The jobs with these ids must have ended before it starts,
+    awaited: Sequence[str] = ()  # and these must have completed.
     tag: str = field(default_factory=lambda: os.urandom(5).hex())
+
+    @cached_property
+    def _folders(self) -> str:
+        return str(self.root.folder(""))
 
     @property
     def batch(self) -> Batch:
@@ -46,22 +53,27 @@ class Draft:
         }
         if self.is_array:
             options["array"] = f"0-{count - 1}%{min(count, self.resources.parallelism)}"
-        if self.after:
-            waits = [options.get("dependency"), f"afterany:{':'.join(self.after)}"]
-            options["dependency"] = ",".join(str(each) for each in waits if each)
+        kinds = {"afterany": self.predecessors, "afterok": self.awaited}
+        if waits := [":".join([kind, *ids]) for kind, ids in kinds.items() if ids]:
+            options["dependency"] = ",".join(
+                filter(None, [str(options.get("dependency", "")), *waits])
+            )
+        if self.awaited:  # What it waits for may fail, and be retried.
+            options["kill-on-invalid-dep"] = "no"
         return options
 
     def script(self) -> str:
         from resil.slurm._submit.submitit_api import batch_script  # submitit is slow to import.
 
-        module = "resil.slurm._job" if self.cluster == "slurm" else "resil.slurm._task"
-        command = shlex.join(["exec", sys.executable, "-m", module, str(self.batch.path)])
-        return batch_script(self.options(), self.config.setup, command)
+        words = [sys.executable, "-m", "resil.slurm._job", str(self.batch.path)]
+        if self.cluster == "local":
+            words = self.batch.task_command(self.plan(()))
+        return batch_script(self.options(), self.config.setup, shlex.join(["exec", *words]))
 
     def plan(self, run_ids: Sequence[str]) -> Plan:
         first, clone = self.experiments[0], self.clone
         # Python would put the working folder, which is the live tree, ahead of the clone.
-        hides_cwd = clone and first.kind in ("module", "function")
+        hides_cwd = clone and first.kind in ("module", "function", "call")
         return Plan(
             submitted_at=time.time(),
             tasks=list(map(self._task, self.experiments, run_ids)),
@@ -72,12 +84,18 @@ class Draft:
             lead_s=self.config.lead_s,
             max_num_timeout=self.config.max_num_timeout,
             parallelism=self.resources.parallelism,
+            wrap=self.config.words("wrap"),
+            python=self.config.words("python"),
+            after=list(self.config.after),
+            dependents=self.config.dependents,
+            commit=clone.commit if clone else None,
         )
 
     def command(self, experiment: Experiment) -> list[str]:
         target, args, clone = experiment.target, experiment.args, self.clone
         if clone:
-            args = [clone.argument(word, experiment) for word in args]
+            if experiment.kind != "call":
+                args = [clone.argument(word, experiment) for word in args]
             copy = clone.file(target, experiment.cwd)
             if experiment.kind == "script" and not copy:
                 raise UsageError(f"--git-save: {target} is not in the commit; git add it")
@@ -88,23 +106,32 @@ class Draft:
                 return ["-m", target, *args]
             case "command":
                 return ["--no-python", target, *args]
-            case "function":
-                warm = [f"--preload={target.partition(':')[0]}"] * has_launcher
-                return [*warm, "-m", "resil.slurm._call", target, *args]
+            case "function" | "call":
+                name, lead = os.path.basename(target), ["--call"] * (experiment.kind == "call")
+                module = name.partition(":")[0]
+                warm = [f"--preload={module}"] * (has_launcher and "-" not in module)
+                return [*warm, "-m", "resil.slurm._call", *lead, name, *args]
         return [target, *args]
 
     def _task(self, experiment: Experiment, run_id: str) -> Task:
-        files = dict(experiment.files)
-        for path in (path for word in experiment.args for path in paths_in(word)):
-            if self.clone and path in files and self.clone.file(path, experiment.cwd):
-                del files[path]  # The job reads the clone's copy, which cannot change.
+        files, home = experiment.files | experiment.configs, os.path.dirname(experiment.target)
+        python_path = [home] if home and experiment.kind == "call" else []
+        if clone := self.clone:
+            named = (path for word in experiment.args for path in paths_in(word))
+            for path in (*named, *experiment.configs):
+                if clone.file(path, experiment.cwd):
+                    files.pop(path, None)  # The job reads the clone's copy, which cannot change.
+            python_path = [*clone.folders(python_path), *python_path]
         return Task(
             sig=experiment.sig,
             run_id=run_id,
-            folder=str(self.root.folder(experiment.sig)),
+            folder=f"{self._folders}/{experiment.sig}",
             cwd=experiment.cwd,
             command=self.command(experiment),
             files=files,
+            env=experiment.env,
+            python_path=python_path,
+            source=home,
         )
 
 
@@ -117,6 +144,12 @@ def cluster_for(config: SlurmConfig) -> Literal["slurm", "local"]:
             "this machine"
         )
     return "slurm"
+
+
+def runs_elsewhere(config: SlurmConfig) -> bool:
+    """Whether the job may have files that cannot be seen from here, or not yet."""
+    fetches = config.setup or any(word.startswith("--init") for word in config.launch_options)
+    return bool(fetches or config.wrap or config.python)
 
 
 def make_drafts(
@@ -132,10 +165,9 @@ def make_drafts(
     if config.array_parallelism and size < len(experiments):  # The parts share the one limit.
         parts = -(-len(experiments) // size)
         resources = replace(resources, parallelism=max(config.array_parallelism // parts, 1))
-    fetches = config.setup or any(word.startswith("--init") for word in config.launch_options)
-    for experiment in experiments:
-        if experiment.kind == "script" and not (fetches or os.path.exists(experiment.target)):
-            raise UsageError(f"no such script: {experiment.target}")
+    for script in {each.target for each in experiments if each.kind == "script"}:
+        if not (runs_elsewhere(config) or os.path.exists(script)):
+            raise UsageError(f"no such script: {script}")
     chunks = [experiments[start : start + size] for start in range(0, len(experiments), size)]
     drafts = [Draft(root, cluster, config, resources, clone, chunk, size > 1) for chunk in chunks]
     for experiment in experiments if clone else ():

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,8 +22,8 @@ class Clone:
     @classmethod
     def of(cls, experiment: Experiment, parent: Path) -> "Clone":
         """Check the repository and describe its clone, which `make` creates later."""
-        is_script = experiment.kind == "script"
-        start = os.path.dirname(experiment.target) if is_script else experiment.cwd
+        has_path = experiment.kind in ("script", "call") and os.path.isabs(experiment.target)
+        start = os.path.dirname(experiment.target) if has_path else experiment.cwd
         top = Path(_git(start, "rev-parse", "--show-toplevel").strip())
         if changes := _git(top, "status", "--porcelain", "--untracked-files=normal").splitlines():
             names = ", ".join(line[3:] for line in changes[:5])
@@ -62,7 +63,11 @@ class Clone:
     def python_path(self, cwd: str) -> list[str]:
         """Return the clone's folders that must hide the live tree and its editable install."""
         given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-        folders = (Path(each).resolve() for each in (cwd, *given, str(self.top), f"{self.top}/src"))
+        return self.folders([cwd, *given, str(self.top), f"{self.top}/src"])
+
+    def folders(self, live: Iterable[str]) -> list[str]:
+        """Return the clone's copies of those folders that are in the repository."""
+        folders = (Path(each).resolve() for each in live)
         inside = (f for f in folders if f.is_dir() and f.is_relative_to(self.top))
         return list(dict.fromkeys(str(self.path / f.relative_to(self.top)) for f in inside))
 

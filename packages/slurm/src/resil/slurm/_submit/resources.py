@@ -7,7 +7,7 @@ from statistics import multimode
 
 from resil.core import UsageError
 from resil.slurm._commands import Node, Partition, Site
-from resil.slurm._config import TEXT_FIELDS, SlurmConfig, flag
+from resil.slurm._config import SlurmConfig, flag
 
 _TIME_TO_REQUEUE_S = 10
 _SLURMS_ARRAY_PARALLELISM = 256
@@ -27,8 +27,8 @@ class Resources:
 def resources_for(config: SlurmConfig, site: Site | None) -> Resources:
     """Work out the options for a job on `site`, or on this machine if that is None."""
     partition = site.partition(config.partition) if site else None
-    wants_gpus = config.gpus or config.gpus_per_node
-    choice = site.gpu_nodes(partition, config.constraint) if site and wants_gpus else []
+    wants_gpus, kind = config.gpu_count or config.gpus_per_node, config.gpu_type
+    choice = site.gpu_nodes(partition, config.constraint, kind) if site and wants_gpus else []
     nodes, gpus = _layout(config, choice if site else None, partition)
     if not site and (nodes > 1 or not config.one_task_per_node):
         fix = "leave out --nodes and --no-one-task-per-node"
@@ -51,13 +51,13 @@ def resources_for(config: SlurmConfig, site: Site | None) -> Resources:
     wanted = {
         "nodes": nodes,
         "ntasks-per-node": tasks,
-        "gres": f"gpu:{gpus}" if gpus else None,
+        "gres": ":".join(filter(None, ["gpu", kind, str(gpus)])) if gpus else None,
         "cpus-per-task": cpus or None,
         "mem": None if megabytes is None else f"{megabytes}M",
         "time": config.minutes,
         "signal": f"{config.warning_signal}@{config.lead_s}",
         "requeue": True,
-        **{name: getattr(config, name) or None for name in TEXT_FIELDS},
+        **config.texts,
     }
     sbatch = {name: value for name, value in wanted.items() if value is not None} | config.extra
     srun = [f"--kill-on-bad-exit={int(not config.one_task_per_node)}"]
@@ -65,7 +65,7 @@ def resources_for(config: SlurmConfig, site: Site | None) -> Resources:
         srun.append(f"--cpus-per-task={sbatch['cpus-per-task']}")
     return Resources(
         sbatch=sbatch,
-        srun=srun,
+        srun=[*srun, *config.srun_args],
         launch=_launch_options(config, gpus, partition) if config.one_task_per_node else None,
         parallelism=config.array_parallelism or (_SLURMS_ARRAY_PARALLELISM if site else 1),
     )
@@ -93,7 +93,7 @@ def _layout(
     config: SlurmConfig, choice: list[Node] | None, partition: Partition | None
 ) -> tuple[int, int]:
     """Return the number of nodes, and the number of GPUs on each."""
-    gpus, nodes, each = config.gpus, config.nodes, config.gpus_per_node
+    gpus, nodes, each = config.gpu_count, config.nodes, config.gpus_per_node
     if not gpus:
         return nodes or 1, each or 0
     if nodes:

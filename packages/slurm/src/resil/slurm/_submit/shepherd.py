@@ -1,3 +1,4 @@
+import dataclasses
 import logging
 import os
 import time
@@ -5,15 +6,17 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from resil.core import ResilError, UsageError
 from resil.core.settings import Settings
+from resil.core.text import short_path
 from resil.slurm._commands import JobStatus
 from resil.slurm._config import SlurmConfig, SubmitRules
+from resil.slurm._state import selection
 from resil.slurm._state.batch import LOG_NAME, Batch, Record
-from resil.slurm._state.experiment import Experiment, Fingerprints, describe_experiment
-from resil.slurm._state.ledger import Job, Root
+from resil.slurm._state.experiment import LEADS, Experiment, Fingerprints, describe_experiment
+from resil.slurm._state.ledger import Job, Root, Submission
 from resil.slurm._state.states import is_over
 from resil.slurm._state.survey import Survey, survey
 from resil.slurm._submit.commit import Commit, Group, Request, check_files
@@ -26,6 +29,12 @@ if TYPE_CHECKING:
 _log = logging.getLogger("resil.slurm")
 
 _HANDLE_REFRESH_S = 5.0
+
+Mode = Literal["standard", "force", "cache"]
+
+
+def no_log(text: str) -> None:
+    """Pass this as a `Shepherd`'s `log` to drop its warnings."""
 
 
 class Sheep:
@@ -51,13 +60,18 @@ class Sheep:
     @property
     def argv(self) -> list[str]:
         """The experiment's script, module or command, followed by its arguments."""
-        lead = {"module": ["-m"], "command": ["--no-python"]}.get(self._experiment.kind, [])
+        lead = [word for word, kind in LEADS.items() if kind == self._experiment.kind]
         return [*lead, self._experiment.target, *self._experiment.args]
 
     @property
     def folder(self) -> Path:
         """The experiment's run folder, which its jobs find in `RESIL_RUN_DIR`."""
         return self._shepherd._root.folder(self.sig)
+
+    @property
+    def xp(self) -> "Sheep":
+        """The sheep itself, since Dora keeps `sig`, `argv` and `folder` under this name."""
+        return self
 
     @property
     def log(self) -> Path:
@@ -84,13 +98,26 @@ class Sheep:
         """Slurm's reason why the job is pending, or an empty string if it is not pending."""
         return self._shepherd._status(self._jobs[-1]).reason if self.state() == "PENDING" else ""
 
-    def state(self) -> str | None:
-        """Return the job's Slurm state, or MISSING, UNKNOWN or SUBMITTING. With no job, None."""
-        return self._shepherd._status(self._jobs[-1]).state if self._jobs else None
+    def state(self, mode: Mode = "standard") -> str | None:
+        """Return the job's Slurm state, or MISSING, UNKNOWN or SUBMITTING. With no job, None.
 
-    def is_done(self) -> bool:
-        """Return whether the latest job is over, whether or not it succeeded."""
-        return is_over(self.state())
+        Slurm is asked only if the shepherd has no answer yet. With the mode "force" it is asked in
+        any case, and with "cache" never.
+        """
+        if mode not in ("standard", "force", "cache"):
+            raise UsageError(f"mode must be 'standard', 'force' or 'cache', not {mode!r}")
+        if mode == "force":
+            self._shepherd.update()
+        look = self._shepherd._found.of if mode == "cache" else self._shepherd._status
+        return look(self._jobs[-1]).state if self._jobs else None
+
+    def is_done(self, mode: Mode = "standard") -> bool:
+        """Return whether the latest job is over, completed or not. With no job, False."""
+        return is_over(self.state(mode))
+
+    @property
+    def _submission(self) -> Submission | None:
+        return self._shepherd._ledger.submissions[self._jobs[-1].tag] if self._jobs else None
 
     @property
     def _jobs(self) -> list[Job]:
@@ -166,18 +193,13 @@ class Shepherd:
 
     def get_sheep_from_sig(self, sig: str) -> Sheep | None:
         """Return the experiment with this signature or unique prefix of one, or None."""
-        entries = self._ledger.entries
-        found = [sig] if sig in entries else [s for s in entries if sig and s.startswith(sig)]
-        if len(found) > 1:
-            raise UsageError(f"{sig} matches both {found[0]} and {found[1]}; give more of it")
-        return Sheep(self, entries[found[0]].experiment) if found else None
+        found = sig if sig in self._ledger.entries else selection.with_prefix(self._ledger, sig)
+        return self._sheep(found) if found else None
 
     def get_sheep_from_job_id(self, job_id: str | int) -> Sheep | None:
         """Return the experiment that has or had this job, or None."""
-        for entry in reversed(self._ledger.entries.values()):
-            if any(self._ledger.id_of(job) == str(job_id) for job in entry.jobs):
-                return Sheep(self, entry.experiment)
-        return None
+        found = selection.with_job(self._ledger, str(job_id))
+        return self._sheep(found) if found else None
 
     def flock(self) -> list[Sheep]:
         """Return every experiment that has had a job, the oldest first."""
@@ -201,18 +223,10 @@ class Shepherd:
         rules = rules or SubmitRules()
         if self._array and config != self._array_config:
             raise UsageError("an array shares one config; pass the one that job_array was given")
-        config = self._array.config if self._array else self._defaults.complete(config)
-        if not (self._array and self._array.requests):
-            cluster_for(config)
-        if entry := self._ledger.entries.get(sheep.sig):
-            fingerprints = self._fingerprints if self._array else Fingerprints()
-            check_files(entry.experiment, sheep._experiment, rules, fingerprints)
-        if sheep.sig not in self._requested:
-            self._requested.add(sheep.sig)
-            if not self._array:
-                self._groups.append(Group(config, {}))
-            request = Request(sheep._experiment, rules, entry.jobs[-1].tag if entry else None)
-            (self._array or self._groups[-1]).requests[sheep.sig] = request
+        if self._array:
+            self._request(sheep, self._array, rules, self._fingerprints)
+        else:
+            self._request_array([sheep], config, rules, self._defaults)
 
     def cancel_lazy(self, job: "Sheep | submitit.Job[None] | str") -> None:
         """Have `commit` cancel a job. One that is not known to be this root's is left alone."""
@@ -226,7 +240,7 @@ class Shepherd:
         """Group the block's submissions into one array. An exception drops all of them."""
         if self._array:
             raise UsageError("job_array cannot be nested")
-        self._array = group = Group(self._defaults.complete(config), {})
+        self._array = group = self._group(config, self._defaults)
         self._array_config = config
         self._fingerprints = Fingerprints()
         try:
@@ -251,6 +265,50 @@ class Shepherd:
         """The defaults are read only to submit, so a mistake in resil.toml blocks no cancel."""
         return SubmitDefaults(self._settings, self._profile)
 
+    def _sheep(self, sig: str) -> Sheep:
+        return Sheep(self, self._ledger.entries[sig].experiment)
+
+    def _find(self, id_: str) -> list[Sheep]:
+        """Return what a signature, the start of one, a job, an array or a name stands for."""
+        if sigs := selection.find(self._ledger, id_):
+            return list(map(self._sheep, sigs))
+        root = short_path(self._root.path)
+        raise UsageError(f"no experiment or job {id_!r} in {root}; see resil status")
+
+    def _group(self, config: SlurmConfig, defaults: SubmitDefaults) -> Group:
+        choices, whole = defaults.choices(config), defaults.complete(config)
+        after = [sig for sig in config.after if sig in self._requested]
+        if earlier := [id_ for id_ in config.after if id_ not in self._requested]:
+            self._ledger = self._root.load()
+            after += [sheep.sig for id_ in earlier for sheep in self._find(id_)]
+        if after:
+            choices.config["after"] = after
+        return Group(dataclasses.replace(whole, after=after), choices, {})
+
+    def _request_array(
+        self,
+        flock: Sequence[Sheep],
+        config: SlurmConfig,
+        rules: SubmitRules,
+        defaults: SubmitDefaults,
+    ) -> None:
+        group, fingerprints = self._group(config, defaults), Fingerprints()
+        self._groups.append(group)
+        for sheep in flock:
+            self._request(sheep, group, rules, fingerprints)
+
+    def _request(
+        self, sheep: Sheep, group: Group, rules: SubmitRules, fingerprints: Fingerprints
+    ) -> None:
+        if not group.requests:
+            cluster_for(group.config)
+        if entry := self._ledger.entries.get(sheep.sig):
+            check_files(entry.experiment, sheep._experiment, rules, fingerprints)
+        if sheep.sig not in self._requested:
+            self._requested.add(sheep.sig)
+            known_tag = entry.jobs[-1].tag if entry else None
+            group.requests[sheep.sig] = Request(sheep._experiment, rules, known_tag)
+
     def _commit(self, groups: list[Group], cancels: set[str]) -> list[Sheep]:
         with self._root.locked() as lock_fd:
             self._ledger = self._root.load()
@@ -264,7 +322,7 @@ class Shepherd:
                 self._found, self._updated_at = Survey(), None
         if not cancels:
             self._found = commit.found
-        return [Sheep(self, self._ledger.entries[sig].experiment) for sig in commit.submitted]
+        return list(map(self._sheep, commit.submitted))
 
     def _drafts(self) -> list[Draft]:
         """Return what `commit` would submit, for a dry run."""

@@ -3,23 +3,25 @@
 import itertools
 import json
 import math
-import shlex
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from resil.core import UsageError
+from resil.slurm._shell import ContinuedError, shell_words
 
 MOST_EXPERIMENTS = 10_000
 _LARGEST_GRID_BYTES = 10 << 20
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
+_A_WHOLE_COMMAND = re.compile(r"(\$|(\S*/)?python[\d.]*|torchrun|resil|srun|sbatch) \S")
 
 
-def expand(sweeps: Sequence[str], grid: Path | None) -> list[list[str]]:
+def expand(sweeps: Sequence[str], grid: Path | None, script: str = "") -> list[list[str]]:
     """Combine each row of the grid with each combination of the sweeps' values."""
     keys = [sweep.partition("=")[0] for sweep in sweeps]
     if twice := [key for key in keys if keys.count(key) > 1]:
         raise UsageError(f"--sweep names {twice[0]} twice; give all of its values in one")
-    axes: list[list[list[str]]] = [_read_grid(grid) if grid else [[]]]
+    axes: list[list[list[str]]] = [_read_grid(grid, Path(script).name) if grid else [[]]]
     axes += [[[word] for word in _axis(sweep)] for sweep in sweeps]
     if (count := math.prod(map(len, axes))) > MOST_EXPERIMENTS:
         limit = f"the limit is {MOST_EXPERIMENTS:,}"
@@ -49,7 +51,7 @@ def _axis(sweep: str) -> list[str]:
     return [f"{key}={value.strip()}" for value in values]
 
 
-def _read_grid(path: Path) -> list[list[str]]:
+def _read_grid(path: Path, script: str) -> list[list[str]]:
     try:
         with path.open("rb") as file:
             data = file.read(_LARGEST_GRID_BYTES + 1)
@@ -64,8 +66,7 @@ def _read_grid(path: Path) -> list[list[str]]:
             # Numbers stay as they were typed: 1e-3 and 0.001 are two signatures.
             rows = _from_json(json.loads(text, parse_float=str, parse_int=str))
         else:
-            lines = enumerate(text.splitlines(), 1)
-            rows = [words for number, line in lines if (words := _from_line(number, line))]
+            rows = list(_from_lines(text, script))
         if not rows:
             raise ValueError("it lists no experiment")
     except (OSError, ValueError, RecursionError) as error:
@@ -76,11 +77,28 @@ def _read_grid(path: Path) -> list[list[str]]:
     return rows
 
 
+def _from_lines(text: str, script: str) -> Iterator[list[str]]:
+    begun = ""
+    for number, line in enumerate(text.splitlines(), 1):
+        try:
+            words, begun = _from_line(number, begun + line.rstrip()), ""
+        except ContinuedError:
+            begun += line.rstrip()[:-1]
+            continue
+        names_script = script.endswith(".py") and script in [Path(w).name for w in words[:1]]
+        if names_script or _A_WHOLE_COMMAND.match(" ".join(words[:2])):
+            raise ValueError(f"line {number}: it begins with {words[0]}; keep only the arguments")
+        if words:
+            yield words
+    if begun:
+        raise ValueError("the last line ends in a backslash")
+
+
 def _from_line(number: int, line: str) -> list[str]:
     try:
-        return [] if line.lstrip().startswith("#") else shlex.split(line)
+        return shell_words(line)
     except ValueError as error:
-        raise ValueError(f"line {number}: {str(error).lower()}") from None
+        raise type(error)(f"line {number}: {error}") from None
 
 
 def _from_json(rows: object) -> list[list[str]]:

@@ -1,0 +1,51 @@
+"""Turn the launcher's keys, which are mostly submitit's, into a `SlurmConfig`."""
+
+import re
+from typing import Any
+
+from resil.core import UsageError
+from resil.slurm import SlurmConfig
+
+_SAME = "nodes cpus_per_gpu partition qos account comment constraint exclude max_num_timeout"
+_SAME += " array_parallelism setup srun_args python cluster wrap after git_save one_task_per_node"
+_RENAMED = {"timeout_min": "time", "mem_gb": "mem", "signal_delay_s": "lead_time"}
+_GPUS = re.compile(r"gpu(?::(?!\d+$)([\w.-]+))?(?::(\d+))?")
+
+
+def config_from(keys: dict[str, Any]) -> SlurmConfig:
+    given = {name: value for name, value in keys.items() if value is not None}
+    fields = {name: given[name] for name in _SAME.split() if name in given}
+    fields |= {ours: given[theirs] for theirs, ours in _RENAMED.items() if theirs in given}
+    sbatch, tasks = dict(given["additional_parameters"]), given.get("tasks_per_node", 1)
+    if "mem_per_gpu" in given:  # For submitit, as for Slurm, a bare number is megabytes.
+        fields["mem_per_gpu"] = given["mem_per_gpu"] + "M" * given["mem_per_gpu"].isdecimal()
+    if "mem_per_cpu" in given:
+        sbatch["mem-per-cpu"] = given["mem_per_cpu"]
+    kind, each = None, given.get("gpus_per_node") or given.get("gpus_per_task", 0) * tasks
+    if gpus := _GPUS.fullmatch(given.get("gres", "")):
+        kind, each = gpus[1], int(gpus[2] or 1)
+    elif "gres" in given:
+        sbatch["gres"] = given["gres"] + f",gpu:{each}" * bool(each)
+    if "gpus" in given:
+        fields["gpus"] = int(given["gpus"]) if given["gpus"].isdecimal() else given["gpus"]
+    elif each:
+        count = each * fields.setdefault("nodes", 1)
+        fields["gpus"] = f"{kind}:{count}" if kind else count
+    has_launcher = given.get("one_task_per_node", True)
+    if "cpus_per_task" in given:  # What submitit calls tasks are the workers of one task here.
+        fields["cpus_per_task"] = given["cpus_per_task"] * (tasks if has_launcher else 1)
+    if not has_launcher and "tasks_per_node" in given and tasks != (each or 1):
+        raise UsageError(
+            "with one_task_per_node=false, there is a task for each GPU; ask for those"
+        )
+    workers = [f"--nproc-per-node={tasks}"] * bool(has_launcher and (each or tasks > 1))
+    return SlurmConfig(**fields, sbatch=sbatch, launch_options=[*workers, *_launch_words(given)])
+
+
+def _launch_words(given: dict[str, Any]) -> list[str]:
+    words = []
+    if "auto_resume" in given:
+        words.append("--auto-resume" if given["auto_resume"] else "--no-auto-resume")
+    for name in ("max_restarts", "hang_timeout"):
+        words += [f"--{name.replace('_', '-')}={given[name]}"] if name in given else []
+    return [*words, *given["launch_options"]]

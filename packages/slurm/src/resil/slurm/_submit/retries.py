@@ -1,0 +1,44 @@
+"""Give experiments new jobs that ask for what their last ones did."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+
+from resil.core.settings import Settings
+from resil.slurm._config import SlurmConfig, SubmitRules
+from resil.slurm._state.experiment import Fingerprints
+from resil.slurm._state.ledger import Choices
+from resil.slurm._submit.settings import SubmitDefaults, over_earlier
+from resil.slurm._submit.shepherd import Sheep, Shepherd
+
+
+def request_retries(
+    shepherd: Shepherd, flock: Sequence[Sheep], config: SlurmConfig, rules: SubmitRules
+) -> None:
+    """`config` holds only what is to change. Those that were submitted alike share an array."""
+    alike = defaultdict(list)
+    for sheep in flock:
+        experiment = sheep._experiment
+        alike[msgspec.json.encode(_choices(sheep)), experiment.target, experiment.cwd].append(sheep)
+    for (_, _, cwd), members in alike.items():
+        earlier = _choices(members[0])
+        settings = Settings(earlier.settings and shepherd._settings.is_wanted, cwd)
+        profile = shepherd._profile or (earlier.profile if settings.is_wanted else None)
+        defaults = SubmitDefaults(settings, profile)
+        shepherd._request_array(members, over_earlier(earlier, config), rules, defaults)
+
+
+def with_files_as_they_are(flock: Sequence[Sheep]) -> list[Sheep]:
+    fingerprints = Fingerprints()
+
+    def anew(sheep: Sheep) -> Sheep:
+        old = sheep._experiment
+        files, configs = (fingerprints.of_all(each, old.cwd) for each in (old.files, old.configs))
+        return Sheep(sheep._shepherd, msgspec.structs.replace(old, files=files, configs=configs))
+
+    return list(map(anew, flock))
+
+
+def _choices(sheep: Sheep) -> Choices:
+    return (sheep._submission and sheep._submission.choices) or Choices()
