@@ -56,10 +56,14 @@ nav:
       - guides/nodes.md
       - guides/run-modes.md
       - guides/slurm.md
+      - guides/experiments.md
+      - guides/hydra.md
+      - guides/functions.md
       - guides/settings.md
       - guides/drill.md
       - guides/report.md
       - guides/controller.md
+      - guides/coming-from.md
       - guides/troubleshooting.md
   - Reference:
       - reference/commands.md

@@ -51,6 +51,7 @@ CORE_OF_THE_SUITE = [
     "tests/checkpoint/state/test_state.py",
     "tests/checkpoint/state/test_data.py",
     "tests/checkpoint/test_ranks.py",
+    "tests/hydra",
     "tests/launch/monitoring/test_collectives.py",
     "tests/launch/process/test_standby.py",
     "tests/launch/runtime",
@@ -185,7 +186,7 @@ def versions(session, resolution):
     """Run the core of the tests on the oldest and newest versions, with conda-forge's Python."""
     session.install("uv")
     install = ["uv", "pip", "install", "--quiet", "--native-tls", f"--python={session.bin}/python"]
-    product = ["--editable", ".[etcd,lightning,transformers]"]
+    product = ["--editable", ".[etcd,hydra,lightning,transformers]"]
     session.run(*install, f"--resolution={resolution}", "--upgrade", *product)
     session.run(*install, "hypothesis", "psutil", "pytest", "pytest-xdist")
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
@@ -212,7 +213,7 @@ def gpu(session):
 def paddle(session, version):
     """Train with the CPU build of PaddlePaddle, whose workers get a Python of their own."""
     is_old = version.startswith("2")
-    session.install(f"paddlepaddle=={version}", "setuptools", *["numpy<2"] * is_old)
+    session.install(f"paddlepaddle=={version}", "setuptools", *["numpy<2", "protobuf<5"] * is_old)
     prepare(session)
     chosen = [] if is_old else ["-k", "not servers"]  # Its wheels no longer have the servers.
     pytest = [PYTHON, "-m", "pytest", "-m", "paddle", "tests/launch/controllers", *chosen]

@@ -40,6 +40,18 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: python3 noxfile.py -s "versions(${{ matrix.versions }})"
 
+  paddle:
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python3 noxfile.py -s paddle
+
   system:
     runs-on: ubuntu-latest
     timeout-minutes: 45

@@ -73,6 +73,7 @@ def test_not_waiting_and_ctrl_c_leave_the_jobs_running(work, local):
 
 @pytest.mark.thorough
 def test_optunas_sweeper_gets_the_results(work, local):
+    pytest.importorskip("optuna", reason="the session `versions` does not install the sweeper")
     work.write(
         "conf/search.yaml",
         """

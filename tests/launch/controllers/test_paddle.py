@@ -123,6 +123,7 @@ PS = """
     loss = paddle.mean(paddle.square(paddle.static.nn.fc(x, 1) - y))
     strategy = fleet.DistributedStrategy()
     strategy.a_sync = True
+    strategy.a_sync_configs = {"k_steps": 5}
     fleet.distributed_optimizer(paddle.optimizer.SGD(0.02), strategy).minimize(loss)
     if fleet.is_server():
         fleet.init_server()
@@ -131,14 +132,15 @@ PS = """
         executor, losses = paddle.static.Executor(paddle.CPUPlace()), []
         executor.run(paddle.static.default_startup_program())
         fleet.init_worker()
-        while len(losses) < 6 or losses[-1] >= losses[0] / 10:
+        for _ in range(300):
+            time.sleep(0.01)  # The gradients go to the server in the background.
             data = np.random.randn(64, 4).astype("float32")
             feed = {"x": data, "y": data.sum(1, keepdims=True)}
             losses += executor.run(feed=feed, fetch_list=[loss])
             if len(losses) == 5 and not attempt():
                 mark(f"trainer-{fleet.worker_index()}", os.getpid())
                 idle()
-        mark(f"result-{fleet.worker_index()}", [True, fleet.worker_num()])
+        mark(f"result-{fleet.worker_index()}", [bool(losses[-1] < 0.1), fleet.worker_num()])
         fleet.stop_worker()
 """
 
@@ -155,7 +157,7 @@ def test_a_real_script_trains_and_restarts_after_a_kill(work, script, option):
     job = work.launch("--paddle", "--max-restarts=1", option, "train.py", env=env)
     job.await_mark("trainer-0")
     os.kill(int(job.await_mark("trainer-1")), signal.SIGKILL)
-    assert " 1 was killed by SIGKILL" in job.expect(0)
+    assert "1 was killed by SIGKILL" in job.expect(0)
     first, second = ((work / f"result-{rank}").read_text() for rank in range(2))
     assert first == second
     assert first.startswith("[True, ")

@@ -28,10 +28,11 @@ def check_launch(given: Given, script: str, *, is_here: bool = True) -> None:
 
     A program that is not here may be in a container, or belong to another Python.
     """
-    from resil.launch._controllers.modes import controller_for
-
     options = launch_options(given, script, (), in_allocation=True)
-    controller_for(options.run_mode)
+    if "run_mode" in given:  # Importing the launcher would take a tenth of a submission's time.
+        from resil.launch._controllers.modes import controller_for
+
+        controller_for(options.run_mode)
     if is_here and options.entrypoint and not options.init:  # That may be what fetches it.
         check_runnable(options.entrypoint)
 

@@ -4,7 +4,6 @@ import csv
 import json
 import math
 import re
-import shlex
 import sys
 import time
 from collections import Counter
@@ -20,7 +19,7 @@ from resil.cli._output import print_table, warn
 from resil.core import UsageError
 from resil.core.settings import suggestion
 from resil.core.text import short_path
-from resil.launch._output.secrets import mask_command
+from resil.launch._output.secrets import mask_words
 
 if TYPE_CHECKING:
     from resil.slurm import Sheep
@@ -115,7 +114,7 @@ def _parameters(flock: "list[Sheep]") -> list[dict[str, str]]:
 
 
 def _pair(part: tuple[str, ...]) -> tuple[str, str] | None:
-    key, equals, value = "=".join(shlex.split(mask_command(part))).partition("=")
+    key, equals, value = "=".join(mask_words(part)).partition("=")
     is_named = re.fullmatch(r"[-+]*[A-Za-z_][\w./@-]*", key) and (equals or key.startswith("-"))
     return (key.lstrip("-+"), value if equals else "true") if is_named else None
 

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
@@ -24,7 +25,8 @@ from resil.core.runs import DEFAULT_PARENT, mark_as_latest
 FORMAT_VERSION = 1
 _FOLDER = "metrics"
 _SUMMARY = b'{"version": '
-_LEAST_BYTES_BETWEEN_SUMMARIES = 2000
+_LEAST_BYTES_BETWEEN_SUMMARIES = 500
+_PUMP_GAP_S = 0.05
 _OPEN_WAIT_S = 30.0
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
@@ -81,14 +83,30 @@ class _Writer:
                     file.write(self._summary())
                 break
         self._file, self._lock = Appender(path), threading.Lock()
+        self._waiting: deque[tuple[int, float, dict[str, float]]] = deque()
+        threading.Thread(target=self._pump, name="resil-metrics", daemon=True).start()
         atexit.register(self._close, os.getpid())
 
     def write(self, step: int, values: dict[str, float]) -> None:
-        line = f'{{"step": {step}, "time": {time.time():.3f}, "values": {_encoded(values)}}}\n'
+        self._waiting.append((step, time.time(), values))
+
+    def _pump(self) -> None:
+        """It looks from time to time, because waking a thread would cost each call 50 µs."""
+        while True:
+            time.sleep(_PUMP_GAP_S)
+            self._write_what_waits()
+
+    def _write_what_waits(self) -> None:
         with self._lock:
-            self._latest.update(values)
-            self._room -= len(line)
-            self._file.write(line.encode() + (self._summary() if self._room < 0 else b""))
+            lines = []
+            for _ in range(len(self._waiting)):
+                step, at, values = self._waiting.popleft()
+                line = f'{{"step": {step}, "time": {at:.3f}, "values": {_encoded(values)}}}\n'
+                self._latest.update(values)
+                self._room -= len(line)
+                lines.append(line.encode())
+            if lines:
+                self._file.write(b"".join(lines) + (self._summary() if self._room < 0 else b""))
 
     def _summary(self) -> bytes:
         line = f'{FORMAT_VERSION}, "values": {_encoded(self._latest)}}}\n'.encode()
@@ -97,6 +115,7 @@ class _Writer:
 
     def _close(self, pid: int) -> None:
         if os.getpid() == pid:
+            self._write_what_waits()
             self._file.flush()
 
 

@@ -29,6 +29,10 @@ def mask_environment(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def mask_command(words: Sequence[str]) -> str:
+    return shlex.join(mask_words(words))
+
+
+def mask_words(words: Sequence[str]) -> list[str]:
     masked = []
     for before, word in zip(["", *words], words, strict=False):
         name, equals, _ = word.partition("=")
@@ -38,7 +42,7 @@ def mask_command(words: Sequence[str]) -> str:
             masked.append(f"{name}={MASK}")
         else:
             masked.append(mask_text(word))
-    return shlex.join(masked)
+    return masked
 
 
 def mask_message(text: str) -> str:

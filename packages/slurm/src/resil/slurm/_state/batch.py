@@ -63,8 +63,15 @@ class Batch:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.script = path / "job.sbatch"
-        self.alive = path / "alive"  # The runner of a local submission keeps this file locked.
+
+    @property
+    def script(self) -> Path:
+        return self.path / "job.sbatch"
+
+    @property
+    def alive(self) -> Path:
+        """The runner of a local submission keeps this file locked."""
+        return self.path / "alive"
 
     def write(self, plan: Plan, script: str) -> None:
         self.path.mkdir(parents=True)
@@ -95,8 +102,9 @@ class Batch:
         return self.path / f"{index}.out"
 
     def record(self, index: int) -> Record | None:
-        with suppress(OSError, msgspec.MsgspecError):
-            return msgspec.json.decode((self.path / f"{index}.json").read_bytes(), type=Record)
+        path = f"{self.path}/{index}.json"
+        with suppress(OSError, msgspec.MsgspecError), open(path, "rb") as file:
+            return msgspec.json.decode(file.read(), type=Record)
         return None
 
     def any_record(self) -> Record | None:
