@@ -126,7 +126,7 @@ def test_a_given_port_is_used_or_found_busy(work):
         ("--nnodes 2 --master a --rdzv-conf is_host=maybe train.py", "true or false"),
         ("--nnodes 2 --master a --rdzv-conf password=x train.py", "RESIL_ETCD_PASSWORD"),
         ("--elastic-level 2 train.py", "-1, 0 or 1"),
-        ("--run-mode ipu train.py", "resil.run_modes"),
+        ("--run-mode tpu train.py", "resil.run_modes"),
         ("--server-num 0 train.py", "--server-num must be"),
         ("--max-restarts many train.py", "--max-restarts"),
         ("--max-restarts -1 train.py", "0 or more"),

@@ -81,7 +81,12 @@ def comparison(runs: Sequence[Run]) -> str:
     """The runs have different clocks, so these charts go by the step."""
     header, rows = _words.comparison_rows(runs)
     header = [cell.capitalize() if cell.isupper() else cell for cell in header]
-    body = [_table(list(map(escape, header)), (map(escape, row) for row in rows))]
+    body = [_table(list(map(escape, header[:-1])), (map(escape, row[:-1]) for row in rows))]
+    for run, (*_, cause) in zip(runs, rows, strict=True):
+        if run.account and run.account.fatal:
+            body.append(_folded(f"{run.title}: {cause}", _words.failure_story(run.account.fatal)))
+        elif cause:
+            body.append(f"<p>{escape(f'{run.title}: {cause}')}</p>")
     for name in (names := _words.metric_names(runs))[:_MOST_CHARTS]:
         lines = [
             Line(
