@@ -14,7 +14,7 @@ def values(folder, name):
 def test_steps_that_are_redone_replace_their_values_and_only_rank_0_counts(work):
     work.script("""
         from resil.core import log_metrics
-        attempt() or log_metrics(0, rare=7)
+        attempt() or log_metrics(0, {"rare": 7})
         for step in range(300 if attempt() else 1, 401 if attempt() else 501):
             log_metrics(step, loss=attempt() + 10 * rank(), **{"a \\"b\\"": float("nan")})
         if not attempt():

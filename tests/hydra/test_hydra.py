@@ -71,6 +71,24 @@ def test_not_waiting_and_ctrl_c_leave_the_jobs_running(work, local):
     wait_until(lambda: local.only()["state"] == "COMPLETED", "the end", local.log)
 
 
+def test_a_packages_config_can_set_the_launchers_keys_and_refer_to_them(work, local):
+    work.write("src/pkg/__init__.py", "")
+    work.write(
+        "src/pkg/__main__.py", (work / "train.py").read_text().replace('"conf"', '"hparams"')
+    )
+    config = "defaults: [base, _self_]\nseed: ${hydra:launcher.max_restarts}\n"
+    config += "hydra: {launcher: {timeout_min: 9}}"
+    work.write("src/pkg/hparams/__init__.py", "")
+    work.write("src/pkg/hparams/config.yaml", config)
+    base = (work / "conf/config.yaml").rename(work / "src/pkg/hparams/base.yaml")
+    local.env["PYTHONPATH"] = f"{work / 'src'}:{work.path}"
+    command = ["-m", "pkg", *RESIL[1:], "hydra.launcher.max_restarts=7"]
+    local.python(*command).expect(0)
+    assert visits(work) == [["0 7"]]
+    base.write_text(base.read_text() + "\nnew: 1")
+    assert "or hydra.launcher.accept_changes=true" in local.python(*command).expect(1)
+
+
 @pytest.mark.thorough
 def test_optunas_sweeper_gets_the_results(work, local):
     pytest.importorskip("optuna", reason="the session `versions` does not install the sweeper")

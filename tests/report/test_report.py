@@ -271,19 +271,21 @@ def test_the_same_command_after_a_notice_is_one_run(work):
 def test_a_failure_is_told_in_full_and_a_named_folder_is_found(work):
     work.script("""
         def inner():
-            raise KeyError("\\x1b[2J" + os.environ["MY_TOKEN"])
+            raise KeyError("\\x1b[2J" + os.environ["MY_TOKEN"] + sys.argv[2])
         inner()
     """)
-    work.launch("--max-restarts=5", "train.py", "--lr=1", env={"MY_TOKEN": "abcdefgh"}).expect(1)
+    work.launch(
+        "--max-restarts=5", "train.py", "--lr=1", "--api-key=hgfedcba", env={"MY_TOKEN": "abcdefgh"}
+    ).expect(1)
     text = work.start(BIN / "resil", "report", "--html=page.html").expect(0)
     for told in (text, (work / "page.html").read_text()):
         assert f" on {socket.gethostname()}.\nRoot cause: rank 0 raised KeyError" in told
         assert re.search(r"line 4, in .module.*\n +inner\(\)\n", told.replace("&lt;", "<"))
         assert re.search(
-            r"gave up: .*same.*\nCommand: .*train.py --lr=1\nLog: run/rank-0.log", told
+            r"gave up: .*same.*\nCommand: .*train.py --lr=1 .*\nLog: run/rank-0.log", told
         )
         assert "knows of no checkpoint" in told
-        assert "abcdefgh" not in told
+        assert not re.search("abcdefgh|hgfedcba", told)
 
 
 @pytest.mark.parametrize(

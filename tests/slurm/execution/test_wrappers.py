@@ -61,7 +61,8 @@ def test_two_wrapped_nodes_meet_and_are_requeued_after_a_preemption(work, user, 
 def test_a_wrapper_that_cannot_run_resil_is_explained(work, local):
     work.script("pass")
     for options, said in (
-        (["--wrap=env", "--python=false"], "check that false has resil there"),
+        (["--wrap=env", "--python=false"], "that false has resil there"),
+        (["--wrap=true"], "never started inside --wrap"),
         (["--wrap=apptainr exec"], "--wrap cannot run apptainr"),
         (["--wrap=unshare --pid --fork", f"--python={BIN}/python"], "unshare --mount-proc"),
     ):

@@ -38,6 +38,11 @@ def test_results_errors_and_the_same_calls_from_a_later_process(work, anywhere):
         PROGRAM
         + """
             results = executor.map(fit, [1, 2.5, -1])
+            chained = futures.Future()
+            executor.submit(fit, 1).add_done_callback(
+                lambda _: chained.set_result(executor.submit(fit, 2.5).result(300))
+            )
+            chained.result(300)
             odd = executor.submit(fit, 0, tag="it's {x} $HOME\\n")
             print(next(results), next(results))
             try:
@@ -73,11 +78,12 @@ def test_a_running_call_is_cancelled(work, anywhere):
     work.await_no_process()
 
 
-def test_a_script_with_no_main_guard_does_not_wait_for_itself(work, local):
+def test_a_script_with_no_main_guard_does_not_submit_without_end(work, local):
     work.script("""
         from resil.slurm import Executor
-        def fit(): pass
-        Executor().submit(fit).result()
+        def fit(seed): pass
+        depth = len(list(Path().glob(".resil/experiments/*")))
+        depth < 3 and Executor().submit(fit, depth).result()
     """)
     assert 'under `if __name__ == "__main__":`' in local.python("train.py").expect(1)
 
@@ -89,10 +95,11 @@ def test_a_script_with_no_main_guard_does_not_wait_for_itself(work, local):
         (functools.partial(print, 1), 1, "cannot import partial"),
         (json.JSONEncoder().encode, 1, "cannot import JSONEncoder.encode"),
         (json.dumps, [{"a": Path()}], "argument 1 holds a PosixPath"),
+        (json.dump, 1, "missing a required argument"),
         (json.dumps, np.zeros(3), "holds a ndarray"),
         (json.dumps, "x" * 40_000, "the limit is 30,000"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_cannot_be_stored_is_refused_and_nothing_is_submitted(
     tmp_path, function, argument, message

@@ -64,12 +64,23 @@ def test_a_chain_waits_through_a_failure_and_its_retry(work, anywhere):
     assert [(row["state"], row["note"]) for row in anywhere.status("train.py")] == 2 * [
         ("PENDING", f"it waits for a retry of {first['signature']}, which is FAILED")
     ]
+    assert "keeps the options" in anywhere.submit("--time=9m", "train.py", "then", "s=1")
     assert "first run resil retry" in anywhere.submit("--after=pre", "train.py", "x", status=2)
     work.write("mended", "")
     anywhere.resil("retry", "--state=failed", "--mem=2G").expect(0)
     anywhere.submit("--wait", "--sweep=s=1,2", "train.py", "then")
     script = max(work.path.glob(".resil/batches/*/job.sbatch"), key=os.path.getmtime).read_text()
     assert all(part in script for part in ("--time=7\n", "--mem=2048M\n", "echo set-up"))
+
+
+def test_a_chain_is_retried_in_any_order(work, local):
+    work.script('os.path.exists("go") or idle()')
+    local.submit("--name=a", "train.py")
+    local.submit("--name=b", "--after=a", "train.py")
+    local.resil("cancel", "a", "b").expect(0)
+    local.resil("status", "--watch").expect(0)
+    work.write("go", "")
+    local.resil("retry", "b", "a", "--wait").expect(0)
 
 
 def test_a_retry_keeps_what_is_not_given_again(work, local):
@@ -132,7 +143,9 @@ def test_clean_spares_what_a_live_job_needs(work, local):
     git(work, "commit", "-qm", "first")
     unused, used = local.submitted("--git-save", "--wait", "--sweep=a=1,2", "train.py", "done")[:2]
     git(work, "commit", "--allow-empty", "-qm", "second")
-    local.submit("--git-save", "train.py", "live", f"--init={used['folder']}/ckpt")
+    (work / "best").symlink_to(used["folder"])
+    work.write("init.yaml", "weights: best/ckpt")
+    local.submit("--git-save", "train.py", "live", "--config=init.yaml")
     local.await_mark("running")
 
     def left(pattern):
@@ -140,7 +153,7 @@ def test_clean_spares_what_a_live_job_needs(work, local):
 
     shown = local.resil("clean").expect(0)
     assert len(re.findall(r"--remove \w+ would free .* in 1 folder", shown)) == 3
-    assert f"{used['signature']}, as a live job uses it" in shown
+    assert f"{used['signature']}: an unfinished job uses it" in shown
     assert "nothing to remove" in local.resil("clean", "--older-than=1h", "--remove=runs").expect(0)
     local.resil("clean", "--remove=checkpoints,clones").expect(0)
     assert left(f"*/{unused['signature']}/ckpt/*") == ["step-000005"]
@@ -150,6 +163,21 @@ def test_clean_spares_what_a_live_job_needs(work, local):
     assert sorted(row["signature"] for row in rows) == left("experiments/*")
     assert [row["state"] for row in rows] == ["COMPLETED", "RUNNING"]
     local.resil("cancel", "--state=running").expect(0)
+
+
+def test_clean_leaves_what_can_resume_and_what_is_not_its_own(work, local):
+    work.script("sys.exit(int(sys.argv[1]))")
+    for status in (0, 75):
+        work.start(BIN / "resil", "launch", "train.py", status).expect(status)
+    (up,) = local.submitted("--name=up", "train.py", "0")
+    local.submit("--after=up", "--wait", NO_RESTART, "train.py", "3", status=3)
+    shutil.copytree(up["folder"], f"{up['folder']}.backup")
+    for wrong in ("--older-than=30", "--name="):
+        local.resil("clean", "--remove=runs", wrong).expect(2)
+    assert "nothing to remove" in local.resil("clean", "*").expect(0)
+    assert " in 1 folder" in local.resil("clean", "--remove=runs").expect(0)
+    assert " in 2 folders" in local.resil("clean", "--remove=runs", "--state=failed").expect(0)
+    assert len(list(work.path.glob(".resil/experiments/*"))) == 2
 
 
 def test_a_job_records_its_commit_packages_and_nodes_and_runs_again_for_its_dependents(

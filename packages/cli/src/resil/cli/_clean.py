@@ -1,5 +1,6 @@
 """`resil clean`."""
 
+import re
 from contextlib import ExitStack
 from typing import Annotated
 
@@ -20,8 +21,8 @@ def clean(
     states: States = None,
     name: Name = None,
     older_than: Annotated[
-        str, typer.Option(metavar="7d", show_default=False, help="Leave what has changed since.")
-    ] = "0",
+        str | None, typer.Option(metavar="7d", help="Leave what has changed since.")
+    ] = None,
     remove: Annotated[
         list[str] | None,
         typer.Option(metavar="KIND", help="Delete the checkpoints, runs or clones that it shows."),
@@ -30,16 +31,21 @@ def clean(
 ) -> None:
     """Show what finished runs, old checkpoints and unused clones take."""
     from resil.cli._leftovers import Leftovers
+    from resil.slurm._state.selection import state_filter
 
     kinds = {word.strip() for each in remove or () for word in each.split(",")}
     for word in kinds - set(_KINDS):
         raise UsageError(f"--remove takes checkpoints, runs or clones, not {word!r}")
-    age_s, shepherd = parse_duration(older_than), slurm.Shepherd(root, warn)
+    if older_than is not None and not re.search("[a-z:]", older_than):
+        raise UsageError("--older-than needs a unit, as in 12h or 30d")
+    age_s, shepherd = parse_duration(older_than or 0), slurm.Shepherd(root, warn)
     with ExitStack() as stack:
         if kinds and shepherd._root.path.exists():  # Meanwhile, nobody can submit one of them.
             stack.enter_context(shepherd._root.locked())
-        chosen = select(shepherd, ids, states or (None if ids else ["completed"]), name)
-        leftovers = Leftovers(shepherd, chosen, age_s, with_the_rest=not (ids or states or name))
+        chosen, is_wanted = select(shepherd, ids, None, name), state_filter(states or ["completed"])
+        leftovers = Leftovers(shepherd, chosen, is_wanted, age_s)
+        if not ids and name is None:
+            leftovers.add_what_is_no_experiment()
         items = [each for each in leftovers.items if each.kind in (kinds or _KINDS)]
         if kinds:
             leftovers.move_to_trash(items)
@@ -53,7 +59,8 @@ def clean(
         if sizes := [each.size for each in items if each.kind == kind]:
             total = f"{format_size(sum(sizes))} in {len(sizes):,} folder{'s' * (len(sizes) > 1)}"
             print(f"removed {kind}: {total}" if kinds else f"--remove {kind} would free {total}")
-    for reason in leftovers.kept:
-        print(f"kept {reason}")
+    for reason, folders in leftovers.kept.items():
+        which = short_path(folders[0]) if len(folders) == 1 else f"{len(folders):,} runs"
+        print(f"kept {which}: {reason}")
     if not items:
         print("there is nothing to remove")

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from resil.slurm import Sheep, Shepherd
 
 _ID_HELP = "Give a signature or the start of one, a job id, or a name."
+_NAME = "\0"  # It marks the part that is an experiment's name, as no argument can hold it.
 STATE_HELP = "Take only those in this state, as in failed or running."
 NAME_HELP = "Take only those whose name matches, as in 'ablation-*'."
 
@@ -36,6 +37,8 @@ def select(
     """Ask Slurm, and return the experiments that pass every filter. No id stands for all."""
     from resil.slurm._state.selection import has_name, state_filter
 
+    if name == "":
+        raise UsageError("--name is empty; give a name or a pattern")
     is_wanted = state_filter(states or ())
     shepherd.update()
     flock = [sheep for each in ids for sheep in shepherd._find(each)] if ids else shepherd.flock()
@@ -120,14 +123,18 @@ def differing_parts(flock: "Sequence[Sheep]") -> list[list[tuple[str, ...]]]:
     return [[part for part in each if part not in common] for each in parts]
 
 
-_masked = cache(mask_command)
+@cache
+def _masked(part: tuple[str, ...]) -> str:
+    return part[1] if part[0] == _NAME else mask_command(part)
 
 
 def _parts(sheep: "Sheep", target: str) -> list[tuple[str, ...]]:
     """Split the command into parts to compare. An option stays together with its value."""
-    parts: list[tuple[str, ...]] = [(f"({sheep.name})",)] if sheep.name else []
+    parts: list[tuple[str, ...]] = [(_NAME, f"({sheep.name})")] if sheep.name else []
     parts.append((target,))
     for word in sheep._experiment.args:
+        if sheep._experiment.env and word.lstrip("+").startswith(("hydra.", "hydra/")):
+            continue  # These say how a Hydra sweep was launched, and not what it runs.
         last = parts[-1]
         is_value = not word.startswith("-") or word[1:2].isdigit()
         is_option = len(last) == 1 and last[0].startswith("-") and not last[0][1:2].isdigit()
@@ -136,10 +143,6 @@ def _parts(sheep: "Sheep", target: str) -> list[tuple[str, ...]]:
         else:
             parts.append((word,))
     return parts
-
-
-def find_experiments(id_: str) -> "list[Sheep]":
-    return slurm.Shepherd(None, warn)._find(id_)
 
 
 def find_one(shepherd: "Shepherd", id_: str) -> "Sheep":

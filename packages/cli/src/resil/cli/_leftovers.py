@@ -1,23 +1,27 @@
 """Find what no job needs any more, and delete it."""
 
 import os
+import re
 import shutil
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from resil.checkpoint import list_checkpoints
+from resil.cli._needs import Needs
 from resil.core import ResilError, proc, resumable
-from resil.core.events import Attempt, End, Launch, Start
-from resil.core.events.files import event_files, load_events, parse_event
+from resil.core.events import End, Launch
+from resil.core.events.files import event_files, parse_event
 from resil.core.files import is_locked
 from resil.core.text import short_path
 from resil.slurm import Sheep, Shepherd
 
 _TRASH = ".trash"
+_SET_ASIDE = re.compile(r"[0-9a-f]{12}\.\d{8}-\d{6}-[0-9a-f]{4}")
 
 
 class Item(NamedTuple):
@@ -29,30 +33,43 @@ class Item(NamedTuple):
 
 class Leftovers:
     def __init__(
-        self, shepherd: Shepherd, chosen: Sequence[Sheep], age_s: float, *, with_the_rest: bool
+        self,
+        shepherd: Shepherd,
+        chosen: Sequence[Sheep],
+        is_wanted: Callable[[str | None], bool],
+        age_s: float,
     ) -> None:
-        """`with_the_rest` adds all under the root that is no experiment."""
-        self._shepherd, self._root = shepherd, shepherd._root.path
+        self._shepherd, self._root, self._is_wanted = shepherd, shepherd._root.path, is_wanted
         self._changed_before = time.time() - age_s
         self.items: list[Item] = []
-        self.kept: list[str] = []
-        runs = _folders(self._root / "runs")
-        live_runs = list(filter(_may_be_running, runs))
-        self._needed = "\n".join(self._what_is_mentioned(live_runs))
+        self.kept: dict[str, list[Path]] = defaultdict(list)  # The keys are the reasons.
+        self._launches = {each: _state_of_launch(each) for each in _folders(self._root / "runs")}
+        going = {sheep.sig for sheep in chosen if sheep.is_done() and is_wanted(sheep.state())}
+        self._needs = Needs(shepherd._root)
+        for sheep in shepherd.flock():  # One that has failed needs its inputs for a retry.
+            if sheep.state() != "COMPLETED" and sheep.sig not in going:
+                self._needs.add_experiment(sheep)
+        for folder in (each for each, state in self._launches.items() if state == "RUNNING"):
+            self._needs.add_launch(folder)
         for sheep in chosen:
-            if sheep.is_done():
+            if not sheep.is_done():
+                self.kept["not over yet"].append(sheep.folder)
+            elif self._takes(sheep.folder, sheep.state()):
                 self._add_run(sheep.folder, f"a {sheep.state()} experiment")
-            else:
-                self.kept.append(f"{sheep.sig}, as it is {sheep.state()}")
-        if not with_the_rest:
+
+    def add_what_is_no_experiment(self) -> None:
+        for folder, state in self._launches.items():
+            if state == "RUNNING":
+                self.kept["not known to be over"].append(folder)
+            elif self._takes(folder, state):
+                self._add_run(folder, f"a launch that has {'not ' * (state == 'FAILED')}finished")
+        if not self._is_wanted("COMPLETED"):
             return
         for folder in _folders(self._root / "experiments"):
-            if "." in folder.name:
+            if _SET_ASIDE.fullmatch(folder.name):
                 self._add_run(folder, "what --fresh has set aside")
-        for folder in (each for each in runs if each not in live_runs):
-            self._add_run(folder, "a launch that has ended")
         for folder in _folders(self._root / "drills"):
-            if not any(map(_may_be_running, _folders(folder))):
+            if "RUNNING" not in map(_state_of_launch, _folders(folder)):
                 self._add_run(folder, "a drill")
         for folder in _folders(self._root / "resume"):
             record = None
@@ -62,8 +79,14 @@ class Leftovers:
                 self._add_run(folder, "the state of a finished run")
         for folder in _folders(self._root / "code"):
             size, changed_at, _ = _measure(folder)
-            if folder.name not in self._needed and changed_at < self._changed_before:
+            if not self._needs.include(folder) and changed_at < self._changed_before:
                 self.items.append(Item("clones", folder, "a clone that no live job runs", size))
+
+    def _takes(self, folder: Path, state: str | None) -> bool:
+        if not self._is_wanted(state) and state != "COMPLETED":
+            option = "cancelled" if state == "CANCELLED" else "failed"
+            self.kept[f"unfinished, so only for --state {option}"].append(folder)
+        return self._is_wanted(state)
 
     def move_to_trash(self, items: Sequence[Item]) -> None:
         """The caller holds the ledger's lock. A rename leaves nothing half-deleted in its place."""
@@ -89,45 +112,23 @@ class Leftovers:
                 f"some files in {short_path(trash)} cannot be deleted; delete it by hand"
             )
 
-    def _what_is_mentioned(self, live_runs: Sequence[Path]) -> Iterator[str]:
-        """A live job needs its clone, what it waits for, and what its command or files name."""
-        root, live = self._shepherd._root, [s for s in self._shepherd.flock() if not s.is_done()]
-        for sheep in live:
-            experiment = sheep._experiment
-            for path in (*experiment.files, *experiment.configs):
-                with suppress(OSError):
-                    if experiment.configs.get(path) or path.endswith((".yaml", ".json", ".toml")):
-                        yield Path(experiment.cwd, path).read_text(errors="replace")
-            yield from (
-                *experiment.files.values(),
-                *(sheep._submission.after if sheep._submission else ()),
-            )
-        for tag in {job.tag for sheep in live for job in sheep._jobs[-1:]}:
-            try:
-                yield (root.batch(tag) / "plan.json").read_text()
-                yield (root.batch(tag) / "job.sbatch").read_text()
-            except OSError as error:
-                problem = f"cannot read {error.filename} ({error.strerror})"
-                raise ResilError(f"{problem}, so cannot tell what its job needs") from None
-        for folder in live_runs:
-            yield from (event.command for event in load_events(folder, Start))
-            yield from (event.checkpoint or "" for event in load_events(folder, Attempt))
-
     def _add_run(self, folder: Path, what: str) -> None:
         size, changed_at, names = _measure(folder)
         if changed_at >= self._changed_before:
             return
         locks = (path for path in names if path.name in (".lock", "lock", "job.lock"))
-        if folder.name in self._needed or any(map(is_locked, locks)):
-            self.kept.append(f"{short_path(folder)}, as a live job uses it")
+        if self._needs.include(folder) or any(map(is_locked, locks)):
+            self.kept["an unfinished job uses it"].append(folder)
             return
         self.items.append(Item("runs", folder, what, size))
+        linked = [path.resolve() for path in names if path.is_symlink()]  # One may be `best`.
         for directory in sorted({path.parents[1] for path in names if path.name == "resil.json"}):
             checkpoints = list_checkpoints(directory)
             good = [c for c in checkpoints if not (c.nonfinite or c.is_suspect or c.damage())]
             for old in checkpoints[: checkpoints.index(good[-1])] if good else ():
                 newer = f"older than that of step {good[-1].step}"
-                self.items.append(Item("checkpoints", old.path, newer, old.size))
+                if not any(each.is_relative_to(old.path.resolve()) for each in linked):
+                    self.items.append(Item("checkpoints", old.path, newer, old.size))
 
 
 def _folders(parent: Path) -> list[Path]:
@@ -135,8 +136,8 @@ def _folders(parent: Path) -> list[Path]:
 
 
 def _measure(folder: Path) -> tuple[int, float, list[Path]]:
-    """Return the size, the time of the latest change, and the files. No link is followed."""
-    files = [Path(at, name) for at, _, names in os.walk(folder) for name in names]
+    """Return the size, the time of the latest change, and all paths. No link is followed."""
+    files = [Path(at, name) for at, *lists in os.walk(folder) for each in lists for name in each]
     size, changed_at = 0, 0.0
     for file in (folder, *files):
         with suppress(OSError):
@@ -145,13 +146,17 @@ def _measure(folder: Path) -> tuple[int, float, list[Path]]:
     return size, changed_at, files
 
 
-def _may_be_running(folder: Path) -> bool:
+def _state_of_launch(folder: Path) -> str:
     """A launcher that left no `end` may be running, unless its process on this machine is gone."""
-    launchers = [file for file in event_files(folder) if Path(file).name.startswith("launcher.")]
-    for file in launchers:
+    ends = []
+    for file in (each for each in event_files(folder) if Path(each).name.startswith("launcher.")):
         events = list(map(parse_event, Path(file).read_bytes().splitlines()))
         launch = next((each for each in events if isinstance(each, Launch)), None)
-        has_died = launch and launch.pod == socket.gethostname() and not proc.is_alive(launch.pid)
-        if not (has_died or any(isinstance(each, End) for each in events)):
-            return True
-    return not launchers
+        end = next((each for each in events if isinstance(each, End)), None)
+        if not (
+            launch
+            and (end or (launch.pod == socket.gethostname() and not proc.is_alive(launch.pid)))
+        ):
+            return "RUNNING"
+        ends.append((launch.time, end.status if end else 1))
+    return "RUNNING" if not ends else "FAILED" if max(ends)[1] else "COMPLETED"

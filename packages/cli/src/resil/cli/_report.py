@@ -2,13 +2,15 @@
 
 import json
 import os
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from resil.cli._experiments import differences, find_experiments
-from resil.cli._output import print_table, printable
+from resil import slurm
+from resil.cli._experiments import Root, differences
+from resil.cli._output import print_table, printable, warn
 from resil.core import UsageError
 from resil.core.runs import DEFAULT_PARENT, LATEST
 from resil.core.text import short_path
@@ -29,12 +31,13 @@ def report(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a web page too.")] = None,
+    root: Root = None,
 ) -> None:
     """Show where a run's time went and why it failed, or compare several runs."""
     from resil.report import _page, _words
     from resil.report._run import load_run
 
-    folders = _folders(runs or [])
+    folders = _folders(runs or [], root)
     if len(folders) > _MOST_RUNS:
         fix = "choose some with resil status --sort"
         raise UsageError(f"that is {len(folders)} runs, and the limit is {_MOST_RUNS}; {fix}")
@@ -42,7 +45,9 @@ def report(
         loaded = [load_run(folder, title) for folder, title in folders.items()]
         run, are_several = loaded[0], len(loaded) > 1
         if not (are_several or run.account or run.metrics):
-            raise UsageError(f"{run.title} has no events of resil launch; name a run folder")
+            log = run.folders[0] / "job.log"
+            fix = f"see {short_path(log)}" if log.exists() else "see resil status"
+            raise UsageError(f"{run.title} has no events of resil launch; {fix}")
         if html:
             page = _page.page(run) if run.account and not are_several else _page.comparison(loaded)
             html.write_text(page, "utf-8", "backslashreplace")
@@ -79,24 +84,33 @@ def _print_one(run: "Run") -> None:
         print("", *map(printable, remarks), sep="\n")
 
 
-def _folders(runs: list[str]) -> dict[Path, str]:
+def _folders(runs: list[str], root: str | None) -> dict[Path, str]:
     """Return each run's folder with its title."""
+    shepherd = cache(lambda: slurm.Shepherd(root, warn))
     if not runs:
-        folders = [LATEST, *DEFAULT_PARENT.parent.glob("experiments/*")]
+        folders = [LATEST] * (not root) + list(shepherd()._root.path.glob("experiments/*"))
         records = [each / name for each in folders for name in ("events", "metrics")]
         if not (found := list(filter(Path.is_dir, records))):
             raise UsageError("there is no run here; name its folder, signature or job id")
         runs = [str(max(found, key=lambda each: each.stat().st_mtime).parent)]
     titles, flock = {}, []
     for run in runs:
-        if folder := next(filter(os.path.isdir, (Path(run), DEFAULT_PARENT / run)), None):
+        places = (Path(run), DEFAULT_PARENT / run)
+        if folder := next((each for each in places if _is_a_run(each)), None):
             titles[folder.resolve()] = short_path(folder.resolve())
-        elif os.sep in run:
-            raise UsageError(f"there is no folder {run}; name a run's --run-dir")
+        elif os.sep in run or run == ".":
+            raise UsageError(f"{run} is no run folder; name a run's --run-dir")
         else:
-            flock += (found_now := find_experiments(run))
-            titles |= {sheep.folder: short_path(sheep.folder) for sheep in found_now}
+            for sheep in shepherd()._find(run):
+                flock.append(sheep)
+                titles[sheep.folder] = short_path(sheep.folder) + f" ({sheep.name})" * bool(
+                    sheep.name
+                )
     if len(titles) > 1:
         labels = zip(flock, differences(flock), strict=True)
         titles |= {sheep.folder: f"{sheep.sig} {label}" for sheep, label in labels}
     return titles
+
+
+def _is_a_run(folder: Path) -> bool:
+    return os.path.isdir(folder / "events") or os.path.isdir(folder / "metrics")

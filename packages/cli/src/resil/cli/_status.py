@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -58,12 +59,16 @@ def status(
     while True:
         flock = select(shepherd, ids, states, name)
         rows = _sorted(list(map(_row, flock, differences(flock), _parameters(flock))), sort)
+        names = _metric_names(rows, metrics or ["*"])
+        if rows and metrics and not names:
+            warn(f"no experiment has a metric that matches {' or '.join(metrics)}")
         if as_json:
             for row in rows:  # JSON has no NaN.
-                row["metrics"] = {k: _finite_or_text(v) for k, v in row["metrics"].items()}
+                own = row["metrics"]
+                row["metrics"] = {k: _finite_or_text(own[k]) for k in names if k in own}
             print(json.dumps({"version": 1, "experiments": rows}), flush=True)
         elif as_csv:
-            _print_csv(rows, _metric_names(rows, metrics or ["*"]))
+            _print_csv(rows, names)
         elif rows:
             print("\033[H\033[J" if watch and sys.stdout.isatty() else "", end="")
             _print_rows(rows, metrics, sort)
@@ -123,23 +128,20 @@ def _sorted(rows: list[Row], sort: str | None) -> list[Row]:
     """Those that lack the value, or whose value is NaN, come last."""
     if not sort or not rows:
         return rows
-    name, sign = sort.removeprefix("-"), -1 if sort.startswith("-") else 1
+    name, is_descending = sort.removeprefix("-"), sort.startswith("-")
 
-    def key(row: Row) -> tuple[int, float, str]:
+    def key(row: Row) -> tuple[bool, Any] | None:
         value = row["metrics"].get(name, row["parameters"].get(name, row.get(name)))
         if isinstance(value, str) and not _NUMBER.fullmatch(value):
-            return 1, 0, value
+            return True, value
         number = float(value) if isinstance(value, str | int | float) else math.nan
-        return (2, 0, "") if math.isnan(number) else (0, sign * number, "")
+        return None if math.isnan(number) else (False, number)
 
-    known = {
-        *_FIGURES,
-        "state",
-        *(k for row in rows for k in (*row["metrics"], *row["parameters"])),
-    }
+    known = {*rows[0], *(k for row in rows for k in (*row["metrics"], *row["parameters"]))}
     if name not in known:  # Jobs that have yet to start have no metrics, so this is no error.
         warn(f"no experiment has the metric {name!r} to sort by{suggestion(name, known)}")
-    return sorted(rows, key=key)
+    having = sorted(filter(key, rows), key=lambda row: key(row) or (), reverse=is_descending)
+    return [*having, *filterfalse(key, rows)]
 
 
 def _metric_names(rows: list[Row], patterns: Iterable[str]) -> list[str]:
@@ -159,7 +161,7 @@ def _print_rows(rows: list[Row], patterns: list[str] | None, sort: str | None) -
     def cells(row: Row) -> list[str]:
         arguments, values = row["arguments"], row["metrics"]
         if len(arguments) > _WIDEST_ARGUMENTS:
-            arguments = "..." + arguments[3 - _WIDEST_ARGUMENTS :]
+            arguments = f"{arguments[:20]}...{arguments[23 - _WIDEST_ARGUMENTS :]}"
         state = f"{row['state']} ({row['reason']})" if row["reason"] else row["state"]
         figures = ["" if row[key] is None else str(row[key]) for key in _FIGURES]
         figures += [f"{values[name]:.5g}" if name in values else "" for name in shown]

@@ -91,6 +91,7 @@ def submit(script: str, args: list[str], given: Given, launch: Given) -> int:
         return 0
     log_from = flock[0].log.stat().st_size if flock[0].log.exists() and not rules.fresh else 0
     submitted = {sheep.sig for sheep in shepherd.commit()}
+    _point_out_unused_options(flock, submitted, config)
     (_print_json if flags.json else _say_what_was_done)(flock, submitted)
     if flags.wait or flags.follow:
         log = (flock[0].log, log_from if submitted else 0) if flags.follow else None
@@ -130,6 +131,7 @@ def retry(_: str, ids: list[str], given: Given, changes: Given) -> int:
         _show_drafts(shepherd)
         return 0
     submitted, flock = {sheep.sig for sheep in shepherd.commit()}, flock if ids else due
+    _point_out_unused_options(flock, submitted, config)
     if flock or flags.json:
         (_print_json if flags.json else _say_what_was_done)(flock, submitted)
     else:
@@ -149,6 +151,18 @@ def _point_out_late_options(script: str, args: list[str], given: Given) -> None:
         is_the_scripts = re.search(rf"""["']-*{name.replace("_", "[-_]")}["']""", source)
         if name not in given and not is_the_scripts:
             warn(f"{flag} goes to the script; if it is meant for resil, put it before {script}")
+
+
+def _point_out_unused_options(
+    flock: "list[Sheep]", submitted: set[str], config: SlurmConfig
+) -> None:
+    for sheep in (each for each in flock if each.sig not in submitted and not each.is_done()):
+        if earlier := sheep._submission and sheep._submission.choices:
+            now = sheep._shepherd._group(config, sheep._shepherd._defaults).choices.config
+            if any(value and value != earlier.config.get(name) for name, value in now.items()):
+                fix = "resil submit --replace applies them"
+                warn(f"job {sheep.job_id} keeps the options that it has, and not these; {fix}")
+            return
 
 
 def _print_json(flock: "list[Sheep]", submitted: set[str]) -> None:

@@ -37,15 +37,22 @@ class Point(NamedTuple):
     value: float
 
 
-def log_metrics(step: SupportsIndex, **values: SupportsFloat) -> None:
+def log_metrics(
+    step: SupportsIndex, *dicts: Mapping[str, SupportsFloat], **values: SupportsFloat
+) -> None:
     """Record some numbers of a step, for `resil status` and `resil report`.
 
-    Only rank 0's are kept. A step that is made again replaces its earlier values.
+    Give them by name, or in a dict. Only rank 0's are kept.
+    A step that is made again replaces its earlier values.
     """
     try:
         number = step.__index__()
     except (AttributeError, TypeError):
         raise UsageError(f"log_metrics takes a whole number as its step, not {step!r}") from None
+    for each in dicts:
+        if not isinstance(each, Mapping):
+            raise UsageError("log_metrics needs a name for each value, as in loss=0.5")
+        values |= {str(name): value for name, value in each.items()}
     if writer := _writer():
         writer.write(number, {name: _number(name, value) for name, value in values.items()})
 

@@ -116,4 +116,5 @@ def _as_typed(value: Any, option: Option, where: str) -> Any:
     texts = list(map(str, items))
     if option.is_repeatable:
         return texts
-    return shlex.join(texts) if "ARGS" in option.usage and items is value else ",".join(texts)
+    is_command = items is value and option.usage.endswith(("ARGS", "CMD"))
+    return shlex.join(texts) if is_command else ",".join(texts)

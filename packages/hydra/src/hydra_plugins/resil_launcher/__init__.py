@@ -57,10 +57,11 @@ class ResilConf:
     profile: str | None = None
     gpus: str | None = None
     wrap: str | None = None
-    after: list[str] | None = None
+    after: Any = None  # It is an ID, or a list of them.
     git_save: bool | None = None
     one_task_per_node: bool | None = None
     ignore: list[str] = field(default_factory=list)
+    config_files: list[str] = field(default_factory=list)
     retry: bool = False
     replace: bool = False
     replace_done: bool = False

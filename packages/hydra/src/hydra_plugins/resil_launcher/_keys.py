@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from hydra_plugins.resil_launcher import ResilConf
 from resil.core import UsageError
 from resil.slurm import SlurmConfig
 
@@ -49,3 +50,15 @@ def _launch_words(given: dict[str, Any]) -> list[str]:
     for name in ("max_restarts", "hang_timeout"):
         words += [f"--{name.replace('_', '-')}={given[name]}"] if name in given else []
     return [*words, *given["launch_options"]]
+
+
+def in_the_launchers_words(message: str) -> str:
+    """Replace the options of `resil submit`, which a Hydra command does not take."""
+    keys = {name: name for name in vars(ResilConf())} | {v: k for k, v in _RENAMED.items()}
+
+    def key(flag: re.Match[str]) -> str:
+        name = keys.get(flag[1].replace("-", "_"))
+        is_switch = name and getattr(ResilConf, name, None) is False
+        return f"hydra.launcher.{name}{'=true' if is_switch else ''}" if name else flag[0]
+
+    return re.sub(r"--([a-z][a-z-]+)", key, message)

@@ -4,7 +4,6 @@ import argparse
 import json
 import logging
 import os
-import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,7 +19,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from hydra_plugins.resil_launcher._job import JOB_VARIABLE, link_to_outputs
-from hydra_plugins.resil_launcher._keys import config_from
+from hydra_plugins.resil_launcher._keys import config_from, in_the_launchers_words
 from resil.core import ExitStatus, ResilError, UsageError
 from resil.launch._output.secrets import mask_command
 from resil.slurm import Sheep, Shepherd, SubmitRules
@@ -29,7 +28,8 @@ from resil.slurm._submit.outcomes import await_ends, error_of
 
 _log = logging.getLogger("resil.hydra")
 
-_OF_THE_SWEEP = re.compile(r"[+~]*hydra[./](launcher|sweeper|sweep|mode|run)\b")
+# The job gets these, as its config may refer to them, but they make no other experiment of it.
+_OF_THE_SWEEP = ("hydra?launcher*", "hydra?sweep*", "hydra.mode", "hydra.run.*", "hydra.verbose")
 _ONE_RUN = "hydra.mode=RUN"  # The script's config may ask for a sweep.
 
 
@@ -42,11 +42,11 @@ def launch(
             raise UsageError("this sweeper needs the results; leave out hydra.launcher.wait=false")
         shepherd = Shepherd(keys["root"], _log.warning, profile=keys["profile"])
         jobs = [_describe(context, config, each, first + n) for n, each in enumerate(sweep)]
-        flock = _submit(shepherd, keys, jobs, _command(config))
+        flock = _submit(shepherd, keys, jobs, _command(config), str(config.hydra.sweep.dir))
         if keys["wait"]:
-            await_ends(shepherd, flock, _log.info)
+            await_ends(shepherd, list({each.sig: each for each in flock}.values()), _log.info)
     except ResilError as error:
-        raise CompactHydraException(f"resil: {error}") from None
+        raise CompactHydraException(f"resil: {in_the_launchers_words(str(error))}") from None
     except KeyboardInterrupt:
         _log.warning("The jobs go on. Run this again to wait for them, or see resil cancel.")
         sys.exit(ExitStatus.INTERRUPTED)
@@ -91,15 +91,20 @@ def _command(config: DictConfig) -> list[str]:
     chosen = vars(parser.parse_known_args()[0])
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in chosen.items() if value]
     overrides = OmegaConf.to_container(config.hydra.overrides.hydra)
-    return [*program, *flags, *(str(w) for w in overrides or () if not _OF_THE_SWEEP.match(str(w)))]
+    return [*program, *flags, *(str(w) for w in overrides or () if "hydra.mode=" not in str(w))]
 
 
 def _submit(
-    shepherd: Shepherd, keys: dict[str, Any], jobs: Sequence[JobReturn], command: list[str]
+    shepherd: Shepherd,
+    keys: dict[str, Any],
+    jobs: Sequence[JobReturn],
+    command: list[str],
+    sweep_dir: str,
 ) -> list[Sheep]:
     config, flock = config_from(keys), []
     rules = SubmitRules(**{each.name: keys[each.name] for each in fields(SubmitRules)})
-    identity = {"name": keys["name"], "ignore": [*keys["ignore"], "hydra.mode"]}
+    identity = {"name": keys["name"], "ignore": [*keys["ignore"], *_OF_THE_SWEEP]}
+    identity["config_files"] = keys["config_files"]
     with shepherd.job_array(config):
         for job in jobs:
             assert job.hydra_cfg is not None
@@ -109,6 +114,7 @@ def _submit(
                 "num": job.hydra_cfg.hydra.job.num,
                 "dir": job.working_dir,
             }
+            place["sweep_dir"] = sweep_dir
             experiment = shepherd.get_sheep_from_argv(argv, **identity)._experiment
             env = {JOB_VARIABLE: json.dumps(place)}
             flock.append(Sheep(shepherd, msgspec.structs.replace(experiment, env=env)))

@@ -8,8 +8,8 @@ _PIECE = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"\\]+"""
 _WORD = re.compile(rf"\s*(?:#.*|((?:{_PIECE})+)|(\S))")
 _VARIABLE = re.compile(r"\\.|\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}")
 _HOME = re.compile(r"^(\w+=)?(~[\w.-]*)(?=/|$)")
-_FOR_A_SHELL = re.compile(r"^(\d?[<>].*|[;&|]+)$|;$")
-_TYPOGRAPHY = re.compile("[\u2018\u2019\u201c\u201d\u201e]|^[\u2013\u2014\u2212]")
+_FOR_A_SHELL = re.compile(r"^\d?[<>]|[;&|]|\$\d|\$\{\w+:[-=?+]|\{\w+\.\.\w+\}")
+_TYPOGRAPHY = re.compile("[\u2018\u2019\u201c\u201d\u201e\u2212]|^[\u2013\u2014]")
 
 
 class ContinuedError(ValueError):

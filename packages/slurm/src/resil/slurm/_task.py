@@ -17,7 +17,7 @@ from resil.core.files import take_lock
 from resil.core.processes import NOTICE_SIGNALS, die_with, shell_status
 from resil.slurm._execution.provenance import record_provenance
 from resil.slurm._execution.run import RUN_LOCK
-from resil.slurm._execution.wrapper import run_wrapped
+from resil.slurm._execution.wrapper import leave_proof, run_wrapped
 from resil.slurm._state.batch import Batch, Task
 
 LOCAL_VARIABLE = "RESIL_LOCAL_JOB"  # This holds a local job's index, and its runner's pid.
@@ -43,7 +43,9 @@ def main(batch: Batch, handed_over: str | None = None) -> NoReturn:
         os.set_inheritable(lock, True)
         take_lock(lock, shared=True)
     if plan.wrap and handed_over is None:
-        sys.exit(run_wrapped(batch, plan, {LOCAL_VARIABLE: index}))
+        sys.exit(run_wrapped(batch, plan, index, {LOCAL_VARIABLE: index}))
+    if plan.wrap:
+        leave_proof(batch, index)
     if env.get("SLURM_PROCID", "0") == "0":
         record_provenance(plan, task)
     env.update(plan.env | task.env | {RUN_DIR_VARIABLE: task.folder, EXPERIMENT_VARIABLE: task.sig})

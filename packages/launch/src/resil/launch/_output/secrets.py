@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import sys
 from collections.abc import Mapping, Sequence
 
 MASK = "***"
@@ -49,6 +50,10 @@ def mask_message(text: str) -> str:
     """Mask only known secrets in a worker's own words, where `pad_token=0` is not one."""
     for name, value in os.environ.items():
         if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name):
+            text = text.replace(value, MASK)
+    for word, masked in zip(sys.argv, mask_words(sys.argv), strict=True):  # The script's are here.
+        value = word[len(masked) - len(MASK) :]
+        if masked.endswith(MASK) and masked != word and len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, MASK)
     return _KNOWN_TOKEN.sub(MASK, _URL_SECRET.sub(rf"\1{MASK}", _URL_LOGIN.sub(MASK, text)))
 

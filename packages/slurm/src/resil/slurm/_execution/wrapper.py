@@ -13,6 +13,7 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from resil.core import proc
 from resil.core.processes import NOTICE_SIGNALS, shell_status
@@ -27,9 +28,9 @@ _POLL_S = 0.1
 _LEAST_PATIENCE_S = 60
 
 
-def run_wrapped(batch: Batch, plan: Plan, more: Mapping[str, str]) -> int:
+def run_wrapped(batch: Batch, plan: Plan, index: str, more: Mapping[str, str]) -> int:
     variables = {name: v for name, v in os.environ.items() if _HANDED_OVER.fullmatch(name)}
-    python = plan.python or ["python3"]
+    python, proof = plan.python or ["python3"], _proof(batch, index)
     inside = [
         *python,
         "-m",
@@ -61,12 +62,27 @@ def run_wrapped(batch: Batch, plan: Plan, more: Mapping[str, str]) -> int:
             wrapper.kill()
         with suppress(subprocess.TimeoutExpired):
             wrapper.wait(_POLL_S)
-    if wrapper.returncode and not (ours or notices):
+    if not (notices or proof.exists()):
         print(
-            f"resil: if it did not start inside --wrap, check that {python[0]} has resil there "
-            f"(--python names another), and that it sees {batch.root.path}"
+            f"resil: the job never started inside --wrap; check that it runs the words after it, "
+            f"that {python[0]} has resil there (--python names another), and that it sees "
+            f"{batch.root.path}"
         )
+        return shell_status(wrapper.returncode) or 1
     return shell_status(wrapper.returncode)
+
+
+def leave_proof(batch: Batch, index: str) -> None:
+    """A wrapper such as `bash -c` exits 0 without having run the task."""
+    _proof(batch, index).touch()
+
+
+def _proof(batch: Batch, index: str) -> Path:
+    env = os.environ
+    return (
+        batch.path
+        / f"{index}.inside-{env.get('SLURM_RESTART_COUNT', 0)}-{env.get('SLURM_PROCID', 0)}"
+    )
 
 
 def _ignore_notices() -> None:

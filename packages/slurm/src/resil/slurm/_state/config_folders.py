@@ -6,6 +6,7 @@ file counts only if its name is in the script, in the arguments, or in a file th
 
 import os
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,13 +15,15 @@ from itertools import islice
 _USUAL_FOLDERS = ("conf", "config", "configs")
 _SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin")
 _QUOTED_FOLDER = re.compile(r"""["']([\w./-]*(?:conf|cfg)[\w./-]*)["']""")
+_HYDRAS_FOLDER = re.compile(r"""(?:config_path\s*=|hydra\.main\()\s*["']([\w./-]*\w/?)["']""")
 _MOST_FILES, _MOST_CHARACTERS = 5000, 1 << 20
 
 
 class ConfigFolders:
-    def __init__(self, script: str) -> None:
+    def __init__(self, target: str, is_module: bool) -> None:
+        script = _file_of(target.partition(":")[0]) if is_module else target
         text, home = _text_of(script), os.path.dirname(os.path.abspath(script))
-        names = {*_USUAL_FOLDERS, *_QUOTED_FOLDER.findall(text)}
+        names = {*_USUAL_FOLDERS, *_QUOTED_FOLDER.findall(text), *_HYDRAS_FOLDER.findall(text)}
         folders = {os.path.abspath(os.path.join(at, name)) for at in (home, ".") for name in names}
         files = [file for folder in sorted(folders) for file in config_files_in(folder)]
         if "hydra" in text:  # Hydra can also look in the script's own folder.
@@ -50,6 +53,15 @@ class ConfigFolders:
 def config_files_in(folder: str) -> list[str]:
     paths = (os.path.join(at, name) for at, _, names in os.walk(folder) for name in names)
     return sorted(path for path in islice(paths, _MOST_FILES) if path.endswith(_SUFFIXES))
+
+
+def _file_of(module: str) -> str:
+    """Find a module's source without importing its package."""
+    path = module.replace(".", os.sep)
+    files = (
+        os.path.join(at, path + end) for at in (".", *sys.path) for end in (".py", "/__main__.py")
+    )
+    return next(filter(os.path.isfile, files), f"{path}.py")
 
 
 def _text_of(path: str) -> str:

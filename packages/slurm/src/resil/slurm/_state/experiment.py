@@ -82,8 +82,8 @@ def describe_experiment(
         if fingerprints.of(path, cwd) is None:
             raise UsageError(f"the config file {path} does not exist; check the path from {cwd}")
         files += [path, *config_files_in(path)]
-    source = target if kind == "script" else re.sub(r":.*", "", target).replace(".", "/") + ".py"
-    configs = fingerprints.config_folders(source).read_by(counted) if kind != "call" else []
+    folders = fingerprints.config_folders(target, kind in ("module", "function"))
+    configs = folders.read_by(counted) if kind != "call" else []
     # No argument can hold a NUL, so these marks cannot be mistaken for one.
     marks = [f"\0{kind}"] * (kind != "script") + [f"\0name {name}"] * bool(name)
     return Experiment(

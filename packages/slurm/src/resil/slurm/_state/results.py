@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,15 @@ def from_literal(text: str) -> Any:
     return ast.literal_eval(_NonFinite().visit(ast.parse(text, mode="eval")))
 
 
+def _as_builtin(value: Any) -> object:
+    """A result has cost too much to refuse because it is a defaultdict or a named tuple."""
+    if isinstance(value, Mapping):
+        return {key: _as_builtin(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_as_builtin, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _plain(value: Any, what: str) -> object:
     if type(value) in _SINGLE:
         return value
@@ -70,8 +80,8 @@ def store_result(value: object) -> None:
     """A value that cannot be stored is no failure, as a restart would only do the work again."""
     if file := _own_file():
         try:
-            stored = {"value": to_literal(value, "its result", _LONGEST_RESULT)}
-        except UsageError as error:
+            stored = {"value": to_literal(_as_builtin(value), "its result", _LONGEST_RESULT)}
+        except (UsageError, RecursionError) as error:
             stored = {"problem": str(error)}
         with replacing(file) as draft:
             draft.write_text(json.dumps({"version": FORMAT_VERSION, **stored}))

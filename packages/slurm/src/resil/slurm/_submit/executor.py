@@ -1,12 +1,15 @@
 """Run calls of functions as experiments, behind the interface of `concurrent.futures`."""
 
 import concurrent.futures
+import inspect
 import os
+import re
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -51,6 +54,15 @@ class JobFuture(concurrent.futures.Future[Result]):
             self.set_running_or_notify_cancel()  # Without this, `wait` would not hear of it.
             return True
 
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        """Have `fn` called with this future, in a thread of its own, where it may wait."""
+        if self.done():
+            super().add_done_callback(fn)
+        else:
+            super().add_done_callback(
+                lambda _: threading.Thread(target=fn, args=[self], daemon=False).start()
+            )
+
     def _settle(self) -> None:
         sheep = self.sheep
         try:
@@ -58,7 +70,7 @@ class JobFuture(concurrent.futures.Future[Result]):
                 raise error_of(sheep)
             self.set_result(read_result(sheep.folder))
         except NoResultError as error:
-            fix = "SubmitRules(replace_done=True) runs it again"
+            fix = "Once that is mended, SubmitRules(replace_done=True) runs it again"
             self.set_exception(JobError(f"job {sheep.job_id} has completed, but {error}. {fix}"))
         except ResilError as error:
             self.set_exception(error)
@@ -84,6 +96,9 @@ class Executor(concurrent.futures.Executor):
         profile: str | None = None,
         name: str | None = None,
     ) -> None:
+        if not (isinstance(config, SlurmConfig | None) and isinstance(rules, SubmitRules | None)):
+            example = "Executor(SlurmConfig(gpus=1), SubmitRules(retry=True))"
+            raise UsageError(f"an Executor takes a config and then rules, as in {example}")
         self._config, self._rules, self._name = config or SlurmConfig(), rules, name
         self._shepherd = Shepherd(root, profile=profile)
         self._lock = threading.RLock()
@@ -136,7 +151,8 @@ class Executor(concurrent.futures.Executor):
     ) -> list[JobFuture[Any]]:
         target, shepherd = _target_of(fn), self._shepherd
         commands = [["--call", target, *_words(*call)] for call in calls]
-        with self._lock:
+        _check_calls(fn, calls)
+        with self._lock, _in_pythons_words():
             if self._is_shut:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             flock = []
@@ -146,8 +162,7 @@ class Executor(concurrent.futures.Executor):
                     files = list(filter(os.path.isfile, texts))
                     sheep = shepherd.get_sheep_from_argv(argv, name=self._name, config_files=files)
                     if sheep.sig == os.environ.get(EXPERIMENT_VARIABLE):
-                        fix = 'put what submits it under `if __name__ == "__main__":`'
-                        raise UsageError(f"this job would wait for itself; {fix}")
+                        raise UsageError("this is the job's own call, so it would wait for itself")
                     shepherd.maybe_submit_lazy(sheep, self._config, self._rules)
                     flock.append(sheep)
             shepherd.commit()
@@ -184,6 +199,37 @@ class Executor(concurrent.futures.Executor):
         except Exception as error:  # Otherwise, whoever waits for a result would wait for ever.
             for future in (each for each in list(self._pending.values()) if not each.done()):
                 future.set_exception(error)
+
+
+def _check_calls(
+    fn: Callable[..., Any], calls: Sequence[tuple[Sequence[Any], Mapping[str, Any]]]
+) -> None:
+    frames = (
+        frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>"
+    )
+    is_being_imported = fn.__module__ in {frame.f_globals.get("__name__") for frame in frames}
+    if is_being_imported and "resil.slurm._call" in sys.orig_argv:
+        fix = 'put what submits them under `if __name__ == "__main__":`'
+        raise UsageError(f"each job would submit more as it imports {fn.__module__}; {fix}")
+    try:
+        signature = inspect.signature(fn)
+    except ValueError:  # Some built-in functions have none.
+        return
+    for args, kwargs in calls:
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise UsageError(f"{fn.__qualname__} cannot take these arguments: {error}") from None
+
+
+@contextmanager
+def _in_pythons_words() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        text = re.sub(r"--(fresh|accept-changes|replace)\b", r"SubmitRules(\1=True)", str(error))
+        text = text.replace("accept-changes", "accept_changes").replace("--name", "name=")
+        raise UsageError(text) from None
 
 
 def _words(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:

@@ -1,7 +1,7 @@
 """Give experiments new jobs that ask for what their last ones did."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import msgspec
 
@@ -17,8 +17,13 @@ def request_retries(
     shepherd: Shepherd, flock: Sequence[Sheep], config: SlurmConfig, rules: SubmitRules
 ) -> None:
     """`config` holds only what is to change. Those that were submitted alike share an array."""
-    alike = defaultdict(list)
-    for sheep in flock:
+    alike, by_sig = defaultdict(list), {sheep.sig: sheep for sheep in flock}
+
+    def depth(sheep: Sheep, below: Collection[str] = ()) -> int:
+        after = by_sig.keys() & {*_choices(sheep).config.get("after", ())} - {*below}
+        return max((1 + depth(by_sig[sig], [*below, sig]) for sig in after), default=0)
+
+    for sheep in sorted(flock, key=depth):  # What another waits for must get its job first.
         experiment = sheep._experiment
         alike[msgspec.json.encode(_choices(sheep)), experiment.target, experiment.cwd].append(sheep)
     for (_, _, cwd), members in alike.items():
@@ -41,4 +46,7 @@ def with_files_as_they_are(flock: Sequence[Sheep]) -> list[Sheep]:
 
 
 def _choices(sheep: Sheep) -> Choices:
-    return (sheep._submission and sheep._submission.choices) or Choices()
+    """An experiment that `resil clean` has removed is no longer waited for."""
+    choices = (sheep._submission and sheep._submission.choices) or Choices()
+    after = [s for s in choices.config.get("after", ()) if s in sheep._shepherd._ledger.entries]
+    return msgspec.structs.replace(choices, config=choices.config | {"after": after})

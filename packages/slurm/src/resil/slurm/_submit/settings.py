@@ -18,7 +18,12 @@ _SBATCH_FOR_ONE_TIME = ("begin", "deadline", "dependency", "hold")
 
 
 def default_root(settings: Settings) -> Path:
-    return settings.folder / os.path.expanduser(str(settings.table.get("root", ".resil")))
+    typed = os.path.expanduser(str(settings.table.get("root", ".resil")))
+    if (settings.folder / typed).exists():
+        return settings.folder / typed
+    if "$" in (root := os.path.expandvars(typed)):
+        raise UsageError(f"{settings.file}: root is {root}, which names a variable that is not set")
+    return settings.folder / root
 
 
 class SubmitDefaults:

@@ -1,10 +1,10 @@
 """Expand --sweep and --grid into the arguments of each experiment."""
 
-import itertools
 import json
 import math
 import re
 from collections.abc import Iterator, Sequence
+from itertools import product, takewhile
 from pathlib import Path
 
 from resil.core import UsageError
@@ -26,7 +26,7 @@ def expand(sweeps: Sequence[str], grid: Path | None, script: str = "") -> list[l
     if (count := math.prod(map(len, axes))) > MOST_EXPERIMENTS:
         limit = f"the limit is {MOST_EXPERIMENTS:,}"
         raise UsageError(f"that is {count:,} experiments, and {limit}; sweep fewer")
-    return [[word for words in choice for word in words] for choice in itertools.product(*axes)]
+    return [[word for words in choice for word in words] for choice in product(*axes)]
 
 
 def _axis(sweep: str) -> list[str]:
@@ -80,12 +80,15 @@ def _read_grid(path: Path, script: str) -> list[list[str]]:
 def _from_lines(text: str, script: str) -> Iterator[list[str]]:
     begun = ""
     for number, line in enumerate(text.splitlines(), 1):
+        if begun and line.lstrip().startswith("#"):
+            raise ValueError(f"line {number}: a comment would end the line that goes on to it")
         try:
             words, begun = _from_line(number, begun + line.rstrip()), ""
         except ContinuedError:
             begun += line.rstrip()[:-1]
             continue
-        names_script = script.endswith(".py") and script in [Path(w).name for w in words[:1]]
+        lead = takewhile(lambda word: not word.startswith("-"), words)
+        names_script = script.endswith(".py") and any(Path(word).name == script for word in lead)
         if names_script or _A_WHOLE_COMMAND.match(" ".join(words[:2])):
             raise ValueError(f"line {number}: it begins with {words[0]}; keep only the arguments")
         if words:
