@@ -24,6 +24,8 @@ TOOLS = [
     "coverage",
     "datasets",
     "hatchling",
+    "hydra-core~=1.3.2",  # The sweeper's own requirement would let pip choose a pre-release.
+    "omegaconf~=2.3.0",
     "hydra-optuna-sweeper",
     "hypothesis",
     "import-linter~=2.18",

@@ -24,9 +24,10 @@ def test_steps_that_are_redone_replace_their_values_and_only_rank_0_counts(work)
     """)
     work.launch("--nproc-per-node=2", "--max-restarts=1", "train.py").expect(0)
     assert values(work / "run", "loss") == [(step, step >= 300) for step in range(1, 401)]
-    assert repr(latest_metrics(work / "run")) == repr(
+    assert repr(latest_metrics(work / "run")[1]) == repr(
         {"rare": 7.0, "loss": 1.0, 'a "b"': float("nan")}
     )
+    assert latest_metrics(work / "run")[0] == 400
     for file in work.path.glob("run/metrics/*"):
         for line in file.read_text().splitlines():
             json.loads(line, parse_constant=pytest.fail)
@@ -54,4 +55,4 @@ def test_a_folder_that_cannot_be_written_stops_nothing(work):
 def test_stored_metrics_of_format_1():
     sample = Path(__file__).parents[1] / "samples/results-v1"
     assert values(sample, "loss") == [(1, 2.0), (2, 1.5)]
-    assert latest_metrics(sample) == {"loss": 1.5, "val/acc": 0.25}
+    assert latest_metrics(sample) == (2, {"loss": 1.5, "val/acc": 0.25})

@@ -57,7 +57,8 @@ def test_a_sweep_is_one_array_and_each_job_keeps_one_folder(work, anywhere):
     assert (max(work.path.glob("multirun/*/*")) / "1/visits").read_text() == "2 0\n" * 2
     work.write("conf/config.yaml", (work / "conf/config.yaml").read_text() + "\nnew: 1")
     refusal = anywhere.python(*RESIL, "x=1", "crash=true").expect(1)
-    assert refusal.startswith("resil: conf/config.yaml is not what it was")
+    assert "resil: conf/config.yaml is not what it was" in refusal
+    assert "Traceback" not in refusal
 
 
 def test_not_waiting_and_ctrl_c_leave_the_jobs_running(work, local):

@@ -16,12 +16,16 @@ def _trainee(work):
 
 def test_each_kind_of_fault_costs_one_step_at_most_and_changes_no_bit(work):
     faults = "kill:forward:3:0", "kill:update:5:1", "raise:update:7:0", "raise:forward:9:1"
-    faults += ("freeze:update:10:1", "hang:forward:12:0")
-    options = TWO, "--max-restarts=6", "--hang-timeout=3s"
-    output = work.launch(*options, "train.py", *faults, "--large", "--save-every=0").expect(0)
-    assert restores(work)[1:] == [("memory", step) for step in (2, 5, 7, 8, 10, 11)]
+    faults += ("hang:forward:10:0", "freeze:update:11:1")
+    options, arguments = (TWO, "--max-restarts=6", "--hang-timeout=3s"), ("--large", "--steps=100")
+    output = work.launch(*options, "train.py", *faults, *arguments, "--save-every=0").expect(0)
+    *exact, after_freeze = restores(work)[1:]
+    assert exact == [("memory", step) for step in (2, 5, 7, 8, 9)]
+    # A stopped rank is woken to show its stack, and may get some steps further meanwhile.
+    assert after_freeze[0] == "memory"
+    assert after_freeze[1] >= 11
     assert "rank 1 takes its own state from that step's backward pass" in output
-    assert results(work) == unbroken()
+    assert results(work) == unbroken("--steps=100")
 
 
 @pytest.mark.exhaustive

@@ -88,7 +88,7 @@ def _row(sheep: "Sheep", arguments: str, parameters: dict[str, str]) -> Row:
     from resil.slurm._submit.outcomes import cause_of, note_on
 
     folder, record = str(sheep.folder), sheep._record
-    progress, latest = read_progress(folder), latest_metrics(folder)
+    progress, (logged_step, latest) = read_progress(folder), latest_metrics(folder)
     return {
         "signature": sheep.sig,
         "name": sheep.name,
@@ -99,7 +99,7 @@ def _row(sheep: "Sheep", arguments: str, parameters: dict[str, str]) -> Row:
         "job": sheep.job_id,
         "restarts": progress.restarts if record else 0,
         "requeues": record.requeues if record else 0,
-        "step": progress.step,
+        "step": progress.step or logged_step,
         "metrics": latest,
         "cause": cause_of(sheep, progress, record),
         "not_resumed": bool(record) and progress.began_again,

@@ -80,7 +80,7 @@ class _Writer:
     so that `resil status` need only read the end of the newest file."""
 
     def __init__(self, run_dir: Path) -> None:
-        self._latest = latest_metrics(run_dir)
+        _, self._latest = latest_metrics(run_dir)
         (run_dir / _FOLDER).mkdir(parents=True, exist_ok=True)
         number = len(_files(run_dir))
         while True:
@@ -112,8 +112,10 @@ class _Writer:
                 self._latest.update(values)
                 self._room -= len(line)
                 lines.append(line.encode())
+            if lines and self._room < 0:
+                lines.insert(-1, self._summary())  # The line after it shows the latest step.
             if lines:
-                self._file.write(b"".join(lines) + (self._summary() if self._room < 0 else b""))
+                self._file.write(b"".join(lines))
 
     def _summary(self) -> bytes:
         line = f'{FORMAT_VERSION}, "values": {_encoded(self._latest)}}}\n'.encode()
@@ -160,18 +162,20 @@ def _writer() -> _Writer | None:
 os.register_at_fork(after_in_child=_writer.cache_clear)  # The thread that writes is not forked.
 
 
-def latest_metrics(run_dir: str | os.PathLike[str]) -> dict[str, float]:
-    latest: dict[str, float] = {}
+def latest_metrics(run_dir: str | os.PathLike[str]) -> tuple[int | None, dict[str, float]]:
+    """Return the last step that was logged, and the last value of each name."""
+    step, latest = None, {}
     for path in reversed(_files(run_dir)):
         with suppress(OSError, ValueError), open(path, "rb") as file:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 whole = data.rfind(b"\n") + 1
                 lines = data[data.rfind(b"\n" + _SUMMARY, 0, whole) + 1 : whole].splitlines()
-            for _, values in _parsed(lines):
+            for place, values in _parsed(lines):
+                step = place[0] if place else step
                 latest.update(values)
             if lines:
                 break
-    return latest
+    return step, latest
 
 
 def read_metrics(run_dirs: Iterable[str | os.PathLike[str]]) -> dict[str, list[Point]]:

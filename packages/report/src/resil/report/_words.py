@@ -118,14 +118,12 @@ def comparison_rows(runs: Sequence[Run]) -> tuple[list[str], list[list[str]]]:
 
     def row(run: Run) -> list[str]:
         values = [f"{run.metrics[n][-1].value:.5g}" if n in run.metrics else "" for n in names]
+        logged = max((points[-1].step for points in run.metrics.values()), default="")
         if not (account := run.account):
-            step = max((points[-1].step for points in run.metrics.values()), default="")
-            return [run.title, "no launch", str(step), "", "", "", *values, ""]
+            return [run.title, "no launch", str(logged), "", "", "", *values, ""]
         times = [format_duration(account.wall_s), f"{account.goodput:.1%}"]
-        step, count = (
-            "?" if _has_blind_restart(account) else account.step,
-            len(account.interruptions),
-        )
+        step = (not _has_blind_restart(account) and account.step) or logged
+        count = len(account.interruptions)
         cause = account.fatal.cause if account.fatal else run.note
         return [run.title, state(account), str(step), *times, str(count), *values, cause]
 

@@ -72,12 +72,13 @@ class Root:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self._file = self.path / "ledger.json"
+        self._experiments, self._batches = self.path / "experiments", self.path / "batches"
 
     def folder(self, sig: str) -> Path:
-        return self.path / "experiments" / sig
+        return self._experiments / sig
 
     def batch(self, tag: str) -> Path:
-        return self.path / "batches" / tag
+        return self._batches / tag
 
     @property
     def is_shared(self) -> bool:

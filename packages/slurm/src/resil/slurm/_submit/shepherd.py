@@ -63,7 +63,7 @@ class Sheep:
         lead = [word for word, kind in LEADS.items() if kind == self._experiment.kind]
         return [*lead, self._experiment.target, *self._experiment.args]
 
-    @cached_property
+    @property
     def folder(self) -> Path:
         """The experiment's run folder, which its jobs find in `RESIL_RUN_DIR`."""
         return self._shepherd._root.folder(self.sig)
