@@ -34,5 +34,5 @@ def refuse(reason: str) -> NoReturn:
     status = ExitStatus.USAGE.value
     if link := launcher_link():
         failure = {"type": "ResumeError", "message": reason, "place": None, "returncode": status}
-        link.tell("raised", (), at=time.monotonic(), before_script=False, **failure)
+        link.tell("raised", (), at=time.monotonic(), before_script=False, traceback="", **failure)
     raise SystemExit(status)
