@@ -20,7 +20,7 @@ TEST_PROCESSES = str(min(2 * len(os.sched_getaffinity(0)), 16))
 PRODUCT = ["torch==2.13.0", "--editable", "."]
 TOOLS = [
     "--editable",
-    ".[etcd,hydra,lightning,transformers]",
+    ".[etcd,hydra,lightning,notify,s3,transformers]",
     "coverage",
     "datasets",
     "hatchling",
@@ -30,6 +30,8 @@ TOOLS = [
     "hypothesis",
     "import-linter~=2.18",
     "jsonargparse[signatures]",
+    "kubeflow-trainer-api",
+    "kubernetes-validate",
     "mkdocs>=1.6,<2",
     "mkdocstrings>=1.0,<2",
     "mkdocstrings-python>=2.0,<3",

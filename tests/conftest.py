@@ -1,12 +1,15 @@
 import signal
+import subprocess
+from contextlib import closing
 
 import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite("harness")
 
-from harness import Workspace  # noqa: E402 - must follow the line above
+from harness import ISOLATED, Workspace  # noqa: E402 - must follow the line above
 from sandbox import User, sandbox  # noqa: E402
+from store import Bucket, s3_server  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -24,6 +27,27 @@ def work(tmp_path):
     yield workspace
     leftovers = workspace.close()
     assert not leftovers, f"processes were left behind: {leftovers}"
+
+
+@pytest.fixture(scope="session")
+def namespaces():
+    if subprocess.call([*ISOLATED, "true"]):
+        pytest.skip("this system allows no namespaces")
+
+
+@pytest.fixture(scope="session")
+def _s3_port():
+    with s3_server() as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(_s3_port, monkeypatch):
+    """This process, and all that it starts, reach it through its proxy."""
+    with closing(Bucket(_s3_port)) as made:
+        for name, value in made.env.items():
+            monkeypatch.setenv(name, value)
+        yield made
 
 
 @pytest.fixture(scope="session")

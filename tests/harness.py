@@ -23,6 +23,10 @@ EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 RELEASE = Path(__file__).parent / "samples" / "release-1"
 DEADLINE_S = int(os.environ.get("TEST_DEADLINE_S", 400))  # only a failing test waits this long
 
+UNSHARE = ["unshare", *["--map-root-user"] * (os.geteuid() != 0)]
+# This is the start of a command that is to have no network but a loopback of its own.
+ISOLATED = [*UNSHARE, "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+
 # Worker scripts start with `from kit import *`. It reads the environment only when called.
 KIT = """
 import os, signal, sys, time

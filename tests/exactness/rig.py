@@ -61,6 +61,11 @@ def seed_all(seed):
         set_seed(seed)
 
 
+def store():
+    """With STORE, each case keeps its state at a URL of its own."""
+    return (url := os.environ.get("STORE")) and "/".join([url, *Path.cwd().parts[-2:]])
+
+
 def reach(moment):
     """A fault strikes the last rank, and only once."""
     for fault in os.environ.get("FAULTS", "").split():

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import shutil
 import signal
 import sys
 import traceback
@@ -58,6 +59,8 @@ STACKS = {
 def train(name, folder, with_resil):
     os.makedirs(folder, exist_ok=True)
     os.chdir(folder)
+    for local in ("out", "saves") if rig.store() else ():  # The machine is a new one.
+        shutil.rmtree(local, ignore_errors=True)
     warnings.simplefilter("ignore")
     rig.seed_all(0)
     STACKS[name][0](with_resil)
@@ -97,6 +100,8 @@ if __name__ == "__main__":
     mode, *names = sys.argv[1:]
     for module in ["torch._dynamo", *(module for name in names for module in STACKS[name][1])]:
         importlib.import_module(module)
+    if "STORE" in os.environ:
+        importlib.import_module("s3fs")
     if mode == "forks":
         __import__("gc").freeze()
         found = {name: break_at_every_moment(name) for name in names}

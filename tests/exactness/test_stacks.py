@@ -39,7 +39,25 @@ def outcome(folder):
     ],
 )
 def test_notices_and_kills_change_nothing(work, names):
-    output = work.python(STACKS, "forks", *names.split(), env=ENV).expect(0)
+    check_every_moment(work, names, ENV)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    "names",
+    [
+        "lightning-fine-tuning",
+        "transformers",
+        slow("lightning-swap lightning-workers lightning-stream lightning-torchdata"),
+        slow("transformers-workers transformers-adapter"),
+    ],
+)
+def test_nor_does_losing_the_disk_if_the_state_is_in_a_store(work, bucket, names):
+    check_every_moment(work, names, ENV | {"STORE": bucket.url})
+
+
+def check_every_moment(work, names, env):
+    output = work.python(STACKS, "forks", *names.split(), env=env).expect(0)
     for name, cases in json.loads((work / "statuses.json").read_text()).items():
         assert cases.pop("unbroken") == [0], output
         expected = outcome(work / name / "unbroken")

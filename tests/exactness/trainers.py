@@ -46,7 +46,9 @@ def lightning(with_resil, kind, callback="", package="lightning.pytorch"):
     if with_resil:
         from resil.signals.lightning import PreemptionCallback
 
-        callbacks.append(PreemptionCallback(dirpath="runs"))
+        callbacks.append(
+            PreemptionCallback(dirpath=rig.store() or "runs", save_every=rig.store() and 0.05)
+        )
     trainer = pl.Trainer(
         max_epochs=rig.EPOCHS,
         accumulate_grad_batches=rig.ACCUMULATED,
@@ -124,7 +126,8 @@ def transformers(with_resil, variant=""):
     if with_resil:
         from resil.signals.transformers import PreemptionCallback, last_checkpoint
 
-        more["callbacks"], checkpoint = [PreemptionCallback()], last_checkpoint("out")
+        more["callbacks"] = [PreemptionCallback(dirpath=rig.store())]
+        checkpoint = last_checkpoint("out")
     trainer = Recording(model, arguments, train_dataset=data, eval_dataset=data, **more)
     trainer.train(resume_from_checkpoint=checkpoint)
     rig.finish(model)

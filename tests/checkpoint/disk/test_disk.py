@@ -124,8 +124,8 @@ def test_a_save_needs_no_temp_folder(tmp_path, monkeypatch):
 def test_a_dead_nodes_lock_is_waited_out(work):
     """Like an NFS server, this process keeps a lock and shows no sign of life."""
     work.script("""
-        from resil.checkpoint._disk.directory import Directory
-        Directory(Path("ckpt")).lock()
+        from resil.checkpoint._disk.on_disk import DiskDirectory
+        DiskDirectory(Path("ckpt")).lock()
     """)
     with work.write("ckpt/.lock", "").open("a") as lock:
         assert take_lock(lock.fileno())
@@ -136,8 +136,8 @@ def test_a_dead_nodes_lock_is_waited_out(work):
 
 def test_two_jobs_cannot_write_one_directory(work):
     work.script("""
-        from resil.checkpoint._disk.directory import Directory
-        Directory(Path("ckpt")).lock()
+        from resil.checkpoint._disk.on_disk import DiskDirectory
+        DiskDirectory(Path("ckpt")).lock()
         ready()
         idle()
     """)
@@ -319,7 +319,7 @@ def test_the_command_lists_verifies_and_exports(work):
 def test_reading_the_directory_does_not_drop_its_lock(work):
     work.write(
         "second.py",
-        "from resil.checkpoint._disk.directory import *\nDirectory(Path('ckpt')).lock()",
+        "from resil.checkpoint._disk.on_disk import *\nDiskDirectory(Path('ckpt')).lock()",
     )
     with Checkpointer(work / "ckpt", {"x": torch.ones(1)}):
         (work / "ckpt/.lock").read_bytes()

@@ -3,15 +3,14 @@ import operator
 import os
 import time
 from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
 import torch
 
 from resil.checkpoint._disk.committing import Terms
-from resil.checkpoint._disk.directory import Directory
-from resil.checkpoint._disk.saver import Saver
+from resil.checkpoint._disk.opening import directory_at, lock
+from resil.checkpoint._disk.saver import OUTAGE_SHARE, Saver
 from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._memory.mirror import Mirror
 from resil.checkpoint._memory.part import Header
@@ -21,9 +20,10 @@ from resil.checkpoint._peers import Peers
 from resil.checkpoint._restoring import Restored, Restorer
 from resil.checkpoint._state.state import State
 from resil.core import UsageError, parse_duration
-from resil.core.environment import redirected
 from resil.core.finite import ACTIONS, Action, finite_watch
 from resil.core.ipc.link import launcher_link, record_event, start_up_phase, wait_for_turn
+from resil.core.stores import Named, for_saving, location
+from resil.core.stores.requests import waiting_out_outages
 from resil.core.text import Duration
 from resil.timers import section
 
@@ -36,7 +36,8 @@ class Checkpointer:
     """Saves and restores a run exactly. All ranks must make the same calls, in the same order.
 
     Args:
-        directory: The folder for this run's checkpoints. All nodes must be able to see it.
+        directory: The folder for this run's checkpoints, which all nodes must be able to see, or
+            a URL in an object store, such as "s3://bucket/run-7".
         state: What to save, by name. A value can be anything with `state_dict` and
             `load_state_dict`, a tensor, a random generator, an `Epochs`, or a dict of plain values.
         keep: How many checkpoints stay on disk.
@@ -50,7 +51,7 @@ class Checkpointer:
 
     def __init__(
         self,
-        directory: str | os.PathLike[str],
+        directory: Named,
         state: Mapping[str, Any],
         *,
         keep: int = 3,
@@ -59,15 +60,15 @@ class Checkpointer:
         timeout: Duration = "30m",
         nonfinite: Action | None = None,
     ) -> None:
-        if "://" in str(directory) or not os.fspath(directory):
-            raise UsageError(f"directory must be a folder on a file system, not {directory!r}")
+        if directory == "":
+            raise UsageError("directory must be a folder or a URL, not ''")
         if not isinstance(keep, int) or keep < 1:
             raise UsageError(f"keep must be a whole number from 1 up, not {keep!r}")
         check_protection(overhead, nonfinite)
         self._timeout_s = parse_duration(timeout)
         if not self._timeout_s:
             raise UsageError("timeout must be above 0")
-        self.directory = redirected(Path(directory).expanduser().resolve())
+        self.directory = for_saving(location(directory))
         self._state = State(state, per_rank)
         classes_in_use.add(type(self))
         self._keep = keep
@@ -123,10 +124,13 @@ class Checkpointer:
     def save(self, step: int) -> None:
         """Copy the state, and write it to disk in the background, as the checkpoint of `step`.
 
-        This first waits for the previous save, and raises CheckpointError if that one failed.
+        This first waits for the previous save, and raises CheckpointError if that one failed. If an
+        outage of an object store holds that one up, this one takes its place.
         """
         step, began = _checked(step), time.monotonic()
-        self.wait()
+        self._open()
+        with section("save", self._timeout_s):
+            self._saver.make_way()
         with section("save", self._timeout_s):
             self._saver.start(self._reach(step), began)
 
@@ -143,7 +147,7 @@ class Checkpointer:
         return self._snapshots.offer(header)
 
     def wait(self) -> None:
-        """Wait until the last save has reached the disk. Raises CheckpointError if it failed."""
+        """Wait until the last save is stored. Raises CheckpointError if it failed."""
         self._open()
         with section("save", self._timeout_s):
             self._saver.wait()
@@ -199,7 +203,7 @@ class Checkpointer:
         self.wait()
         began = time.monotonic()
         self._snapshots.before_restore()
-        with section("restore", self._timeout_s), start_up_phase("restore"):
+        with section("restore", self._timeout_s), start_up_phase("restore"), self._patiently():
             restored = restore(Restorer(self._state, self._memory, self._peers, self._terms))
             self._state.settings.finish_restore()
         step, is_snapshot = restored.step, restored.source == "memory"
@@ -226,7 +230,8 @@ class Checkpointer:
             self._chosen_step = None
             self._memory.note(began_from=None, saved_step=chosen)
             set_aside = self._terms.directory.set_aside_after
-            self._peers.agree(lambda: self._memory.keep_only(None), lambda _: set_aside(chosen))
+            with self._patiently():
+                self._peers.agree(lambda: self._memory.keep_only(None), lambda _: set_aside(chosen))
         if not finite_watch().has_found:
             self._memory.note(save_at_end=False)
         for habits in self._state.habits:
@@ -234,6 +239,9 @@ class Checkpointer:
         self._mark(step)
         self._serial += 1
         return Header(self._session, self._serial, step, self._peers.rank, self._peers.size)
+
+    def _patiently(self) -> AbstractContextManager[None]:
+        return waiting_out_outages(self._timeout_s * OUTAGE_SHARE)
 
     def _mark(self, step: int) -> None:
         """Skipping an update does not undo what the bad batch did to buffers, as BatchNorm's."""
@@ -266,16 +274,16 @@ class Checkpointer:
         with start_up_phase("restore"), ExitStack() as undo:
             self._peers = peers = Peers(self._timeout_s)
             undo.callback(peers.close)
-            folder = Directory(self.directory)
+            folder = directory_at(self.directory)
             undo.callback(folder.unlock)
-            folder_id, self._session = peers.from_rank_0(
-                lambda: (folder.lock(), os.urandom(4).hex())
+            (folder_id, fence), self._session = peers.from_rank_0(
+                lambda: (lock(folder, self._timeout_s * OUTAGE_SHARE), os.urandom(4).hex())
             )
             self._terms = Terms(folder, self._keep)
             self._memory, orders = SnapshotMemory.from_launcher(str(self.directory), folder_id)
             memory = self._memory
             undo.callback(memory.close)
-            memory.note(keep=self._keep, timeout_s=self._timeout_s)
+            memory.note(keep=self._keep, timeout_s=self._timeout_s, fence=fence)
             if self._owns_folder:
                 memory.note(owns_folder=True)
             self._serial, is_held, self._distrust, skips = peers.agree(

@@ -17,3 +17,11 @@ class UnfitError(CheckpointError):
     """What was saved does not fit the script's objects."""
 
     ADVICE = "Undo the change, or use another directory"
+
+
+class OutageError(CheckpointError):
+    """The object store cannot be used for now."""
+
+
+class TakenOverError(CheckpointError):
+    """A later job has taken over the folder in the object store."""

@@ -7,18 +7,16 @@ of its nodes. So the processes meet in the checkpoint folder, which all nodes sh
 from __future__ import annotations
 
 import json
-import os
-import shutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from resil.checkpoint._disk import stored
 from resil.checkpoint._disk.committing import Terms, write_snapshot
-from resil.checkpoint._disk.directory import MEETING, Directory
-from resil.checkpoint._disk.saver import note_saved, refuse_another_runs_folder
+from resil.checkpoint._disk.directory import MEETING
+from resil.checkpoint._disk.opening import directory_at
+from resil.checkpoint._disk.saver import OUTAGE_SHARE, note_saved, refuse_another_runs_folder
 from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._memory import assembly
 from resil.checkpoint._memory.choice import whole_snapshots
@@ -27,9 +25,11 @@ from resil.checkpoint._memory.snapshot_memory import SnapshotMemory
 from resil.checkpoint._peers import Peers
 from resil.core import ResilError
 from resil.core.ipc.channel import Channel, Message
+from resil.core.stores import Location, location, names_in, remove, write_unless_there, write_whole
+from resil.core.stores.requests import waiting_out_outages
 from resil.core.text import format_duration
 
-_POLL_S = 0.01
+_POLL_S, _STORE_POLL_S = 0.01, 0.1
 _STRAGGLER_WAIT_S = 3.0  # A missing node is awaited this long even if the others can do without.
 _MISSING_WAIT_S = 60.0
 
@@ -37,8 +37,10 @@ _MISSING_WAIT_S = 60.0
 def save_newest(request: Message, memories: list[SnapshotMemory]) -> int | None:
     """Return the step that is now on disk, or None if no whole snapshot is newer than the disk."""
     parts = {f"{i}/{name}": p for i, each in enumerate(memories) for name, p in each.parts.items()}
-    directory, notes = Directory(Path(request["folder"])), memories[0].notes
+    notes = memories[0].notes
+    directory = directory_at(location(request["folder"]), notes.get("fence"))
     with ExitStack() as undo:
+        undo.enter_context(waiting_out_outages(request["limit_s"] * OUTAGE_SHARE))
         peers = _FolderPeers(directory.path, request, assembly.listing(parts))
         undo.callback(peers.close)
         undo.callback(directory.unlock)
@@ -48,7 +50,7 @@ def save_newest(request: Message, memories: list[SnapshotMemory]) -> int | None:
         def prepare(owners: list[bool]) -> int:
             directory.lock()
             refuse_another_runs_folder(directory, {"owns_folder": any(owners)})
-            return stored.newest_good_step(directory.path)
+            return directory.newest_good_step()
 
         is_owner = any(each.notes.get("owns_folder") for each in memories)
         on_disk, tried = peers.agree(lambda: is_owner, prepare), set()
@@ -71,13 +73,14 @@ def save_newest(request: Message, memories: list[SnapshotMemory]) -> int | None:
 class _FolderPeers(Peers):
     """The nodes that have turned up, each with a rank among them. A message is a file."""
 
-    def __init__(self, folder: Path, request: Message, holdings: Any) -> None:
+    def __init__(self, folder: Location, request: Message, holdings: Any) -> None:
         super().__init__(request["limit_s"])
         self._place = folder / f"{MEETING}{request['occasion']}"
         self._counts: dict[tuple[int, int], int] = {}
         self._is_alone, self.is_left_out = request["nodes"] == 1, False
         if not self._is_alone:
-            self._place.mkdir(parents=True, exist_ok=True)
+            if isinstance(self._place, Path):
+                self._place.mkdir(parents=True, exist_ok=True)
             self._put(f"node-{request['node']}", holdings)
             members = self._meet(request["nodes"])
             self.is_left_out = request["node"] not in members
@@ -87,21 +90,22 @@ class _FolderPeers(Peers):
     def close(self) -> None:
         if self._is_alone or self.is_left_out:
             return
-        with suppress(CheckpointError, OSError):
+        with suppress(ResilError, OSError):
             if self.rank:
                 self.send(0, {})
                 return
             self.timeout_s = _STRAGGLER_WAIT_S
             for rank in range(1, self.size):  # They may not have read the last answer yet.
                 self.receive(rank)
-        shutil.rmtree(self._place, ignore_errors=True)
+        with suppress(ResilError, OSError):
+            remove(self._place)
 
     def send(self, rank: int, message: dict[str, Any]) -> None:
         self._put(self._next_name(self.rank, rank), message)
 
     def receive(self, rank: int) -> dict[str, Any]:
         name = self._next_name(rank, self.rank)
-        if not self._wait(lambda: name in os.listdir(self._place), self.timeout_s):
+        if not self._wait(lambda: name in names_in(self._place), self.timeout_s):
             raise CheckpointError(f"waited {format_duration(self.timeout_s)} for another node")
         return dict(self._get(name))
 
@@ -109,7 +113,7 @@ class _FolderPeers(Peers):
         began, holdings = time.monotonic(), dict[int, Any]()
 
         def is_enough() -> bool:
-            names = os.listdir(self._place)  # Listing makes an NFS client look again.
+            names = names_in(self._place)  # Listing makes an NFS client look again.
             for node in {int(n[5:]) for n in names if n.startswith("node-")} - holdings.keys():
                 holdings[node] = self._get(f"node-{node}")
             if "members" in names or len(holdings) == nodes:
@@ -118,9 +122,7 @@ class _FolderPeers(Peers):
             return has_waited and any(whole_snapshots(assembly.held_in(list(holdings.values()))))
 
         self._wait(is_enough, min(_MISSING_WAIT_S, self.timeout_s / 2))
-        self._put(proposal := f".members-{os.urandom(4).hex()}", sorted(holdings))
-        with suppress(FileExistsError):  # Unlike a rename, a link lets the first proposal stand.
-            os.link(self._place / proposal, self._place / "members")
+        write_unless_there(self._place / "members", json.dumps(sorted(holdings)).encode())
         return list(self._get("members"))
 
     def _next_name(self, sender: int, receiver: int) -> str:
@@ -128,8 +130,7 @@ class _FolderPeers(Peers):
         return f"{sender}-{receiver}-{count}"
 
     def _put(self, name: str, value: Any) -> None:
-        (draft := self._place / f".{name}.draft").write_text(json.dumps(value))
-        draft.rename(self._place / name)
+        write_whole(self._place / name, json.dumps(value).encode())
 
     def _get(self, name: str) -> Any:
         return json.loads((self._place / name).read_bytes())
@@ -137,7 +138,7 @@ class _FolderPeers(Peers):
     def _wait(self, condition: Callable[[], bool], limit_s: float) -> bool:
         deadline = time.monotonic() + limit_s
         while not (holds := condition()) and time.monotonic() < deadline:
-            time.sleep(_POLL_S)
+            time.sleep(_POLL_S if isinstance(self._place, Path) else _STORE_POLL_S)
         return holds
 
 

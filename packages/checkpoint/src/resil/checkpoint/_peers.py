@@ -13,12 +13,25 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from resil.checkpoint._errors import CheckpointError, DamageError, PeerError, UnfitError
+from resil.checkpoint._errors import (
+    CheckpointError,
+    DamageError,
+    OutageError,
+    PeerError,
+    TakenOverError,
+    UnfitError,
+)
 from resil.core import ResilError
 from resil.core.distributed import default_store, has_process_group, side_group
+from resil.core.stores.fence import ReplacedError
+from resil.core.stores.requests import StoreError
 from resil.core.text import format_duration, short_path
 
-_KINDS = {kind.__name__: kind for kind in (DamageError, PeerError, UnfitError)}
+_KINDS: dict[str, type[CheckpointError]] = {
+    **{kind.__name__: kind for kind in (DamageError, OutageError, PeerError, UnfitError)},
+    StoreError.__name__: OutageError,
+    ReplacedError.__name__: TakenOverError,
+}
 
 
 class Peers:

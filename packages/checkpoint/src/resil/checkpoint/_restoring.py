@@ -22,6 +22,7 @@ from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.entries import MisfitError
 from resil.checkpoint._state.state import State, is_ours
 from resil.checkpoint._state.tree import local_part
+from resil.core.stores import Url
 from resil.core.text import short_path
 
 _log = logging.getLogger("resil.checkpoint")
@@ -41,6 +42,7 @@ class Restorer:
     def __init__(self, state: State, memory: SnapshotMemory, peers: Peers, terms: Terms) -> None:
         self._state, self._memory, self._peers, self._terms = state, memory, peers, terms
         self._folder = terms.directory
+        self._is_in_store = isinstance(terms.directory.path, Url)
         self._flaws: list[str] = []
         self.is_partial = False  # The rest of the state will be restored later.
 
@@ -80,6 +82,8 @@ class Restorer:
                 lacks_its_save=restored.step in known["begun"] and not is_on_disk
             )
         if after >= 0:
+            if self._is_in_store:  # A damaged file shows only once others have been loaded.
+                self._refuse_to_start_again(0)
             self._peers.agree(lambda: self._memory.keep_only(None))
             self._memory.note(saved_step=after)
             return Restored(after, "elsewhere")
@@ -94,11 +98,12 @@ class Restorer:
         return {**saved, "begun": [begun.step] if begun else []}
 
     def _checkpoints(self) -> list[stored.StoredCheckpoint]:
-        path = self._folder.path
-        names = self._peers.from_rank_0(
-            lambda: [s.path.name for s in stored.list_checkpoints(path)]
+        folder, found = self._folder, list[stored.StoredCheckpoint]()
+        names = self._peers.from_rank_0(lambda: [each.path.name for each in folder.checkpoints()])
+        self._peers.agree(
+            lambda: found.extend(stored.open_checkpoint(folder.path / n) for n in names)
         )
-        return [stored.open_checkpoint(path / name) for name in names]
+        return found
 
     def _can_load(self, header: Header) -> bool:
         return header.kind != "save" and header.world_size == self._peers.size
@@ -110,7 +115,7 @@ class Restorer:
         def is_wanted(header: Header) -> bool:
             if self._can_load(header) or header.name in tried:
                 return False
-            return header.step > stored.newest_good_step(self._folder.path)
+            return header.step > self._folder.newest_good_step()
 
         tried: set[tuple[str, int]] = set()
         while snapshot := assembly.find(self._memory.parts, self._peers, is_wanted):
@@ -191,9 +196,10 @@ class Restorer:
         state, peers = self._state, self._peers
 
         def verify() -> None:
-            if damage := stored.damage_in_share(checkpoint, peers.rank, peers.size, verify=True):
+            share, folder = (peers.rank, peers.size), checkpoint.path
+            if damage := stored.damage_in_share(checkpoint, *share, verify=not self._is_in_store):
                 # Rank 0 sees this checkpoint. Falling back would hide that the disk is not shared.
-                if not checkpoint.path.exists():
+                if not (isinstance(folder, Url) or folder.exists()):
                     raise CheckpointError(
                         f"cannot see {short_path(checkpoint.path)}; all nodes must share that "
                         "directory"
@@ -207,7 +213,7 @@ class Restorer:
         loaded = []
 
         def read() -> str | None:
-            reader = Reader(checkpoint.path, peers.rank % checkpoint.world_size)
+            reader = Reader(checkpoint, peers.rank % checkpoint.world_size)
             structure, is_new_rank = reader.structure(), peers.rank >= checkpoint.world_size
             with _fitting(short_path(checkpoint.path)):
                 loaded.append(state.prepare(structure, is_new_rank=is_new_rank))

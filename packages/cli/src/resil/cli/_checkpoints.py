@@ -8,6 +8,7 @@ import typer
 
 from resil.cli._output import print_table
 from resil.core import ResilError, UsageError, resumable
+from resil.core.stores import Location, Url, location, names_in
 from resil.core.text import format_duration, format_size, short_path
 
 if TYPE_CHECKING:
@@ -16,10 +17,10 @@ if TYPE_CHECKING:
 
 def checkpoints(
     directory: Annotated[
-        Path | None,
+        str | None,
         typer.Argument(
             metavar="[DIR]",
-            help="This is a Checkpointer's folder. The default is the runs of --auto-resume.",
+            help="This is a folder or a URL of checkpoints. The default is --auto-resume's.",
         ),
     ] = None,
     verify: Annotated[bool, typer.Option("--verify", help="Read and check every byte.")] = False,
@@ -32,14 +33,14 @@ def checkpoints(
     step: Annotated[int | None, typer.Option(metavar="N", help="Use only this step.")] = None,
 ) -> int:
     """List, verify or export checkpoints. The exit status is 1 if one is damaged or has NaN."""
-    directory = directory or resumable.DEFAULT_PARENT
-    loops = _loops_in(directory)
-    if not loops and directory == resumable.DEFAULT_PARENT:
+    folder = location(directory or resumable.DEFAULT_PARENT)
+    loops = _loops_in(folder)
+    if not loops and folder == resumable.DEFAULT_PARENT:
         raise UsageError(
             "no run of --auto-resume has trained in this folder; name a Checkpointer's"
         )
     if not loops:
-        return _show(directory, verify, export, step)
+        return _show(folder, verify, export, step)
     if export and len(runs := {loop.run for loop in loops}) > 1:
         names = ", ".join(sorted(map(short_path, runs)))
         raise UsageError(f"there are several runs; name the one to export, of {names}")
@@ -49,18 +50,30 @@ def checkpoints(
 
 
 class _Loop(NamedTuple):
-    run: Path
-    folder: Path
+    run: Location
+    folder: Location
 
 
-def _loops_in(directory: Path) -> list[_Loop]:
+def _loops_in(directory: Location) -> list[_Loop]:
     """Return the training loops of --auto-resume below a folder, the newest last."""
-    found = (
-        file for depth in range(4) for file in directory.glob("*/" * depth + resumable.OBJECTS)
-    )
-    folders = [file.parent for file in sorted(found, key=lambda file: file.stat().st_mtime)]
-    runs = ((run, each) for each in folders for run in each.absolute().parents[:2])
-    return [_Loop(run, each) for run, each in runs if (run / resumable.RUN).exists()]
+    if isinstance(directory, Url):
+        folders: list[Location] = [file.parent for file in directory.find(resumable.OBJECTS, 3)]
+        folders.sort(key=_last_saved_at)
+    else:
+        patterns = ("*/" * depth + resumable.OBJECTS for depth in range(4))
+        found = (file.absolute() for each in patterns for file in directory.glob(each))
+        folders = [file.parent for file in sorted(found, key=lambda file: file.stat().st_mtime)]
+    loops = []
+    for each in folders:
+        run = each.parent.parent if each.parent.name.startswith("rank-") else each.parent
+        loops += [_Loop(run, each)] * (resumable.RUN in names_in(run))
+    return loops
+
+
+def _last_saved_at(folder: Location) -> float:
+    from resil.checkpoint import list_checkpoints
+
+    return max((each.saved_at for each in list_checkpoints(folder)), default=0)
 
 
 def _show_loop(loop: _Loop, verify: bool, step: int | None) -> int:
@@ -83,7 +96,7 @@ def _show_loop(loop: _Loop, verify: bool, step: int | None) -> int:
     return status
 
 
-def _show(directory: Path, verify: bool, export: Path | None, step: int | None) -> int:
+def _show(directory: Location, verify: bool, export: Path | None, step: int | None) -> int:
     from resil import checkpoint
 
     found = checkpoint.list_checkpoints(directory)

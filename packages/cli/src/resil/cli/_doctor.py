@@ -3,26 +3,32 @@
 import textwrap
 from collections import Counter
 from itertools import chain
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from resil.core.stores import Url, location
+
 
 def doctor(
     checkpoint_dir: Annotated[
-        Path, typer.Option(metavar="DIR", help="Check this folder, and not the current one.")
-    ] = Path(),
+        str,
+        typer.Option(
+            metavar="DIR",
+            help="Check this folder or URL, and not the current one.",
+            show_default=False,
+        ),
+    ] = ".",
     quick: Annotated[bool, typer.Option("--quick", help="Leave out the training job.")] = False,
 ) -> int:
     """Check that this machine can keep a run alive."""
     from resil.doctor import _machine, _slurm, _training
 
-    counts = Counter[str]()
+    counts, place = Counter[str](), location(checkpoint_dir)
     for finding in chain(
         _machine.versions(),
         _machine.memory(),
-        _machine.folder(checkpoint_dir.expanduser()),
+        _machine.store(place) if isinstance(place, Url) else _machine.folder(place.expanduser()),
         _machine.addresses(),
         _slurm.preemption(),
         () if quick else _training.drill(),

@@ -127,8 +127,9 @@ class Leftovers:
             good = [c for c in checkpoints if not (c.nonfinite or c.is_suspect or c.damage())]
             for old in checkpoints[: checkpoints.index(good[-1])] if good else ():
                 newer = f"older than that of step {good[-1].step}"
-                if not any(each.is_relative_to(old.path.resolve()) for each in linked):
-                    self.items.append(Item("checkpoints", old.path, newer, old.size))
+                path = directory / old.path.name
+                if not any(each.is_relative_to(path.resolve()) for each in linked):
+                    self.items.append(Item("checkpoints", path, newer, old.size))
 
 
 def _folders(parent: Path) -> list[Path]:

@@ -20,3 +20,8 @@ def signature(script: str | os.PathLike[str], args: Sequence[str]) -> str:
         words += [name, value] if is_pair and "--" not in words else [arg]
     text = json.dumps([os.path.realpath(script), *words])
     return hashlib.sha256(text.encode()).hexdigest()[:_LENGTH]
+
+
+def signature_on_any_machine(script: str, args: Sequence[str]) -> str:
+    """For a run in a store, whose next machine may have the script in another folder."""
+    return signature(f"/{os.path.basename(script)}", args)

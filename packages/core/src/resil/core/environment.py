@@ -11,6 +11,7 @@ SAVE_DIR_VARIABLE = "RESIL_SAVE_DIR"
 _PORTS = range(10000, 20000)  # These are below the ports that the kernel hands out.
 RUN_DIR_VARIABLE = "RESIL_RUN_DIR"
 STATE_DIR_VARIABLE = "RESIL_STATE_DIR"  # It lasts through all launches of one auto-resumed run.
+LAUNCH_VARIABLE = "RESIL_LAUNCH_ID"  # All nodes and attempts of one launch have the same.
 NONFINITE_VARIABLE = "RESIL_NONFINITE"
 EXPERIMENT_VARIABLE = "RESIL_EXPERIMENT"  # `resil submit` puts the signature here.
 
@@ -20,6 +21,13 @@ def redirected(folder: Path) -> Path:
     if not (home := os.environ.get(SAVE_DIR_VARIABLE)) or folder.is_relative_to(Path(home).parent):
         return folder
     return Path(home, *folder.parts[1:])
+
+
+def task_suffix(*, is_one_node: bool) -> str:
+    """The tasks of a Slurm array share one command line, as do an Indexed Job's separate pods."""
+    index = os.environ.get("JOB_COMPLETION_INDEX", "").lstrip("0") if is_one_node else ""
+    task = os.environ.get("SLURM_ARRAY_TASK_ID") or index
+    return f"-{task}" if task else ""
 
 
 class Step(NamedTuple):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from resil.core._errors import UsageError
-from resil.core.files import replacing
+from resil.core.stores import Location
 from resil.core.text import short_path
 
 FORMAT_VERSION = 1
@@ -26,7 +26,7 @@ class Plan(NamedTuple):
     is_elastic: bool  # The job was started to go on with another number of ranks.
 
 
-def read_record(file: Path, *fields: str) -> dict[str, Any] | None:
+def read_record(file: Location, *fields: str) -> dict[str, Any] | None:
     try:
         record: dict[str, Any] = json.loads(file.read_bytes())
         if record["version"] > FORMAT_VERSION:
@@ -38,6 +38,5 @@ def read_record(file: Path, *fields: str) -> dict[str, Any] | None:
         raise UsageError(f"cannot read {short_path(file)}; add --fresh to start anew") from None
 
 
-def write_record(file: Path, fields: dict[str, Any]) -> None:
-    with replacing(file) as draft:
-        draft.write_text(json.dumps({"version": FORMAT_VERSION, **fields}, indent=1))
+def record_text(fields: dict[str, Any]) -> bytes:
+    return json.dumps({"version": FORMAT_VERSION, **fields}, indent=1).encode()

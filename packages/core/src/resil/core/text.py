@@ -106,5 +106,5 @@ def describe_place(place: Place) -> str:
     return f"{short_path(in_package)}:{line} in {function}"
 
 
-def short_path(path: str | os.PathLike[str]) -> str:
-    return os.fspath(path).removeprefix(os.getcwd() + os.sep)
+def short_path(path: object) -> str:
+    return str(path).removeprefix(os.getcwd() + os.sep)

@@ -12,9 +12,12 @@ from contextlib import closing, suppress
 from importlib import metadata
 from pathlib import Path
 
+from resil.core import ResilError
 from resil.core.claims import Claim
 from resil.core.files import anonymous_file, is_locked
 from resil.core.memory import tightest_memory
+from resil.core.stores import Url, names_in, write_whole
+from resil.core.stores.requests import ADVICE, StoreError
 from resil.core.text import format_duration, format_size, short_path
 from resil.doctor._finding import Finding
 
@@ -71,6 +74,19 @@ def folder(path: Path) -> Iterator[Finding]:
     except OSError as error:
         text = f"cannot write {short_path(path)} ({error.strerror})"
         yield Finding("folder", text, "problem", "Name another with --checkpoint-dir.")
+
+
+def store(url: Url) -> Iterator[Finding]:
+    scratch = url / f".resil-doctor-{os.urandom(4).hex()}"
+    try:
+        write_whole(scratch / "data", b"resil")
+        is_whole = (scratch / "data").read_bytes() == b"resil" and names_in(scratch) == ["data"]
+        scratch.remove()
+        if not is_whole or names_in(scratch):
+            raise StoreError(f"{url} does not show what was written or deleted")
+        yield Finding("store", f"{url} can be written, read, listed and deleted from")
+    except (ResilError, FileNotFoundError) as error:
+        yield Finding("store", str(error), "problem", f"{ADVICE[0].upper()}{ADVICE[1:]}.")
 
 
 def _locks(file: Path) -> Finding:

@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from resil.core import signature
 from resil.core.environment import EXPERIMENT_VARIABLE, RUN_DIR_VARIABLE, STATE_DIR_VARIABLE
 from resil.core.files import take_lock
+from resil.core.stores import location
 from resil.slurm._state.results import forget_result, store_result
 
 JOB_VARIABLE = "RESIL_HYDRA_JOB"  # A job of a sweep finds its name, number and folder here.
@@ -62,7 +63,8 @@ def _settle_folder(config: DictConfig) -> None:
         if EXPERIMENT_VARIABLE in env:
             link = link_to_outputs(Path(env[RUN_DIR_VARIABLE]), name)
         else:  # One --run-dir can serve several commands.
-            home = Path(env.get(STATE_DIR_VARIABLE, env[RUN_DIR_VARIABLE]))
+            state = location(env.get(STATE_DIR_VARIABLE, env[RUN_DIR_VARIABLE]))
+            home = state if isinstance(state, Path) else Path(env[RUN_DIR_VARIABLE])
             link = link_to_outputs(home, f"{name}-{signature('/', config.hydra.overrides.task)}")
         try:
             config.hydra.run.dir = _first_choice(link, os.path.abspath(wanted)).replace(

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from resil.core.after_import import after_import
 from resil.core.resumable import Plan
+from resil.core.stores import Url, location
 from resil.resume._report import say
 
 
@@ -30,8 +30,11 @@ def _adapt_lightning(module: Any, plan: Plan, stand_down: Callable[[], None]) ->
         from resil.signals.lightning import PreemptionCallback
 
         stand_down()
-        if not any(isinstance(each, PreemptionCallback) for each in trainer.callbacks):
-            folder = Path(plan.folder, "lightning")
+        folder = location(plan.folder) / "lightning"
+        own = [each for each in trainer.callbacks if isinstance(each, PreemptionCallback)]
+        if own and isinstance(folder, Url):
+            own[0]._keep_in(folder, plan.save_every_s)
+        if not own:
             callback = PreemptionCallback(dirpath=folder, save_every=plan.save_every_s)
             # Lightning keeps the callbacks that write checkpoints last.
             trainer.callbacks.insert(
@@ -54,13 +57,15 @@ def _adapt_transformers(module: Any, plan: Plan, stand_down: Callable[[], None])
         from resil.signals.transformers._checkpoints import Run
 
         stand_down()
-        if any(isinstance(each, PreemptionCallback) for each in trainer.callback_handler.callbacks):
+        home, callbacks = location(plan.folder) / "transformers", trainer.callback_handler.callbacks
+        if own := [each for each in callbacks if isinstance(each, PreemptionCallback)]:
+            if isinstance(home, Url):
+                own[0]._keep_in(home / f"own-{next(calls)}", plan.save_every_s)
             return train(trainer, resume_from_checkpoint, *args, **kwargs)
-        folder = Path(plan.folder, "transformers", f"train-{next(calls)}")
+        folder = home / f"train-{next(calls)}"
         callback = PreemptionCallback()
-        callback._run = Run(
-            f"{folder.name} of {plan.began_at} {plan.seed}", folder, plan.save_every_s
-        )
+        name = f"{folder.name} of {plan.began_at} {plan.seed}"
+        callback._run = Run(name, folder, plan.save_every_s, isinstance(folder, Url))
         trainer.add_callback(callback)
         say("auto-resume has added resil's callback to transformers' Trainer")
         checkpoint = callback._run.last_checkpoint(trainer.args.output_dir)

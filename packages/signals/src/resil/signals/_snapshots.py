@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +12,10 @@ import torch
 from resil.checkpoint._checkpointer import Checkpointer
 from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._state.entries import Entry
-from resil.core import all_gather_item
+from resil.core import UsageError, all_gather_item
 from resil.core.finite import Action, finite_watch, has_nan
 from resil.core.ipc.link import launcher_link
+from resil.core.stores import Location, names_in
 
 _log = logging.getLogger("resil.signals")
 
@@ -45,8 +45,10 @@ class Held(Entry):
 class TrainerSnapshots:
     """All ranks make the same calls. Until `open` has succeeded, they do nothing."""
 
-    def __init__(self, protection: Protection, rank: int) -> None:
+    def __init__(self, protection: Protection, rank: int, *, are_all_there_is: bool) -> None:
+        """With `are_all_there_is`, the framework's own checkpoints go with the machine."""
         self._protection, self._rank = protection, rank
+        self.are_all_there_is = are_all_there_is
         self._checkpointer: Checkpointer | None = None
         self._undo = ExitStack()
         self._has_taken = False
@@ -59,14 +61,15 @@ class TrainerSnapshots:
         return self._checkpointer is not None
 
     def open(
-        self, folder: Path, state: Mapping[str, Any], after: int, *, will_save: bool = False
+        self, folder: Location, state: Mapping[str, Any], after: int, *, will_save: bool = False
     ) -> bool:
         """Restore a state that is newer than step `after`, and return whether there was one."""
-        has_use = bool(launcher_link() and self._protection.overhead) or folder.exists()
-        if not all_gather_item(int(has_use or will_save), torch.int32)[0]:
+        will_save |= self.are_all_there_is or bool(launcher_link() and self._protection.overhead)
+        if not all_gather_item(int(will_save or bool(names_in(folder))), torch.int32)[0]:
             return False
         self._held = [each for each in state.values() if isinstance(each, Held)]
-        checkpointer = Checkpointer(folder, state, keep=1, overhead=self._protection.overhead)
+        keep = 1 + self.are_all_there_is
+        checkpointer = Checkpointer(folder, state, keep=keep, overhead=self._protection.overhead)
         try:
             self._checkpointer = self._undo.enter_context(checkpointer)
         except CheckpointError as error:
@@ -89,15 +92,28 @@ class TrainerSnapshots:
             self._give_up(error)
         self._has_taken = True
 
-    def note_saved(self, step: int | None) -> None:
+    def wait(self) -> None:
         if self._checkpointer:
+            self._checkpointer.wait()
+
+    def note_saved(self, step: int | None) -> None:
+        if self._checkpointer and not (self.are_all_there_is and step is not None):
             self._checkpointer._note_saved_elsewhere(step)
 
     def close(self) -> None:
         self._checkpointer = None
         self._undo.close()
 
-    def _give_up(self, reason: object) -> None:
+    def refuse_if_needed(self, obstacle: str) -> None:
+        if self.are_all_there_is:
+            raise UsageError(
+                f"resil cannot save the state itself with {obstacle}; keep the framework's own "
+                "checkpoints on a disk that lasts, and give resil no URL"
+            )
+
+    def _give_up(self, reason: CheckpointError) -> None:
+        if self.are_all_there_is:
+            raise reason
         self._checkpointer = None
         if self._rank == 0:
             _log.warning("%s; taking no snapshots, so a crash goes back to a checkpoint", reason)

@@ -1,1 +1,1 @@
-"""Checkpoints on disk: writing, listing, reading and exporting them."""
+"""Checkpoints on disk or in an object store: writing, listing, reading and exporting them."""

@@ -1,23 +1,21 @@
-"""Write parts in memory to disk as one checkpoint, whether they are a save's or a snapshot's."""
+"""Write parts in memory as one checkpoint, whether they are a save's or a snapshot's."""
 
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from resil.checkpoint._disk import stored, writing
 from resil.checkpoint._disk.directory import Directory
 from resil.checkpoint._disk.writing import Piece
-from resil.checkpoint._errors import CheckpointError
+from resil.checkpoint._errors import CheckpointError, OutageError, TakenOverError
 from resil.checkpoint._memory import assembly
 from resil.checkpoint._memory.part import Part
 from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.tree import Json, dtype_named, key_of, specs_in, unique_keys
 from resil.core.finite import first_nonfinite
-from resil.core.text import short_path
+from resil.core.stores.requests import StoreError
 
 _log = logging.getLogger("resil.checkpoint")
 
@@ -59,7 +57,7 @@ def write_parts(
     check: Callable[[list[Json]], None] = lambda remarks: None,
 ) -> str | None:
     """`gather` gives this holder's parts by rank, and a remark for rank 0's `check`."""
-    directory, drafts, files = terms.directory, list[Path](), dict[int, _File]()
+    directory, drafts, files = terms.directory, list[str](), dict[int, _File]()
 
     def offer() -> Json:
         parts, remark = gather()
@@ -72,37 +70,33 @@ def write_parts(
         chosen = writing.choose_writers([[Piece(*p) for p in pieces] for _, pieces, _ in by_rank])
         bad = next((bad for _, _, bad in by_rank if bad), None)
         drafts.append(directory.new_draft(step))
-        return [(drafts[0].name, bad, [chosen[r] for r, *_ in ranks]) for _, ranks in offers]
+        return [(drafts[0], bad, [chosen[r] for r, *_ in ranks]) for _, ranks in offers]
 
     def write() -> Json:
-        if not _appears(draft):
-            raise CheckpointError(
-                f"cannot see the folder that rank 0 made in {short_path(directory.path)}; "
-                "all nodes must share that directory"
-            )
-        return [
-            writing.write_pieces(draft, rank, *([every[i] for i in indices] for every in file[:2]))
-            for (rank, file), indices in zip(files.items(), chosen, strict=True)
-        ]
+        reports = []
+        for (rank, file), indices in zip(files.items(), chosen, strict=True):
+            pieces, values = [file.pieces[i] for i in indices], [file.values[i] for i in indices]
+            reports += writing.write_pieces(directory, draft, rank, pieces, values)
+        return reports
 
     def commit(all_reports: list[Json]) -> None:
         reports = [report for each in all_reports for report in each]
-        checksums = writing.write_metadata(draft, reports)
+        checksums = writing.write_metadata(directory, draft, reports)
         manifest = stored.manifest_text(step, checksums, nonfinite, terms.is_suspect)
         path = directory.commit(draft, step, manifest)
         try:
             directory.prune(stored.open_checkpoint(path), terms.keep)
-        except OSError as error:
+        except (OSError, StoreError) as error:
             _log.warning("cannot delete an old checkpoint: %s", error)
 
     try:
-        name, nonfinite, chosen = peers.assign(offer, plan)
-        draft = directory.path / name
+        draft, nonfinite, chosen = peers.assign(offer, plan)
         peers.agree(write, commit)
     except CheckpointError as error:
         for each in drafts:
             directory.discard(each)
-        raise CheckpointError(f"could not save step {step}: {error}") from error.__cause__
+        kind = type(error) if isinstance(error, OutageError | TakenOverError) else CheckpointError
+        raise kind(f"could not save step {step}: {error}") from error.__cause__
     return str(nonfinite) if nonfinite else None
 
 
@@ -130,8 +124,3 @@ def _file_of(rank: int, parts: Sequence[Part]) -> _File:
         shared = {name: each for name, each in structure.items() if name not in per_rank}
         pairs += writing.plain_pieces(shared, set(keys.values()))
     return _File([p for p, _ in pairs], [v for _, v in pairs], first_nonfinite(checked, masks))
-
-
-def _appears(folder: Path) -> bool:
-    """Return whether the folder exists. Listing its parent makes an NFS client look again."""
-    return folder.is_dir() or (folder.parent.is_dir() and folder.name in os.listdir(folder.parent))

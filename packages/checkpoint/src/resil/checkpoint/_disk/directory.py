@@ -1,130 +1,99 @@
-"""The folder of a run's checkpoints. Only rank 0 locks it, adds to it and deletes from it."""
+"""The folder of a run's checkpoints, wherever it is. Only rank 0 locks, commits and deletes."""
 
 import logging
-import os
-import re
-import shutil
-import time
-from contextlib import suppress
-from pathlib import Path
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import BinaryIO
 
 from resil.checkpoint._disk import stored
-from resil.checkpoint._errors import CheckpointError
-from resil.core.claims import Claim, is_claimed_here
-from resil.core.files import commit, sync
-from resil.core.text import short_path
+from resil.checkpoint._disk.stored import StoredCheckpoint
+from resil.core.stores import Location, names_in
 
 _log = logging.getLogger("resil.checkpoint")
 
-_DEBRIS = re.compile(r"\.step-[0-9.]+\.[0-9a-f]{8}\.partial")
 MEETING = ".meeting-"  # The nodes of a job that ends meet in a folder whose name begins so.
 
+Create = Callable[[str], AbstractContextManager[BinaryIO]]
 
-class Directory:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+
+class Directory(ABC):
+    """A save makes a draft, has every rank write into it, and commits it with its manifest."""
+
+    path: Location
+    file_bytes = math.inf  # A rank's share is divided into files of about this size at most.
+
+    def __init__(self) -> None:
         self.damaged: set[str] = set()
         self.verified: set[str] = set()  # A restore in stages checks the bytes only once.
-        self._claim: Claim | None = None
 
+    @abstractmethod
     def lock(self) -> str:
         """Lock the directory, and return an id that changes if it is deleted and made again."""
-        if is_claimed_here(self.path / ".lock"):
-            raise CheckpointError(
-                f"{short_path(self.path)} is open in another Checkpointer; close that one first"
-            )
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._claim = claim = Claim(self.path / ".lock")
-        except OSError as error:
-            if self.path.is_dir() and stored.list_checkpoints(self.path):
-                return "read-only"  # A restore still works, and a save will say what is wrong.
-            raise CheckpointError(
-                f"cannot write {short_path(self.path)} ({error.strerror}); name another directory"
-            ) from None
-        self._take(claim)
-        with suppress(OSError):  # A full disk must not prevent a restore.
-            if not os.pread(claim.fd, 1, 0):
-                os.write(claim.fd, os.urandom(8).hex().encode())
-            for path in self.path.iterdir():
-                if _DEBRIS.fullmatch(path.name) and not path.is_symlink():
-                    self.discard(path)
-                elif path.name.startswith(MEETING) and time.time() - path.stat().st_mtime > 3600:
-                    shutil.rmtree(path)
-        return os.pread(claim.fd, 16, 0).hex()
 
-    def unlock(self) -> None:
-        if self._claim:
-            self._claim.close()
+    @abstractmethod
+    def unlock(self) -> None: ...
 
-    def new_draft(self, step: int) -> Path:
-        self.path.mkdir(parents=True, exist_ok=True)
-        draft = self._debris_name(stored.next_name(self.path, step))
-        draft.mkdir()
-        return draft
+    @abstractmethod
+    def checkpoints(self) -> list[StoredCheckpoint]: ...
 
-    def commit(self, draft: Path, step: int, manifest: str) -> Path:
-        """Turn a draft, whose files are already synced, into a checkpoint."""
-        (draft / stored.MANIFEST).write_text(manifest)
-        sync(draft / stored.MANIFEST)
-        target = self.path / stored.next_name(self.path, step)
-        commit(draft, target)
-        sync(self.path.parent)  # The directory itself may be new.
-        self.damaged.discard(target.name)
-        return target
+    @abstractmethod
+    def new_draft(self, step: int) -> str:
+        """Return the name of a folder in this one."""
 
-    def prune(self, newest: stored.StoredCheckpoint, keep: int) -> None:
-        """Delete old checkpoints. Later steps stay: they are damaged, but may be mended.
+    @abstractmethod
+    def writing_into(self, draft: str) -> AbstractContextManager[Create]:
+        """Any rank may call this. Once the block is left, the files that it made are durable."""
+
+    @abstractmethod
+    def commit(self, draft: str, step: int, manifest: str) -> Location:
+        """Turn a draft into a checkpoint, in one move."""
+
+    @abstractmethod
+    def discard(self, draft: str) -> None:
+        """Delete a draft, now or later. This never raises."""
+
+    @abstractmethod
+    def prune(self, newest: StoredCheckpoint, keep: int) -> None:
+        """Delete what `_outdated` names, so that a crash leaves no half-deleted checkpoint."""
+
+    @abstractmethod
+    def _set_aside(self, checkpoint: StoredCheckpoint) -> str:
+        """Hide it from restores without deleting it, and say what it is now."""
+
+    def newest_good_step(self) -> int:
+        """Return -1 if no checkpoint is finite and looks whole."""
+        found = reversed(self.checkpoints())
+        return next((each.step for each in found if not (each.nonfinite or each.damage())), -1)
+
+    def set_aside_after(self, step: int) -> None:
+        """The run goes on from an older step, and a later restore must not undo that."""
+        for later in (each for each in self.checkpoints() if each.step > step):
+            name, now = later.path.name, self._set_aside(later)
+            _log.warning("training goes on from step %d, so %s is now %s", step, name, now)
+
+    def _outdated(
+        self, checkpoints: list[StoredCheckpoint], newest: StoredCheckpoint, keep: int
+    ) -> Iterator[Location]:
+        """Later steps stay: they are damaged, but may be mended.
 
         One that is not finite or is suspect pushes out only its like, and never counts as kept.
         """
         kept_steps, doubt = {newest.step}, _doubt(newest)
-        for old in reversed(stored.list_checkpoints(self.path)):
+        for old in reversed(checkpoints):
             if old.path == newest.path or old.step > newest.step or doubt not in ("", _doubt(old)):
                 continue
             if not _doubt(old) and len(kept_steps) < keep and old.step not in kept_steps:
                 if old.path.name not in self.damaged and not old.damage():
                     kept_steps.add(old.step)
-            elif _is_all_ours(old.path):
-                # The folder is renamed first, so that a crash leaves no half-deleted checkpoint.
-                self.discard(old.path.rename(self._debris_name(old.path.name)))
-
-    def set_aside_after(self, step: int) -> None:
-        """The run goes on from an older step, and a later restore must not undo that."""
-        for later in (each.path for each in stored.list_checkpoints(self.path) if each.step > step):
-            aside = later.rename(later.with_name(f"set-aside-{later.name}-{os.urandom(2).hex()}"))
-            _log.warning(
-                "training goes on from step %d, so %s is now %s", step, later.name, aside.name
-            )
-        sync(self.path)
-
-    def discard(self, debris: Path) -> None:
-        with suppress(OSError):
-            for name in filter(stored.OUR_FILE.fullmatch, os.listdir(debris)):
-                (debris / name).unlink()
-            debris.rmdir()
-
-    def _debris_name(self, name: str) -> Path:
-        return self.path / f".{name}.{os.urandom(4).hex()}.partial"
-
-    def _take(self, claim: Claim) -> None:
-        try:
-            is_ours = claim.take()
-        except OSError as error:
-            problem = f"cannot lock {short_path(self.path)} ({error.strerror})"
-            _log.warning("%s: make sure that no other job writes it", problem)
-            return
-        if not is_ours:
-            raise CheckpointError(
-                f"another job is writing {short_path(self.path)}; give each job its own directory"
-            )
+            elif stored.MANIFEST in (names := names_in(old.path)) and are_all_ours(names):
+                yield old.path
 
 
-def _doubt(checkpoint: stored.StoredCheckpoint) -> str:
+def are_all_ours(names: list[str]) -> bool:
+    return all(map(stored.OUR_FILE.fullmatch, names))
+
+
+def _doubt(checkpoint: StoredCheckpoint) -> str:
     return "not finite" if checkpoint.nonfinite else "suspect" if checkpoint.is_suspect else ""
-
-
-def _is_all_ours(folder: Path) -> bool:
-    if folder.is_symlink() or not (folder / stored.MANIFEST).is_file():
-        return False
-    return all(stored.OUR_FILE.fullmatch(name) for name in os.listdir(folder))

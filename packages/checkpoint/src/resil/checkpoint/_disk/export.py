@@ -19,7 +19,7 @@ def export_checkpoint(checkpoint: StoredCheckpoint, file: str | os.PathLike[str]
     """
     if damage := checkpoint.damage(verify=True):
         raise DamageError(f"step {checkpoint.step} is damaged: {damage}")
-    reader = Reader(checkpoint.path, 0)
+    reader = Reader(checkpoint, 0)
     targets: dict[Where, torch.Tensor] = {}
 
     def target(where: Where, spec: TensorSpec) -> torch.Tensor:

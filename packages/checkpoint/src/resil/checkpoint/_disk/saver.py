@@ -1,10 +1,12 @@
 """Save a checkpoint: training waits while the state is copied, and a thread writes the copy."""
 
+import concurrent.futures.thread  # noqa: F401 - its exit hook must be older than ours
 import heapq
 import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,8 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from resil.checkpoint._disk.committing import Terms, write_parts
 from resil.checkpoint._disk.directory import Directory
-from resil.checkpoint._disk.stored import list_checkpoints
-from resil.checkpoint._errors import CheckpointError
+from resil.checkpoint._errors import CheckpointError, OutageError
 from resil.checkpoint._memory.part import Header, Layout, Part, texts_of
 from resil.checkpoint._memory.snapshot_memory import SAVE_LANE, SnapshotMemory
 from resil.checkpoint._peers import Peers
@@ -23,14 +24,17 @@ from resil.checkpoint._state.tree import Json, Where, digests_by_entry, key_of, 
 from resil.core import NonFiniteError
 from resil.core.finite import Position, finite_watch
 from resil.core.ipc.link import launcher_link, record_event
+from resil.core.stores.requests import waiting_out_outages
 from resil.core.text import format_duration, short_path
 
 _log = logging.getLogger("resil.checkpoint")
 
 # The writer starts after this pause, or it would hold the GIL while training waits to go on.
 _HEAD_START_S = 0.002
+_THREAD = "resil-save"
 _JOIN_WAIT_S = 5.0
 _REPORT_MARGIN_S = 2.0  # This lets a writer time out first, and say which rank it waited for.
+OUTAGE_SHARE = 0.9  # A rank gives up on a store before the others give up on that rank.
 
 
 class Saver:
@@ -51,7 +55,7 @@ class Saver:
         self._failure: CheckpointError | None = None
         self._is_first = True
         self._steps_made = 0
-        self._joined = threading.Event()
+        self._joined, self._is_outdated = threading.Event(), threading.Event()
 
     def start(self, header: Header, began: float) -> None:
         """Copy the state and start the writer. The caller must `wait` for the last save first."""
@@ -66,14 +70,21 @@ class Saver:
         blocked_s = time.monotonic() - began
         self._steps_made = link.counters.steps if (link := launcher_link()) else 0
         self._joined.clear()
+        self._is_outdated.clear()
         # The thread is no daemon, so a script that never calls close() still gets its last save.
         self._thread = threading.Timer(_HEAD_START_S, self._run, (header, remark, blocked_s))
-        self._thread.name, self._thread.daemon = "resil-save", False
+        self._thread.name, self._thread.daemon = _THREAD, False
         self._thread.start()
 
     def has_all_ranks(self) -> bool:
         """Return whether all ranks have joined the save. One stuck in a collective never does."""
         return not self._thread or self._joined.wait(_JOIN_WAIT_S)
+
+    def make_way(self) -> None:
+        """Wait for the last save, unless an outage holds it up: the next then takes its place."""
+        self._is_outdated.set()
+        with suppress(OutageError):
+            self.wait()
 
     def wait(self) -> None:
         if self._thread:
@@ -123,7 +134,13 @@ class Saver:
             return {self._peers.rank: parts}, remark
 
         try:
-            bad = write_parts(step, gather, self._peers, self._terms, self._check)
+            with waiting_out_outages(self._peers.timeout_s * OUTAGE_SHARE, self._is_outdated):
+                bad = write_parts(step, gather, self._peers, self._terms, self._check)
+        except OutageError as error:
+            self._failure = error  # The copy stays, as the launcher may yet be able to write it.
+            if self._peers.rank == 0 and not self._is_outdated.is_set():
+                _log.error("%s", error)
+            return
         except CheckpointError as error:
             self._failure = error
             if not self._peers.is_broken:  # The save was refused, and not cut off.
@@ -139,7 +156,7 @@ class Saver:
         else:
             self._memory.note(steps_saved=self._steps_made)
         if self._peers.rank == 0:
-            write_s, path = time.monotonic() - began, str(self._terms.directory.path.absolute())
+            write_s, path = time.monotonic() - began, str(self._terms.directory.path)
             record_event("save", step=step, blocked_s=blocked_s, write_s=write_s, path=path)
 
     def _check(self, remarks: list[Json]) -> None:
@@ -168,8 +185,7 @@ def note_saved(memory: SnapshotMemory, header: Header, nonfinite: str | None) ->
 
 def refuse_another_runs_folder(directory: Directory, notes: Mapping[str, Any]) -> None:
     """Until `restore` has run, the checkpoints on disk are another run's."""
-    is_unknown = not notes.get("owns_folder") and directory.path.is_dir()
-    if is_unknown and (there := list_checkpoints(directory.path)):
+    if not notes.get("owns_folder") and (there := directory.checkpoints()):
         raise CheckpointError(
             f"{short_path(there[-1].path)} is from an earlier run; call restore() first "
             "to carry on from it, or use another directory"
@@ -191,3 +207,14 @@ def _our_share(shared: Mapping[Where, torch.Tensor], rank: int, world_size: int)
 
 def _first_difference(ours: Mapping[str, int], theirs: Mapping[str, int]) -> str | None:
     return next((name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)), None)
+
+
+def _finish_saves() -> None:
+    for thread in threading.enumerate():
+        if thread.name == _THREAD:
+            thread.join()
+
+
+# Python closes all executors before it waits for threads, and a store's library needs one to look
+# up a host. Only this private hook runs earlier.
+threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]

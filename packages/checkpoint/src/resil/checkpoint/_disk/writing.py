@@ -1,20 +1,20 @@
-"""Write a checkpoint in torch.distributed.checkpoint's format, through its storage writer.
+"""Write a checkpoint in torch.distributed.checkpoint's format, which stock torch can read.
 
-`dcp.save` would do the same steps, but over the script's process group, and from live tensors.
+`dcp.save` would work over the script's process group, and from live tensors. Its writers cannot
+divide a tensor between files, and have a checksum only by reading back what they wrote.
 """
 
-import dataclasses
-import io
 import json
 import math
+import pickle
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
-from torch.distributed import checkpoint as dcp
-from torch.distributed.checkpoint import default_planner, filesystem, metadata, planner, storage
+from torch.distributed.checkpoint import default_planner, filesystem, metadata, planner
 
+from resil.checkpoint._disk.directory import Directory
 from resil.checkpoint._disk.stored import Checksum
 from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._state.state import RESERVED
@@ -22,6 +22,8 @@ from resil.checkpoint._state.tree import Json, Where, dtype_named, join, key_of
 
 _TENSOR = object()
 _MOST_PLAIN_KEYS = 1000
+_SMALL_BYTES = 1 << 16
+_DCP_VERSION = "1.0.0"
 
 
 class Piece(NamedTuple):
@@ -103,37 +105,46 @@ def choose_writers(offers: Sequence[Sequence[Piece]]) -> list[list[int]]:
     return chosen
 
 
-def write_pieces(draft: Path, rank: int, pieces: Sequence[Piece], values: Sequence[Any]) -> Json:
-    """Write and sync this rank's file, and return its report for `write_metadata`."""
-    writer = _Writer(draft)
-    plan = planner.SavePlan([piece.as_item() for piece in pieces])
-    plan = writer.prepare_global_plan([planner.SavePlan([])] * rank + [plan])[rank]
-    source: Any = _Source({piece.key: value for piece, value in zip(pieces, values, strict=True)})
-    written = {r.index.fqn: r.storage_data for r in writer.write_data(plan, source).wait()}
-    name = written[pieces[0].key].relative_path
-    return {
-        "file": name,
-        "checksum": Checksum.of(draft / name),
-        "pieces": [(p, written[p.key].offset, written[p.key].length) for p in pieces],
-    }
+def write_pieces(
+    directory: Directory, draft: str, rank: int, pieces: Sequence[Piece], values: Sequence[Any]
+) -> list[Json]:
+    """Write this rank's files, and return their reports for `write_metadata`."""
+    reports = []
+    with directory.writing_into(draft) as create:
+        groups = _in_files(list(zip(pieces, values, strict=True)), directory.file_bytes)
+        for index, group in enumerate(groups):
+            with create(name := f"__{rank}_{index}.distcp") as file:
+                stream, places = _Summing(file), []
+                for piece, value in group:
+                    offset = stream.size
+                    torch.save(_alone(value) if piece.dtype else value, stream)  # type: ignore[arg-type]
+                    places.append((piece, offset, stream.size - offset))
+            reports.append(
+                {"file": name, "checksum": (stream.size, stream.crc32), "pieces": places}
+            )
+    return reports
 
 
-def write_metadata(draft: Path, reports: Sequence[Json]) -> dict[str, Checksum]:
+def write_metadata(
+    directory: Directory, draft: str, reports: Sequence[Json]
+) -> dict[str, Checksum]:
     """Write `.metadata` from the ranks' reports, and return the checksums of all files."""
-    plans, results, places = [], [], {}
+    plans, stored_at, places = [], {}, {}
     for report in reports:
         items = []
         for fields, offset, length in report["pieces"]:
             piece = Piece(*fields)
             items.append(piece.as_item())
             places[piece.key] = tuple(piece.where)
-            stored_at = filesystem._StorageInfo(report["file"], offset, length)
-            results.append(storage.WriteResult(items[-1].index, length, stored_at))
+            stored_at[items[-1].index] = filesystem._StorageInfo(report["file"], offset, length)
         plans.append(planner.SavePlan(items))
     _, whole = default_planner.create_default_global_save_plan(plans)
-    _Writer(draft).finish(dataclasses.replace(whole, planner_data=places), [results])
+    whole.planner_data, whole.storage_data = places, stored_at
+    whole.storage_meta, whole.version = metadata.StorageMeta(), _DCP_VERSION
+    with directory.writing_into(draft) as create, create(".metadata") as file:
+        file.write(data := pickle.dumps(whole))
     files = {report["file"]: Checksum(*report["checksum"]) for report in reports}
-    return {".metadata": Checksum.of(draft / ".metadata"), **files}
+    return {".metadata": Checksum.of(data), **files}
 
 
 def _is_table(mapping: Mapping[Any, Any]) -> bool:
@@ -147,24 +158,49 @@ def _has_branches(value: Any) -> bool:
     return value is _TENSOR or isinstance(value, Mapping)
 
 
-class _Writer(dcp.FileSystemWriter):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, per_thread_copy_ahead=0)  # The tensors have already left the GPU.
+def _in_files(pairs: list[tuple[Piece, Any]], most_bytes: float) -> list[list[tuple[Piece, Any]]]:
+    """Small pieces stay together, as any rank may need some, and would download their file."""
+    if math.isinf(most_bytes):
+        return [pairs]
+    files: list[list[tuple[Piece, Any]]] = []
+    parts = (part for pair in pairs for part in _divided(*pair, most_bytes))
+    sized = [(value.nbytes if piece.dtype else 0, (piece, value)) for piece, value in parts]
+    for is_small in (True, False):
+        room = -1.0
+        for size, part in (each for each in sized if (each[0] < _SMALL_BYTES) == is_small):
+            if size > room:
+                files.append([])
+                room = most_bytes
+            files[-1].append(part)
+            room -= size
+    return files
 
-    def storage_meta(self) -> metadata.StorageMeta:
-        return metadata.StorageMeta()  # The default would record the draft's temporary path.
+
+def _divided(piece: Piece, value: Any, most_bytes: float) -> Iterator[tuple[Piece, Any]]:
+    """Cut a large tensor into shards, along its first dimensions."""
+    if not piece.dtype or value.nbytes <= most_bytes:
+        yield piece, value
+        return
+    dim = next(dim for dim, size in enumerate(piece.sizes) if size > 1)
+    rows = max(int(piece.sizes[dim] * most_bytes / value.nbytes), 1)
+    for index, shard in enumerate(value.split(rows, dim)):
+        offsets = [each + index * rows * (at == dim) for at, each in enumerate(piece.offsets)]
+        shard_piece = piece._replace(offsets=offsets, sizes=list(shard.shape))
+        yield from _divided(shard_piece, shard, most_bytes)
 
 
-class _Source:
-    """Stands in for a SavePlanner, of which a writer calls only this method."""
+def _alone(tensor: torch.Tensor) -> torch.Tensor:
+    """torch.save writes all of the storage that a view is in."""
+    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = values
 
-    def resolve_data(self, item: planner.WriteItem) -> Any:
-        value = self._values[item.index.fqn]
-        if item.tensor_data:
-            return value
-        data = io.BytesIO()
-        torch.save(value, data)
-        return data
+class _Summing:
+    """Passes on what is written, and keeps its checksum."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.flush = file, file.flush
+        self.size = self.crc32 = 0
+
+    def write(self, data: bytes) -> int:
+        self.size, self.crc32 = self.size + len(data), zlib.crc32(data, self.crc32)
+        return self._file.write(data)

@@ -35,16 +35,20 @@ class EventWriter:
         self._file = Appender(run_dir / _FOLDER / name) if run_dir else None
 
     def write(self, event: Event) -> None:
+        event.time = time.time()
         if self._file:
-            event.time = time.time()
-            fields = {"version": FORMAT_VERSION, "time": event.time, **msgspec.to_builtins(event)}
-            # Unlike msgspec's encoder, this one accepts a file name that is not UTF-8.
-            self._file.write(json.dumps(fields).encode() + b"\n")
+            self._file.write(as_line(event))
             self._file.flush()  # The process may end, or be killed, right after this.
 
     def close(self) -> None:
         if self._file:
             self._file.close()
+
+
+def as_line(event: Event) -> bytes:
+    fields = {"version": FORMAT_VERSION, "time": event.time, **msgspec.to_builtins(event)}
+    # Unlike msgspec's encoder, this one accepts a file name that is not UTF-8.
+    return json.dumps(fields).encode() + b"\n"
 
 
 def event_from(fields: dict[str, Any]) -> Event:

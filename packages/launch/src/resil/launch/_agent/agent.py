@@ -28,6 +28,7 @@ from resil.launch._process.workers import Purpose, Workers
 from resil.launch._spec.job import Container, Job
 from resil.launch._spec.options import LaunchOptions
 from resil.launch._spec.status import ContainerStatus
+from resil.launch._telling.audience import Audience
 from resil.timers._client import TIMER_FILE_VARIABLE
 
 
@@ -38,11 +39,25 @@ class Agent:
         self.loop = Loop(undo)
         self.notices = Notices(self.loop, options, undo)
         self.stop_by: float | None = None  # A stop that was asked for must be over at this time.
+        self.audience = Audience()
+
+    def reach_out(self) -> None:
+        """Begin to hear from the cloud, and to tell those who have asked."""
+        self.audience.gather(
+            self.options,
+            self.loop,
+            lambda: self.coordinator.speaks_for_job,
+            lambda: max((slot.counters.steps for slot in self.workers.running), default=0),
+            self._undo,
+        )
+        if self.options.cloud_notices:
+            self.notices.hear_the_cloud(self._undo)
 
     def open(self, folder: RunFolder, listener: Listener, job: Job) -> None:
         """Start the keeper and the monitors, once the job has been found."""
         options, coordinator, loop, undo = self.options, self.coordinator, self.loop, self._undo
-        self.folder, self.recorder = folder, Recorder(folder)
+        self.folder = folder
+        self.recorder = Recorder(folder, [self.audience.hear, self.notices.check_that_saves_fit])
         undo.callback(self.recorder.close)
         undo.callback(flush_consoles, options.grace_s)
         restore_terminal_later(undo)

@@ -29,6 +29,10 @@ class Coordinator(Protocol):
     stop: Stop | None  # It is set once the running attempt has to end.
     ending: bool  # Another node's containers have ended.
 
+    @property
+    def speaks_for_job(self) -> bool:
+        """It is true on one node of the job, for what must be done only once."""
+
     def listen(self) -> Listener:
         """Open the port of the worker store."""
 

@@ -84,8 +84,8 @@ def _save(agent: Agent, writer: Spawner, folder: str, job: Job, outcome: Outcome
 
     def limit() -> tuple[float, str]:
         """A notice may come while the save is under way."""
-        if notices.request:
-            return notices.request.at + agent.options.grace_s, "--grace"
+        if request := notices.request:
+            return request.at + request.grace_or(agent.options.grace_s), "--grace"
         own = began + holders[0].notes(folder)["timeout_s"], "timeout="
         return (agent.stop_by, "--grace") if agent.stop_by else own
 

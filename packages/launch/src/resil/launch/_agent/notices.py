@@ -1,4 +1,4 @@
-"""Turn signals to the launcher, and its time limit, into one request to stop."""
+"""Turn signals to the launcher, its time limit and a cloud's warnings into one request to stop."""
 
 import logging
 import signal
@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from resil.core import events
 from resil.core.processes import NOTICE_SIGNALS, signal_name
 from resil.core.text import format_duration
 from resil.launch._policy.verdict import StopRequest
@@ -15,6 +16,8 @@ from resil.launch._spec.options import LaunchOptions
 _log = logging.getLogger("resil.launch")
 
 _ECHO_S = 0.05
+_EXIT_S = 2.0  # A cloud's warning may be one poll old, and the launcher needs a moment to end.
+_LEAST_GRACE_S = 5.0  # If no time is left, killing the workers at once would gain nothing.
 _INTERRUPTS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGABRT)
 
 
@@ -34,6 +37,32 @@ class Notices:
         if limit_s := options.time_limit_s:
             reason = f"the time limit of {format_duration(limit_s)} is up"
             loop.after(limit_s, lambda: self.ask(signal.SIGTERM, reason))
+        self._period_s, self._has_warned_of_slow_saves = options.grace_s, False
+
+    def hear_the_cloud(self, undo: ExitStack) -> None:
+        from resil.launch._monitoring import clouds  # http.client takes a while to import.
+
+        def on_warning(reason: str, left_s: float) -> None:
+            self.ask(signal.SIGTERM, reason, max(left_s - _EXIT_S, _LEAST_GRACE_S))
+
+        if cloud := clouds.cloud_for(self._options):
+            self._period_s = cloud.period_s - _EXIT_S
+            undo.callback(clouds.Poller(cloud, self._loop, on_warning).stop)
+
+    def check_that_saves_fit(self, event: events.Event) -> None:
+        """Say so while there is time to act, and not when a notice comes."""
+        if not isinstance(event, events.Save) or self._has_warned_of_slow_saves or self.request:
+            return
+        took_s = event.blocked_s + event.write_s
+        if took_s > self._period_s and (self._options.cloud_notices or "://" in str(event.path)):
+            self._has_warned_of_slow_saves = True
+            _log.warning(
+                "the save of step %d took %s, and a notice leaves %s, so it may lose the steps "
+                "since the last save; save more often, or get a longer notice or a quicker store",
+                event.step,
+                format_duration(took_s),
+                format_duration(self._period_s),
+            )
 
     def hear_interrupts(self, undo: ExitStack) -> None:
         """Until there are workers to stop in order, Ctrl-C and its like just end the launcher."""
@@ -42,11 +71,11 @@ class Notices:
             if not under_nohup:
                 self._loop.on_signal(signum, self._on_signal, undo)
 
-    def ask(self, signum: int, reason: str) -> None:
+    def ask(self, signum: int, reason: str, grace_s: float | None = None) -> None:
         """Only the first request counts, because Slurm often sends its warning twice."""
         if self.request is None:
-            self.request = StopRequest(signum, reason, time.monotonic())
-            grace = format_duration(self._options.grace_s)
+            self.request = StopRequest(signum, reason, time.monotonic(), grace_s)
+            grace = format_duration(self.request.grace_or(self._options.grace_s))
             _log.info("%s: stopping the job within %s", reason, grace)
             self.on_request(self.request)
 

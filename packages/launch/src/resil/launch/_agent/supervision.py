@@ -87,6 +87,7 @@ def stop(agent: Agent) -> None:
     """Return when no container is running."""
     workers, notices, grace_s = agent.workers, agent.notices, agent.options.grace_s
     request = notices.request or (agent.coordinator.stop and agent.coordinator.stop.request)
+    grace_s = request.grace_or(grace_s) if request else grace_s
     asked, listeners = workers.running, list[int]()
     heard = _signal_sent_to_all(agent)
     _kill_those_who_cannot_save(agent)

@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 
 from resil.core import ExitStatus, ResilError, UsageError, events, proc
-from resil.core.environment import RUN_DIR_VARIABLE
+from resil.core.environment import LAUNCH_VARIABLE, RUN_DIR_VARIABLE
 from resil.core.logs import unless_stalled
 from resil.core.text import short_path
 from resil.launch._agent import checks, last_save, supervision
@@ -193,22 +193,22 @@ class Controller(ABC):
         Raises UsageError, having started nothing, if it cannot be run as described.
         """
         try:
-            self._agent = Agent(self.options, self._coordinator, self._resources)
-            self._prepare()
-            if (exit_status := self._connect()) is not None:
-                return exit_status
-            outcome = self._run_job()
-            if outcome.exit_status == ExitStatus.FINISHED:
-                cache = self.run_dir / compile_cache.FILE
-                unless_stalled(cache.unlink, cache)
-                if self._resumable:
-                    self._resumable.finish()
-            lost_node = bool(outcome.failure and not outcome.failure.cause)
-            end = events.End(int(outcome.exit_status), lost_node or self._is_broken)
-            if self._is_broken:
-                end.broken_host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-            self._agent.recorder.write(end)
-            return int(outcome.exit_status)
+            self._agent = agent = Agent(self.options, self._coordinator, self._resources)
+            try:
+                agent.reach_out()
+                self._prepare()
+                outcome = self._connect() or self._run_to_the_end()
+            except ResilError as error:
+                status = ExitStatus.USAGE if isinstance(error, UsageError) else 1
+                agent.audience.tell_the_end(status, str(error))
+                raise
+            status, failure = int(outcome.exit_status), outcome.failure
+            if status == ExitStatus.STOPPED or self._has_lost_a_node(outcome):
+                status = self.options.stopped_exit_code or status
+            agent.audience.tell_the_end(
+                status, failure.summary if failure else None, outcome.remark
+            )
+            return status
         finally:
             self.finalize()
 
@@ -240,23 +240,24 @@ class Controller(ABC):
         for container in self.pod.init_containers[:1] or self.pod.containers:
             check_runnable(container.entrypoint)
 
-    def _connect(self) -> int | None:
-        """Find the job and get this node ready. If that fails, return the exit status."""
+    def _connect(self) -> Outcome | None:
+        """Find the job and get this node ready. There is an outcome only if that fails."""
         agent, folder, undo = self._agent, self._folder, self._resources
         try:
             self._coordinator.connect(folder, agent.loop, agent.notices, undo)
         except KeyboardInterrupt:
-            return ExitStatus.INTERRUPTED
+            return Outcome(exit_status=ExitStatus.INTERRUPTED)
         except JobOver as over:
             _log.error("%s", over.outcome.failure.summary if over.outcome.failure else over)
-            return over.outcome.exit_status
+            return over.outcome
         self._find_resume_point()
         if self.job.provisional:
             self.build_job()  # The job's names and our address are known only now.
-        plan = {}
+        launch = self._coordinator.meeting or os.urandom(8).hex()
+        plan = {LAUNCH_VARIABLE: launch}
         if self.options.auto_resume and self.options.entrypoint:
             self._resumable = ResumableRun(self.options, self.run_dir)
-            plan = self._resumable.claim(self._coordinator.meeting, undo)
+            plan |= self._resumable.claim(launch, self._coordinator.speaks_for_job, undo)
         folder.create(undo, self.options)
         agent.open(folder, self._listener, self.job)
         agent.workers.environment |= plan
@@ -280,6 +281,22 @@ class Controller(ABC):
         self.build_pod()
         if not self.pod.containers:
             raise UsageError("the pod has no container; call add_container in build_pod")
+
+    def _run_to_the_end(self) -> Outcome:
+        outcome = self._run_job()
+        if outcome.exit_status == ExitStatus.FINISHED:
+            cache = self.run_dir / compile_cache.FILE
+            unless_stalled(cache.unlink, cache)
+            if self._resumable:
+                self._resumable.finish(self._coordinator.speaks_for_job)
+        end = events.End(int(outcome.exit_status), self._has_lost_a_node(outcome))
+        if self._is_broken:
+            end.broken_host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        self._agent.recorder.write(end)
+        return outcome
+
+    def _has_lost_a_node(self, outcome: Outcome) -> bool:
+        return bool(outcome.failure and not outcome.failure.cause) or self._is_broken
 
     def _run_job(self) -> Outcome:
         agent = self._agent

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from resil.core import events
 from resil.core.events.files import EventWriter, event_from
@@ -15,11 +15,13 @@ from resil.launch._spec.entrypoint import command_line
 
 _log = logging.getLogger("resil.launch")
 
+Listener = Callable[[events.Event], None]  # It is called in the main loop, and must not wait.
+
 
 class Recorder(EventWriter):
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, listeners: Sequence[Listener]) -> None:
         super().__init__(folder.path if folder.writable else None, "launcher")
-        self._folder = folder
+        self._folder, self._listeners = folder, listeners
         self._said: set[str] = set()
         self._attempt: int | None = None
         self._has_stepped = self._has_gone_bad = False
@@ -28,6 +30,11 @@ class Recorder(EventWriter):
     def begin(self, attempt: int | None) -> None:
         """Containers that belong to no attempt, such as a health check, leave no events."""
         self._attempt, self._has_stepped, self._has_gone_bad = attempt, False, False
+
+    def write(self, event: events.Event) -> None:
+        super().write(event)
+        for listener in self._listeners:
+            listener(event)
 
     def write_in_attempt(self, event: events.Event) -> None:
         if self._attempt is not None and isinstance(event, events.AttemptEvent):

@@ -11,7 +11,7 @@ _SHORTEST_SECRET = 6
 _LONGEST_NAME = 200
 
 _SECRET_NAME = re.compile(
-    r"secret|passw|passphrase|credential|apikey|webhook|authorization|connection.?string"
+    r"secret|passw|passphrase|credential|apikey|webhook|notify$|authorization|connection.?string"
     r"|(^|[^a-z])(\w*token|keys?|pass|pwd(?<=.pwd)|auth|pat|jwt|cookie|dsn|private)($|[^a-z])",
     re.IGNORECASE,
 )

@@ -21,6 +21,10 @@ class StopRequest:
     signum: Annotated[int, Meta(gt=0, lt=signal.NSIG)]
     reason: str
     at: float
+    grace_s: Annotated[float, Meta(ge=0, lt=1e9)] | None = None  # A cloud says how long is left.
+
+    def grace_or(self, usual_s: float) -> float:
+        return usual_s if self.grace_s is None else self.grace_s
 
     @property
     def is_notice(self) -> bool:

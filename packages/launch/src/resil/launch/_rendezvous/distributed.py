@@ -74,6 +74,23 @@ class DistributedCoordinator(Master):
         self._began: float | None = None  # It is set while this node is in an attempt.
         self._cut_off = self._released = False
 
+    @property
+    def speaks_for_job(self) -> bool:
+        """The leader does. With the store lost there is none, and each node must judge alone."""
+        if self._released and self._decision.phase != "end":
+            return False
+        if self.meeting and (self._decision.phase == "end" or not self._has_lost_the_store()):
+            return self._decision.leader == self._report.node
+        if not self._roster:  # The first node hosts the store, and may be what is missing.
+            return self._rendezvous.node_rank in (None, 1)
+        # A c10d store is on the leader's node, so that one has probably gone.
+        others = (rank for node, rank in self._ranks.items() if node != self._decision.leader)
+        return self._report.attempt >= 0 and self._report.rank == min(others, default=0)
+
+    def _has_lost_the_store(self) -> bool:
+        silent_s = time.monotonic() - (self._session.contact_at or 0)
+        return bool(self._session.error) or silent_s > self._rendezvous.read_timeout_s
+
     def listen(self) -> Listener:
         return Listener(self.address if addresses.is_loopback(self.address) else "", 0)
 

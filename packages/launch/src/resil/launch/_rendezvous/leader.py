@@ -233,7 +233,8 @@ class Leader:
             if report.request and (report.node in members or report.hosts_store):
                 ends_job = self._request_that_ends_the_job()
                 signum = report.request.signum if ends_job else signal.SIGTERM
-                return self._ask_to_stop(signum, _request_reason(report), regrouping=False)
+                reason, grace_s = _request_reason(report), report.request.grace_s
+                return self._ask_to_stop(signum, reason, grace_s, regrouping=False)
         if decision := self._inspect(reports):
             return decision
         if len(reports) == len(self._roster) and "running" not in progress:
@@ -260,9 +261,12 @@ class Leader:
         host = next(each.member.name for each in reports if straggler.name in (each.paces or {}))
         return self._next(say=f"on {host}, {straggler.describe()}")
 
-    def _ask_to_stop(self, signum: int, reason: str, *, regrouping: bool) -> Decision:
-        request = StopRequest(signum, reason, at=0.0)
-        say = f"{reason}: stopping the workers within {format_duration(self._options.grace_s)}"
+    def _ask_to_stop(
+        self, signum: int, reason: str, grace_s: float | None = None, *, regrouping: bool
+    ) -> Decision:
+        request = StopRequest(signum, reason, 0.0, grace_s)
+        grace = format_duration(request.grace_or(self._options.grace_s))
+        say = f"{reason}: stopping the workers within {grace}"
         return self._halt(Stop(reason=reason, request=request, regrouping=regrouping), say=say)
 
     def _grow(self, members: set[str]) -> Decision | None:
@@ -298,8 +302,12 @@ class Leader:
             return self._next(inspection=inspection + 1)
         return None
 
+    def _stop_limit_s(self) -> float:
+        graces = (each.request.grace_s or 0 for each in self._alive() if each.request)
+        return max([self._options.grace_s, *graces]) + LONGEST_KILL_S
+
     def _stop(self) -> Decision | None:
-        overdue = self._lasted("phase") > self._options.grace_s + LONGEST_KILL_S
+        overdue = self._lasted("phase") > self._stop_limit_s()
         return self._conclude() if overdue or self._awaited() <= self._gone else None
 
     def _conclude(self) -> Decision | None:
@@ -327,7 +335,7 @@ class Leader:
         who = membership.describe_members(self._roster, lost)
         if lost <= self._gone:
             return f"lost {who}: it crashed, froze or was cut off from the store"
-        waited = format_duration(self._options.grace_s + LONGEST_KILL_S)
+        waited = format_duration(self._stop_limit_s())
         return f"lost {who}: waited {waited} for it to stop its workers"
 
 

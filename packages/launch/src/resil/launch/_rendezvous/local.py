@@ -21,6 +21,8 @@ _log = logging.getLogger("resil.launch")
 class LocalCoordinator:
     """It has nobody to ask, so it makes each of the leader's decisions at once."""
 
+    speaks_for_job = True
+
     def __init__(self, options: LaunchOptions, master: Master | None) -> None:
         self.master = master or InMemoryMaster()
         self.host, self.address, self.ending = "", options.master_addr, False

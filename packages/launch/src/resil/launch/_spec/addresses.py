@@ -26,6 +26,14 @@ class Endpoint(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+def metrics_endpoint(text: str) -> Endpoint:
+    with suppress(UsageError):
+        endpoint = Endpoint.parse(f"127.0.0.1:{text}" if str(text).isdecimal() else text, 0)
+        if endpoint.port:
+            return endpoint
+    raise UsageError(f"--metrics-port takes a port or HOST:PORT, as in 0.0.0.0:9400, not {text!r}")
+
+
 def is_loopback(host: str) -> bool:
     """Judge the host as it is written. A name that resolves to loopback here may not elsewhere."""
     with suppress(ValueError):

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from resil.core import UsageError
+from resil.core.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
 from resil.core.options import Given, fields_from, option, options_of, over_stored
 from resil.core.settings import Settings
 from resil.core.text import short_path
@@ -19,6 +20,7 @@ from resil.launch._spec.options import EVERYDAY, PROGRAM, LaunchOptions, OutputO
 
 _log = logging.getLogger("resil.launch")
 
+NOTIFY_VARIABLE = "RESIL_NOTIFY"  # Unlike an option, it does not show in ps.
 _RESTARTS_TO_RESUME = 3
 _USUAL_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
@@ -103,6 +105,14 @@ def launch_options(
     else:
         idle = ("save_every", "checkpoint_dir", "fresh", "resume_anyway")
         ignore("it is for --auto-resume", **{name: given.get(name) for name in idle})
+    if not given.get("cloud_notices"):
+        url = given.get("cloud_notices_url")
+        ignore("it is for --cloud-notices", cloud=given.get("cloud"), cloud_notices_url=url)
+    fields.setdefault("notify", os.environ.get(NOTIFY_VARIABLE, "").split())
+    if SAVE_DIR_VARIABLE in os.environ:  # A drill's faults are no news, and it needs the 75.
+        fields |= {"notify": (), "stopped_exit_code": None}
+    if in_allocation or EXPERIMENT_VARIABLE in os.environ:
+        ignore("resil submit requeues", stopped_exit_code=fields.pop("stopped_exit_code", None))
     if "server_num" in given or "trainer_num" in given:
         fields.setdefault("run_mode", "ps")
     if script == "ipu" and not (flags.module or flags.no_python or os.path.exists(script)):

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import socket
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -49,15 +50,14 @@ class NodeFlags:
     rdzv_backend: str = option(NODES, "--rdzv-backend c10d|etcd",
         "With etcd, the job outlives any of its nodes.", default="static", torchrun=True)
     rdzv_id: str | None = option(NODES, "--rdzv-id ID",
-        "The nodes know their job by this name.", torchrun=True, rivals="job_id")
+        "The nodes know their job by this name. --job-id is the same.", torchrun=True,
+        rivals="job_id")
     rdzv_conf: str | None = option(NODES, "--rdzv-conf KEY=VALUE",
         "Set join_timeout, is_host and more, with commas between.", torchrun=True)
     master: str | None = option(NODES, "--master [etcd://]HOST:PORT",
         "This is short for --rdzv-endpoint with --rdzv-backend.", rivals="rdzv_endpoint")
-    job_id: str | None = option(NODES, "--job-id ID",
-        "This is short for --rdzv-id.", rivals="rdzv_id")
-    master_port: int | None = option(NODES, "--master-port PORT",
-        "Listen on this port. One node takes any free one by default.", integer, torchrun=True)
+    job_id: str | None = option(None, "--job-id ID", rivals="rdzv_id")
+    master_port: int | None = option(None, "--master-port PORT", "", integer, torchrun=True)
     master_addr: str | None = option(None, "--master-addr HOST", torchrun=True)
     local_addr: str | None = option(None, "--local-addr HOST", torchrun=True)
     node_rank: int | None = option(None, "--node-rank N", "", integer, torchrun=True)
@@ -83,7 +83,7 @@ class NodeFlags:
         if step and not (flags.rdzv_endpoint or flags.master_addr):
             fields, run_id = flags._from_slurm(step), run_id or step.name
         else:
-            fields = flags._from_endpoint()
+            fields = flags._in_indexed_job()._from_endpoint()
         fields |= _conf(flags.rdzv_conf)
         local_addr = flags.local_addr and flags.local_addr.strip("[]")
         return Place(
@@ -119,6 +119,24 @@ class NodeFlags:
             "run_name": step.name,
             "rejoin_timeout_s": _SLURM_REJOIN_S,
         }
+
+    def _in_indexed_job(self) -> "NodeFlags":
+        """Kubernetes names the pods JOB-0, JOB-1 and so on, under the domain of their service."""
+        index, host = os.environ.get("JOB_COMPLETION_INDEX", ""), socket.gethostname()
+        name, dot, _ = host.partition(".")
+        if self.rdzv_endpoint or self.master_addr or not name.endswith(f"-{index}") or not index:
+            return self
+        domain = (host if dot else socket.getfqdn(host)).removeprefix(name)
+        if not domain:
+            raise UsageError(
+                f"the pod {name} has no domain, so it cannot find the others; set the pod's "
+                "subdomain to the name of a headless Service"
+            )
+        first = f"{name.removesuffix(index)}0{domain}"
+        port = self.master_port or _STATIC_PORT
+        return replace(
+            self, rdzv_endpoint=f"{first}:{port}", master_port=None, node_rank=int(index)
+        )
 
     def _from_endpoint(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"node_rank": self.node_rank}

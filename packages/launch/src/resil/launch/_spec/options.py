@@ -10,10 +10,11 @@ from typing import Literal
 from resil.core import UsageError, parse_duration
 from resil.core.options import NO_END, check_allowed, integer, integers, option
 from resil.launch._spec import values
-from resil.launch._spec.addresses import Endpoint
+from resil.launch._spec.addresses import Endpoint, metrics_endpoint
 from resil.launch._spec.entrypoint import Entrypoint
 
 MOST_WORKERS, MOST_NODES = 1024, 4096
+_SERVICE_URL = r"http://(\[[\w:]+\]|[\w.-]+)(:\d{1,5})?/?"
 _WORKERS = range(1, MOST_WORKERS + 1)
 
 # These are the headings of the help, in their order.
@@ -105,10 +106,9 @@ class OutputOptions:
         "Show the output of these local ranks only.", integers, default=(), torchrun=True)
     tee: Streams = option(OUTPUT, "-t --tee STREAMS", "Put the rank before each line of stdout "
         "(1), stderr (2) or both (3).", values.streams, default=0, torchrun=True)
-    redirects: Streams = option(OUTPUT, "-r --redirects STREAMS",
-        "Send these streams to files only.", values.streams, default=0, torchrun=True)
-    log_dir: Path | None = option(OUTPUT, "--log-dir DIR",
-        "Keep the files of --tee and --redirects here.", Path, torchrun=True)
+    redirects: Streams = option(None, "-r --redirects STREAMS",
+        parse=values.streams, default=0, torchrun=True)
+    log_dir: Path | None = option(None, "--log-dir DIR", parse=Path, torchrun=True)
     log_line_prefix_template: str = option(None, "--log-line-prefix-template TEXT",
         default="", torchrun=True)
     duplicate_stdout_filters: Sequence[str] = option(None, "--duplicate-stdout-filters A,B",
@@ -145,8 +145,8 @@ class LaunchOptions:
 
     save_every_s: float = option(RESTART, "--save-every 10m",
         "Have --auto-resume write a checkpoint this often.", parse_duration, default=600.0)
-    checkpoint_dir: Path | None = option(RESTART, "--checkpoint-dir DIR",
-        "Have it keep its state here, not in .resil/resume.", Path)
+    checkpoint_dir: Path | str | None = option(RESTART, "--checkpoint-dir DIR|URL",
+        "Have it keep its state here, as in s3://bucket/run-7.", values.folder_or_url)
     fresh: bool = option(RESTART, "--fresh",
         "Have it delete this command's state, and start anew.", storable=False)
     resume_anyway: bool = option(RESTART, "--resume-anyway",
@@ -187,8 +187,24 @@ class LaunchOptions:
         "Send the workers a notice this long after the start.", parse_duration)
     grace_s: float = option(STOP, "--grace 30s", "Give workers this long to stop before they get "
         "SIGKILL.", parse_duration, default=30.0, rivals="shutdown_timeout")
-    signals_to_handle: Collection[int] = option(STOP, "--signals-to-handle NAMES",
-        "Stop the job in order on these signals too.", values.signals, default=(), torchrun=True)
+    signals_to_handle: Collection[int] = option(None, "--signals-to-handle NAMES",
+        parse=values.signals, default=(), torchrun=True)
+    cloud_notices: bool = option(STOP, "--[no-]cloud-notices",
+        "Stop the job when the cloud warns that it will take this machine.")
+    cloud: Literal["aws", "gcp", "azure"] | None = option(STOP, "--cloud aws|gcp|azure",
+        "Take the machine for this cloud's, whatever its firmware says.",
+        allowed=("aws", "gcp", "azure"))
+    cloud_notices_url: str | None = option(STOP, "--cloud-notices-url URL",
+        "Ask for the cloud's warnings here, as in http://127.0.0.1:1338.")
+    stopped_exit_code: int | None = option(STOP, "--stopped-exit-code N",
+        "Exit with N, not 75 or 1, after a notice or the loss of a node.", integer, range(1, 256))
+
+    notify: Sequence[str] = option(OUTPUT, "--notify URL...",
+        "Send a message through Apprise when the job ends or is in trouble.")
+    on_event: str | None = option(OUTPUT, "--on-event CMD",
+        "Run this shell line for each event, with the event as JSON on its input.")
+    metrics_port: str | None = option(OUTPUT, "--metrics-port [HOST:]N",
+        "Serve metrics for Prometheus, on loopback unless HOST is given.")
 
     init: Sequence[str] = option(PROGRAM, "--init CMD...",
         "Run this shell line once, before any worker starts.")
@@ -199,10 +215,8 @@ class LaunchOptions:
         "In ps mode, start N servers on each node.", integer, _WORKERS)
     trainer_num: int | None = option(PROGRAM, "--trainer-num N",
         "In ps mode, start N trainers on each node.", integer, _WORKERS)
-    virtual_local_rank: bool = option(PROGRAM, "--virtual-local-rank",
-        "Let each worker see only its own GPU, as cuda:0.", torchrun=True)
-    numa_binding: str | None = option(PROGRAM, "--numa-binding MODE",
-        "Bind workers by node, socket, exclusive or core-complex.",
+    virtual_local_rank: bool = option(None, "--virtual-local-rank", torchrun=True)
+    numa_binding: str | None = option(None, "--numa-binding MODE",
         allowed=("node", "socket", "exclusive", "core-complex"), torchrun=True)
     role: str = option(None, "--role NAME", default="default", torchrun=True)
 
@@ -231,6 +245,10 @@ class LaunchOptions:
                 raise UsageError(f"--{name.replace('_', '-')} must be above 0, or left out")
         if not 0 <= self.master_port < 65536:
             raise UsageError(f"--master-port must be from 0 to 65535, not {self.master_port}")
+        if self.cloud_notices_url and not re.fullmatch(_SERVICE_URL, self.cloud_notices_url):
+            raise UsageError("--cloud-notices-url takes http://HOST:PORT, with no path")
+        if self.metrics_port is not None:
+            metrics_endpoint(self.metrics_port)
         folders = {"--run-dir": self.run_dir, "--log-dir": self.output.log_dir}
         for flag, folder in (folders | {"--checkpoint-dir": self.checkpoint_dir}).items():
             if folder is not None and os.path.isfile(folder):

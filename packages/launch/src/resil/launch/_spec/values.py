@@ -2,10 +2,12 @@
 
 import re
 import shlex
+from pathlib import Path
 
 from resil.core import parse_duration
 from resil.core.options import INTEGER
 from resil.core.processes import catchable_signal
+from resil.core.stores import location
 
 
 def hang_timeout(text: str) -> float | None:
@@ -14,6 +16,10 @@ def hang_timeout(text: str) -> float | None:
     if word.lower() != "auto":
         return parse_duration(text)
     return parse_duration(least) if colon else None
+
+
+def folder_or_url(text: str) -> Path | str:
+    return place if isinstance(place := location(text), Path) else str(place)
 
 
 def boolean(text: str) -> bool:

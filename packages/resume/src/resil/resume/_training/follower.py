@@ -6,14 +6,21 @@ import os
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from resil.checkpoint._checkpointer import classes_in_use
 from resil.checkpoint._disk.stored import list_checkpoints
-from resil.checkpoint._errors import CheckpointError, PeerError, UnfitError
+from resil.checkpoint._errors import (
+    CheckpointError,
+    OutageError,
+    PeerError,
+    TakenOverError,
+    UnfitError,
+)
 from resil.core import NonFiniteError, resumable
 from resil.core.distributed import has_process_group
+from resil.core.stores import Location, location, names_in
+from resil.core.stores.requests import StoreError
 from resil.resume._activity import first_settings
 from resil.resume._report import WAYS_ON, MisfitError, describe, refuse, say
 from resil.resume._source.loops import STACK, Loop
@@ -33,8 +40,9 @@ class Follower:
         self._training: Training | None = None
         self._root_name = ""
         self._is_resuming = False
-        homes = Path(plan.folder), _home_when_apart(plan)
-        self._saved = {each for home in homes for each in home.glob(f"{resumable.LOOP}*")}
+        homes = location(plan.folder), _home_when_apart(plan)
+        inside = (home / name for home in homes for name in names_in(home))
+        self._saved = {each for each in inside if each.name.startswith(resumable.LOOP)}
         self.has_found_a_loop = False
         Feed.on_use = self._on_use
 
@@ -150,8 +158,10 @@ class Follower:
         """A script must not fail because its state cannot be saved, nor go on half restored."""
         try:
             yield
-        except NonFiniteError:
-            raise
+        except (NonFiniteError, OutageError, StoreError):
+            raise  # A restart may mend these, and going on would leave the run unprotected.
+        except TakenOverError as error:
+            refuse(str(error))
         except PeerError as error:
             if self._is_resuming:
                 raise
@@ -187,15 +197,18 @@ class Follower:
         try:
             if training:
                 training.close(error)
+        except TakenOverError as failure:
+            if not error:
+                refuse(str(failure))
         except CheckpointError as failure:
             say(str(failure))
 
-    def _home(self) -> Path:
+    def _home(self) -> Location:
         is_apart = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not has_process_group()
-        return _home_when_apart(self._plan) if is_apart else Path(self._plan.folder)
+        return _home_when_apart(self._plan) if is_apart else location(self._plan.folder)
 
     def _refuse_if_state_is_left_over(self) -> None:
-        for folder in sorted(self._saved):
+        for folder in sorted(self._saved, key=str):
             if list_checkpoints(folder):
                 objects = resumable.read_record(folder / resumable.OBJECTS, "loop")
                 place = objects["loop"] if objects else "another place"
@@ -218,9 +231,9 @@ def _why_not(error: Exception) -> str:
     return f"{describe(error)}. --fresh starts anew"
 
 
-def _home_when_apart(plan: resumable.Plan) -> Path:
+def _home_when_apart(plan: resumable.Plan) -> Location:
     """Ranks that have no process group train apart, and each has a folder of its own."""
-    return Path(plan.folder, f"rank-{os.environ.get('RANK')}")
+    return location(plan.folder) / f"rank-{os.environ.get('RANK')}"
 
 
 def _has_own_checkpointer() -> bool:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from resil.checkpoint._checkpointer import Checkpointer
 from resil.checkpoint._restoring import Restored
 from resil.checkpoint._state.entries import Entry
 from resil.core.resumable import Plan
+from resil.core.stores import Location
 from resil.resume._report import MisfitError
 from resil.resume._training.trace import Trace
 from resil.resume._training.weights import Weights
@@ -50,7 +50,7 @@ class LoopCheckpointer(Checkpointer):
 class Keeper:
     """All ranks make the same calls."""
 
-    def __init__(self, folder: Path, plan: Plan) -> None:
+    def __init__(self, folder: Location, plan: Plan) -> None:
         self.folder = folder
         self._entry = _LoopEntry()
         self._entry.offer(lambda: None)
@@ -66,7 +66,7 @@ class Keeper:
         self.weights: Weights | None = None
         self.per_rank: list[str] = []
         self._timer = SaveTimer(
-            plan.save_every_s, lambda ours: self._peers.from_rank_0(lambda: ours)
+            plan.save_every_s, lambda ours: self._peers.from_rank_0(lambda: ours), folder
         )
 
     def close(self, error: BaseException | None) -> None:

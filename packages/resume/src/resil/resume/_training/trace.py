@@ -8,13 +8,15 @@ import os
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from resil.checkpoint._state.tree import local_part
+from resil.core.files import anonymous_file
 from resil.core.gpu import mark_stream
+from resil.core.stores import Location, Url, local_companion
+from resil.core.stores.fence import write_in_passing
 from resil.resume._report import OVERRIDE, refuse
 
 _SLOT_BYTES, _SLOTS_IN_A_RING = 4096, 4
@@ -36,8 +38,9 @@ class Sample(NamedTuple):
 class Trace:
     """The file has rings of fixed slots, so a record is one write, and outlives a kill."""
 
-    def __init__(self, folder: Path, rank: int) -> None:
-        self._fd = os.open(folder / f"steps-{rank}", os.O_RDWR | os.O_CREAT, 0o666)
+    def __init__(self, folder: Location, rank: int) -> None:
+        self._file = folder / f"steps-{rank}"
+        self._fd = _open(self._file)
         self._counts = [0 for _ in RINGS]
         self._slots: list[int] = []
         self._record: Record = {}
@@ -52,8 +55,12 @@ class Trace:
         os.close(self._fd)
 
     def sync(self) -> None:
+        """Have the records outlive this machine."""
         with suppress(OSError):
-            os.fsync(self._fd)
+            if isinstance(self._file, Url):
+                write_in_passing(self._file, os.pread(self._fd, os.fstat(self._fd).st_size, 0))
+            else:
+                os.fsync(self._fd)
 
     def newest_with_loss(self) -> int:
         return max((each["step"] for _, each in self._stored() if "loss" in each), default=-1)
@@ -163,6 +170,22 @@ class Trace:
                     (slot, json.loads(os.pread(self._fd, _SLOT_BYTES, slot * _SLOT_BYTES)))
                 )
         return found
+
+
+def _open(file: Location) -> int:
+    """No store takes a write for each step, so those go to a copy on this node."""
+    if not isinstance(file, Url):
+        return os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
+    fd = None
+    if companion := local_companion(file.parent):
+        with suppress(OSError):
+            companion.mkdir(parents=True, exist_ok=True)
+            fd = _open(companion / file.name)
+    fd = anonymous_file("resil-steps") if fd is None else fd
+    if not os.fstat(fd).st_size:
+        with suppress(OSError):
+            os.pwrite(fd, file.read_bytes(), 0)
+    return fd
 
 
 def _first_difference(now: Record, then: Record) -> str | None:

@@ -6,7 +6,6 @@ import time
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +14,8 @@ from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._state.data.reachable import Generators
 from resil.core import ExitStatus, resumable
 from resil.core.ipc.link import launcher_link
+from resil.core.stores import Location, Url, write_whole
+from resil.core.stores.fence import write_in_passing
 from resil.core.text import format_size, short_path
 from resil.resume._report import OVERRIDE, WAYS_ON, refuse, say
 from resil.resume._source.liveness import Moment
@@ -38,7 +39,7 @@ _WAYS_TO_SAVE = (
 
 class Training:
     def __init__(
-        self, nest: Nest, folder: Path, plan: resumable.Plan, config_files: Mapping[str, int]
+        self, nest: Nest, folder: Location, plan: resumable.Plan, config_files: Mapping[str, int]
     ) -> None:
         self._nest, self._plan, self._config_files = nest, plan, config_files
         self._keeper = Keeper(folder, plan)
@@ -261,9 +262,12 @@ class Training:
         )
         others = [*objects, *changes["variables"]]
         place = _place_of(self._site)
-        with suppress(OSError):
-            fields = {"loop": place, "weights": sizes, "values": others}
-            resumable.write_record(self._keeper.folder / resumable.OBJECTS, fields)
+        text = resumable.record_text({"loop": place, "weights": sizes, "values": others})
+        if isinstance(file := self._keeper.folder / resumable.OBJECTS, Url):
+            write_in_passing(file, text)
+        else:
+            with suppress(OSError):
+                write_whole(file, text)
         if is_first:
             named = [name + f" ({format_size(size)})" * (size > 0) for name, size in sizes.items()]
             rest = f"{len(others)} other value{'s' * (len(others) != 1)}" * bool(others)

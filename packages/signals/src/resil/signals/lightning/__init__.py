@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from resil.core import UsageError, environment, parse_duration, signature
-from resil.core.environment import EXPERIMENT_VARIABLE, redirected
+from resil.core._signature import signature_on_any_machine
+from resil.core.environment import EXPERIMENT_VARIABLE, redirected, task_suffix
 from resil.core.finite import Action
+from resil.core.stores import Named, Url, for_saving, location
 from resil.core.text import Duration
 from resil.signals._handler import DistributedSignalHandler, Signals
 
@@ -45,7 +47,9 @@ _IS_IN_A_CONFIGS_FOLDER = any(
     for frame, _ in traceback.walk_stack(sys._getframe())
 )
 _SCRIPT = getattr(sys.modules["__main__"], "__file__", None)
-_SIGNATURE = signature(_SCRIPT or ".", sys.argv[1:] if _SCRIPT else sys.orig_argv[1:])
+_ARGS = sys.argv[1:] if _SCRIPT else sys.orig_argv[1:]
+_SIGNATURE = signature(_SCRIPT or ".", _ARGS)
+_SAVE_EVERY_IN_A_STORE_S = 600.0
 _fits = itertools.count()  # A script that fits several models resumes each one separately.
 
 
@@ -58,7 +62,9 @@ class PreemptionCallback(Callback):
         sig: The signal to catch, or several. The default is SIGTERM.
         dirpath: Where runs keep their state, each in a folder named by its signature. The default
             is `.resil/lightning`, or `lightning` in the experiment's folder under `resil submit`.
-        save_every: Also save this often, as in "10m", so that a lost machine costs little.
+            With a URL such as "s3://bucket/run-7", a resume needs nothing from this machine.
+        save_every: Also save this often, as in "10m", so that a lost machine costs little. With a
+            URL, the default is 10 minutes.
         overhead: The share of training time that snapshots may take. 0 turns them off.
         nonfinite: What to do when the weights stop being finite: "warn", "stop" or "rollback".
         save_last: On a notice, also write `last.ckpt` in the `ModelCheckpoint`'s folder.
@@ -68,7 +74,7 @@ class PreemptionCallback(Callback):
         self,
         sig: Signals | None = None,
         *,
-        dirpath: str | os.PathLike[str] | None = None,
+        dirpath: Named | None = None,
         save_every: Duration | None = None,
         overhead: float = 0.05,
         nonfinite: Action | None = None,
@@ -76,13 +82,14 @@ class PreemptionCallback(Callback):
     ) -> None:
         # Keep only plain values until `setup`, because a Trainer may pickle its callbacks.
         self._sig = DistributedSignalHandler(signal.SIGTERM if sig is None else sig).sig
-        if "://" in str(dirpath):
-            raise UsageError(f"dirpath must be a folder on a file system, not {dirpath}")
         home = EXPERIMENT_VARIABLE in os.environ and os.environ.get(environment.RUN_DIR_VARIABLE)
         is_there = (_START_FOLDER / ".resil/lightning" / _SIGNATURE).exists()  # 0.1 put it there.
         start = Path.cwd() if _IS_IN_A_CONFIGS_FOLDER and not is_there else _START_FOLDER
         default = Path(home or start / ".resil", "lightning")
-        self._root = redirected(Path(dirpath).expanduser().absolute() if dirpath else default)
+        root, self._has_dirpath = location(dirpath or default), bool(dirpath)
+        self._root = (
+            for_saving(root) if isinstance(root, Url) else redirected(root.expanduser().absolute())
+        )
         self._save_every_s = None if save_every is None else parse_duration(save_every)
         if self._save_every_s == 0:
             raise UsageError("save_every must be above 0, or left out")
@@ -134,11 +141,15 @@ class PreemptionCallback(Callback):
             handler.__enter__()
         else:
             _log.warning("fit runs outside the main thread, so no notice will be heard")
-        self._fit = Fit(trainer, self, handler, self._save_every_s, self._protection)
+        run, save_every_s = _SIGNATURE, self._save_every_s
+        if isinstance(self._root, Url):
+            run = signature_on_any_machine(_SCRIPT or ".", _ARGS)
+            save_every_s = save_every_s or _SAVE_EVERY_IN_A_STORE_S
+        run += task_suffix(is_one_node=trainer.num_nodes == 1)
+        run_home = self._root / os.environ.get(EXPERIMENT_VARIABLE, run)
+        self._fit = Fit(trainer, self, handler, run_home, save_every_s, self._protection)
         self._fit.saves_last = self._save_last
-        # The tasks of a Slurm array share one command line.
-        run = "-".join(filter(None, [_SIGNATURE, os.environ.get("SLURM_ARRAY_TASK_ID")]))
-        self._fit.begin(self._root / os.environ.get(EXPERIMENT_VARIABLE, run), next(_fits))
+        self._fit.begin(next(_fits))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end(None)
@@ -177,6 +188,11 @@ class PreemptionCallback(Callback):
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._fit:
             self._fit.adopt(checkpoint)
+
+    def _keep_in(self, root: Url, save_every_s: float) -> None:
+        """--auto-resume has a URL, which serves unless the script has named a place itself."""
+        if not self._has_dirpath:
+            self._root, self._save_every_s = root, self._save_every_s or save_every_s
 
     def _end(self, error: BaseException | None) -> None:
         if self._other_stage:

@@ -21,6 +21,7 @@ from resil.core import ExitStatus, all_gather_item
 from resil.core.distributed import has_process_group
 from resil.core.ipc.link import record_event
 from resil.core.metrics import log_what_is_numeric
+from resil.core.stores import Location, Url, names_in
 from resil.core.text import short_path
 from resil.signals._handler import DistributedSignalHandler
 from resil.signals._save_timer import SaveTimer
@@ -47,6 +48,7 @@ class Fit:
         trainer: Any,
         callback: object,
         handler: DistributedSignalHandler,
+        run_home: Location,
         save_every_s: float | None,
         protection: Protection,
     ) -> None:
@@ -54,29 +56,36 @@ class Fit:
         self._handler = handler
         self._loops = loops.Loops(trainer)
         self._state = FitState(trainer, self._loops, callback)
-        self._snapshots = TrainerSnapshots(protection, trainer.global_rank)
+        # Lightning would upload its checkpoint from one rank while training waits.
+        self._run_home, self._is_in_store = run_home, isinstance(run_home, Url)
+        self._snapshots = TrainerSnapshots(
+            protection, trainer.global_rank, are_all_there_is=self._is_in_store
+        )
         self._adopted: loops.Checkpoint = {}
         self._index: RunIndex | None = None
         self._resumed = False
         self._saving_to: str | None = None
         self._validation_polls = 0.0
         self._earlier_loader_states: Any = None
-        self._timer = SaveTimer(save_every_s, trainer.strategy.broadcast) if save_every_s else None
+        self._timer = None
+        if save_every_s:
+            self._timer = SaveTimer(save_every_s, trainer.strategy.broadcast, run_home)
         self._generators_before_validation: Any = None
         self._weights_before_validation: object = None
         self._settings: dict[str, float] = {}
         self._modules: ModuleSettings | None = None
         self._end_watch: Callable[[], None] = lambda: None
         self.has_advanced = False
-        self.interrupted = self.saves_last = False
+        self.interrupted = self.saves_last = self._owes_a_save = False
 
-    def begin(self, run_home: Path, ordinal: int) -> None:
-        trainer, newest, self._run_home = self._trainer, None, run_home
+    def begin(self, ordinal: int) -> None:
+        trainer, newest, run_home = self._trainer, None, self._run_home
         home = run_home / f"fit-{ordinal}"
         if trainer.is_global_zero:
-            for each in trainer.callbacks if home.exists() else ():
+            for each in trainer.callbacks if names_in(home) else ():
                 if any(kind.__name__ == "SaveConfigCallback" for kind in type(each).__mro__):
                     each.overwrite = True  # LightningCLI would refuse this run's own config.yaml.
+        if trainer.is_global_zero and isinstance(home, Path):
             self._index = RunIndex(home)
             self._index.lock()
             if entry := self._index.newest_whole():
@@ -112,7 +121,12 @@ class Fit:
 
     def warn_of_repeated_data(self) -> None:
         done = self._loops.batches_done
-        if done and self._resumed and self._index and not self._loops.loaders_are_back:
+        if (
+            done
+            and self._resumed
+            and self._trainer.is_global_zero
+            and not self._loops.loaders_are_back
+        ):
             _log.warning(
                 "the training data's place is not in the checkpoint, so this epoch starts its data "
                 "again: up to %d batches are repeated. A DataLoader's place is saved from now on",
@@ -134,6 +148,8 @@ class Fit:
                 checkpoint, self._resumed = state.restored_checkpoint(), True
                 checkpoint[_CHECKPOINT_KEY]["generators"] = [global_states()] * trainer.world_size
                 self._loops.load_instead(checkpoint)
+        else:
+            self._snapshots.refuse_if_needed("a strategy that shards it")
         ours = self._adopted
         if self._resumed:
             is_done = bool(ours.get("stopped_early")) or self._loops.loaded_is_finished
@@ -148,13 +164,17 @@ class Fit:
         at, state = self._loops, self._state
         if self._snapshots.are_on and at.loaders_are_resumable:
             if at_boundary and (state.loader_states or not at.loader_runs_ahead):
-                self._snapshots.take(self._trainer.global_step)
+                self._snapshot()
             state.loader_states = at.loader_states() if at.loader_runs_ahead else None
+
+    def _snapshot(self) -> None:
+        also_save, self._owes_a_save = self._owes_a_save, False
+        self._snapshots.take(self._trainer.global_step, also_save=also_save)
 
     def _at_epoch_start(self) -> None:
         self._earlier_loader_states = self._state.loader_states = None
         if self.has_advanced:
-            self._snapshots.take(self._trainer.global_step)
+            self._snapshot()
         if self._handler.should_stop():
             self._stop()
         self._save_if_due()
@@ -261,7 +281,10 @@ class Fit:
 
     def _save_if_due(self) -> None:
         if self._timer and self.has_advanced and self._timer.is_due():
-            self._save()
+            if self._is_in_store:
+                self._owes_a_save = True
+            else:
+                self._save()
             self._timer.restart()
 
     def _poll_in_validation(self) -> None:
@@ -304,6 +327,8 @@ class Fit:
         trainer = self._trainer
         if is_spoilt(trainer.lightning_module):
             return "not saved, as the weights have NaN"
+        if self._is_in_store:
+            return self._upload()
         name = trainer.strategy.broadcast(f"step-{trainer.global_step}-{os.urandom(3).hex()}.ckpt")
         path: Path = self._home / name
         trainer.save_checkpoint(path, weights_only=False)
@@ -314,6 +339,17 @@ class Fit:
         self._snapshots.note_saved(trainer.global_step)
         trainer.strategy.barrier()  # torchrun kills all ranks as soon as one of them exits 75.
         return f"saved {short_path(path)}"
+
+    def _upload(self) -> str:
+        """Save as a snapshot what `annotate` would put into Lightning's checkpoint."""
+        self._state.loader_states = self._earlier_loader_states if self.interrupted else None
+        if self.interrupted and self._trainer.validating:
+            set_global_states(self._generators_before_validation)
+        self._owes_a_save = True
+        self._snapshot()
+        self._snapshots.wait()
+        self._trainer.strategy.barrier()
+        return f"saved it in {self._home}"
 
     def _save_as_last(self) -> None:
         """It comes first, so that resil's own checkpoint is the newest in the index."""

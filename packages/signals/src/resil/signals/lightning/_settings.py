@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from resil.core import ResilError, resumable
+from resil.core import ResilError
+from resil.core.environment import STATE_DIR_VARIABLE
+from resil.core.stores import Location
 from resil.core.text import short_path
 
 _log = logging.getLogger("resil.signals")
@@ -33,7 +35,7 @@ def settings_of(trainer: Any) -> dict[str, float]:
 
 
 def compare(
-    saved: Mapping[str, float], now: Mapping[str, float], home: Path, *, is_done: bool
+    saved: Mapping[str, float], now: Mapping[str, float], home: Location, *, is_done: bool
 ) -> None:
     """A checkpoint puts its own optimizer settings back, and a finished run trains no more."""
     if saved.get("ranks") != now["ranks"]:  # Scripts scale their rates by the number of ranks.
@@ -68,6 +70,6 @@ def _item(mapping: Mapping[Any, Any], key: object) -> Any:
         return None
 
 
-def way_to_start(home: Path) -> str:
-    is_auto_resumed = any((folder / resumable.RUN).exists() for folder in home.parents)
+def way_to_start(home: Location) -> str:
+    is_auto_resumed = str(home).startswith(f"{os.environ.get(STATE_DIR_VARIABLE)}/")
     return "add --fresh" if is_auto_resumed else f"delete {short_path(home)}"

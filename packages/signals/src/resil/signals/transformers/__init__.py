@@ -5,14 +5,16 @@ import shutil
 import signal
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from resil.core import ExitStatus, all_gather_item
+from resil.core import ExitStatus, UsageError, all_gather_item, parse_duration
 from resil.core.distributed import has_process_group
 from resil.core.files import sync_tree
 from resil.core.finite import Action
 from resil.core.ipc.link import record_event
 from resil.core.metrics import log_what_is_numeric
+from resil.core.stores import Location, Named, for_saving, location
+from resil.core.text import Duration
 from resil.signals._handler import DistributedSignalHandler, Signals
 from resil.signals.transformers._checkpoints import Run, is_newest, last_checkpoint
 from resil.timers import heartbeat
@@ -41,13 +43,26 @@ class PreemptionCallback(TrainerCallback):
 
     Args:
         sig: The signal to catch, or several. The default is SIGTERM.
+        dirpath: A URL or a folder that keeps this run's state if the output folder is lost, such
+            as "s3://bucket/run-7". `train` then goes on from there by itself.
+        save_every: How often to save there, besides whenever the Trainer saves.
         overhead: The share of training time that snapshots may take. 0 turns them off.
         nonfinite: What to do when the weights stop being finite: "warn", "stop" or "rollback".
     """
 
     def __init__(
-        self, sig: Signals | None = None, *, overhead: float = 0.05, nonfinite: Action | None = None
+        self,
+        sig: Signals | None = None,
+        *,
+        dirpath: Named | None = None,
+        save_every: Duration = "10m",
+        overhead: float = 0.05,
+        nonfinite: Action | None = None,
     ) -> None:
+        self._home = for_saving(location(dirpath)) if dirpath else None
+        self._save_every_s, self._trains = parse_duration(save_every), 0
+        if not self._save_every_s:
+            raise UsageError("save_every must be above 0")
         check_protection(overhead, nonfinite)
         self._protection = Protection(overhead, nonfinite)
         self._epochs: TrainerEpochs | None = None
@@ -71,6 +86,9 @@ class PreemptionCallback(TrainerCallback):
         self._training, self._interrupted = True, False
         if self._epochs:
             self._epochs.close()
+        if self._home:
+            folder, self._trains = self._home / f"train-{self._trains}", self._trains + 1
+            self._run = Run(str(folder), folder, self._save_every_s, outlives_output=True)
         if call := _call_of_train():
             given = call.get("resume_from_checkpoint")
             resumes = bool(self._run) or is_newest(given, args.output_dir)
@@ -90,6 +108,8 @@ class PreemptionCallback(TrainerCallback):
             control.should_evaluate = False  # An evaluation would delay the save.
             args.save_only_model = False
         self._refuse_to_save_nan(args, state, control, kwargs["model"])
+        if self._interrupted:
+            self._stop_if_kept_elsewhere(args, state, kwargs["model"])
         if self._interrupted and not control.should_save:
             self.on_save(args, state, control)
 
@@ -106,6 +126,7 @@ class PreemptionCallback(TrainerCallback):
         trainer = call["self"]
         self._put_off_evaluation()
         self._interrupted, args.save_only_model = True, False
+        self._stop_if_kept_elsewhere(args, state, trainer.model)
         if state.global_step > self._first_step and not is_spoilt(trainer.model):
             # This method is private, but `control.should_save` is read only after the evaluation.
             trainer._save_checkpoint(trainer.model_wrapped, None)
@@ -123,9 +144,7 @@ class PreemptionCallback(TrainerCallback):
         if args.should_save and folder.exists():
             sync_tree(folder)
             _log.warning("stopped on a notice after step %d; saved %s", state.global_step, folder)
-        _barrier()  # torchrun kills all ranks as soon as one of them exits 75.
-        self._handler.release()
-        sys.exit(ExitStatus.STOPPED.value)
+        self._exit()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._training = False
@@ -136,6 +155,27 @@ class PreemptionCallback(TrainerCallback):
             if args.should_save:  # The same command must not take up a finished run at an old step.
                 shutil.rmtree(Path(args.output_dir, FOLDER), ignore_errors=True)
         self._handler.release()
+
+    def _keep_in(self, home: Location, save_every_s: float) -> None:
+        """--auto-resume has a URL, which serves unless the script has named a place itself."""
+        if not self._home:
+            self._home, self._save_every_s = home, save_every_s
+
+    def _stop_if_kept_elsewhere(self, args: Any, state: Any, model: Any) -> None:
+        """The Trainer's own save would use up the notice, for a disk that is about to go."""
+        if not (self._run and self._epochs and self._run.outlives_output):
+            return
+        if state.global_step > self._first_step and not is_spoilt(model):
+            self._epochs.save_for_a_stop()
+            if args.process_index == 0:
+                step, folder = state.global_step, self._run.snapshots
+                _log.warning("stopped on a notice after step %d; saved it in %s", step, folder)
+        self._exit()
+
+    def _exit(self) -> NoReturn:
+        _barrier()  # torchrun kills all ranks as soon as one of them exits 75.
+        self._handler.release()
+        sys.exit(ExitStatus.STOPPED.value)
 
     def _put_off_evaluation(self) -> None:
         if self._epochs:

@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from resil.core.stores import Location
+
 _log = logging.getLogger("resil.signals")
 
 # Each line is one thing that a resume needs, in the forms that the Trainer's strategies write.
@@ -25,11 +27,12 @@ asked_about: set[Path] = set()  # The script wants to resume in these folders, e
 
 
 class Run(NamedTuple):
-    """A `train` under --auto-resume. Its output folder may hold other runs' checkpoints too."""
+    """A `train` that resumes by itself. Its output folder may hold other runs' checkpoints too."""
 
     name: str
-    snapshots: Path
+    snapshots: Location
     save_every_s: float
+    outlives_output: bool  # A resume must do without the output folder.
 
     def sign(self, checkpoint: str) -> None:
         Path(checkpoint, _RUN_FILE).write_text(self.name)

@@ -41,8 +41,12 @@ class TrainerEpochs:
     ) -> None:
         """With `resumes`, this `train` goes on from the newest state, and so takes snapshots."""
         self._trainer, self._run = trainer, run
-        self._timer = run and SaveTimer(run.save_every_s, _from_rank_0)
-        self.snapshots = TrainerSnapshots(protection, trainer.args.process_index)
+        self._timer = run and SaveTimer(run.save_every_s, _from_rank_0, run.snapshots)
+        self.snapshots = TrainerSnapshots(
+            protection,
+            trainer.args.process_index,
+            are_all_there_is=bool(run and run.outlives_output),
+        )
         self.first_step: int = trainer.state.global_step
         self.epoch_has_ended = self._is_untracked = False
         self._put_off: dict[str, bool] = {}  # A notice has left these flags of `control` undone.
@@ -60,7 +64,12 @@ class TrainerEpochs:
         is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
         is_quantized = getattr(trainer.model, "is_quantized", False)
         self._takes_snapshots = resumes and not (is_sharded or is_quantized)
-        if all(hasattr(trainer, name) for name in _WRAPPED):
+        is_known = all(hasattr(trainer, name) for name in _WRAPPED)
+        if is_sharded or is_quantized or not is_known:
+            self.snapshots.refuse_if_needed(
+                "FSDP, DeepSpeed or a quantized model" if is_known else "this older transformers"
+            )
+        if is_known:
             self._plain = {name: getattr(trainer, name) for name in _WRAPPED}
             for name in _WRAPPED:
                 setattr(trainer, name, getattr(self, name))
@@ -79,6 +88,14 @@ class TrainerEpochs:
         """The resumed run makes the evaluation that is due, and the save that goes with it."""
         if (control := self._trainer.control).should_evaluate:
             self._put_off = {"should_evaluate": True, "should_save": control.should_save}
+
+    def save_for_a_stop(self) -> None:
+        """Save what the Trainer's checkpoint would have, where it outlives the output folder."""
+        if self._put_off and self._generators_before_evaluation:
+            set_global_states(self._generators_before_evaluation)
+        self._put_off = self._due_at_the_epochs_end() | self._put_off
+        self.snapshots.take(self._trainer.state.global_step, also_save=True)
+        self.snapshots.wait()
 
     def _due_at_the_epochs_end(self) -> dict[str, bool]:
         """After a resume from an epoch's last step, the Trainer begins the next epoch at once."""
@@ -146,7 +163,8 @@ class TrainerEpochs:
         control = self._trainer.control
         comes_first = not (control.should_evaluate or control.should_save)
         # Without the optimizer, the Trainer's checkpoint is of no use for a resume.
-        self._owes_a_save |= control.should_save and self._trainer.args.save_only_model
+        is_of_no_use = self._trainer.args.save_only_model or self.snapshots.are_all_there_is
+        self._owes_a_save |= control.should_save and is_of_no_use
         if comes_first:  # Logging is a collective, in which a rank that is lost would be missed.
             self._snapshot()
         if control.should_evaluate:
@@ -182,7 +200,7 @@ class TrainerEpochs:
         place = self._load_place(call["resume_from_checkpoint"])
         if self._takes_snapshots and self._restore_snapshot():
             place = {"generators": global_states(), "data": self._data.value, "put_off": {}}
-            place["evaluated"] = json.loads(self._progress.value)["evaluated"]
+            place |= json.loads(self._progress.value)
         if not place:
             return
         if self._position and place["data"] and place["data"]["ranks"] == trainer.args.world_size:
@@ -220,16 +238,19 @@ class TrainerEpochs:
         state |= {"progress": self._progress, "history": self._history}
         if scaler := trainer.accelerator.scaler:
             state["scaler"] = scaler
-        folder, will_save = Path(trainer.args.output_dir, FOLDER), trainer.args.save_only_model
-        if self._run:
-            folder, will_save = self._run.snapshots, True
+        folder = self._run.snapshots if self._run else Path(trainer.args.output_dir, FOLDER)
+        will_save = bool(self._run) or trainer.args.save_only_model
         if not self.snapshots.open(folder, state, self.first_step, will_save=will_save):
             return False
         history = json.loads(self._history.value.numpy().tobytes())
         progress = json.loads(self._progress.value)
         trainer.state.stateful_callbacks.update(progress.pop("stateful_callbacks"))
-        del progress["evaluated"]
-        vars(trainer.state).update(progress, log_history=history)
+        vars(trainer.state).update({n: progress[n] for n in _PROGRESS}, log_history=history)
+        best = trainer.state.best_model_checkpoint
+        if best and self.snapshots.are_all_there_is and not Path(best).exists():
+            trainer.state.best_model_checkpoint = trainer.state.best_global_step = None
+            if trainer.args.process_index == 0:
+                _log.warning("%s, the best checkpoint so far, has gone with its machine", best)
         trainer._load_callback_state()
         self.first_step = trainer._globalstep_last_logged = trainer.state.global_step
         return True
@@ -241,7 +262,7 @@ class TrainerEpochs:
         callbacks = trainer.callback_handler.callbacks
         stateful = (each for each in callbacks if isinstance(each, ExportableState))
         fields["stateful_callbacks"] = {type(each).__name__: each.state() for each in stateful}
-        return json.dumps({**fields, "evaluated": self._evaluated_sets()})
+        return json.dumps({**fields, "evaluated": self._evaluated_sets(), "put_off": self._put_off})
 
     def _read_history(self) -> Any:
         history = self._trainer.state.log_history
