@@ -55,6 +55,9 @@ nav:
       - guides/timers.md
       - guides/nodes.md
       - guides/run-modes.md
+      - guides/spot.md
+      - guides/kubernetes.md
+      - guides/messages.md
       - guides/slurm.md
       - guides/experiments.md
       - guides/hydra.md
@@ -80,3 +83,4 @@ nav:
       - design/data.md
       - design/auto-resume.md
       - design/one-job.md
+      - design/object-stores.md

@@ -173,7 +173,7 @@ def thorough(session):
 
 @nox.session
 def system(session):
-    """Run the tests that need root: etcd, network partitions and Slurm. It installs those."""
+    """Run the tests that need root: etcd, network partitions, Slurm and S3. It installs those."""
     prepare(session)
     install_servers(session)
     # They mostly wait, for heartbeats and for the scheduler.
@@ -242,6 +242,6 @@ def demo(session):
 def bench(session):
     """Measure resil beside its peers. Name suites after `--` to run only those."""
     prepare(session)
-    if not session.posargs or {"nodes", "slurm"} & set(session.posargs):
+    if not session.posargs or {"nodes", "slurm", "stores"} & set(session.posargs):
         install_servers(session)
     session.run(*loopback_only(), PYTHON, "tests/benchmarks/run.py", *session.posargs)

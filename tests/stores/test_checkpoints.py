@@ -266,7 +266,7 @@ def test_a_missing_extra_is_named(work):
     work.script("mark('started')")
     words = "--auto-resume", "--checkpoint-dir=gs://bucket/run", "train.py"
     output = work.launch(*words, env={"PYTHONPATH": "hide"}).expect(2)
-    assert output == "[resil] gs:// needs an extra: pip install 'resil[gcs]'\n"
+    assert output == "resil: gs:// needs an extra: pip install 'resil[gcs]'\n"
     assert not (work / "started").exists()
 
 

@@ -71,7 +71,7 @@ def test_a_job_that_comes_back_to_life_ends_and_spoils_nothing(work, bucket):
     new = endless(work, bucket, "new", "--fresh")
     assert "a later job has taken over" in old.expect(2)
     assert "restart 1" not in old.output
-    new.await_mark("new")
+    new.until(lambda: int(new.await_mark("new")) > 5, "a few steps")
     new.signal(signal.SIGTERM)
     assert "resuming" not in new.expect(75)
     assert max(bucket.steps()) == int((work / "new").read_text()) + 1

@@ -96,7 +96,7 @@ def test_the_grace_is_the_time_that_is_left(work):
     job.await_ready(1)
     tell(work, action="hibernate", **{"in": 0})
     job.wait()
-    assert "waited 5 s (--grace) for rank-0; sending SIGKILL" in job.output
+    assert "waited 5 s (--grace) for rank 0; sending SIGKILL" in job.output
 
 
 def test_a_service_that_fails_gives_one_warning_and_is_still_asked(work):

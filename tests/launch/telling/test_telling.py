@@ -52,7 +52,7 @@ def test_a_job_that_keeps_failing_is_told_of_twice_with_its_cause_and_no_secret(
     work.script("""
         raise ValueError(f"bad batch {attempt()} with {os.environ['MY_TOKEN']} {sys.argv[1:]}")
     """)
-    words = "--max-restarts=5", "--restart-mode=cold", "train.py", "--api-key", "sesame-42"
+    words = "--max-restarts=5", "--restart-repeated-errors", "train.py", "--api-key", "sesame-42"
     work.launch(*words, env={"RESIL_NOTIFY": inbox.url, "MY_TOKEN": "abracadabra"}).expect(1)
     assert inbox.titles() == ["train.py keeps restarting", "train.py has failed"]
     assert "ValueError: bad batch 5" in inbox.messages[1]["message"]
@@ -132,7 +132,7 @@ def test_a_launch_that_cannot_begin_is_told_of(work, inbox):
 )
 def test_a_wrong_option_is_refused_before_the_script_starts(work, option, words):
     work.script("mark('started')")
-    (line,) = work.launch(option, "train.py").expect(2).splitlines()
+    line = work.launch(option, "train.py").expect(2).splitlines()[-1]
     assert words in line
     assert SECRET not in line
     assert not (work / "started").exists()

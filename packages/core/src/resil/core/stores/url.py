@@ -72,6 +72,11 @@ class Url:
                 system.pipe_file(self.text, data, mode=mode)
             except FileNotFoundError as error:
                 raise OSError(str(error)) from None  # It is the bucket that is missing.
+            except OSError:
+                system.invalidate_cache()
+                if mode == "create" and system.exists(self.text):  # s3fs knows only AWS's answer.
+                    raise FileExistsError from None
+                raise
 
         return self._start("write", write)
 

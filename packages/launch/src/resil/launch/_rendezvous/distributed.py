@@ -76,16 +76,14 @@ class DistributedCoordinator(Master):
 
     @property
     def speaks_for_job(self) -> bool:
-        """The leader does. With the store lost there is none, and each node must judge alone."""
+        """The leader does. With the store lost there is none, and its deputy does."""
         if self._released and self._decision.phase != "end":
             return False
         if self.meeting and (self._decision.phase == "end" or not self._has_lost_the_store()):
             return self._decision.leader == self._report.node
         if not self._roster:  # The first node hosts the store, and may be what is missing.
             return self._rendezvous.node_rank in (None, 1)
-        # A c10d store is on the leader's node, so that one has probably gone.
-        others = (rank for node, rank in self._ranks.items() if node != self._decision.leader)
-        return self._report.attempt >= 0 and self._report.rank == min(others, default=0)
+        return self._report.attempt >= 0 and self._report.rank == self._decision.deputy
 
     def _has_lost_the_store(self) -> bool:
         silent_s = time.monotonic() - (self._session.contact_at or 0)

@@ -204,7 +204,9 @@ class Leader:
         wishes = [self._reports[member.node].rank for member in roster]
         if not self._roster and any(wish not in (None, rank) for rank, wish in enumerate(wishes)):
             say += "; not every node could have its --node-rank"
-        return replace(decision, roster=roster, roster_in=decision.number, say=say)
+        guests = (at for at, each in enumerate(roster) if not self._reports[each.node].hosts_store)
+        deputy = next(guests, 0)
+        return replace(decision, roster=roster, roster_in=decision.number, deputy=deputy, say=say)
 
     def _in_attempt(self) -> list[NodeReport]:
         reports = (self._reports.get(member.node) for member in self._roster)

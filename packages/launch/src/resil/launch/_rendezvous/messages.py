@@ -105,6 +105,7 @@ class Decision(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=_WI
     attempt: Count = 0
     roster_in: Count = 0  # The decision with this number holds the roster. At first it is 0.
     roster: Annotated[tuple[Member, ...], Meta(max_length=MOST_NODES)] = ()
+    deputy: Count = 0  # The node of this rank would outlive the store's host.
     tally: Tally = msgspec.field(default_factory=Tally)
     ending: bool = False
     inspection: Count = 0

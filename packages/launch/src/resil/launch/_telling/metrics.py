@@ -23,6 +23,7 @@ class Metrics:
         self._began = self._stepped_at = time.monotonic()
         self._step = self._made = self._in_attempt = self._restarts = 0
         self._training_s = self._step_s = 0.0
+        self._restored: int | None = None
         self._saved_at: float | None = None
         self._is_training = self._has_begun = False
         (registry := CollectorRegistry()).register(self)
@@ -41,9 +42,12 @@ class Metrics:
         match event:
             case events.Attempt():
                 self._restarts, self._has_begun = self._restarts + self._has_begun, True
-                self._in_attempt, self._is_training = 0, False
+                self._in_attempt, self._is_training, self._restored = 0, False, None
+            case events.Restore():
+                self._restored = event.step
             case events.FirstStep():
                 start = event.from_step if isinstance(event.from_step, int) else self._step
+                start = start if self._restored is None else self._restored
                 self._training_s -= max(self._step - start, 0) * self._step_s  # Those are redone.
                 self._step, self._is_training, self._stepped_at = start, True, time.monotonic()
             case events.Steps(is_last=True):
