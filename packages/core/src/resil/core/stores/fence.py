@@ -80,12 +80,14 @@ class Fence(NamedTuple):
         write_whole(self.folder / JOBS / f"{mark.number:06d}.{mark.job}.{mark.state}", b"\n")
 
 
-def write_in_passing(file: Url, data: bytes) -> None:
-    """Upload what a run can do without. Training does not wait, and a failure is let go."""
+def write_in_passing(file: Url, data: bytes, *, is_last: bool = False) -> None:
+    """Upload what a run can do without. Only an exit waits, briefly, and a failure is let go."""
 
     def write() -> None:
         with suppress(StoreError, ReplacedError), waiting_out_outages(_NOTE_LIMIT_S):
             Fence.around(file.parent).check()
             write_whole(file, data)
 
-    threading.Thread(target=write, name="resil-store", daemon=True).start()
+    thread = threading.Thread(target=write, name="resil-store", daemon=True)
+    thread.start()
+    thread.join(_NOTE_LIMIT_S * is_last)

@@ -72,6 +72,8 @@ class Keeper:
     def close(self, error: BaseException | None) -> None:
         if self.weights:
             self.weights.end_probes()
+        if isinstance(error, SystemExit):  # A stop has made one more step, to put it on record.
+            self.trace.sync(is_last=True)
         self._undo.__exit__(type(error) if error else None, error, None)
 
     def look(self) -> tuple[Restored, Any]:

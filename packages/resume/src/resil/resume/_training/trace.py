@@ -54,11 +54,13 @@ class Trace:
         self._flush(waiting=True)
         os.close(self._fd)
 
-    def sync(self) -> None:
+    def sync(self, *, is_last: bool = False) -> None:
         """Have the records outlive this machine."""
+        self._flush(waiting=is_last)
         with suppress(OSError):
             if isinstance(self._file, Url):
-                write_in_passing(self._file, os.pread(self._fd, os.fstat(self._fd).st_size, 0))
+                records = os.pread(self._fd, os.fstat(self._fd).st_size, 0)
+                write_in_passing(self._file, records, is_last=is_last)
             else:
                 os.fsync(self._fd)
 

@@ -177,8 +177,10 @@ class TrainerEpochs:
 
     def _snapshot(self) -> None:
         state, control = self._trainer.state, self._trainer.control
-        if not control.should_training_stop and self._is_at_an_epochs_end == self.epoch_has_ended:
-            if self._timer and self._timer.is_due():
+        is_last = self.snapshots.are_all_there_is and state.global_step >= state.max_steps
+        is_wanted = is_last or not control.should_training_stop
+        if is_wanted and self._is_at_an_epochs_end == self.epoch_has_ended:
+            if self._timer and (is_last or self._timer.is_due()):
                 self._owes_a_save = True
                 self._timer.restart()
             self.snapshots.take(state.global_step, also_save=self._owes_a_save)
