@@ -274,3 +274,12 @@ def test_two_checkpointers_cannot_share_a_url(tmp_path):
     url = f"local://{tmp_path}"
     with Checkpointer(url, {"a": {}}), pytest.raises(ResilError, match="is open in another"):
         run(url)
+
+
+def test_saves_go_on_if_the_oldest_object_has_expired(tmp_path):
+    job = Job(f"local://{tmp_path}")
+    with job.checkpoints:
+        job.restore()
+        (tmp_path / ".lock").unlink()
+        job.save(1)
+    assert run(f"local://{tmp_path}") == 1

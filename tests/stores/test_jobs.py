@@ -100,6 +100,76 @@ def test_a_wrong_bucket_stops_the_launch_before_the_script(work, bucket):
     assert not (work / "started").exists()
 
 
+def test_a_store_that_is_out_of_reach_at_the_start_is_worth_another_try(work, bucket):
+    work.script("pass")
+    bucket.proxy.fault = "overload"
+    assert "cannot list" in endless(work, bucket, "", "--stopped-exit-code=143").expect(143)
+
+
+def test_state_without_its_record_is_not_deleted(work, bucket):
+    work.script("pass")
+    endless(work, bucket, "").expect(0)
+    (record,) = (f"{bucket.name}/{key}" for key in bucket.objects() if key.endswith("resume.json"))
+    bucket.files.mv(record, record.replace("resume.json", "loop-1/state"))
+    assert "but no resume.json" in endless(work, bucket, "").expect(2)
+    assert any(key.endswith("loop-1/state") for key in bucket.objects())
+
+
+def test_a_crash_in_an_outage_is_shown_at_once_and_its_save_is_finished(work, bucket):
+    work.script(f"""
+        import torch
+        from resil.checkpoint import Checkpointer
+        optimizer = torch.optim.SGD([weight := torch.ones(2, requires_grad=True)], 0.1)
+        with Checkpointer("{bucket.url}", {{"weight": weight}}) as checkpoints:
+            ready()
+            await_mark("out")
+            optimizer.step()
+            checkpoints.save(1)
+            raise KeyError
+    """)
+    job = work.launch("train.py", env={"AWS_MAX_ATTEMPTS": "1"})
+    job.await_ready(1)
+    bucket.proxy.fault = "forbid"
+    work.write("out", "")
+    job.await_output("Root cause: rank 0 raised KeyError")
+    bucket.proxy.fault = None
+    assert "will be made again" not in job.expect(1)
+    assert bucket.steps() == [1]
+
+
+@pytest.mark.exhaustive
+def test_lightning_saves_on_time_with_any_loader_and_uses_the_new_machines_folder(work, bucket):
+    work.script(f"""
+        import torch, lightning.pytorch as pl
+        from resil.signals.lightning import PreemptionCallback
+        os.makedirs(os.environ["HOME_OF"], exist_ok=True)
+        os.chdir(os.environ["HOME_OF"])
+
+        class Model(pl.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(2, 1)
+            def training_step(self, batch):
+                time.sleep(0.01)
+                return self.layer(batch).sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.01)
+
+        ours = PreemptionCallback(dirpath="{bucket.url}", save_every=0.2)
+        theirs = pl.callbacks.ModelCheckpoint(every_n_train_steps=5)
+        trainer = pl.Trainer(max_epochs=1, callbacks=[ours, theirs], logger=False)
+        trainer.fit(Model(), iter(lambda: torch.ones(2), None))
+    """)
+    for home in ("old", "new"):
+        newest = max(bucket.steps(), default=0)
+        job = work.python("train.py", env={"HOME_OF": home})
+        job.until(lambda newest=newest: max(bucket.steps(), default=0) > newest + 10, "a save")
+        job.signal(signal.SIGKILL)
+        job.wait()
+        assert [each.parts[-3] for each in work.path.glob("*/checkpoints/*.ckpt")][:1] == [home]
+        shutil.rmtree(work / home)
+
+
 def test_nodes_meet_in_the_store_to_save_their_shards(work, bucket):
     trainees.install(work)
     script = "train.py", "--sharded", f"--out={bucket.url}/ckpt"

@@ -20,9 +20,10 @@ from resil.checkpoint._peers import Peers
 from resil.checkpoint._restoring import Restored, Restorer
 from resil.checkpoint._state.state import State
 from resil.core import UsageError, parse_duration
+from resil.core.environment import STATE_DIR_VARIABLE
 from resil.core.finite import ACTIONS, Action, finite_watch
 from resil.core.ipc.link import launcher_link, record_event, start_up_phase, wait_for_turn
-from resil.core.stores import Named, for_saving, location
+from resil.core.stores import Named, Url, for_saving, location
 from resil.core.stores.requests import waiting_out_outages
 from resil.core.text import Duration
 from resil.timers import section
@@ -87,6 +88,9 @@ class Checkpointer:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         if error and self._undo:
             self._snapshots.rescue()
+        is_uploading = self._undo and isinstance(self.directory, Url) and launcher_link()
+        if isinstance(error, Exception) and is_uploading and not self._saver.ends_soon():
+            return  # The launcher has the copy, and should hear of the exception now.
         if isinstance(error, Exception) and self._undo and not self._saver.has_all_ranks():
             _log.warning("the other ranks have not joined the last save; not waiting for it")
             return  # The writer thread still needs the memory and the lock.
@@ -280,6 +284,12 @@ class Checkpointer:
                 lambda: (lock(folder, self._timeout_s * OUTAGE_SHARE), os.urandom(4).hex())
             )
             self._terms = Terms(folder, self._keep)
+            is_on_disk = not isinstance(self.directory, Url)
+            if is_on_disk and "://" in os.environ.get(STATE_DIR_VARIABLE, "") and not peers.rank:
+                problem = f"the script saves in {self.directory}, and not at --checkpoint-dir"
+                _log.warning(
+                    "%s; give the script a URL, or that state goes with this disk", problem
+                )
             self._memory, orders = SnapshotMemory.from_launcher(str(self.directory), folder_id)
             memory = self._memory
             undo.callback(memory.close)

@@ -64,6 +64,7 @@ def save_newest(request: Message, memories: list[SnapshotMemory]) -> int | None:
             if not write_snapshot(snapshot, parts, peers, terms):  # A save's copy may be bad.
                 for memory in memories:
                     note_saved(memory, snapshot.header, None)
+                    memory.note(steps_saved=memory.notes.get("steps_copied", 0))
                 return snapshot.header.step
         for memory in memories:  # A rank may have died before it heard that its save was whole.
             memory.note(saved_step=max(on_disk, memory.notes.get("saved_step", -1)))

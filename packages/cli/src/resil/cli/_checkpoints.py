@@ -101,7 +101,10 @@ def _show(directory: Location, verify: bool, export: Path | None, step: int | No
 
     found = checkpoint.list_checkpoints(directory)
     if not found:
-        raise UsageError(f"{directory} has no checkpoints; name the folder that holds step-...")
+        absent = ", or does not exist" * (isinstance(directory, Url) and not names_in(directory))
+        raise UsageError(
+            f"{directory} has no checkpoints{absent}; name the folder that holds step-..."
+        )
     chosen = [each for each in found if step in (None, each.step)]
     if not chosen:
         steps = ", ".join(str(each.step) for each in found[-10:])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -102,6 +103,8 @@ class TrainerSnapshots:
 
     def close(self) -> None:
         self._checkpointer = None
+        if self.are_all_there_is:  # After an exception, an outage must not be waited for.
+            self._undo.__exit__(*sys.exc_info())
         self._undo.close()
 
     def refuse_if_needed(self, obstacle: str) -> None:

@@ -33,7 +33,7 @@ class StoreDirectory(Directory):
     def __init__(self, path: Url, fence: Fence) -> None:
         super().__init__()
         self.path, self.fence = path, fence
-        self._is_locked = False
+        self._id = b""
 
     def lock(self) -> str:
         if self.path in _open_here:
@@ -43,13 +43,12 @@ class StoreDirectory(Directory):
         self.fence.join()
         if _ID not in self.path.listing():
             write_whole(self.path / _ID, os.urandom(8).hex().encode())
-        folder_id = (self.path / _ID).read_bytes().hex()
-        self._is_locked = True
+        self._id = (self.path / _ID).read_bytes()
         _open_here.add(self.path)
-        return folder_id
+        return self._id.hex()
 
     def unlock(self) -> None:
-        if self._is_locked:
+        if self._id:
             _open_here.discard(self.path)
 
     def checkpoints(self) -> list[StoredCheckpoint]:
@@ -110,7 +109,10 @@ class StoreDirectory(Directory):
 
     def _names(self) -> list[str]:
         """A library reports a listing that was answered with 404 as that of an empty folder."""
-        if _ID not in (names := names_in(self.path)):
+        if _ID not in (names := names_in(self.path)) and self._id:  # Or it has only expired.
+            write_whole(self.path / _ID, self._id)
+            names = names_in(self.path)
+        if _ID not in names:
             raise StoreError(f"the listing of {self.path} lacks what this job has put there")
         return names
 

@@ -69,6 +69,7 @@ class Saver:
             remark = error  # The other ranks must hear of it, or they would wait for this one.
         blocked_s = time.monotonic() - began
         self._steps_made = link.counters.steps if (link := launcher_link()) else 0
+        self._memory.note(steps_copied=self._steps_made)
         self._joined.clear()
         self._is_outdated.clear()
         # The thread is no daemon, so a script that never calls close() still gets its last save.
@@ -79,6 +80,13 @@ class Saver:
     def has_all_ranks(self) -> bool:
         """Return whether all ranks have joined the save. One stuck in a collective never does."""
         return not self._thread or self._joined.wait(_JOIN_WAIT_S)
+
+    def ends_soon(self) -> bool:
+        """Have the last save give up if there is an outage, and wait for it only briefly."""
+        self._is_outdated.set()
+        if self._thread:
+            self._thread.join(_JOIN_WAIT_S)
+        return not (self._thread and self._thread.is_alive())
 
     def make_way(self) -> None:
         """Wait for the last save, unless an outage holds it up: the next then takes its place."""

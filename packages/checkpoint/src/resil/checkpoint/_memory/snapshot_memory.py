@@ -45,7 +45,7 @@ class SnapshotMemory:
             memory.keep_only(None)  # The script has deleted the folder itself, to begin anew.
             notes.clear()
         if notes.get("attempt") != attempt:
-            memory.note(steps_saved=0)  # The launcher counts each attempt's steps from 0.
+            memory.note(steps_saved=0, steps_copied=0)  # Each attempt's steps count from 0.
         memory.note(attempt=attempt, folder_id=folder_id)
         return memory, reply["orders"]
 

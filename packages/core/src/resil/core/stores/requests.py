@@ -6,10 +6,12 @@ thread of its own, and a small probe tells a store that is slow from one that is
 
 from __future__ import annotations
 
+import errno
 import logging
 import math
 import os
 import re
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -39,6 +41,11 @@ _ANSWERS = (FileNotFoundError, FileExistsError)
 
 class StoreError(ResilError):
     """It is no OSError, so that nothing takes it for a missing or a damaged file."""
+
+    def __init__(self, message: str, *, may_pass: bool = True) -> None:
+        """Without `may_pass`, the store has answered, and has refused."""
+        super().__init__(message)
+        self.may_pass = may_pass
 
 
 class _Patience(NamedTuple):
@@ -129,7 +136,8 @@ class Request(Generic[Result]):
                     health.note_success()
                     return self._attempt.result()
                 if not patience:
-                    raise StoreError(f"cannot {self._what} ({reason_of(error)})") from None
+                    problem = f"cannot {self._what} ({reason_of(error)})"
+                    raise StoreError(problem, may_pass=_is_unreachable(error)) from None
                 health.note_trouble(reason_of(error))
                 self._attempt = None
             now = time.monotonic()
@@ -150,6 +158,16 @@ def reason_of(error: BaseException) -> str:
     """The library's words, without the query of a URL, which may hold a signature."""
     words = re.sub(r"\?\S+", "", str(error).partition("\n")[0])[:200]
     return words.rstrip(".") or type(error).__name__
+
+
+def _is_unreachable(error: BaseException | None) -> bool:
+    """s3fs gives those two numbers for the statuses 503 and 500."""
+    while error:
+        is_busy = isinstance(error, OSError) and error.errno in (errno.EBUSY, errno.EREMOTEIO)
+        if is_busy or isinstance(error, ConnectionError | TimeoutError | socket.gaierror):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def _in_thread(call: Callable[[], Result]) -> Future[Result]:

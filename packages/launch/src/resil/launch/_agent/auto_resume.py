@@ -38,6 +38,10 @@ class ResumableRun:
         parent = location(options.checkpoint_dir or resumable.DEFAULT_PARENT)
         if experiment and not options.checkpoint_dir:
             parent, experiment = run_dir, "resume"
+        if str(parent).startswith("memory://"):
+            raise UsageError(
+                "memory:// ends with each process; name a store, as in s3://bucket/run"
+            )
         sign = signature_on_any_machine if isinstance(parent, Url) else signature
         name = sign(self._command[0], self._command[1:])
         name += task_suffix(is_one_node=not options.rendezvous)
@@ -111,15 +115,21 @@ class ResumableRun:
                 if not leads and time.monotonic() < deadline:  # The leader may have died since.
                     time.sleep(_POLL_S)
                     continue
+                state = [folder / name for name in names_in(folder) if name != JOBS]
+                if state and not (self._record or self._options.fresh):
+                    raise UsageError(
+                        f"{folder} has a run's state, but no {resumable.RUN}; put that back, or "
+                        "add --fresh to delete the state"
+                    )
                 if not self._record and (others := set(names_in(folder.parent)) - {folder.name}):
                     problem = f"{folder.parent} has no run of this script with these arguments"
                     _log.warning("%s, so it starts anew beside %s", problem, min(others))
                 elif self._record.get("is_finished") and not self._options.fresh:
                     _log.warning("this run has finished before; add --fresh to train it anew")
-                state = [folder / name for name in names_in(folder) if name != JOBS]
                 self._take_up(job, not self._record, state)
         except StoreError as error:
-            raise UsageError(f"{error}; {ADVICE}") from None
+            kind = StoreError if error.may_pass else UsageError
+            raise kind(f"{error}; {ADVICE}") from None
         _log.info("the run's state is in %s", folder)
 
     def _is_taken_up_by(self, job: str) -> bool:

@@ -16,6 +16,7 @@ from pathlib import Path
 from resil.core import ExitStatus, ResilError, UsageError, events, proc
 from resil.core.environment import LAUNCH_VARIABLE, RUN_DIR_VARIABLE
 from resil.core.logs import unless_stalled
+from resil.core.stores.requests import StoreError
 from resil.core.text import short_path
 from resil.launch._agent import checks, last_save, supervision
 from resil.launch._agent.agent import Agent
@@ -257,7 +258,11 @@ class Controller(ABC):
         plan = {LAUNCH_VARIABLE: launch}
         if self.options.auto_resume and self.options.entrypoint:
             self._resumable = ResumableRun(self.options, self.run_dir)
-            plan |= self._resumable.claim(launch, self._coordinator.speaks_for_job, undo)
+            try:
+                plan |= self._resumable.claim(launch, self._coordinator.speaks_for_job, undo)
+            except StoreError as error:  # Like a lost node, this may be over by the next launch.
+                _log.error("%s", error)
+                return given_up(str(error))
         folder.create(undo, self.options)
         agent.open(folder, self._listener, self.job)
         agent.workers.environment |= plan

@@ -25,7 +25,7 @@ class Metrics:
         self._training_s = self._step_s = 0.0
         self._restored: int | None = None
         self._saved_at: float | None = None
-        self._is_training = self._has_begun = False
+        self._is_training = self._has_begun = self._has_a_store = False
         (registry := CollectorRegistry()).register(self)
         try:
             self._server, _ = start_http_server(endpoint.port, endpoint.host, registry)
@@ -55,7 +55,9 @@ class Metrics:
             case events.Exit():
                 self._is_training = False
             case events.Save() | events.SnapshotSaved() | events.TrainerSaved():
-                self._saved_at = time.monotonic()
+                self._has_a_store |= (is_in_store := "://" in str(event.path))
+                if is_in_store or not self._has_a_store:  # A framework's own save is then local.
+                    self._saved_at = time.monotonic()
                 self._training_s -= event.blocked_s if isinstance(event, events.Save) else 0
 
     def collect(self) -> Iterator[Metric]:

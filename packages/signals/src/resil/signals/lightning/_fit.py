@@ -253,7 +253,9 @@ class Fit:
         # Each saver keeps its old folder. In a new one, it would forget its best checkpoints.
         for saver in self._trainer.checkpoint_callbacks if self._resumed else ():
             if folder := checkpoint.get("callbacks", {}).get(saver.state_key, {}).get("dirpath"):
-                saver.dirpath = folder
+                has_gone = self._is_in_store and "://" not in folder and not os.path.isdir(folder)
+                if not (self._is_in_store and self._trainer.strategy.broadcast(has_gone)):
+                    saver.dirpath = folder
 
     def _gather(self, value: Any) -> list[Any]:
         gathered = [None] * self._trainer.world_size
@@ -283,6 +285,8 @@ class Fit:
         if self._timer and self.has_advanced and self._timer.is_due():
             if self._is_in_store:
                 self._owes_a_save = True
+                if not self._loops.loaders_are_resumable:  # No snapshot would come in this epoch.
+                    self._snapshot()
             else:
                 self._save()
             self._timer.restart()

@@ -1,14 +1,19 @@
 """Preemption for Hugging Face's `Trainer`. See docs/guides/transformers.md."""
 
+import itertools
 import logging
+import os
 import shutil
 import signal
 import sys
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 from resil.core import ExitStatus, UsageError, all_gather_item, parse_duration
 from resil.core.distributed import has_process_group
+from resil.core.environment import task_suffix
 from resil.core.files import sync_tree
 from resil.core.finite import Action
 from resil.core.ipc.link import record_event
@@ -37,6 +42,9 @@ __all__ = ["PreemptionCallback", "last_checkpoint"]
 
 _log = logging.getLogger("resil.signals")
 
+# A script that trains several models with one `dirpath` resumes each one separately.
+_trains: defaultdict[Location, Iterator[int]] = defaultdict(itertools.count)
+
 
 class PreemptionCallback(TrainerCallback):
     """Stops training on a notice to any rank: it finishes the step, saves, and exits 75.
@@ -60,7 +68,7 @@ class PreemptionCallback(TrainerCallback):
         nonfinite: Action | None = None,
     ) -> None:
         self._home = for_saving(location(dirpath)) if dirpath else None
-        self._save_every_s, self._trains = parse_duration(save_every), 0
+        self._save_every_s = parse_duration(save_every)
         if not self._save_every_s:
             raise UsageError("save_every must be above 0")
         check_protection(overhead, nonfinite)
@@ -87,7 +95,8 @@ class PreemptionCallback(TrainerCallback):
         if self._epochs:
             self._epochs.close()
         if self._home:
-            folder, self._trains = self._home / f"train-{self._trains}", self._trains + 1
+            task = task_suffix(is_one_node=os.environ.get("GROUP_WORLD_SIZE", "1") == "1")
+            folder = self._home / f"train-{next(_trains[self._home])}{task}"
             self._run = Run(str(folder), folder, self._save_every_s, outlives_output=True)
         if call := _call_of_train():
             given = call.get("resume_from_checkpoint")

@@ -69,6 +69,8 @@ class TrainerEpochs:
             self.snapshots.refuse_if_needed(
                 "FSDP, DeepSpeed or a quantized model" if is_known else "this older transformers"
             )
+        if not resumes:
+            self.snapshots.refuse_if_needed("hyperparameter_search")
         if is_known:
             self._plain = {name: getattr(trainer, name) for name in _WRAPPED}
             for name in _WRAPPED:
