@@ -48,8 +48,12 @@ def test_a_notice_during_a_restart_loses_nothing(work):
     ("fault", "status", "arguments"),
     [
         ("notice:forward:8:0", 75, ["--no-handler", "--large"]),
-        ("slurm:forward:8:1", 75, ["--no-handler", "--large"]),
-        ("notice:forward:7:1", 75, ["--large", "--sharded"]),
+        pytest.param(
+            "slurm:forward:8:1", 75, ["--no-handler", "--large"], marks=pytest.mark.exhaustive
+        ),
+        pytest.param(
+            "notice:forward:7:1", 75, ["--large", "--sharded"], marks=pytest.mark.exhaustive
+        ),
         pytest.param("ctrl-c:forward:8:0", 130, ["--no-handler"], marks=pytest.mark.exhaustive),
         ("kill:update:7:1", 137, ["--large"]),
     ],

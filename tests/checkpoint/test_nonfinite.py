@@ -20,6 +20,7 @@ def _trainee(work):
     finite_watch().has_found = False
 
 
+@pytest.mark.exhaustive
 def test_bad_saves_push_out_no_finite_one_and_are_passed_over(work):
     arguments = "train.py", "--save-every=2", "--steps=14"
     output = work.launch(TWO, *arguments, "--nan-at=6").expect(0)

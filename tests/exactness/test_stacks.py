@@ -27,8 +27,9 @@ def outcome(folder):
 @pytest.mark.parametrize(
     "names",
     [
-        quick("loader-persistent fine-tuning accelerate datasets"),
-        quick("lightning-swap lightning-fine-tuning"),
+        quick("loader-persistent accelerate"),
+        slow("fine-tuning datasets"),
+        slow("lightning-swap lightning-fine-tuning"),
         quick("transformers-adapter"),
         slow("loader loader-workers loader-stream datasets-torchdata"),
         slow("accelerate-workers accelerate-stream accelerate-stateful fabric"),
@@ -47,7 +48,7 @@ def test_notices_and_kills_change_nothing(work, names):
     "names",
     [
         "lightning-fine-tuning",
-        "transformers",
+        slow("transformers"),
         slow("lightning-swap lightning-workers lightning-stream lightning-torchdata"),
         slow("transformers-workers transformers-adapter"),
     ],

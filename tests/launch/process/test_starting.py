@@ -43,6 +43,7 @@ def test_workers_get_torchruns_environment_and_arguments(work):
             del their[name]
         assert our.pop("POD_NAME") == socket.gethostname()
         del our["RESIL_RUN_DIR"], our["RESIL_LINK"], our["TORCHELASTIC_TIMER_FILE"]
+        del our["RESIL_LAUNCH_ID"]
         # torchrun's own `import torch` sets some; the workers' imports would too.
         assert our == {name: value for name, value in their.items() if name in our}
         assert not [

@@ -76,7 +76,7 @@ def test_a_crash_resumes_from_what_model_checkpoint_wrote(work):
     assert "all the same" in work.python(STOPS, "crashes", 2, "plain", "by_steps").expect(0)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_notice_to_either_of_two_ranks_changes_nothing(work):
     job = work.launch("--nproc-per-node=2", STOPS, "notices", 3, "plain", "accumulating", "stream")
     assert job.expect(75).count("all the same") == 2
@@ -283,7 +283,7 @@ def test_a_stored_run_resumes(work, version):
     assert steps(work) == list(range(5, 12))
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_nemos_last_checkpoint_and_what_lightning_logs(work):
     work.script(
         FIT.replace("PreemptionCallback(dirpath", "PreemptionCallback(save_last=True, dirpath")

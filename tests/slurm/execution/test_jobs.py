@@ -34,6 +34,7 @@ def reasons(user):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_whole_chain_ends_with_the_weights_of_an_unbroken_run(work, user, slurm):
     work.write(
         "pace.py",
@@ -122,7 +123,11 @@ def test_a_plain_script_is_preempted_and_ends_with_the_same_bits(work, user, slu
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [[], ["--signal=USR1"]], ids=["default", "USR1"])
+@pytest.mark.parametrize(
+    "options",
+    [[], pytest.param(["--signal=USR1"], marks=pytest.mark.exhaustive)],
+    ids=["default", "USR1"],
+)
 def test_same_signal(work, user, slurm, options):
     work.script("""
         import lightning, torch

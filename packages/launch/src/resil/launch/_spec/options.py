@@ -202,7 +202,7 @@ class LaunchOptions:
     notify: Sequence[str] = option(OUTPUT, "--notify URL...",
         "Send a message through Apprise when the job ends or is in trouble.")
     on_event: str | None = option(OUTPUT, "--on-event CMD",
-        "Run this shell line for each event, with the event as JSON on its input.")
+        "Run this shell line for each event, which it gets as JSON.")
     metrics_port: str | None = option(OUTPUT, "--metrics-port [HOST:]N",
         "Serve metrics for Prometheus, on loopback unless HOST is given.")
 

@@ -93,6 +93,7 @@ def _ignore_notices() -> None:
 def _listener_below(pid: int) -> int | None:
     """Return the topmost process of resil's own, once it has its handlers."""
     arguments = proc.read(f"{pid}/cmdline").split("\0")[1:3]
-    if arguments in (["-m", "resil.slurm._task"], ["-m", "resil.cli"]):
-        return pid if all(proc.catches(pid, signum) for signum in NOTICE_SIGNALS) else None
+    is_ours = arguments in (["-m", "resil.slurm._task"], ["-m", "resil.cli"])
+    if is_ours and all(proc.catches(pid, signum) for signum in NOTICE_SIGNALS):
+        return pid  # As PID 1 the launcher has none, and its child does the work.
     return next(filter(None, map(_listener_below, proc.children(pid))), None)
