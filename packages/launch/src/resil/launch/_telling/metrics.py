@@ -48,7 +48,7 @@ class Metrics:
             case events.FirstStep():
                 start = event.from_step if isinstance(event.from_step, int) else self._step
                 start = start if self._restored is None else self._restored
-                self._training_s -= max(self._step - start, 0) * self._step_s  # Those are redone.
+                self._deduct(max(self._step - start, 0) * self._step_s)  # Those are redone.
                 self._step, self._is_training, self._stepped_at = start, True, time.monotonic()
             case events.Steps(is_last=True):
                 self._advance(event.steps)
@@ -58,17 +58,21 @@ class Metrics:
                 self._has_a_store |= (is_in_store := "://" in str(event.path))
                 if is_in_store or not self._has_a_store:  # A framework's own save is then local.
                     self._saved_at = time.monotonic()
-                self._training_s -= event.blocked_s if isinstance(event, events.Save) else 0
+                self._deduct(event.blocked_s if isinstance(event, events.Save) else 0)
 
     def collect(self) -> Iterator[Metric]:
         now = time.monotonic()
-        goodput = min(max(self._training_s / (now - self._began), 0), 1)
+        goodput = min(self._training_s / (now - self._began), 1)
         age_s = math.nan if self._saved_at is None else now - self._saved_at
         yield GaugeMetricFamily("resil_step", "The step that training has reached.", self._step)
         yield CounterMetricFamily("resil_steps", "Steps made, with those redone.", self._made)
         yield CounterMetricFamily("resil_restarts", "Attempts after the first.", self._restarts)
         yield GaugeMetricFamily("resil_goodput_ratio", "The share of time in kept steps.", goodput)
         yield GaugeMetricFamily("resil_checkpoint_age_seconds", "The time since a save.", age_s)
+
+    def _deduct(self, seconds: float) -> None:
+        """The first steps may have been over before the launcher began to count their time."""
+        self._training_s = max(self._training_s - seconds, 0)
 
     def _tick(self) -> None:
         self._loop.after(_SAMPLE_S, self._tick)
