@@ -34,6 +34,7 @@ def test_the_last_save_is_made_although_it_was_cut_off(work, fault):
     assert results(work) == unbroken()
 
 
+@pytest.mark.exhaustive
 def test_a_notice_during_a_restart_loses_nothing(work):
     job = work.launch(TWO, "--max-restarts=1", "train.py", "kill:forward:9:1", "notice:start:0:0")
     output = job.expect(75)

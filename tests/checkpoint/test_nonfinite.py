@@ -64,6 +64,7 @@ def test_stop_ends_any_script_with_that_as_its_root_cause(work):
     assert len(work.events("attempt")) == 1
 
 
+@pytest.mark.exhaustive
 def test_rollback_tries_again_then_skips_and_the_report_shows_it(work):
     output = work.launch(TWO, "--nonfinite=rollback", "train.py", "--nan-at=7").expect(0)
     assert "to have another try at step 7" in output

@@ -24,6 +24,7 @@ def results(report):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_right_script_passes_every_fault(work):
     work.write("train.py", RIGHT)
     report = verdict(work, "train.py", "{run_dir}")

@@ -122,7 +122,7 @@ def container_in(manifest):
     ("kind", "status"),
     [
         ("indexed-job", 75),
-        ("pytorchjob", 143),
+        pytest.param("pytorchjob", 143, marks=pytest.mark.exhaustive),
         pytest.param("elastic", 143, marks=pytest.mark.exhaustive),
         pytest.param("trainjob", 75, marks=pytest.mark.exhaustive),
     ],

@@ -89,6 +89,7 @@ def test_a_rank_that_waits_on_a_work_handle_is_not_blamed(work):
     assert "Root cause: rank 1 hung" in work.launch(TWO, "--hang-timeout=2", "train.py").expect(137)
 
 
+@pytest.mark.exhaustive
 def test_batches_and_every_optimizers_steps_are_progress(work):
     """This is also the test of our wrapper around the loader's private iterator class."""
     work.script(
@@ -164,6 +165,7 @@ def test_start_up_has_a_limit_only_if_one_is_set(work):
     assert "no first heartbeat" in work.launch("--startup-timeout=0.5", "train.py").expect(137)
 
 
+@pytest.mark.exhaustive
 def test_auto_looks_before_it_kills(work):
     work.script(
         BEATS
@@ -252,6 +254,7 @@ def test_a_suspended_job_is_not_hung(work):
     job.expect(0)
 
 
+@pytest.mark.exhaustive
 def test_a_step_that_the_scaler_skips_counts_and_compiling_still_works(work):
     work.script(
         """

@@ -53,6 +53,7 @@ def fail_and_finish(work, job, ranks=1):
     return job.expect(0)
 
 
+@pytest.mark.exhaustive
 def test_they_take_over_again_and_again_with_the_same_bits(work):
     job = start(work, "", TWO, "--tee=1")
     for attempt in range(3):

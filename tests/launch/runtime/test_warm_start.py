@@ -95,6 +95,7 @@ def test_a_hazard_in_the_first_import_means_a_cold_start(work):
         ("torch.cuda.is_initialized = lambda: True", "starts CUDA"),  # stands in for a GPU
     ],
 )
+@pytest.mark.exhaustive
 def test_torch_state_that_cannot_be_forked(work, risky, reason):
     work.write("risky.py", f"import torch\n{risky}")
     work.script("import torch\nimport risky\ntorch.ones(10**7).sum()\nos._exit(attempt() == 0)")
