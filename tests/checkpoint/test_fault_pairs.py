@@ -6,7 +6,9 @@ from trainees import pair_of_faults, suffer_pair
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.exhaustive), 1, 2])
+@pytest.mark.parametrize(
+    "seed", [*(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in (0, 1)), 2]
+)
 def test_a_pair_of_faults_changes_no_bit_and_costs_two_steps_each_at_most(work, seed):
     assert suffer_pair(work, seed) == 2
 

@@ -42,6 +42,7 @@ FEWER = """
         pytest.param([(1, 10), (2, 20), (2, 30), (1, 60), (2, 0)], marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.exhaustive
 def test_an_epoch_goes_on_with_the_samples_that_are_left(work, starts):
     work.script(FEWER)
     jobs = (work.launch(f"--nproc-per-node={ranks}", "train.py", stop) for ranks, stop in starts)

@@ -53,6 +53,7 @@ def test_notices_and_kills_change_nothing(work, names):
         slow("transformers-workers transformers-adapter"),
     ],
 )
+@pytest.mark.exhaustive
 def test_nor_does_losing_the_disk_if_the_state_is_in_a_store(work, bucket, names):
     check_every_moment(work, names, ENV | {"STORE": bucket.url})
 
@@ -94,6 +95,7 @@ def test_the_stored_place_in_a_transformers_checkpoint_resumes(work):
         slow("transformers-workers", 3),
     ],
 )
+@pytest.mark.exhaustive
 def test_so_do_kills_under_the_launcher(work, name, ranks):
     """Here some resumes are from snapshots. On three ranks, DDP's buckets matter too."""
     options = f"--nproc-per-node={ranks}", "--max-restarts=9", "--preload=stacks", STACKS

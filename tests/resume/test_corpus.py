@@ -7,7 +7,7 @@ import pytest
 
 from resume.running import CORPUS, results, resumable, start, take_steps
 
-IN_CI = {"two_functions", "gan"}
+IN_CI = {"two_functions"}
 RANKS = {"ddp": 3, "sharded": 2, "accelerated": 2}
 FRAMEWORKS = {"with_lightning", "with_transformers"}
 NAMES = sorted({each.stem for each in CORPUS.iterdir()} - {"toy", "__pycache__"})
