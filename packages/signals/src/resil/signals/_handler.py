@@ -3,7 +3,7 @@ import signal
 import threading
 from collections.abc import Iterable
 from contextlib import ExitStack
-from queue import SimpleQueue
+from queue import SimpleQueue  # noqa: TID251 - it is never read with a timeout
 from typing import Any, Literal
 
 from resil.core import UsageError, all_gather_item, parse_duration

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
-from queue import SimpleQueue
+from queue import SimpleQueue  # noqa: TID251 - it is never read with a timeout
 from typing import Any, Literal
 
 from resil.core.distributed import default_store

@@ -17,7 +17,7 @@ from collections import defaultdict
 from contextlib import ExitStack, suppress
 from functools import partial
 from hmac import compare_digest
-from queue import SimpleQueue
+from queue import Queue
 from typing import Any
 
 from resil.checkpoint._memory.part import Header, NoRoomError, Part
@@ -43,7 +43,7 @@ class Mirror:
         self._outgoing: socket.socket | None = None
         self._incoming: list[socket.socket] = []
         self._threads: list[threading.Thread] = []
-        self._queue: SimpleQueue[tuple[str, Part] | None] = SimpleQueue()
+        self._queue: Queue[tuple[str, Part] | None] = Queue()
         self._sending = threading.Lock()
         if address and peers.size > 1:
             with ExitStack() as undo:

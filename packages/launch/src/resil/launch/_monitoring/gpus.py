@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any, NamedTuple
 
 _SAMPLE_S = 5.0
@@ -39,7 +39,7 @@ class GpuWatch:
         self.uuids: dict[int, str] = {}
         self._errors: deque[GpuError] = deque(maxlen=_MOST_ERRORS)
         self._contained: set[int] = set()
-        self._questions: SimpleQueue[threading.Event] = SimpleQueue()
+        self._questions: Queue[threading.Event] = Queue()
         self._lost: set[int] = set()
         self._closed = threading.Event()
         self._started = False

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 
 from resil.core import ResilError
 from resil.launch._rendezvous.messages import Decision, JobSpec, NodeReport
@@ -38,7 +38,7 @@ class Session:
         self._interval_s = options.rendezvous.keep_alive_interval_s
         self._pass_on = on_decision
         self._on_change = on_change
-        self._tasks: SimpleQueue[Task] = SimpleQueue()
+        self._tasks: Queue[Task] = Queue()
         self._closing = threading.Event()
         self._lingers = False
         self.error: ResilError | None = None  # This error has ended the session.

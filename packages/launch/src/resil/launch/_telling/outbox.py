@@ -18,7 +18,7 @@ class Outbox(Generic[Item]):
     def __init__(self, flag: str, deliver: Callable[[Item], str | None]) -> None:
         """`deliver` returns what went wrong, if anything did. Each such text is said once."""
         self._flag, self._deliver = flag, deliver
-        self._items = queue.SimpleQueue[Item | None]()
+        self._items = queue.Queue[Item | None]()
         self._said: set[str] = set()
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="resil-outbox", daemon=True)
