@@ -28,6 +28,7 @@ from resil.launch._spec.options import LaunchOptions
 _GROWTH_WAIT_S = 2.0  # Nodes that were started together should join together.
 _QUIET_S = 2.0
 _REMIND_S = 60.0
+_ANSWER_S = 60.0  # A launcher takes its workers' stacks in a few seconds.
 
 
 class Leader:
@@ -57,7 +58,7 @@ class Leader:
             self._said, self._said_at = "", now
             self._alarms_inspected, self._judged_inspection = (0, 0), 0
         elif decision.inspection != self._decision.inspection:
-            self._alarms_inspected = self._alarms_now
+            self._alarms_inspected, self._since["inspection"] = self._alarms_now, now
         self._released.update(decision.released)
         if decision.diagnosis:
             self._judged_inspection = decision.inspection
@@ -287,14 +288,22 @@ class Leader:
         if inspection != self._judged_inspection:
             answers = [report for report in reports if report.inspection == inspection]
             observations = [answer.observation for answer in answers if answer.observation]
-            answered = {answer.node for answer in answers} | self._gone
-            if any(member.node not in answered for member in self._roster):
-                return None
+            finished = [r for r in reports if r.progress == "done" and r.statuses is not None]
+            excused = {report.node for report in answers + finished} | self._gone
+            say = ""
+            if mute := {member.node for member in self._roster} - excused:
+                if self._lasted("inspection") < _ANSWER_S:
+                    return None
+                who = membership.describe_members(self._roster, mute)
+                say = f"waited {_ANSWER_S:g} s for the stacks of {who}"
             if diagnosis := diagnose(observations):
                 if not diagnosis.concern.fatal:
-                    return self._next(diagnosis=diagnosis)
-                return self._halt(Stop(reason="a rank has hung", failed=True), diagnosis=diagnosis)
+                    return self._next(diagnosis=diagnosis, say=say)
+                stop = Stop(reason="a rank has hung", failed=True)
+                return self._halt(stop, diagnosis=diagnosis, say=say)
             self._judged_inspection = inspection
+            if say:
+                return self._next(say=say)
         # A node that ends may be the one that was busy at the last inspection.
         self._alarms_now = (
             sum(c.alarms for c in reports),
