@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from harness import BIN, OnTerminal
+from harness import BIN, OnTerminal, is_alive
 
 TWO = "--nproc-per-node=2"
 DDP = """
@@ -286,6 +286,30 @@ def test_timers_need_no_set_up_and_blame_the_rank_that_the_others_wait_for(work)
     output = work.launch(TWO, "train.py").expect(137)
     assert "Root cause: rank 1 hung at kit.py:" in output
     assert "the timer 'step' expired" in output
+
+
+def test_a_timer_counts_that_expires_while_another_rank_is_still_starting(work):
+    work.script("""
+        from resil.timers import expires
+        ready()
+        if rank() == 0:
+            await_mark("frozen")
+            with expires(0.01):
+                time.sleep(0.5)
+                mark(f"overdue-{attempt()}")
+                idle()
+        idle()
+    """)
+    job = work.launch(TWO, "--max-restarts=1", "train.py")
+    job.await_ready()
+    templates = [each for each in work.processes() if each.name() == "resil-template"]
+    slow = next(each for each in templates if each.environ()["RANK"] == "1")
+    slow.suspend()
+    work.write("frozen", "")
+    restarted = int(job.await_mark("ready-0-1"))
+    job.until(lambda: (work / "overdue-1").exists() or not is_alive(restarted), "the timer")
+    slow.resume()
+    assert job.expect(137).count("Root cause: rank 0 hung") == 2
 
 
 def test_the_timer_file_variable_is_honoured(work):

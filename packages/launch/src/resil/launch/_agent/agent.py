@@ -85,10 +85,11 @@ class Agent:
     def start(self, containers: Sequence[Container], attempt: int | None, purpose: Purpose) -> None:
         self.stop_by = None
         self.recorder.begin(attempt)
-        self.workers.start(containers, attempt, purpose)
-        if purpose == "work":
+        self.workers.begin_start(containers, attempt, purpose)
+        if purpose == "work":  # A timer can expire before the last container has started.
             self.hangs.begin(self.workers.active)
             self.watcher._begin(self.workers.active)
+        self.workers.finish_start()
         self.recorder.note_starts(self.workers.active)
 
     def clean_up(self) -> list[ContainerStatus]:

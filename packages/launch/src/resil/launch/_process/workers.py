@@ -98,7 +98,9 @@ class Workers:
         if self._template_with_torch():
             self._store.serve_now()
 
-    def start(self, containers: Sequence[Container], attempt: int | None, purpose: Purpose) -> None:
+    def begin_start(
+        self, containers: Sequence[Container], attempt: int | None, purpose: Purpose
+    ) -> None:
         self._replace_a_lost_keeper()
         self.renew_store()
         self._store_is_fresh = attempt is None
@@ -123,6 +125,9 @@ class Workers:
             slot.begin_start(container, env, routes, is_spare=purpose == "spare", standby_pid=pid)
         if self._standby and standby_pids:
             self._standby.let_go(to_train=True)
+
+    def finish_start(self) -> None:
+        """Wait for each container's pid. The loop runs meanwhile, and so do the first of them."""
         for slot in self.active:
             slot.finish_start()
 
