@@ -161,8 +161,17 @@ class Command:
         os.kill(self.pid, signum)
 
     def wait(self):
-        wait_until(lambda: self.process.poll() is not None, "the exit", lambda: self.output)
+        wait_until(lambda: self.process.poll() is not None, "the exit", self._whereabouts)
         return self.process.returncode
+
+    def _whereabouts(self):
+        """What there is to know of a command that hangs, for a failure on another machine."""
+        lines = [self.output, *map(str, read_events(self._workspace / "run")[-10:])]
+        for process in self._workspace.processes():
+            with suppress(psutil.Error, OSError):
+                tasks = Path(f"/proc/{process.pid}/task").iterdir()
+                lines.append(f"{process} waits in {[(t / 'wchan').read_text() for t in tasks]}")
+        return "\n".join(lines)
 
     def expect(self, status):
         """Wait for this exit status, and return the output."""
