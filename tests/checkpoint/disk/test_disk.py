@@ -121,6 +121,26 @@ def test_a_save_needs_no_temp_folder(tmp_path, monkeypatch):
     assert restore(tmp_path) == 1
 
 
+@pytest.mark.parametrize("is_stuck", [False, True], ids=["slow", "stuck"])
+def test_the_exit_waits_for_an_unclosed_save_but_not_for_ever(work, is_stuck):
+    work.script(f"""
+        import threading, torch
+        from resil.checkpoint import Checkpointer
+        checkpoints = Checkpointer("out", {{"w": torch.ones(2)}}, timeout={0.5 if is_stuck else 99})
+        checkpoints.restore()
+
+        def fsync(fd):
+            while {is_stuck} or not threading._SHUTTING_DOWN:
+                time.sleep(0.01)
+
+        os.fsync = fsync
+        checkpoints.save(1)
+    """)
+    output = work.python("train.py").expect(0)
+    assert ("(timeout=) for a save to be written to out" in output) == is_stuck
+    assert len(list_checkpoints(work / "out")) == (not is_stuck)
+
+
 def test_a_dead_nodes_lock_is_waited_out(work):
     """Like an NFS server, this process keeps a lock and shows no sign of life."""
     work.script("""

@@ -1,5 +1,6 @@
 """Save a checkpoint: training waits while the state is copied, and a thread writes the copy."""
 
+import atexit
 import concurrent.futures.thread  # noqa: F401 - its exit hook must be older than ours
 import heapq
 import logging
@@ -8,6 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -31,7 +33,6 @@ _log = logging.getLogger("resil.checkpoint")
 
 # The writer starts after this pause, or it would hold the GIL while training waits to go on.
 _HEAD_START_S = 0.002
-_THREAD = "resil-save"
 _JOIN_WAIT_S = 5.0
 _REPORT_MARGIN_S = 2.0  # This lets a writer time out first, and say which rank it waited for.
 OUTAGE_SHARE = 0.9  # A rank gives up on a store before the others give up on that rank.
@@ -72,9 +73,9 @@ class Saver:
         self._memory.note(steps_copied=self._steps_made)
         self._joined.clear()
         self._is_outdated.clear()
-        # The thread is no daemon, so a script that never calls close() still gets its last save.
         self._thread = threading.Timer(_HEAD_START_S, self._run, (header, remark, blocked_s))
-        self._thread.name, self._thread.daemon = _THREAD, False
+        self._thread.name, self._thread.daemon = "resil-save", True
+        _savers.add(self)
         self._thread.start()
 
     def has_all_ranks(self) -> bool:
@@ -108,6 +109,15 @@ class Saver:
         failure, self._thread, self._failure = self._failure, None, None
         if failure:
             raise failure
+
+    def wait_at_exit(self) -> None:
+        """A script that never calls `close` still gets its last save, unless that is stuck."""
+        was_stuck = self._is_stuck
+        try:
+            self.wait()
+        except CheckpointError as error:
+            if self._is_stuck and not was_stuck:  # Any other failure has been told already.
+                _log.error("%s", error)
 
     def _copy(self, header: Header) -> Json:
         """Return hashes of the tensors that should be the same on every rank, by entry."""
@@ -217,10 +227,13 @@ def _first_difference(ours: Mapping[str, int], theirs: Mapping[str, int]) -> str
     return next((name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)), None)
 
 
+_savers = WeakSet[Saver]()
+
+
+@atexit.register  # A thread of the script's may have saved since the hook below ran.
 def _finish_saves() -> None:
-    for thread in threading.enumerate():
-        if thread.name == _THREAD:
-            thread.join()
+    for saver in list(_savers):
+        saver.wait_at_exit()
 
 
 # Python closes all executors before it waits for threads, and a store's library needs one to look
