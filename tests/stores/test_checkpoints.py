@@ -1,10 +1,12 @@
 """The Checkpointer on a real S3 server, in this process."""
 
+import json
 import shutil
 import threading
 import warnings
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from torch.distributed import checkpoint as dcp
@@ -14,6 +16,7 @@ from resil.checkpoint import Checkpointer, CheckpointError, list_checkpoints
 from resil.checkpoint._disk.in_store import StoreDirectory
 from resil.core import ResilError, UsageError
 from resil.core.stores import requests
+from store import SERVERS
 
 system = pytest.mark.system
 SAMPLE = Path(__file__).parents[1] / "samples" / "checkpoint-v2-in-a-store"
@@ -242,6 +245,19 @@ def test_a_store_that_cannot_be_used_is_found_at_once(bucket, folder, fault, wor
     with pytest.raises(CheckpointError, match=f"({words}).*check the URL"):
         run(bucket.url + folder)
     assert not bucket.files.exists(f"{bucket.name}-typo")
+
+
+@system
+@pytest.mark.skipif(not (SERVERS / "minio").exists(), reason="it needs MinIO to enforce a policy")
+def test_so_is_a_store_that_would_keep_every_checkpoint(bucket, monkeypatch):
+    allowed = {"Effect": "Allow", "Principal": "*", "Resource": f"arn:aws:s3:::{bucket.name}*"}
+    allowed["Action"] = ["s3:ListBucket", "s3:GetObject", "s3:PutObject"]
+    policy = json.dumps({"Version": "2012-10-17", "Statement": [allowed]})
+    bucket.files.call_s3("put_bucket_policy", Bucket=bucket.name, Policy=policy)
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"anon": True})
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match=r"cannot delete .*Denied.*check the URL"):
+            run(f"{bucket.url}/run")
 
 
 @pytest.mark.parametrize(

@@ -45,8 +45,9 @@ class Fence(NamedTuple):
         return cls(folder, f"{launch}{part}" if launch else os.urandom(8).hex())
 
     def join(self) -> None:
-        """This shows that the folder can be listed and written."""
+        """This shows that the folder can be listed and written, and its files deleted."""
         if not self._ours(marks := self._marks()):
+            (self.folder / JOBS / "probe").check_that_it_can_be_deleted()
             number = max((each.number for each in marks), default=0) + 1
             self._put(_Mark(number, self.job, "started"))
             marks = self._marks()

@@ -109,6 +109,12 @@ class Url:
 
         self._start("delete", rm).result()
 
+    def check_that_it_can_be_deleted(self) -> None:
+        """Write and delete this file. Unlike `remove`, that tells when S3 has refused."""
+        self.start_write(b"\n").result()
+        with suppress(FileNotFoundError):
+            self._start("delete", lambda system: system.rm_file(self.text)).result()
+
     def _start(self, verb: str, call: Callable[[Any], Result]) -> Request[Result]:
         protocol, _, rest = self.text.partition("://")
         system, health = _connect(f"{protocol}://{rest.partition('/')[0]}", os.getpid())
