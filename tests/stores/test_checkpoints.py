@@ -15,6 +15,7 @@ from harness import BIN, wait_until
 from resil.checkpoint import Checkpointer, CheckpointError, list_checkpoints
 from resil.checkpoint._disk.in_store import StoreDirectory
 from resil.core import ResilError, UsageError
+from resil.core.environment import STATE_DIR_VARIABLE
 from resil.core.stores import requests
 from store import SERVERS
 
@@ -26,7 +27,6 @@ SAMPLE = Path(__file__).parents[1] / "samples" / "checkpoint-v2-in-a-store"
 def _small_files_and_quick_probes(monkeypatch):
     monkeypatch.setattr(StoreDirectory, "file_bytes", 100_000)
     monkeypatch.setattr(requests, "_PROBE_GAP_S", 0.1)
-    monkeypatch.setattr(requests, "_SILENCE_S", 2.0)
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
 
 
@@ -172,13 +172,15 @@ def test_one_that_is_replaced_during_a_save_commits_and_deletes_nothing(bucket, 
 
 @system
 @pytest.mark.parametrize("fault", ["refuse", "drop", "overload", "forbid"])
-def test_an_outage_delays_saves_and_the_newest_arrives(bucket, caplog, fault):
+def test_an_outage_delays_saves_and_the_newest_arrives(bucket, caplog, monkeypatch, fault):
     job = Job(bucket.url, keep=9)
     with job.checkpoints:
         job.restore()
         job.save(1)
         bucket.proxy.fault = fault
-        job.save(2, 3, 4, 5, wait=False)  # If these waited for the store, the test would hang.
+        with monkeypatch.context() as hasty:  # At any other time, a busy machine could be as slow.
+            hasty.setattr(requests, "_SILENCE_S", 2.0)
+            job.save(2, 3, 4, 5, wait=False)  # If these waited for the store, the test would hang.
         assert caplog.text.count("it is delayed until the store answers") == 1
         assert bucket.steps() == [1]
         bucket.proxy.fault = "delay"
@@ -214,6 +216,25 @@ def test_a_listing_that_fails_is_no_empty_folder(bucket, fault):
         bucket.proxy.fault = lambda line: fault if "list-type" in line else None
         with pytest.raises(CheckpointError, match="list"):
             job.restore()
+
+
+@system
+def test_one_listing_that_is_lost_does_not_end_the_job(bucket):
+    job, losses = Job(f"{bucket.url}/run"), ["lose"]
+    with job.checkpoints:
+        job.restore()
+        bucket.proxy.fault = lambda line: losses.pop() if losses and ".jobs" in line else None
+        job.save(1)
+    assert (losses, bucket.steps()) == ([], [1])
+
+
+@system
+def test_a_script_that_saves_on_the_disk_instead_is_warned(bucket, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv(STATE_DIR_VARIABLE, f"{bucket.url}/run")
+    run(f"{bucket.url}/run/own")
+    assert "the script saves in" not in caplog.text
+    run(tmp_path)
+    assert f"the script saves in {tmp_path}, and not at --checkpoint-dir" in caplog.text
 
 
 @system

@@ -6,12 +6,18 @@ import signal
 import socket
 import threading
 import urllib.request
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from cluster import Cluster, expect_all, free_port
+from harness import wait_until
+from resil.core import events
+from resil.launch._process.loop import Loop
+from resil.launch._spec.addresses import Endpoint
+from resil.launch._telling.metrics import Metrics
 
 SECRET = "T0PSECRET123"
 
@@ -192,3 +198,17 @@ def test_metrics_follow_the_job_across_a_restart(work):
     assert found["resil_checkpoint_age_seconds"] > 0
     work.write("go-1", "")
     job.expect(0)
+
+
+def test_with_a_store_only_an_upload_makes_the_checkpoint_younger():
+    with ExitStack() as undo:
+        metrics = Metrics(Endpoint("127.0.0.1", free_port()), Loop(undo), lambda: 0)
+        undo.callback(metrics.close)
+
+        def age_s():
+            return list(metrics.collect())[-1].samples[0].value
+
+        metrics.hear(events.Save(0, 0, 1, "s3://bucket/run"))
+        before_s = wait_until(lambda: age_s() > 0.05 and age_s(), "the upload to age")
+        metrics.hear(events.TrainerSaved(2, "/scratch/checkpoint-2"))
+        assert age_s() >= before_s
