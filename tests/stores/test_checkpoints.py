@@ -229,6 +229,14 @@ def test_one_listing_that_is_lost_does_not_end_the_job(bucket):
 
 
 @system
+def test_nor_does_one_read_that_is_lost_hide_a_checkpoint(bucket):
+    run(bucket.url, 1)
+    losses = ["lose"]
+    bucket.proxy.fault = lambda line: losses.pop() if losses and "resil.json" in line else None
+    assert (run(bucket.url), losses) == (1, [])
+
+
+@system
 def test_a_script_that_saves_on_the_disk_instead_is_warned(bucket, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv(STATE_DIR_VARIABLE, f"{bucket.url}/run")
     run(f"{bucket.url}/run/own")

@@ -74,9 +74,7 @@ class Fence(NamedTuple):
         return max((each for each in marks if each.job == self.job), default=None)
 
     def _marks(self) -> list[_Mark]:
-        jobs = self.folder / JOBS
-        names = jobs.listing() or jobs.listing()  # One stray 404 must not end a job.
-        matches = filter(None, map(_MARK.fullmatch, names))
+        matches = filter(None, map(_MARK.fullmatch, (self.folder / JOBS).listing()))
         return [_Mark(int(match[1]), match[2], match[3]) for match in matches]
 
     def _put(self, mark: _Mark) -> None:

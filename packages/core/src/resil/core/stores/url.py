@@ -58,7 +58,12 @@ class Url:
         return self.start_read().result()
 
     def start_read(self) -> Request[bytes]:
-        return self._start("read", lambda system: system.cat_file(self.text))
+        def read(system: Any) -> Any:
+            with suppress(FileNotFoundError):
+                return system.cat_file(self.text)
+            return system.cat_file(self.text)  # One stray 404 must not hide a checkpoint.
+
+        return self._start("read", read)
 
     def start_write(
         self, data: bytes, mode: Literal["overwrite", "create"] = "overwrite"
@@ -90,7 +95,8 @@ class Url:
                 return {each["name"].rstrip("/").split("/")[-1]: each["size"] for each in found}
             return {}
 
-        return self._start("list", ls).result()
+        # A library reports a stray 404 as an empty folder, so that answer must come twice.
+        return self._start("list", lambda system: ls(system) or ls(system)).result()
 
     def find(self, name: str, depth: int) -> list[Url]:
         """The files of that name, down to `depth` folders below this one."""
