@@ -299,6 +299,24 @@ def test_an_added_group_comes_back_and_is_not_added_twice(tmp_path):
     torch.testing.assert_close(*(each["optimizer"].state_dict() for each in (saved, restored)))
 
 
+@pytest.mark.parametrize("is_wrapped", [False, True], ids=["plain", "as Fabric wraps it"])
+def test_the_groups_that_a_script_holds_still_steer_the_optimizer(tmp_path, is_wrapped):
+    class Wrapped(torch.optim.SGD):
+        def __init__(self, inner):
+            self.inner, self.load_state_dict = inner, inner.load_state_dict
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    saved, inner = (torch.optim.SGD([nn.Parameter(torch.ones(1))], lr) for lr in (0.1, 0.2))
+    optimizer = Wrapped(inner) if is_wrapped else inner
+    groups = optimizer.param_groups
+    round_trip(tmp_path, {"optimizer": saved}, {"optimizer": optimizer})
+    groups[0]["lr"] /= 2
+    assert [each.param_groups[0]["lr"] for each in (inner, optimizer)] == [0.05, 0.05]
+    assert optimizer.param_groups is inner.param_groups
+
+
 def test_a_group_from_outside_the_state_is_an_error_that_says_so(tmp_path):
     saved = two_parts()
     saved["optimizer"].add_param_group({"params": [nn.Parameter(torch.ones(1))]})

@@ -101,7 +101,9 @@ class OptimizerEntry(Entry):
             if old is not new:
                 old.clear()
                 old.update(new)
-        self._optimizer.param_groups = live
+        self._optimizer.param_groups[:] = live
+        if "param_groups" in vars(self._optimizer):  # On a wrapper, it would hide the real ones.
+            self._optimizer.param_groups = live
         # torch casts all state to its parameter's type, which would round float32 master weights.
         for label, parameter in labelled.items():
             for key, stored in values.get(label, {}).items():
