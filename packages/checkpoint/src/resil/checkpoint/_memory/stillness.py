@@ -15,6 +15,7 @@ from resil.checkpoint._state.tree import local_part, sample_of
 from resil.core.gpu import mark_stream
 
 _PROBES, _PROBED_VALUES = 3, 8
+_SUMMED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Stillness:
@@ -29,6 +30,7 @@ class Stillness:
         self._probes: list[Any] = []
         self._samples: str | None = None
         self._step_done: Any = None
+        self._reviews = 0
         self._sees_updates = self._is_unreliable = False
 
     @property
@@ -37,7 +39,7 @@ class Stillness:
 
     def review(self) -> None:
         """Look the parameters up anew, and have the next update check all of them."""
-        self._weights = self._parameters()
+        self._weights, self._reviews = self._parameters(), self._reviews + 1
         trained = [each for each in self._weights if each.requires_grad and not is_lazy(each)]
         self._probed = trained[:: -max(len(trained) // _PROBES, 1)][:_PROBES]
         self._samples = self._sample()
@@ -74,12 +76,24 @@ class Stillness:
         return [versions(self._weights), *map(versions, states)]
 
     def _sample(self) -> str:
-        return repr([_peek(each) or sample_of(each) for each in self._weights])
+        """Reading every value costs much, so only reviews 1, 2, 4, 8 and so on do that."""
+        look = _sum_of if self._reviews.bit_count() == 1 else _peek
+        return repr([look(each) or sample_of(each) for each in self._weights])
 
 
 def versions(tensors: list[torch.Tensor]) -> list[int]:
     """The counter is private, but torch has no other sign of a change in place."""
     return [each._version for each in tensors]
+
+
+def _sum_of(weight: torch.Tensor) -> float | None:
+    """Add up this rank's values, if they are plain numbers."""
+    if is_lazy(weight) or weight.is_meta:
+        return None
+    local = local_part(weight.detach())
+    is_plain = type(local) is torch.Tensor and local.dtype in _SUMMED_TYPES and not local.is_sparse
+    # Half precision would lose a row in the total, and casting all of it would take a copy.
+    return local.sum(-1).sum(dtype=torch.float32).item() if is_plain else None
 
 
 def _peek(weight: torch.Tensor) -> bytes | None:
