@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import stat
 import struct
 import time
 from collections.abc import Iterator
@@ -77,6 +78,21 @@ def is_locked(path: str | os.PathLike[str]) -> bool:
 
 def _whole_file(kind: int) -> bytes:
     return struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0)
+
+
+def is_shared(folder: Path) -> bool:
+    """Whether its group can write it and inherits what is made in it, as after chmod g+rws."""
+    wanted = stat.S_ISGID | stat.S_IWGRP
+    return folder.stat().st_mode & wanted == wanted
+
+
+def make_private_folder(folder: Path) -> None:
+    """Make a folder for state, which may hold secrets. One that exists keeps its mode.
+
+    Only its owner can enter it, or the group too if its parent is shared on purpose.
+    """
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(0o770 if is_shared(folder.parent) else 0o700, exist_ok=True)
 
 
 def hide_from_git(folder: str | os.PathLike[str]) -> None:

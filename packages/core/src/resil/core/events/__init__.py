@@ -119,6 +119,13 @@ class TrainerSaved(AttemptEvent):
     path: str = ""
 
 
+class Unprotected(AttemptEvent):
+    """A save has failed, or resil's own code has. A later `Save` shows that this is over."""
+
+    problem: str
+    traceback: str = ""
+
+
 class Nonfinite(AttemptEvent):
     step: int
     problem: str = ""
