@@ -10,7 +10,7 @@ import pytest
 from cluster import Cluster, free_port
 from harness import BIN, OnTerminal, is_alive, wait_until
 from resil.core.logs import Appender
-from resil.launch._output.secrets import mask_text
+from resil.core.masking import mask_text
 from resil.launch._runtime import linux
 
 TWO = "--nproc-per-node=2"

@@ -12,8 +12,8 @@ import typer
 from resil import slurm
 from resil.cli._output import warn
 from resil.core import ResilError, UsageError
+from resil.core.masking import mask_command
 from resil.core.text import short_path
-from resil.launch._output.secrets import mask_command
 
 if TYPE_CHECKING:
     from resil.slurm import Sheep, Shepherd

@@ -18,9 +18,9 @@ from resil import slurm
 from resil.cli._experiments import Ids, Name, Root, States, differences, differing_parts, select
 from resil.cli._output import print_table, warn
 from resil.core import UsageError
+from resil.core.masking import mask_words
 from resil.core.settings import suggestion
 from resil.core.text import short_path
-from resil.launch._output.secrets import mask_words
 
 if TYPE_CHECKING:
     from resil.slurm import Sheep

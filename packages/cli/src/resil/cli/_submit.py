@@ -13,9 +13,9 @@ from resil.cli import _experiments
 from resil.cli._launch import check_launch, take_script_kind
 from resil.cli._output import show_messages, warn
 from resil.core import UsageError
+from resil.core.masking import mask_command, mask_text
 from resil.core.options import Given, fields_from, option, options_of, over_stored
 from resil.core.text import short_path
-from resil.launch._output.secrets import mask_command, mask_text
 from resil.launch._spec.flags import LAUNCH_OPTIONS, launch_words
 from resil.slurm._config import SlurmConfig, SubmitFlags, SubmitRules
 

@@ -21,7 +21,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from hydra_plugins.resil_launcher._job import JOB_VARIABLE, link_to_outputs
 from hydra_plugins.resil_launcher._keys import config_from, in_the_launchers_words
 from resil.core import ExitStatus, ResilError, UsageError
-from resil.launch._output.secrets import mask_command
+from resil.core.masking import mask_command
 from resil.slurm import Sheep, Shepherd, SubmitRules
 from resil.slurm._state.results import NoResultError, read_result
 from resil.slurm._submit.outcomes import await_ends, error_of

@@ -15,11 +15,11 @@ from resil.core._signature import signature_on_any_machine
 from resil.core.claims import LEASE_S, Claim
 from resil.core.environment import EXPERIMENT_VARIABLE, STATE_DIR_VARIABLE, task_suffix
 from resil.core.files import hide_from_git, take_lock
+from resil.core.masking import mask_command
 from resil.core.stores import Location, Url, for_saving, location, names_in, remove, write_whole
 from resil.core.stores.fence import JOBS, Fence, ReplacedError
 from resil.core.stores.requests import ADVICE, StoreError, waiting_out_outages
 from resil.core.text import short_path
-from resil.launch._output.secrets import mask_command
 from resil.launch._spec.options import LaunchOptions
 
 _log = logging.getLogger("resil.launch")

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from resil.core import events
 from resil.core.environment import RUN_DIR_VARIABLE
+from resil.core.masking import mask_message
 from resil.core.text import format_duration
 from resil.launch._agent import supervision
 from resil.launch._agent.agent import Agent
-from resil.launch._output.secrets import mask_message
 from resil.launch._policy.outcome import JobOver, Outcome, conclude
 from resil.launch._policy.recovery import Tally
 from resil.launch._policy.root_cause import headline

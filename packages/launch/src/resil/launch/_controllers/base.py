@@ -16,6 +16,7 @@ from pathlib import Path
 from resil.core import ExitStatus, ResilError, UsageError, events, proc
 from resil.core.environment import LAUNCH_VARIABLE, RUN_DIR_VARIABLE
 from resil.core.logs import unless_stalled
+from resil.core.masking import mask_command, mask_environment, mask_message, mask_text
 from resil.core.stores.requests import StoreError
 from resil.core.text import short_path
 from resil.launch._agent import checks, last_save, supervision
@@ -25,7 +26,6 @@ from resil.launch._agent.coordinator import coordinator_for
 from resil.launch._agent.resume_args import ResumePoint
 from resil.launch._monitoring.usage import Watcher
 from resil.launch._output.run_folder import RunFolder
-from resil.launch._output.secrets import mask_command, mask_environment, mask_message, mask_text
 from resil.launch._policy.outcome import JobOver, Outcome, given_up
 from resil.launch._process.placement import Placement, place_workers
 from resil.launch._process.workers import check_descriptor_limit

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from resil.core import proc
 from resil.core.ipc.counters import DEBUGGER_SECTION
-from resil.launch._output.secrets import mask_message
+from resil.core.masking import mask_message
 from resil.launch._policy.names import name_list
 from resil.launch._process.loop import Loop
 from resil.launch._process.slot import Slot

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from resil.core import events
 from resil.core.events.files import EventWriter, event_from
 from resil.core.ipc.channel import Message
+from resil.core.masking import mask_command
 from resil.core.text import format_duration
 from resil.launch._output.run_folder import RunFolder
-from resil.launch._output.secrets import mask_command
 from resil.launch._process.slot import Slot
 from resil.launch._spec.entrypoint import command_line
 

@@ -13,8 +13,8 @@ from resil.core import signature
 from resil.core.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
 from resil.core.files import replacing
 from resil.core.logs import LOG_BYTES, Appender, unless_stalled
+from resil.core.masking import mask_environment
 from resil.core.runs import DEFAULT_PARENT, mark_as_latest, stored_field
-from resil.launch._output.secrets import mask_environment
 from resil.launch._spec.options import LaunchOptions
 
 _log = logging.getLogger("resil.launch")

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from resil.core import ExitStatus, events
+from resil.core.masking import mask_message
 from resil.core.text import format_duration
-from resil.launch._output.secrets import mask_message
 from resil.launch._policy.recovery import GiveUp, LeaveNode, Retry, RollBack, Tally, count, decide
 from resil.launch._policy.root_cause import headline, summarize
 from resil.launch._policy.verdict import StopRequest, Verdict

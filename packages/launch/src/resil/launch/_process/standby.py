@@ -11,10 +11,10 @@ from typing import NamedTuple
 from resil.core import proc
 from resil.core.files import anonymous_file
 from resil.core.ipc.channel import Channel
+from resil.core.masking import mask_message
 from resil.core.memory import tightest_memory
 from resil.core.text import format_duration, format_size
 from resil.launch._output.relay import Tail
-from resil.launch._output.secrets import mask_message
 from resil.launch._process.loop import Loop
 from resil.launch._process.slot import Slot
 from resil.launch._process.spawners import Spawner, SpawnError, Template

@@ -11,8 +11,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from resil.core import ResilError, UsageError
+from resil.core.masking import mask_message
 from resil.core.stragglers import Pace
-from resil.launch._output.secrets import mask_message
 from resil.launch._policy.diagnosis import Diagnosis, Observation
 from resil.launch._policy.outcome import NodeState, Outcome, Stop
 from resil.launch._policy.recovery import Tally

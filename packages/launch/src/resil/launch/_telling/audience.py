@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
 from resil.core import events
-from resil.launch._output.secrets import mask_message
+from resil.core.masking import mask_message
 from resil.launch._process.loop import Loop
 from resil.launch._spec.addresses import metrics_endpoint
 from resil.launch._spec.options import LaunchOptions

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from resil.core import ExitStatus, UsageError, events
+from resil.core.masking import mask_command, mask_message
 from resil.core.text import format_duration
-from resil.launch._output.secrets import mask_command, mask_message
 from resil.launch._spec.options import LaunchOptions
 from resil.launch._telling.outbox import Outbox
 

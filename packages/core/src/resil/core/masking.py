@@ -1,4 +1,4 @@
-"""Mask secrets in what the launcher itself writes down."""
+"""Mask secrets in what resil itself prints or writes down."""
 
 import os
 import re
