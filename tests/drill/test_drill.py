@@ -166,16 +166,23 @@ def test_lightning(work):
     assert not (work / ".resil/lightning").exists()
 
 
-@pytest.mark.exhaustive
-def test_it_asks_before_a_script_that_saves_elsewhere_and_sees_shared_state(work):
+def test_it_asks_first_where_the_kernel_cannot_protect_the_users_files(work):
     work.write("train.py", RIGHT)
-    assert "add --yes" in drill(work, "train.py", ".").expect(2)
-    asking = drill(work, "train.py", ".", kind=OnTerminal)
+    older_kernel = "from resil.drill import _confinement as c; c.is_available = lambda: False"
+    words = "-c", f"{older_kernel}; import resil.cli.__main__", "drill", "--auto-resume", "train.py"
+    assert "add --yes" in work.python(*words).expect(2)
+    asking = work.python(*words, kind=OnTerminal)
     asking.await_output("[y/N]")
     asking.type("\n")
     asking.expect(2)
     assert not (work / ".resil").exists()
-    output = drill(work, "--yes", "--steps=9", "train.py", ".").expect(2)
+
+
+@pytest.mark.exhaustive
+def test_trials_that_share_state_get_no_verdict(work):
+    cache = work.write("cache/empty", "").parent
+    work.write("train.py", RIGHT)
+    output = drill(work, "--steps=9", "train.py", cache, env={"TORCH_HOME": str(cache)}).expect(2)
     assert "the trials share state" in output
     assert "FAULT" not in output
 
@@ -238,18 +245,3 @@ def test_two_optimizers_at_two_paces_with_clamped_weights_in_bfloat16(tmp_path, 
         found.append(job.run_fault("kill").finding)
     assert [finding.result for finding in found] == ["identical", "diverged", "diverged"]
     assert "optimizer 1 of 2" in found[2].cause
-
-
-@pytest.mark.parametrize(
-    ("source", "is_safe"),
-    [
-        ("from resil.checkpoint import Epochs  # Checkpointer(), RESIL_RUN_DIR", False),
-        ("Checkpointer('a', state); torch.save(best, 'best.pt')", False),
-        ("from resil.signals.transformers import *; PreemptionCallback()", False),
-        ("checkpoint.Checkpointer('a', state)", True),
-        ("torch.save(best, os.environ['RESIL_RUN_DIR'] + '/best.pt')", True),
-    ],
-)
-def test_what_shows_that_a_script_saves_in_the_run_folder(tmp_path, source, is_safe):
-    (tmp_path / "train.py").write_text(source)
-    assert Drill(command=[str(tmp_path / "train.py")]).seems_to_save_in_run_folder() == is_safe

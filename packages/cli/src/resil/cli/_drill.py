@@ -30,7 +30,7 @@ class DrillFlags:
         "Choose other ranks and steps for the faults.", integer, default=0)
     timeout_s: float = option(GROUP, "--timeout 30m",
         "Allow an unbroken run this long.", parse_duration, default=1800.0)
-    yes: bool = option(GROUP, "--yes", "Run even if the script may save over real checkpoints.")
+    yes: bool = option(GROUP, "--yes", "Run even if the kernel cannot protect your files.")
     as_json: bool = option(GROUP, "--json", "Print the results as JSON.")
     # fmt: on
 
@@ -41,6 +41,7 @@ def drill(script: str, args: list[str], given: Given, typed: Given) -> int:
     Everything after SCRIPT goes to the script. The options of `resil launch` are accepted too. The
     exit status is 1 if a fault was not survived or the run diverged.
     """
+    from resil.drill import _confinement
     from resil.drill._drill import Drill
     from resil.drill._trace import FAULTS, USUAL_FAULTS
 
@@ -63,7 +64,7 @@ def drill(script: str, args: list[str], given: Given, typed: Given) -> int:
     if script.endswith((".sh", ".bash")):
         raise UsageError("a drill cannot see into a shell script; name the Python script")
     check_launch(checked, script)
-    if not (flags.yes or job.seems_to_save_in_run_folder()):
+    if not (flags.yes or _confinement.is_available()):
         _ask(script)
     results = job.run()
     job.on_progress("", None)
@@ -92,14 +93,14 @@ class _Progress:
 
 def _ask(script: str) -> None:
     risk = (
-        f"nothing shows that {script} saves in the run folder, so a drill may load, overwrite or "
-        "tear its real checkpoints"
+        f"this kernel has no Landlock (Linux 6.2), so a drill cannot keep {script} from "
+        "overwriting your files by an absolute path or a link"
     )
     if not sys.stdin.isatty():
-        raise UsageError(f"{risk}; pass it {{run_dir}} as its output folder, or add --yes")
+        raise UsageError(f"{risk}; if it saves only in {{run_dir}}, add --yes")
     print(f"resil: {risk}. Go on? [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise UsageError("nothing was started; pass the script {run_dir} as its output folder")
+        raise UsageError("nothing was started")
 
 
 def _print(job: "Drill", results: "list[Result]") -> None:

@@ -37,7 +37,7 @@ def _drill_in(home: Path) -> Iterator[Finding]:
         yield _describe(**devices)
         ranks, faults = min(len(gpus), 2) or 2, f"--faults={','.join(_FAULTS)}"
         words = ["drill", "--json", "--no-settings", "--auto-resume", f"--nproc-per-node={ranks}"]
-        results = json.loads(_run(home, "-m", "resil.cli", *words, faults, "train.py"))
+        results = json.loads(_run(home, "-m", "resil.cli", *words, "--yes", faults, "train.py"))
     except RuntimeError as error:
         yield Finding("training", str(error), "problem", f"If torch itself works here: {report}")
         return

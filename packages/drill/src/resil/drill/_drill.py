@@ -1,21 +1,18 @@
 """Run a whole drill: two unbroken trials as the baseline, and then one trial for each fault."""
 
-import ast
+import errno
 import json
 import os
 import random
-import re
 import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from importlib.machinery import PathFinder
 from pathlib import Path
 
 from resil.core import UsageError
-from resil.core.environment import RUN_DIR_VARIABLE
-from resil.core.files import hide_from_git
+from resil.core.files import hide_from_git, make_private_folder
 from resil.core.text import short_path
 from resil.drill import _trace
 from resil.drill._judge import Baseline, Finding, Trial, judge, last_step, shares_state
@@ -26,7 +23,10 @@ _PARENT = Path(".resil", "drills")
 _FEWEST_STEPS = 6
 _RESTARTS = 3
 _SHORTEST_HANG_S, _HANG_MARGIN = 3.0, 5
-_OTHER_SAVER = re.compile(r"(torch|dcp)\.save$|save_file$|save_pretrained$|pickle\.dump$")
+_WHERE_TO_WRITE = (
+    "a drill lets the script write only in a copy of this folder and in {run_dir}, so give it a "
+    "relative path or {run_dir} to save in"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,22 +67,6 @@ class Drill:
         self.folder = (_PARENT / name).resolve()
         self._trials: list[Trial] = []
 
-    def seems_to_save_in_run_folder(self) -> bool:
-        if any("{run_dir}" in word for word in self.command[1:]):
-            return True
-        try:
-            nodes = list(ast.walk(ast.parse(Path(self._source()).read_bytes())))
-        except (OSError, SyntaxError, ValueError):
-            return False
-        if any(isinstance(node, ast.Constant) and node.value == RUN_DIR_VARIABLE for node in nodes):
-            return True
-        calls = [ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)]
-        modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-        has_ours = any(call.endswith(("Checkpointer", "PreemptionCallback")) for call in calls)
-        has_ours |= "--auto-resume" in self.launch_words
-        has_others = "resil.signals.transformers" in modules or any(map(_OTHER_SAVER.search, calls))
-        return has_ours and not has_others
-
     def run(self) -> list[Result]:
         self.measure_baseline()
         results = [self.run_fault(fault) for fault in dict.fromkeys(self.faults)]
@@ -92,7 +76,7 @@ class Drill:
 
     def measure_baseline(self) -> None:
         try:
-            self.folder.mkdir(parents=True)
+            make_private_folder(self.folder)
             hide_from_git(self.folder.parents[1])
         except OSError as error:
             problem = f"cannot write {self.folder} ({error.strerror})"
@@ -109,18 +93,6 @@ class Drill:
         last_call_at = max(attempts[-1].calls[-1].at for attempts in second.trial.values())
         self._tail_s = second.ended_at - last_call_at
         self._limit_s = 4 * max(first.seconds, second.seconds) + 120
-
-    def _source(self) -> str:
-        """Find the file that the command runs, without importing any package on the way."""
-        if self.command[0] != "-m":
-            return self.command[0]
-        folders: list[str] | None = [os.getcwd()]
-        for part in (*self.command[1].split("."), "__main__"):
-            if not (spec := PathFinder.find_spec(part, folders)):
-                break
-            if not (folders := list(spec.submodule_search_locations or ())):
-                return str(spec.origin)
-        return ""
 
     def _run(self, name: str, plan: Plan, words: Sequence[str], limit_s: float) -> TrialRun:
         folder, plan = self.folder / name, plan._replace(last_step=self.steps)
@@ -148,6 +120,8 @@ class Drill:
         if ran.trouble:
             is_slow = ran.seconds >= self.timeout_s
             fix = "cut it short with --steps, or raise --timeout" if is_slow else f"see {log}"
+            if os.strerror(errno.EACCES) in ran.trouble:
+                fix = _WHERE_TO_WRITE
             raise UsageError(f"with no fault, {ran.trouble}; {fix}")
         steps = last_step(ran.trial)
         if steps < _FEWEST_STEPS:

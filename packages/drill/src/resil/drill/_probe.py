@@ -5,6 +5,7 @@ import functools
 import gc
 import json
 import os
+import sys
 import time
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ from resil.core.ipc.link import launcher_link
 from resil.core.steps import before_each_update, listen_to_steps
 from resil.drill import _digests, _faults, _trace
 from resil.drill._digests import digest
+from resil.drill._project_copy import unlink_if_linked
 from resil.drill._trace import Call, Plan, Start, Track
 
 
@@ -37,6 +39,7 @@ class Probe:
         before_each_update(self._before_update)
         register_module_forward_pre_hook(self._on_forward)
         _faults.watch_saves(self._on_save)
+        _let_large_files_be_replaced(self._folder.parent)
         make = torch.optim.Optimizer.__init__
 
         @functools.wraps(make)
@@ -138,6 +141,24 @@ class Probe:
         self._write(track, "save", step)
         is_due = self._plan.fault == "kill-during-save" and step >= self._plan.step
         return is_due and _faults.claim(self._folder)
+
+
+def _let_large_files_be_replaced(drill_folder: Path) -> None:
+    """They are links in the copy of the project, and a write through one would be refused."""
+    save = torch.save
+
+    @functools.wraps(save)
+    def saving(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(f, str | os.PathLike):  # torch opens it in C++, where no audit hook sees it.
+            unlink_if_linked(f, drill_folder)
+        save(obj, f, *args, **kwargs)
+
+    def before_open(event: str, details: tuple[Any, ...]) -> None:
+        if event == "open" and details[2] & os.O_TRUNC and not isinstance(details[0], int):
+            unlink_if_linked(os.fsdecode(details[0]), drill_folder)
+
+    torch.save = saving
+    sys.addaudithook(before_open)
 
 
 def _weights(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

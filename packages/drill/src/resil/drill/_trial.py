@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -13,15 +14,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from resil.core import ExitStatus, ResilError
+from resil.core import ExitStatus, ResilError, UsageError
 from resil.core.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
 from resil.core.events import Failure
 from resil.core.events.files import load_events
 from resil.core.files import replacing
 from resil.core.processes import die_with, shell_status
 from resil.core.text import format_duration
-from resil.drill import _trace
+from resil.drill import _confinement, _trace
 from resil.drill._judge import Trial
+from resil.drill._project_copy import project_copy
 from resil.drill._trace import Plan
 
 SAVES = "saves"
@@ -62,10 +64,11 @@ def run_trial(
     is_split = plan.fault == "node-lost" and plan.rank and not _has_devices(launch_words)
     *others, struck = _two_nodes(plan.rank + 1) if is_split else [_Node()]
     with ExitStack() as undo:
-        survivors = [_start(node, argv, rest, folder, undo) for node in others]
-        status = _wait(_start(struck, argv, rest, folder, undo), folder, began + limit_s, on_step)
+        places = _make_places(folder, undo)
+        survivors = [_start(node, argv, rest, places, undo) for node in others]
+        status = _wait(_start(struck, argv, rest, places, undo), folder, began + limit_s, on_step)
         if status is not None and status == _STATUS_TO_RUN_AGAIN.get(str(plan.fault)):
-            launcher = _start(struck, argv, rest, folder, undo)  # A scheduler would do this.
+            launcher = _start(struck, argv, rest, places, undo)  # A scheduler would do this.
             status = _wait(launcher, folder, began + limit_s, on_step)
         for launcher in survivors if status == 0 else ():
             status = _wait(launcher, folder, began + limit_s, on_step)
@@ -83,6 +86,24 @@ def run_trial(
 class _Node(NamedTuple):
     words: Sequence[str] = ()
     env: Mapping[str, str] = {}
+
+
+class _Places(NamedTuple):
+    """The folders in which a trial may write."""
+
+    trial: Path
+    project: Path
+    temporary: Path
+
+
+def _make_places(folder: Path, undo: ExitStack) -> _Places:
+    try:
+        project = undo.enter_context(project_copy(folder.parent))
+    except OSError as error:
+        raise UsageError(f"cannot copy this folder for a trial: {error}") from None
+    # The trial's own folder would do, but the path of a socket in it would be too long.
+    temporary = undo.enter_context(tempfile.TemporaryDirectory(prefix="resil-drill-"))
+    return _Places(folder, project, Path(temporary))
 
 
 def _has_devices(launch_words: Sequence[str]) -> bool:
@@ -109,23 +130,32 @@ def _two_nodes(ranks: int) -> list[_Node]:
 
 
 def _start(
-    node: _Node, argv: list[str], rest: list[str], folder: Path, undo: ExitStack
+    node: _Node, argv: list[str], rest: list[str], places: _Places, undo: ExitStack
 ) -> "subprocess.Popen[bytes]":
+    folder = places.trial
     env = os.environ | {_trace.TRIAL_VARIABLE: str(folder), SAVE_DIR_VARIABLE: str(folder / SAVES)}
+    env |= {"PWD": str(places.project), "TMPDIR": str(places.temporary)}
     env |= {"WANDB_MODE": "disabled", **node.env}
     # A drill runs on one machine, and is no part of a Slurm job or experiment that it starts in.
     for name in ("SLURM_STEP_NODELIST", EXPERIMENT_VARIABLE):
         env.pop(name, None)
-    drill = os.getpid()
+    drill, writable = os.getpid(), [*places, *_confinement.system_folders()]
+
+    def confine() -> None:
+        die_with(drill)
+        if _confinement.is_available():  # Otherwise the user has been asked.
+            _confinement.allow_writes_only_in(writable)
+
     with (folder / "output.log").open("ab") as log:
         launcher = subprocess.Popen(
             [*argv, *node.words, *rest],
+            cwd=places.project,
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             start_new_session=True,
-            preexec_fn=lambda: die_with(drill),
+            preexec_fn=confine,
         )
     undo.callback(_end, launcher)
     with replacing(folder / _trace.LAUNCHER) as draft:
