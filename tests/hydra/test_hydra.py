@@ -46,7 +46,8 @@ def visits(work, pattern="**"):
 
 
 def test_a_sweep_is_one_array_and_each_job_keeps_one_folder(work, anywhere):
-    first = anywhere.python(*RESIL, "x=1,2", "crash=true", "hydra.launcher.timeout_min=5").expect(0)
+    keys = ["hydra.launcher.timeout_min=5", "hydra.launcher.max_restarts=2"]
+    first = anywhere.python(*RESIL, "x=1,2", "crash=true", *keys).expect(0)
     assert first.count("(submitted)") == 2
     assert visits(work, "multirun/*/*/[01]") == [["1 0"] * 2, ["2 0"] * 2]
     assert len({row["job"].partition("_")[0] for row in anywhere.status()}) == 1

@@ -190,7 +190,9 @@ def test_a_cancelled_job_stays_cancelled(work, user, slurm):
 
 def test_a_failure_is_failed_in_slurm_and_explained(work, user, slurm):
     work.script("raise ValueError('bad batch')")
-    assert "ValueError: bad batch" in user.submit("--follow", "train.py", status=1)
+    assert "ValueError: bad batch" in user.submit(
+        "--max-restarts=3", "--follow", "train.py", status=1
+    )
     row = user.only()
     assert (slurm.state(row["job"]), row["restarts"], row["requeues"]) == ("FAILED", 2, 0)
     assert "rank 0 raised ValueError at" in user.resil("status").expect(0)
@@ -248,17 +250,17 @@ def test_a_task_for_each_gpu(work, user, slurm):
 
 @pytest.mark.exhaustive
 def test_a_requeued_job_that_begins_again_is_flagged_and_so_is_a_changed_file(work, user, slurm):
-    work.write("config.yaml", "lr: 1")
+    work.write("results.json", "[]")
     work.script("    import torch\n    torch.optim.Adam([torch.zeros(1)]).step()" + STOPPING)
-    user.submit("train.py", "--config", "config.yaml")
+    user.submit("train.py", "--out", "results.json")
     user.await_mark("run-0")
-    work.write("config.yaml", "lr: 2")
+    work.write("results.json", "[0.5]")
     slurm.run("scancel", "--signal=USR2", user.only()["job"])
     user.await_mark("run-1")
     assert (
-        user.only()["note"] == "requeued, with no sign of having resumed; config.yaml has changed"
+        user.only()["note"] == "requeued, with no sign of having resumed; results.json has changed"
     )
-    assert "warning: config.yaml has changed" in user.log()
+    assert "warning: results.json has changed" in user.log()
 
 
 def test_srun_resil_launch_needs_no_flags(work, user):

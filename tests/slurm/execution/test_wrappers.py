@@ -28,7 +28,8 @@ def test_timers_stacks_and_notices_reach_a_wrapped_job(work, anywhere, wrapper):
             time.sleep(0.01)
         time.sleep(0.5)  # A second notice would come in this time.
     """)
-    (job,) = anywhere.submitted(f"--wrap={wrapper}", "--max-num-timeout=0", "train.py")
+    options = [f"--wrap={wrapper}", "--max-num-timeout=0", "--max-restarts=1"]
+    (job,) = anywhere.submitted(*options, "train.py")
     assert int(anywhere.await_mark("pid")) < 200
     assert "train.py#7' expired" in anywhere.log()
     assert "train.py" in anywhere.resil("stacks", job["signature"]).expect(0)

@@ -141,6 +141,7 @@ exec {sys.executable} -m resil.slurm._job '/50% done/batches/0123456789'
 def test_requeues(status, job, lost_node, reason):
     unused = dict.fromkeys(Plan.__struct_fields__)
     plan = Plan(**unused | {"lead_s": 120, "max_num_timeout": 1, "dependents": 0})
+    plan.max_stalled_requeues = 3
     ending = Ending(status, dict(pair.split("=") for pair in job.split()), 1000, lost_node)
     assert decide(ending, Record(job_id="1"), plan).requeue == reason
     spent = Record(job_id="1", timeouts=1, fruitless_losses=3)

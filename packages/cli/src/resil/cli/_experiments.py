@@ -12,7 +12,7 @@ import typer
 from resil import slurm
 from resil.cli._output import warn
 from resil.core import ResilError, UsageError
-from resil.core.masking import mask_command
+from resil.core.masking import mask_command, mask_text
 from resil.core.text import short_path
 
 if TYPE_CHECKING:
@@ -34,13 +34,20 @@ Name = Annotated[str | None, typer.Option("--name", metavar="PATTERN", help=NAME
 def select(
     shepherd: "Shepherd", ids: Sequence[str] | None, states: Sequence[str] | None, name: str | None
 ) -> "list[Sheep]":
-    """Ask Slurm, and return the experiments that pass every filter. No id stands for all."""
+    """Ask Slurm, and return the experiments that pass every filter."""
+    shepherd.update()
+    return matching(shepherd, ids, states, name)
+
+
+def matching(
+    shepherd: "Shepherd", ids: Sequence[str] | None, states: Sequence[str] | None, name: str | None
+) -> "list[Sheep]":
+    """Return those that passed every filter when Slurm was last asked. No id stands for all."""
     from resil.slurm._state.selection import has_name, state_filter
 
     if name == "":
         raise UsageError("--name is empty; give a name or a pattern")
     is_wanted = state_filter(states or ())
-    shepherd.update()
     flock = [sheep for each in ids for sheep in shepherd._find(each)] if ids else shepherd.flock()
     named = (sheep for sheep in flock if name is None or has_name(sheep._experiment, name))
     return list({sheep.sig: sheep for sheep in named if is_wanted(sheep.state())}.values())
@@ -58,7 +65,7 @@ def logs(
     log = sheep.log if rank is None else sheep.folder / f"rank-{rank}.log"
     if follow and not sheep.is_done():
         wait_for(shepherd, [sheep], (log, 0))
-    elif log.exists():
+    elif log.exists() and (rank is not None or log.stat().st_size):
         _copy(log, 0)
     else:
         ranks = sorted(int(file.stem[5:]) for file in sheep.folder.glob("rank-[0-9]*.log"))
@@ -125,7 +132,7 @@ def differing_parts(flock: "Sequence[Sheep]") -> list[list[tuple[str, ...]]]:
 
 @cache
 def _masked(part: tuple[str, ...]) -> str:
-    return part[1] if part[0] == _NAME else mask_command(part)
+    return mask_text(part[1]) if part[0] == _NAME else mask_command(part)
 
 
 def _parts(sheep: "Sheep", target: str) -> list[tuple[str, ...]]:

@@ -1,6 +1,7 @@
 """`resil status`."""
 
 import csv
+import io
 import json
 import math
 import re
@@ -15,10 +16,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from resil import slurm
-from resil.cli._experiments import Ids, Name, Root, States, differences, differing_parts, select
+from resil.cli._experiments import Ids, Name, Root, States, differences, differing_parts, matching
 from resil.cli._output import print_table, warn
 from resil.core import UsageError
-from resil.core.masking import mask_words
+from resil.core.masking import mask_message, mask_text, mask_words
 from resil.core.settings import suggestion
 from resil.core.text import short_path
 
@@ -56,8 +57,9 @@ def status(
     if as_json and as_csv:
         raise UsageError("give --json or --csv, not both")
     shepherd = slurm.Shepherd(root, warn)
+    shepherd.update()
     while True:
-        flock = select(shepherd, ids, states, name)
+        flock = matching(shepherd, ids, states, name)
         rows = _sorted(list(map(_row, flock, differences(flock), _parameters(flock))), sort)
         names = _metric_names(rows, metrics or ["*"])
         if rows and metrics and not names:
@@ -80,6 +82,8 @@ def status(
             return
         sys.stdout.flush()
         time.sleep(_WATCH_GAP_S)
+        while not shepherd._update_while_waiting():
+            time.sleep(_WATCH_GAP_S)
 
 
 def _row(sheep: "Sheep", arguments: str, parameters: dict[str, str]) -> Row:
@@ -89,9 +93,10 @@ def _row(sheep: "Sheep", arguments: str, parameters: dict[str, str]) -> Row:
 
     folder, record = str(sheep.folder), sheep._record
     progress, (logged_step, latest) = read_progress(folder), latest_metrics(folder)
+    cause = cause_of(sheep, progress, record)
     return {
         "signature": sheep.sig,
-        "name": sheep.name,
+        "name": sheep.name and mask_text(sheep.name),
         "arguments": arguments,
         "parameters": parameters,
         "state": sheep.state(),
@@ -101,7 +106,10 @@ def _row(sheep: "Sheep", arguments: str, parameters: dict[str, str]) -> Row:
         "requeues": record.requeues if record else 0,
         "step": progress.step or logged_step,
         "metrics": latest,
-        "cause": cause_of(sheep, progress, record),
+        "cause": cause and mask_message(cause),
+        "unprotected": mask_message(progress.unprotected)
+        if record and progress.unprotected
+        else None,
         "not_resumed": bool(record) and progress.began_again,
         "note": note_on(sheep, (progress, record)),
         "commit": progress.commit,
@@ -178,11 +186,17 @@ def _print_csv(rows: list[Row], metrics: list[str]) -> None:
     header = list(_IN_CSV)
     for kind, names in (("parameter", parameters), ("metric", metrics)):
         header += [f"{kind}:{name}" if name in header else name for name in names]
-    table = csv.writer(sys.stdout, lineterminator="\n")
-    table.writerow(map(_inert, header))
+    _print_csv_row(header)
     for row in rows:
         cells = [*map(row.get, _IN_CSV), *map(row["parameters"].get, parameters)]
-        table.writerow(map(_inert, [*cells, *map(row["metrics"].get, metrics)]))
+        _print_csv_row([*cells, *map(row["metrics"].get, metrics)])
+
+
+def _print_csv_row(cells: Iterable[object]) -> None:
+    """The writer quotes a carriage return only if its own lines end in one, so that is cut off."""
+    line = io.StringIO()
+    csv.writer(line, lineterminator="\r\n").writerow(map(_inert, cells))
+    print(line.getvalue().removesuffix("\r\n"))
 
 
 def _inert(cell: object) -> object:

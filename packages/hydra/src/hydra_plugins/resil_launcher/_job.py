@@ -17,7 +17,7 @@ from resil.core import signature
 from resil.core.environment import EXPERIMENT_VARIABLE, RUN_DIR_VARIABLE, STATE_DIR_VARIABLE
 from resil.core.files import take_lock
 from resil.core.stores import location
-from resil.slurm._state.results import forget_result, store_result
+from resil.slurm._state.results import set_result_aside, store_result
 
 JOB_VARIABLE = "RESIL_HYDRA_JOB"  # A job of a sweep finds its name, number and folder here.
 _LOCK_WAIT_S = 30.0
@@ -38,7 +38,7 @@ def take_part() -> None:
     def run_in_one_folder(*args: Any, config: DictConfig, **kwargs: Any) -> JobReturn:
         _settle_folder(config)
         if is_experiment := EXPERIMENT_VARIABLE in os.environ:
-            forget_result()
+            set_result_aside()
         ended: JobReturn = run_job(*args, config=config, **kwargs)
         if is_experiment and ended.status == JobStatus.COMPLETED:
             store_result(ended.return_value)

@@ -2,21 +2,19 @@
 
 import importlib
 import pkgutil
-import re
 import sys
 from operator import attrgetter
 
-from resil.slurm._state.results import forget_result, from_literal, store_result
+from resil.slurm._state.results import call_arguments, set_result_aside, store_result
 
 
 def _call_with_literals(name: str, words: list[str]) -> None:
     """This is an `Executor`'s call. A script's name need not suit `pkgutil.resolve_name`."""
     module, _, qualified = name.partition(":")
     function = attrgetter(qualified)(importlib.import_module(module))
-    pairs = [re.fullmatch(r"(\w+)=(.*)", word) for word in words]
-    args = [from_literal(word) for word, pair in zip(words, pairs, strict=True) if not pair]
-    forget_result()
-    store_result(function(*args, **{pair[1]: from_literal(pair[2]) for pair in pairs if pair}))
+    args, kwargs = call_arguments(words)
+    set_result_aside()
+    store_result(function(*args, **kwargs))
 
 
 if __name__ == "__main__":

@@ -101,7 +101,7 @@ class SubmitRules:
 
     retry: bool = _once(AGAIN, "--retry", "Submit it again if it ended without completing.")
     replace: bool = _once(AGAIN, "--replace", "Do so even if its job is live, and cancel that.")
-    replace_done: bool = _once(AGAIN, "--replace-done", "Submit it again if it has completed.")
+    replace_done: bool = _once(AGAIN, "--replace-done", "Run it again if it has completed.")
     fresh: bool = _once(AGAIN, "--fresh", "Set its folder aside, and start from nothing.")
     accept_changes: bool = _once(AGAIN, "--accept-changes", "Go on though its files have changed.")
 
@@ -163,6 +163,8 @@ class SlurmConfig:
         "Run at most N at once. The default is 256, or 1 when local.", integer)
     max_num_timeout: int = option(LIMITS, "--max-num-timeout N",
         "Requeue after up to N time limits. The default is 20.", integer, default=20)
+    max_stalled_requeues: int = option(LIMITS, "--max-stalled-requeues N",
+        "End after N of them with no progress. The default is 3.", integer, default=3)
     dependents: int = option(LIMITS, "--dependents N",
         "Requeue after up to N failures too. The default is 0.", integer, default=0)
     lead_time: Duration | None = option(LIMITS, "--lead-time 2m",
@@ -174,11 +176,11 @@ class SlurmConfig:
         for name in ("setup", "launch_options", "srun_args", "nodelist", "after"):
             if isinstance(getattr(self, name), str):
                 object.__setattr__(self, name, [getattr(self, name)])
-        for name in ("gpus", "max_num_timeout", "dependents", *_COUNTS):
+        for name in ("gpus", "max_num_timeout", "max_stalled_requeues", "dependents", *_COUNTS):
             value = self.gpu_count if name == "gpus" else getattr(self, name)
-            least = int(name in _COUNTS)
+            least = int(name in (*_COUNTS, "max_stalled_requeues"))
             is_valid = type(value) is int and least <= value < 10**6
-            if not is_valid and not (value is None and least):
+            if not is_valid and not (value is None and name in _COUNTS):
                 wanted = f"a whole number from {least} up"
                 raise UsageError(f"{flag(name)} takes {wanted}, not {value!r}")
         for name, value in (self.texts | self.extra).items():
@@ -212,6 +214,18 @@ class SlurmConfig:
         """The number in `gpus`."""
         typed = _TYPED_GPUS.fullmatch(str(self.gpus))
         return int(typed[2]) if typed else cast(int, self.gpus)
+
+    @property
+    def auto_resumes(self) -> bool:
+        """Whether the last word of `launch_options` on the matter is `--auto-resume`."""
+        words = (word.replace("_", "-") for word in reversed(self.launch_options))
+        said = (word for word in words if word in ("--auto-resume", "--no-auto-resume"))
+        return next(said, None) == "--auto-resume"
+
+    @property
+    def launch_flags(self) -> set[str]:
+        """The options that `launch_options` names, without their values."""
+        return {word.partition("=")[0].replace("_", "-") for word in self.launch_options}
 
     @property
     def texts(self) -> dict[str, str]:

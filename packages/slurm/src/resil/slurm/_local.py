@@ -8,9 +8,10 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-from resil.core import ExitStatus
+from resil.core import ExitStatus, ResilError
 from resil.core.files import take_lock
 from resil.core.processes import shell_status
 from resil.slurm import _commands
@@ -59,7 +60,7 @@ def _run(batch: Batch, plan: Plan, index: int, stopping: threading.Event) -> Non
         stopping.wait(_AFTER_POLL_S)  # That takes as long as it takes, as in Slurm's queue.
     for requeues in range(plan.dependents + 1):
         run = Run(batch, plan, index, job_id, requeues)
-        if unwanted() or not run.begin(unwanted):
+        if unwanted() or run.begin(unwanted) is not None:
             return
         status = _run_script(batch, index, unwanted)
         if not status or unwanted() or requeues == plan.dependents:
@@ -70,10 +71,20 @@ def _run(batch: Batch, plan: Plan, index: int, stopping: threading.Event) -> Non
 
 
 def _have_completed(root: Root, sigs: Sequence[str]) -> bool:
-    entries = root.load().entries if sigs else {}
+    try:
+        entries = root.load().entries if sigs else {}
+    except ResilError as error:
+        # The jobs stay pending, as in Slurm's queue, and `resil status` shows the same error.
+        _say_once(f"resil: {error}")
+        return False
     jobs = [entries[sig].jobs[-1] for sig in sigs if sig in entries]
-    records = (Batch(root.batch(job.tag)).record(job.index) for job in jobs)
-    return len(jobs) == len(sigs) and all(each and each.exit_status == 0 for each in records)
+    finished = (Batch(root.batch(job.tag)).has_finished(job.index) for job in jobs)
+    return len(jobs) == len(sigs) and all(finished)
+
+
+@cache
+def _say_once(text: str) -> None:
+    print(text, flush=True)
 
 
 def _run_script(batch: Batch, index: int, unwanted: Callable[[], bool]) -> int:

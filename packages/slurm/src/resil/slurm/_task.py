@@ -9,16 +9,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from resil.core import ExitStatus, proc
+from resil.core import ExitStatus, ResilError, proc
 from resil.core.environment import EXPERIMENT_VARIABLE, RUN_DIR_VARIABLE, slurm_step
 from resil.core.events import Failure
 from resil.core.events.files import EventWriter
 from resil.core.files import take_lock
 from resil.core.processes import NOTICE_SIGNALS, die_with, shell_status
+from resil.slurm._execution.allocations import allocations_of_latest_job
 from resil.slurm._execution.provenance import record_provenance
 from resil.slurm._execution.run import RUN_LOCK
 from resil.slurm._execution.wrapper import leave_proof, run_wrapped
-from resil.slurm._state.batch import Batch, Task
+from resil.slurm._state.batch import RESTART_IF_RESUMABLE, Batch, Plan, Task
 
 LOCAL_VARIABLE = "RESIL_LOCAL_JOB"  # This holds a local job's index, and its runner's pid.
 _SIGNALLING_S = 0.25  # Slurm has reached all of a task's processes within this time.
@@ -57,8 +58,18 @@ def main(batch: Batch, handed_over: str | None = None) -> NoReturn:
         sys.exit(_run_as_rank(task, batch.stop_mark(int(index), requeues)))
     # The plan holds all of the job's options. The [launch] table is for launches by hand.
     launch = [sys.executable, "-m", "resil.cli", "launch", "--no-settings"]
-    launch += [f"--run-dir={task.folder}", f"--rdzv-id={task.run_id}", *plan.launch_options]
+    launch += [f"--run-dir={task.folder}", f"--rdzv-id={task.run_id}", *_launch_options(plan, task)]
     os.execv(sys.executable, [*launch, *task.command])
+
+
+def _launch_options(plan: Plan, task: Task) -> list[str]:
+    """A script that has resumed in an earlier allocation need not show again that it can."""
+    options = [*(plan.launch_options or ()), *task.launch_options]
+    if RESTART_IF_RESUMABLE in options and "SLURM_RESTART_COUNT" in os.environ:
+        allocations = allocations_of_latest_job(Path(task.folder))
+        if any(allocation.keeps_state for allocation in allocations):
+            options.remove(RESTART_IF_RESUMABLE)
+    return options
 
 
 def _run_as_rank(task: Task, stop_mark: Path) -> int:
@@ -119,4 +130,7 @@ def _run_as_rank(task: Task, stop_mark: Path) -> int:
 
 
 if __name__ == "__main__":
-    main(Batch(Path(sys.argv[1])), *sys.argv[2:])
+    try:
+        main(Batch(Path(sys.argv[1])), *sys.argv[2:])
+    except ResilError as error:
+        sys.exit(f"resil: {error}")

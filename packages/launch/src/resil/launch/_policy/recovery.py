@@ -66,6 +66,7 @@ class Tally:
     repeats_there: int = 0  # and has done so this often in a row.
     step: int = 0  # The latest attempt ended here.
     furthest_step: int = 0
+    keeps_state: bool = False  # The script has been seen to use a Checkpointer or a callback.
     bad_steps: tuple[tuple[int, int], ...] = ()  # A step is here once for each time it went bad.
 
     @property
@@ -99,6 +100,7 @@ def count(tally: Tally, verdict: Verdict, options: LaunchOptions) -> Tally:
         repeats_there=tally.repeats_there + 1 if is_same_place else 1,
         step=step,
         furthest_step=max(step, tally.furthest_step),
+        keeps_state=tally.keeps_state or any(status.keeps_state for status in statuses),
         bad_steps=tally.bad_steps,
     )
 
@@ -159,6 +161,12 @@ def _reason_to_give_up(latest: Verdict, tally: Tally, options: LaunchOptions) ->
         return (
             f"the same exception ended {_REPEATS_TO_GIVE_UP} attempts with no optimizer step "
             "between them (--restart-repeated-errors keeps trying)"
+        )
+    is_the_scripts_fault = latest.cause is not None and not latest.cause.gpu_fault
+    if options.restart_if_resumable and is_the_scripts_fault and not tally.keeps_state:
+        return (
+            "a script that starts anew would overwrite its results; add --auto-resume, or "
+            "--max-restarts 3 if it resumes by itself"
         )
     if tally.failures > options.max_restarts:
         return f"--max-restarts is {options.max_restarts}"

@@ -216,6 +216,8 @@ class Slot:
         match report["kind"]:
             case "steps_hidden":
                 status.steps_are_hidden = True
+            case "training":
+                status.loop_has_ended = report["has_ended"]
             case "first_step":
                 status.restored_step = status.restored_step or report["origin"].get("from_step", 0)
                 if self.template and self.template.has_torch and not self.template.complete:
@@ -235,11 +237,13 @@ class Slot:
                 event = report["fields"]
                 status.heard_notice |= event["event"] == "worker_notice"
                 status.agreed_stop |= event["event"] == "worker_agreed_stop"
+                status.keeps_state |= event["event"] in ("restore", "save", "trainer_saved")
                 if event["event"] == "restore":
                     status.restored_step = event["step"]
             case "nonfinite" if report["action"] != "warn":
                 status.nonfinite = Nonfinite(report["action"], tuple(report["position"]))
             case "snapshot_memory":
+                status.keeps_state = True
                 files = self.snapshot_memory.open(report["folder"])
                 with closing(Channel(report["fds"][0])) as reply, suppress(OSError):
                     orders = asdict(self._orders)

@@ -148,7 +148,7 @@ class LaunchOptions:
     checkpoint_dir: Path | str | None = option(RESTART, "--checkpoint-dir DIR|URL",
         "Have it keep its state here, as in s3://bucket/run-7.", values.folder_or_url)
     fresh: bool = option(RESTART, "--fresh",
-        "Have it delete this command's state, and start anew.", storable=False)
+        "Start anew, and set this command's old state aside.", storable=False)
     resume_anyway: bool = option(RESTART, "--resume-anyway",
         "Have it resume even if a setting or a step differs.", storable=False)
 
@@ -167,7 +167,9 @@ class LaunchOptions:
         "Keep restarting when the same exception comes three times.")
     nonfinite: Literal["warn", "stop", "rollback"] = option(RESTART,
         "--nonfinite warn|stop|rollback", "Do this when the weights stop being finite. The default "
-        "is warn.", allowed=("warn", "stop", "rollback"), default="warn")
+        "is warn, or stop with --auto-resume.",
+        allowed=("warn", "stop", "rollback"), default="warn")
+    restart_if_resumable: bool = option(None, "--restart-if-resumable", storable=False)
     renew_restarts: bool = option(RESTART, "--[no-]renew-restarts",
         "Count the restarts anew whenever training gets further.")
 
@@ -176,8 +178,9 @@ class LaunchOptions:
     health_check: str | None = option(NODES, "--health-check CMD",
         "Run this before each attempt. A node that fails it leaves.")
 
-    hang_timeout_s: float | None = option(HANGS, "--hang-timeout 5m|auto",
-        "Treat this long without a step as a failure.", values.hang_timeout)
+    hang_timeout_s: float | None = option(HANGS, "--hang-timeout 5m|auto|warn",
+        "Treat this long without a step as a failure. The default is warn, or auto with "
+        "--auto-resume.", values.hang_timeout)
     startup_timeout_s: float | None = option(HANGS, "--startup-timeout 20m",
         "Allow this long for the first step.", parse_duration)
     teardown_timeout_s: float | None = option(HANGS, "--teardown-timeout 5m",

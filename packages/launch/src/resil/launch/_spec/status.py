@@ -67,8 +67,10 @@ class ContainerStatus:
     steps: int = 0
     steps_are_hidden: bool = False  # It is not Python, or its optimizer step is compiled.
     restored_step: int = 0
+    keeps_state: bool = False  # It has used a Checkpointer or one of resil's callbacks.
     snapshot_step: int | None = None  # The last step that it passed to `snapshot`.
     saved_more: bool = False  # --resume-if has a newer match than when it started.
+    loop_has_ended: bool | None = None  # It is None until --auto-resume has found a loop.
     ran_s: float = 0.0
 
     returncode: int | None = None

@@ -1,10 +1,11 @@
 """Decide whether a job goes back into the queue. docs/guides/slurm.md has the rules as a table."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from resil.core import ExitStatus
 from resil.core.processes import NOTICE_SIGNALS
+from resil.slurm._execution.allocations import Allocation, stalled_requeues
 from resil.slurm._state.batch import Plan, Record
 
 _MOST_FRUITLESS_LOSSES = 3
@@ -20,6 +21,7 @@ class Ending(NamedTuple):
     now: float
     lost_node: bool = False
     is_preempted_for_good: bool = False  # Its partition has PreemptMode=CANCEL.
+    allocations: Sequence[Allocation] = ()  # The one that is ending comes last.
 
 
 class Decision(NamedTuple):
@@ -31,18 +33,27 @@ def is_being_killed(job: Mapping[str, str]) -> bool:
     return job.get("JobState") not in ("RUNNING", "SUSPENDED", "CONFIGURING", "SIGNALING")
 
 
+def is_preempted(job: Mapping[str, str]) -> bool:
+    return job.get("PreemptTime", "None") != "None"
+
+
+def was_requeued(job: Mapping[str, str], record: Record) -> bool:
+    return int(job.get("Restarts", 0)) > record.requeues
+
+
 def decide(ending: Ending, record: Record, plan: Plan) -> Decision:
     job = ending.job
     if ending.status == 0:
         return Decision()
     if is_being_killed(job):
         # A cancel looks like Slurm's own requeue, and requeueing would revive a cancelled job.
-        was_requeued = int(job.get("Restarts", 0)) > record.requeues
-        if ending.is_preempted_for_good and not was_requeued:
+        if was_requeued(job, record):
+            return Decision()
+        if ending.is_preempted_for_good:
             return Decision("preemption")
-        timed_out = job.get("Reason") == "TimeLimit" and not was_requeued
-        return _counted("time limit", record, plan) if timed_out else Decision()
-    preempted = job.get("PreemptTime", "None") != "None"
+        timed_out = job.get("Reason") == "TimeLimit"
+        return _counted("time limit", ending, record, plan) if timed_out else Decision()
+    preempted = is_preempted(job)
     end = job.get("EndTime", "")
     warned = end.isdecimal() and ending.now > int(end) - plan.lead_s - _EARLY_NOTICE_S
     # A task that has only just started has no handler yet, so a notice kills it.
@@ -50,7 +61,7 @@ def decide(ending: Ending, record: Record, plan: Plan) -> Decision:
     if ending.status == ExitStatus.STOPPED or died_of_notice:
         if preempted:
             return Decision("preemption")
-        return _counted("time limit" if warned else "notice", record, plan)
+        return _counted("time limit" if warned else "notice", ending, record, plan)
     if ending.lost_node:
         if record.fruitless_losses < _MOST_FRUITLESS_LOSSES:
             return Decision("lost node")
@@ -59,7 +70,11 @@ def decide(ending: Ending, record: Record, plan: Plan) -> Decision:
     return Decision("failure") if record.failures < plan.dependents else Decision()
 
 
-def _counted(reason: Reason, record: Record, plan: Plan) -> Decision:
+def _counted(reason: Reason, ending: Ending, record: Record, plan: Plan) -> Decision:
+    if (stalled := stalled_requeues(ending.allocations)) >= plan.max_stalled_requeues:
+        latest = ending.allocations[-1]
+        problem = f"it has not got past step {max(latest.resume_steps)} in {stalled} requeues"
+        return Decision(note=f"{problem}: {latest.why_it_kept_nothing}; mend that, and retry")
     if record.timeouts < max(plan.max_num_timeout, plan.dependents):
         return Decision(reason)
     limit = f"--max-num-timeout is {plan.max_num_timeout}"

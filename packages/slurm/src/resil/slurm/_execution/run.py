@@ -6,10 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from resil.core import ExitStatus
 from resil.core.events import JobEnd, JobStart, Requeue
 from resil.core.events.files import EventWriter
 from resil.core.files import take_lock
-from resil.core.text import format_duration
+from resil.core.text import format_duration, short_path
+from resil.slurm._execution.configs import edited_configs
 from resil.slurm._state.batch import LOG_NAME, Batch, Plan, Record
 from resil.slurm._state.experiment import Fingerprints
 
@@ -27,31 +29,38 @@ class Run:
         self.task = plan.tasks[index]
         self.folder = Path(self.task.folder)
         self.record = batch.record(index) or Record(job_id=job_id)
+        if self.record.is_unreadable:
+            self.say(f"warning: {self.record.note}, so its requeues are counted anew")
+            self.record = Record(job_id=job_id)
+        self.has_finished = self.record.exit_status == 0 and self.record.job_id == job_id
         self.record.requeues, self.record.exit_status, self.record.note = requeues, None, ""
         self._events = EventWriter(self.folder, "job")
 
-    def begin(self, interrupted: Callable[[], bool]) -> bool:
-        """Record that the job has started. Returns False if the job must not run."""
+    def begin(self, interrupted: Callable[[], bool]) -> int | None:
+        """Record that the job has started. If it must not run, return its exit status."""
         if self.record.job_id != self._job_id:
             self.say(f"job {self._job_id} does not run, as it repeats job {self.record.job_id}")
-            return False
+            return 1
         self.save()
         if self._batch.is_cancelled(self._index):
-            self.end(1, "it had been cancelled")
-            return False
+            return self.end(1, "it had been cancelled")
         # A requeued job does not wait: its last run has ended, but a dead node's lock can linger.
         if not self.record.requeues and not self._await_predecessor(interrupted):
             waited = f"waited up to {format_duration(_PREDECESSOR_WAIT_S)}"
-            self.end(1, f"{waited} for an earlier job to stop writing in {self.folder}")
-            return False
+            return self.end(1, f"{waited} for an earlier job to stop writing in {self.folder}")
+        changed = self._changed_files()
+        edited = list(edited_configs(self.task, changed, has_run=bool(self.record.requeues)))
         again = f", after requeue {self.record.requeues}" if self.record.requeues else ""
         self.say(f"job {self._job_id} of {self.task.sig} starts on {os.uname().nodename}{again}")
-        changed = Fingerprints().changed(self.task.files, self.task.cwd)
-        for path in changed:
-            self.say(f"warning: {path} has changed since this experiment was submitted")
         event = JobStart(self._plan.submitted_at, self._job_id, self.record.requeues, changed)
         self._events.write(event)
-        return True
+        if edited:
+            problem = f"{short_path(edited[0])} has changed since the job was submitted"
+            fix = "put it back and retry, or retry with --accept-changes"
+            return self.end(ExitStatus.USAGE, f"{problem}; {fix}")
+        for path in changed:
+            self.say(f"warning: {path} has changed since this experiment was submitted")
+        return None
 
     def note_requeue(self, reason: str) -> None:
         self.save()
@@ -59,7 +68,7 @@ class Run:
         self.say(f"requeueing job {self._job_id}: {reason}")
 
     def end(self, exit_status: int, note: str = "") -> int:
-        self.record.exit_status, self.record.note = exit_status, note
+        self.record.exit_status, self.record.note = int(exit_status), note
         self.save()
         self._events.write(JobEnd(self._job_id, exit_status, note))
         self._events.close()
@@ -76,6 +85,14 @@ class Run:
     def say(self, text: str) -> None:
         with suppress(OSError), open(self.folder / LOG_NAME, "a") as log:
             log.write(f"[resil] {time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+
+    def _changed_files(self) -> list[str]:
+        fingerprints, cwd = Fingerprints(), self.task.cwd
+        return [
+            path
+            for path in fingerprints.changed(self.task.files, cwd)
+            if not self._batch.acceptance_mark(self._index, fingerprints.of(path, cwd)).exists()
+        ]
 
     def _await_predecessor(self, interrupted: Callable[[], bool]) -> bool:
         deadline = time.monotonic() + _PREDECESSOR_WAIT_S

@@ -1,18 +1,27 @@
 """A submission's files: the plan that its jobs read, and the records that they write back."""
 
+import hashlib
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 
 from resil.core import ResilError
-from resil.core.files import replacing
-from resil.slurm._state.ledger import FORMAT_VERSION, Root, write_privately
+from resil.core.files import make_private_folder
+from resil.core.records import DamagedRecordError
+from resil.slurm._state.ledger import Root
+from resil.slurm._state.stored import (
+    FORMAT_VERSION,
+    read_stored,
+    reason_of,
+    touch_privately,
+    write_privately,
+    write_stored,
+)
 
 LOG_NAME = "job.log"
+RESTART_IF_RESUMABLE = "--restart-if-resumable"  # This is an option of `resil launch`.
 
 
 class Task(Struct, kw_only=True, omit_defaults=True):
@@ -25,6 +34,8 @@ class Task(Struct, kw_only=True, omit_defaults=True):
     env: dict[str, str] = {}
     python_path: list[str] = []  # These come after the plan's.
     source: str = ""  # The code is in this folder.
+    declared_configs: list[str] = []  # --config-files has named these of its files.
+    launch_options: list[str] = []  # These come after the plan's.
 
 
 class Plan(Struct, kw_only=True):
@@ -42,6 +53,7 @@ class Plan(Struct, kw_only=True):
     python: list[str] = []  # The default is the Python that submitted it.
     after: list[str] = []
     dependents: int = 0
+    max_stalled_requeues: int = 3
     commit: str | None = None  # The code is a clone of this.
 
 
@@ -56,6 +68,11 @@ class Record(Struct, kw_only=True):
     failures: int = 0
     exit_status: int | None = None  # This is set only when the job is over for good.
     note: str = ""
+
+    @property
+    def is_unreadable(self) -> bool:
+        """Whether this only stands in for a record that is damaged, as its note says."""
+        return not self.job_id
 
 
 class Batch:
@@ -74,24 +91,26 @@ class Batch:
         return self.path / "alive"
 
     def write(self, plan: Plan, script: str) -> None:
-        self.path.mkdir(parents=True)
+        make_private_folder(self.path)
         for index, task in enumerate(plan.tasks):
-            os.makedirs(task.folder, exist_ok=True)
+            make_private_folder(Path(task.folder))
+            touch_privately(Path(task.folder, LOG_NAME))  # Slurm would make it readable to all.
             # Slurm can name an array's output only by number.
             os.symlink(f"../../experiments/{task.sig}/{LOG_NAME}", f"{self.path}/{index}.out")
-        is_shared = self.root.is_shared
-        write_privately(self.path / "plan.json", msgspec.json.encode(plan), is_shared)
-        write_privately(self.script, script.encode(), is_shared)
+        write_stored(self.path / "plan.json", plan)
+        write_privately(self.script, script.encode())
 
     @property
     def root(self) -> Root:
         return Root(self.path.parents[1])
 
     def plan(self) -> Plan:
-        plan = msgspec.json.decode((self.path / "plan.json").read_bytes(), type=Plan)
-        if plan.version > FORMAT_VERSION:
-            raise ResilError(f"{self.path} was written by a newer resil; upgrade")
-        return plan
+        path = self.path / "plan.json"
+        try:
+            return read_stored(path, Plan)
+        except (OSError, DamagedRecordError) as error:
+            fix = "resil retry writes a new one, and keeps the checkpoints"
+            raise ResilError(f"cannot read {path} ({reason_of(error)}); {fix}") from None
 
     def task_command(self, plan: Plan) -> list[str]:
         """Under a wrapper, the task begins outside it, and the plan's Python is for the inside."""
@@ -102,26 +121,39 @@ class Batch:
         return self.path / f"{index}.out"
 
     def record(self, index: int) -> Record | None:
-        path = f"{self.path}/{index}.json"
-        with suppress(OSError, msgspec.MsgspecError), open(path, "rb") as file:
-            return msgspec.json.decode(file.read(), type=Record)
-        return None
+        """Return None if the job has not started."""
+        path = self.path / f"{index}.json"
+        try:
+            return read_stored(path, Record)
+        except FileNotFoundError:
+            return None
+        except (OSError, DamagedRecordError) as error:
+            return Record(job_id="", note=f"cannot read {path} ({reason_of(error)})")
 
     def any_record(self) -> Record | None:
-        indices = (int(file.stem) for file in self.path.glob("[0-9]*.json"))
-        return next(filter(None, map(self.record, indices)), None)
+        records = (self.record(int(file.stem)) for file in self.path.glob("[0-9]*.json"))
+        return next((record for record in records if record and not record.is_unreadable), None)
+
+    def has_finished(self, index: int) -> bool:
+        """Whether the job has recorded an exit status of 0. That counts, whatever Slurm shows."""
+        record = self.record(index)
+        return record is not None and record.exit_status == 0
 
     def write_record(self, index: int, record: Record) -> None:
-        with replacing(self.path / f"{index}.json") as draft:
-            draft.write_bytes(msgspec.json.encode(record))
+        write_stored(self.path / f"{index}.json", record)
 
     def cancel(self, index: int | None = None) -> None:
         """Mark one element or all as cancelled, so that they never run, whatever Slurm does."""
-        self.path.mkdir(parents=True, exist_ok=True)
+        make_private_folder(self.path)
         (self.path / f"{'all' if index is None else index}.cancelled").touch()
 
     def is_cancelled(self, index: int) -> bool:
-        return any((self.path / f"{name}.cancelled").exists() for name in (index, "all"))
+        return any(os.path.exists(f"{self.path}/{name}.cancelled") for name in (index, "all"))
 
     def stop_mark(self, index: int, requeues: int) -> Path:
         return self.path / f"{index}.stopped-{requeues}"
+
+    def acceptance_mark(self, index: int, fingerprint: str | None) -> Path:
+        """`--accept-changes` leaves this file, to let the job start with a config that is new."""
+        digest = hashlib.sha256(ascii(fingerprint).encode()).hexdigest()[:16]
+        return self.path / f"{index}.accepted-{digest}"

@@ -13,7 +13,7 @@ from contextlib import suppress
 from itertools import islice
 
 _USUAL_FOLDERS = ("conf", "config", "configs")
-_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin")
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin")
 _QUOTED_FOLDER = re.compile(r"""["']([\w./-]*(?:conf|cfg)[\w./-]*)["']""")
 _HYDRAS_FOLDER = re.compile(r"""(?:config_path\s*=|hydra\.main\()\s*["']([\w./-]*\w/?)["']""")
 _MOST_FILES, _MOST_CHARACTERS = 5000, 1 << 20
@@ -52,7 +52,7 @@ class ConfigFolders:
 
 def config_files_in(folder: str) -> list[str]:
     paths = (os.path.join(at, name) for at, _, names in os.walk(folder) for name in names)
-    return sorted(path for path in islice(paths, _MOST_FILES) if path.endswith(_SUFFIXES))
+    return sorted(path for path in islice(paths, _MOST_FILES) if path.endswith(CONFIG_SUFFIXES))
 
 
 def _file_of(module: str) -> str:

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from resil.core import UsageError, signature
 from resil.slurm._state.config_folders import ConfigFolders, config_files_in
+from resil.slurm._state.results import call_arguments
 
 _LARGEST_HASHED = 1 << 20
 _KEY_VALUE = re.compile(r"[+~]{0,2}([\w./@-]+)=")
@@ -32,6 +33,7 @@ class Experiment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str | None = None
     files: dict[str, str] = {}
     configs: dict[str, str] = {}  # No argument names these files, but the script reads them.
+    declared_configs: list[str] = []  # --config-files has named these of the files.
     env: dict[str, str] = {}  # These variables are no part of the signature.
 
 
@@ -78,10 +80,15 @@ def describe_experiment(
     kind, target, args = _split(words)
     counted = list(_without(ignore, args))
     files = [path for word in counted for path in paths_in(word)]
-    for path in [os.fspath(each) for each in config_files]:
+    if kind == "call":
+        positional, named = call_arguments(args)
+        texts = (value for value in (*positional, *named.values()) if isinstance(value, str))
+        files += filter(os.path.isfile, texts)
+    declared = []
+    for path in map(os.fspath, config_files):
         if fingerprints.of(path, cwd) is None:
             raise UsageError(f"the config file {path} does not exist; check the path from {cwd}")
-        files += [path, *config_files_in(path)]
+        declared += [path, *config_files_in(path)]
     folders = fingerprints.config_folders(target, kind in ("module", "function"))
     configs = folders.read_by(counted) if kind != "call" else []
     # No argument can hold a NUL, so these marks cannot be mistaken for one.
@@ -93,8 +100,9 @@ def describe_experiment(
         args=args,
         cwd=cwd,
         name=name or None,
-        files=fingerprints.of_all(files, cwd),
+        files=fingerprints.of_all([*files, *declared], cwd),
         configs=fingerprints.of_all(configs, cwd),
+        declared_configs=declared,
     )
 
 

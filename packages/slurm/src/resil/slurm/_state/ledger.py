@@ -1,21 +1,20 @@
 """The ledger lists each experiment's jobs. It is one file, so an array is recorded in one step."""
 
 import os
-import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 
 from resil.core import ResilError
-from resil.core.files import hide_from_git, replacing, take_lock
+from resil.core.files import hide_from_git, is_shared, make_private_folder, take_lock
+from resil.core.records import DamagedRecordError
 from resil.core.text import format_duration
 from resil.slurm._state.experiment import Experiment
+from resil.slurm._state.stored import FORMAT_VERSION, read_stored, reason_of, write_stored
 
-FORMAT_VERSION = 1
 LOCK_WAIT_S = 300.0
 
 
@@ -44,26 +43,31 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     tag: str  # This is the tag of the job's submission, which also ends the job's name.
     index: int = 0
     ended_as: str | None = None  # The final state is kept here, because Slurm forgets it.
+    code: str | None = None  # For an Executor's call, this is the fingerprint of its function.
 
 
 class Entry(Struct, kw_only=True):
     experiment: Experiment
     run_id: str
     jobs: list[Job]  # The latest job comes last.
+    is_fresh: bool = False  # --fresh has begun this run, so no state of an earlier one is for it.
 
 
 class Ledger(Struct, kw_only=True):
     version: int = FORMAT_VERSION
-    entries: dict[str, Entry] = {}
-    submissions: dict[str, Submission] = {}
+    entries: dict[str, Entry]
+    submissions: dict[str, Submission]
 
     def id_of(self, job: Job) -> str | None:
         submission = self.submissions[job.tag]
         return submission.id and submission.id + (f"_{job.index}" if submission.is_array else "")
 
-
-class _Heading(Struct):
-    version: int
+    def __post_init__(self) -> None:
+        """Version 1 has no check, so its damage shows only where the parts do not fit together."""
+        for sig, entry in self.entries.items():
+            tags = {job.tag for job in entry.jobs}
+            if sig != entry.experiment.sig or not tags or not tags <= self.submissions.keys():
+                raise ValueError(f"the entry {sig} does not fit the rest")
 
 
 class Root:
@@ -80,49 +84,44 @@ class Root:
     def batch(self, tag: str) -> Path:
         return self._batches / tag
 
-    @property
-    def is_shared(self) -> bool:
-        """Whether its group can write it and inherits what is made in it, as after chmod g+rws."""
-        wanted = stat.S_ISGID | stat.S_IWGRP
-        return self.path.stat().st_mode & wanted == wanted
-
     def owner(self, ledger: Ledger, tag: str) -> int:
         if (uid := ledger.submissions[tag].uid) is not None:
             return uid
         batch = self.batch(tag)
         return batch.stat().st_uid if batch.exists() else os.getuid()
 
-    def load(self) -> Ledger:
+    def load(self, *, must_exist: bool = False) -> Ledger:
         try:
-            data = self._file.read_bytes()
-            if msgspec.json.decode(data, type=_Heading).version > FORMAT_VERSION:
-                raise ResilError(f"{self._file} was written by a newer resil; upgrade")
-            return msgspec.json.decode(data, type=Ledger)
+            return read_stored(self._file, Ledger)
         except FileNotFoundError:
-            return Ledger()
+            if must_exist:
+                raise ResilError(f"{self._file} has gone") from None
+            return Ledger(entries={}, submissions={})
         except PermissionError:
             raise ResilError(
                 f"cannot read {self._file}, as it is not shared with you; its owner can run: "
                 f"chmod -R g+rwX {self.path}; find {self.path} -type d -exec chmod g+s {{}} +"
             ) from None
-        except (OSError, msgspec.MsgspecError) as error:
+        except OSError as error:
+            raise ResilError(f"cannot read {self._file} ({error.strerror}); try again") from None
+        except DamagedRecordError as error:
             raise ResilError(
-                f"cannot read {self._file} ({getattr(error, 'strerror', error)}); mend it, or move "
-                "it away once squeue shows none of its jobs"
+                f"cannot read {self._file} ({reason_of(error)}); put a copy back, or move it away "
+                "once squeue shows none of its jobs. The same commands then find their checkpoints"
             ) from None
 
     def save(self, ledger: Ledger) -> None:
         """Write the ledger. The caller must hold its lock."""
-        write_privately(self._file, msgspec.json.encode(ledger), self.is_shared)
+        write_stored(self._file, ledger)
 
     @contextmanager
     def locked(self, wait_s: float = LOCK_WAIT_S) -> Iterator[int]:
         """Hold the ledger's lock, and yield its descriptor. An OSError becomes a ResilError."""
         try:
             if not self.path.exists():
-                self.path.mkdir(parents=True, exist_ok=True)
+                make_private_folder(self.path)
             with ExitStack() as undo:
-                if self.is_shared:  # The jobs inherit this mask too.
+                if is_shared(self.path):  # The jobs inherit this mask too.
                     undo.callback(os.umask, mask := os.umask(0o077))
                     os.umask(mask & ~0o070)
                 if self.path.name == ".resil" or not any(self.path.iterdir()):
@@ -139,10 +138,3 @@ class Root:
                 f"cannot use {error.filename or self.path} ({error.strerror}); --root must be a "
                 "folder that you can write, on a file system with locks"
             ) from None
-
-
-def write_privately(path: Path, data: bytes, is_shared: bool) -> None:
-    """Keep a file from all but the root's users, as a script's arguments may hold secrets."""
-    with replacing(path) as draft:
-        draft.touch(0o660 if is_shared else 0o600)
-        draft.write_bytes(data)

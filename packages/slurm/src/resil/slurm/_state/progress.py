@@ -5,15 +5,17 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 
 from resil.core import events
 from resil.core.events.files import load_events
+from resil.core.records import DamagedRecordError
 from resil.core.steps import resumed_from
+from resil.slurm._state.stored import FORMAT_VERSION, read_stored, write_stored
 
 _KINDS: tuple[type[events.Event], ...] = (events.JobStart, events.Attempt, events.Restore)
 _KINDS += (events.FirstStep, events.Steps, events.Save, events.Failure, events.Provenance)
+_KINDS += (events.Unprotected,)
 _CACHE = ".progress.json"
 _WORTH_CACHING_BYTES = 20_000
 
@@ -21,10 +23,12 @@ _WORTH_CACHING_BYTES = 20_000
 class Progress(Struct, kw_only=True):
     """An experiment's progress. `step` covers all of its jobs, and the rest only the latest."""
 
+    version: int = FORMAT_VERSION
     restarts: int = 0
     step: int | None = None
     cause: str | None = None  # This is the root cause of the latest failure.
     began_again: bool = False  # If set, a requeued job trains with no sign of having resumed.
+    unprotected: str | None = None  # This problem has come since the latest save.
     changed_files: list[str] = []
     commit: str | None = None
     is_clean: bool | None = None
@@ -40,14 +44,14 @@ def read_progress(folder: str) -> Progress:
     except OSError:
         return Progress()
     if size > _WORTH_CACHING_BYTES:
-        with suppress(OSError, msgspec.MsgspecError), open(f"{folder}/{_CACHE}", "rb") as file:
-            if (known := msgspec.json.decode(file.read(), type=Progress)).event_bytes == size:
+        with suppress(OSError, DamagedRecordError):  # The events have all that the cache has.
+            if (known := read_stored(Path(folder, _CACHE), Progress)).event_bytes == size:
                 return known
     progress = summarize(load_events(folder, *_KINDS))
     progress.event_bytes = size
     if size > _WORTH_CACHING_BYTES:
         with suppress(OSError):
-            Path(folder, _CACHE).write_bytes(msgspec.json.encode(progress))
+            write_stored(Path(folder, _CACHE), progress)
     return progress
 
 
@@ -81,6 +85,9 @@ def summarize(record: Iterable[events.Event]) -> Progress:
                 progress.step = base + event.steps
             case events.Save():
                 progress.step = max(progress.step or 0, event.step)
+                progress.unprotected = None
+            case events.Unprotected():
+                progress.unprotected = event.problem
             case events.Failure() if event.attempt not in failed:
                 progress.cause = event.cause
                 failed.add(event.attempt)

@@ -1,18 +1,21 @@
 """Plain values as Python literals, which unlike pickles run no code when they are read."""
 
 import ast
-import json
 import math
 import os
-from collections.abc import Mapping
+import re
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
 from resil.core import ResilError, UsageError
 from resil.core.environment import RUN_DIR_VARIABLE
-from resil.core.files import replacing
+from resil.core.records import DamagedRecordError
+from resil.slurm._state.stored import FORMAT_VERSION, read_stored, reason_of, write_stored
 
-FORMAT_VERSION = 1
 _FILE = "result.json"
 _LONGEST_RESULT = 1_000_000
 _SINGLE = (type(None), bool, int, float, str, bytes)
@@ -20,6 +23,12 @@ _SINGLE = (type(None), bool, int, float, str, bytes)
 
 class NoResultError(ResilError):
     """The job has completed, but has left no value."""
+
+
+class _Result(Struct, kw_only=True, omit_defaults=True):
+    version: int
+    value: str = ""
+    problem: str = ""  # This says why there is no value.
 
 
 def to_literal(value: object, what: str, longest: int) -> str:
@@ -39,6 +48,17 @@ def to_literal(value: object, what: str, longest: int) -> str:
 
 def from_literal(text: str) -> Any:
     return ast.literal_eval(_NonFinite().visit(ast.parse(text, mode="eval")))
+
+
+def call_arguments(words: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
+    """Return the positional and the named arguments of an `Executor`'s call."""
+    args, kwargs = [], {}
+    for word in words:
+        if pair := re.fullmatch(r"(\w+)=(.*)", word):
+            kwargs[pair[1]] = from_literal(pair[2])
+        else:
+            args.append(from_literal(word))
+    return args, kwargs
 
 
 def _as_builtin(value: Any) -> object:
@@ -71,20 +91,22 @@ class _NonFinite(ast.NodeTransformer):
         return node if value is None else ast.Constant(value)
 
 
-def forget_result() -> None:
-    if file := _own_file():
-        file.unlink(missing_ok=True)
+def set_result_aside() -> None:
+    """An earlier run's result must not pass for this one's."""
+    if (file := _own_file()) and file.exists():
+        when = time.strftime("%Y%m%d-%H%M%S")
+        file.rename(file.with_name(f"result.{when}-{os.urandom(2).hex()}.json"))
 
 
 def store_result(value: object) -> None:
     """A value that cannot be stored is no failure, as a restart would only do the work again."""
     if file := _own_file():
+        result = _Result(version=FORMAT_VERSION)
         try:
-            stored = {"value": to_literal(_as_builtin(value), "its result", _LONGEST_RESULT)}
+            result.value = to_literal(_as_builtin(value), "its result", _LONGEST_RESULT)
         except (UsageError, RecursionError) as error:
-            stored = {"problem": str(error)}
-        with replacing(file) as draft:
-            draft.write_text(json.dumps({"version": FORMAT_VERSION, **stored}))
+            result.problem = str(error)
+        write_stored(file, result)
 
 
 def _own_file() -> Path | None:
@@ -94,14 +116,15 @@ def _own_file() -> Path | None:
 
 
 def read_result(folder: Path) -> Any:
+    path = folder / _FILE
     try:
-        stored = json.loads((folder / _FILE).read_bytes())
-        if stored["version"] > FORMAT_VERSION:
-            raise NoResultError("its result was written by a newer resil; upgrade")
-        if "problem" in stored:
-            raise NoResultError(stored["problem"])
-        return from_literal(stored["value"])
+        result = read_stored(path, _Result)
+        if result.problem:
+            raise NoResultError(result.problem)
+        return from_literal(result.value)
     except FileNotFoundError:
         raise NoResultError("it exited before it returned a result") from None
-    except (OSError, ValueError, SyntaxError, KeyError, TypeError) as error:
-        raise NoResultError(f"{folder / _FILE} cannot be read ({error})") from None
+    except (OSError, DamagedRecordError) as error:
+        raise NoResultError(f"{path} cannot be read ({reason_of(error)})") from None
+    except (ValueError, SyntaxError):  # Version 1 has no check.
+        raise NoResultError(f"{path} cannot be read (its value is damaged)") from None

@@ -23,10 +23,10 @@ def state_after_queue(
     accounted: JobStatus | None, has_accounting: bool, record: Record | None, cancelled: bool
 ) -> str:
     """Return the state of a job that squeue no longer lists, from whatever else is known."""
-    if accounted and is_over(accounted.state):
-        return accounted.state
     if record and record.exit_status == 0:
         return "COMPLETED"
+    if accounted and is_over(accounted.state):
+        return accounted.state
     if cancelled:
         return "CANCELLED"
     if record and record.exit_status is not None:

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from resil.core.files import is_locked
@@ -13,7 +12,7 @@ from resil.slurm._state.batch import Batch
 from resil.slurm._state.ledger import Job, Ledger, Root
 from resil.slurm._state.states import MISSING, SUBMITTING, UNKNOWN, is_over, state_after_queue
 
-_TAG = re.compile(r"\.([0-9a-f]{10})$")
+JOB_TAG = re.compile(r"\.([0-9a-f]{10})$")
 
 
 @dataclass
@@ -54,7 +53,11 @@ def survey(
         if (job_id := ledger.id_of(job)) is None:
             found.seen[job.tag, job.index] = JobStatus("", SUBMITTING)
         elif status := queue.get(job.tag, {}).get(job_id):
-            found.seen[job.tag, job.index] = status
+            # From 24.05, Slurm can requeue a job that has finished, or show it as PREEMPTED.
+            has_finished = Batch(root.batch(job.tag)).has_finished(job.index)
+            found.seen[job.tag, job.index] = (
+                JobStatus(job_id, "COMPLETED") if has_finished else status
+            )
         elif job.ended_as is None:
             forgotten.append((job, job_id))
     _look_up(root, forgotten, found, warn)
@@ -81,7 +84,7 @@ def _by_tag(rows: Iterable[tuple[str, JobStatus]]) -> dict[str, dict[str, JobSta
     """Group jobs by the tag in their name. An id alone proves nothing, as Slurm reuses ids."""
     tagged: dict[str, dict[str, JobStatus]] = {}
     for name, status in rows:
-        if tag := _TAG.search(name):
+        if tag := JOB_TAG.search(name):
             tagged.setdefault(tag[1], {})[status.job_id] = status
     return tagged
 
@@ -110,11 +113,8 @@ def _look_up(
             warn(f"Slurm's accounting does not answer, so states come from the queue: {error}")
     for job, job_id in forgotten:
         accounted = (history or {}).get(job.tag, {}).get(job_id)
-        record, cancelled = None, False
-        if not (accounted and is_over(accounted.state)):
-            batch = Batch(root.batch(job.tag))
-            with suppress(OSError):
-                record, cancelled = batch.record(job.index), batch.is_cancelled(job.index)
+        batch = Batch(root.batch(job.tag))
+        record, cancelled = batch.record(job.index), batch.is_cancelled(job.index)
         state = state_after_queue(accounted, history is not None, record, cancelled)
         found.seen[job.tag, job.index] = JobStatus(job_id, state)
 

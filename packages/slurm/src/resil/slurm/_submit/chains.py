@@ -55,7 +55,7 @@ def point_at_new_jobs(ledger: Ledger, found: Survey, warn: Callable[[str], None]
             awaited = awaited_jobs(ledger, found, submission.after, "slurm")
         except UsageError:  # One of them has yet to be retried.
             continue
-        if set(awaited) - set(submission.awaited) or (submission.awaited and not awaited):
+        if set(awaited) != set(submission.awaited):
             waits = ":".join(["afterok", *awaited]) if awaited else ""
             words = ["scontrol", "update", f"JobId={','.join(job_ids)}", f"Dependency={waits}"]
             try:

@@ -9,17 +9,19 @@ import pwd
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from resil.core import ResilError, UsageError
-from resil.core.text import format_duration, short_path
+from resil.core.text import format_duration, format_size, short_path
 from resil.slurm import _commands, _local
 from resil.slurm._commands import JobStatus, Site, SlurmError
 from resil.slurm._config import SlurmConfig, SubmitRules
-from resil.slurm._state.batch import Batch
+from resil.slurm._state.batch import LOG_NAME, Batch
 from resil.slurm._state.experiment import Experiment, Fingerprints
+from resil.slurm._state.function_code import fingerprint_of_function
 from resil.slurm._state.ledger import Choices, Entry, Job, Ledger, Root, Submission
 from resil.slurm._state.states import SUBMITTING, UNKNOWN, decide, is_over
 from resil.slurm._state.survey import Survey, survey
@@ -50,9 +52,12 @@ class Commit:
         self._ledger = ledger
         self._warn = warn
         self._fresh: set[str] = set()
+        self._repeated: list[str] = []  # These have completed, and run again in their old folders.
+        self._acceptance_marks: list[Path] = []
+        self._code_of = cache(fingerprint_of_function)
         self._to_cancel: list[Job] = []
         self.found = Survey()
-        self.submitted: list[str] = []
+        self.submitted: dict[str, Draft] = {}  # The keys are signatures.
 
     def prepare(self, groups: Sequence[Group], cancels: Collection[str]) -> list[Draft]:
         """Ask Slurm and decide what to do. This changes nothing but the ledger in memory."""
@@ -78,6 +83,7 @@ class Commit:
                     draft.choices, draft.awaited = group.choices, self._awaited(after, draft)
                 drafts += parts
         for draft in drafts:
+            self._check_that_it_can_start_anew(draft)
             earlier = (entries[e.sig].jobs[-1] for e in draft.experiments if e.sig in entries)
             on_slurm = (self.found.of(job) for job in earlier if self._cluster(job) == "slurm")
             running = (job for job in on_slurm if job.state in ("RUNNING", "COMPLETING"))
@@ -94,6 +100,8 @@ class Commit:
                 _try_out(draft, lock_fd)  # Nothing is cancelled for a job that Slurm would refuse.
         self._cancel()
         self._set_folders_aside()
+        for mark in self._acceptance_marks:
+            mark.touch()
         self._root.save(self._ledger)
         try:
             for draft in drafts:
@@ -103,6 +111,19 @@ class Commit:
             if chains.jobs_in_chains(self._ledger):
                 chains.point_at_new_jobs(self._ledger, self.found, self._warn)
                 self._root.save(self._ledger)
+        if self._repeated:
+            self._warn(
+                f"{_named(self._repeated)} had completed, and will run again in the same folder: "
+                "--auto-resume sets its old state aside and starts anew, while a script that loads "
+                "its own checkpoint goes on from that. resil deletes nothing"
+            )
+
+    def _check_that_it_can_start_anew(self, draft: Draft) -> None:
+        is_fresh = any(experiment.sig in self._fresh for experiment in draft.experiments)
+        own_ids = draft.config.launch_flags & {"--rdzv-id", "--job-id"}
+        if is_fresh and draft.keeps_state_elsewhere and own_ids:
+            problem = "--fresh tells the new run from the one in --checkpoint-dir by its id"
+            raise UsageError(f"{problem}; leave out {min(own_ids)}")
 
     def _awaited(self, sigs: Sequence[str], draft: Draft) -> list[str]:
         return chains.awaited_jobs(self._ledger, self.found, sigs, draft.cluster)
@@ -145,6 +166,8 @@ class Commit:
         experiment, rules = request.experiment, request.rules
         entry = self._ledger.entries.get(experiment.sig)
         if entry is None:
+            if rules.fresh:  # Its state can outlive its entry, as in a --checkpoint-dir.
+                self._fresh.add(experiment.sig)
             return True
         job = entry.jobs[-1]
         is_known = (job.tag, job.index) in self.found.seen or job.ended_as or self.found.unreachable
@@ -167,6 +190,8 @@ class Commit:
             state = "CANCELLED"
         elif job.tag != request.known_tag and not is_over(state):
             return False  # Another submitter has just given the experiment a new job.
+        if job.code and job.code != self._code_of(experiment.target):
+            rules = self._rules_after_an_edit(experiment, job, state, rules)
         action = decide(state, rules)
         if action == "unsure":
             why = self.found.unreachable or "Slurm's accounting does not show it"
@@ -181,7 +206,33 @@ class Commit:
             self._to_cancel.append(job)
         if action != "leave" and rules.fresh:
             self._fresh.add(experiment.sig)
+        elif action != "leave" and state == "COMPLETED":
+            self._repeated.append(experiment.sig)
+        elif action == "leave" and rules.accept_changes and not is_over(state):
+            batch, files = Batch(self._root.batch(job.tag)), experiment.files | experiment.configs
+            self._acceptance_marks += [
+                batch.acceptance_mark(job.index, fingerprint) for fingerprint in files.values()
+            ]
         return action != "leave"
+
+    def _rules_after_an_edit(
+        self, experiment: Experiment, job: Job, state: str, rules: SubmitRules
+    ) -> SubmitRules:
+        """A call's result is stale once its function has been edited, so the call runs again."""
+        if rules.accept_changes:
+            job.code = self._code_of(experiment.target)
+            return rules
+        if state == "COMPLETED":  # From its last checkpoint, it would only repeat the old result.
+            return replace(rules, fresh=True)
+        if is_over(state):  # The edit may be the mending, so its checkpoints are kept in use.
+            return replace(rules, retry=True)
+        if not rules.replace:
+            raise UsageError(
+                f"{os.path.basename(experiment.target)} has been edited, and its job "
+                f"{self._ledger.id_of(job)} is {state}; add --replace to run the new code, or "
+                "--accept-changes to wait for that job"
+            )
+        return rules
 
     def _cancel(self) -> None:
         """Cancel only jobs that the queue has just shown under one of this root's tags."""
@@ -206,7 +257,8 @@ class Commit:
 
     def _set_folders_aside(self) -> None:
         """Rename the folders for --fresh, once their jobs can no longer write into the new ones."""
-        jobs = [self._ledger.entries[sig].jobs[-1] for sig in self._fresh]
+        entries = self._ledger.entries
+        jobs = [entries[sig].jobs[-1] for sig in self._fresh if sig in entries]
         deadline = time.monotonic() + _STOP_WAIT_S
         while jobs := list(filter(self._may_still_write, jobs)):
             if time.monotonic() > deadline:
@@ -216,10 +268,15 @@ class Commit:
                 )
             time.sleep(_STOP_POLL_S)
             self._look(jobs)
-        for sig in self._fresh:
-            folder = self._root.folder(sig)
-            with suppress(FileNotFoundError):
-                folder.rename(f"{folder}.{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
+        suffix = f".{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        sigs = [sig for sig in sorted(self._fresh) if self._root.folder(sig).exists()]
+        aside = [self._root.folder(sig).rename(self._root.folder(sig + suffix)) for sig in sigs]
+        if aside:
+            where = self._root.folder((sigs[0] if len(sigs) == 1 else "*") + suffix)
+            self._warn(
+                f"{_named(sigs)} will start anew: the old state is set aside in "
+                f"{short_path(where)} ({format_size(sum(map(_size_of, aside)))}), until resil clean"
+            )
 
     def _submit(self, draft: Draft, lock_fd: int) -> None:
         ledger, tag = self._ledger, draft.tag
@@ -232,16 +289,17 @@ class Commit:
             awaited=list(draft.awaited),
         )
         ledger.submissions[tag] = submission
-        jobs, run_ids = [], []
+        jobs, entries = [], []
         for index, experiment in enumerate(draft.experiments):
-            new = Entry(experiment=experiment, run_id=f"{experiment.sig}-{tag[:4]}", jobs=[])
+            new = Entry(experiment=experiment, run_id=f"{experiment.sig}-{tag}", jobs=[])
             entry = ledger.entries.setdefault(experiment.sig, new)
             if experiment.sig in self._fresh:
-                entry.experiment, entry.run_id = experiment, new.run_id
-            jobs.append(Job(tag=tag, index=index))
+                entry.experiment, entry.run_id, entry.is_fresh = experiment, new.run_id, True
+            code = self._code_of(experiment.target) if experiment.kind == "call" else None
+            jobs.append(Job(tag=tag, index=index, code=code))
             entry.jobs.append(jobs[-1])
-            run_ids.append(entry.run_id)
-        draft.batch.write(draft.plan(run_ids), draft.script())
+            entries.append(entry)
+        draft.batch.write(draft.plan(entries), draft.script())
         self._root.save(ledger)
         try:
             if draft.cluster == "slurm":
@@ -255,7 +313,7 @@ class Commit:
         self._root.save(ledger)
         for job in jobs:
             self.found.seen[tag, job.index] = JobStatus(ledger.id_of(job) or "", "PENDING")
-        self.submitted += [experiment.sig for experiment in draft.experiments]
+        self.submitted |= {experiment.sig: draft for experiment in draft.experiments}
 
     def _give_up(self, draft: Draft, error: SlurmError) -> SlurmError:
         if error.is_silence or self.found.unreachable:
@@ -267,8 +325,11 @@ class Commit:
         self._forget(draft.tag)
         self._root.save(self._ledger)
         for experiment in draft.experiments:
-            with suppress(OSError):
-                self._root.folder(experiment.sig).rmdir()
+            folder = self._root.folder(experiment.sig)
+            with suppress(OSError):  # A folder that an earlier job has written in stays.
+                if not (folder / LOG_NAME).stat().st_size:
+                    (folder / LOG_NAME).unlink()
+                folder.rmdir()
         return error
 
 
@@ -284,6 +345,15 @@ def check_files(
             "--name to run this as another experiment, --fresh to start that one again, or "
             "--accept-changes"
         )
+
+
+def _named(sigs: Sequence[str]) -> str:
+    return sigs[0] if len(sigs) == 1 else f"{sigs[0]} and {len(sigs) - 1} more"
+
+
+def _size_of(folder: Path) -> int:
+    files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return sum(file.lstat().st_size for file in files)
 
 
 def _user_name(uid: int) -> str:

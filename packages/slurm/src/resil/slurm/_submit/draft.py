@@ -15,7 +15,7 @@ from resil.slurm._commands import Site
 from resil.slurm._config import SlurmConfig
 from resil.slurm._state.batch import Batch, Plan, Task
 from resil.slurm._state.experiment import Experiment, paths_in
-from resil.slurm._state.ledger import Choices, Root
+from resil.slurm._state.ledger import Choices, Entry, Root
 from resil.slurm._state.survey import job_name
 from resil.slurm._submit.git import Clone
 from resil.slurm._submit.resources import Options, Resources, resources_for
@@ -42,6 +42,11 @@ class Draft:
     @property
     def batch(self) -> Batch:
         return Batch(self.root.batch(self.tag))
+
+    @property
+    def keeps_state_elsewhere(self) -> bool:
+        """Whether --auto-resume has its state outside the experiment's folder."""
+        return self.config.auto_resumes and "--checkpoint-dir" in self.config.launch_flags
 
     def options(self) -> Options:
         first, count = self.experiments[0], len(self.experiments)
@@ -70,13 +75,13 @@ class Draft:
             words = self.batch.task_command(self.plan(()))
         return batch_script(self.options(), self.config.setup, shlex.join(["exec", *words]))
 
-    def plan(self, run_ids: Sequence[str]) -> Plan:
+    def plan(self, entries: Sequence[Entry]) -> Plan:
         first, clone = self.experiments[0], self.clone
         # Python would put the working folder, which is the live tree, ahead of the clone.
         hides_cwd = clone and first.kind in ("module", "function", "call")
         return Plan(
             submitted_at=time.time(),
-            tasks=list(map(self._task, self.experiments, run_ids)),
+            tasks=list(map(self._task, self.experiments, entries)),
             env={"PYTHONSAFEPATH": "1"} if hides_cwd else {},
             python_path=clone.python_path(first.cwd) if clone else [],
             launch_options=self.resources.launch,
@@ -88,6 +93,7 @@ class Draft:
             python=self.config.words("python"),
             after=list(self.config.after),
             dependents=self.config.dependents,
+            max_stalled_requeues=self.config.max_stalled_requeues,
             commit=clone.commit if clone else None,
         )
 
@@ -113,7 +119,7 @@ class Draft:
                 return [*warm, "-m", "resil.slurm._call", *lead, name, *args]
         return [target, *args]
 
-    def _task(self, experiment: Experiment, run_id: str) -> Task:
+    def _task(self, experiment: Experiment, entry: Entry) -> Task:
         files, home = experiment.files | experiment.configs, os.path.dirname(experiment.target)
         python_path = [home] if home and experiment.kind == "call" else []
         if clone := self.clone:
@@ -124,7 +130,7 @@ class Draft:
             python_path = [*clone.folders(python_path), *python_path]
         return Task(
             sig=experiment.sig,
-            run_id=run_id,
+            run_id=entry.run_id,
             folder=f"{self._folders}/{experiment.sig}",
             cwd=experiment.cwd,
             command=self.command(experiment),
@@ -132,6 +138,10 @@ class Draft:
             env=experiment.env,
             python_path=python_path,
             source=home,
+            declared_configs=experiment.declared_configs,
+            # Every job of the run says so, as the first may be killed before the launcher starts.
+            # The launcher sets aside only state that was begun under another run id.
+            launch_options=["--fresh"] if entry.is_fresh and self.keeps_state_elsewhere else [],
         )
 
 

@@ -81,7 +81,7 @@ class Executor(concurrent.futures.Executor):
 
     Args:
         config: What each job asks for. The rest comes from resil.toml.
-        rules: When a call that has had a job gets another. By default it never does.
+        rules: When a call that has had a job gets another. By default only an edit does that.
         root: The folder for all experiments. The default is the project's `.resil`.
         profile: The profile of resil.toml to use.
         name: A name for the experiments, which also tells equal calls apart.
@@ -157,10 +157,8 @@ class Executor(concurrent.futures.Executor):
                 raise RuntimeError("cannot schedule new futures after shutdown")
             flock = []
             with shepherd.job_array(self._config):
-                for argv, (args, kwargs) in zip(commands, calls, strict=True):
-                    texts = (each for each in (*args, *kwargs.values()) if isinstance(each, str))
-                    files = list(filter(os.path.isfile, texts))
-                    sheep = shepherd.get_sheep_from_argv(argv, name=self._name, config_files=files)
+                for argv in commands:
+                    sheep = shepherd.get_sheep_from_argv(argv, name=self._name)
                     if sheep.sig == os.environ.get(EXPERIMENT_VARIABLE):
                         raise UsageError("this is the job's own call, so it would wait for itself")
                     shepherd.maybe_submit_lazy(sheep, self._config, self._rules)
@@ -192,7 +190,8 @@ class Executor(concurrent.futures.Executor):
 
     def _settle_those_that_are_over(self) -> None:
         try:
-            self._shepherd.update()
+            if not self._shepherd._update_while_waiting():
+                return
             for future in list(self._pending.values()):
                 if not future.done() and (future.sheep.is_done() or not future.sheep.state()):
                     future._settle()

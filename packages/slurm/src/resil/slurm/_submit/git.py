@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from resil.core import UsageError
+from resil.core.files import make_private_folder
 from resil.slurm._state.experiment import Experiment, paths_in
 
 
@@ -40,7 +41,7 @@ class Clone:
             return
         draft = self.path.with_suffix(".partial")
         shutil.rmtree(draft, ignore_errors=True)
-        draft.parent.mkdir(parents=True, exist_ok=True)
+        make_private_folder(draft.parent)
         _clone(self.top, self.commit, draft)
         # The files are made read-only, as jobs share them and may name one as their output.
         for file in (draft / name for name in self.tracked if name):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from resil.core import ResilError
 from resil.core.events import Failure
 from resil.core.events.files import load_events
+from resil.core.masking import mask_message
 from resil.core.text import short_path
 from resil.slurm._state.batch import Record
 from resil.slurm._state.progress import Progress, read_progress
@@ -37,7 +38,9 @@ def await_ends(
     """Wait for as long as the jobs take, and say whenever their states change."""
     said = ""
     for gap_s in gaps_s():
-        shepherd.update()
+        if not shepherd._update_while_waiting():
+            time.sleep(gap_s)
+            continue
         meanwhile()
         states = Counter(map(_state, flock))
         now = ", ".join(f"{n} {state}" if len(flock) > 1 else state for state, n in states.items())
@@ -74,11 +77,13 @@ def note_on(sheep: Sheep, known: tuple[Progress, Record | None] | None = None) -
     notes = [cause_of(sheep, progress, record), record and record.note, _obstacle(sheep)]
     if record and progress.began_again:
         notes.append("requeued, with no sign of having resumed")
-    if record and progress.changed_files:
+    if record and progress.unprotected:
+        notes.append(f"unprotected: {progress.unprotected}")
+    if record and progress.changed_files and "has changed" not in record.note:
         notes.append(f"{short_path(progress.changed_files[0])} has changed")
     if sheep.state() == "FAILED" and not any(notes):
         notes.append(f"see resil logs {sheep.sig}")
-    return "; ".join(note for note in notes if note)
+    return mask_message("; ".join(note for note in notes if note))
 
 
 def error_of(sheep: Sheep) -> JobError:

@@ -8,6 +8,7 @@ from statistics import multimode
 from resil.core import UsageError
 from resil.slurm._commands import Node, Partition, Site
 from resil.slurm._config import SlurmConfig, flag
+from resil.slurm._state.batch import RESTART_IF_RESUMABLE
 
 _TIME_TO_REQUEUE_S = 10
 _SLURMS_ARRAY_PARALLELISM = 256
@@ -120,10 +121,13 @@ def _layout(
 def _launch_options(config: SlurmConfig, gpus: int, partition: Partition | None) -> list[str]:
     """Return the options of `resil launch`. The user's come last, and so override resil's."""
     left_s = max(config.lead_s, partition.grace_s if partition else 0)
-    given = {option.partition("=")[0] for option in config.launch_options}
+    given = config.launch_flags
     if "--run-dir" in given:
         raise UsageError("--run-dir is the experiment's folder here; use --root to move that")
     options = ["--max-restarts=3", "--renew-restarts"]
+    asks_for_restarts = given & {"--max-restarts", "--elastic-level", "--resume-args"}
+    if not (asks_for_restarts or config.auto_resumes):
+        options.append(RESTART_IF_RESUMABLE)
     if "--shutdown-timeout" not in given:
         options.append(f"--grace={left_s - min(_TIME_TO_REQUEUE_S, left_s // 4)}")
     if gpus and "--devices" not in given:

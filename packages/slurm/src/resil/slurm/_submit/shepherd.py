@@ -8,9 +8,11 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+import msgspec
+
 from resil.core import ResilError, UsageError
 from resil.core.settings import Settings
-from resil.core.text import short_path
+from resil.core.text import format_duration, short_path
 from resil.slurm._commands import JobStatus
 from resil.slurm._config import SlurmConfig, SubmitRules
 from resil.slurm._state import selection
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("resil.slurm")
 
 _HANDLE_REFRESH_S = 5.0
+_LEDGER_PATIENCE_S = 300.0
 
 Mode = Literal["standard", "force", "cache"]
 
@@ -158,6 +161,7 @@ class Shepherd:
         self._ledger = self._root.load()
         self._found = Survey()
         self._updated_at: float | None = None
+        self._failing_since: float | None = None
         self._fingerprints = Fingerprints()
         self._groups: list[Group] = []
         self._requested: set[str] = set()
@@ -207,14 +211,8 @@ class Shepherd:
 
     def update(self) -> None:
         """Refresh the states of all jobs, by asking Slurm about all of them at once."""
-        self._ledger, before = self._root.load(), self._root.load()
-        jobs = [job for entry in self._ledger.entries.values() for job in entry.jobs]
-        self._found = survey(self._root, self._ledger, jobs, self._warn)
-        self._updated_at = time.monotonic()
-        if self._ledger != before:
-            with suppress(ResilError), self._root.locked(wait_s=0):  # A later update can save it.
-                if self._root.load() == before:
-                    self._root.save(self._ledger)
+        self._ledger = self._root.load()
+        self._survey()
 
     def maybe_submit_lazy(
         self, sheep: Sheep, config: SlurmConfig, rules: SubmitRules | None = None
@@ -264,6 +262,31 @@ class Shepherd:
     def _defaults(self) -> SubmitDefaults:
         """The defaults are read only to submit, so a mistake in resil.toml blocks no cancel."""
         return SubmitDefaults(self._settings, self._profile)
+
+    def _update_while_waiting(self) -> bool:
+        """Return False if the ledger cannot be read just now, as on a network file system."""
+        try:
+            self._ledger = self._root.load(must_exist=bool(self._ledger.entries))
+            self._survey()
+        except ResilError as error:
+            self._failing_since = self._failing_since or time.monotonic()
+            if time.monotonic() - self._failing_since > _LEDGER_PATIENCE_S:
+                self._failing_since = None
+                raise
+            self._warn(f"trying again for up to {format_duration(_LEDGER_PATIENCE_S)}: {error}")
+            return False
+        self._failing_since = None
+        return True
+
+    def _survey(self) -> None:
+        before = msgspec.json.encode(self._ledger)
+        jobs = [job for entry in self._ledger.entries.values() for job in entry.jobs]
+        self._found = survey(self._root, self._ledger, jobs, self._warn)
+        self._updated_at = time.monotonic()
+        if msgspec.json.encode(self._ledger) != before:
+            with suppress(ResilError), self._root.locked(wait_s=0):  # A later update can save it.
+                if msgspec.json.encode(self._root.load()) == before:
+                    self._root.save(self._ledger)
 
     def _sheep(self, sig: str) -> Sheep:
         return Sheep(self, self._ledger.entries[sig].experiment)

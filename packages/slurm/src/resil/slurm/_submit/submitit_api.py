@@ -54,6 +54,6 @@ class JobHandle(submitit.Job[None]):
         self._cancel()
 
     def stdout(self) -> str | None:
-        return self._log.read_text(errors="replace") if self._log.exists() else None
+        return (self._log.exists() and self._log.read_text(errors="replace")) or None
 
     stderr = stdout
