@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from harness import BIN
 from resil.checkpoint import Checkpointer, CheckpointError, list_checkpoints
+from resil.checkpoint._disk.on_disk import DiskDirectory
 from resil.checkpoint._disk.stored import Checksum
 from resil.core.files import take_lock
 
@@ -344,3 +345,24 @@ def test_reading_the_directory_does_not_drop_its_lock(work):
     with Checkpointer(work / "ckpt", {"x": torch.ones(1)}):
         (work / "ckpt/.lock").read_bytes()
         assert "another job is writing" in work.python("second.py").expect(1)
+
+
+def test_no_checkpoint_is_deleted_for_one_that_does_not_read_back(tmp_path, monkeypatch):
+    save(tmp_path, 1)
+    commit = DiskDirectory.commit
+
+    def commit_on_a_bad_disk(*args):
+        flip_a_bit((path := commit(*args)) / "__0_0.distcp")
+        return path
+
+    monkeypatch.setattr(DiskDirectory, "commit", commit_on_a_bad_disk)
+    with pytest.raises(CheckpointError, match="does not read back"):
+        save(tmp_path, 2, keep=1)
+    assert restore(tmp_path) == 1
+
+
+def test_a_manifest_whose_version_has_a_flipped_bit_is_only_damaged(tmp_path):
+    save(tmp_path, 1, 2)
+    manifest = tmp_path / "step-000002/resil.json"
+    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 3'))
+    assert restore(tmp_path) == 1

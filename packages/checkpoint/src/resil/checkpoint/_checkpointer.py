@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from resil.checkpoint._disk.committing import Terms
+from resil.checkpoint._disk.committing import Terms, write_snapshot
 from resil.checkpoint._disk.opening import directory_at, lock
 from resil.checkpoint._disk.saver import OUTAGE_SHARE, Saver
 from resil.checkpoint._errors import CheckpointError
+from resil.checkpoint._memory import assembly
 from resil.checkpoint._memory.mirror import Mirror
 from resil.checkpoint._memory.part import Header
 from resil.checkpoint._memory.snapshot_memory import SAVE_LANE, SnapshotMemory
@@ -174,15 +175,30 @@ class Checkpointer:
         self._memory.note(began_from=None)
         return self._restore_with(lambda restorer: restorer.restore_newest(step, self._distrust))
 
-    def _restore_quietly(self, *, is_final: bool, rather: int | None) -> Restored:
+    def _restore_quietly(
+        self, *, is_final: bool, rather: int | None, before_step: int | None
+    ) -> Restored:
         """--auto-resume restores in stages, as the script builds its objects. It would `rather`
         have that step than the one after it."""
 
         def restore(restorer: Restorer) -> Restored:
-            restorer.is_partial = not is_final
+            restorer.is_partial, restorer.before_step = not is_final, before_step
             return restorer.restore_newest(-1, self._distrust, rather)
 
         return self._restore_with(restore, is_final=is_final, is_quiet=True)
+
+    def _save_snapshot_before(self, step: int) -> None:
+        """Write the newest snapshot of an earlier step, unless the disk has one as new."""
+        peers, parts, terms = self._peers, self._memory.parts, self._terms
+        with section("save", self._timeout_s), self._patiently():
+            self._saver.forget_failure()
+            self._snapshots.before_restore()
+            on_disk = peers.from_rank_0(lambda: terms.directory.newest_good_step(before=step))
+            if snapshot := assembly.find(
+                parts, peers, lambda header: header.kind != "save" and on_disk < header.step < step
+            ):
+                write_snapshot(snapshot, parts, peers, terms)
+                self._memory.note(owns_folder=True)
 
     def _replace_state(self, state: Mapping[str, Any], per_rank: Collection[str]) -> None:
         """--auto-resume finds its state only as the script runs, and that may make a new model."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, NamedTuple
@@ -45,6 +46,7 @@ class Restorer:
         self._is_in_store = isinstance(terms.directory.path, Url)
         self._flaws: list[str] = []
         self.is_partial = False  # The rest of the state will be restored later.
+        self.before_step: int | None = None  # Checkpoints from this step on do not count.
 
     def restore_step(self, step: int) -> Restored:
         """The snapshots stay, as the script may only want to evaluate that step."""
@@ -70,7 +72,8 @@ class Restorer:
         # Of a snapshot and a save of one step, the later call counts.
         saved_since = snapshot and known["saved_serial"] > snapshot.header.serial
         checkpoints = self._checkpoints()
-        for each in reversed([each for each in checkpoints if each.step > after]):
+        limit = math.inf if self.before_step is None else self.before_step
+        for each in reversed([each for each in checkpoints if after < each.step < limit]):
             if snapshot and snapshot.header.step - bool(saved_since) >= each.step:
                 break
             if self._try(each, distrust):

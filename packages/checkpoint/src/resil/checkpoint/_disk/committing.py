@@ -15,6 +15,7 @@ from resil.checkpoint._memory.part import Part
 from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.tree import Json, dtype_named, key_of, specs_in, unique_keys
 from resil.core.finite import first_nonfinite
+from resil.core.stores import names_in
 from resil.core.stores.requests import StoreError
 
 _log = logging.getLogger("resil.checkpoint")
@@ -79,19 +80,34 @@ def write_parts(
             reports += writing.write_pieces(directory, draft, rank, pieces, values)
         return reports
 
-    def commit(all_reports: list[Json]) -> None:
+    def commit(all_reports: list[Json]) -> Json:
         reports = [report for each in all_reports for report in each]
         checksums = writing.write_metadata(directory, draft, reports)
         manifest = stored.manifest_text(step, checksums, nonfinite, terms.is_suspect)
         path = directory.commit(draft, step, manifest)
+        return path.name, directory.would_prune(stored.open_checkpoint(path), terms.keep)
+
+    def read_back() -> str | None:
+        """Nothing is deleted for the sake of a checkpoint that would not load."""
+        if not replaces_older:
+            return None
+        names_in(directory.path)  # Listing the parent makes an NFS client look again.
+        checkpoint = stored.open_checkpoint(directory.path / name)
+        return stored.damage_in_share(checkpoint, peers.rank, peers.size, verify=True)
+
+    def prune(damages: list[str | None]) -> None:
+        if damage := next(filter(None, damages), None):
+            directory.damaged.add(name)
+            raise CheckpointError(f"it does not read back: {damage}")
         try:
-            directory.prune(stored.open_checkpoint(path), terms.keep)
+            directory.prune(stored.open_checkpoint(directory.path / name), terms.keep)
         except (OSError, StoreError) as error:
             _log.warning("cannot delete an old checkpoint: %s", error)
 
     try:
         draft, nonfinite, chosen = peers.assign(offer, plan)
-        peers.agree(write, commit)
+        name, replaces_older = peers.agree(write, commit)
+        peers.agree(read_back, prune)
     except CheckpointError as error:
         for each in drafts:
             directory.discard(each)

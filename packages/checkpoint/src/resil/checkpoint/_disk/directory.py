@@ -62,10 +62,13 @@ class Directory(ABC):
     def _set_aside(self, checkpoint: StoredCheckpoint) -> str:
         """Hide it from restores without deleting it, and say what it is now."""
 
-    def newest_good_step(self) -> int:
+    def newest_good_step(self, before: float = math.inf) -> int:
         """Return -1 if no checkpoint is finite and looks whole."""
-        found = reversed(self.checkpoints())
+        found = (each for each in reversed(self.checkpoints()) if each.step < before)
         return next((each.step for each in found if not (each.nonfinite or each.damage())), -1)
+
+    def would_prune(self, newest: StoredCheckpoint, keep: int) -> bool:
+        return any(self._outdated(self.checkpoints(), newest, keep))
 
     def set_aside_after(self, step: int) -> None:
         """The run goes on from an older step, and a later restore must not undo that."""
@@ -87,12 +90,8 @@ class Directory(ABC):
             if not _doubt(old) and len(kept_steps) < keep and old.step not in kept_steps:
                 if old.path.name not in self.damaged and not old.damage():
                     kept_steps.add(old.step)
-            elif stored.MANIFEST in (names := names_in(old.path)) and are_all_ours(names):
+            elif stored.MANIFEST in (names := names_in(old.path)) and stored.are_all_ours(names):
                 yield old.path
-
-
-def are_all_ours(names: list[str]) -> bool:
-    return all(map(stored.OUR_FILE.fullmatch, names))
 
 
 def _doubt(checkpoint: StoredCheckpoint) -> str:

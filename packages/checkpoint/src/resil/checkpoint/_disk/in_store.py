@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from resil.checkpoint._disk import stored
-from resil.checkpoint._disk.directory import MEETING, Create, Directory, are_all_ours
+from resil.checkpoint._disk.directory import MEETING, Create, Directory
 from resil.checkpoint._disk.stored import MANIFEST, StoredCheckpoint
 from resil.checkpoint._errors import CheckpointError
 from resil.core.memory import tightest_memory
@@ -91,7 +91,7 @@ class StoreDirectory(Directory):
         checkpoints = stored.open_checkpoints(self.path, names)
         outdated = [each.name for each in self._outdated(checkpoints, newest, keep)]
         drafts = set(filter(stored.is_upload, names)) - {each.path.name for each in checkpoints}
-        debris = [name for name in drafts if are_all_ours(names_in(self.path / name))]
+        debris = [name for name in drafts if stored.are_all_ours(names_in(self.path / name))]
         meetings = [n for n in names if n.startswith(MEETING) and self.fence.job not in n]
         self.fence.check()  # So nothing that was listed before is a successor's.
         for name in outdated:

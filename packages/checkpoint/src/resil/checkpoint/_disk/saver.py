@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from resil.checkpoint._disk.committing import Terms, write_parts
 from resil.checkpoint._disk.directory import Directory
-from resil.checkpoint._errors import CheckpointError, OutageError
+from resil.checkpoint._errors import CheckpointError, OutageError, TakenOverError
 from resil.checkpoint._memory.part import Header, Layout, Part, texts_of
 from resil.checkpoint._memory.snapshot_memory import SAVE_LANE, SnapshotMemory
 from resil.checkpoint._peers import Peers
@@ -95,6 +95,18 @@ class Saver:
         with suppress(OutageError):
             self.wait()
 
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
+    def forget_failure(self) -> None:
+        """Wait as `make_way` does, but let a plain failure go, as the next save may succeed."""
+        try:
+            self.make_way()
+        except CheckpointError as error:
+            if self._is_stuck or self._peers.is_broken or isinstance(error, TakenOverError):
+                raise
+
     def wait(self) -> None:
         if self._thread:
             # A second wait, as in `close`, would use up the time that the launcher has to save.
@@ -157,14 +169,14 @@ class Saver:
         except OutageError as error:
             self._failure = error  # The copy stays, as the launcher may yet be able to write it.
             if self._peers.rank == 0 and not self._is_outdated.is_set():
-                _log.error("%s", error)
+                _report(error)
             return
         except CheckpointError as error:
             self._failure = error
             if not self._peers.is_broken:  # The save was refused, and not cut off.
                 parts[0].clear()
-            if self._peers.rank == 0:  # Log the failure now, as only the next call will raise it.
-                _log.error("%s", error)
+            if self._peers.rank == 0:  # Tell of the failure now, as only the next call raises it.
+                _report(error)
             return
         finally:
             self._joined.set()
@@ -191,6 +203,12 @@ class Saver:
             problem = f"{name!r} differs between ranks, but only one copy of each tensor is saved"
             _log.warning("%s; name it in per_rank", problem)
         refuse_another_runs_folder(self._terms.directory, self._memory.notes)
+
+
+def _report(failure: CheckpointError) -> None:
+    record_event("unprotected", problem=str(failure))
+    if not launcher_link():  # Otherwise the launcher says it.
+        _log.error("%s", failure)
 
 
 def note_saved(memory: SnapshotMemory, header: Header, nonfinite: str | None) -> None:

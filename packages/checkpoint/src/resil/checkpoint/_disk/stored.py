@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from resil.checkpoint._errors import CheckpointError
-from resil.core import UsageError
+from resil.core import UsageError, records
 from resil.core.stores import Location, Named, Url, location, names_in, sizes_in
 from resil.core.text import short_path
 
@@ -95,6 +95,10 @@ def open_checkpoints(folder: Location, names: Iterable[str]) -> list[StoredCheck
     return [each for each in found if not (each._lacks_manifest and is_upload(each.path.name))]
 
 
+def are_all_ours(names: list[str]) -> bool:
+    return all(map(OUR_FILE.fullmatch, names))
+
+
 def is_upload(name: str) -> bool:
     return UPLOAD in name and bool(_NAME.fullmatch(name))
 
@@ -102,7 +106,8 @@ def is_upload(name: str) -> bool:
 def open_checkpoint(path: Location) -> StoredCheckpoint:
     step, manifest = _step_and_repeat(path.name)[0], path / MANIFEST
     try:
-        stored = json.loads(manifest.read_bytes())
+        records.verify(data := manifest.read_bytes(), must_have_check=False)
+        stored = json.loads(data)
         if stored["version"] > FORMAT_VERSION:  # Skipping this checkpoint would lose its work.
             raise CheckpointError(f"{short_path(path)} was written by a newer resil; upgrade")
         files = {name: Checksum(**checksum) for name, checksum in stored["files"].items()}
@@ -156,7 +161,7 @@ def manifest_text(
         "suspect": is_suspect,
         "files": {name: checksum._asdict() for name, checksum in files.items()},
     }
-    return json.dumps(manifest, indent=1)
+    return records.with_check(json.dumps(manifest, indent=1).encode()).decode()
 
 
 def next_name(names: Iterable[str], step: int) -> str:

@@ -124,6 +124,7 @@ class Unprotected(AttemptEvent):
 
     problem: str
     traceback: str = ""
+    is_lasting: bool = False  # Saves go on, but a resume would refuse them.
 
 
 class Nonfinite(AttemptEvent):

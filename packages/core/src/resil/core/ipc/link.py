@@ -40,6 +40,7 @@ Report = Literal[
     "release",  # That folder's Checkpointer is closed.
     "rescuer",  # The attached channel leads to a thread that takes a snapshot on request.
     "flight_recorder",  # The attached channel leads to a thread that lists the latest collectives.
+    "training",  # --auto-resume's loop has begun, or with "has_ended" has come to its end.
     "nonfinite",  # A parameter or an optimizer's tensor has stopped being finite.
 ]
 
@@ -120,7 +121,9 @@ def start_up_phase(name: str) -> AbstractContextManager[None]:
 
 
 def record_event(
-    event: Literal["restore", "save", "trainer_saved", "worker_notice", "worker_agreed_stop"],
+    event: Literal[
+        "restore", "save", "trainer_saved", "unprotected", "worker_notice", "worker_agreed_stop"
+    ],
     **fields: object,
 ) -> None:
     """Add an event from inside a worker. The launcher builds its struct if there is a launcher,
