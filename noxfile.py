@@ -189,7 +189,7 @@ def system(session):
 def versions(session, resolution):
     """Run the core of the tests on the oldest and newest versions, with conda-forge's Python."""
     session.install("uv")
-    install = ["uv", "pip", "install", "--quiet", "--native-tls", f"--python={session.bin}/python"]
+    install = ["uv", "pip", "install", "-q", "--system-certs", f"--python={session.bin}/python"]
     product = ["--editable", ".[etcd,hydra,lightning,transformers]"]
     session.run(*install, f"--resolution={resolution}", "--upgrade", *product)
     session.run(*install, "hypothesis", "psutil", "pytest", "pytest-xdist")

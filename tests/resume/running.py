@@ -9,6 +9,23 @@ from harness import BIN
 HERE = Path(__file__).parent
 CORPUS = HERE / "corpus"
 
+SCRIPT = """
+import json, torch, toy
+from torch.utils.data import DataLoader
+config = json.loads(Path("config.json").read_text())
+toy.seed()
+model = toy.network()
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+loader, total = DataLoader(toy.Noisy(), 8, shuffle=True), 0.0
+def train():
+    global total
+    for epoch in range(3):
+        for x, y in loader:
+            total += toy.update(model, optimizer, x * config["scale"], y)
+train()
+toy.report(model, total)
+"""
+
 
 def start(work, *words, faults="", env=None):
     path = os.pathsep.join(map(str, [HERE, CORPUS]))
@@ -30,3 +47,15 @@ def take_steps(work):
 
 def results(output):
     return sorted(re.findall(r"result \d+", output))
+
+
+def stopped(work, script=SCRIPT, **options):
+    work.write("config.json", '{"scale": 1}')
+    work.script(script)
+    output = resumable(work, "train.py", faults="notice:8", **options).expect(75)
+    take_steps(work)
+    return output
+
+
+def steps_made(work):
+    return len(take_steps(work).get("steps-0", ()))

@@ -10,36 +10,16 @@ import torch
 from cluster import free_port
 from harness import BIN, RELEASE
 from resil.core import signature
-from resume.running import CORPUS, results, resumable, start, take_steps
-
-SCRIPT = """
-import json, torch, toy
-from torch.utils.data import DataLoader
-config = json.loads(Path("config.json").read_text())
-toy.seed()
-model = toy.network()
-optimizer = torch.optim.Adam(model.parameters(), 0.01)
-loader, total = DataLoader(toy.Noisy(), 8, shuffle=True), 0.0
-def train():
-    global total
-    for epoch in range(3):
-        for x, y in loader:
-            total += toy.update(model, optimizer, x * config["scale"], y)
-train()
-toy.report(model, total)
-"""
-
-
-def stopped(work, script=SCRIPT):
-    work.write("config.json", '{"scale": 1}')
-    work.script(script)
-    output = resumable(work, "train.py", faults="notice:8").expect(75)
-    take_steps(work)
-    return output
-
-
-def steps_made(work):
-    return len(take_steps(work).get("steps-0", ()))
+from resume.running import (
+    CORPUS,
+    SCRIPT,
+    results,
+    resumable,
+    start,
+    steps_made,
+    stopped,
+    take_steps,
+)
 
 
 def test_a_run_from_its_first_start_to_its_export(work):

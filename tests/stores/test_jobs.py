@@ -110,8 +110,9 @@ def test_state_without_its_record_is_not_deleted(work, bucket):
     work.script("pass")
     endless(work, bucket, "").expect(0)
     (record,) = (f"{bucket.name}/{key}" for key in bucket.objects() if key.endswith("resume.json"))
+    bucket.files.rm(record.replace("resume.json", "resume.copy.json"))
     bucket.files.mv(record, record.replace("resume.json", "loop-1/state"))
-    assert "but no resume.json" in endless(work, bucket, "").expect(2)
+    assert "resume.json is missing" in endless(work, bucket, "").expect(2)
     assert any(key.endswith("loop-1/state") for key in bucket.objects())
 
 

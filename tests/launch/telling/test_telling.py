@@ -212,3 +212,10 @@ def test_with_a_store_only_an_upload_makes_the_checkpoint_younger():
         before_s = wait_until(lambda: age_s() > 0.05 and age_s(), "the upload to age")
         metrics.hear(events.TrainerSaved(2, "/scratch/checkpoint-2"))
         assert age_s() >= before_s
+
+
+def test_a_run_that_is_not_protected_is_told_of(work, inbox):
+    work.script("pass")
+    work.launch("--auto-resume", f"--notify={inbox.url}", "train.py").expect(0)
+    assert inbox.titles() == ["train.py is not protected", "train.py has finished"]
+    assert "no training loop" in inbox.messages[0]["message"]

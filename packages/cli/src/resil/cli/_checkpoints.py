@@ -8,6 +8,8 @@ import typer
 
 from resil.cli._output import print_table
 from resil.core import ResilError, UsageError, resumable
+from resil.core.records import DamagedRecordError
+from resil.core.run_home import RunHome
 from resil.core.stores import Location, Url, location, names_in
 from resil.core.text import format_duration, format_size, short_path
 
@@ -41,53 +43,65 @@ def checkpoints(
         )
     if not loops:
         return _show(folder, verify, export, step)
-    if export and len(runs := {loop.run for loop in loops}) > 1:
-        names = ", ".join(sorted(map(short_path, runs)))
-        raise UsageError(f"there are several runs; name the one to export, of {names}")
     if export:
-        return _show(loops[-1].folder, verify, export, step)
+        return _show(_loop_to_export(loops).folder, verify, export, step)
     return max(_show_loop(loop, verify, step) for loop in loops)
 
 
 class _Loop(NamedTuple):
-    run: Location
+    run: RunHome
     folder: Location
+    saved_at: float  # It is 0 if there is no checkpoint.
 
 
 def _loops_in(directory: Location) -> list[_Loop]:
-    """Return the training loops of --auto-resume below a folder, the newest last."""
-    if isinstance(directory, Url):
-        folders: list[Location] = [file.parent for file in directory.find(resumable.OBJECTS, 3)]
-        folders.sort(key=_last_saved_at)
-    else:
-        patterns = ("*/" * depth + resumable.OBJECTS for depth in range(4))
-        found = (file.absolute() for each in patterns for file in directory.glob(each))
-        folders = [file.parent for file in sorted(found, key=lambda file: file.stat().st_mtime)]
-    loops = []
-    for each in folders:
-        run = each.parent.parent if each.parent.name.startswith("rank-") else each.parent
-        loops += [_Loop(run, each)] * (resumable.RUN in names_in(run))
-    return loops
-
-
-def _last_saved_at(folder: Location) -> float:
+    """Return the training loops of --auto-resume in or below a folder, the newest last."""
     from resil.checkpoint import list_checkpoints
 
-    return max((each.saved_at for each in list_checkpoints(folder)), default=0)
+    if isinstance(directory, Url):
+        folders: list[Location] = [file.parent for file in directory.find(resumable.OBJECTS, 3)]
+    else:
+        patterns = (f"{'*/' * depth}{resumable.LOOP}{'[0-9a-f]' * 8}" for depth in range(3))
+        folders = [folder.absolute() for pattern in patterns for folder in directory.glob(pattern)]
+    loops = []
+    for folder in folders:
+        home = folder.parent.parent if folder.parent.name.startswith("rank-") else folder.parent
+        saved_at = max((each.saved_at for each in list_checkpoints(folder)), default=0)
+        loops.append(_Loop(RunHome(home), folder, saved_at))
+    return sorted(loops, key=lambda loop: loop.saved_at)
+
+
+def _loop_to_export(loops: list[_Loop]) -> _Loop:
+    """A run that is set aside counts only if no other has a checkpoint."""
+    loops = [loop for loop in loops if loop.saved_at] or loops
+    loops = [loop for loop in loops if not loop.run.is_set_aside()] or loops
+    if len(runs := {short_path(loop.run.folder) for loop in loops}) > 1:
+        names = ", ".join(sorted(runs))
+        raise UsageError(f"there are several runs; name the one to export, of {names}")
+    if loops[-1].run.is_set_aside():
+        print(f"this is from the run that is set aside in {runs.pop()}")
+    return loops[-1]
 
 
 def _show_loop(loop: _Loop, verify: bool, step: int | None) -> int:
     from resil.checkpoint import list_checkpoints
 
-    run = resumable.read_record(loop.run / resumable.RUN, "command", "is_finished")
-    found = resumable.read_record(loop.folder / resumable.OBJECTS, "loop", "weights", "values")
-    if not (run and found):  # A new start of the command has just deleted it.
-        return 0
-    print(f"{run['command']}{' (finished)' * run['is_finished']}")
-    print(f"The loop at {found['loop']} has its state in {short_path(loop.folder)}\n")
-    sizes = [[name, format_size(size)] for name, size in found["weights"].items()]
-    print_table(["OBJECT", "SIZE"], [*sizes, *([name, ""] for name in found["values"])])
-    print()
+    record, damage = loop.run.read()
+    title = f"{record.command}{' (finished)' * record.is_finished}" if record else "A run"
+    print(f"{title}{' (set aside)' * loop.run.is_set_aside()}")
+    found = None
+    try:
+        found = resumable.read_record(loop.folder / resumable.OBJECTS, "loop", "weights", "values")
+    except DamagedRecordError as error:
+        damage.append(f"{error}, which no resume needs")
+    for problem in damage:
+        print(problem)
+    place = f" at {found['loop']}" if found else ""
+    print(f"The loop{place} has its state in {short_path(loop.folder)}\n")
+    if found:
+        sizes = [[name, format_size(size)] for name, size in found["weights"].items()]
+        print_table(["OBJECT", "SIZE"], [*sizes, *([name, ""] for name in found["values"])])
+        print()
     if not list_checkpoints(loop.folder):
         print("Nothing is on disk yet.\n")
         return 0

@@ -43,7 +43,7 @@ def clean(
         if kinds and shepherd._root.path.exists():  # Meanwhile, nobody can submit one of them.
             stack.enter_context(shepherd._root.locked())
         chosen, is_wanted = select(shepherd, ids, None, name), state_filter(states or ["completed"])
-        leftovers = Leftovers(shepherd, chosen, is_wanted, age_s)
+        leftovers = Leftovers(shepherd, chosen, is_wanted, age_s, verifies="checkpoints" in kinds)
         if not ids and name is None:
             leftovers.add_what_is_no_experiment()
         items = [each for each in leftovers.items if each.kind in (kinds or _KINDS)]

@@ -12,12 +12,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from resil.checkpoint import list_checkpoints
+from resil.checkpoint._disk.stored import MANIFEST, are_all_ours
 from resil.cli._needs import Needs
-from resil.core import ResilError, proc, resumable
+from resil.core import ResilError, proc
 from resil.core.events import End, Launch
 from resil.core.events.files import event_files, parse_event
 from resil.core.files import is_locked
+from resil.core.run_home import RunHome
+from resil.core.runs import stored_field
 from resil.core.text import short_path
+from resil.report._run import runs_among
 from resil.slurm import Sheep, Shepherd
 
 _TRASH = ".trash"
@@ -38,7 +42,11 @@ class Leftovers:
         chosen: Sequence[Sheep],
         is_wanted: Callable[[str | None], bool],
         age_s: float,
+        *,
+        verifies: bool,
     ) -> None:
+        """If it `verifies`, a checkpoint counts as good only once all its bytes are read back."""
+        self._verifies = verifies
         self._shepherd, self._root, self._is_wanted = shepherd, shepherd._root.path, is_wanted
         self._changed_before = time.time() - age_s
         self.items: list[Item] = []
@@ -55,32 +63,44 @@ class Leftovers:
             if not sheep.is_done():
                 self.kept["not over yet"].append(sheep.folder)
             elif self._takes(sheep.folder, sheep.state()):
-                self._add_run(sheep.folder, f"a {sheep.state()} experiment")
+                self._add_run([sheep.folder], f"a {sheep.state()} experiment")
 
     def add_what_is_no_experiment(self) -> None:
-        for folder, state in self._launches.items():
-            if state == "RUNNING":
-                self.kept["not known to be over"].append(folder)
-            elif self._takes(folder, state):
-                self._add_run(folder, f"a launch that has {'not ' * (state == 'FAILED')}finished")
+        launches_of: dict[str | None, list[Path]] = defaultdict(list)
+        for folder in self._launches:
+            name = stored_field(folder, "state") or stored_field(folder, "signature")
+            launches_of[name].append(folder)
+        for folder in _folders(self._root / "resume"):
+            self._add_auto_resumed(folder, launches_of.pop(folder.name, []))
+        for launches in runs_among(folder for some in launches_of.values() for folder in some):
+            self._add_launches(launches, self._launches[launches[-1]])
         if not self._is_wanted("COMPLETED"):
             return
         for folder in _folders(self._root / "experiments"):
             if _SET_ASIDE.fullmatch(folder.name):
-                self._add_run(folder, "what --fresh has set aside")
+                self._add_run([folder], "what --fresh has set aside")
         for folder in _folders(self._root / "drills"):
             if "RUNNING" not in map(_state_of_launch, _folders(folder)):
-                self._add_run(folder, "a drill")
-        for folder in _folders(self._root / "resume"):
-            record = None
-            with suppress(ResilError):
-                record = resumable.read_record(folder / resumable.RUN, "is_finished")
-            if record and record["is_finished"]:
-                self._add_run(folder, "the state of a finished run")
+                self._add_run([folder], "a drill")
         for folder in _folders(self._root / "code"):
             size, changed_at, _ = _measure(folder)
             if not self._needs.include(folder) and changed_at < self._changed_before:
                 self.items.append(Item("clones", folder, "a clone that no live job runs", size))
+
+    def _add_auto_resumed(self, folder: Path, launches: list[Path]) -> None:
+        home = RunHome(folder)
+        record = home.read().record
+        is_over = home.is_set_aside() or (record and record.is_finished)
+        self._add_launches([*launches, folder], "COMPLETED" if is_over else "FAILED", home)
+
+    def _add_launches(self, folders: list[Path], state: str, home: RunHome | None = None) -> None:
+        """The folders are those of one run, and go or stay together."""
+        if any(self._launches.get(folder) == "RUNNING" for folder in folders):
+            self.kept["not known to be over"].append(folders[-1])
+        elif self._takes(folders[-1], state):
+            what = "an unfinished run" if state == "FAILED" else "a finished run"
+            what = "a run that is set aside" if home and home.is_set_aside() else what
+            self._add_run(folders, f"part of {what}" if len(folders) > 1 else what, home)
 
     def _takes(self, folder: Path, state: str | None) -> bool:
         if not self._is_wanted(state) and state != "COMPLETED":
@@ -112,24 +132,39 @@ class Leftovers:
                 f"some files in {short_path(trash)} cannot be deleted; delete it by hand"
             )
 
-    def _add_run(self, folder: Path, what: str) -> None:
-        size, changed_at, names = _measure(folder)
-        if changed_at >= self._changed_before:
+    def _add_run(self, folders: list[Path], what: str, home: RunHome | None = None) -> None:
+        measures = [_measure(folder) for folder in folders]
+        if any(changed_at >= self._changed_before for _, changed_at, _ in measures):
             return
-        locks = (path for path in names if path.name in (".lock", "lock", "job.lock"))
-        if self._needs.include(folder) or any(map(is_locked, locks)):
-            self.kept["an unfinished job uses it"].append(folder)
+        paths = [path for _, _, inside in measures for path in inside]
+        locks = (path for path in paths if path.name in (".lock", "lock", "job.lock"))
+        if any(map(self._needs.include, folders)) or any(map(is_locked, locks)):
+            self.kept["an unfinished job uses it"].append(folders[-1])
             return
-        self.items.append(Item("runs", folder, what, size))
-        linked = [path.resolve() for path in names if path.is_symlink()]  # One may be `best`.
-        for directory in sorted({path.parents[1] for path in names if path.name == "resil.json"}):
-            checkpoints = list_checkpoints(directory)
-            good = [c for c in checkpoints if not (c.nonfinite or c.is_suspect or c.damage())]
-            for old in checkpoints[: checkpoints.index(good[-1])] if good else ():
-                newer = f"older than that of step {good[-1].step}"
-                path = directory / old.path.name
-                if not any(each.is_relative_to(path.resolve()) for each in linked):
-                    self.items.append(Item("checkpoints", path, newer, old.size))
+        checkpoints = {path.parent for path in paths if path.name == MANIFEST}
+        # A script may write into its run folder, but nothing else belongs into these.
+        foreign = {each for each in checkpoints if not are_all_ours(os.listdir(each))}
+        if foreign or (home and home.foreign_names()):
+            self.kept["it has files that resil did not write"] += sorted(foreign) or folders[-1:]
+        else:
+            for folder, (size, _, _) in zip(folders, measures, strict=True):
+                self.items.append(Item("runs", folder, what, size))
+        linked = [path.resolve() for path in paths if path.is_symlink()]  # One may be `best`.
+        for directory in sorted({each.parent for each in checkpoints}):
+            for item in self._outdated_in(directory):
+                is_linked = any(target.is_relative_to(item.path.resolve()) for target in linked)
+                if not (is_linked or item.path in foreign):
+                    self.items.append(item)
+
+    def _outdated_in(self, directory: Path) -> list[Item]:
+        """Return the checkpoints that are older than the newest good one."""
+        older = list_checkpoints(directory)
+        while len(older) > 1:
+            newest = older.pop()
+            if not (newest.nonfinite or newest.is_suspect or newest.damage(verify=self._verifies)):
+                what = f"older than that of step {newest.step}"
+                return [Item("checkpoints", directory / c.path.name, what, c.size) for c in older]
+        return []
 
 
 def _folders(parent: Path) -> list[Path]:

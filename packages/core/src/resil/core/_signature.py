@@ -25,3 +25,10 @@ def signature(script: str | os.PathLike[str], args: Sequence[str]) -> str:
 def signature_on_any_machine(script: str, args: Sequence[str]) -> str:
     """For a run in a store, whose next machine may have the script in another folder."""
     return signature(f"/{os.path.basename(script)}", args)
+
+
+def signature_in_project(script: str, args: Sequence[str]) -> str:
+    """One that stays the same when the working folder moves, with all that is in it."""
+    project = os.path.join(os.getcwd(), "")
+    path, *words = (word.replace(project, "/./") for word in (os.path.realpath(script), *args))
+    return signature(path, words)

@@ -1,11 +1,17 @@
 """Where runs are kept when nobody names a folder for them."""
 
 import json
+import logging
 import os
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from resil.core.files import hide_from_git, replacing
+from resil.core.records import verify
+from resil.core.text import short_path
+
+_log = logging.getLogger("resil.core")
 
 DEFAULT_PARENT = Path(".resil", "runs")
 LATEST = DEFAULT_PARENT / "latest"
@@ -22,7 +28,18 @@ def mark_as_latest(folder: Path) -> None:
 
 def stored_field(folder: Path, name: str) -> str | None:
     """Read a field of the folder's `run.json`."""
-    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-        value = json.loads((folder / "run.json").read_text())[name]
-        return None if value is None else str(value)
-    return None
+    file = folder / "run.json"
+    try:
+        verify(data := file.read_bytes(), must_have_check=False)
+        value = json.loads(data).get(name)
+    except OSError:
+        return None
+    except (ValueError, AttributeError, RecursionError):
+        _name_as_damaged(file)
+        return None
+    return None if value is None else str(value)
+
+
+@cache
+def _name_as_damaged(file: Path) -> None:
+    _log.warning("%s is damaged, so that launch's id is lost; no resume needs it", short_path(file))

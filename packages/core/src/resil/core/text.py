@@ -1,5 +1,6 @@
 """Durations, sizes, paths and lines of code, as users type and read them."""
 
+import glob
 import os
 import re
 from collections.abc import Sequence
@@ -79,7 +80,26 @@ def format_size(count: float) -> str:
 
 
 def is_library(file: str) -> bool:
-    return bool(_LIBRARY.search(file))
+    return bool(_LIBRARY.search(file)) or file.startswith(_INSTALLED_ELSEWHERE)
+
+
+def _installed_elsewhere() -> tuple[str, ...]:
+    """Return the paths of the packages that `pip install --target` has put on the path."""
+    ours = os.path.abspath(os.path.join(__file__, "../../.."))
+    folders = {ours, *map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(os.pathsep))}
+    found = {os.path.join(ours, "resil", "")}
+    for folder in folders:
+        if _LIBRARY.search(f"{folder}/"):
+            continue
+        for record in glob.glob(f"{glob.escape(folder)}/*.dist-info/RECORD"):
+            with open(record, encoding="utf-8") as lines:
+                tops = {re.split("(?<=/)|,", line, maxsplit=1)[0] for line in lines}
+            found.update(os.path.join(folder, top) for top in tops if top.strip())
+    return tuple(found)
+
+
+# This is read at once, since audit hooks ask about files and must not open more of them.
+_INSTALLED_ELSEWHERE = _installed_elsewhere()
 
 
 def without_our_frames(tb: TracebackType | None) -> TracebackType | None:

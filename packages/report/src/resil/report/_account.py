@@ -58,6 +58,7 @@ class Account:
     skipped: int = 0
     rollbacks: list[tuple[int, bool]] = field(default_factory=list)  # (step, update was skipped)
     bad_numbers: list[str] = field(default_factory=list)
+    lapses: list[str] = field(default_factory=list)  # These left the run unprotected.
     phases: dict[str, float] = field(default_factory=dict)  # These are a recovery's medians.
     stragglers: list[Straggler] = field(default_factory=list)
     legs: list[Leg] = field(default_factory=list)
@@ -140,6 +141,7 @@ def account_for(record: Record) -> Account | None:
         skipped=record.skipped,
         rollbacks=sorted((step, skip) for _, step, skip in record.rollbacks),
         bad_numbers=[problem for _, problem in sorted(record.bad_numbers.items())],
+        lapses=record.lapses,
         phases={name: median(seconds) for name, seconds in record.phases.items()},
         stragglers=_stragglers(groups),
     )

@@ -74,6 +74,7 @@ class Record:
     )  # (at, step, path)
     provenance: list[events.Provenance] = field(default_factory=list)
     job_ends: list[tuple[float, str]] = field(default_factory=list)  # (at, note)
+    lapses: list[str] = field(default_factory=list)  # These left the run unprotected.
     skipped: int = 0
 
 
@@ -200,6 +201,8 @@ class _Reader:
             self._record.rollbacks.add((attempt, event.step, event.skipped))
         elif type(event) is events.Nonfinite and event.action == "warn":
             self._record.bad_numbers.setdefault(event.step, event.problem)
+        elif type(event) is events.Unprotected:
+            self._record.lapses.append(event.problem)
         elif type(event) is events.Hang:
             now.hung_from, now.hung_until = at - event.silent_s, at
         elif type(event) is events.Notice and not now.closed:

@@ -1,5 +1,6 @@
 """All that is known of one run, which may have taken several launches."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,28 +40,44 @@ def load_run(folder: Path, title: str) -> Run:
     )
 
 
-def _launches_up_to(folder: Path) -> list[Path]:
-    """Each launch gets a new folder by default. It goes on from the last of the same command if
-    that one had been stopped by a notice, or if it resumed where that one had not finished."""
-    if not (signature := stored_field(folder, "signature")):
-        return [folder]
-    siblings = (
-        each for each in folder.parent.iterdir() if each != folder and not each.is_symlink()
-    )
-    alike = [each for each in siblings if stored_field(each, "signature") == signature]
-    chain, later = [folder], read_run(folder)
-    began = {each: _began(each) for each in (folder, *alike)}
-    for earlier in sorted(alike, key=began.__getitem__, reverse=True):
-        if began[earlier] > began[chain[0]]:
+def runs_among(folders: Iterable[Path]) -> list[list[Path]]:
+    """Each launch gets a new folder by default. Group them into runs, each with its first first.
+
+    A launch goes on from the last of the same command if that one had been stopped by a notice, or
+    if it resumed where that one had not finished.
+    """
+    runs: list[list[Path]] = []
+    latest: dict[str, tuple[list[Path], Record]] = {}
+    for folder in sorted(folders, key=_began):
+        if not (command := _command_of(folder)):
+            runs.append([folder])
             continue
-        if stored_field(chain[0], "fresh") or not _goes_on(later, record := read_run(earlier)):
-            break
-        chain, later = [earlier, *chain], record
-    return chain
+        record = read_run(folder)
+        run, earlier = latest.get(command, ([], Record()))
+        if stored_field(folder, "fresh") or not _goes_on(record, earlier):
+            runs.append(run := [])
+        run.append(folder)
+        latest[command] = run, record
+    return runs
+
+
+def _launches_up_to(folder: Path) -> list[Path]:
+    if not (command := _command_of(folder)):
+        return [folder]
+    siblings = (each for each in folder.parent.iterdir() if not each.is_symlink())
+    alike = {each for each in siblings if _command_of(each) == command}
+    (run,) = (run for run in runs_among({folder, *alike}) if folder in run)
+    return run[: run.index(folder) + 1]
+
+
+def _command_of(folder: Path) -> str | None:
+    """The name of an auto-resumed run's state stays the same when its project moves."""
+    return stored_field(folder, "state") or stored_field(folder, "signature")
 
 
 def _began(folder: Path) -> float:
-    return (folder / "run.json").stat().st_mtime
+    file = folder / "run.json"
+    return (file if file.exists() else folder).stat().st_mtime
 
 
 def _goes_on(later: Record, earlier: Record) -> bool:

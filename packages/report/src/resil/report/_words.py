@@ -138,6 +138,9 @@ def metric_names(runs: Sequence[Run]) -> list[str]:
 
 def remarks(account: Account) -> list[str]:
     said = [f"Training went on although {problem}." for problem in account.bad_numbers[:1]]
+    if lapses := account.lapses:
+        more = f" ({len(lapses)} such lapses in all)" if len(lapses) > 1 else ""
+        said.append(f"The run was not protected all the time{more}: {lapses[-1]}.")
     if rollbacks := account.rollbacks:
         times = "once" if len(rollbacks) == 1 else f"{len(rollbacks)} times"
         steps = ", ".join(dict.fromkeys(str(step) for step, _ in rollbacks))
@@ -223,6 +226,7 @@ def as_json(account: Account) -> dict[str, Any]:
         "interruptions": list(map(_interruption_as_json, account.interruptions)),
         "failure": account.fatal and _interruption_as_json(account.fatal),
         "rollbacks": [{"step": step, "skipped": skip} for step, skip in account.rollbacks],
+        "unprotected": account.lapses,
         "recovery_phases_s": account.phases,
         "stragglers": [each._asdict() for each in account.stragglers],
         "mean_time_to_failure_s": account.failure_gap_s,

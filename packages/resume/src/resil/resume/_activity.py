@@ -18,6 +18,8 @@ _LOADERS = {
     "lightning.fabric.wrappers": ["_FabricDataLoader"],
     "lightning_fabric.wrappers": ["_FabricDataLoader"],
 }
+_OF_SCHEDULES = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
+_OF_THE_DEVICE = ("params", "foreach", "fused", "capturable")  # A script chooses these to suit it.
 
 
 class Listener(Protocol):
@@ -68,15 +70,23 @@ def _hear_optimizers(module: Any, listener: Listener) -> None:
     module.Optimizer.__init__ = noting
 
 
-def _numbers_in(group: dict[str, Any]) -> dict[str, Any]:
-    numbers = (int, float)
-    pairs = ((key, each) for key, each in group.items() if not isinstance(each, bool))
-    return {
-        key: repr(each)
-        for key, each in pairs
-        if isinstance(each, numbers)
-        or (type(each) is tuple and all(isinstance(one, numbers) for one in each))
-    }
+def note_schedules() -> None:
+    """A scheduler puts its own settings into the groups, some time after they were made."""
+    for optimizer, settings in first_settings.items():
+        for first, group in zip(settings, optimizer.param_groups, strict=False):
+            added = {key: group[key] for key in _OF_SCHEDULES if key in group and key not in first}
+            first.update(_numbers_in(added))
+
+
+def _numbers_in(group: dict[str, Any]) -> dict[str, str]:
+    found = {}
+    for key, value in group.items():
+        if key in ("lr", *_OF_SCHEDULES) and getattr(value, "is_cpu", False):
+            value = value.item()
+        parts = value if type(value) is tuple else [value]
+        if key not in _OF_THE_DEVICE and all(isinstance(part, int | float) for part in parts):
+            found[key] = repr(value)
+    return found
 
 
 def _follow_loaders(module: Any, classes: list[str]) -> None:

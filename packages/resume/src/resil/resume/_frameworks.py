@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
+from contextlib import ContextDecorator
 from typing import Any
 
 from resil.core.after_import import after_import
@@ -12,24 +13,26 @@ from resil.core.resumable import Plan
 from resil.core.stores import Url, location
 from resil.resume._report import say
 
+Supervised = Callable[[], ContextDecorator]  # It surrounds each call of `fit` or `train`.
 
-def add_callbacks(plan: Plan, stand_down: Callable[[], None]) -> None:
+
+def add_callbacks(plan: Plan, supervised: Supervised) -> None:
     for package in ("lightning.pytorch", "pytorch_lightning"):
-        adapt = functools.partial(_adapt_lightning, plan=plan, stand_down=stand_down)
+        adapt = functools.partial(_adapt_lightning, plan=plan, supervised=supervised)
         after_import(f"{package}.trainer.trainer", adapt)
     after_import(
-        "transformers.trainer", lambda module: _adapt_transformers(module, plan, stand_down)
+        "transformers.trainer", lambda module: _adapt_transformers(module, plan, supervised)
     )
 
 
-def _adapt_lightning(module: Any, plan: Plan, stand_down: Callable[[], None]) -> None:
+def _adapt_lightning(module: Any, plan: Plan, supervised: Supervised) -> None:
     fit = module.Trainer.fit
 
     @functools.wraps(fit)
+    @supervised()
     def fit_with_callback(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         from resil.signals.lightning import PreemptionCallback
 
-        stand_down()
         folder = location(plan.folder) / "lightning"
         own = [each for each in trainer.callbacks if isinstance(each, PreemptionCallback)]
         if own and isinstance(folder, Url):
@@ -46,17 +49,17 @@ def _adapt_lightning(module: Any, plan: Plan, stand_down: Callable[[], None]) ->
     module.Trainer.fit = fit_with_callback
 
 
-def _adapt_transformers(module: Any, plan: Plan, stand_down: Callable[[], None]) -> None:
+def _adapt_transformers(module: Any, plan: Plan, supervised: Supervised) -> None:
     train, calls = module.Trainer.train, itertools.count()
 
     @functools.wraps(train)
+    @supervised()
     def train_with_callback(
         trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         from resil.signals.transformers import PreemptionCallback
         from resil.signals.transformers._checkpoints import Run
 
-        stand_down()
         home, callbacks = location(plan.folder) / "transformers", trainer.callback_handler.callbacks
         if own := [each for each in callbacks if isinstance(each, PreemptionCallback)]:
             if isinstance(home, Url):

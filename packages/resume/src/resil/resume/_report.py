@@ -6,10 +6,11 @@ import traceback
 from typing import NoReturn
 
 from resil.core import ExitStatus, ResilError
-from resil.core.ipc.link import launcher_link
+from resil.core.ipc.link import launcher_link, record_event
 
 WAYS_ON = "Undo the change to go on, or add --fresh to start anew"
 OVERRIDE = "--resume-anyway goes on regardless"
+_LONGEST_TRACEBACK = 6000
 
 
 class MisfitError(Exception):
@@ -22,7 +23,22 @@ def say(text: str) -> None:
         link.tell("remark", text=text)
 
 
-def describe(error: Exception) -> str:
+def report_unprotected(
+    problem: str, error: BaseException | None = None, *, is_lasting: bool = False
+) -> None:
+    """It reaches the console, the report, `resil status` and `--notify`."""
+    lines = traceback.format_exception(error) if error else []
+    trace = "".join(lines)[-_LONGEST_TRACEBACK:]
+    record_event("unprotected", problem=problem, traceback=trace, is_lasting=is_lasting)
+
+
+def refuse_change(change: str, *, anyway: bool) -> None:
+    if not anyway:
+        refuse(f"{change}. {WAYS_ON}; {OVERRIDE}")
+    say(f"{change}; going on, as --resume-anyway says")
+
+
+def describe(error: BaseException) -> str:
     if isinstance(error, ResilError):
         return str(error)
     place = traceback.extract_tb(error.__traceback__)[-1]

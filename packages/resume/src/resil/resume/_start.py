@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any
 from resil.core.after_import import after_import
 from resil.core.resumable import Plan
 from resil.resume import _activity, _frameworks
-from resil.resume._config_files import ConfigFiles
+from resil.resume._ending import Ending
 from resil.resume._hints import HINTS
-from resil.resume._report import say
+from resil.resume._inputs import Inputs
+from resil.resume._report import report_unprotected
 from resil.resume._source import modules
 from resil.resume._source.loops import STACK
 
@@ -37,14 +38,14 @@ class AutoResume:
     def __init__(self, plan: str, package: str | None) -> None:
         self._plan = Plan(*json.loads(plan))
         self._place = [os.environ.get(name) for name in ("GROUP_RANK", "LOCAL_RANK")]
-        self._config_files = ConfigFiles()
+        self._inputs, self._ending = Inputs(), Ending()
         self._follower: Follower | None = None
         self._steps, self._has_pointed_out = 0, False
         HINTS.are_heard, HINTS.on_mark = True, self._on_mark
         STACK.get_follower = self._follower_if_needed
         modules.mark_imports(package)
         _activity.listen(self)
-        _frameworks.add_callbacks(self._plan, lambda: self._made_follower().stand_down())
+        _frameworks.add_callbacks(self._plan, self._while_a_trainer_runs)
 
     mark_script = staticmethod(modules.mark_script)
 
@@ -66,9 +67,29 @@ class AutoResume:
         try:
             yield
         except SystemExit as end:
-            self._point_out_if(not end.code)
+            if not end.code:
+                self._end_with_status_0()
             raise
+        self._end_with_status_0()
+
+    def _end_with_status_0(self) -> None:
+        if STACK.pid != os.getpid():  # This is a child that the script has forked.
+            return
         self._point_out_if(True)
+        self._ending.object_to_status_0()
+
+    @contextmanager
+    def _while_a_trainer_runs(self) -> Iterator[None]:
+        self._made_follower().stand_down()
+        if os.environ.get("RANK") == "0":
+            self._inputs.require_the_same_variables(self._plan)
+        self._ending.note_start()
+        try:
+            yield
+        except BaseException as error:
+            self._ending.note_end(error)
+            raise
+        self._ending.note_end(None)
 
     @property
     def _has_found_a_loop(self) -> bool:
@@ -101,7 +122,7 @@ class AutoResume:
     def _point_out_if(self, is_time: bool) -> None:
         if is_time and not (self._has_found_a_loop or self._has_pointed_out):
             self._has_pointed_out = True
-            say(_NO_LOOP)
+            report_unprotected(_NO_LOOP)
 
     def _on_mark(self) -> None:
         if self._follower and STACK.is_here():
@@ -114,5 +135,5 @@ class AutoResume:
         if not self._follower:
             from resil.resume._training.follower import Follower
 
-            self._follower = Follower(self._plan, self._config_files.digests)
+            self._follower = Follower(self._plan, self._inputs, self._ending)
         return self._follower

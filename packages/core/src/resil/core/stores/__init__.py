@@ -75,6 +75,13 @@ def sizes_in(folder: Location, names: Collection[str]) -> dict[str, int]:
     return sizes
 
 
+def size_of(folder: Location) -> int:
+    """The bytes in a folder and all below it."""
+    if isinstance(folder, Url):
+        return folder.total_size()
+    return sum(path.lstat().st_size for path in folder.rglob("*") if not path.is_dir())
+
+
 def write_whole(file: Location, data: bytes) -> None:
     """A reader sees the old file or the whole new one."""
     if isinstance(file, Url):

@@ -105,6 +105,13 @@ class Url:
         found = [file for folder in below for file in folder.find(name, depth - 1)]
         return [self / name, *found] if name in inside else found
 
+    def total_size(self) -> int:
+        def du(system: Any) -> int:
+            system.invalidate_cache()
+            return sum(file["size"] for file in system.find(self.text, detail=True).values())
+
+        return self._start("list", du).result()
+
     def remove(self) -> None:
         """Delete this file, or this folder with all that is in it."""
 

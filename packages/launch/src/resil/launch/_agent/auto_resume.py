@@ -1,160 +1,230 @@
-"""Find the folder of a run under `--auto-resume`, and keep it for one job at a time."""
+"""Take up a run under `--auto-resume` for one job at a time, and mark it once it is finished."""
 
 import json
 import logging
 import os
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from resil.core import UsageError, resumable, signature
-from resil.core._signature import signature_on_any_machine
+from resil.core import UsageError, resumable
 from resil.core.claims import LEASE_S, Claim
-from resil.core.environment import EXPERIMENT_VARIABLE, STATE_DIR_VARIABLE, task_suffix
-from resil.core.files import hide_from_git, take_lock
-from resil.core.masking import mask_command
-from resil.core.stores import Location, Url, for_saving, location, names_in, remove, write_whole
-from resil.core.stores.fence import JOBS, Fence, ReplacedError
+from resil.core.environment import STATE_DIR_VARIABLE
+from resil.core.files import hide_from_git, make_private_folder, take_lock
+from resil.core.run_home import LOCK, RunHome, RunRecord
+from resil.core.stores import Url
+from resil.core.stores.fence import Fence, ReplacedError
 from resil.core.stores.requests import ADVICE, StoreError, waiting_out_outages
-from resil.core.text import short_path
+from resil.core.text import format_size, short_path
+from resil.launch._agent.run_lookup import RunLookup
+from resil.launch._spec.job import RunClaim
 from resil.launch._spec.options import LaunchOptions
+from resil.launch._spec.status import ContainerStatus
 
 _log = logging.getLogger("resil.launch")
 
-_FIELDS = ("command", "job", "seed", "began_at", "is_finished")
-_TURN_WAIT_S = LEASE_S + 120  # Another node may also be deleting the state of a finished run.
-_STORE_WAIT_S, _POLL_S = 60.0, 0.2
+_TURN_WAIT_S = LEASE_S + 30  # The node before us may be waiting out a dead node's lock.
+_LEADER_WAIT_S, _POLL_S = 30.0, 0.2
+_STORE_WAIT_S = 60.0
+_LONGEST_COMMAND = 300
 
 
 class ResumableRun:
-    def __init__(self, options: LaunchOptions, run_dir: Path) -> None:
-        assert options.entrypoint
-        self._options = options
-        self._command = [options.entrypoint.target, *options.entrypoint.args]
-        experiment = os.environ.get(EXPERIMENT_VARIABLE)
-        parent = location(options.checkpoint_dir or resumable.DEFAULT_PARENT)
-        if experiment and not options.checkpoint_dir:
-            parent, experiment = run_dir, "resume"
-        if str(parent).startswith("memory://"):
-            raise UsageError(
-                "memory:// ends with each process; name a store, as in s3://bucket/run"
-            )
-        sign = signature_on_any_machine if isinstance(parent, Url) else signature
-        name = sign(self._command[0], self._command[1:])
-        name += task_suffix(is_one_node=not options.rendezvous)
-        self._folder = for_saving(parent / (experiment or name))
-        self._record: dict[str, Any] = {}
-        self._fence: Fence | None = None
+    _home: RunHome
+    _record: RunRecord
 
-    def claim(self, job: str, leads: bool, undo: ExitStack) -> dict[str, str]:
-        """Every node calls this, and one decides for all. Returns the workers' variables."""
-        folder, options = self._folder, self._options
-        if isinstance(folder, Url):
-            self._claim_in_store(folder, job, leads)
-        else:
-            self._claim_on_disk(folder, job, undo)
-        seed, began_at = self._record["seed"], self._record["began_at"]
-        anyway, is_elastic = options.resume_anyway, options.elasticity > 0
-        plan = resumable.Plan(str(folder), seed, began_at, options.save_every_s, anyway, is_elastic)
+    def __init__(self, options: LaunchOptions, run_dir: Path, run_id: str, job: str) -> None:
+        self._options, self._run_id, self._job = options, run_id, job
+        self._lookup = RunLookup(options, run_dir)
+
+    def claim(self, leads: bool, undo: ExitStack) -> RunClaim:
+        """Every node calls this, and the first to have its turn decides for all."""
+        parent = self._lookup.parent
+        try:
+            if isinstance(parent, Url):
+                self._claim_in_store(leads)
+            else:
+                self._claim_on_disk(parent, undo)
+        except StoreError as error:
+            kind = StoreError if error.may_pass else UsageError
+            raise kind(f"{error}; {ADVICE}") from None
+        except OSError as error:
+            raise UsageError(
+                f"cannot write {short_path(error.filename or parent)} ({error.strerror}); name "
+                "another folder with --checkpoint-dir"
+            ) from None
+        command = self._lookup.command[:_LONGEST_COMMAND]
+        return RunClaim(self._record.token, command, str(self._home.folder))
+
+    def variables(self) -> dict[str, str]:
+        """Return those that the workers need."""
+        options, record, folder = self._options, self._record, str(self._home.folder)
+        plan = resumable.Plan(
+            folder=folder,
+            seed=record.seed,
+            began_at=record.began_at,
+            save_every_s=options.save_every_s,
+            anyway=options.resume_anyway,
+            is_elastic=options.elasticity > 0,
+        )
         # The order of a set of strings, and so of many a vocabulary, depends on this seed.
         hash_seed = os.environ.get("PYTHONHASHSEED", "")
-        hash_seed = hash_seed if hash_seed.isdigit() else str(seed)
-        variables = {STATE_DIR_VARIABLE: str(folder), "PYTHONHASHSEED": hash_seed}
-        return {resumable.PLAN_VARIABLE: json.dumps(plan), **variables}
+        return {
+            resumable.PLAN_VARIABLE: json.dumps(plan),
+            STATE_DIR_VARIABLE: folder,
+            "PYTHONHASHSEED": hash_seed if hash_seed.isdigit() else str(record.seed),
+        }
 
-    def finish(self, leads: bool) -> None:
-        """The checkpoints stay, so that the model can be exported."""
-        if self._fence and not leads:  # GCS takes one write a second to a name.
-            return
+    def finish(self, statuses: Sequence[ContainerStatus]) -> None:
+        """One node calls this once the script has exited 0, which alone does not finish a run."""
+        endings = {status.loop_has_ended for status in statuses}
         try:
             with waiting_out_outages(_STORE_WAIT_S):
-                if self._fence:
-                    self._fence.check()
-                self._write(self._record | {"is_finished": True})
+                if False in endings or (True not in endings and self._home.has_state()):
+                    _log.warning(
+                        "the script exited before its training loop had ended, so the run is not "
+                        "finished. The same command resumes it, and --fresh starts anew"
+                    )
+                    return
+                if isinstance(self._home.folder, Url):
+                    Fence(self._home.folder, self._job).check()
+                self._home.write(replace(self._record, is_finished=True))
         except (OSError, StoreError, ReplacedError) as error:
             problem = f"cannot mark the run as finished ({getattr(error, 'strerror', error)})"
             _log.warning("%s; add --fresh to run it again", problem)
 
-    def _claim_on_disk(self, folder: Path, job: str, undo: ExitStack) -> None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            if not self._options.checkpoint_dir:
-                hide_from_git(folder.parent if folder.name != "resume" else folder)
-            with (folder / ".turn").open("a") as turn:
-                if not _lock(turn.fileno(), _TURN_WAIT_S):
-                    raise UsageError(f"waited {_TURN_WAIT_S:g} s for the lock {turn.name}")
-                claim = undo.enter_context(closing(Claim(folder / ".lock")))
-                if not self._is_taken_up_by(job):
-                    with suppress(OSError):
-                        if not claim.take():
-                            raise UsageError(
-                                "the same command is already running, with its state in "
-                                f"{short_path(folder)}; wait for it, or give this one its own "
-                                "--checkpoint-dir"
-                            )
-                    is_new = not self._record or self._record["is_finished"]
-                    self._take_up(job, is_new, (each for each in folder.iterdir() if each.is_dir()))
-                with suppress(OSError):
-                    claim.take(shared=True)
-        except OSError as error:
-            raise UsageError(
-                f"cannot write {short_path(folder)} ({error.strerror}); name another folder with "
-                "--checkpoint-dir"
-            ) from None
+    def _claim_on_disk(self, parent: Path, undo: ExitStack) -> None:
+        if not self._options.checkpoint_dir and not self._lookup.is_experiment:
+            make_private_folder(parent.parent)
+            make_private_folder(parent)
+            hide_from_git(parent)
+        parent.mkdir(parents=True, exist_ok=True)
+        locks: dict[RunHome, Claim] = {}
 
-    def _claim_in_store(self, folder: Url, job: str, leads: bool) -> None:
-        """A machine may well run its command once more, so a finished run is not deleted."""
-        self._fence, deadline = Fence(folder, job), time.monotonic() + _STORE_WAIT_S
-        try:
-            self._fence.join()
-            self._fence.check()
-            while not self._is_taken_up_by(job):
-                if not leads and time.monotonic() < deadline:  # The leader may have died since.
-                    time.sleep(_POLL_S)
-                    continue
-                state = [folder / name for name in names_in(folder) if name != JOBS]
-                if state and not (self._record or self._options.fresh):
+        def lock_of(home: RunHome) -> Claim:
+            if home not in locks:
+                make_private_folder(folder := parent / home.folder.name)
+                locks[home] = undo.enter_context(closing(Claim(folder / LOCK)))
+            return locks[home]
+
+        def keep_others_out(home: RunHome) -> None:
+            lock = lock_of(home)
+            with suppress(OSError):  # The Checkpointer points out a file system that has no locks.
+                if not lock.take():
                     raise UsageError(
-                        f"{folder} has a run's state, but no {resumable.RUN}; put that back, or "
-                        "add --fresh to delete the state"
+                        "the same command is already running, with its state in "
+                        f"{short_path(home.folder)}; wait for it, or give this one its own "
+                        "--checkpoint-dir"
                     )
-                if not self._record and (others := set(names_in(folder.parent)) - {folder.name}):
-                    problem = f"{folder.parent} has no run of this script with these arguments"
-                    _log.warning("%s, so it starts anew beside %s", problem, min(others))
-                elif self._record.get("is_finished") and not self._options.fresh:
-                    _log.warning("this run has finished before; add --fresh to train it anew")
-                self._take_up(job, not self._record, state)
-        except StoreError as error:
-            kind = StoreError if error.may_pass else UsageError
-            raise kind(f"{error}; {ADVICE}") from None
-        _log.info("the run's state is in %s", folder)
 
-    def _is_taken_up_by(self, job: str) -> bool:
-        try:
-            self._record = resumable.read_record(self._folder / resumable.RUN, *_FIELDS) or {}
-        except UsageError:
-            if not self._options.fresh:
-                raise
-        return self._record.get("job") == job
+        with (parent / f".{self._lookup.name_on_any_machine}.turn").open("a") as turn:
+            with suppress(OSError):
+                if not take_lock(turn.fileno(), _TURN_WAIT_S):
+                    raise UsageError(f"waited {_TURN_WAIT_S:g} s for the lock {turn.name}")
+            if not self._is_taken_up():
+                self._take_up(keep_others_out)
+            for home in locks.keys() - {self._home}:
+                locks[home].close()
+            lock = lock_of(self._home)
+            with suppress(OSError):
+                lock.take(shared=True)
 
-    def _take_up(self, job: str, is_new: bool, state: Iterable[Location]) -> None:
-        if is_new or self._options.fresh:
-            remove(self._folder / resumable.RUN)  # If we die now, the next start deletes the rest.
-            for each in state:
-                remove(each)
-            self._record = {"seed": secrets.randbits(32), "began_at": time.time()}
-        self._record |= {"command": mask_command(self._command), "job": job, "is_finished": False}
-        self._write(self._record)
+    def _claim_in_store(self, leads: bool) -> None:
+        def keep_others_out(home: RunHome) -> None:
+            assert isinstance(home.folder, Url)
+            fence = Fence(home.folder, self._job)
+            fence.join()
+            fence.check()
 
-    def _write(self, record: dict[str, Any]) -> None:
-        write_whole(self._folder / resumable.RUN, resumable.record_text(record))
+        deadline = time.monotonic() + _LEADER_WAIT_S
+        while not self._is_taken_up():
+            if leads or time.monotonic() >= deadline:  # The leader may have died since.
+                self._take_up(keep_others_out)
+                break
+            time.sleep(_POLL_S)
+        _log.info("the run's state is in %s", self._home.folder)
 
+    def _is_taken_up(self) -> bool:
+        """Find the run, and return whether another node of this job has been there."""
+        self._home = self._lookup.find()
+        record = self._home.read().record
+        if record and record.job == self._job:
+            self._record = record
+            return True
+        return False
 
-def _lock(fd: int, wait_s: float) -> bool:
-    try:
-        return take_lock(fd, wait_s)
-    except OSError:  # The file system has no locks, which the Checkpointer will point out.
-        return True
+    def _take_up(self, keep_others_out: Callable[[RunHome], None]) -> None:
+        keep_others_out(self._home)
+        record, damage = self._home.read()
+        if reason := self._reason_to_start_anew(record):
+            record = None
+            if not self._home.is_blank():
+                self._set_aside(reason)
+                self._home = RunHome.next_of(self._lookup.parent, self._lookup.name)
+                keep_others_out(self._home)
+        elif record and damage:
+            _log.warning("%s; it is mended from its copy", damage[0])
+        elif record and record.is_finished:
+            _log.warning("this run has finished before; add --fresh to train it anew")
+        elif not record and self._home.has_state():
+            self._refuse_to_guess_the_seed(damage[0])
+        if not self._home.has_state():
+            self._name_unfinished_siblings()
+        self._record = RunRecord(
+            command=self._lookup.command,
+            job=self._job,
+            token=secrets.token_hex(8),
+            seed=record.seed if record else secrets.randbits(32),
+            began_at=record.began_at if record else time.time(),
+            run_id=record.run_id if record else self._run_id,
+            project=self._lookup.project,
+            signature_in_project=self._lookup.signature_in_project,
+        )
+        self._home.write(self._record)
+
+    def _reason_to_start_anew(self, record: RunRecord | None) -> str | None:
+        is_experiment = self._lookup.is_experiment
+        # Each allocation of a submitted job has the flag, and only the first is to act on it.
+        has_begun = is_experiment and record and record.run_id == self._run_id
+        if self._options.fresh and not has_begun:
+            return "as --fresh says"
+        # Slurm and clouds may run a command once more, with nobody there to have meant it.
+        is_typed = not (is_experiment or isinstance(self._lookup.parent, Url))
+        return (
+            "as the last run has finished" if record and record.is_finished and is_typed else None
+        )
+
+    def _set_aside(self, reason: str) -> None:
+        self._home.set_aside()
+        _log.warning(
+            "starting anew, %s. The old state (%s) is set aside in %s, where resil checkpoints "
+            "can export it",
+            reason,
+            format_size(self._home.size()),
+            short_path(self._home.folder),
+        )
+
+    def _refuse_to_guess_the_seed(self, damage: str) -> None:
+        problem = f"{damage} and has no whole copy, so the run's seed is lost"
+        if not self._options.resume_anyway:
+            raise UsageError(
+                f"{problem}. Put the file back, or add --resume-anyway, which is exact if the "
+                "script sets all its seeds itself. --fresh keeps the checkpoints, and starts anew"
+            )
+        _log.warning("%s; going on with a new one, as --resume-anyway says", problem)
+
+    def _name_unfinished_siblings(self) -> None:
+        if self._lookup.is_experiment or not (siblings := self._lookup.unfinished_siblings()):
+            return
+        home, record = siblings[-1]
+        more = f", and {len(siblings) - 1} more" if len(siblings) > 1 else ""
+        _log.warning(
+            "this command starts at step 0, beside an unfinished run of the same script: `%s`, in "
+            "%s%s. Only the same arguments resume a run",
+            record.command,
+            short_path(home.folder),
+            more,
+        )

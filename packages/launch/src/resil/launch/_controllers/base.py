@@ -255,19 +255,25 @@ class Controller(ABC):
         if self.job.provisional:
             self.build_job()  # The job's names and our address are known only now.
         launch = self._coordinator.meeting or os.urandom(8).hex()
-        plan = {LAUNCH_VARIABLE: launch}
+        plan, run = {LAUNCH_VARIABLE: launch}, None
         if self.options.auto_resume and self.options.entrypoint:
-            self._resumable = ResumableRun(self.options, self.run_dir)
+            self._resumable = ResumableRun(self.options, self.run_dir, folder.run_id, launch)
             try:
-                plan |= self._resumable.claim(launch, self._coordinator.speaks_for_job, undo)
+                run = self._resumable.claim(self._coordinator.speaks_for_job, undo)
             except StoreError as error:  # Like a lost node, this may be over by the next launch.
                 _log.error("%s", error)
                 return given_up(str(error))
+            plan |= self._resumable.variables()
+            folder.state = run.folder
         folder.create(undo, self.options)
         agent.open(folder, self._listener, self.job)
         agent.workers.environment |= plan
         node = Node(
-            agent.workers, agent.hangs, lambda: checks.check_health(agent, self.pod), self._warm_up
+            agent.workers,
+            agent.hangs,
+            lambda: checks.check_health(agent, self.pod),
+            self._warm_up,
+            run,
         )
         self._coordinator.attach(node, undo)
         if folder.writable:
@@ -292,8 +298,8 @@ class Controller(ABC):
         if outcome.exit_status == ExitStatus.FINISHED:
             cache = self.run_dir / compile_cache.FILE
             unless_stalled(cache.unlink, cache)
-            if self._resumable:
-                self._resumable.finish(self._coordinator.speaks_for_job)
+            if self._resumable and self.job.pod_rank == 0 and not self.job.provisional:
+                self._resumable.finish([slot.status for slot in self._agent.workers.active])
         end = events.End(int(outcome.exit_status), self._has_lost_a_node(outcome))
         if self._is_broken:
             end.broken_host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()

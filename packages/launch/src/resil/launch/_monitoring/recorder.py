@@ -1,13 +1,14 @@
 """Turn the starts, reports and exits of containers into the run's events and messages."""
 
 import logging
+import re
 import time
 from collections.abc import Callable, Sequence
 
 from resil.core import events
 from resil.core.events.files import EventWriter, event_from
 from resil.core.ipc.channel import Message
-from resil.core.masking import mask_command
+from resil.core.masking import mask_command, mask_message
 from resil.core.text import format_duration
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._process.slot import Slot
@@ -23,6 +24,7 @@ class Recorder(EventWriter):
         super().__init__(folder.path if folder.writable else None, "launcher")
         self._folder, self._listeners = folder, listeners
         self._said: set[str] = set()
+        self._latest_lapse = ""
         self._attempt: int | None = None
         self._has_stepped = self._has_gone_bad = False
         self.failed_at: float | None = None  # This is when the attempt before went wrong.
@@ -30,6 +32,7 @@ class Recorder(EventWriter):
     def begin(self, attempt: int | None) -> None:
         """Containers that belong to no attempt, such as a health check, leave no events."""
         self._attempt, self._has_stepped, self._has_gone_bad = attempt, False, False
+        self._latest_lapse = ""
 
     def write(self, event: events.Event) -> None:
         super().write(event)
@@ -59,6 +62,8 @@ class Recorder(EventWriter):
         match report["kind"]:
             case "remark":
                 self._say_once(report["text"])
+            case "event" if report["fields"]["event"] == "unprotected":
+                self._note_lapse(report["fields"])
             case "event":
                 self.write_in_attempt(
                     event_from({"container": slot.status.name, **report["fields"]})
@@ -88,6 +93,18 @@ class Recorder(EventWriter):
                     kind = "standby" if slot.was_on_standby else kind
                     took = format_duration(recovery_s)
                     _log.info("training again %s after the failure (%s start)", took, kind)
+
+    def _note_lapse(self, fields: Message) -> None:
+        """Each rank may report it, and a full disk does so at each save."""
+        problem, traceback = (mask_message(fields.get(key, "")) for key in ("problem", "traceback"))
+        if problem != self._latest_lapse:
+            self._latest_lapse = problem
+            self.write_in_attempt(event_from(fields | {"problem": problem, "traceback": traceback}))
+        if (kind := re.sub(r"\d+", "#", problem)) not in self._said:
+            self._said.add(kind)
+            _log.warning("%s", problem)
+            if traceback:
+                self._folder.note(traceback)
 
     def _say_once(self, text: str) -> None:
         if text not in self._said:

@@ -14,6 +14,7 @@ from resil.core.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
 from resil.core.files import replacing
 from resil.core.logs import LOG_BYTES, Appender, unless_stalled
 from resil.core.masking import mask_environment
+from resil.core.records import with_check
 from resil.core.runs import DEFAULT_PARENT, mark_as_latest, stored_field
 from resil.launch._spec.options import LaunchOptions
 
@@ -35,6 +36,7 @@ class RunFolder:
         self.name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         self.path = Path(os.path.abspath(path or DEFAULT_PARENT / self.name))
         self.writable = True
+        self.state: str | None = None  # This is the folder of the run under --auto-resume.
         self._handler: _FileHandler | None = None
 
     def adopt(self, run_id: str, name: str) -> None:
@@ -85,9 +87,10 @@ class RunFolder:
             fields: dict[str, object] = {"version": FORMAT_VERSION, "run_id": self.run_id}
             if self._is_default and (command := options.entrypoint):  # The report joins launches.
                 fields["signature"] = signature(command.target, command.args)
+                fields["state"] = self.state and os.path.basename(self.state)
                 fields["fresh"] = options.fresh or None
             with replacing(self.path / "run.json") as draft:
-                draft.write_text(json.dumps(fields))
+                draft.write_bytes(with_check(json.dumps(fields).encode()))
         except OSError as error:
             return str(error.strerror)
         if self._is_default or not {EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE} & os.environ.keys():

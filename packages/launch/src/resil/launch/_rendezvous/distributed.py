@@ -30,7 +30,7 @@ from resil.launch._policy.outcome import (
 from resil.launch._policy.verdict import StopRequest, judge, own_failures
 from resil.launch._process.loop import Loop
 from resil.launch._process.worker_store import Listener
-from resil.launch._rendezvous import messages
+from resil.launch._rendezvous import membership, messages
 from resil.launch._rendezvous.c10d import C10dBackend
 from resil.launch._rendezvous.master import Master
 from resil.launch._rendezvous.messages import Decision, JobSpec, Member, NodeReport
@@ -115,6 +115,7 @@ class DistributedCoordinator(Master):
 
     def attach(self, node: Node, undo: ExitStack) -> None:
         self._node, self._attached = node, True
+        self._report = replace(self._report, run=node.run)  # It goes out once the node is ready.
         undo.callback(self._detach)
         self._wake()
         self._patrol()
@@ -374,9 +375,8 @@ class DistributedCoordinator(Master):
         if request and (may_leave or unreachable or self._notices.hurry):
             return stopped(request.exit_status)
         if may_leave:
-            return report.withdrawn or given_up(
-                "this node has left the job, as it failed its health check"
-            )
+            reason = "it failed its health check" if report.unfit else membership.OF_ANOTHER_RUN
+            return report.withdrawn or given_up(f"this node has left the job, as {reason}")
         advice = "; with --rdzv-backend etcd a job outlives any of its nodes"
         advice = advice if self._rendezvous.backend == "c10d" else ""
         if session.error and not self._decisions:

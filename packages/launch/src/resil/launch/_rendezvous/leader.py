@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from resil.core import ExitStatus
 from resil.core.stragglers import find_straggler
 from resil.core.text import format_duration
 from resil.launch._policy.diagnosis import diagnose
@@ -158,8 +159,10 @@ class Leader:
             return self._next(roster_in=0, tally=Tally(), outcome=None) if abandoned else None
         if release := self._release():
             return release
-        here = [report for report in self._alive() if report.stays]
+        here = [r for r in self._alive() if r.stays and r.node not in self._released]
         ready = [report for report in here if report.ready_for >= decision.attempt]
+        if refusal := self._refuse_other_runs(ready):
+            return refusal
         least, most = self._sizes()
         waited_s = self._lasted("phase") - (decision.outcome.delay_s if decision.outcome else 0)
         timed_out = waited_s >= rendezvous.join_timeout_s
@@ -195,8 +198,24 @@ class Leader:
             return self._next(say=say)
         return None
 
+    def _refuse_other_runs(self, ready: Sequence[NodeReport]) -> Decision | None:
+        """Nodes that keep their state apart could neither save nor resume together."""
+        if not ready:
+            return None
+        token = self._decision.run_token if self._roster else ready[0].run_token
+        if not (stranger := next((r for r in ready if r.run_token != token), None)):
+            return None
+        if self._roster:  # A job that has trained need not end for a newcomer's mistake.
+            say = f"{stranger.member.name} leaves the job: {membership.OF_ANOTHER_RUN}"
+            return self._next(released=(stranger.node,), say=say)
+        refusal = given_up(membership.describe_disagreement(ready[0], stranger))
+        return self._end(dataclasses.replace(refusal, exit_status=ExitStatus.USAGE.value))
+
     def _start(self, roster: tuple[Member, ...]) -> Decision:
-        decision = self._next(phase="run", outcome=None, inspection=0, ending=False)
+        token = self._reports[roster[0].node].run_token
+        decision = self._next(
+            phase="run", outcome=None, inspection=0, ending=False, run_token=token
+        )
         if roster == self._roster:
             return decision
         names = membership.some_of([member.name for member in roster])

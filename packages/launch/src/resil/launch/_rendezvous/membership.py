@@ -5,6 +5,10 @@ from collections.abc import Collection, Sequence
 from resil.launch._policy.names import name_list
 from resil.launch._rendezvous.messages import Member, NodeReport
 
+OF_ANOTHER_RUN = (
+    "it is not part of its run; give all nodes the same command, and a --checkpoint-dir that they "
+    "share"
+)
 _MOST_NAMED = 8
 
 
@@ -64,3 +68,21 @@ def describe_arrivals(
     if None not in ranks and (open_ranks := [str(r) for r in range(wanted) if r not in ranks]):
         return f"{text}; missing: node rank {some_of(open_ranks)}"
     return f"{text}; {wanted - len(here)} missing" if len(here) < wanted else text
+
+
+def describe_disagreement(one: NodeReport, other: NodeReport) -> str:
+    """Say why two nodes have not taken up the same run."""
+    if not (one.run and other.run):
+        lacking = other if one.run else one
+        return f"{lacking.member.name} has no --auto-resume, and another node has; give it to all"
+    if one.run.command != other.run.command:
+        return (
+            f"{one.member.name} runs {one.run.command}, and {other.member.name} runs "
+            f"{other.run.command}. --auto-resume needs the same arguments on all nodes; a script "
+            "can read its node's rank from GROUP_RANK"
+        )
+    return (
+        f"{other.member.name} does not see in {other.run.folder} what {one.member.name} has "
+        f"written to {one.run.folder}; give --checkpoint-dir a folder that all nodes share, or a "
+        "URL"
+    )

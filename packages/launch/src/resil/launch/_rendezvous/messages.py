@@ -17,7 +17,7 @@ from resil.launch._policy.diagnosis import Diagnosis, Observation
 from resil.launch._policy.outcome import NodeState, Outcome, Stop
 from resil.launch._policy.recovery import Tally
 from resil.launch._policy.verdict import StopRequest
-from resil.launch._spec.job import PodInfo
+from resil.launch._spec.job import PodInfo, RunClaim
 from resil.launch._spec.options import MOST_NODES, MOST_WORKERS, LaunchOptions
 from resil.launch._spec.status import ContainerStatus
 
@@ -73,6 +73,7 @@ class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=_
     member: Member
     serial: Count = 0
     hosts_store: bool = False
+    run: RunClaim | None = None
     rank: Count | None = None  # The node would like to have this rank.
     ready_for: int = -1  # It is ready for the attempt with this number.
     attempt: int = -1  # This is the last attempt that it took part in.
@@ -91,6 +92,10 @@ class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=_
         return self.member.node
 
     @property
+    def run_token(self) -> str:
+        return self.run.token if self.run else ""
+
+    @property
     def stays(self) -> bool:
         return not (self.request or self.unfit or self.withdrawn)
 
@@ -105,6 +110,7 @@ class Decision(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=_WI
     attempt: Count = 0
     roster_in: Count = 0  # The decision with this number holds the roster. At first it is 0.
     roster: Annotated[tuple[Member, ...], Meta(max_length=MOST_NODES)] = ()
+    run_token: str = ""  # The members have this token in their `run`.
     deputy: Count = 0  # The node of this rank would outlive the store's host.
     tally: Tally = msgspec.field(default_factory=Tally)
     ending: bool = False

@@ -7,6 +7,7 @@ from resil.launch._monitoring.hangs import HangWatch
 from resil.launch._policy.outcome import Outcome
 from resil.launch._policy.verdict import StopRequest
 from resil.launch._process.workers import Workers
+from resil.launch._spec.job import RunClaim
 
 
 class StopRequests(Protocol):
@@ -19,3 +20,4 @@ class Node(NamedTuple):
     hangs: HangWatch
     check_health: Callable[[], Outcome | None]  # It returns an outcome if the node must leave.
     warm_up: Callable[[], None]
+    run: RunClaim | None

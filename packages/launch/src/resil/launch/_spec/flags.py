@@ -3,17 +3,15 @@
 import difflib
 import logging
 import os
-import re
 import signal
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 from resil.core import UsageError
 from resil.core.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
 from resil.core.options import Given, fields_from, option, options_of, over_stored
 from resil.core.settings import Settings
-from resil.core.text import short_path
+from resil.core.text import format_duration, short_path
 from resil.launch._spec.entrypoint import Entrypoint
 from resil.launch._spec.node_flags import NodeFlags, ignore, workers_under_slurm
 from resil.launch._spec.options import EVERYDAY, PROGRAM, LaunchOptions, OutputOptions
@@ -21,13 +19,13 @@ from resil.launch._spec.options import EVERYDAY, PROGRAM, LaunchOptions, OutputO
 _log = logging.getLogger("resil.launch")
 
 NOTIFY_VARIABLE = "RESIL_NOTIFY"  # Unlike an option, it does not show in ps.
-_RESTARTS_TO_RESUME = 3
+_DEFAULTS_TO_RESUME = {"max_restarts": "3", "nonfinite": "stop", "hang_timeout": "auto"}
 _USUAL_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CommandFlags:
-    """The options that only the command has. The last four are torchrun's, and have no effect."""
+    """The options that only the command has. The last six are torch's, and have no effect."""
 
     # fmt: off
     dry_run: bool = option(EVERYDAY, "--dry-run",
@@ -48,6 +46,7 @@ class CommandFlags:
     event_log_handler: str = option(None, "--event-log-handler NAME", default="null", torchrun=True)
     exit_barrier_timeout: str | None = option(None, "--exit-barrier-timeout S", torchrun=True)
     logs_specs: str | None = option(None, "--logs-specs NAME", torchrun=True)
+    use_env: bool = option(None, "--use-env", storable=False)  # It is torch.distributed.launch's.
 
     def entrypoint(self, script: str, args: Sequence[str]) -> Entrypoint:
         if self.run_path:
@@ -67,15 +66,7 @@ def with_settings(given: Given) -> Given:
     settings = Settings(not given.get("no_settings"))
     if not settings.file:
         return given
-    try:
-        table = settings.table.get("launch", {})
-    except UsageError as error:
-        # A file that was written for `resil submit` must not stop a launch, even if it is broken.
-        with suppress(OSError):
-            if re.search(rb"\[(tool\.resil\.)? *launch\b", settings.file.read_bytes()):
-                raise
-        _log.warning("%s. Going on without it", error)
-        return given
+    table = settings.table.get("launch", {})
     if stored := settings.given(table, LAUNCH_OPTIONS, "[launch]"):
         _log.info("using the launch settings in %s", short_path(settings.file))
     elif typos := difflib.get_close_matches("launch", set(settings.table) - {"launch"}, 1, 0.8):
@@ -93,6 +84,8 @@ def launch_options(
     """`in_allocation` checks the options of a Slurm job that has yet to start."""
     # An unset shell variable makes these two empty, which stands for their defaults.
     given = {name: v for name, v in given.items() if v or name not in ("grace", "run_mode")}
+    if given.get("auto_resume"):
+        given = _DEFAULTS_TO_RESUME | given
     flags = CommandFlags(**fields_from(CommandFlags, given))
     place = NodeFlags(**fields_from(NodeFlags, given)).place(in_allocation)
     grace = flags.shutdown_timeout or os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
@@ -100,9 +93,7 @@ def launch_options(
     fields = fields_from(LaunchOptions, {"grace": grace, **given} if grace else given)
     if not fields.get("devices"):
         fields.setdefault("nproc_per_node", workers_under_slurm())
-    if given.get("auto_resume"):
-        fields.setdefault("max_restarts", _RESTARTS_TO_RESUME)
-    else:
+    if not given.get("auto_resume"):
         idle = ("save_every", "checkpoint_dir", "fresh", "resume_anyway")
         ignore("it is for --auto-resume", **{name: given.get(name) for name in idle})
     if not given.get("cloud_notices"):
@@ -128,7 +119,17 @@ def launch_options(
         **fields,
     )
     _warn_of_idle_options(options, flags)
+    _say_how_bare_numbers_were_read(given)
     return options
+
+
+def _say_how_bare_numbers_were_read(given: Given) -> None:
+    """Elsewhere, such a number is a Trainer's steps or Slurm's minutes."""
+    for name, other_unit in {"save_every": "steps", "time_limit": "minutes"}.items():
+        if (typed := given.get(name, "").strip()).replace(".", "", 1).isdecimal():
+            flag, seconds = LAUNCH_OPTIONS[name].flag, format_duration(float(typed))
+            read = f"{flag} {typed} is read as seconds ({seconds}), not {other_unit}"
+            _log.warning("%s; write %ss to say so", read, typed)
 
 
 def _warn_of_idle_options(options: LaunchOptions, flags: CommandFlags) -> None:
@@ -142,6 +143,7 @@ def _warn_of_idle_options(options: LaunchOptions, flags: CommandFlags) -> None:
     ignore(
         "a node waits for as long as others train", exit_barrier_timeout=flags.exit_barrier_timeout
     )
+    ignore("workers always get LOCAL_RANK", use_env=flags.use_env)
     ignore("resil loads no torchrun plug-in", logs_specs=flags.logs_specs)
     ignore(
         "it copies from the streams of --tee",

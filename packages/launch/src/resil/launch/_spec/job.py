@@ -57,3 +57,12 @@ class Job:
     def first_rank(self) -> int:
         """The global rank of our own pod's first worker."""
         return sum(pod.workers for pod in self.pods[: self.pod_rank])
+
+
+@dataclass(frozen=True)
+class RunClaim:
+    """The run that a node has taken up under --auto-resume. All nodes must have the same token."""
+
+    token: str
+    command: str
+    folder: str

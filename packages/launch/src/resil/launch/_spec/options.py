@@ -176,7 +176,7 @@ class LaunchOptions:
     elastic_level: int | None = option(NODES, "--elastic-level LEVEL",
         "After a failure, end (-1), restart (0) or also resize (1).", integer, (-1, 0, 1))
     health_check: str | None = option(NODES, "--health-check CMD",
-        "Run this before each attempt. A node that fails it leaves.")
+        "Run this before each attempt. A node that fails it leaves.", values.shell_text)
 
     hang_timeout_s: float | None = option(HANGS, "--hang-timeout 5m|auto|warn",
         "Treat this long without a step as a failure. The default is warn, or auto with "
@@ -210,7 +210,7 @@ class LaunchOptions:
         "Serve metrics for Prometheus, on loopback unless HOST is given.")
 
     init: Sequence[str] = option(PROGRAM, "--init CMD...",
-        "Run this shell line once, before any worker starts.")
+        "Run this shell line once, before any worker starts.", values.shell_texts)
     run_mode: str = option(PROGRAM, "--run-mode MODE",
         "Choose collective (the default), ps, rpc, ipu or a plug-in.", default="collective")
     paddle: bool = option(PROGRAM, "--paddle", "Also set the variables of PaddlePaddle's launcher.")

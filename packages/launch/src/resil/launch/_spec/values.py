@@ -2,16 +2,20 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from resil.core import parse_duration
 from resil.core.options import INTEGER
 from resil.core.processes import catchable_signal
+from resil.core.shell import until_one_fails
 from resil.core.stores import location
 
 
 def hang_timeout(text: str) -> float | None:
-    """Read `5m`, `auto` or `auto:10s`. After `auto`, the duration is the limit's least value."""
+    """Read `5m`, `warn`, `auto` or `auto:10s`, in which the duration is the limit's least value."""
+    if text.lower() == "warn":
+        return None
     word, colon, least = text.partition(":")
     if word.lower() != "auto":
         return parse_duration(text)
@@ -59,3 +63,12 @@ def words(text: str) -> list[str]:
         return shlex.split(text)
     except ValueError as error:
         raise ValueError(f"{str(error).lower()} in {text!r}; quote as in a shell") from None
+
+
+def shell_text(text: str) -> str:
+    """A shell would go on past a line that fails, and report only how the last one ended."""
+    return until_one_fails(text) if "\n" in text.strip() else text
+
+
+def shell_texts(texts: Sequence[str]) -> list[str]:
+    return list(map(shell_text, texts))

@@ -40,6 +40,8 @@ class Messenger:
     def hear(self, event: events.Event) -> None:
         if isinstance(event, events.Nonfinite):
             self._tell("is not finite", f"{event.problem} (--nonfinite {event.action}).", "warning")
+        elif isinstance(event, events.Unprotected):  # Only this node may know of it.
+            self._tell("is not protected", event.problem, "warning", is_for_any_node=True)
         elif isinstance(event, events.Failure):
             self._failure = event
         elif isinstance(event, events.Attempt) and (failure := self._failure):
@@ -60,9 +62,9 @@ class Messenger:
     def close(self) -> None:
         self._outbox.close()
 
-    def _tell(self, news: str, text: str, kind: str) -> None:
-        now = time.monotonic()
-        if self._speaks_for_job() and now - self._told_at.get(news, -_REPEAT_S) >= _REPEAT_S:
+    def _tell(self, news: str, text: str, kind: str, *, is_for_any_node: bool = False) -> None:
+        now, may_speak = time.monotonic(), is_for_any_node or self._speaks_for_job()
+        if may_speak and now - self._told_at.get(news, -_REPEAT_S) >= _REPEAT_S:
             self._told_at[news] = now
             body = f"{mask_message(text)[:_LONGEST_BODY]}\n\n{self._footer[:_LONGEST_BODY]}"
             self._outbox.put(_Message(f"{self._name} {news}", body, kind))

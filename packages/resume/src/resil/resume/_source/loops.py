@@ -85,6 +85,7 @@ class Loop:
         self.index = 0  # So many passes have begun.
         self.iterable: Any = None
         self.iterator: Any = None
+        self.caught: BaseException | None = None  # This pass has handled it by leaving a loop.
         self._began = time.monotonic()
         self._is_let_go = False
 
@@ -119,21 +120,24 @@ class Loop:
 
     def tick(self) -> bool:
         self.children.clear()
+        self.caught = None
         goes_on = self._follower.at_top(self)
         self.index += 1
         self._count_pass()
         return goes_on
 
     def end(self, broke: bool) -> None:
-        self._follower.ended(self, broke)
+        if not self.caught:
+            self._follower.ended(self, broke)
         self.leave(None)
 
     def leave(self, error: BaseException | None) -> None:
         if STACK.top is self:
             STACK.top = self.parent
             try:
-                self._follower.left(self, error)
+                self._follower.left(self, error or self.caught)
             finally:
+                self.caught = None
                 del self.frame, self.iterable, self.iterator  # A loader's workers end with these.
 
     def _count_pass(self) -> None:
@@ -151,6 +155,7 @@ class Sites:
     """A module's `__resil__`."""
 
     def __init__(self, module: str, file: str, marked: Iterable[Marked]) -> None:
+        self.module = module
         self.by_number = [
             Site(f"{module}:{each.name}", file, each.line, not each.looks_like_training)
             for each in marked
@@ -177,6 +182,13 @@ class Sites:
     def tick(self) -> bool:
         assert STACK.top
         return STACK.top.tick()
+
+    def leaves_on_error(self) -> bool:
+        """The script is about to break or return in an `except` block. This is always true."""
+        error, loop = sys.exc_info()[1], STACK.top
+        while loop and not isinstance(error, StopIteration):
+            loop.caught, loop = error, loop.parent
+        return True
 
     def end(self, number: int, broke: bool) -> None:
         loop = STACK.top

@@ -6,6 +6,7 @@ import __future__
 import ast
 import sys
 import warnings
+import zlib
 from functools import cache
 from importlib.machinery import SourceFileLoader
 from types import CodeType
@@ -28,6 +29,16 @@ def is_own_file(file: str) -> bool:
 @cache
 def liveness_in(file: str) -> Liveness:
     return Liveness(_trees[file])
+
+
+def source_digests() -> dict[str, int]:
+    """They go by module. Comments and the places of lines make no difference."""
+    return {_sites[file].module: _digest_of(file) for file in _trees}
+
+
+@cache
+def _digest_of(file: str) -> int:
+    return zlib.crc32(ast.dump(_trees[file]).encode(errors="backslashreplace"))
 
 
 def any_marks_a_loop() -> bool:

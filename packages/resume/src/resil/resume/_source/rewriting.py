@@ -14,6 +14,8 @@ other threads and hot loops run.
     else:
         for x in xs:
             ...
+
+In the marked copy, a `break` or `return` in an `except` block first tells resil of the error.
 """
 
 from __future__ import annotations
@@ -87,7 +89,11 @@ class _Rewriter:
             place = f"{place}{node.name}."
         elif isinstance(node, _Loop) and self._may_train(node, set()):
             return self._loop(node, place)
-        return _with_blocks(node, lambda body: self.block(body, place))
+        rewritten = _with_blocks(node, lambda body: self.block(body, place))
+        if place.endswith("/") and isinstance(rewritten, ast.Try):  # It is inside a marked loop.
+            for handler in rewritten.handlers:
+                handler.body = list(map(_announcing_exits, handler.body))
+        return rewritten
 
     def _member(self, node: ast.stmt, place: str) -> ast.stmt:
         return self._statement(node, place) if isinstance(node, _SCOPES) else node
@@ -156,6 +162,19 @@ def _is_left_alone(node: ast.stmt) -> bool:
     is_generator = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in own_nodes(node))
     is_compiled = any(_COMPILER.search(ast.unparse(each)) for each in node.decorator_list)
     return is_generator or is_compiled or node.name == "forward"
+
+
+def _announcing_exits(node: ast.stmt) -> ast.stmt:
+    if isinstance(node, ast.Break | ast.Return):
+        (choice,) = ast.parse(f"if {RUNTIME}.leaves_on_error(): pass").body
+        for part in ast.walk(choice):
+            ast.copy_location(part, node)
+        assert isinstance(choice, ast.If)
+        choice.body = [node]
+        return choice
+    if isinstance(node, (*_SCOPES, ast.For, ast.While)):
+        return node
+    return _with_blocks(node, lambda body: list(map(_announcing_exits, body)))
 
 
 def _without_declarations(node: ast.stmt) -> ast.stmt:

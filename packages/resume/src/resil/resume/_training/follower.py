@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from resil.checkpoint._checkpointer import classes_in_use
@@ -19,10 +19,20 @@ from resil.checkpoint._errors import (
 )
 from resil.core import NonFiniteError, resumable
 from resil.core.distributed import has_process_group
+from resil.core.records import DamagedRecordError
 from resil.core.stores import Location, location, names_in
 from resil.core.stores.requests import StoreError
-from resil.resume._activity import first_settings
-from resil.resume._report import WAYS_ON, MisfitError, describe, refuse, say
+from resil.resume._activity import first_settings, note_schedules
+from resil.resume._ending import Ending
+from resil.resume._inputs import Inputs
+from resil.resume._report import (
+    WAYS_ON,
+    MisfitError,
+    describe,
+    refuse,
+    report_unprotected,
+    say,
+)
 from resil.resume._source.loops import STACK, Loop
 from resil.resume._training.keeper import LoopCheckpointer
 from resil.resume._training.levels import Level
@@ -32,10 +42,12 @@ from resil.resume._training.training import Training
 from resil.resume._values.feeds import Feed
 from resil.resume._values.scopes import scopes_around
 
+_STEPS_BETWEEN_TRIES = 50  # A folder that could not be opened is tried again after so many.
+
 
 class Follower:
-    def __init__(self, plan: resumable.Plan, config_files: Mapping[str, int]) -> None:
-        self._plan, self._config_files = plan, config_files
+    def __init__(self, plan: resumable.Plan, inputs: Inputs, ending: Ending) -> None:
+        self._plan, self._inputs, self._ending = plan, inputs, ending
         self._nest, self._tally = Nest(), Tally()
         self._training: Training | None = None
         self._root_name = ""
@@ -44,6 +56,10 @@ class Follower:
         inside = (home / name for home in homes for name in names_in(home))
         self._saved = {each for each in inside if each.name.startswith(resumable.LOOP)}
         self.has_found_a_loop = False
+        self._nest_trains = False
+        self._is_followed = False  # An earlier start has got to a later loop than this one.
+        self._unprotected_steps = 0
+        self._lost_peer: tuple[int, PeerError] | None = None  # It has the count of steps then.
         Feed.on_use = self._on_use
 
     def entered(self, loop: Loop) -> None:
@@ -79,6 +95,9 @@ class Follower:
         finally:
             if loop.parent is None:
                 self._end_nest(error)
+                if self._nest_trains:
+                    self._ending.note_end(error, is_followed=self._is_followed)
+                self._nest_trains = False
 
     def on_optimizer(self) -> None:
         *_, newest = first_settings
@@ -103,8 +122,12 @@ class Follower:
                 self._training.before_step(optimizer)
 
     def after_step(self, optimizer: Any) -> None:
-        if self._nest.levels:
+        if self._nest.levels or self._lost_peer:
             self._tally.count_step(optimizer)
+        # If that rank had died, the script's next collective would have failed.
+        if self._lost_peer and self._tally.steps > self._lost_peer[0] + 1:
+            (_, error), self._lost_peer = self._lost_peer, None
+            _report_that_it_is_off(error)
 
     def on_mark(self) -> None:
         self._tally.is_marked = True
@@ -115,6 +138,7 @@ class Follower:
     def stand_down(self) -> None:
         """Something else resumes this script."""
         self.has_found_a_loop = STACK.is_muted = True
+        self._nest_trains = False
         self._end_nest(None)
 
     def _at_top_of(self, level: Level) -> bool:
@@ -146,12 +170,27 @@ class Follower:
             say("the script has a Checkpointer of its own, so --auto-resume leaves that to it")
             self.stand_down()
             return
-        if not self._training:
-            self._refuse_if_state_is_left_over()
-        training = self._training or self._begin_training()
+        training = self._training or self._try_to_begin_training()
         optimizers = list(self._tally.stepped.values())
         self._tally.begin_step()
-        training.at_safe_point(optimizers)
+        if training:
+            training.at_safe_point(optimizers)
+
+    def _try_to_begin_training(self) -> Training | None:
+        """A disk that is full at the first step may have room later. All ranks fail alike."""
+        if self._unprotected_steps % _STEPS_BETWEEN_TRIES == 0:
+            self._refuse_if_state_is_left_over()
+            try:
+                training = self._begin_training()
+            except (OutageError, PeerError, TakenOverError):
+                raise
+            except CheckpointError as error:
+                report_unprotected(f"auto-resume cannot save yet, and keeps trying: {error}")
+            else:
+                training.step = self._unprotected_steps
+                return training
+        self._unprotected_steps += 1
+        return None
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -165,12 +204,12 @@ class Follower:
         except PeerError as error:
             if self._is_resuming:
                 raise
-            # If that rank has died, the script's next collective fails. Otherwise it has said why.
+            self._lost_peer = self._tally.steps, error
             self._end_nest(error)
         except Exception as error:
             if self._is_resuming:
                 refuse(_why_not(error))
-            say(f"auto-resume is off for this loop: {describe(error)}")
+            _report_that_it_is_off(error)
             self._end_nest(error)
 
     def _begin_nest(self, loop: Loop) -> None:
@@ -178,16 +217,20 @@ class Follower:
         name = f"{callers} {loop.site.name} {loop.occurrence}"
         self._root_name = f"{resumable.LOOP}{zlib.crc32(name.encode()):08x}"
         self._tally.begin_step()
-        if (
-            folder := self._home() / self._root_name
-        ) in self._saved and not _has_own_checkpointer():
+        self._unprotected_steps, self._is_followed = 0, False
+        note_schedules()
+        folder = self._home() / self._root_name
+        if folder in self._saved and not _has_own_checkpointer():
             self._saved.remove(folder)
             self._is_resuming = True
-            self._is_resuming = self._begin_training().resume()
+            self._is_followed = self._has_later_state_than(folder)
+            self._is_resuming = self._begin_training().resume(is_followed=self._is_followed)
 
     def _begin_training(self) -> Training:
-        self.has_found_a_loop, folder = True, self._home() / self._root_name
-        self._training = Training(self._nest, folder, self._plan, self._config_files)
+        self.has_found_a_loop = self._nest_trains = True
+        self._ending.note_start()
+        folder = self._home() / self._root_name
+        self._training = Training(self._nest, folder, self._plan, self._inputs)
         return self._training
 
     def _end_nest(self, error: BaseException | None) -> None:
@@ -201,18 +244,27 @@ class Follower:
             if not error:
                 refuse(str(failure))
         except CheckpointError as failure:
-            say(str(failure))
+            if not isinstance(error, Exception):  # Otherwise this may only follow from that.
+                report_unprotected(str(failure))
 
     def _home(self) -> Location:
         is_apart = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not has_process_group()
         return _home_when_apart(self._plan) if is_apart else location(self._plan.folder)
 
     def _refuse_if_state_is_left_over(self) -> None:
-        for folder in sorted(self._saved, key=str):
-            if list_checkpoints(folder):
+        for folder in filter(list_checkpoints, sorted(self._saved, key=str)):
+            objects = None
+            with suppress(DamagedRecordError):  # It would only make the message more exact.
                 objects = resumable.read_record(folder / resumable.OBJECTS, "loop")
-                place = objects["loop"] if objects else "another place"
-                refuse(f"the run was in the loop at {place}, which is gone or renamed. {WAYS_ON}")
+            place = objects["loop"] if objects else "another place"
+            refuse(f"the run was in the loop at {place}, which is gone or renamed. {WAYS_ON}")
+
+    def _has_later_state_than(self, folder: Location) -> bool:
+        """A script with resume code of its own may also have skipped an earlier loop."""
+        others = [each.saved_at for other in self._saved for each in list_checkpoints(other)]
+        if not others:
+            return False
+        return any(each.saved_at < max(others) for each in list_checkpoints(folder))
 
     def _level_of(self, loop: Loop) -> Level | None:
         levels = self._nest.levels
@@ -221,6 +273,10 @@ class Follower:
     def _on_use(self, feed: Feed, has_given: bool) -> None:
         for level in self._nest.levels:
             level.note_use(feed, has_given)
+
+
+def _report_that_it_is_off(error: Exception) -> None:
+    report_unprotected(f"auto-resume is off for this loop: {describe(error)}", error)
 
 
 def _why_not(error: Exception) -> str:

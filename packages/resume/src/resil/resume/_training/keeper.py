@@ -18,6 +18,7 @@ from resil.signals import DistributedSignalHandler
 from resil.signals._save_timer import SaveTimer
 
 LOOP_ENTRY = "resil.loop"
+_RETRY_S = 30.0  # A save that has failed is tried again this soon.
 
 
 class _LoopEntry(Entry):
@@ -65,9 +66,9 @@ class Keeper:
             self._undo = undo.pop_all()
         self.weights: Weights | None = None
         self.per_rank: list[str] = []
-        self._timer = SaveTimer(
-            plan.save_every_s, lambda ours: self._peers.from_rank_0(lambda: ours), folder
-        )
+        self._hurry = max(plan.save_every_s / _RETRY_S, 1.0)
+        self._timer = SaveTimer(plan.save_every_s, self._agree_on_time, folder)
+        self._before_step: int | None = None
 
     def close(self, error: BaseException | None) -> None:
         if self.weights:
@@ -76,8 +77,12 @@ class Keeper:
             self.trace.sync(is_last=True)
         self._undo.__exit__(type(error) if error else None, error, None)
 
-    def look(self) -> tuple[Restored, Any]:
-        """Find the state to resume from, and read the loop's part of it."""
+    def look(self, before_step: int | None = None) -> tuple[Restored, Any]:
+        """Find the state to resume from, and read the loop's part of it.
+
+        Checkpoints from `before_step` on are passed over, now and in `load`.
+        """
+        self._before_step, self._entry.restored = before_step, None
         recorded = self._peers.agree(self.trace.newest_with_loss, min)
         return self._load(is_final=False, rather=recorded - 1), self._entry.restored
 
@@ -95,6 +100,7 @@ class Keeper:
         self.weights, self.per_rank = weights, [n for n in weights.objects if n in per_rank]
         self._entry.offer(lambda: None)
         state = {**weights.objects, LOOP_ENTRY: self._entry}
+        self._checkpointer._saver.forget_failure()
         self._checkpointer._replace_state(state, self.per_rank)
 
     def listen(self) -> None:
@@ -121,11 +127,25 @@ class Keeper:
         try:
             is_taken = snapshot and self._checkpointer.snapshot(step)
             if save:
-                self._checkpointer.save(step)
+                self._save(step)
                 self._timer.restart()
         finally:
             self._entry.offer(None)
         return is_taken
+
+    def save_last_safe_point(self, before_step: int) -> None:
+        """The state at a loop's end cannot be trained on, should the loop be made longer."""
+        self._checkpointer._save_snapshot_before(before_step)
+
+    def _save(self, step: int) -> None:
+        """The writer has reported its own failure, which must not keep this save from trying."""
+        self._checkpointer._saver.forget_failure()
+        self._checkpointer.save(step)
+
+    def _agree_on_time(self, share: float) -> Any:
+        """Return rank 0's share of the wait for the next save."""
+        has_failed = self._checkpointer._saver.has_failed
+        return self._peers.from_rank_0(lambda: share * self._hurry if has_failed else share)
 
     def save_at_the_end(self) -> None:
         """Have the launcher write the last snapshot, even if the job finishes."""
@@ -134,7 +154,9 @@ class Keeper:
     def _load(self, *, is_final: bool, rather: int | None) -> Restored:
         if not self._entry.capture or not is_final:
             self._entry.offer(lambda: None)
-        return self._checkpointer._restore_quietly(is_final=is_final, rather=rather)
+        return self._checkpointer._restore_quietly(
+            is_final=is_final, rather=rather, before_step=self._before_step
+        )
 
 
 def _differing(ranks: list[dict[str, int]]) -> list[str]:

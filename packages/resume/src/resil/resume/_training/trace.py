@@ -15,9 +15,11 @@ import torch
 from resil.checkpoint._state.tree import local_part
 from resil.core.files import anonymous_file
 from resil.core.gpu import mark_stream
+from resil.core.records import DamagedRecordError, verify, with_check
 from resil.core.stores import Location, Url, local_companion
 from resil.core.stores.fence import write_in_passing
-from resil.resume._report import OVERRIDE, refuse
+from resil.core.text import short_path
+from resil.resume._report import OVERRIDE, refuse, say
 
 _SLOT_BYTES, _SLOTS_IN_A_RING = 4096, 4
 _RECENT, _AFTER_SNAPSHOT, _AFTER_SAVE = RINGS = range(3)
@@ -130,9 +132,9 @@ class Trace:
             elif arrived and not arrived.query():
                 return
             self._on_their_way.popleft()
-            text = json.dumps(record, default=torch.Tensor.tolist).encode()
+            text = with_check(json.dumps(record, default=torch.Tensor.tolist).encode())
             if self._expected:
-                self._compare(json.loads(text), self._expected)
+                self._compare(_parsed(text), self._expected)
             if not self._expected and len(text) <= _SLOT_BYTES:
                 for slot in slots:
                     with suppress(OSError):  # A full disk only means that a resume is not verified.
@@ -167,17 +169,29 @@ class Trace:
     def _stored(self) -> list[tuple[int, Record]]:
         found = []
         for slot in range(len(RINGS) * _SLOTS_IN_A_RING):
-            with suppress(ValueError, OSError):
-                found.append(
-                    (slot, json.loads(os.pread(self._fd, _SLOT_BYTES, slot * _SLOT_BYTES)))
-                )
+            try:
+                if text := os.pread(self._fd, _SLOT_BYTES, slot * _SLOT_BYTES).rstrip(b" \0"):
+                    found.append((slot, _parsed(text)))
+            except (ValueError, OSError):
+                say(f"a record in {short_path(self._file)} is damaged, so it verifies no step")
         return found
+
+
+def _parsed(text: bytes) -> Record:
+    verify(text, must_have_check=False)  # Version 1 has none.
+    record: Record = json.loads(text)
+    if not (isinstance(record, dict) and isinstance(record.get("step"), int)):
+        raise DamagedRecordError("it has no step")
+    record.pop("check", None)
+    return record
 
 
 def _open(file: Location) -> int:
     """No store takes a write for each step, so those go to a copy on this node."""
     if not isinstance(file, Url):
-        return os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
+        with suppress(OSError):  # A full disk only means that a resume is not verified.
+            return os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
+        return anonymous_file("resil-steps")
     fd = None
     if companion := local_companion(file.parent):
         with suppress(OSError):

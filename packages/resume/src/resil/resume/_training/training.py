@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -17,13 +16,22 @@ from resil.core.ipc.link import launcher_link
 from resil.core.stores import Location, Url, write_whole
 from resil.core.stores.fence import write_in_passing
 from resil.core.text import format_size, short_path
-from resil.resume._report import OVERRIDE, WAYS_ON, refuse, say
+from resil.resume._inputs import Inputs
+from resil.resume._report import (
+    OVERRIDE,
+    WAYS_ON,
+    refuse,
+    refuse_change,
+    report_unprotected,
+    say,
+)
 from resil.resume._source.liveness import Moment
 from resil.resume._source.loops import Loop, Site, SkipLoop
 from resil.resume._training.keeper import Keeper
 from resil.resume._training.levels import Json, Level
 from resil.resume._training.model_use import ModelUse
 from resil.resume._training.nest import Nest, training_sites
+from resil.resume._training.settings import apply_edit, find_edits, settings_of
 from resil.resume._training.way_back import WayBack
 from resil.resume._training.weights import Weights
 from resil.resume._values.feeds import Feed
@@ -38,10 +46,8 @@ _WAYS_TO_SAVE = (
 
 
 class Training:
-    def __init__(
-        self, nest: Nest, folder: Location, plan: resumable.Plan, config_files: Mapping[str, int]
-    ) -> None:
-        self._nest, self._plan, self._config_files = nest, plan, config_files
+    def __init__(self, nest: Nest, folder: Location, plan: resumable.Plan, inputs: Inputs) -> None:
+        self._nest, self._plan, self._inputs = nest, plan, inputs
         self._keeper = Keeper(folder, plan)
         self.step = 0
         self.way_back: WayBack | None = None
@@ -52,6 +58,7 @@ class Training:
         self._warned_of: set[str] = set()
         self._model_use: ModelUse | None = None
         self._noticed_at: float | None = None
+        self._must_end_at: int | None = None  # A later loop has gone on from this step's weights.
         self._is_stopping = self._is_over = self._follows_save = False
 
     def close(self, error: BaseException | None) -> None:
@@ -59,14 +66,27 @@ class Training:
         self._stop_watching()
         if self._resuming and not error:
             self._say_resuming("not verified, as no step was left to replay")
-        if not (error or self._is_over):
+        if not self._is_over:
             self._keeper.save_at_the_end()
         self._keeper.close(error)
 
-    def resume(self) -> bool:
-        """Call this as the outermost loop is entered. It returns whether there is a state."""
+    def resume(self, *, is_followed: bool) -> bool:
+        """Call this as the outermost loop is entered. It returns whether there is a state.
+
+        It `is_followed` if a later loop has state too.
+        """
+        keeper = self._keeper
         with Generators({}).preserved():
-            restored, saved = self._keeper.look()
+            restored, saved = keeper.look()
+            if not saved:
+                return False
+            for change in self._inputs.changes_since(saved) if keeper.rank == 0 else ():
+                self._refuse_change(change)
+            if saved["place"] is None and self._may_be_longer_now(saved):
+                self._must_end_at = restored.step if is_followed else None
+                # From its last safe point, the script itself shows whether the loop goes on.
+                while saved and saved["place"] is None:
+                    restored, saved = keeper.look(before_step=restored.step)
         if not saved:
             return False
         self.step, self.way_back = restored.step, WayBack(saved, self._nest, self._keeper)
@@ -75,12 +95,22 @@ class Training:
             self._refuse_change(
                 f"the run had {saved['ranks']} ranks, and has {self._keeper.ranks} now"
             )
-        for file, digest in saved["config_files"].items() if self._keeper.rank == 0 else ():
-            if self._config_files.get(file, digest) != digest:
-                self._refuse_change(f"{file} has changed since the run began")
         if (lacking := _listed(saved["uncaptured"])) and not self._plan.anyway:
             refuse(f"the state lacks {lacking}. Add --fresh to start anew; {OVERRIDE}")
         return True
+
+    def _may_be_longer_now(self, saved: Json) -> bool:
+        keeper = self._keeper
+        return keeper.is_true_anywhere(not keeper.rank and self._inputs.may_have_been_edited(saved))
+
+    def _require_the_same_end(self, *, has_ended: bool) -> None:
+        end = self._must_end_at
+        if end is not None and (self.step > end or (has_ended and self.step < end)):
+            place = _place_of(self._nest.levels[0].loop.site)
+            refuse(
+                f"the loop at {place} had ended after step {end} and does not now, but a later "
+                f"loop has gone on from there. {WAYS_ON}"
+            )
 
     def enter(self, loop: Loop) -> None:
         if loop.site in training_sites:
@@ -97,9 +127,10 @@ class Training:
             return True
         saved, self.way_back, self._site = self.way_back.saved, None, level.loop.site
         assert self._keeper.weights
-        for name, now in self._keeper.weights.settings().items():
-            if saved["were_built_before"] and saved["settings"].get(name, now) != now:
-                self._refuse_change(f"{name} was {saved['settings'][name]} and is {now} now")
+        if saved["were_built_before"] or any(each["builds_a_model"] for each in saved["levels"]):
+            for edit in find_edits(self._keeper.weights.optimizers, saved["settings"]):
+                self._refuse_change(edit.describe())
+                apply_edit(edit)
         if saved["place"] is None:
             self._is_over = True
             self._say_resuming("that loop had ended")
@@ -144,6 +175,7 @@ class Training:
 
     def at_safe_point(self, optimizers: list[Any]) -> None:
         keeper, self.step = self._keeper, self.step + 1
+        self._require_the_same_end(has_ended=False)
         if self._is_stopping:
             self._exit()
         if not optimizers and (link := launcher_link()):
@@ -187,10 +219,14 @@ class Training:
         if not self._were_built_before():
             return
         state = self._state("after", True, quietly=True) | {"broke": broke}
+        state |= self._inputs.record_of_code()
         if self._keeper.is_true_anywhere(bool(state["uncaptured"])):
             return
-        self.step, self._is_over = self.step + has_stepped, True
+        self.step += has_stepped
+        self._require_the_same_end(has_ended=True)
+        self._keeper.save_last_safe_point(before_step=self.step)
         self._keeper.keep(self.step, lambda: state, snapshot=False, save=True)
+        self._is_over = True
         if self._keeper.should_stop():
             self._exit()
 
@@ -286,8 +322,8 @@ class Training:
             "were_built_before": self._were_built_before(),
             "gradients": keeper.weights.gradients() if moment == "top" else {},
             "trained": keeper.weights.trained(),
-            "settings": keeper.weights.settings(),
-            "config_files": dict(self._config_files),
+            "settings": settings_of(keeper.weights.optimizers),
+            **self._inputs.record(),
             "ranks": keeper.ranks,
             "uncaptured": uncaptured,
         }
@@ -303,12 +339,11 @@ class Training:
         for name in set(uncaptured) - self._warned_of:
             self._warned_of.add(name)
             if len(self._warned_of) <= _MOST_NAMED:
-                say(f"auto-resume cannot save {name}, so this run will not resume. {_WAYS_TO_SAVE}")
+                problem = f"auto-resume cannot save {name}, so this run will not resume"
+                report_unprotected(f"{problem}. {_WAYS_TO_SAVE}", is_lasting=True)
 
     def _refuse_change(self, change: str) -> None:
-        if not self._plan.anyway:
-            refuse(f"{change}. {WAYS_ON}; {OVERRIDE}")
-        say(f"{change}; going on, as --resume-anyway says")
+        refuse_change(change, anyway=self._plan.anyway)
 
     def _exit(self) -> NoReturn:
         self._is_stopping = True

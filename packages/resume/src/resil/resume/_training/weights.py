@@ -14,7 +14,6 @@ from torch.utils.hooks import unserializable_hook
 
 from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
 from resil.checkpoint._state.tree import fill, sample_of
-from resil.resume._activity import first_settings
 from resil.resume._report import MisfitError
 from resil.resume._torch import version_of
 from resil.resume._values.baseline import Baseline, is_same, other_roots, walk
@@ -107,14 +106,6 @@ class Weights:
             return zlib.crc32(repr(list(map(sample_of, plain))).encode())
 
         return {name: digest(each) for name, each in self.objects.items()}
-
-    def settings(self) -> dict[str, str]:
-        return {
-            f"{name}'s {key}" + f" in group {index}" * (index > 0): value
-            for name, optimizer in self.optimizers.items()
-            for index, group in enumerate(first_settings.get(optimizer, ()))
-            for key, value in group.items()
-        }
 
     def trained(self) -> str:
         return "".join("1" if each.requires_grad else "0" for each in self._parameters)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -65,10 +66,12 @@ def scopes_around(innermost: FrameType, moment: Moment) -> list[Scope]:
 
 @contextmanager
 def locals_of(frame: FrameType) -> Iterator[dict[str, Any]]:
-    found = frame.f_locals
+    # From Python 3.12 on, a module's `f_locals` are another dict while it is in a comprehension.
+    found = frame.f_globals if frame.f_code.co_name == "<module>" else frame.f_locals
     yield found
     # Python keeps the copy, which would keep a step's tensors alive, unless the script has it too.
-    is_ours = found is not frame.f_globals and not {"locals", "vars"} & set(frame.f_code.co_names)
+    is_copy = frame.f_code.co_flags & inspect.CO_OPTIMIZED  # A class's body has the real thing.
+    is_ours = is_copy and not {"locals", "vars"} & set(frame.f_code.co_names)
     if _LOCALS_ARE_A_COPY and is_ours and not frame.f_trace:
         found.clear()
 

@@ -59,6 +59,7 @@ def summarize(record: Iterable[events.Event]) -> Progress:
     progress, base, attempt = Progress(), 0, None
     failed: set[object] = set()
     must_resume = False
+    lasting_lapse = None  # No save mends this one.
     for event in record:
         match event:
             case events.JobStart():
@@ -85,9 +86,10 @@ def summarize(record: Iterable[events.Event]) -> Progress:
                 progress.step = base + event.steps
             case events.Save():
                 progress.step = max(progress.step or 0, event.step)
-                progress.unprotected = None
+                progress.unprotected = lasting_lapse
             case events.Unprotected():
                 progress.unprotected = event.problem
+                lasting_lapse = event.problem if event.is_lasting else lasting_lapse
             case events.Failure() if event.attempt not in failed:
                 progress.cause = event.cause
                 failed.add(event.attempt)
