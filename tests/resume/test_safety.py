@@ -147,6 +147,23 @@ def test_an_edited_rate_that_is_let_through_trains(work, schedule):
     assert [*resumed[:4], *resumed[-3:]] == pytest.approx(plain[5:])
 
 
+def test_an_edited_rate_holds_where_the_script_decays_it_by_hand(work):
+    work.script("""
+        import types, torch, toy
+        lr, args, noise = 0.5, types.SimpleNamespace(lr=0.5), 0.25
+        model = toy.network()
+        optimizer = torch.optim.SGD(model.parameters(), lr)
+        for step in range(6):
+            lr, args.lr, noise = lr / 2, args.lr / 2, noise / 2
+            optimizer.param_groups[0]["lr"] = lr
+            toy.update(model, optimizer, *toy.points())
+        print("at last", lr * 64, args.lr * 64, noise * 64)
+    """)
+    resumable(work, "train.py", faults="notice:3").expect(75)
+    edit(work, "0.5", "0.25")
+    assert "at last 0.25 0.25 0.25" in resumable(work, "--resume-anyway", "train.py").expect(0)
+
+
 def test_a_damaged_record_of_a_step_is_named(work):
     stopped(work)
     (trace,) = work.path.glob(".resil/resume/*/loop-*/steps-0")

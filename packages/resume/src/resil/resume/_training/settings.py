@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from resil.resume._activity import first_settings
+from resil.resume._values.baseline import Baseline
+from resil.resume._values.kinds import set_attribute
+from resil.resume._values.scopes import Scope, assign
+
+_RATE = re.compile("lr|rate", re.IGNORECASE)
 
 
 class Edit(NamedTuple):
@@ -43,8 +49,37 @@ def find_edits(optimizers: Mapping[str, Any], saved: Mapping[str, str]) -> list[
     return edits
 
 
-def apply_edit(edit: Edit) -> None:
+def apply_edits(edits: list[Edit], baseline: Baseline, scopes: list[Scope]) -> None:
     """Call this after the restore. A value that a schedule has moved keeps its share."""
+    for edit in edits:
+        _apply_to_group(edit)
+    for was, now in {(edit.was, edit.now) for edit in edits if edit.key == "lr"}:
+        _apply_to_own_rates(_parsed(was), _parsed(now), baseline, scopes)
+
+
+def _apply_to_own_rates(was: float, now: float, baseline: Baseline, scopes: list[Scope]) -> None:
+    """A script that decays its rate by hand would put the old one back into the optimizer."""
+
+    def began_as_the_rate(name: object, first: object) -> bool:
+        return isinstance(first, float) and first == now and bool(_RATE.search(str(name)))
+
+    for scope in scopes:
+        for name, value in scope.variables().items():
+            path = scope.path_of(name)
+            first = baseline.variables.get(path)
+            if path in baseline.changed_variables and began_as_the_rate(name, first):
+                assign(scope.frame, {name: _moved(value, was, now)})
+    for node in baseline.nodes.values():
+        for name in node.changed_attributes:
+            if began_as_the_rate(name, node.attributes.get(name)):
+                set_attribute(node.value, name, _moved(getattr(node.value, name), was, now))
+        is_group = isinstance(node.items, dict) and "params" in node.items
+        for key in () if is_group else node.changed_keys:
+            if began_as_the_rate(key, node.items.get(key)):
+                node.value[key] = _moved(node.value[key], was, now)
+
+
+def _apply_to_group(edit: Edit) -> None:
     group = edit.optimizer.param_groups[edit.group_number]
     was, now = _parsed(edit.was), _parsed(edit.now)
     keys = [edit.key]

@@ -31,7 +31,7 @@ from resil.resume._training.keeper import Keeper
 from resil.resume._training.levels import Json, Level
 from resil.resume._training.model_use import ModelUse
 from resil.resume._training.nest import Nest, training_sites
-from resil.resume._training.settings import apply_edit, find_edits, settings_of
+from resil.resume._training.settings import apply_edits, find_edits, settings_of
 from resil.resume._training.way_back import WayBack
 from resil.resume._training.weights import Weights
 from resil.resume._values.feeds import Feed
@@ -128,9 +128,10 @@ class Training:
         saved, self.way_back, self._site = self.way_back.saved, None, level.loop.site
         assert self._keeper.weights
         if saved["were_built_before"] or any(each["builds_a_model"] for each in saved["levels"]):
-            for edit in find_edits(self._keeper.weights.optimizers, saved["settings"]):
+            edits = find_edits(self._keeper.weights.optimizers, saved["settings"])
+            for edit in edits:
                 self._refuse_change(edit.describe())
-                apply_edit(edit)
+            apply_edits(edits, self._nest.baseline, self._nest.scopes())
         if saved["place"] is None:
             self._is_over = True
             self._say_resuming("that loop had ended")
