@@ -28,6 +28,8 @@ ACTIONS = ("warn", "stop", "rollback")
 Key = TypeVar("Key")
 _SAMPLED_VALUES = 1024
 _SAMPLE_GAP_S = 0.05
+# Adam's state is twice the size of the weights. Only a rollback needs the very step that spoilt it.
+_STEPS_BETWEEN_STATE_CHECKS = 50
 
 
 class Position(NamedTuple):
@@ -85,6 +87,7 @@ class FiniteWatch:
         self._masks: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
         self._on_their_way: deque[tuple[Any, Any, Any, Position]] = deque()
         self._sampled_at = 0.0
+        self._checks: Counter[int] = Counter()  # They go by the id of an optimizer.
         self._skips: set[Position] = set()
 
     def act_by(self, action: str) -> None:
@@ -123,8 +126,11 @@ class FiniteWatch:
         while self._on_their_way and self._on_their_way[0][0].query():
             self._judge(*self._on_their_way.popleft()[1:])
         masks, position = self._masks.get(optimizer, ()), self._position(optimizer)
+        checks = self._checks[id(optimizer)]
+        self._checks[id(optimizer)] += 1
+        with_state = self.action == "rollback" or checks % _STEPS_BETWEEN_STATE_CHECKS == 0
+        tensors = self._watched(optimizer, with_state=with_state).items()
         # Clamping hides what is infinite in a mask, and keeps NaN.
-        tensors = self._watched(optimizer).items()
         total = _total(each.clamp(-1, 1) if key in masks else each for key, each in tensors)
         if not total.is_cuda:
             self._judge(total, optimizer, position)
@@ -169,7 +175,7 @@ class FiniteWatch:
                 name = _name_of(_parameters(optimizer)[index]) or f"parameter {index}"
                 self.found(f"the optimizer's {state} of {name}" if state else name, position)
 
-    def _watched(self, optimizer: Any) -> dict[tuple[int, str], Any]:
+    def _watched(self, optimizer: Any, *, with_state: bool = True) -> dict[tuple[int, str], Any]:
         """The keys are a parameter's index, and the name of its state or an empty string."""
         parameters, found = _parameters(optimizer), {}
         if self.action == "warn":
@@ -179,7 +185,7 @@ class FiniteWatch:
         else:
             for index, parameter in enumerate(parameters):
                 found[index, ""] = _local(parameter)
-            for index, parameter in enumerate(parameters):
+            for index, parameter in enumerate(parameters if with_state else ()):
                 state = optimizer.state.get(parameter, {}).items()
                 # A scalar in the state is a count, or a best loss that starts out infinite.
                 found |= {(index, k): _local(v) for k, v in state if getattr(v, "ndim", 0)}
