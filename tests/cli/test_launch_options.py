@@ -62,6 +62,20 @@ def test_underscores_abbreviations_and_the_scripts_own_arguments(work):
         assert f"{line}\n" in output
 
 
+def test_a_script_may_have_an_option_that_is_named_like_ours(work):
+    work.write("own.py", 'OPTIONS = ["--auto_resume"]')
+    assert "goes to" not in dry_run(work, "own.py", "--auto_resume")
+    assert "goes to" not in dry_run(work, "--no-auto-resume", "train.py", "--auto-resume")
+    assert "--max-restarts goes to the script" in dry_run(work, "train.py", "--max-restarts=3")
+
+
+def test_it_says_how_a_bare_number_was_read(work):
+    output = dry_run(work, "--auto-resume", "--save-every=1000", "--time-limit=90", "train.py")
+    assert "--save-every 1000 is read as seconds (16.7 min), not steps" in output
+    assert "--time-limit 90 is read as seconds (90 s), not minutes" in output
+    assert "is read as" not in dry_run(work, "--time-limit=90s", "train.py")
+
+
 def test_pet_variables(work):
     env = {"PET_NPROC_PER_NODE": "3", "PET_MODULE": "1", "PET_NO_PYTHON": "0", "PET_ROLE": "x"}
     output = dry_run(work, "--role=typed", "train", env=env)
@@ -77,6 +91,7 @@ def test_pet_variables(work):
         "--start-method=fork",
         "--event-log-handler=console",
         "--logs-specs=mine",
+        "--use-env",
         "--rdzv-conf=timeout=9",
         "--rdzv-backend=etcd",
         "--rdzv-endpoint=host:1 --rdzv-backend=c10d",
@@ -141,6 +156,9 @@ def test_a_given_port_is_used_or_found_busy(work):
         ("--no-python train.py", "chmod +x"),
         ("--no-python no-such-command", "no such command"),
         ("--log-dir train.py train.py", "is a file"),
+        ("train.py --auto-resume", "put it before the script"),
+        ("--gres gpu:8 train.py", "that is sbatch's, so use resil submit"),
+        ("--keep 3 train.py", "see resil launch --help"),
         ("--max-restrats 1 train.py", "--max-restarts"),
     ],
 )

@@ -51,7 +51,7 @@ def test_a_sweep_is_one_array_and_each_job_keeps_one_folder(work, anywhere):
     assert first.count("(submitted)") == 2
     assert visits(work, "multirun/*/*/[01]") == [["1 0"] * 2, ["2 0"] * 2]
     assert len({row["job"].partition("_")[0] for row in anywhere.status()}) == 1
-    second = anywhere.python(*RESIL, "x=100,2", "crash=true", "hydra.launcher.max_restarts=1")
+    second = anywhere.python(*RESIL, "crash=true", "x=100,2", "hydra.launcher.max_restarts=1")
     assert second.expect(1).count("(submitted)") == 1
     assert "raised AssertionError at train.py:16 in main: too much" in second.output
     assert [len(each) for each in visits(work)] == [2, 2, 2]

@@ -53,14 +53,15 @@ def test_what_is_typed_wins_or_adds(work):
     assert output.index("echo stored") < output.index("echo typed")
 
 
-def test_a_broken_file_that_has_no_launch_table_only_warns(work):
-    work.write("resil.toml", "time = 12h")
-    assert "Going on without it" in dry_run(work)
-
-
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("time = 12h", "Text needs quotes"),
+        ("[launch]\nlog-dir = '$NO_SUCH/logs'", "log-dir names $NO_SUCH, which is not set"),
+        pytest.param("a." * 2000 + "a = 1", "over 32 levels", id="a long key"),
+        pytest.param("a = { " + "'b'." * 5000 + "c = 1 }", "over 32 levels", id="in a table"),
+        pytest.param("a = " + "[" * 5000, "over 32 levels", id="deep lists"),
+        pytest.param("#" * 1_000_001, "over 1 MB", id="a large file"),
         ("[launch]\ngrace = 12s", "Text needs quotes"),
         ("a = 1\r[launch]\rgrace = 1", "cannot read"),
         ("[launch]\nmax-restart = 1", "'max-restart' in [launch]; did you mean 'max-restarts'?"),
@@ -121,3 +122,26 @@ def test_another_users_file_in_a_public_folder_is_not_read(work):
     assert USING in dry_run(work)
     work.path.chmod(0o1777)
     assert "echo stored" not in dry_run(work)
+
+
+def test_a_path_is_expanded_as_on_the_command_line(work):
+    work.script('mark("state", os.environ["RESIL_STATE_DIR"])')
+    keys = 'auto-resume = true\ncheckpoint-dir = "$SCRATCH/state"\nlog-dir = "~/logs"\ntee = 3'
+    work.write("resil.toml", f"[launch]\n{keys}")
+    work.launch("train.py", env={"SCRATCH": f"{work.path}/big", "HOME": f"{work.path}/me"}).expect(
+        0
+    )
+    assert (work / "state").read_text().startswith(f"{work.path}/big/state/")
+    assert (work / "me/logs").is_dir()
+
+
+def test_state_in_a_folder_that_is_named_like_a_variable_stays_in_use(work):
+    work.write("$SCRATCH/state/kept", "")
+    work.write("resil.toml", '[launch]\ncheckpoint-dir = "$SCRATCH/state"')
+    assert "using the folder that is named $SCRATCH/state" in dry_run(work)
+
+
+def test_an_init_of_several_lines_ends_at_the_first_that_fails(work):
+    work.script("mark('trained')")
+    assert work.launch("--init=cd missing\ntrue", "train.py").wait()
+    assert not (work / "trained").exists()

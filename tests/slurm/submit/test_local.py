@@ -154,7 +154,7 @@ def test_profiles_and_secrets_in_a_dry_run(work):
         ('gpus = "many"', "", "gpus takes a whole number"),
         ("[profiles.big]", "--profile=bog", "did you mean 'big'?"),
         ("", "--time=soon", "--time: 'soon' is not a duration"),
-        ("", "--mem=40000", "with its unit"),
+        ("", "--mem=lots", "with its unit"),
         ("", "--gpus=3 --nodes=2", "do not divide evenly"),
         ("", "--gpu=1", "did you mean --gpus?"),
         ("", "--time=5m --lead-time=5m", "shorter than --time"),

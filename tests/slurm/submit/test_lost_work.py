@@ -224,3 +224,29 @@ def test_only_its_owner_can_read_what_a_submission_leaves(work, local):
     for pattern in (*patterns, "/experiments/*/job.log"):
         paths = list(work.path.glob(f".resil{pattern}"))
         assert {path.stat().st_mode & 0o077 for path in paths} == {0}, pattern
+
+
+@pytest.mark.thorough
+def test_fresh_starts_anew_exactly_once_in_a_checkpoint_dir(work, local):
+    work.script("""
+        import torch
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(8):
+            model(torch.ones(1)).sum().backward()
+            optimizer.step()
+            print("step", step)
+            if step == 5 and not os.path.exists("mended"):
+                os._exit(3)
+    """)
+    command = [
+        "--follow",
+        "--auto-resume",
+        "--checkpoint-dir=state",
+        "--max-restarts=0",
+        "train.py",
+    ]
+    assert "step 0" in local.submit(*command, status=3)
+    assert "step 0" in local.submit("--fresh", *command, status=3)
+    work.write("mended", "")
+    assert "step 0" not in local.submit("--retry", *command)

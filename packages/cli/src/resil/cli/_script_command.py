@@ -1,15 +1,18 @@
 """Build a command that runs a script from declared options, and parse it as torchrun would."""
 
 import difflib
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from inspect import Parameter, Signature
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
+from resil.cli._output import warn
 from resil.core import UsageError
 from resil.core.options import Given, Option
+from resil.slurm import _sbatch
 
 # It gets the script, the script's arguments, its own options, and those for `resil launch`.
 Handler = Callable[[str, list[str], Given, Given], int]
@@ -46,8 +49,9 @@ def add_script_command(
 
     class Command(TyperCommand):
         def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-            spelt_out = args if ctx.resilient_parsing else _spelt_out(args, options, ctx.info_name)
-            return super().parse_args(ctx, spelt_out)
+            if not ctx.resilient_parsing:
+                args = _spelt_out(args, options, ctx.info_name, takes_ids)
+            return super().parse_args(ctx, args)
 
         def collect_usage_pieces(self, ctx: Any) -> list[str]:
             return ["[OPTIONS]", *(["[ID]..."] if takes_ids else ["SCRIPT", "[ARGS]..."])]
@@ -87,14 +91,22 @@ def _as_parameter(option: Option, is_own: bool) -> Parameter:
     return _parameter(option.name, kind | None, info)
 
 
-def _spelt_out(args: list[str], options: Mapping[str, Option], command: str) -> list[str]:
+def _spelt_out(
+    args: list[str], options: Mapping[str, Option], command: str, takes_ids: bool
+) -> list[str]:
     """Spell out forms such as `--nproc_per_node`, `--nnode` and `-r=3` before the script."""
     by_flag: dict[str, Option | None] = {"-h": None, "--help": None}
     for each in options.values():
         spellings = each.usage.replace("[no-]", "no-").split()
         by_flag |= {word: each for word in (each.flag, *spellings) if word.startswith("-")}
     words, rest = [], list(args)
-    while rest and rest[0].startswith("-") and rest[0] != "--":
+    while rest and (takes_ids or rest[0].startswith("-")) and rest[0] != "--":
+        if not rest[0].startswith("-"):
+            words.append(rest.pop(0))
+            continue
+        if "sbatch" in options and (name := _sbatch_option_at(rest, by_flag)):
+            words += _in_resils_words(name, rest)
+            continue
         typed, equals, value = (word := rest.pop(0)).partition("=")
         flag = typed.replace("_", "-")
         # Only torchrun's options can be cut short, so that a new one of ours breaks no command.
@@ -105,11 +117,44 @@ def _spelt_out(args: list[str], options: Mapping[str, Option], command: str) -> 
             if (option := by_flag[flag]) and not option.is_switch and not equals and rest:
                 words.append(rest.pop(0))
         elif flag.startswith("--"):
-            close = difflib.get_close_matches(flag, list(by_flag), n=1)
-            hint = f"did you mean {close[0]}?" if close else f"see resil {command} --help"
-            if flag in _IN_PLACE_OF_ACCELERATES:
-                hint = f"in place of accelerate's option, {_IN_PLACE_OF_ACCELERATES[flag]}"
-            raise UsageError(f"no such option: {flag}; {hint}")
+            raise UsageError(f"no such option: {flag}; {_hint_for(flag, list(by_flag), command)}")
         else:
             words.append(word)
     return [*words, *rest]
+
+
+def _sbatch_option_at(words: list[str], ours: Collection[str]) -> str | None:
+    """Return the long name of the first word, if that is to be read as sbatch would read it."""
+    word, name = words[0], _sbatch.name_of(words[0])
+    if word.startswith("-t"):  # This is --time for sbatch, and --tee for torchrun.
+        value = word[2:].removeprefix("=") or "".join(words[1:2])
+        if not re.fullmatch(r"[0-3]|\d+:[0-3](,\d+:[0-3])*", value):
+            return name
+        warn(f"-t {value} is read as --tee {value}; for a time limit, write --time")
+        return None
+    flag = word.partition("=")[0].replace("_", "-") if word.startswith("--") else word[:2]
+    return name if flag not in ours or name in _sbatch.OWN else None
+
+
+def _in_resils_words(name: str, words: list[str]) -> list[str]:
+    """Take sbatch's option from the start of `words`."""
+    value = _sbatch.take_value(name, words.pop(0), words)
+    if name == "wait":
+        return ["--wait"]
+    if name == "job-name":
+        return [f"--name={value}"]
+    return [f"--{option}={text}" for option, text in _sbatch.as_resils(name, value).items()]
+
+
+def _hint_for(flag: str, known: list[str], command: str) -> str:
+    if flag in _IN_PLACE_OF_ACCELERATES:
+        return f"in place of accelerate's option, {_IN_PLACE_OF_ACCELERATES[flag]}"
+    # With their dashes or a lower cutoff, --gres would be taken for --grace.
+    names = [option[2:] for option in known if option.startswith("--")]
+    close = difflib.get_close_matches(flag[2:], names, n=1, cutoff=0.8)
+    close += [name for name in names if name.startswith(flag[2:])]
+    if close:
+        return f"did you mean --{close[0]}?"
+    if _sbatch.name_of(flag):
+        return "that is sbatch's, so use resil submit"
+    return f"see resil {command} --help"

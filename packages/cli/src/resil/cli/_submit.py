@@ -1,16 +1,14 @@
 """`resil submit` and `resil retry`."""
 
 import json
-import re
 import shlex
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from resil.cli import _experiments
-from resil.cli._launch import check_launch, take_script_kind
+from resil.cli._launch import LIKELY_OURS, check_late_options, check_launch, take_script_kind
 from resil.cli._output import show_messages, warn
 from resil.core import UsageError
 from resil.core.masking import mask_command, mask_text
@@ -24,7 +22,7 @@ if TYPE_CHECKING:
 
 _MOST_LISTED = 20
 _LIKELY_OURS = {each.flag for each in options_of(SlurmConfig).values()}
-_LIKELY_OURS |= {"--auto-resume", "--nproc-per-node", "--max-restarts", "--retry", "--follow"}
+_LIKELY_OURS |= {*LIKELY_OURS, "--retry", "--follow", "--gres"}
 RETRY_GROUPS = WHICH, HOW = ("Which experiments", "How")
 
 
@@ -44,10 +42,11 @@ def submit(script: str, args: list[str], given: Given, launch: Given) -> int:
     """Run an experiment as one Slurm job, through preemptions, time limits and lost nodes.
 
     SCRIPT is a file or module:function, and everything after it goes to the script. Every option
-    of `resil launch` is accepted too. An option whose value ends in ... can be repeated. Typing a
-    command again finds its job, and makes no second one.
+    of `resil launch` is accepted too, and so are the usual ones of sbatch. An option whose value
+    ends in ... can be repeated. Typing a command again finds its job, and makes no second one.
     """
     from resil.slurm import Shepherd
+    from resil.slurm._submit.grids import KeyedRow
     from resil.slurm._submit.retries import request_retries
     from resil.slurm._submit.sweeps import expand
 
@@ -59,9 +58,9 @@ def submit(script: str, args: list[str], given: Given, launch: Given) -> int:
         raise UsageError("--follow shows one log; for a sweep, use --wait or resil status --watch")
     if flags.json and (flags.follow or flags.dry_run):
         raise UsageError("--json prints only JSON; leave out --follow and --dry-run")
-    _point_out_late_options(script, args, {**given, **launch})
     shepherd = Shepherd(flags.root, warn, profile=flags.profile, settings=not flags.no_settings)
     checked = over_stored(shepherd._defaults.launch, launch, LAUNCH_OPTIONS)
+    check_late_options(script, args, given | checked, _LIKELY_OURS)
     kind = take_script_kind(launch)
     config = SlurmConfig(**fields_from(SlurmConfig, given), launch_options=launch_words(launch))
     module, colon, _ = script.partition(":")
@@ -75,8 +74,12 @@ def submit(script: str, args: list[str], given: Given, launch: Given) -> int:
     with shepherd.job_array(config):
         identity: Given = {"name": flags.name, "config_files": flags.config_files}
         identity["ignore"] = [*shepherd._defaults.ignore, *flags.ignore]
-        argvs = ([*kind, script, *args, *row] for row in rows)
-        flock = [shepherd.get_sheep_from_argv(argv, **identity) for argv in argvs]
+        flock = [
+            shepherd._sheep_for(
+                [*kind, script, *args, *row], **identity, in_any_order=isinstance(row, KeyedRow)
+            )
+            for row in rows
+        ]
         again = [sheep for sheep in flock if rules.retry and not rules.replace and sheep._jobs]
         for sheep in flock:
             if not (again and sheep._jobs):
@@ -139,20 +142,6 @@ def retry(_: str, ids: list[str], given: Given, changes: Given) -> int:
     return _experiments.wait_for(shepherd, flock, None) if flags.wait and flock else 0
 
 
-def _point_out_late_options(script: str, args: list[str], given: Given) -> None:
-    flags = {word.partition("=")[0].replace("_", "-") for word in args} & _LIKELY_OURS
-    source = ""
-    with suppress(OSError):
-        source = (
-            Path(script).read_text(errors="replace") if flags and script.endswith(".py") else ""
-        )
-    for flag in sorted(flags):
-        name = flag[2:].replace("-", "_")
-        is_the_scripts = re.search(rf"""["']-*{name.replace("_", "[-_]")}["']""", source)
-        if name not in given and not is_the_scripts:
-            warn(f"{flag} goes to the script; if it is meant for resil, put it before {script}")
-
-
 def _point_out_unused_options(
     flock: "list[Sheep]", submitted: set[str], config: SlurmConfig
 ) -> None:
@@ -173,6 +162,7 @@ def _print_json(flock: "list[Sheep]", submitted: set[str]) -> None:
             "arguments": arguments,
             "job": sheep.job_id,
             "submitted": sheep.sig in submitted,
+            "asks_for": sheep._shepherd._summaries.get(sheep.sig),
             "state": sheep.state(),
             "folder": str(sheep.folder),
             "log": str(sheep.log),
@@ -189,7 +179,8 @@ def _show_drafts(shepherd: "Shepherd") -> None:
         launch = draft.resources.launch
         lead = ["python"] if launch is None else ["resil", "launch", *launch]
         wrap = draft.config.words("wrap")
-        print(f"\n# Each task then runs{f', inside {mask_command(wrap)}' * bool(wrap)}:")
+        print(f"\n# Each job asks for {draft.resources.summary}.")
+        print(f"# Each task then runs{f', inside {mask_command(wrap)}' * bool(wrap)}:")
         for experiment in draft.experiments[:_MOST_LISTED]:
             command = mask_command([*lead, *draft.command(experiment)])
             print(f"# {experiment.sig}: " + command.replace("\n", "\n#"))
@@ -200,18 +191,22 @@ def _show_drafts(shepherd: "Shepherd") -> None:
 
 
 def _say_what_was_done(flock: "list[Sheep]", submitted: set[str]) -> None:
+    summaries = flock[0]._shepherd._summaries
     if len(flock) == 1:
         (sheep,) = flock
         state = "submitted" if submitted else f"already there: {sheep.state()}"
         if not submitted and sheep.is_done():
             again = "--replace-done" if sheep.state() == "COMPLETED" else "--retry"
             state += f"; {again} runs it again"
-        print(f"experiment {sheep.sig}\njob {sheep.job_id} ({state})")
+        asked = f": {summaries[sheep.sig]}" if submitted else ""
+        print(f"experiment {sheep.sig}\njob {sheep.job_id} ({state}){asked}")
         print(f"log {shlex.quote(short_path(sheep.log))}", flush=True)
         return
     for sheep, label in zip(flock[:_MOST_LISTED], _experiments.differences(flock), strict=False):
         state = "submitted" if sheep.sig in submitted else f"already there: {sheep.state()}"
         print(f"{sheep.sig}  job {sheep.job_id}  {label}  ({state})")
+    for summary in dict.fromkeys(summaries.values()):
+        print(f"each new job asks for {summary}")
     print(f"submitted {len(submitted)} of {len(flock)} experiments; see resil status")
     print(
         f"logs {shlex.quote(short_path(flock[0].folder.parent))}/SIGNATURE/{flock[0].log.name}",

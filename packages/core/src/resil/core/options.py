@@ -4,6 +4,7 @@ The command line, its help, the command reference and the keys of resil.toml all
 """
 
 import dataclasses
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -43,7 +44,13 @@ class Option(NamedTuple):
     def is_repeatable(self) -> bool:
         return self.usage.endswith("...")
 
+    @property
+    def takes_path(self) -> bool:
+        return self.usage.split()[-1].removesuffix("...") in ("DIR", "DIR|URL", "FILE", "GLOB")
+
     def value_of(self, given: Any, where: str | None = None) -> Any:
+        if self.takes_path and isinstance(given, str):
+            given = os.path.expanduser(given)  # A shell leaves the ~ in --log-dir=~/logs as it is.
         try:
             return self.parse(given) if self.parse else given
         except ValueError as error:

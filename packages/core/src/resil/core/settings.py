@@ -2,14 +2,17 @@
 
 import datetime
 import difflib
-import json
+import logging
 import os
+import re
+import reprlib
 import shlex
 import stat
 import sys
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
+from string import Template
 from typing import Any
 
 from resil.core._errors import UsageError
@@ -20,6 +23,13 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+_log = logging.getLogger("resil.core")
+
+_LARGEST_BYTES = 1_000_000
+_MOST_LEVELS = 32
+_KEY_PART = r"""[ \t]*(?:[\w-]+|"(?:\\.|[^"\\\n])*"|'[^'\n]*')[ \t]*"""
+# tomllib's time and memory grow with the square of a key's parts, so such a key must not reach it.
+_DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{_MOST_LEVELS}}}", re.MULTILINE)
 
 # What people bring along from submitit and sbatch, where a bare number has another unit.
 _IN_OUR_WORDS = {
@@ -49,10 +59,9 @@ class Settings:
         if not self.file:
             return {}
         try:
-            data = self.file.read_bytes()
-            whole = tomllib.loads(data.decode(json.detect_encoding(data)))
-        except (OSError, ValueError, RecursionError) as error:
-            reason = str(getattr(error, "strerror", error))
+            whole = _read_toml(self.file)
+        except (OSError, ValueError) as error:
+            reason = str(getattr(error, "strerror", error))[:200]
             is_bare = reason.startswith(("Invalid value", "Expected newline"))
             hint = '. Text needs quotes, the straight kind, as in time = "12h"' if is_bare else ""
             raise UsageError(f"cannot read {self.file}: {reason}{hint}") from None
@@ -66,8 +75,13 @@ class Settings:
         given = {}
         for name, value in self.by_name(table, options, title).items():
             where = f"{self.file}: {options[name].flag[2:]}"
-            given[name] = _as_typed(value, options[name], where)
-            options[name].value_of(given[name], where)
+            option, typed = options[name], _as_typed(value, options[name], where)
+            if option.takes_path and option.is_repeatable:
+                typed = [expanded_path(path, where) for path in typed]
+            elif option.takes_path:
+                typed = expanded_path(typed, where)
+            option.value_of(typed, where)
+            given[name] = typed
         return given
 
     def by_name(self, table: object, options: Mapping[str, Option], title: str) -> dict[str, Any]:
@@ -85,13 +99,53 @@ class Settings:
                 if title == "[launch]":
                     hint += ", above the [launch] table"
             hint = hint or f"; see resil {'launch' if title == '[launch]' else 'submit'} --help"
-            raise UsageError(f"{self.file}: unknown key {key!r}{title and f' in {title}'}{hint}")
+            raise UsageError(
+                f"{self.file}: unknown key {key[:60]!r}{title and f' in {title}'}{hint}"
+            )
         return {key.replace("-", "_"): value for key, value in table.items()}
 
 
 def suggestion(typed: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(typed.lower(), list(known), n=1)
+    close = difflib.get_close_matches(typed[:100].lower(), list(known), n=1)
     return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def expanded_path(typed: str, where: str, base: Path = Path()) -> str:
+    """Expand `~` and `$NAME` in a path of the file, as a shell would on the command line."""
+    if "$" in typed and os.path.exists(base / os.path.expanduser(typed)):
+        # Earlier releases took the name as it stands, so it may hold a run's checkpoints.
+        _log.warning("%s: using the folder that is named %s; move it to expand that", where, typed)
+        return os.path.expanduser(typed)
+    variables = {name: value for name, value in os.environ.items() if value}
+    try:
+        return Template(os.path.expanduser(typed)).substitute(variables)
+    except KeyError as error:
+        raise UsageError(f"{where} names ${error.args[0]}, which is not set; set it") from None
+    except ValueError:
+        raise UsageError(f"{where} takes only $NAME and ${{NAME}}, and $$ for a $") from None
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    """Raises OSError, or ValueError with the cause."""
+    too_deep = ValueError(f"it is nested over {_MOST_LEVELS} levels deep")
+    if file.stat().st_size > _LARGEST_BYTES:
+        raise ValueError("it is over 1 MB")
+    try:
+        text = file.read_bytes().decode("utf-8-sig")
+        if _DEEP_KEY.search(text):
+            raise too_deep
+        whole = tomllib.loads(text)
+    except UnicodeError:
+        raise ValueError("it is not UTF-8; save it as that") from None
+    except RecursionError:
+        raise too_deep from None
+    level: list[Any] = [whole]
+    for _ in range(_MOST_LEVELS):
+        tables = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [value for table in tables for value in table if isinstance(value, dict | list)]
+    if level:
+        raise too_deep
+    return whole
 
 
 def _is_trusted_file(file: Path) -> bool:
@@ -104,17 +158,29 @@ def _is_trusted_file(file: Path) -> bool:
 def _as_typed(value: Any, option: Option, where: str) -> Any:
     if isinstance(value, dict) and "KEY[=VALUE]" in option.usage:
         return [
-            k if each is True else f"{k}={each}" for k, each in value.items() if each is not False
+            key if setting is True else f"{key}={','.join(_texts(setting, f'{where}.{key}'))}"
+            for key, setting in value.items()
+            if setting is not False
         ]
     if option.is_switch:
         if not isinstance(value, bool):
-            raise UsageError(f"{where} takes true or false, not {value!r}")
+            raise UsageError(f"{where} takes true or false, not {reprlib.repr(value)}")
         return value
-    items = value if isinstance(value, list) else [value]
-    if not all(type(each) in (str, int, float, datetime.time) for each in items):
-        raise UsageError(f"{where} takes text or a number, not {value!r}")
-    texts = list(map(str, items))
+    texts = _texts(value, where)
     if option.is_repeatable:
         return texts
-    is_command = items is value and option.usage.endswith(("ARGS", "CMD"))
+    is_command = isinstance(value, list) and option.usage.endswith(("ARGS", "CMD"))
     return shlex.join(texts) if is_command else ",".join(texts)
+
+
+def _texts(value: Any, where: str) -> list[str]:
+    """Return one value, or each of a list, as it would be typed."""
+    texts = []
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, datetime.date | datetime.time):
+            texts.append(item.isoformat())
+        elif type(item) in (str, int, float):
+            texts.append(str(item))
+        else:
+            raise UsageError(f"{where} takes text or a number, not {reprlib.repr(value)}")
+    return texts

@@ -26,7 +26,7 @@ def config_from(keys: dict[str, Any]) -> SlurmConfig:
     if gpus := _GPUS.fullmatch(given.get("gres", "")):
         kind, each = gpus[1], int(gpus[2] or 1)
     elif "gres" in given:
-        sbatch["gres"] = given["gres"] + f",gpu:{each}" * bool(each)
+        sbatch["gres"] = given["gres"]
     if "gpus" in given:
         fields["gpus"] = int(given["gpus"]) if given["gpus"].isdecimal() else given["gpus"]
     elif each:

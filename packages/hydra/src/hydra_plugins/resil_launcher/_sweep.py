@@ -115,7 +115,7 @@ def _submit(
                 "dir": job.working_dir,
             }
             place["sweep_dir"] = sweep_dir
-            experiment = shepherd.get_sheep_from_argv(argv, **identity)._experiment
+            experiment = shepherd._sheep_for(argv, **identity, in_any_order=True)._experiment
             env = {JOB_VARIABLE: json.dumps(place)}
             flock.append(Sheep(shepherd, msgspec.structs.replace(experiment, env=env)))
             shepherd.maybe_submit_lazy(flock[-1], config, rules)
@@ -124,6 +124,8 @@ def _submit(
         state = "submitted" if sheep.sig in submitted else f"already there: {sheep.state()}"
         overrides = mask_command(filter_overrides(job.overrides or ()))
         _log.info("%s  job %s  %s  (%s)", sheep.sig, sheep.job_id, overrides, state)
+    for summary in dict.fromkeys(shepherd._summaries.values()):
+        _log.info("each new job asks for %s", summary)
     return flock
 
 

@@ -14,24 +14,26 @@ from resil.core import UsageError, parse_duration
 from resil.core.options import check_allowed, integer, option, options_of
 from resil.core.processes import NOTICE_SIGNALS, catchable_signal
 from resil.core.text import Duration
+from resil.slurm._sbatch import REFUSED, Options, Value, megabytes_in, spelt_for_sbatch
 from resil.slurm._shell import shell_words
 
 _USUAL_LEAD_S = 120
 _LONGEST_LEAD_S = 65535  # This is Slurm's own limit.
 _MOST_BARE_GB = 4096
-_MEGABYTES = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
 _COUNTS = ("gpus_per_node", "nodes", "cpus_per_gpu", "cpus_per_task", "array_parallelism")
 _TEXT_FIELDS = ("partition", "qos", "account", "constraint", "exclude", "comment")
 _TYPED_GPUS = re.compile(r"([\w.-]+):(\d{1,6})")
 # --sbatch may not set these options, because resil relies on them or works them out from a field.
-_NOT_FOR_SBATCH = {
-    **dict.fromkeys(("array", "chdir", "error", "output", "open-mode"), "resil sets it"),
-    **dict.fromkeys(("no-requeue", "wait", "wrap", "clusters"), "resil could not follow the job"),
-    **dict.fromkeys(("ntasks", "ntasks-per-node"), "see one_task_per_node"),
-    **{name: f"use the option {name}" for name in ("nodes", "time", "gpus", "signal", "partition")},
-    "gpus-per-node": "use the option gpus_per_node",
-    "job-name": "resil tags the job with it; use --name",
+_NOT_FOR_SBATCH = REFUSED | {
+    name: f"use the option --{name}"
+    for name in ("nodes", "time", "gpus", "gpus-per-node", "signal", "partition")
 }
+# These are the forms of sbatch's --time. Only after days do two parts mean hours and minutes.
+_SBATCH_TIMES = (
+    r"(?P<minutes>\d{1,9}(\.\d+)?)",
+    r"((?P<hours>\d{1,6}):)?(?P<minutes>\d{1,6}):(?P<seconds>\d\d?)",
+    r"(?P<days>\d{1,4})-(?P<hours>\d{1,6})(:(?P<minutes>\d\d?)(:(?P<seconds>\d\d?))?)?",
+)
 
 
 # These are the headings of the help, in their order.
@@ -52,6 +54,12 @@ def _gpus(text: str) -> int | str:
     if _TYPED_GPUS.fullmatch(text) or re.fullmatch(r"\s*-?\d+\s*", text):
         return text if ":" in text else int(text)
     raise ValueError(f"takes a whole number, or a type and a number as in a100:8, not {text!r}")
+
+
+def typed_gpus(gpus: int | str) -> tuple[str | None, int]:
+    """Return the type, if there is one, and the number in `a100:8` or `8`."""
+    typed = _TYPED_GPUS.fullmatch(str(gpus))
+    return (typed[1], int(typed[2])) if typed else (None, cast(int, gpus))
 
 
 def _remembering_arguments(kind: type[Kind]) -> type[Kind]:
@@ -117,7 +125,8 @@ class SlurmConfig:
     """What a job asks of Slurm. Each field is the `resil submit` option of that name.
 
     A field that is left out takes its value from resil.toml. A bare number means minutes for
-    `time`, and gigabytes for memory. `launch_options` holds words such as `--max-restarts=5`.
+    `time`. For memory it means gigabytes up to 4096, and megabytes above that. `launch_options`
+    holds words such as `--max-restarts=5`.
     """
 
     gpus: int | str = option(RESOURCES, "--gpus N",
@@ -125,8 +134,8 @@ class SlurmConfig:
     time: Duration | None = option(RESOURCES, "--time 12h", "Ask for this long each time it runs.")
     nodes: int | None = option(RESOURCES, "--nodes N",
         "Use N nodes. The default is as few as have the GPUs.", integer)
-    gpus_per_node: int | None = option(RESOURCES, "--gpus-per-node N",
-        "Each node has N GPUs. The default is the partition's number.", integer)
+    gpus_per_node: int | str | None = option(RESOURCES, "--gpus-per-node N",
+        "Each node has N GPUs. The default is the partition's number.", _gpus)
     cpus_per_gpu: int | None = option(RESOURCES, "--cpus-per-gpu N",
         "Ask for N CPUs for each GPU.", integer, rivals="cpus_per_task")
     cpus_per_task: int | None = option(RESOURCES, "--cpus-per-task N",
@@ -142,7 +151,7 @@ class SlurmConfig:
     exclude: str | None = option(WHERE, "--exclude NODES", "Keep away from these nodes.")
     nodelist: Sequence[str] | None = option(WHERE, "--nodelist NODES", "Run on these nodes.")
     comment: str | None = option(WHERE, "--comment TEXT", "Give the job this comment in Slurm.")
-    sbatch: Mapping[str, str | int | bool] = option(WHERE, "--sbatch KEY[=VALUE]...",
+    sbatch: Mapping[str, Value | Sequence[str]] = option(WHERE, "--sbatch KEY[=VALUE]...",
         "Pass any other option to sbatch, as in mail-type=END.", _sbatch_pairs, default=dict)
     setup: Sequence[str] = option(WHERE, "--setup CMD...", "Run this shell line first in the job.")
     srun_args: Sequence[str] = option(WHERE, "--srun ARG...",
@@ -177,7 +186,9 @@ class SlurmConfig:
             if isinstance(getattr(self, name), str):
                 object.__setattr__(self, name, [getattr(self, name)])
         for name in ("gpus", "max_num_timeout", "max_stalled_requeues", "dependents", *_COUNTS):
-            value = self.gpu_count if name == "gpus" else getattr(self, name)
+            value = getattr(self, name)
+            if name in ("gpus", "gpus_per_node"):
+                _, value = typed_gpus(value)
             least = int(name in (*_COUNTS, "max_stalled_requeues"))
             is_valid = type(value) is int and least <= value < 10**6
             if not is_valid and not (value is None and name in _COUNTS):
@@ -205,15 +216,13 @@ class SlurmConfig:
 
     @property
     def gpu_type(self) -> str | None:
-        """The type in `gpus`, if it names one."""
-        typed = _TYPED_GPUS.fullmatch(str(self.gpus))
-        return typed[1] if typed else None
+        """The type in `gpus` or `gpus_per_node`, if they name one."""
+        return typed_gpus(self.gpus)[0] or typed_gpus(self.gpus_per_node or 0)[0]
 
     @property
     def gpu_count(self) -> int:
         """The number in `gpus`."""
-        typed = _TYPED_GPUS.fullmatch(str(self.gpus))
-        return int(typed[2]) if typed else cast(int, self.gpus)
+        return typed_gpus(self.gpus)[1]
 
     @property
     def auto_resumes(self) -> bool:
@@ -246,12 +255,7 @@ class SlurmConfig:
         """The time limit in whole minutes, or None to leave it to the cluster."""
         if self.time is None:
             return None
-        text = self.time if isinstance(self.time, timedelta) else str(self.time).strip()
-        if isinstance(text, str) and re.fullmatch(r"\d{1,9}(\.\d+)?", text):
-            text += "m"
-        elif isinstance(text, str) and re.fullmatch(r"\d+-\d+(:\d\d)?", text):
-            text += ":00" * (2 - text.count(":"))
-        if not (minutes := math.ceil(_duration("time", text) / 60)):
+        if not (minutes := math.ceil(_duration("time", _as_sbatch_reads(self.time)) / 60)):
             raise UsageError("--time must be above 0, or left out")
         return minutes
 
@@ -275,9 +279,9 @@ class SlurmConfig:
         return signum.name.removeprefix("SIG")
 
     @property
-    def extra(self) -> dict[str, str | int | bool]:
+    def extra(self) -> Options:
         """The options in `sbatch`, checked and spelled as sbatch takes them."""
-        options = {key.lstrip("-").replace("_", "-"): value for key, value in self.sbatch.items()}
+        options = spelt_for_sbatch(self.sbatch)
         for key in options:
             if not re.fullmatch(r"[a-z][a-z-]+", key):
                 raise UsageError(f"--sbatch takes a long option, as in mail-type=END, not {key!r}")
@@ -289,11 +293,10 @@ class SlurmConfig:
         """Return the field `mem` or `mem_per_gpu` in megabytes, or None if it is not set."""
         if (value := getattr(self, name)) is None:
             return None
-        text = str(value).strip().lower()
-        size = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *(?:([kmgt])(?:i?b)?)?", text)
-        if not size or (not size[2] and float(size[1]) > _MOST_BARE_GB):
+        if (megabytes := megabytes_in(value, bare_unit="g")) is None:
             raise UsageError(f"{flag(name)} takes a size with its unit, as in 40G, not {value!r}")
-        return math.ceil(float(size[1]) * _MEGABYTES[size[2] or "g"])
+        # No node has more gigabytes than that, so a larger bare number is in sbatch's megabytes.
+        return megabytes if megabytes <= _MOST_BARE_GB * 1024 else megabytes_in(value)
 
 
 # fmt: on
@@ -303,6 +306,14 @@ SUBMIT_OPTIONS = options_of(SlurmConfig, SubmitFlags, SubmitRules)
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _as_sbatch_reads(time: Duration) -> Duration:
+    """Return any other duration as it is, such as `12h`."""
+    for form in _SBATCH_TIMES if not isinstance(time, timedelta) else ():
+        if parts := re.fullmatch(form, str(time).strip()):
+            return timedelta(**{unit: float(count) for unit, count in parts.groupdict("0").items()})
+    return time
 
 
 def _duration(name: str, value: Duration) -> float:

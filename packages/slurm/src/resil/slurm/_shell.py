@@ -6,14 +6,21 @@ import shlex
 
 _PIECE = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"\\]+"""
 _WORD = re.compile(rf"\s*(?:#.*|((?:{_PIECE})+)|(\S))")
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*"|\\.""")
 _VARIABLE = re.compile(r"\\.|\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}")
 _HOME = re.compile(r"^(\w+=)?(~[\w.-]*)(?=/|$)")
 _FOR_A_SHELL = re.compile(r"^\d?[<>]|[;&|]|\$\d|\$\{\w+:[-=?+]|\{\w+\.\.\w+\}")
 _TYPOGRAPHY = re.compile("[\u2018\u2019\u201c\u201d\u201e\u2212]|^[\u2013\u2014]")
 
 
-class ContinuedError(ValueError):
-    """The line ends in a backslash."""
+def is_continued(line: str) -> bool:
+    """Whether it ends in a backslash that is neither quoted nor part of a comment."""
+    return line.endswith("\\") and any(word[2] == "\\" for word in _WORD.finditer(line))
+
+
+def unquoted_words(line: str) -> list[str]:
+    """Return its words with `_` in place of all that is quoted, to judge how they were typed."""
+    return [_QUOTED.sub("_", word[1]) for word in _WORD.finditer(line) if word[1]]
 
 
 def shell_words(line: str) -> list[str]:
@@ -24,10 +31,10 @@ def shell_words(line: str) -> list[str]:
     for match in _WORD.finditer(line):
         word, stray = match.groups()
         if stray == "\\":
-            raise ContinuedError("it ends in a backslash")
+            raise ValueError("it ends in a backslash")
         if stray:
             raise ValueError(f"it has no closing quotation mark ({stray})")
-        if word and _FOR_A_SHELL.search(re.sub(r"""'[^']*'|"[^"]*"|\\.""", "_", word)):
+        if word and _FOR_A_SHELL.search(_QUOTED.sub("_", word)):
             raise ValueError(f"only a shell can carry out {word[:40]}; leave it out, or quote it")
         if word:
             word = _HOME.sub(lambda m: (m[1] or "") + shlex.quote(os.path.expanduser(m[2])), word)

@@ -26,6 +26,8 @@ class ConfigFolders:
         names = {*_USUAL_FOLDERS, *_QUOTED_FOLDER.findall(text), *_HYDRAS_FOLDER.findall(text)}
         folders = {os.path.abspath(os.path.join(at, name)) for at in (home, ".") for name in names}
         files = [file for folder in sorted(folders) for file in config_files_in(folder)]
+        self.is_hydras = bool(re.search(r"^\s*(import|from) hydra\b", text, re.MULTILINE))
+        self.groups = {os.path.basename(os.path.dirname(file)) for file in files}
         if "hydra" in text:  # Hydra can also look in the script's own folder.
             files += [f"{home}/{name}" for name in os.listdir(home) if name.endswith(".yaml")]
         self._by_stem: dict[str, list[str]] = defaultdict(list)

@@ -29,6 +29,7 @@ class Experiment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     kind: Kind
     target: str
     args: list[str]
+    signed_args: list[str] = []  # If its keys first came in another order, that gave `sig`.
     cwd: str
     name: str | None = None
     files: dict[str, str] = {}
@@ -78,23 +79,21 @@ def describe_experiment(
         if re.search("[\0\ud800-\udfff]", word):
             raise UsageError(f"{word[:80]!a} is not UTF-8 text; rename it")
     kind, target, args = _split(words)
-    counted = list(_without(ignore, args))
+    counted = list(counted_args(args, ignore))
     files = [path for word in counted for path in paths_in(word)]
     if kind == "call":
         positional, named = call_arguments(args)
         texts = (value for value in (*positional, *named.values()) if isinstance(value, str))
         files += filter(os.path.isfile, texts)
     declared = []
-    for path in map(os.fspath, config_files):
+    for path in (os.fspath(file) for file in config_files):
         if fingerprints.of(path, cwd) is None:
             raise UsageError(f"the config file {path} does not exist; check the path from {cwd}")
         declared += [path, *config_files_in(path)]
     folders = fingerprints.config_folders(target, kind in ("module", "function"))
     configs = folders.read_by(counted) if kind != "call" else []
-    # No argument can hold a NUL, so these marks cannot be mistaken for one.
-    marks = [f"\0{kind}"] * (kind != "script") + [f"\0name {name}"] * bool(name)
     return Experiment(
-        sig=signature(target, [*counted, *marks]),
+        sig=_signature(kind, target, counted, name),
         kind=kind,
         target=os.path.abspath(target) if kind == "script" else target,
         args=args,
@@ -104,6 +103,17 @@ def describe_experiment(
         configs=fingerprints.of_all(configs, cwd),
         declared_configs=declared,
     )
+
+
+def signature_of(experiment: Experiment, ignore: Collection[str]) -> str:
+    counted = list(counted_args(experiment.signed_args or experiment.args, ignore))
+    return _signature(experiment.kind, experiment.target, counted, experiment.name)
+
+
+def _signature(kind: Kind, target: str, counted: Sequence[str], name: str | None) -> str:
+    # No argument can hold a NUL, so these marks cannot be mistaken for one.
+    marks = [f"\0{kind}"] * (kind != "script") + [f"\0name {name}"] * bool(name)
+    return signature(target, [*counted, *marks])
 
 
 def paths_in(word: str) -> list[str]:
@@ -120,7 +130,8 @@ def _split(words: list[str]) -> tuple[Kind, str, list[str]]:
     return kind or ("function" if is_function else "script"), target, args
 
 
-def _without(ignore: Collection[str], args: Sequence[str]) -> Iterator[str]:
+def counted_args(args: Sequence[str], ignore: Collection[str]) -> Iterator[str]:
+    """Yield the arguments that are part of the signature."""
     patterns = [pattern.lstrip("-") for pattern in ignore]
     may_be_value = False
     for index, word in enumerate(args):

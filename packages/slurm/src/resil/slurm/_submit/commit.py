@@ -9,12 +9,13 @@ import pwd
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from resil.core import ResilError, UsageError
+from resil.core.options import Given
 from resil.core.text import format_duration, format_size, short_path
 from resil.slurm import _commands, _local
 from resil.slurm._commands import JobStatus, Site, SlurmError
@@ -44,6 +45,8 @@ class Group:
     config: SlurmConfig
     choices: Choices
     requests: dict[str, Request]
+    with_script: Callable[[Given], SlurmConfig]  # It makes the config anew, with #SBATCH lines.
+    in_scripts: dict[str, Given] = field(default_factory=dict)  # The keys are the scripts.
 
 
 class Commit:

@@ -13,12 +13,13 @@ from resil.core import UsageError
 from resil.slurm import _commands
 from resil.slurm._commands import Site
 from resil.slurm._config import SlurmConfig
+from resil.slurm._sbatch import Options
 from resil.slurm._state.batch import Batch, Plan, Task
 from resil.slurm._state.experiment import Experiment, paths_in
 from resil.slurm._state.ledger import Choices, Entry, Root
 from resil.slurm._state.survey import job_name
 from resil.slurm._submit.git import Clone
-from resil.slurm._submit.resources import Options, Resources, resources_for
+from resil.slurm._submit.resources import Resources, resources_for
 
 
 @dataclass
@@ -73,7 +74,7 @@ class Draft:
         words = [sys.executable, "-m", "resil.slurm._job", str(self.batch.path)]
         if self.cluster == "local":
             words = self.batch.task_command(self.plan(()))
-        return batch_script(self.options(), self.config.setup, shlex.join(["exec", *words]))
+        return batch_script(self.options(), self.resources.setup, shlex.join(["exec", *words]))
 
     def plan(self, entries: Sequence[Entry]) -> Plan:
         first, clone = self.experiments[0], self.clone

@@ -19,9 +19,9 @@ from resil.core.environment import EXPERIMENT_VARIABLE
 from resil.core.text import is_library
 from resil.slurm._config import SlurmConfig, SubmitRules
 from resil.slurm._state.results import NoResultError, read_result, to_literal
+from resil.slurm._submit.grids import MOST_EXPERIMENTS
 from resil.slurm._submit.outcomes import JobError, error_of, gaps_s
 from resil.slurm._submit.shepherd import Sheep, Shepherd
-from resil.slurm._submit.sweeps import MOST_EXPERIMENTS
 
 Result = TypeVar("Result")
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 
 from resil.core import ResilError, UsageError
+from resil.core.options import Given
 from resil.core.settings import Settings
 from resil.core.text import format_duration, short_path
 from resil.slurm._commands import JobStatus
@@ -18,10 +19,12 @@ from resil.slurm._config import SlurmConfig, SubmitRules
 from resil.slurm._state import selection
 from resil.slurm._state.batch import LOG_NAME, Batch, Record
 from resil.slurm._state.experiment import LEADS, Experiment, Fingerprints, describe_experiment
+from resil.slurm._state.key_order import KeyOrders
 from resil.slurm._state.ledger import Job, Root, Submission
 from resil.slurm._state.states import is_over
 from resil.slurm._state.survey import Survey, survey
 from resil.slurm._submit.commit import Commit, Group, Request, check_files
+from resil.slurm._submit.directives import config_in_script
 from resil.slurm._submit.draft import Draft, cluster_for
 from resil.slurm._submit.settings import SubmitDefaults, default_root
 
@@ -167,6 +170,10 @@ class Shepherd:
         self._requested: set[str] = set()
         self._array: Group | None = None
         self._cancels: set[str] = set()
+        self._key_orders: dict[tuple[str, ...], KeyOrders] = {}
+        self._summaries: dict[
+            str, str
+        ] = {}  # These say what the last commit asked for, by signature.
 
     def get_sheep_from_argv(
         self,
@@ -184,16 +191,7 @@ class Shepherd:
             ignore: Patterns for the options and keys to leave out of the signature.
             config_files: Files that must not change between two submissions of the experiment.
         """
-        fingerprints = self._fingerprints if self._array else Fingerprints()
-        files = [config_files] if isinstance(config_files, str | os.PathLike) else config_files
-        files = [*self._defaults.config_files, *files]
-        own = [ignore] if isinstance(ignore, str) else list(ignore)
-        stored, known = self._defaults.ignore, self._ledger.entries
-        experiment = describe_experiment(argv, name, own, files, fingerprints)
-        # An experiment from before resil.toml's `ignore` applied keeps its signature and its job.
-        if not set(stored) <= set(own) and experiment.sig not in known:
-            experiment = describe_experiment(argv, name, [*stored, *own], files, fingerprints)
-        return Sheep(self, experiment)
+        return self._sheep_for(argv, name, ignore, config_files)
 
     def get_sheep_from_sig(self, sig: str) -> Sheep | None:
         """Return the experiment with this signature or unique prefix of one, or None."""
@@ -288,6 +286,45 @@ class Shepherd:
                 if msgspec.json.encode(self._root.load()) == before:
                     self._root.save(self._ledger)
 
+    def _sheep_for(
+        self,
+        argv: Sequence[str | os.PathLike[str]],
+        name: str | None,
+        ignore: Collection[str],
+        config_files: Collection[str | os.PathLike[str]],
+        *,
+        in_any_order: bool = False,
+    ) -> Sheep:
+        """With `in_any_order`, as for any Hydra script, the order of keys makes no difference."""
+        fingerprints = self._fingerprints if self._array else Fingerprints()
+        files = [config_files] if isinstance(config_files, str | os.PathLike) else config_files
+        files = [*self._defaults.config_files, *files]
+        patterns = [ignore] if isinstance(ignore, str) else list(ignore)
+        stored, known = self._defaults.ignore, self._ledger.entries
+        experiment = describe_experiment(argv, name, patterns, files, fingerprints)
+        # An experiment from before resil.toml's `ignore` applied keeps its signature and its job.
+        if not set(stored) <= set(patterns) and experiment.sig not in known:
+            patterns = [*stored, *patterns]
+            experiment = describe_experiment(argv, name, patterns, files, fingerprints)
+        if experiment.sig not in known:
+            is_module = experiment.kind in ("module", "function")
+            folders = fingerprints.config_folders(experiment.target, is_module)
+            if in_any_order or folders.is_hydras:
+                experiment = self._orders_of(experiment, patterns, folders.groups).matched(
+                    experiment
+                )
+        return Sheep(self, experiment)
+
+    def _orders_of(
+        self, experiment: Experiment, ignore: Sequence[str], groups: Collection[str]
+    ) -> KeyOrders:
+        program = experiment.kind, experiment.target
+        if (key := (*program, *ignore)) not in self._key_orders:
+            known = (entry.experiment for entry in self._ledger.entries.values())
+            alike = (other for other in known if (other.kind, other.target) == program)
+            self._key_orders[key] = KeyOrders(alike, ignore, groups)
+        return self._key_orders[key]
+
     def _sheep(self, sig: str) -> Sheep:
         return Sheep(self, self._ledger.entries[sig].experiment)
 
@@ -299,14 +336,32 @@ class Shepherd:
         raise UsageError(f"no experiment or job {id_!r} in {root}; see resil status")
 
     def _group(self, config: SlurmConfig, defaults: SubmitDefaults) -> Group:
-        choices, whole = defaults.choices(config), defaults.complete(config)
+        choices = defaults.choices(config)
         after = [sig for sig in config.after if sig in self._requested]
         if earlier := [id_ for id_ in config.after if id_ not in self._requested]:
             self._ledger = self._root.load()
             after += [sheep.sig for id_ in earlier for sheep in self._find(id_)]
         if after:
             choices.config["after"] = after
-        return Group(dataclasses.replace(whole, after=after), choices, {})
+
+        def with_script(in_script: Given) -> SlurmConfig:
+            return dataclasses.replace(defaults.complete(config, in_script), after=after)
+
+        return Group(with_script({}), choices, {}, with_script)
+
+    def _apply_sbatch_lines(self, experiment: Experiment, group: Group) -> None:
+        script = os.path.join(experiment.cwd, experiment.target)
+        if script in group.in_scripts:
+            return
+        in_script: Given = {}
+        if experiment.kind in ("script", "command"):
+            in_script = config_in_script(script, group.config.launch_flags, self._warn)
+        if any(in_script != other for other in group.in_scripts.values()):
+            problem = f"{short_path(script)} has other #SBATCH lines than the rest of its array"
+            raise UsageError(f"{problem}; submit it apart from them")
+        group.in_scripts[script] = in_script
+        if in_script:
+            group.config = group.with_script(in_script)
 
     def _request_array(
         self,
@@ -325,6 +380,7 @@ class Shepherd:
     ) -> None:
         if not group.requests:
             cluster_for(group.config)
+        self._apply_sbatch_lines(sheep._experiment, group)
         if entry := self._ledger.entries.get(sheep.sig):
             check_files(entry.experiment, sheep._experiment, rules, fingerprints)
         if sheep.sig not in self._requested:
@@ -342,7 +398,8 @@ class Shepherd:
                 self._ledger = self._root.load()
                 raise
             finally:
-                self._found, self._updated_at = Survey(), None
+                self._found, self._updated_at, self._key_orders = Survey(), None, {}
+        self._summaries = {sig: draft.resources.summary for sig, draft in commit.submitted.items()}
         if not cancels:
             self._found = commit.found
         return list(map(self._sheep, commit.submitted))

@@ -7,8 +7,8 @@ from typing import Any
 import submitit
 from submitit.slurm.slurm import _make_sbatch_string
 
+from resil.slurm._sbatch import Options
 from resil.slurm._state.states import is_over
-from resil.slurm._submit.resources import Options
 
 
 def batch_script(options: Options, setup: Sequence[str], command: str) -> str:
@@ -16,7 +16,7 @@ def batch_script(options: Options, setup: Sequence[str], command: str) -> str:
     return _make_sbatch_string(
         command,
         folder=Path(),
-        setup=[f"{{ {line}\n}} || exit" for line in setup if line.strip()] or None,
+        setup=list(setup) or None,
         stderr_to_stdout=True,
         use_srun=False,
         # submitit spells its own keys with underscores, and ours must match to replace them.
