@@ -91,3 +91,24 @@ def test_a_master_of_your_own_runs_each_attempt_and_displaces_the_rendezvous(tmp
     assert Pair(options, master=Noting()).run() == 0
     assert calls == ["join", "share"] * 2
     assert "does not use the rendezvous options" in caplog.text
+
+
+def test_a_subclass_hears_each_signal_and_decides_whether_it_stops_the_job(tmp_path):
+    heard = []
+
+    class Choosy(Controller):
+        def build_pod(self):
+            self.add_container(["sleep", "20"])
+
+        def watch(self):
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGTERM)
+            super().watch()
+
+        def signal_handler(self, sigint, frame):
+            heard.append(sigint)
+            if sigint == signal.SIGTERM:
+                super().signal_handler(sigint, frame)
+
+    assert Choosy(LaunchOptions(run_dir=tmp_path)).run() == 75
+    assert heard == [signal.SIGINT, signal.SIGTERM]

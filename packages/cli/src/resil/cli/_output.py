@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from resil import launch
+from resil.core.masking import mask_urls
 
 _log = logging.getLogger("resil")
 
@@ -21,7 +22,7 @@ def show_messages(*, beside_workers: bool = False) -> None:
 def warn(text: str) -> None:
     for handler in _log.handlers:  # Earlier messages may still be waiting to be written.
         handler.flush()
-    print(f"resil: {text}", file=sys.stderr)
+    print(f"resil: {mask_urls(text)}", file=sys.stderr)
 
 
 def printable(text: str) -> str:

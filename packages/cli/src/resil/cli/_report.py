@@ -12,6 +12,7 @@ from resil import slurm
 from resil.cli._experiments import Root, differences
 from resil.cli._output import print_table, printable, warn
 from resil.core import UsageError
+from resil.core.files import open_private
 from resil.core.runs import DEFAULT_PARENT, LATEST
 from resil.core.text import short_path
 
@@ -50,7 +51,8 @@ def report(
             raise UsageError(f"{run.title} has no events of resil launch; {fix}")
         if html:
             page = _page.page(run) if run.account and not are_several else _page.comparison(loaded)
-            html.write_text(page, "utf-8", "backslashreplace")
+            with open(html, "wb", opener=open_private) as file:
+                file.write(page.encode(errors="backslashreplace"))
     except OSError as error:
         raise UsageError(f"cannot use {error.filename}: {error.strerror}") from None
     if as_json:

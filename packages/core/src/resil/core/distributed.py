@@ -10,6 +10,8 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from resil.core.environment import LAUNCH_VARIABLE
+
 if TYPE_CHECKING:
     import torch
     from torch.distributed import ProcessGroup, ProcessGroupGloo, Store
@@ -31,7 +33,7 @@ def default_store() -> Store:
 
 
 def side_group(store: Store, timeout_s: float) -> ProcessGroupGloo:
-    """Join all ranks over gloo, on the interface that leads to MASTER_ADDR.
+    """Join all ranks over gloo, on loopback or on the interface that leads to MASTER_ADDR.
 
     gloo's own choice is the one that the host name resolves to. A job on NCCL has never used that,
     and it may lead nowhere. No public interface takes an address.
@@ -39,14 +41,30 @@ def side_group(store: Store, timeout_s: float) -> ProcessGroupGloo:
     import torch.distributed as dist
 
     kind, rank, size = dist.ProcessGroupGloo, dist.get_rank(), dist.get_world_size()
-    timeout, env = timedelta(seconds=timeout_s), os.environ
-    ours = address_facing(env["MASTER_ADDR"], 9) if "MASTER_ADDR" in env else None
-    # Debian gives a machine's own name a loopback address, which the other nodes cannot use.
-    if not ours or ipaddress.ip_address(ours).is_loopback or "GLOO_SOCKET_IFNAME" in env:
+    timeout = timedelta(seconds=timeout_s)
+    ours = _loopback_if_local(size) or _address_for_other_nodes()
+    if not ours:
         return kind(store, rank, size, timeout)
     options: Any = kind._Options()  # type: ignore[attr-defined]
     options._devices, options._timeout = [kind.create_device(hostname=ours)], timeout
     return kind(store, rank, size, options)
+
+
+def _loopback_if_local(world_size: int) -> str | None:
+    master = os.environ.get("MASTER_ADDR", "")
+    with suppress(ValueError):
+        # resil gives all nodes the same address. By hand, the first alone may be given loopback.
+        if LAUNCH_VARIABLE in os.environ and ipaddress.ip_address(master).is_loopback:
+            return master
+    return "127.0.0.1" if os.environ.get("LOCAL_WORLD_SIZE") == str(world_size) else None
+
+
+def _address_for_other_nodes() -> str | None:
+    if "MASTER_ADDR" not in os.environ or "GLOO_SOCKET_IFNAME" in os.environ:
+        return None
+    ours = address_facing(os.environ["MASTER_ADDR"], 9)
+    # Debian gives a machine's own name a loopback address, which the other nodes cannot use.
+    return ours if ours and not ipaddress.ip_address(ours).is_loopback else None
 
 
 def address_facing(host: str, port: int) -> str | None:

@@ -89,10 +89,25 @@ def is_shared(folder: Path) -> bool:
 def make_private_folder(folder: Path) -> None:
     """Make a folder for state, which may hold secrets. One that exists keeps its mode.
 
-    Only its owner can enter it, or the group too if its parent is shared on purpose.
+    Only its owner can enter it, or the group too if it is inside a folder that is shared.
     """
     folder.parent.mkdir(parents=True, exist_ok=True)
-    folder.mkdir(0o770 if is_shared(folder.parent) else 0o700, exist_ok=True)
+    folder.mkdir(0o770 if _inherits_sharing(folder.parent) else 0o700, exist_ok=True)
+
+
+def open_private(path: str | os.PathLike[str], flags: int) -> int:
+    """Open a file. A new one is as private as a folder from `make_private_folder`."""
+    return os.open(path, flags, 0o660 if _inherits_sharing(Path(path).parent) else 0o600)
+
+
+def _inherits_sharing(folder: Path) -> bool:
+    """A folder inside a shared one inherits its group, though the umask may forbid it to write."""
+    for ancestor in (folder, *folder.absolute().parents):
+        if is_shared(ancestor):
+            return True
+        if not ancestor.stat().st_mode & stat.S_ISGID:
+            break
+    return False
 
 
 def hide_from_git(folder: str | os.PathLike[str]) -> None:

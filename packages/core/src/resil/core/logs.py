@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from resil.core.files import open_private
+
 _log = logging.getLogger("resil.core")
 
 Result = TypeVar("Result")
@@ -122,7 +124,7 @@ class Appender:
                 self.path.replace(f"{self.path}.1")
             if self._fd is None:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
-                self._fd = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+                self._fd = open_private(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
             while data:
                 data = data[os.write(self._fd, data) :]
         except OSError as error:

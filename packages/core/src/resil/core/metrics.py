@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, SupportsFloat, SupportsIndex
 from resil.core._errors import UsageError
 from resil.core._signature import signature
 from resil.core.environment import RUN_DIR_VARIABLE
+from resil.core.files import open_private
 from resil.core.ipc.link import wait_for_turn
 from resil.core.logs import Appender, unless_stalled
 from resil.core.runs import DEFAULT_PARENT, mark_as_latest
@@ -86,7 +87,7 @@ class _Writer:
         while True:
             with suppress(FileExistsError):
                 path = run_dir / _FOLDER / f"{(number := number + 1):06}.jsonl"
-                with open(path, "xb") as file:
+                with open(path, "xb", opener=open_private) as file:
                     file.write(self._summary())
                 break
         self._file, self._lock = Appender(path), threading.Lock()

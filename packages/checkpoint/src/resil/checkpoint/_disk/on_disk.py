@@ -15,7 +15,7 @@ from resil.checkpoint._disk.directory import MEETING, Create, Directory
 from resil.checkpoint._disk.stored import StoredCheckpoint
 from resil.checkpoint._errors import CheckpointError
 from resil.core.claims import Claim, is_claimed_here
-from resil.core.files import commit, sync
+from resil.core.files import commit, make_private_folder, sync
 from resil.core.stores import names_in
 from resil.core.text import short_path
 
@@ -67,7 +67,7 @@ class DiskDirectory(Directory):
     def new_draft(self, step: int) -> str:
         self.path.mkdir(parents=True, exist_ok=True)
         draft = _debris_name(stored.next_name(os.listdir(self.path), step))
-        (self.path / draft).mkdir()
+        make_private_folder(self.path / draft)  # The state may hold a token.
         return draft
 
     @contextmanager

@@ -14,6 +14,7 @@ import msgspec
 from resil.core._errors import ResilError
 from resil.core.events import AttemptEvent, Event
 from resil.core.logs import Appender
+from resil.core.masking import mask_urls
 
 FORMAT_VERSION = 1
 _FOLDER = "events"
@@ -48,7 +49,7 @@ class EventWriter:
 def as_line(event: Event) -> bytes:
     fields = {"version": FORMAT_VERSION, "time": event.time, **msgspec.to_builtins(event)}
     # Unlike msgspec's encoder, this one accepts a file name that is not UTF-8.
-    return json.dumps(fields).encode() + b"\n"
+    return mask_urls(json.dumps(fields)).encode() + b"\n"
 
 
 def event_from(fields: dict[str, Any]) -> Event:
@@ -61,6 +62,8 @@ def event_from(fields: dict[str, Any]) -> Event:
 def parse_event(line: bytes) -> Event | None:
     """Returns None for a line that is cut off or damaged."""
     event = None
+    if b"://" in line:  # The first releases masked fewer kinds of URL as they wrote.
+        line = mask_urls(line.decode(errors="replace")).encode()
     try:
         event = _DECODER.decode(line)
     except (msgspec.MsgspecError, ValueError, RecursionError):

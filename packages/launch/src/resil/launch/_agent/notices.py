@@ -26,6 +26,7 @@ class Notices:
 
     def __init__(self, loop: Loop, options: LaunchOptions, undo: ExitStack) -> None:
         self._loop, self._options = loop, options
+        self.on_signal: Callable[[int], None] = self.stop_on_signal  # A controller steps in here.
         self._interrupted_at: float | None = None
         self.request: StopRequest | None = None
         self.hurry = False  # A second Ctrl-C sets this.
@@ -80,6 +81,9 @@ class Notices:
             self.on_request(self.request)
 
     def _on_signal(self, signum: int) -> None:
+        self.on_signal(signum)
+
+    def stop_on_signal(self, signum: int) -> None:
         if signum != signal.SIGINT:
             self.ask(signum, f"got {signal_name(signum)}")
         elif self._interrupted_at is not None:

@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from types import FrameType
 
 from resil.core import ExitStatus, ResilError, UsageError, events, proc
 from resil.core.environment import LAUNCH_VARIABLE, RUN_DIR_VARIABLE
@@ -184,6 +185,11 @@ class Controller(ABC):
         """Return when no container is running."""
         supervision.stop(self._agent)
 
+    def signal_handler(self, sigint: int, frame: FrameType | None) -> None:
+        """Ask the job to stop, on the signal with this number. `frame` is always None, because this
+        is called from the launcher's loop, and not at the moment of the signal."""
+        self._agent.notices.stop_on_signal(sigint)
+
     def finalize(self) -> None:
         """Release everything. No process of the job outlives this."""
         self._resources.close()
@@ -195,6 +201,7 @@ class Controller(ABC):
         """
         try:
             self._agent = agent = Agent(self.options, self._coordinator, self._resources)
+            agent.notices.on_signal = lambda signum: self.signal_handler(signum, None)
             try:
                 agent.reach_out()
                 self._prepare()

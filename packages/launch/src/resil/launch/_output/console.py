@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Callable
 from functools import cache
 
+from resil.core.masking import mask_urls
+
 _BUFFER_BYTES = 8 << 20
 _CHUNK_BYTES = 4096  # It is small, so that a slow reader can be told from a stalled one.
 _STALL_S = 2.0
@@ -104,7 +106,7 @@ class ConsoleHandler(logging.Handler):
     """Shows log records on stderr, in order with the workers' output and without ever blocking."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        console(2).write_line(f"[resil] {self.format(record)}")
+        console(2).write_line(f"[resil] {mask_urls(self.format(record))}")
 
     def flush(self) -> None:
         console(2).flush()

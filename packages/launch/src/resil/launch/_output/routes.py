@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
+from resil.core.files import make_private_folder
 from resil.core.logs import unless_stalled
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._spec.job import Container
@@ -54,7 +55,7 @@ class Router:
             path = self._folder.path / "errors" / f"{container.name}.attempt-{attempt}.json"
 
         def prepare() -> Path:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_private_folder(path.parent)
             path.unlink(missing_ok=True)
             return path
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from resil.core import signature
 from resil.core.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
-from resil.core.files import replacing
+from resil.core.files import make_private_folder, replacing
 from resil.core.logs import LOG_BYTES, Appender, unless_stalled
-from resil.core.masking import mask_environment
+from resil.core.masking import mask_environment, mask_urls
 from resil.core.records import with_check
 from resil.core.runs import DEFAULT_PARENT, mark_as_latest, stored_field
 from resil.launch._spec.options import LaunchOptions
@@ -83,7 +83,7 @@ class RunFolder:
     def _make(self, options: LaunchOptions) -> str:
         """Return what has gone wrong, or an empty string."""
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            make_private_folder(self.path)
             fields: dict[str, object] = {"version": FORMAT_VERSION, "run_id": self.run_id}
             if self._is_default and (command := options.entrypoint):  # The report joins launches.
                 fields["signature"] = signature(command.target, command.args)
@@ -106,5 +106,5 @@ class _FileHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         # A message can quote a worker's output, which must not act on a terminal that shows it.
-        text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], self.format(record))
+        text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], mask_urls(self.format(record)))
         self._file.write(f"{text}\n".encode(errors="backslashreplace"))
