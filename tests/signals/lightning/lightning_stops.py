@@ -30,6 +30,7 @@ CASES = {
     "no_validation": {"limit_val_batches": 0, "plugins": AsyncCheckpointIO},
     "stream": {"limit_val_batches": 0},
     "torchs_loader": {},
+    "early_loader": {"max_epochs": 2, "limit_val_batches": 0},
     "scheduled": {"max_epochs": 2, "limit_val_batches": 0},
     "manual": {"max_epochs": 2, "limit_val_batches": 0},
 }
@@ -85,6 +86,8 @@ class Model(lightning.LightningModule):
             return StatefulDataLoader(Stream())
         data = torch.arange(5.0 * WORLD)
         kind = DataLoader if self.case == "torchs_loader" else StatefulDataLoader
+        if self.case == "early_loader":
+            return DataLoader(data, shuffle=True)
         return kind(data, sampler=DistributedSampler(data, WORLD, RANK))
 
     def val_dataloader(self):
@@ -136,6 +139,8 @@ class Model(lightning.LightningModule):
         max(self.outputs)  # as torch.stack would, this raises if there are none
 
     def configure_optimizers(self):
+        if self.case == "early_loader":  # Lightning sets the loader up to answer this.
+            assert self.trainer.estimated_stepping_batches == 10
         optimizer = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.5)
         schedulers = torch.optim.lr_scheduler
         plateau = schedulers.ReduceLROnPlateau(optimizer, patience=0, factor=0.5)

@@ -62,7 +62,7 @@ def steps(work):
 @pytest.mark.parametrize(
     "cases",
     [
-        "plain torchs_loader",
+        "plain torchs_loader early_loader",
         pytest.param("accumulating stream", marks=pytest.mark.exhaustive),
         pytest.param("by_steps no_validation scheduled manual", marks=pytest.mark.exhaustive),
     ],
@@ -185,7 +185,7 @@ def test_experiments_that_share_a_folder_and_an_explicit_checkpoint(work):
     assert start("a", max_steps=4) == [0, 1, 2, 3]
     assert start("b", max_steps=2) == [0, 1]
     shutil.copy("shared/same.ckpt", "pretrained.ckpt")
-    assert start("a", max_steps=4) == [0, 1, 2, 3]  # the file is b's now
+    assert start("a", max_steps=4) == []  # though the file is b's now
     assert start("c", notice_at(4), ckpt_path="pretrained.ckpt") == [2, 3, 4]
     assert start("c", ckpt_path="pretrained.ckpt", max_steps=7) == [5, 6]
     """
@@ -268,7 +268,10 @@ def test_without_the_framework_the_import_names_the_extra(work, name):
     assert f"with its `{name}` extra" in job.expect(1)
 
 
-@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "version",
+    [1, pytest.param(2, marks=pytest.mark.thorough), pytest.param(3, marks=pytest.mark.exhaustive)],
+)
 def test_a_stored_run_resumes(work, version):
     """Each sample is from `fit(notice_at(4))`. Version 1 lacks the loader's place."""
     sample = Path(__file__).parents[2] / "samples" / f"lightning-v{version}"

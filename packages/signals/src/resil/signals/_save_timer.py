@@ -7,6 +7,7 @@ from typing import Any
 from resil.core.stores import Location, Url
 
 _FIRST_UPLOAD_S = 60.0  # This shows early whether a save fits into a notice.
+_RETRY_S = 30.0
 
 
 class SaveTimer:
@@ -24,6 +25,10 @@ class SaveTimer:
     def restart(self) -> None:
         self._began, self._calls, self._next_look = time.monotonic(), 0, 1
         self._wait_s = self._interval_s
+
+    def retry_soon(self) -> None:
+        """Call this after `restart`, if the save has failed."""
+        self._wait_s = min(self._interval_s, _RETRY_S)
 
     def is_due(self) -> bool:
         self._calls += 1

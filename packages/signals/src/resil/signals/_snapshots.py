@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -15,10 +16,12 @@ from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._state.entries import Entry
 from resil.core import UsageError, all_gather_item
 from resil.core.finite import Action, finite_watch, has_nan
-from resil.core.ipc.link import launcher_link
+from resil.core.ipc.link import launcher_link, record_event
 from resil.core.stores import Location, names_in
 
 _log = logging.getLogger("resil.signals")
+
+_LONGEST_TRACEBACK = 6000  # A report to the launcher is one packet.
 
 
 class Protection(NamedTuple):
@@ -69,7 +72,8 @@ class TrainerSnapshots:
         if not all_gather_item(int(will_save or bool(names_in(folder))), torch.int32)[0]:
             return False
         self._held = [each for each in state.values() if isinstance(each, Held)]
-        keep = 1 + self.are_all_there_is
+        # With a bucket ours are the only lasting copy, so keep a second in case one is damaged.
+        keep = 2 if self.are_all_there_is else 1
         checkpointer = Checkpointer(folder, state, keep=keep, overhead=self._protection.overhead)
         try:
             self._checkpointer = self._undo.enter_context(checkpointer)
@@ -86,6 +90,8 @@ class TrainerSnapshots:
         try:
             self._checkpointer.snapshot(step)
             if also_save:
+                # An earlier save has reported its own failure, which must not cost this one too.
+                self._checkpointer._saver.forget_failure()
                 self._checkpointer.save(step)
         except CheckpointError as error:
             if self._has_taken or "cannot save" not in str(error):
@@ -119,7 +125,27 @@ class TrainerSnapshots:
             raise reason
         self._checkpointer = None
         if self._rank == 0:
-            _log.warning("%s; taking no snapshots, so a crash goes back to a checkpoint", reason)
+            problem = f"{reason}; taking no snapshots, so a crash goes back to a checkpoint"
+            report_unprotected(problem, reason)
+
+
+def announce(text: str) -> None:
+    """Have the launcher say it if there is one, so that its own log has it too."""
+    if link := launcher_link():
+        link.tell("remark", text=text)
+    else:
+        _log.warning("%s", text)
+
+
+def report_unprotected(
+    problem: str, error: BaseException | None = None, *, is_lasting: bool = False
+) -> None:
+    if not launcher_link():  # A launcher shows the event itself.
+        _log.warning("%s", problem)
+    trace = "".join(traceback.format_exception(error)) if error else ""
+    record_event(
+        "unprotected", problem=problem, traceback=trace[-_LONGEST_TRACEBACK:], is_lasting=is_lasting
+    )
 
 
 def is_spoilt(model: torch.nn.Module) -> bool:

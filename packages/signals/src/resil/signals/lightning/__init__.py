@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from resil.core import UsageError, environment, parse_duration, signature
 from resil.core._signature import signature_on_any_machine
-from resil.core.environment import EXPERIMENT_VARIABLE, redirected, task_suffix
+from resil.core.environment import EXPERIMENT_VARIABLE, STATE_DIR_VARIABLE, redirected, task_suffix
+from resil.core.files import make_private_folder
 from resil.core.finite import Action
-from resil.core.stores import Named, Url, for_saving, location
+from resil.core.stores import Named, Url, for_saving, location, names_in
 from resil.core.text import Duration
 from resil.signals._handler import DistributedSignalHandler, Signals
 
@@ -146,8 +147,11 @@ class PreemptionCallback(Callback):
             run = signature_on_any_machine(_SCRIPT or ".", _ARGS)
             save_every_s = save_every_s or _SAVE_EVERY_IN_A_STORE_S
         run += task_suffix(is_one_node=trainer.num_nodes == 1)
-        run_home = self._root / os.environ.get(EXPERIMENT_VARIABLE, run)
-        self._fit = Fit(trainer, self, handler, run_home, save_every_s, self._protection)
+        run = os.environ.get(EXPERIMENT_VARIABLE, run)
+        if isinstance(self._root, Path) and trainer.is_global_zero:  # Rank 0 decides for all.
+            run = _first_name_of(run)
+        run_home, project = self._root / run, _START_FOLDER
+        self._fit = Fit(trainer, self, handler, run_home, save_every_s, self._protection, project)
         self._fit.saves_last = self._save_last
         self._fit.begin(next(_fits))
 
@@ -202,3 +206,15 @@ class PreemptionCallback(Callback):
             self._interrupted = self._fit.interrupted
             self._fit.end(error)
             self._fit = None
+
+
+def _first_name_of(run: str) -> str:
+    """A signature changes when the project moves, so --auto-resume's folder remembers the first."""
+    state_dir = os.environ.get(STATE_DIR_VARIABLE)
+    if not state_dir or "://" in state_dir:
+        return run
+    parent = Path(state_dir, "lightning")
+    if names := [name for name in names_in(parent) if (parent / name).is_dir()]:
+        return run if run in names else min(names)
+    make_private_folder(parent / run)
+    return run

@@ -17,19 +17,27 @@ import torch.distributed as dist
 from resil.checkpoint._state.generators import global_states, set_global_states
 from resil.checkpoint._state.settings import ModuleSettings
 from resil.checkpoint._state.tree import sample_of
-from resil.core import ExitStatus, all_gather_item
+from resil.core import ExitStatus, ResilError, all_gather_item
 from resil.core.distributed import has_process_group
 from resil.core.ipc.link import record_event
 from resil.core.metrics import log_what_is_numeric
 from resil.core.stores import Location, Url, names_in
 from resil.core.text import short_path
+from resil.signals import _settings
 from resil.signals._handler import DistributedSignalHandler
 from resil.signals._save_timer import SaveTimer
-from resil.signals._snapshots import Protection, TrainerSnapshots, is_spoilt
+from resil.signals._snapshots import (
+    Protection,
+    TrainerSnapshots,
+    announce,
+    is_spoilt,
+    report_unprotected,
+)
 from resil.signals.lightning import _loops as loops
-from resil.signals.lightning import _settings
+from resil.signals.lightning._moves import follow_move
 from resil.signals.lightning._run_index import FORMAT_VERSION, RunIndex
 from resil.signals.lightning._saves import plain_writer, save_atomically
+from resil.signals.lightning._settings import apply_scheduler_edits, scheduler_settings, settings_of
 from resil.signals.lightning._state import FitState
 from resil.timers import heartbeat, section
 
@@ -37,6 +45,10 @@ _log = logging.getLogger("resil.signals")
 
 _CHECKPOINT_KEY = "resil"
 _CHILD_EXIT_S = 30.0
+
+
+class _SaveError(ResilError):
+    """A save of the callback's own has failed. Every rank raises this at the same call."""
 
 
 class Fit:
@@ -51,8 +63,9 @@ class Fit:
         run_home: Location,
         save_every_s: float | None,
         protection: Protection,
+        project: Path,
     ) -> None:
-        self._trainer = trainer
+        self._trainer, self._project = trainer, project
         self._handler = handler
         self._loops = loops.Loops(trainer)
         self._state = FitState(trainer, self._loops, callback)
@@ -65,6 +78,7 @@ class Fit:
         self._index: RunIndex | None = None
         self._resumed = False
         self._saving_to: str | None = None
+        self._save_error: Exception | None = None
         self._validation_polls = 0.0
         self._earlier_loader_states: Any = None
         self._timer = None
@@ -73,6 +87,7 @@ class Fit:
         self._generators_before_validation: Any = None
         self._weights_before_validation: object = None
         self._settings: dict[str, float] = {}
+        self._scheduler_settings: list[dict[str, int]] = []
         self._modules: ModuleSettings | None = None
         self._end_watch: Callable[[], None] = lambda: None
         self.has_advanced = False
@@ -92,12 +107,11 @@ class Fit:
                 newest = entry.path
                 source = f"{short_path(entry.path)} (step {entry.step})"
                 way = _settings.way_to_start(run_home)
-                _log.warning("resuming from %s; to start afresh, %s", source, way)
+                announce(f"resuming from {source}; to start afresh, {way}")
         # Rank 0 decides, because the other ranks' arguments and view of the disk can differ.
         self._home, newest = trainer.strategy.broadcast((home, newest))
-        if newest:
-            self._resumed = True
-            self._loops.resume_from(newest)
+        self._resumed = bool(newest)
+        self._loops.resume_from(newest)
         self._loops.keep_lightnings_handlers_out()
         self._loops.track_loaders()
         self._loops.once_all_is_built(self._finish_resuming)
@@ -136,7 +150,7 @@ class Fit:
     def _finish_resuming(self) -> None:
         """Go on from a snapshot, if there is one that is newer than what Lightning has loaded."""
         trainer, state, folder = self._trainer, self._state, self._home / "snapshots"
-        self._settings = _settings.settings_of(trainer)
+        self._settings, self._scheduler_settings = settings_of(trainer), scheduler_settings(trainer)
         self._modules = modules = ModuleSettings({"model": trainer.lightning_module})
         self._end_watch = modules.watch()
         if "modules" in self._adopted:
@@ -151,13 +165,27 @@ class Fit:
         else:
             self._snapshots.refuse_if_needed("a strategy that shards it")
         ours = self._adopted
+        if self._index and self._index.damaged and not self._resumed:
+            raise ResilError(
+                f"{short_path(self._index.damaged[0])} is damaged, and the run has no other "
+                "checkpoint; put a good copy back, or move it away to train from the start"
+            )
         if self._resumed:
             is_done = bool(ours.get("stopped_early")) or self._loops.loaded_is_finished
             _settings.compare(
                 ours.get("settings", {}), self._settings, self._run_home, is_done=is_done
             )
+            self._apply_scheduler_edits(ours)
         if "position" in ours:
             self._loops.carry_on_from(ours["position"], lambda: self._set_generators(ours))
+
+    def _apply_scheduler_edits(self, ours: loops.Checkpoint) -> None:
+        trainer, states = self._trainer, self._loops.loaded_scheduler_states
+        if ours.get("settings", {}).get("ranks") != trainer.world_size:
+            return  # Its rates may be scaled by the number of ranks, and the optimizer's are old.
+        edited = apply_scheduler_edits(trainer, ours.get("schedulers", []), states)
+        if edited and trainer.is_global_zero:
+            _log.warning("the scheduler goes on with its new %s", ", ".join(edited))
 
     def _snapshot_after_iteration(self, at_boundary: bool) -> None:
         """Mid-epoch, only a loader that knows its place can resume with the same bits."""
@@ -203,10 +231,10 @@ class Fit:
     def save_the_end(self) -> None:
         """Save when training ends, or running the same command again would redo the last steps."""
         trainer = self._trainer
-        last_step = self._index.last_step if self._index else None
+        last_step = self._index.last_own_step if self._index else None
         outdated = last_step != trainer.global_step or trainer.should_stop
         if trainer.strategy.broadcast(outdated) and self.has_advanced:
-            self._save()
+            self._save_or_report()
 
     def annotate(self, checkpoint: loops.Checkpoint) -> None:
         """Add to a checkpoint what an exact resume needs, and list it in the run's index."""
@@ -214,7 +242,8 @@ class Fit:
         ours = {"version": FORMAT_VERSION, "token": token, "stopped_early": trainer.should_stop}
         checkpoint[_CHECKPOINT_KEY] = ours
         ours["position"] = self._loops.position(redo_validation=self.interrupted)
-        ours["settings"] = self._settings
+        ours["settings"], ours["schedulers"] = self._settings, self._scheduler_settings
+        ours["project"] = str(self._project)
         if self._state.is_dumping:  # In a snapshot, each rank has its own loaders and generators.
             return
         if self._modules:
@@ -239,7 +268,7 @@ class Fit:
             except OSError as error:
                 if self.interrupted:
                     raise
-                _log.warning("cannot list %s for resuming: %s", self._saving_to, error)
+                report_unprotected(f"cannot list {self._saving_to} for resuming: {error}", error)
 
     def adopt(self, checkpoint: loops.Checkpoint) -> None:
         """Restore what `annotate` added to the checkpoint."""
@@ -252,9 +281,12 @@ class Fit:
             self._trainer.should_stop = True
         # Each saver keeps its old folder. In a new one, it would forget its best checkpoints.
         for saver in self._trainer.checkpoint_callbacks if self._resumed else ():
-            if folder := checkpoint.get("callbacks", {}).get(saver.state_key, {}).get("dirpath"):
-                has_gone = self._is_in_store and "://" not in folder and not os.path.isdir(folder)
-                if not (self._is_in_store and self._trainer.strategy.broadcast(has_gone)):
+            state = checkpoint.get("callbacks", {}).get(saver.state_key, {})
+            if state.get("dirpath"):
+                follow_move(state, ours.get("project"), self._project)
+                folder = state["dirpath"]
+                has_gone = "://" not in folder and not os.path.isdir(folder)
+                if not self._trainer.strategy.broadcast(has_gone):
                     saver.dirpath = folder
 
     def _gather(self, value: Any) -> list[Any]:
@@ -283,13 +315,16 @@ class Fit:
 
     def _save_if_due(self) -> None:
         if self._timer and self.has_advanced and self._timer.is_due():
+            is_saved = True
             if self._is_in_store:
                 self._owes_a_save = True
                 if not self._loops.loaders_are_resumable:  # No snapshot would come in this epoch.
                     self._snapshot()
             else:
-                self._save()
+                is_saved = self._save_or_report()
             self._timer.restart()
+            if not is_saved:
+                self._timer.retry_soon()
 
     def _poll_in_validation(self) -> None:
         # A checkpoint holds no gradients, so the fit cannot stop while they are being accumulated.
@@ -322,9 +357,24 @@ class Fit:
                 save(filepath, *args, **kwargs)
         finally:
             self._saving_to = None
-        if self._trainer.is_global_zero:
+        if self._index and not self._save_error:
+            try:
+                self._index.link_last(os.fspath(filepath))
+            except OSError as error:
+                report_unprotected(f"cannot keep a link to {filepath}: {error}", error)
+        if self._trainer.is_global_zero and not self._save_error:
             blocked_s, step = time.monotonic() - began, self._trainer.global_step
             record_event("save", step=step, blocked_s=blocked_s, write_s=0, path=str(filepath))
+
+    def _save_or_report(self) -> bool:
+        """Training that can go on is worth more than one save. Return whether it was made."""
+        try:
+            self._save()
+        except _SaveError as error:
+            if self._trainer.is_global_zero:
+                report_unprotected(f"{error}; training goes on", error)
+            return False
+        return True
 
     def _save(self) -> str:
         """Return what has been done, in words."""
@@ -333,16 +383,43 @@ class Fit:
             return "not saved, as the weights have NaN"
         if self._is_in_store:
             return self._upload()
-        name = trainer.strategy.broadcast(f"step-{trainer.global_step}-{os.urandom(3).hex()}.ckpt")
-        path: Path = self._home / name
-        trainer.save_checkpoint(path, weights_only=False)
-        trainer.strategy.checkpoint_io.teardown()  # This waits for asynchronous saves.
-        trainer.strategy.barrier()
-        if self._index:
-            self._index.confirm_own_save()
+        path: Path = trainer.strategy.broadcast(
+            self._index and self._index.own_path(trainer.global_step)
+        )
+        self._write(path)
         self._snapshots.note_saved(trainer.global_step)
         trainer.strategy.barrier()  # torchrun kills all ranks as soon as one of them exits 75.
         return f"saved {short_path(path)}"
+
+    def _write(self, path: Path) -> None:
+        strategy, patches = self._trainer.strategy, loops.Loops(self._trainer)
+
+        def hold_error(action: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            """One rank writes, and the others would wait for ever at the barrier after that."""
+            try:
+                action(*args, **kwargs)
+            except (
+                OSError,
+                RuntimeError,
+            ) as error:  # torch.save reports a full disk as the latter.
+                self._save_error = self._save_error or error
+
+        def confirm(index: RunIndex) -> None:
+            if not index.confirm(path):
+                raise OSError("it was not whole when it was read back")
+
+        patches.wrap(strategy.checkpoint_io, "save_checkpoint", hold_error)
+        try:
+            self._trainer.save_checkpoint(path, weights_only=False)
+        finally:
+            patches.restore()
+        hold_error(strategy.checkpoint_io.teardown)  # This waits for asynchronous saves.
+        strategy.barrier()
+        if self._index and not self._save_error:
+            hold_error(confirm, self._index)
+        error, self._save_error = self._save_error, None
+        if problem := strategy.broadcast(error and f"cannot save {short_path(path)}: {error}"):
+            raise _SaveError(problem) from error
 
     def _upload(self) -> str:
         """Save as a snapshot what `annotate` would put into Lightning's checkpoint."""

@@ -15,6 +15,7 @@ import torch
 
 from resil.checkpoint._state.data.iterators import has_workers_waiting, start_workers
 from resil.signals.lightning._loaders import Loaders
+from resil.signals.lightning._saves import load_as_data, plain_writer
 
 _log = logging.getLogger("resil.signals")
 
@@ -36,6 +37,7 @@ class Loops:
         self._loaders = Loaders([], has_length=True)
         self._has_loaded = self._had_validation_workers = False
         self.loaders_are_back = True
+        self.may_run_stored_code = False
 
     def restore(self) -> None:
         self._undo.close()
@@ -84,11 +86,24 @@ class Loops:
         self._undo.callback(patches.restore)
         self.wrap(self._fit, "_load_combined_loader_states", load_states)
 
-    def resume_from(self, path: str) -> None:
+    def resume_from(self, path: str | None) -> None:
+        """Load a checkpoint of the run's own, if there is one, in place of `fit`'s ckpt_path."""
+
         def resume_start(original: Any, given: Any = None, weights_only: Any = None) -> None:
-            # Hyperparameters can be any objects, and this run wrote the file itself.
+            self.may_run_stored_code = weights_only is False  # Only the script can ask for that.
+            patches, writer = (
+                Loops(self._trainer),
+                plain_writer(self._trainer.strategy.checkpoint_io),
+            )
+            if path and not self.may_run_stored_code:
+                weights_only = True
+                if writer is not None:
+                    patches.wrap(writer, "load_checkpoint", lambda *_, **__: load_as_data(path))
             has_choice = "weights_only" in inspect.signature(original).parameters  # 2.5 has none.
-            original(path, **{"weights_only": bool(weights_only)} if has_choice else {})
+            try:
+                original(path or given, **{"weights_only": weights_only} if has_choice else {})
+            finally:
+                patches.restore()
 
         self._wrap_once(self._trainer._checkpoint_connector, "resume_start", resume_start)
 
@@ -113,6 +128,10 @@ class Loops:
         return bool(
             0 <= trainer.max_steps <= self.loaded_step or 0 <= (trainer.max_epochs or -1) <= epochs
         )
+
+    @property
+    def loaded_scheduler_states(self) -> list[dict[str, Any]]:
+        return list(self._trainer._checkpoint_connector._loaded_checkpoint.get("lr_schedulers", ()))
 
     def load_instead(self, checkpoint: Checkpoint) -> None:
         """Call this from `once_all_is_built`. It redoes what Lightning has restored until then."""
@@ -225,6 +244,11 @@ class Loops:
             if position["validation_was_cut"] and 0 <= max_steps <= self._trainer.global_step:
                 # Lightning would skip the loop and its last validation. Entering it undoes this.
                 self._epoch.max_steps = self._trainer.global_step + 1
+            if self._fit._combined_loader is not None and not self._fit._should_reload_train_dl:
+                # `estimated_stepping_batches` has set the loaders up before their states were read.
+                self._fit._data_fetcher.teardown()
+                self._fit._load_combined_loader_states()
+                iter(self._fit._data_fetcher)
             original()
 
         def reset(original: Any) -> None:

@@ -1,13 +1,23 @@
-"""Write Lightning's checkpoints so that a crash leaves the old one or the whole new one."""
+"""Write Lightning's checkpoints so that a crash leaves no half file, and read them as data."""
 
 import glob
 import os
+import time
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import fsspec
 import torch
 
+from resil.core import ResilError
 from resil.core.files import replacing
+from resil.signals import _archives
+
+# `fit` does not restore these, so it does no harm if they have objects that are not loaded.
+NOT_FOR_RESUMING = ("hyper_parameters", "datamodule_hyper_parameters")
+_NOT_READ = (*NOT_FOR_RESUMING, "hparams_type", "datamodule_hparams_type")
+_DRAFT_IS_DEAD_S = 3600.0  # A younger one may be that of another run, which saves under this name.
 
 
 def plain_writer(checkpoint_io: Any) -> Any:
@@ -26,6 +36,24 @@ def save_atomically(original: Any, checkpoint: Any, path: Any, storage_options: 
     target = Path(os.path.expanduser(path))
     target.parent.mkdir(parents=True, exist_ok=True)
     for debris in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
-        debris.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            if time.time() - debris.stat().st_mtime > _DRAFT_IS_DEAD_S:
+                debris.unlink()
     with replacing(target) as draft, draft.open("wb") as file:
         torch.save(checkpoint, file)
+
+
+def load_as_data(path: str) -> Any:
+    with fsspec.open(path, "rb", expand=False) as file:
+        return read_as_data(file, path, map_location="cpu")
+
+
+def read_as_data(file: IO[bytes], source: str, **options: Any) -> Any:
+    checkpoint = _archives.load(file, **options)
+    needed = {key: value for key, value in checkpoint.items() if key not in _NOT_READ}
+    if names := _archives.unloaded_in(needed):
+        raise ResilError(
+            f"loading {source} would run {', '.join(names)}; if you trust that, pass it to "
+            "torch.serialization.add_safe_globals before fit"
+        )
+    return checkpoint

@@ -1,75 +1,68 @@
-"""Notice that a run's settings have been edited, though its command is the same."""
+"""The numbers that a fit is set up with, read before a checkpoint puts its own back."""
 
-from __future__ import annotations
-
-import logging
-import os
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Mapping
 from typing import Any
 
-from resil.core import ResilError
-from resil.core.environment import STATE_DIR_VARIABLE
-from resil.core.stores import Location
-from resil.core.text import short_path
+from resil.signals._settings import numbers_in, optimizer_settings
 
-_log = logging.getLogger("resil.signals")
-
-_CHANGES_SHOWN = 3
-_OPTIMIZER = "optimizer"
+_INNER = "_schedulers"  # SequentialLR and ChainedScheduler have the states of theirs here.
 
 
 def settings_of(trainer: Any) -> dict[str, float]:
-    """Call this before the optimizers are restored. Texts are left out, as many name a folder by
-    the clock, and some are secrets."""
     groups = {
-        f"{_OPTIMIZER} {number}, group {index}": group
+        f"{number}, group {index}": group
         for number, optimizer in enumerate(trainer.optimizers)
         for index, group in enumerate(optimizer.param_groups)
     }
     owners = {"model": trainer.lightning_module, "data": trainer.datamodule}
     hyperparameters = {name: getattr(owner, "hparams", {}) for name, owner in owners.items()}
-    found = {
-        f"{name}: {key}": value for name in groups for key, value in _numbers(groups[name], "")
-    }
-    return {**found, **dict(_numbers(hyperparameters, "")), "ranks": trainer.world_size}
+    found = optimizer_settings(groups) | dict(numbers_in(hyperparameters))
+    return found | {"ranks": trainer.world_size}
 
 
-def compare(
-    saved: Mapping[str, float], now: Mapping[str, float], home: Location, *, is_done: bool
-) -> None:
-    """A checkpoint puts its own optimizer settings back, and a finished run trains no more."""
-    if saved.get("ranks") != now["ranks"]:  # Scripts scale their rates by the number of ranks.
-        return
-    changed = [name for name in now if repr(saved.get(name, now[name])) != repr(now[name])]
-    shown = (
-        f"{name} was {saved[name]} and is {now[name]} now" for name in changed[:_CHANGES_SHOWN]
-    )
-    problem = f"the run's settings have changed ({'; '.join(shown)})"
-    if changed and (is_done or changed[0].startswith(_OPTIMIZER)):
-        raise ResilError(f"{problem}; undo that to go on, or to start afresh, {way_to_start(home)}")
-    if changed:
-        _log.warning("%s; it goes on with the new ones", problem)
+def scheduler_settings(trainer: Any) -> list[dict[str, int]]:
+    """Return a digest of the numbers under each key of each scheduler's first state."""
+    return [
+        {key: _digest(value) for key, value in state.items() if key != _INNER}
+        for state in _scheduler_states(trainer)
+    ]
 
 
-def _numbers(value: Any, name: str) -> Iterator[tuple[str, float]]:
-    if isinstance(value, Mapping):
-        for key in value:
-            if key != "params":
-                yield from _numbers(_item(value, key), f"{name}.{key}".lstrip("."))
-    elif isinstance(value, tuple):
-        for index, item in enumerate(value):
-            yield from _numbers(item, f"{name}[{index}]")
-    elif type(value) in (bool, int, float):
-        yield name, value
+def apply_scheduler_edits(
+    trainer: Any, saved_settings: list[dict[str, int]], saved_states: list[dict[str, Any]]
+) -> list[str]:
+    """A scheduler's state has its settings in it, and would put the old ones back. So this puts
+    the edited ones into the saved states, and returns their names."""
+    edited = []
+    schedulers = saved_settings, _with_inner(saved_states), _scheduler_states(trainer)
+    for digests, saved, fresh in zip(*schedulers, strict=False):
+        for key in sorted(digests.keys() & fresh.keys()):
+            if digests[key] != _digest(fresh[key]):
+                saved[key] = fresh[key]
+                edited.append(key)
+    return edited
 
 
-def _item(mapping: Mapping[Any, Any], key: object) -> Any:
-    try:
-        return mapping[key]
-    except Exception:  # OmegaConf raises for a value that is missing or cannot be resolved.
-        return None
+def _scheduler_states(trainer: Any) -> list[dict[str, Any]]:
+    return _with_inner([config.scheduler.state_dict() for config in trainer.lr_scheduler_configs])
 
 
-def way_to_start(home: Location) -> str:
-    is_auto_resumed = str(home).startswith(f"{os.environ.get(STATE_DIR_VARIABLE)}/")
-    return "add --fresh" if is_auto_resumed else f"delete {short_path(home)}"
+def _with_inner(states: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    flat = []
+    for state in states:
+        flat += [state, *_with_inner(state.get(_INNER, []))]
+    return flat
+
+
+def _digest(value: object) -> int:
+    return zlib.crc32(repr(_plain(value)).encode())
+
+
+def _plain(value: object) -> object:
+    """Keep only numbers, because the text of any other object may have its address in it."""
+    if isinstance(value, Mapping):  # MultiStepLR has its milestones as keys.
+        return [_plain(pair) for pair in value.items()]
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, int | float) else None

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import pickle
+import io
 from typing import Any
 
-from resil.signals._snapshots import Held, as_tensor
+import torch
+
+from resil.core import ResilError
+from resil.signals._archives import ZIP_MAGIC
+from resil.signals._snapshots import Held, as_tensor, report_unprotected
 from resil.signals.lightning._loops import Checkpoint, Loops, fit_loop_state
+from resil.signals.lightning._saves import NOT_FOR_RESUMING, read_as_data
 
 _LONGEST_AS_TEXT = 1 << 16  # Only what is not a tensor can be taken from another rank.
-_NOT_FOR_RESUMING = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
 class FitState:
     def __init__(self, trainer: Any, loops: Loops, ours: object) -> None:
         """`ours` is the callback, whose own `on_save_checkpoint` does not look at the weights."""
         self._trainer, self._loops = trainer, loops
-        self.is_dumping = False
+        self.is_dumping = self._is_checked = False
         self.loader_states: Any = None  # If set, these stand for a loader that has run ahead.
         # Lightning's checkpoints take all of this from rank 0, so it is the same on every rank.
         self._loop = Held(self._dump, is_common=True)
@@ -43,7 +47,7 @@ class FitState:
     def restored_checkpoint(self) -> Checkpoint:
         """The model and the optimizers are already restored, and this has the rest."""
         value = self._loop.value
-        checkpoint = pickle.loads(value if isinstance(value, bytes) else value.numpy().tobytes())
+        checkpoint = self._read(value if isinstance(value, bytes) else value.numpy().tobytes())
         if self._loaders.value:
             fit_loop_state(checkpoint)["combined_loader"] = self._loaders.value
         weights = self._trainer.strategy.lightning_module_state_dict()
@@ -59,8 +63,21 @@ class FitState:
         stored = checkpoint.get("state_dict", {})
         if stored.keys() == weights.keys() and all(weights[k] is v for k, v in stored.items()):
             checkpoint.pop("state_dict", None)
-        for key in ("optimizer_states", *_NOT_FOR_RESUMING):
+        for key in ("optimizer_states", *NOT_FOR_RESUMING):
             checkpoint.pop(key, None)
         fit_loop_state(checkpoint).pop("combined_loader", None)
-        data = pickle.dumps(checkpoint)
+        torch.save(checkpoint, buffer := io.BytesIO())
+        data = buffer.getvalue()
+        if not self._is_checked and self._trainer.is_global_zero:
+            self._is_checked = True
+            try:  # The user should hear of this now, and not at the first resume.
+                self._read(data)
+            except ResilError as error:
+                report_unprotected(f"a resume will be refused, as {error}", is_lasting=True)
         return data if len(data) <= _LONGEST_AS_TEXT else as_tensor(data)
+
+    def _read(self, data: bytes) -> Any:
+        file = io.BytesIO(data)
+        if self._loops.may_run_stored_code and data.startswith(ZIP_MAGIC):
+            return torch.load(file, weights_only=False)
+        return read_as_data(file, "this run's snapshot")

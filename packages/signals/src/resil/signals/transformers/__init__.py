@@ -3,7 +3,6 @@
 import itertools
 import logging
 import os
-import shutil
 import signal
 import sys
 from collections import defaultdict
@@ -12,7 +11,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from resil.core import ExitStatus, UsageError, all_gather_item, parse_duration
-from resil.core.distributed import has_process_group
 from resil.core.environment import task_suffix
 from resil.core.files import sync_tree
 from resil.core.finite import Action
@@ -21,7 +19,7 @@ from resil.core.metrics import log_what_is_numeric
 from resil.core.stores import Location, Named, for_saving, location
 from resil.core.text import Duration
 from resil.signals._handler import DistributedSignalHandler, Signals
-from resil.signals.transformers._checkpoints import Run, is_newest, last_checkpoint
+from resil.signals.transformers._checkpoints import Run, cut_off_file, is_newest, last_checkpoint
 from resil.timers import heartbeat
 
 try:
@@ -35,8 +33,10 @@ except ImportError as error:
 import torch
 
 from resil.checkpoint._checkpointer import check_protection
+from resil.checkpoint._disk.on_disk import DiskDirectory
 from resil.signals._snapshots import Protection, is_spoilt
 from resil.signals.transformers._epochs import FOLDER, TrainerEpochs
+from resil.signals.transformers._folder import barrier
 
 __all__ = ["PreemptionCallback", "last_checkpoint"]
 
@@ -102,7 +102,10 @@ class PreemptionCallback(TrainerCallback):
             given = call.get("resume_from_checkpoint")
             resumes = bool(self._run) or is_newest(given, args.output_dir)
             resumes = bool(all_gather_item(int(resumes and not call.get("trial")), torch.int32)[0])
-            self._epochs = TrainerEpochs(call["self"], self._protection, self._run, resumes=resumes)
+            trainer, is_trial = call["self"], bool(call.get("trial"))
+            self._epochs = TrainerEpochs(
+                trainer, self._protection, self._run, resumes=resumes, is_trial=is_trial
+            )
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._epochs:
@@ -142,14 +145,15 @@ class PreemptionCallback(TrainerCallback):
         self.on_save(args, state, control)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        parent = self._epochs.checkpoints if self._epochs else args.output_dir
+        folder = Path(parent, f"checkpoint-{state.global_step}")
         if self._epochs and not args.save_only_model and folder.exists():
             self._epochs.snapshots.note_saved(state.global_step)
             if args.should_save:
                 record_event("trainer_saved", step=state.global_step, path=str(folder.absolute()))
         if not self._interrupted:
             return
-        _barrier()  # Each rank writes its own random generators into the checkpoint.
+        barrier()  # Each rank writes its own random generators into the checkpoint.
         if args.should_save and folder.exists():
             sync_tree(folder)
             _log.warning("stopped on a notice after step %d; saved %s", state.global_step, folder)
@@ -160,9 +164,12 @@ class PreemptionCallback(TrainerCallback):
         if self._epochs:
             self._epochs.snapshots.note_saved(None)
             self._epochs.close()
-            self._epochs = None
-            if args.should_save:  # The same command must not take up a finished run at an old step.
-                shutil.rmtree(Path(args.output_dir, FOLDER), ignore_errors=True)
+            checkpoints, self._epochs = self._epochs.checkpoints, None
+            if args.should_save and self._run:
+                self._run.mark_as_finished(checkpoints)
+            elif args.should_save:
+                last = checkpoints / f"checkpoint-{state.global_step}"
+                _retire_snapshots(checkpoints / FOLDER, last)
         self._handler.release()
 
     def _keep_in(self, home: Location, save_every_s: float) -> None:
@@ -182,7 +189,7 @@ class PreemptionCallback(TrainerCallback):
         self._exit()
 
     def _exit(self) -> NoReturn:
-        _barrier()  # torchrun kills all ranks as soon as one of them exits 75.
+        barrier()  # torchrun kills all ranks as soon as one of them exits 75.
         self._handler.release()
         sys.exit(ExitStatus.STOPPED.value)
 
@@ -208,8 +215,15 @@ def _call_of_train() -> dict[str, Any] | None:
     return None
 
 
-def _barrier() -> None:
-    if has_process_group():
-        import torch.distributed as dist
-
-        dist.barrier()
+def _retire_snapshots(folder: Path, last_checkpoint: Path) -> None:
+    """The same command must not take up a finished run at an old step."""
+    directory = DiskDirectory(folder)
+    if not (saved := directory.checkpoints()):
+        return
+    if last_checkpoint.is_dir() and not cut_off_file(last_checkpoint):
+        sync_tree(last_checkpoint)
+        for checkpoint in saved:
+            directory.discard(checkpoint.path.name)
+    else:  # The script has yet to save its model, and these are the only weights on the disk.
+        aside = folder.rename(f"{folder}-set-aside-{os.urandom(2).hex()}")
+        _log.warning("training has ended; its last snapshot is set aside in %s", aside)

@@ -5,6 +5,8 @@ import logging
 import os
 import re
 import zipfile
+import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +22,7 @@ _NEEDED = (
     ("*optimizer*", "global_step*"),
     ("rng_state*.pth",),
 )
-_RUN_FILE = "resil-run.txt"
+_RUN_FILE, _FINISHED_FILE = "resil-run.txt", "resil-finished"
 _LONGEST_HEADER = 100 << 20  # This is safetensors' own limit.
 
 asked_about: set[Path] = set()  # The script wants to resume in these folders, even from a snapshot.
@@ -34,21 +36,53 @@ class Run(NamedTuple):
     save_every_s: float
     outlives_output: bool  # A resume must do without the output folder.
 
-    def sign(self, checkpoint: str) -> None:
-        Path(checkpoint, _RUN_FILE).write_text(self.name)
+    def own_folder(self, output_dir: str | Path) -> Path:
+        """Its checkpoints go here if another run has the output folder itself."""
+        return Path(output_dir, f"_run-{zlib.crc32(self.name.encode()):08x}")
+
+    def owns(self, checkpoint: str | Path) -> bool:
+        return _signer(Path(checkpoint)) == self.name.encode()
+
+    def must_keep_out_of(self, output_dir: Path) -> bool:
+        return any(
+            _signer(folder) and not (self.owns(folder) or (folder / _FINISHED_FILE).exists())
+            for folder in _newest_first(output_dir)
+        )
+
+    def sign(self, checkpoint: Path) -> None:
+        """Call this before the save, so that no crash leaves a checkpoint to another run."""
+        checkpoint.mkdir(parents=True, exist_ok=True)
+        (checkpoint / _FINISHED_FILE).unlink(missing_ok=True)
+        if not self.owns(checkpoint):
+            # The Trainer is about to write over an earlier run's files. A mix must not look whole.
+            for file in (checkpoint / "trainer_state.json", *checkpoint.glob("rng_state*.pth")):
+                file.unlink(missing_ok=True)
+            (checkpoint / _RUN_FILE).write_text(self.name)
+
+    def mark_as_finished(self, output_dir: Path) -> None:
+        """A later run may then write over these checkpoints, as it would without resil."""
+        for folder in filter(self.owns, _newest_first(output_dir)):
+            (folder / _FINISHED_FILE).touch()
 
     def last_checkpoint(self, output_dir: str) -> str | None:
-        for folder in _newest_first(output_dir):
-            with suppress(OSError):
-                if (folder / _RUN_FILE).read_text() == self.name and not _flaw(folder):
-                    return str(folder)
-        return None
+        folders = [*_newest_first(self.own_folder(output_dir)), *_newest_first(output_dir)]
+        return _first_whole(filter(self.owns, folders))
 
 
 def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
     """Return the newest whole checkpoint or None, to pass to `train(resume_from_checkpoint=)`."""
     asked_about.add(Path(output_dir).resolve())
-    for folder in _newest_first(output_dir):
+    return _first_whole(_newest_first(output_dir))
+
+
+def _signer(checkpoint: Path) -> bytes | None:
+    with suppress(OSError):
+        return (checkpoint / _RUN_FILE).read_bytes()
+    return None
+
+
+def _first_whole(folders: Iterable[Path]) -> str | None:
+    for folder in folders:
         if not (flaw := _flaw(folder)):
             return str(folder)
         _log.warning("passing over %s: %s", folder, flaw)
@@ -81,7 +115,12 @@ def _flaw(folder: Path) -> str | None:
             if not (folder / name).exists():
                 return f"it has no {name}"
     # A save over an older folder of the same step leaves that one's state file in place.
-    return next((f"{file.name} is cut off" for file in folder.iterdir() if _is_cut_off(file)), None)
+    damaged = cut_off_file(folder)
+    return f"{damaged.name} is cut off" if damaged else None
+
+
+def cut_off_file(checkpoint: Path) -> Path | None:
+    return next(filter(_is_cut_off, checkpoint.iterdir()), None)
 
 
 def _is_cut_off(file: Path) -> bool:

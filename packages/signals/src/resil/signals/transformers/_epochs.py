@@ -21,9 +21,12 @@ from resil.checkpoint._state.data.wrappers import base_of, is_loader
 from resil.checkpoint._state.generators import global_states, set_global_states
 from resil.checkpoint._state.settings import ModuleSettings
 from resil.core import all_gather_item
+from resil.core.stores import Location
+from resil.signals import _settings
 from resil.signals._save_timer import SaveTimer
 from resil.signals._snapshots import Held, Protection, TrainerSnapshots, as_tensor
 from resil.signals.transformers._checkpoints import Run
+from resil.signals.transformers._folder import CheckpointFolder, barrier
 from resil.signals.transformers._place import load_place, save_place
 
 _log = logging.getLogger("resil.signals")
@@ -37,10 +40,16 @@ _PROGRESS += ("best_metric", "best_global_step", "best_model_checkpoint")
 
 class TrainerEpochs:
     def __init__(
-        self, trainer: Any, protection: Protection, run: Run | None, *, resumes: bool
+        self,
+        trainer: Any,
+        protection: Protection,
+        run: Run | None,
+        *,
+        resumes: bool,
+        is_trial: bool,
     ) -> None:
         """With `resumes`, this `train` goes on from the newest state, and so takes snapshots."""
-        self._trainer, self._run = trainer, run
+        self._trainer, self._run, self._resumes = trainer, run, resumes
         self._timer = run and SaveTimer(run.save_every_s, _from_rank_0, run.snapshots)
         self.snapshots = TrainerSnapshots(
             protection,
@@ -71,6 +80,9 @@ class TrainerEpochs:
             )
         if not resumes:
             self.snapshots.refuse_if_needed("hyperparameter_search")
+        self.checkpoints = Path(trainer.args.output_dir)
+        if not is_trial:  # Each trial of a search has a folder of its own.
+            self.checkpoints = CheckpointFolder(trainer, run, self._undo).path
         if is_known:
             self._plain = {name: getattr(trainer, name) for name in _WRAPPED}
             for name in _WRAPPED:
@@ -79,8 +91,8 @@ class TrainerEpochs:
             self._undo.callback(self._modules.watch())
         elif trainer.args.process_index == 0:
             _log.warning(
-                "snapshots and an exact resume need a newer transformers, so a crash goes back to "
-                "a checkpoint"
+                "snapshots and an exact resume need transformers 5.25 or later, so a crash goes "
+                "back to the Trainer's last checkpoint"
             )
 
     def close(self) -> None:
@@ -155,10 +167,9 @@ class TrainerEpochs:
         place |= {"generators": generators or global_states(), "evaluated": self._evaluated_sets()}
         place |= {"put_off": self._due_at_the_epochs_end() | self._put_off}
         place |= {"step": self._trainer.state.global_step, "ranks": args.world_size}
-        save_place(folder, args.process_index, place)
-        if self._run and args.should_save:
-            self._run.sign(folder)
+        save_place(folder, args.process_index, place | {"settings": self._read_settings()})
         self._plain["_save_rng_state"](folder)
+        barrier()  # Rank 0 goes on to delete the older checkpoints.
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """An evaluation draws random numbers, so it belongs to the step before the snapshot."""
@@ -201,10 +212,14 @@ class TrainerEpochs:
         trainer, loader = self._trainer, call["train_dataloader"]
         if is_loader(loader) and not trainer.args.ignore_data_skip:
             self._position = Position.of(loader)
-        place = self._load_place(call["resume_from_checkpoint"])
+        checkpoint = call["resume_from_checkpoint"]
+        place = self._load_place(checkpoint)
+        if place and (self._run.owns(checkpoint) if self._run else self._resumes):
+            self._refuse_edits(place)
         if self._takes_snapshots and self._restore_snapshot():
             place = {"generators": global_states(), "data": self._data.value, "put_off": {}}
             place |= json.loads(self._progress.value)
+            self._refuse_edits(place)
         if not place:
             return
         if self._position and place["data"] and place["data"]["ranks"] == trainer.args.world_size:
@@ -218,6 +233,16 @@ class TrainerEpochs:
             names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
             self._plain["_maybe_log_save_evaluate"](trainer._tr_loss, None, *map(call.get, names))
         self._generators = global_states()
+
+    def _read_settings(self) -> dict[str, float]:
+        """A checkpoint replaces the optimizer's groups, but not the defaults that they began with."""
+        args, optimizer = self._trainer.args, self._trainer.optimizer
+        defaults = {**getattr(optimizer, "defaults", {}), "weight_decay": args.weight_decay}
+        return _settings.optimizer_settings({"0": defaults}) | {"ranks": args.world_size}
+
+    def _refuse_edits(self, place: dict[str, Any]) -> None:
+        home: Location = self._run.snapshots if self._run else self.checkpoints
+        _settings.compare(place.get("settings", {}), self._read_settings(), home, is_done=False)
 
     def _load_place(self, checkpoint: str | None) -> dict[str, Any] | None:
         args = self._trainer.args
@@ -266,6 +291,7 @@ class TrainerEpochs:
         callbacks = trainer.callback_handler.callbacks
         stateful = (each for each in callbacks if isinstance(each, ExportableState))
         fields["stateful_callbacks"] = {type(each).__name__: each.state() for each in stateful}
+        fields["settings"] = self._read_settings()
         return json.dumps({**fields, "evaluated": self._evaluated_sets(), "put_off": self._put_off})
 
     def _read_history(self) -> Any:

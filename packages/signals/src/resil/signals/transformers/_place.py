@@ -9,6 +9,7 @@ import torch
 
 from resil.core import ResilError
 from resil.core.files import replacing
+from resil.signals._archives import is_intact
 
 FORMAT_VERSION = 1
 
@@ -22,6 +23,12 @@ def save_place(folder: str, rank: int, place: dict[str, Any]) -> None:
 def load_place(folder: str, rank: int) -> dict[str, Any] | None:
     if not (file := _file(folder, rank)).exists():
         return None
+    with file.open("rb") as stream:
+        if not is_intact(stream):
+            raise ResilError(
+                f"{file} is damaged; delete that one file to resume from this checkpoint in the "
+                "Trainer's own way, which may repeat or skip samples"
+            )
     place: dict[str, Any] = torch.load(file, weights_only=True)
     if place["version"] > FORMAT_VERSION:
         raise ResilError(f"{file} was written by a newer resil; upgrade to resume")
