@@ -18,6 +18,7 @@ PYTHON = VENV / "bin" / "python"
 TEST_PROCESSES = str(min(2 * len(os.sched_getaffinity(0)), 16))
 
 PRODUCT = ["torch==2.13.0", "--editable", "."]
+TORCHDATA = "torchdata>=0.11,<0.12"  # resil supports its loader, but does not need it.
 TOOLS = [
     "--editable",
     ".[etcd,hydra,lightning,notify,s3,transformers]",
@@ -41,6 +42,7 @@ TOOLS = [
     "pytest",
     "pytest-xdist",
     "ruff~=0.17.8",
+    TORCHDATA,
     "trl",
     "types-tqdm",
 ]
@@ -192,7 +194,7 @@ def versions(session, resolution):
     install = ["uv", "pip", "install", "-q", "--system-certs", f"--python={session.bin}/python"]
     product = ["--editable", ".[etcd,hydra,lightning,transformers]"]
     session.run(*install, f"--resolution={resolution}", "--upgrade", *product)
-    session.run(*install, "hypothesis", "psutil", "pytest", "pytest-xdist")
+    session.run(*install, "hypothesis", "psutil", "pytest", "pytest-xdist", TORCHDATA)
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
     pytest = [f"{session.bin}/python", "-m", "pytest", "-n", TEST_PROCESSES]
     pytest += ["-m", "not (exhaustive or system)"]

@@ -1,6 +1,7 @@
 """Print resil's public interface as JSON. Run it in an empty folder.
 
-`samples/release-1/interface.json` is what this printed at the first release.
+`samples/release-1/interface.json` is what this printed at the first release, less what the user
+docs do not show.
 """
 
 import contextlib
@@ -138,10 +139,11 @@ def launched(line):
 
 
 def submitted(line):
-    """The batch script and the commands, without what differs from run to run."""
+    """What it asks of sbatch, without what differs from run to run."""
     text = run(f"submit --cluster local --dry-run {line}")
     text = text.replace(os.getcwd(), "/project").replace(sys.executable, "python")
-    return re.sub(r"\b[0-9a-f]{10}(\b|[0-9a-f]{2}\b)", "ID", text).splitlines()
+    text = re.sub(r"\b[0-9a-f]{10}(\b|[0-9a-f]{2}\b)", "ID", text)
+    return dict(re.findall(r"^#SBATCH --([\w-]+)=?(.*)", text, re.MULTILINE))
 
 
 def describe():

@@ -1,4 +1,4 @@
-"""What was public at a release is still there, and means the same. More may have been added."""
+"""What a release's user docs show is still there, and means the same. More may have been added."""
 
 import json
 import subprocess

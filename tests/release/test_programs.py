@@ -1,4 +1,4 @@
-"""What users wrote or queued with the first release runs on this code, unchanged."""
+"""The examples in a release's manual, and the jobs that it queued, run on this code, unchanged."""
 
 import json
 import re

@@ -59,7 +59,7 @@ def test_a_store_that_is_not_there(work, master):
     [
         (b"cos\nsystem\n(S'touch pwned'\ntR.", 1, "a value that resil did not write"),
         (
-            b'{"charter": {"shape": {"resil\'s version": "9"}, "run_id": "a", "run_name": "a"}}',
+            b'{"spec": {"shape": {"resil\'s version": "9"}, "run_id": "a", "run_name": "a"}}',
             2,
             "here, and 9 there",
         ),

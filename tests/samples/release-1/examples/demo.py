@@ -1,4 +1,4 @@
-"""Train gpt.py under `resil launch`, SIGKILL a rank half-way, and compare with an unbroken run."""
+"""Train gpt_plain.py with --auto-resume, SIGKILL a rank half-way, and compare with torchrun."""
 
 import os
 import re
@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from resil.checkpoint import export_checkpoint, list_checkpoints
 from resil.core import read_events
 
 STEPS, KILL_AFTER_STEP = 400, 200
+RUN = ".resil/runs/latest"
 
 
 def kill_rank_1(run_dir):
@@ -26,14 +26,18 @@ def kill_rank_1(run_dir):
 def train(folder, kill):
     """Returns the final weights."""
     folder.mkdir()
-    script = Path(__file__).resolve().with_name("gpt.py")
-    options = ["--nproc-per-node", "2", "--max-restarts", "3", "--run-dir", "run"]
-    print(f">>> resil launch {' '.join(options)} gpt.py", flush=True)
+    script = Path(__file__).resolve().with_name("gpt_plain.py")
+    if kill:
+        name, module = "resil launch", ["resil.cli", "launch"]
+        options = ["--auto-resume", "--nproc-per-node", "2"]
+    else:
+        name, module = "torchrun", ["torch.distributed.run"]
+        options = ["--master-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    print(f">>> {name} {' '.join(options)} {script.name}", flush=True)
     job = subprocess.Popen(
-        [sys.executable, "-m", "resil.cli", "launch", *options, script, "--steps", str(STEPS)],
+        [sys.executable, "-m", *module, *options, script, "--steps", str(STEPS)],
         cwd=folder,
-        # Two ranks on the CPU, whatever GPUs there are, and none of c10d's remarks on DNS.
-        env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "TORCH_CPP_LOG_LEVEL": "ERROR"},
+        env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},  # The two ranks share the CPU.
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -45,16 +49,15 @@ def train(folder, kill):
             print(line, end="", flush=True)
             if re.match(rf"step +{KILL_AFTER_STEP} ", line) and not killed:
                 killed = True
-                kill_rank_1(folder / "run")
+                kill_rank_1(folder / RUN)
     if job.wait() != 0:
-        sys.exit(f"{''.join(output[-20:])}The demo failed: resil launch exited {job.returncode}.")
-    export_checkpoint(list_checkpoints(folder / "out")[-1], folder / "gpt.pt")
-    return torch.load(folder / "gpt.pt")["model"]
+        sys.exit(f"{''.join(output[-20:])}The demo failed: {name} exited {job.returncode}.")
+    return torch.load(folder / "gpt.pt")
 
 
 def main(folder):
     weights = train(folder / "killed", kill=True)
-    events = read_events(folder / "killed" / "run")
+    events = read_events(folder / "killed" / RUN)
     recovery_s = max(event.get("recovery_s") or 0 for event in events)
     print(f"\nTraining again {recovery_s:.2f} s after the kill. Now the same with no kill:\n")
     unbroken = train(folder / "unbroken", kill=False)

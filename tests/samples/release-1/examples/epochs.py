@@ -3,12 +3,9 @@
 resil launch --max-restarts 3 docs/examples/epochs.py
 """
 
-import warnings
-
 import torch
 from torch import nn
-from torch.utils.data import TensorDataset
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from resil.checkpoint import Checkpointer, Epochs
 from resil.signals import DistributedSignalHandler
@@ -17,11 +14,10 @@ ACCUMULATE = 4
 
 
 def main():
-    warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata 0.11 calls it
     torch.manual_seed(0)
     points = torch.randn(1200, 8)
     labels = (points.norm(dim=1) > 2.7).long()
-    loader = StatefulDataLoader(TensorDataset(points[200:], labels[200:]), 20, shuffle=True)
+    loader = DataLoader(TensorDataset(points[200:], labels[200:]), 20, shuffle=True)
     model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 2))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)

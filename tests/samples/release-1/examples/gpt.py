@@ -6,15 +6,13 @@ resil launch --nproc-per-node 2 --max-restarts 3 docs/examples/gpt.py [--text FI
 import argparse
 import os
 import time
-import warnings
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from gpt_model import BATCH, GPT, Corpus
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DistributedSampler
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from resil.checkpoint import Checkpointer, Epochs
 from resil.signals import DistributedSignalHandler
@@ -31,7 +29,6 @@ def parse_args():
 
 
 def main():
-    warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata 0.11 calls it
     args = parse_args()
     corpus = Corpus.load(args.text)
     on_gpu = torch.cuda.is_available()
@@ -42,14 +39,11 @@ def main():
     rank = dist.get_rank()
 
     torch.manual_seed(rank)
-    # With three ranks or more, DDP's buckets would round a resumed run's first step differently.
-    model = DistributedDataParallel(
-        GPT(len(corpus.alphabet)).to(device), find_unused_parameters=dist.get_world_size() > 2
-    )
+    model = DistributedDataParallel(GPT(len(corpus.alphabet)).to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=20)
     windows = corpus.windows()
-    data = Epochs(StatefulDataLoader(windows, BATCH, sampler=DistributedSampler(windows)))
+    data = Epochs(DataLoader(windows, BATCH, sampler=DistributedSampler(windows)))
 
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": data}
     batches, losses, began = data.batches(), [], time.monotonic()

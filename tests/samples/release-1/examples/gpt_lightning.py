@@ -11,7 +11,7 @@ import lightning
 import torch
 from gpt_model import BATCH, GPT, Corpus
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torch.utils.data import DataLoader
 
 from resil.signals.lightning import PreemptionCallback
 
@@ -48,9 +48,7 @@ def main():
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(
-        LitGPT(len(corpus.alphabet)), StatefulDataLoader(corpus.windows(), batch_size=BATCH)
-    )
+    trainer.fit(LitGPT(len(corpus.alphabet)), DataLoader(corpus.windows(), batch_size=BATCH))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,5 @@ _HOMES = {
 }
 __getattr__ = lazy_exports(__name__, _HOMES)
 
-# torchdata 0.11 makes this call for every StatefulDataLoader, and no user can avoid it.
-warnings.filterwarnings("ignore", "'set_vital' is deprecated")
 # torch 2.8's writer uses what torch itself has deprecated.
 warnings.filterwarnings("ignore", "TypedStorage is", module="torch.distributed.checkpoint")

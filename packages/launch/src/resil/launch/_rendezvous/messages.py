@@ -26,10 +26,6 @@ _IN_ADDRESSES = f"{string.ascii_letters}{string.digits}_.:%-".encode()
 _LONGEST_TEXT = 100_000
 _version = cache(version)
 
-# Nodes of different releases must understand each other, so these keep their first names.
-_WIRE_NAMES = {"leader": "chair", "spec": "charter", "attempt": "round"}
-_WIRE_NAMES |= {"inspection": "look", "observation": "sight"}
-
 Word = Annotated[str, Meta(pattern=r"^\w[\w.-]*\Z", max_length=120)]
 Name = Annotated[str, Meta(min_length=1, max_length=255)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
@@ -67,7 +63,7 @@ class JobSpec(Struct, frozen=True):
     meeting: Word = "none"
 
 
-class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=_WIRE_NAMES):
+class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A node's whole state, so that a new leader needs only the latest."""
 
     member: Member
@@ -100,7 +96,7 @@ class NodeReport(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=_
         return not (self.request or self.unfit or self.withdrawn)
 
 
-class Decision(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=_WIRE_NAMES):
+class Decision(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The job's whole state, except that the roster of members is sent only when it changes."""
 
     number: Count
@@ -123,8 +119,8 @@ class Decision(Struct, frozen=True, kw_only=True, omit_defaults=True, rename=_WI
     say: str = ""
 
 
-class _Heading(Struct, rename=_WIRE_NAMES):
-    """The part of a decision that every release can read."""
+class _Heading(Struct):
+    """The part of a decision that shows a node of another version that it does not match."""
 
     spec: JobSpec
 
