@@ -1,4 +1,4 @@
-"""What the Lightning callback stores, under damage, full disks and other runs. All in one process."""
+"""What the Lightning callback stores, under damage, full disks and other runs."""
 
 import collections
 import errno

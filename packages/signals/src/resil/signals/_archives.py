@@ -21,7 +21,8 @@ _DATA_TYPES = re.compile(
     | collections\.(OrderedDict|defaultdict|Counter|deque)
     | datetime\.(date|time|datetime|timedelta|timezone)
     | pathlib(\._local)?\.(Pure)?(Posix)?Path
-    | numpy\.(ndarray|dtype) | numpy\._?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer)
+    | numpy\.(ndarray|dtype)
+    | numpy\._?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer)
     | torch\.(Size|device|Tensor) | torch\.nn\.parameter\.Parameter
     | torch\.serialization\._get_layout | torch\._tensor\._rebuild_from_type_v2
     | torch\._utils\._rebuild_(tensor_v[23]|parameter|parameter_with_state|sparse_tensor|qtensor)

@@ -401,7 +401,7 @@ class Fit:
             except (
                 OSError,
                 RuntimeError,
-            ) as error:  # torch.save reports a full disk as the latter.
+            ) as error:  # torch.save raises either on a full disk.
                 self._save_error = self._save_error or error
 
         def confirm(index: RunIndex) -> None:

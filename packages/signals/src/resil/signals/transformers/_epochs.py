@@ -235,7 +235,7 @@ class TrainerEpochs:
         self._generators = global_states()
 
     def _read_settings(self) -> dict[str, float]:
-        """A checkpoint replaces the optimizer's groups, but not the defaults that they began with."""
+        """A checkpoint replaces the optimizer's groups, but not its defaults."""
         args, optimizer = self._trainer.args, self._trainer.optimizer
         defaults = {**getattr(optimizer, "defaults", {}), "weight_decay": args.weight_decay}
         return _settings.optimizer_settings({"0": defaults}) | {"ranks": args.world_size}
