@@ -89,12 +89,11 @@ def test_a_submitted_job_never_reads_the_table(work):
 
 @pytest.mark.exhaustive
 def test_a_drill_launches_with_the_table(work):
-    work.script("mark(f'rank-{rank()}')")
+    work.script('assert os.environ["WORLD_SIZE"] == "2"')
     work.write("resil.toml", FOR_LAUNCH + 'time-limit = "1h"\nnnodes = 4\nnode-rank = 1')
     output = work.start(BIN / "resil", "drill", "--yes", "train.py").expect(2)
     assert "the script made 0 optimizer steps" in output
     assert output.count(USING) == 1
-    assert len(list(work.path.glob("rank-*"))) == 2
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -37,12 +38,12 @@ CALLS = """
 
 
 def each_bit_flipped(file):
-    whole = file.read_bytes()
-    for index in range(8 * len(whole)):
-        damaged = bytearray(whole)
-        damaged[index // 8] ^= 1 << index % 8
-        file.write_bytes(damaged)
-        yield
+    with file.open("r+b", buffering=0) as stream:
+        for index, byte in enumerate(stream.read()):
+            for bit in range(8):
+                os.pwrite(stream.fileno(), bytes([byte ^ 1 << bit]), index)
+                yield
+            os.pwrite(stream.fileno(), bytes([byte]), index)
 
 
 def test_any_flipped_bit_of_any_record_is_named(work, local):

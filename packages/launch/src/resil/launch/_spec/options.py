@@ -166,8 +166,7 @@ class LaunchOptions:
     restart_repeated_errors: bool = option(RESTART, "--restart-repeated-errors",
         "Keep restarting when the same exception comes three times.")
     nonfinite: Literal["warn", "stop", "rollback"] = option(RESTART,
-        "--nonfinite warn|stop|rollback", "Do this when the weights stop being finite. The default "
-        "is warn, or stop with --auto-resume.",
+        "--nonfinite warn|stop|rollback", "Do this on NaN weights. --auto-resume implies stop.",
         allowed=("warn", "stop", "rollback"), default="warn")
     restart_if_resumable: bool = option(None, "--restart-if-resumable", storable=False)
     renew_restarts: bool = option(RESTART, "--[no-]renew-restarts",
@@ -179,8 +178,7 @@ class LaunchOptions:
         "Run this before each attempt. A node that fails it leaves.", values.shell_text)
 
     hang_timeout_s: float | None = option(HANGS, "--hang-timeout 5m|auto|warn",
-        "Treat this long without a step as a failure. The default is warn, or auto with "
-        "--auto-resume.", values.hang_timeout)
+        "Fail after this long with no step. --auto-resume implies auto.", values.hang_timeout)
     startup_timeout_s: float | None = option(HANGS, "--startup-timeout 20m",
         "Allow this long for the first step.", parse_duration)
     teardown_timeout_s: float | None = option(HANGS, "--teardown-timeout 5m",

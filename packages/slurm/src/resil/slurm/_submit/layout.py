@@ -59,13 +59,13 @@ def _has_gres_gpus(extra: Options) -> bool:
 def _gpus_on_each_node(extra: Options, tasks: int) -> tuple[str | None, int]:
     """Return the type and the number of the GPUs that sbatch's options ask for."""
     kinds = gpus_in_gres(extra.get("gres", ""))
-    multiples = {"gpus-per-task": tasks, "gpus-per-socket": _count(extra, "sockets-per-node")}
-    for name in multiples.keys() & extra.keys():
+    for name in extra.keys() & {"gpus-per-task", "gpus-per-socket"}:
+        multiple = tasks if name == "gpus-per-task" else _count(extra, "sockets-per-node")
         share = gpus_in_gres(f"gpu:{extra[name]}")
         if len(share) != 1:
             raise UsageError(f"--{name} takes a number, or a type and a number as in a100:2")
         if not kinds:  # Beside --gres, it only says how the tasks share those GPUs.
-            kinds = [(gpu_type, count * (multiples[name] or 1)) for gpu_type, count in share]
+            kinds = [(gpu_type, count * (multiple or 1)) for gpu_type, count in share]
     return kinds[0][0] if len(kinds) == 1 else None, sum(count for _, count in kinds)
 
 
