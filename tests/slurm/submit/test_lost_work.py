@@ -10,12 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from harness import wait_until
+from harness import Workspace, wait_until
 from resil.core import ResilError
 from resil.slurm import Shepherd
 from resil.slurm._state.batch import Batch
 from resil.slurm._state.ledger import Root
 from resil.slurm._state.results import read_result
+from sandbox import User
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 COUNTS_ITS_RUNS = 'open("runs", "a").write("x")\n'
@@ -251,3 +252,31 @@ def test_fresh_starts_anew_exactly_once_in_a_checkpoint_dir(work, local):
     assert "step 0" in local.submit("--fresh", *command, status=3)
     work.write("mended", "")
     assert "step 0" not in local.submit("--retry", *command)
+
+
+def test_experiments_follow_their_project_when_it_moves(work):
+    def user_in(name):
+        return User(Workspace(work / name), {})
+
+    user = user_in("old")
+    user.work.write("resil.toml", 'cluster = "local"')
+    user.work.script("print('found', os.listdir(sys.argv[1]))\nsys.exit(3)")
+    user.work.write("data/part-1", "")
+    user.submit("--wait", "train.py", work / "old/data", status=3)
+    (work / "old").rename(work / "new")
+    user = user_in("new")
+    assert "already there" in user.submit("train.py", work / "new/data")
+    user.resil("retry", "--wait", "--state=failed").expect(3)
+    assert user.log().count("found ['part-1']") >= 2
+    assert len(user.status()) == 1
+
+
+def test_a_new_experiment_names_an_unfinished_one_of_its_script(work, local):
+    work.script("""
+        from resil.core.ipc.link import record_event
+        record_event("save", step=7, blocked_s=0, write_s=0)
+        sys.exit(3)
+    """)
+    local.submit("--wait", "--max-restarts=0", "train.py", "--workers=2", status=3)
+    output = local.submit("--wait", "--max-restarts=0", "train.py", "--workers=4", status=3)
+    assert re.search(r"step 0, beside .* step 7: train.py --workers=2", output)

@@ -95,6 +95,8 @@ def submit(script: str, args: list[str], given: Given, launch: Given) -> int:
     log_from = flock[0].log.stat().st_size if flock[0].log.exists() and not rules.fresh else 0
     submitted = {sheep.sig for sheep in shepherd.commit()}
     _point_out_unused_options(flock, submitted, config)
+    if len(flock) == 1 and submitted and len(flock[0]._jobs) == 1:
+        _point_out_unfinished_sibling(flock[0])
     (_print_json if flags.json else _say_what_was_done)(flock, submitted)
     if flags.wait or flags.follow:
         log = (flock[0].log, log_from if submitted else 0) if flags.follow else None
@@ -151,6 +153,23 @@ def _point_out_unused_options(
             if any(value and value != earlier.config.get(name) for name, value in now.items()):
                 fix = "resil submit --replace applies them"
                 warn(f"job {sheep.job_id} keeps the options that it has, and not these; {fix}")
+            return
+
+
+def _point_out_unfinished_sibling(new: "Sheep") -> None:
+    """One changed argument makes another experiment, where the user may have meant to resume."""
+    from resil.slurm._state.progress import read_progress
+
+    for other in reversed(new._shepherd.flock()):
+        if other.sig == new.sig or other._experiment.target != new._experiment.target:
+            continue
+        is_unfinished = other.is_done() and other.state() != "COMPLETED"
+        if is_unfinished and (step := read_progress(str(other.folder)).step):
+            command = mask_command([Path(other._experiment.target).name, *other._experiment.args])
+            warn(
+                f"this starts at step 0, beside an unfinished experiment at step {step}: "
+                f"{command}. resil retry {other.sig} resumes that one"
+            )
             return
 
 

@@ -36,6 +36,7 @@ class Experiment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     configs: dict[str, str] = {}  # No argument names these files, but the script reads them.
     declared_configs: list[str] = []  # --config-files has named these of the files.
     env: dict[str, str] = {}  # These variables are no part of the signature.
+    has_moved: bool = False  # Its project was in another folder when it got its signature.
 
 
 class Fingerprints:

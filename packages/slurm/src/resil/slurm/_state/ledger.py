@@ -13,6 +13,7 @@ from resil.core.files import hide_from_git, is_shared, make_private_folder, take
 from resil.core.records import DamagedRecordError
 from resil.core.text import format_duration
 from resil.slurm._state.experiment import Experiment
+from resil.slurm._state.moves import has_moved, moved, root_in_plan
 from resil.slurm._state.stored import FORMAT_VERSION, read_stored, reason_of, write_stored
 
 LOCK_WAIT_S = 300.0
@@ -57,6 +58,7 @@ class Ledger(Struct, kw_only=True):
     version: int = FORMAT_VERSION
     entries: dict[str, Entry]
     submissions: dict[str, Submission]
+    root: str = ""  # The ledger was last saved in this folder.
 
     def id_of(self, job: Job) -> str | None:
         submission = self.submissions[job.tag]
@@ -92,7 +94,7 @@ class Root:
 
     def load(self, *, must_exist: bool = False) -> Ledger:
         try:
-            return read_stored(self._file, Ledger)
+            return self._following_a_move(read_stored(self._file, Ledger))
         except FileNotFoundError:
             if must_exist:
                 raise ResilError(f"{self._file} has gone") from None
@@ -112,7 +114,18 @@ class Root:
 
     def save(self, ledger: Ledger) -> None:
         """Write the ledger. The caller must hold its lock."""
+        ledger.root = str(self.path)
         write_stored(self._file, ledger)
+
+    def _following_a_move(self, ledger: Ledger) -> Ledger:
+        old_root = Path(ledger.root or self.path)
+        if not ledger.root and ledger.submissions:  # Version 1 does not say where it was.
+            old_root = root_in_plan(self.batch(list(ledger.submissions)[-1])) or old_root
+        if has_moved(old_root, self.path):
+            for entry in ledger.entries.values():
+                entry.experiment = moved(entry.experiment, old_root.parent, self.path.parent)
+        ledger.root = str(self.path)
+        return ledger
 
     @contextmanager
     def locked(self, wait_s: float = LOCK_WAIT_S) -> Iterator[int]:

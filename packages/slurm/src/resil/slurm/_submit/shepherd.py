@@ -18,7 +18,13 @@ from resil.slurm._commands import JobStatus
 from resil.slurm._config import SlurmConfig, SubmitRules
 from resil.slurm._state import selection
 from resil.slurm._state.batch import LOG_NAME, Batch, Record
-from resil.slurm._state.experiment import LEADS, Experiment, Fingerprints, describe_experiment
+from resil.slurm._state.experiment import (
+    LEADS,
+    Experiment,
+    Fingerprints,
+    describe_experiment,
+    signature_of,
+)
 from resil.slurm._state.key_order import KeyOrders
 from resil.slurm._state.ledger import Job, Root, Submission
 from resil.slurm._state.states import is_over
@@ -170,6 +176,7 @@ class Shepherd:
         self._requested: set[str] = set()
         self._array: Group | None = None
         self._cancels: set[str] = set()
+        self._moved_signatures: dict[tuple[str, ...], dict[str, str]] = {}
         self._key_orders: dict[tuple[str, ...], KeyOrders] = {}
         self._summaries: dict[
             str, str
@@ -306,6 +313,8 @@ class Shepherd:
         if not set(stored) <= set(patterns) and experiment.sig not in known:
             patterns = [*stored, *patterns]
             experiment = describe_experiment(argv, name, patterns, files, fingerprints)
+        if experiment.sig not in known and (sig := self._moved(patterns).get(experiment.sig)):
+            experiment = msgspec.structs.replace(experiment, sig=sig, has_moved=True)
         if experiment.sig not in known:
             is_module = experiment.kind in ("module", "function")
             folders = fingerprints.config_folders(experiment.target, is_module)
@@ -314,6 +323,14 @@ class Shepherd:
                     experiment
                 )
         return Sheep(self, experiment)
+
+    def _moved(self, ignore: Sequence[str]) -> dict[str, str]:
+        """Map the signatures that moved experiments would get now to those that they have."""
+        if (key := tuple(ignore)) not in self._moved_signatures:
+            known = (entry.experiment for entry in self._ledger.entries.values())
+            moved = {signature_of(other, ignore): other.sig for other in known if other.has_moved}
+            self._moved_signatures[key] = moved
+        return self._moved_signatures[key]
 
     def _orders_of(
         self, experiment: Experiment, ignore: Sequence[str], groups: Collection[str]
