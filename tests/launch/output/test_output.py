@@ -181,10 +181,9 @@ def test_a_plain_job_shows_no_warning_from_a_dependency(work):
     """The tests' network has no DNS, which makes torch's store warn about its host name."""
     work.script("""
         import torch
-        from torchdata.stateful_dataloader import StatefulDataLoader
         from resil.checkpoint import Epochs
         torch.distributed.init_process_group("gloo")
-        print(*Epochs(StatefulDataLoader([7]), 1).batches())
+        print(*Epochs(torch.utils.data.DataLoader([7]), 1).batches())
         torch.distributed.destroy_process_group()
     """)
     output = work.launch("train.py", env={"TORCH_CPP_LOG_LEVEL": "WARNING"}).expect(0)
