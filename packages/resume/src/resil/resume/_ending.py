@@ -2,7 +2,8 @@
 
 from resil.core import ExitStatus
 from resil.core.ipc.link import launcher_link
-from resil.resume._report import describe, say
+from resil.core.ipc.remarks import say
+from resil.resume._report import describe
 
 
 class Ending:

@@ -9,9 +9,9 @@ from contextlib import ContextDecorator
 from typing import Any
 
 from resil.core.after_import import after_import
+from resil.core.ipc.remarks import say
 from resil.core.resumable import Plan
 from resil.core.stores import Url, location
-from resil.resume._report import say
 
 Supervised = Callable[[], ContextDecorator]  # It surrounds each call of `fit` or `train`.
 

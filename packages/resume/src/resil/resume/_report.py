@@ -1,4 +1,4 @@
-"""Speak through the launcher, so that the script's own output stays as it is."""
+"""Refuse a resume through the launcher, so that the script's own output stays as it is."""
 
 import os
 import time
@@ -6,30 +6,15 @@ import traceback
 from typing import NoReturn
 
 from resil.core import ExitStatus, ResilError
-from resil.core.ipc.link import launcher_link, record_event
+from resil.core.ipc.link import launcher_link
+from resil.core.ipc.remarks import say
 
 WAYS_ON = "Undo the change to go on, or add --fresh to start anew"
 OVERRIDE = "--resume-anyway goes on regardless"
-_LONGEST_TRACEBACK = 6000
 
 
 class MisfitError(Exception):
     """The saved state has no place in the script as it is now."""
-
-
-def say(text: str) -> None:
-    """The launcher prints a text once, however many ranks and attempts say it."""
-    if link := launcher_link():
-        link.tell("remark", text=text)
-
-
-def report_unprotected(
-    problem: str, error: BaseException | None = None, *, is_lasting: bool = False
-) -> None:
-    """It reaches the console, the report, `resil status` and `--notify`."""
-    lines = traceback.format_exception(error) if error else []
-    trace = "".join(lines)[-_LONGEST_TRACEBACK:]
-    record_event("unprotected", problem=problem, traceback=trace, is_lasting=is_lasting)
 
 
 def refuse_change(change: str, *, anyway: bool) -> None:

@@ -13,12 +13,12 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from resil.core.after_import import after_import
+from resil.core.ipc.remarks import report_unprotected
 from resil.core.resumable import Plan
 from resil.resume import _activity, _frameworks
 from resil.resume._ending import Ending
 from resil.resume._hints import HINTS
 from resil.resume._inputs import Inputs
-from resil.resume._report import report_unprotected
 from resil.resume._source import modules
 from resil.resume._source.loops import STACK
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import logging
 import sys
-import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -16,12 +14,9 @@ from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._state.entries import Entry
 from resil.core import UsageError, all_gather_item
 from resil.core.finite import Action, finite_watch, has_nan
-from resil.core.ipc.link import launcher_link, record_event
+from resil.core.ipc.link import launcher_link
+from resil.core.ipc.remarks import report_unprotected
 from resil.core.stores import Location, names_in
-
-_log = logging.getLogger("resil.signals")
-
-_LONGEST_TRACEBACK = 6000  # A report to the launcher is one packet.
 
 
 class Protection(NamedTuple):
@@ -127,25 +122,6 @@ class TrainerSnapshots:
         if self._rank == 0:
             problem = f"{reason}; taking no snapshots, so a crash goes back to a checkpoint"
             report_unprotected(problem, reason)
-
-
-def announce(text: str) -> None:
-    """Have the launcher say it if there is one, so that its own log has it too."""
-    if link := launcher_link():
-        link.tell("remark", text=text)
-    else:
-        _log.warning("%s", text)
-
-
-def report_unprotected(
-    problem: str, error: BaseException | None = None, *, is_lasting: bool = False
-) -> None:
-    if not launcher_link():  # A launcher shows the event itself.
-        _log.warning("%s", problem)
-    trace = "".join(traceback.format_exception(error)) if error else ""
-    record_event(
-        "unprotected", problem=problem, traceback=trace[-_LONGEST_TRACEBACK:], is_lasting=is_lasting
-    )
 
 
 def is_spoilt(model: torch.nn.Module) -> bool:

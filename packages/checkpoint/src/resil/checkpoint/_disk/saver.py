@@ -26,6 +26,7 @@ from resil.checkpoint._state.tree import Json, Where, digests_by_entry, key_of, 
 from resil.core import NonFiniteError
 from resil.core.finite import Position, finite_watch
 from resil.core.ipc.link import launcher_link, record_event
+from resil.core.ipc.remarks import report_unprotected
 from resil.core.stores.requests import waiting_out_outages
 from resil.core.text import format_duration, short_path
 
@@ -169,14 +170,14 @@ class Saver:
         except OutageError as error:
             self._failure = error  # The copy stays, as the launcher may yet be able to write it.
             if self._peers.rank == 0 and not self._is_outdated.is_set():
-                _report(error)
+                report_unprotected(str(error))
             return
         except CheckpointError as error:
             self._failure = error
             if not self._peers.is_broken:  # The save was refused, and not cut off.
                 parts[0].clear()
             if self._peers.rank == 0:  # Tell of the failure now, as only the next call raises it.
-                _report(error)
+                report_unprotected(str(error))
             return
         finally:
             self._joined.set()
@@ -203,12 +204,6 @@ class Saver:
             problem = f"{name!r} differs between ranks, but only one copy of each tensor is saved"
             _log.warning("%s; name it in per_rank", problem)
         refuse_another_runs_folder(self._terms.directory, self._memory.notes)
-
-
-def _report(failure: CheckpointError) -> None:
-    record_event("unprotected", problem=str(failure))
-    if not launcher_link():  # Otherwise the launcher says it.
-        _log.error("%s", failure)
 
 
 def note_saved(memory: SnapshotMemory, header: Header, nonfinite: str | None) -> None:

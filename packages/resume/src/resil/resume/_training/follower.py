@@ -19,20 +19,14 @@ from resil.checkpoint._errors import (
 )
 from resil.core import NonFiniteError, resumable
 from resil.core.distributed import has_process_group
+from resil.core.ipc.remarks import report_unprotected, say
 from resil.core.records import DamagedRecordError
 from resil.core.stores import Location, location, names_in
 from resil.core.stores.requests import StoreError
 from resil.resume._activity import first_settings, note_schedules
 from resil.resume._ending import Ending
 from resil.resume._inputs import Inputs
-from resil.resume._report import (
-    WAYS_ON,
-    MisfitError,
-    describe,
-    refuse,
-    report_unprotected,
-    say,
-)
+from resil.resume._report import WAYS_ON, MisfitError, describe, refuse
 from resil.resume._source.loops import STACK, Loop
 from resil.resume._training.keeper import LoopCheckpointer
 from resil.resume._training.levels import Level

@@ -15,11 +15,12 @@ import torch
 from resil.checkpoint._state.tree import local_part
 from resil.core.files import anonymous_file
 from resil.core.gpu import mark_stream
+from resil.core.ipc.remarks import say
 from resil.core.records import DamagedRecordError, verify, with_check
 from resil.core.stores import Location, Url, local_companion
 from resil.core.stores.fence import write_in_passing
 from resil.core.text import short_path
-from resil.resume._report import OVERRIDE, refuse, say
+from resil.resume._report import OVERRIDE, refuse
 
 _SLOT_BYTES, _SLOTS_IN_A_RING = 4096, 4
 _RECENT, _AFTER_SNAPSHOT, _AFTER_SAVE = RINGS = range(3)

@@ -13,18 +13,12 @@ from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._state.data.reachable import Generators
 from resil.core import ExitStatus, resumable
 from resil.core.ipc.link import launcher_link
+from resil.core.ipc.remarks import report_unprotected, say
 from resil.core.stores import Location, Url, write_whole
 from resil.core.stores.fence import write_in_passing
 from resil.core.text import format_size, short_path
 from resil.resume._inputs import Inputs
-from resil.resume._report import (
-    OVERRIDE,
-    WAYS_ON,
-    refuse,
-    refuse_change,
-    report_unprotected,
-    say,
-)
+from resil.resume._report import OVERRIDE, WAYS_ON, refuse, refuse_change
 from resil.resume._source.liveness import Moment
 from resil.resume._source.loops import Loop, Site, SkipLoop
 from resil.resume._training.keeper import Keeper

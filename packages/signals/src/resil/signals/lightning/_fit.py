@@ -20,19 +20,14 @@ from resil.checkpoint._state.tree import sample_of
 from resil.core import ExitStatus, ResilError, all_gather_item
 from resil.core.distributed import has_process_group
 from resil.core.ipc.link import record_event
+from resil.core.ipc.remarks import report_unprotected, say
 from resil.core.metrics import log_what_is_numeric
 from resil.core.stores import Location, Url, names_in
 from resil.core.text import short_path
 from resil.signals import _settings
 from resil.signals._handler import DistributedSignalHandler
 from resil.signals._save_timer import SaveTimer
-from resil.signals._snapshots import (
-    Protection,
-    TrainerSnapshots,
-    announce,
-    is_spoilt,
-    report_unprotected,
-)
+from resil.signals._snapshots import Protection, TrainerSnapshots, is_spoilt
 from resil.signals.lightning import _loops as loops
 from resil.signals.lightning._moves import follow_move
 from resil.signals.lightning._run_index import FORMAT_VERSION, RunIndex
@@ -107,7 +102,7 @@ class Fit:
                 newest = entry.path
                 source = f"{short_path(entry.path)} (step {entry.step})"
                 way = _settings.way_to_start(run_home)
-                announce(f"resuming from {source}; to start afresh, {way}")
+                say(f"resuming from {source}; to start afresh, {way}")
         # Rank 0 decides, because the other ranks' arguments and view of the disk can differ.
         self._home, newest = trainer.strategy.broadcast((home, newest))
         self._resumed = bool(newest)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from resil.core import ResilError
+from resil.core.ipc.remarks import report_unprotected
 from resil.signals._archives import ZIP_MAGIC
-from resil.signals._snapshots import Held, as_tensor, report_unprotected
+from resil.signals._snapshots import Held, as_tensor
 from resil.signals.lightning._loops import Checkpoint, Loops, fit_loop_state
 from resil.signals.lightning._saves import NOT_FOR_RESUMING, read_as_data
 

@@ -15,8 +15,8 @@ from resil.core import UsageError, all_gather_item
 from resil.core.claims import Claim, is_claimed_here
 from resil.core.distributed import has_process_group
 from resil.core.files import sync_tree
+from resil.core.ipc.remarks import report_unprotected
 from resil.core.text import short_path
-from resil.signals._snapshots import report_unprotected
 from resil.signals.transformers._checkpoints import Run, cut_off_file
 
 _log = logging.getLogger("resil.signals")
