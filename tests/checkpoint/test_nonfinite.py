@@ -130,6 +130,7 @@ def test_a_checkpoint_that_does_not_say_so_is_checked_and_can_be_chosen_by_hand(
         manifest = tmp_path / "ckpt/step-000001/resil.json"
         fields = json.loads(manifest.read_text())
         assert fields.pop("nonfinite") == "model.bias"
+        del fields["check"]
         manifest.write_text(json.dumps(fields))  # as the first release wrote it
         with pytest.raises(CheckpointError, match=r"model.bias is not finite in step 1"):
             checkpoints.restore()

@@ -328,6 +328,7 @@ def test_a_suspension_is_noticed_by_a_busy_server_too(work):
     server = work.start(BIN / "resil", "timer-server", "pipe")
     server.await_output("watchdog started")
     job = work.python("train.py", env={"TORCHELASTIC_TIMER_FILE": "pipe"})
+    server.await_output("set timer")  # It is busy from here on.
     for attempt in range(4):
         job.await_mark(f"inside-{attempt}")
         server.signal(signal.SIGSTOP), job.signal(signal.SIGSTOP)
