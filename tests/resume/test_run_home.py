@@ -183,7 +183,7 @@ def test_the_state_is_private(work):
 )
 def test_nodes_that_are_not_one_run_all_refuse_before_the_script(work, second, said):
     work.script("mark('started')")
-    cluster, alike = Cluster(work, "c10d", free_port()), ("--nnodes=2", "--max-restarts=1")
+    cluster, alike = Cluster(work, "c10d", free_port()), ["--nnodes=2"]
     first = "--auto-resume", "train.py"
     nodes = [cluster.node(*alike, script=words) for words in (first, second)]
     for output in expect_all(nodes, 2):
@@ -231,7 +231,7 @@ def test_clean_takes_the_launches_of_a_plain_run_together(work):
     assert " in 3 folders" in resil(work, "clean", "--remove=runs")
 
 
-@pytest.mark.parametrize("trouble", ["damage", "a file of the user's"])
+@pytest.mark.parametrize("trouble", ["damage", "notes.txt", "../final.pt"])
 def test_clean_keeps_the_only_good_checkpoint_and_what_is_not_its_own(work, trouble):
     work.script(PRETENDER)
     work.write("finish", "")
@@ -244,10 +244,10 @@ def test_clean_keeps_the_only_good_checkpoint_and_what_is_not_its_own(work, trou
         data = (new / "__0_0.distcp").read_bytes()
         (new / "__0_0.distcp").write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     else:
-        (old / "notes.txt").write_text("mine")
+        (old / trouble).write_text("mine")
         resil(work, "clean", "--remove=runs")
     resil(work, "clean", "--remove=checkpoints")
-    assert checkpoints(work) == [old, new]
+    assert checkpoints(work) == ([new] if trouble == "../final.pt" else [old, new])
 
 
 def test_a_damaged_run_folder_is_named(work):

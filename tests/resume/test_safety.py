@@ -65,6 +65,21 @@ def edit(work, old, new):
         ),
         (
             """
+            def train_epoch():
+                for _ in range(3):
+                    update()
+            for epoch in range(4):
+                try:
+                    ok = train_epoch() or True
+                except Exception:
+                    ok = False
+                if not ok:
+                    break
+            """,
+            75,
+        ),
+        (
+            """
             for step in range(12):
                 if step == 6 and not os.path.exists("paused"):
                     sys.exit(mark("paused"))
@@ -73,7 +88,7 @@ def edit(work, old, new):
             0,
         ),
     ],
-    ids=["logged", "broken off", "exit 0"],
+    ids=["logged", "broken off", "flagged", "exit 0"],
 )
 def test_a_loop_that_is_cut_short_is_not_finished(work, loop, status):
     script(work, loop)
@@ -81,6 +96,45 @@ def test_a_loop_that_is_cut_short_is_not_finished(work, loop, status):
     assert "the run is not finished" in output
     assert "resuming after step" in resumable(work, "train.py").expect(0)
     assert 12 <= steps_made(work) <= 14
+
+
+def test_an_exception_that_is_only_control_flow_ends_a_loop_well(work):
+    script(
+        work,
+        """
+        queue = list(range(5))
+        while True:
+            for name in ("old.pt", "older.pt"):
+                try:
+                    os.remove(name)
+                except Exception:
+                    break
+            try:
+                toy.plot()
+            except Exception:
+                pass
+            try:
+                queue.pop()
+            except IndexError:
+                break
+            update()
+        """,
+    )
+    assert "not finished" not in resumable(work, "train.py").expect(0)
+
+
+def test_an_ended_loop_takes_its_limit_from_anywhere_and_never_starts_again_in_silence(work):
+    script(work, "n = int(Path('n.txt').read_text())\nfor _ in range(n):\n    update()\n1 / 0")
+    for limit, steps in (6, 6), (9, 4):
+        work.write("n.txt", str(limit))
+        resumable(work, "--max-restarts=0", "train.py").expect(1)
+        assert steps_made(work) == steps
+    work.start(BIN / "resil", "clean", "--state=failed", "--remove=checkpoints").expect(0)
+    earlier, _ = sorted(work.path.rglob("step-0*"))
+    shutil.rmtree(earlier)
+    edit(work, "1 / 0", "")
+    assert "no earlier state of it is left" in resumable(work, "train.py").expect(0)
+    assert steps_made(work) == 0
 
 
 @pytest.mark.parametrize(
@@ -112,12 +166,19 @@ def test_a_first_phase_cannot_be_made_longer_once_the_second_has_state(work):
 
 
 def test_a_variable_that_the_script_reads_is_a_setting(work):
-    reads = 'toy.seed(int(os.getenv("SEED")))\nos.environ["SLURM_JOB_ID"], dict(os.environ)'
+    reads = """
+toy.seed(int(os.getenv("SEED")))
+def settings():
+    copy = dict(os.environ)
+    print([os.environ[name][:0] for name in sorted(os.environ)])
+    return copy.get("KD_TEMP"), copy["SLURM_JOB_ID"]
+settings()"""
     first = {"SEED": "1", "SLURM_JOB_ID": "1", "OTHER": "1"}
     stopped(work, SCRIPT.replace("toy.seed()", reads), env=first)
     later = {"SLURM_JOB_ID": "2", "OTHER": "2"}
-    output = resumable(work, "train.py", env=later | {"SEED": "2"}).expect(2)
-    assert "the environment variable SEED has changed" in output
+    for name in ("SEED", "KD_TEMP"):
+        output = resumable(work, "train.py", env=later | {"SEED": "1", name: "2"}).expect(2)
+        assert f"the environment variable {name} has changed" in output
     assert "; verified" in resumable(work, "train.py", env=later | {"SEED": "1"}).expect(0)
 
 

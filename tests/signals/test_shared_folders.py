@@ -78,8 +78,9 @@ def test_an_edited_rate_is_refused(work, framework):
     work.write("rate", "0.01")
     work.launch("--auto-resume", "train.py", "stopped").expect(75)
     work.write("rate", "0.02")
-    words = "--auto-resume", "--max-restarts=0", "train.py", "stopped"
-    assert "lr was 0.01 and is 0.02 now" in work.launch(*words).expect(1)
+    output = work.launch("--auto-resume", "train.py", "stopped").expect(2)
+    assert "lr was 0.01 and is 0.02 now" in output
+    assert "restart 1" not in output
 
 
 @pytest.mark.exhaustive

@@ -75,7 +75,8 @@ def test_a_job_that_comes_back_to_life_ends_and_spoils_nothing(work, bucket):
     new.until(lambda: int(new.await_mark("new")) > 5, "a few steps")
     new.signal(signal.SIGTERM)
     assert "resuming" not in new.expect(75)
-    assert max(bucket.steps()) == int((work / "new").read_text())
+    (folder,) = {key.partition("/")[0] for key in bucket.objects() if "_2/" in key}
+    assert max(bucket.steps(folder)) == int((work / "new").read_text())
 
 
 def test_training_goes_on_through_an_outage(work, bucket):

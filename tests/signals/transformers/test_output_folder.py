@@ -62,8 +62,14 @@ def test_unfinished_runs_keep_their_checkpoints_of_the_same_step(train):
         assert train(name, notice_at=3) == [0, 1, 2, 3]
     assert train("c") == [0, 1, 2, 3, 4, 5]
     assert train("b") == train("a") == [4, 5]
-    train("d")  # The folder is free again.
-    assert Path("out/checkpoint-6/resil-run.txt").read_text() == "d"
+    train("d")  # A run that has finished keeps its last checkpoint too.
+    assert Path("out/checkpoint-6/resil-run.txt").read_text() == "a"
+
+
+def test_a_scripts_second_train_has_the_folder_as_it_would_without_resil(train):
+    for call in range(2):
+        train(f"train-{call} of a")
+    assert Path("out/checkpoint-6/resil-run.txt").read_text() == "train-1 of a"
 
 
 def test_a_live_run_keeps_the_folder_before_it_has_saved(work, train):

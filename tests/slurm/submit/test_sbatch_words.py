@@ -57,6 +57,7 @@ def test_sbatchs_options(work, settings, typed, expected):
     ("typed", "message"),
     [
         ("--array 0-3", "use --sweep or --grid"),
+        ("--ntasks 4 --gres gpu:1", "for CPU cores, use --cpus-per-task"),
         ("-o out.log", "see resil logs"),
         ("--gpus 2 --gres gpu:4", "give only one of them"),
         ("--ntasks-per-node 2 --gres gpu:8", "add --nproc-per-node 2"),

@@ -52,6 +52,7 @@ def drill(script: str, args: list[str], given: Given, typed: Given) -> int:
     launch = {name: value for name, value in with_settings(typed).items() if name not in left_out}
     checked, kind = dict(launch), take_script_kind(launch)
     faults = USUAL_FAULTS if flags.faults is None else flags.faults.replace(",", " ").split()
+    script = short_path(script)  # A trial runs the copy of a script that is in this folder.
     job = Drill(
         command=[*kind, script, *args],
         launch_words=[*launch_words(launch), *(word for word in kind if word != "-m")],

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from resil.checkpoint import list_checkpoints
 from resil.checkpoint._disk.stored import MANIFEST, are_all_ours
 from resil.cli._needs import Needs
-from resil.core import ResilError, proc
+from resil.core import ResilError, proc, resumable
 from resil.core.events import End, Launch
 from resil.core.events.files import event_files, parse_event
 from resil.core.files import is_locked
@@ -63,7 +63,8 @@ class Leftovers:
             if not sheep.is_done():
                 self.kept["not over yet"].append(sheep.folder)
             elif self._takes(sheep.folder, sheep.state()):
-                self._add_run([sheep.folder], f"a {sheep.state()} experiment")
+                what, is_unfinished = f"a {sheep.state()} experiment", sheep.state() != "COMPLETED"
+                self._add_run([sheep.folder], what, is_unfinished=is_unfinished)
 
     def add_what_is_no_experiment(self) -> None:
         launches_of: dict[str | None, list[Path]] = defaultdict(list)
@@ -100,7 +101,8 @@ class Leftovers:
         elif self._takes(folders[-1], state):
             what = "an unfinished run" if state == "FAILED" else "a finished run"
             what = "a run that is set aside" if home and home.is_set_aside() else what
-            self._add_run(folders, f"part of {what}" if len(folders) > 1 else what, home)
+            what = f"part of {what}" if len(folders) > 1 else what
+            self._add_run(folders, what, home, is_unfinished=state == "FAILED")
 
     def _takes(self, folder: Path, state: str | None) -> bool:
         if not self._is_wanted(state) and state != "COMPLETED":
@@ -132,7 +134,14 @@ class Leftovers:
                 f"some files in {short_path(trash)} cannot be deleted; delete it by hand"
             )
 
-    def _add_run(self, folders: list[Path], what: str, home: RunHome | None = None) -> None:
+    def _add_run(
+        self,
+        folders: list[Path],
+        what: str,
+        home: RunHome | None = None,
+        *,
+        is_unfinished: bool = False,
+    ) -> None:
         measures = [_measure(folder) for folder in folders]
         if any(changed_at >= self._changed_before for _, changed_at, _ in measures):
             return
@@ -144,14 +153,16 @@ class Leftovers:
         checkpoints = {path.parent for path in paths if path.name == MANIFEST}
         # A script may write into its run folder, but nothing else belongs into these.
         foreign = {each for each in checkpoints if not are_all_ours(os.listdir(each))}
-        if foreign or (home and home.foreign_names()):
+        if foreign or (home and home.has_foreign_files()):
             self.kept["it has files that resil did not write"] += sorted(foreign) or folders[-1:]
         else:
             for folder, (size, _, _) in zip(folders, measures, strict=True):
                 self.items.append(Item("runs", folder, what, size))
         linked = [path.resolve() for path in paths if path.is_symlink()]  # One may be `best`.
         for directory in sorted({each.parent for each in checkpoints}):
-            for item in self._outdated_in(directory):
+            # A loop that has ended needs the one before its last, should it be made longer.
+            needs_both = is_unfinished and directory.name.startswith(resumable.LOOP)
+            for item in () if needs_both else self._outdated_in(directory):
                 is_linked = any(target.is_relative_to(item.path.resolve()) for target in linked)
                 if not (is_linked or item.path in foreign):
                     self.items.append(item)

@@ -11,6 +11,10 @@ class UsageError(ResilError, ValueError):
     """The input is wrong, and nothing was started."""
 
 
+class SettingsChangedError(ResilError):
+    """A run's settings have been edited in a way that its resume would undo."""
+
+
 class NonFiniteError(ResilError):
     """A parameter or an optimizer's tensor is no longer finite, and the run must not go on."""
 

@@ -25,6 +25,7 @@ _SET_ASIDE = "set-aside.txt"
 _BOOKKEEPING = {RECORD, _COPY, _SET_ASIDE, LOCK, JOBS, ".turn", ".gitignore"}
 _STATE = (LOOP, "rank-", "lightning", "transformers")
 _OURS = (*_STATE, VARIABLES, "hydra")
+_OURS_IN_A_LOOP = re.compile(r"\..*|objects\.json|steps-\d+|(set-aside-)?step-[\da-f.-]+")
 _NAME = re.compile(r"([0-9a-f]{12}|resume)(-\d+)?(_\d+)?")
 
 
@@ -101,9 +102,16 @@ class RunHome:
     def is_blank(self) -> bool:
         return next(self._contents(), None) is None
 
-    def foreign_names(self) -> list[str]:
-        """Return the names in the folder that resil has not put there."""
-        return [name for name in self._contents() if not name.startswith(_OURS)]
+    def has_loops(self) -> bool:
+        return any(name.startswith((LOOP, "rank-")) for name in names_in(self.folder))
+
+    def has_foreign_files(self) -> bool:
+        """Whether the folder, or that of one of its loops, has what resil has not put there."""
+        names = list(self._contents())
+        loops = (self.folder / name for name in names if name.startswith(LOOP))
+        in_loops = (name for loop in loops for name in names_in(loop))
+        is_ours = all(name.startswith(_OURS) for name in names)
+        return not (is_ours and all(map(_OURS_IN_A_LOOP.fullmatch, in_loops)))
 
     def size(self) -> int:
         return size_of(self.folder)

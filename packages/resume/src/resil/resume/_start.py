@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from resil.core._errors import SettingsChangedError
 from resil.core.after_import import after_import
 from resil.core.ipc.remarks import report_unprotected
 from resil.core.resumable import Plan
@@ -19,6 +20,7 @@ from resil.resume import _activity, _frameworks
 from resil.resume._ending import Ending
 from resil.resume._hints import HINTS
 from resil.resume._inputs import Inputs
+from resil.resume._report import refuse
 from resil.resume._source import modules
 from resil.resume._source.loops import STACK
 
@@ -86,6 +88,8 @@ class AutoResume:
         self._ending.note_start()
         try:
             yield
+        except SettingsChangedError as error:
+            refuse(str(error))
         except BaseException as error:
             self._ending.note_end(error)
             raise

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from resil.core import ResilError
+from resil.core._errors import SettingsChangedError
 from resil.core.environment import STATE_DIR_VARIABLE
 from resil.core.stores import Location
 from resil.core.text import short_path
@@ -39,7 +39,8 @@ def compare(
     )
     problem = f"the run's settings have changed ({'; '.join(shown)})"
     if changed and (is_done or changed[0].startswith(_OPTIMIZER)):
-        raise ResilError(f"{problem}; undo that to go on, or to start afresh, {way_to_start(home)}")
+        ways_on = f"undo that to go on, or to start afresh, {way_to_start(home)}"
+        raise SettingsChangedError(f"{problem}; {ways_on}")
     if changed:
         _log.warning("%s; it goes on with the new ones", problem)
 

@@ -1,5 +1,6 @@
 """Take up a run under `--auto-resume` for one job at a time, and mark it once it is finished."""
 
+import errno
 import json
 import logging
 import os
@@ -52,10 +53,12 @@ class ResumableRun:
             kind = StoreError if error.may_pass else UsageError
             raise kind(f"{error}; {ADVICE}") from None
         except OSError as error:
-            raise UsageError(
-                f"cannot write {short_path(error.filename or parent)} ({error.strerror}); name "
-                "another folder with --checkpoint-dir"
-            ) from None
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            fix = (
+                "free some space there" if is_full else "name another folder with --checkpoint-dir"
+            )
+            place = short_path(error.filename or parent)
+            raise UsageError(f"cannot write {place} ({error.strerror}); {fix}") from None
         command = self._lookup.command[:_LONGEST_COMMAND]
         return RunClaim(self._record.token, command, str(self._home.folder))
 
@@ -198,13 +201,16 @@ class ResumableRun:
         )
 
     def _set_aside(self, reason: str) -> None:
-        self._home.set_aside()
+        home = self._home
+        home.set_aside()
+        size, place = format_size(home.size()), short_path(home.folder)
+        export = ", where resil checkpoints can export it" if home.has_loops() else ""
         _log.warning(
-            "starting anew, %s. The old state (%s) is set aside in %s, where resil checkpoints "
-            "can export it",
+            "starting anew, %s. The old state (%s) is set aside in %s%s",
             reason,
-            format_size(self._home.size()),
-            short_path(self._home.folder),
+            size,
+            place,
+            export,
         )
 
     def _refuse_to_guess_the_seed(self, damage: str) -> None:

@@ -138,6 +138,7 @@ def shape_of(options: LaunchOptions) -> dict[str, str]:
     return {
         "resil's version": _version("resil"),
         "--nnodes": f"{rendezvous.min_nodes}:{rendezvous.max_nodes}",
+        "--auto-resume": str(options.auto_resume),
         "--max-restarts": str(options.max_restarts),
         "--elastic-level": str(options.elasticity),
         "--run-mode": options.run_mode,
@@ -147,6 +148,8 @@ def shape_of(options: LaunchOptions) -> dict[str, str]:
 
 def check_shape(decision_text: str, ours: dict[str, str]) -> None:
     theirs = decode(decision_text, _Heading).spec.shape
+    if theirs.get("--auto-resume", ours["--auto-resume"]) != ours["--auto-resume"]:
+        return  # The leader refuses that on every node, and the flag changes other defaults.
     if differences := [
         f"{name} is {value} here, and {theirs.get(name, 'unset')} there"
         for name, value in ours.items()

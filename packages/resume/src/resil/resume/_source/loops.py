@@ -85,7 +85,7 @@ class Loop:
         self.index = 0  # So many passes have begun.
         self.iterable: Any = None
         self.iterator: Any = None
-        self.caught: BaseException | None = None  # This pass has handled it by leaving a loop.
+        self.caught: BaseException | None = None  # This pass has swallowed it.
         self._began = time.monotonic()
         self._is_let_go = False
 
@@ -134,6 +134,8 @@ class Loop:
     def leave(self, error: BaseException | None) -> None:
         if STACK.top is self:
             STACK.top = self.parent
+            if self.caught and self.parent and not self.site.may_be_let_go:
+                self.parent.caught = self.caught  # The loop around it may now break too.
             try:
                 self._follower.left(self, error or self.caught)
             finally:
@@ -183,12 +185,11 @@ class Sites:
         assert STACK.top
         return STACK.top.tick()
 
-    def leaves_on_error(self) -> bool:
-        """The script is about to break or return in an `except` block. This is always true."""
-        error, loop = sys.exc_info()[1], STACK.top
-        while loop and not isinstance(error, StopIteration):
-            loop.caught, loop = error, loop.parent
-        return True
+    def note_caught(self) -> None:
+        """If this pass turns out to be the loop's last, the error is taken for the cause."""
+        error = sys.exc_info()[1]
+        if STACK.top and STACK.is_here() and not isinstance(error, StopIteration):
+            STACK.top.caught = error
 
     def end(self, number: int, broke: bool) -> None:
         loop = STACK.top

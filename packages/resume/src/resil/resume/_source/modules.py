@@ -41,6 +41,24 @@ def _digest_of(file: str) -> int:
     return zlib.crc32(ast.dump(_trees[file]).encode(errors="backslashreplace"))
 
 
+def keys_by_module() -> dict[str, set[str]]:
+    """Return the texts by which each module looks something up, or that it passes on first."""
+    return {_sites[file].module: _keys_in(tree) for file, tree in _trees.items()}
+
+
+def _keys_in(tree: ast.Module) -> set[str]:
+    keys = set()
+    for node in ast.walk(tree):
+        match node:
+            case (
+                ast.Subscript(slice=ast.Constant(str(key)))
+                | ast.Call(args=[ast.Constant(str(key)), *_])
+                | ast.Compare(left=ast.Constant(str(key)))
+            ):
+                keys.add(key)
+    return keys
+
+
 def any_marks_a_loop() -> bool:
     calls = (n.func for tree in _trees.values() for n in ast.walk(tree) if isinstance(n, ast.Call))
     return any(ast.unparse(each).endswith("mark_loop") for each in calls)

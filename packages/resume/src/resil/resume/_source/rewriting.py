@@ -15,7 +15,7 @@ other threads and hot loops run.
         for x in xs:
             ...
 
-In the marked copy, a `break` or `return` in an `except` block first tells resil of the error.
+In the marked copy, an `except` block that may swallow a failure of training first tells resil.
 """
 
 from __future__ import annotations
@@ -37,6 +37,8 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 # Numba and its kin read a function's bytecode.
 _COMPILER = re.compile(r"jit|script|vectorize|cfunc|kernel")
 _TRAINING_WORDS = re.compile(r"backward|step|train|optim|learn|fit|mark_loop")
+_TRAINS = re.compile(r"backward|train|learn|fit")
+_ANY_FAILURE = re.compile(r"\b((Base)?Exception|RuntimeError|OutOfMemoryError)\b")
 _HARMLESS_NAMES = {*vars(builtins)} - {"next", "exec", "eval"}
 _HARMLESS_METHODS = {name for kind in (str, bytes, list, dict, set) for name in dir(kind)}
 _HARMLESS_METHODS -= {"update"}  # Many an agent learns in a method of that name.
@@ -87,12 +89,14 @@ class _Rewriter:
             return _with_blocks(node, lambda body: [self._member(each, place) for each in body])
         if isinstance(node, ast.FunctionDef):
             place = f"{place}{node.name}."
-        elif isinstance(node, _Loop) and self._may_train(node, set()):
-            return self._loop(node, place)
+        elif isinstance(node, _Loop):
+            return self._loop(node, place) if self._may_train(node, set()) else node
         rewritten = _with_blocks(node, lambda body: self.block(body, place))
-        if place.endswith("/") and isinstance(rewritten, ast.Try):  # It is inside a marked loop.
-            for handler in rewritten.handlers:
-                handler.body = list(map(_announcing_exits, handler.body))
+        is_in_marked_loop = place.endswith("/")
+        if is_in_marked_loop and isinstance(node, ast.Try) and isinstance(rewritten, ast.Try):
+            for plain, handler in zip(node.handlers, rewritten.handlers, strict=True):
+                if _may_swallow_a_failure(node, plain):
+                    handler.body.insert(0, _call_at(handler.body[0], "note_caught"))
         return rewritten
 
     def _member(self, node: ast.stmt, place: str) -> ast.stmt:
@@ -164,17 +168,23 @@ def _is_left_alone(node: ast.stmt) -> bool:
     return is_generator or is_compiled or node.name == "forward"
 
 
-def _announcing_exits(node: ast.stmt) -> ast.stmt:
-    if isinstance(node, ast.Break | ast.Return):
-        (choice,) = ast.parse(f"if {RUNTIME}.leaves_on_error(): pass").body
-        for part in ast.walk(choice):
-            ast.copy_location(part, node)
-        assert isinstance(choice, ast.If)
-        choice.body = [node]
-        return choice
-    if isinstance(node, (*_SCOPES, ast.For, ast.While)):
-        return node
-    return _with_blocks(node, lambda body: list(map(_announcing_exits, body)))
+def _may_swallow_a_failure(block: ast.Try, handler: ast.ExceptHandler) -> bool:
+    """One that names a particular exception, as `IndexError` for a queue, is only control flow."""
+    if handler.type and not _ANY_FAILURE.search(ast.unparse(handler.type)):
+        return False
+    leaves = any(isinstance(node, ast.Break | ast.Return) for node in own_nodes(handler))
+    tried = (node for statement in block.body for node in ast.walk(statement))
+    calls = (ast.unparse(node.func) for node in tried if isinstance(node, ast.Call))
+    return leaves or any(map(_TRAINS.search, calls))
+
+
+def _call_at(place: ast.stmt, method: str) -> ast.stmt:
+    (call,) = ast.parse(f"{RUNTIME}.{method}()").body
+    for part in ast.walk(call):
+        ast.copy_location(part, place)
+        if isinstance(part, ast.Attribute):  # Python gives a method call its last line.
+            part.end_lineno, part.end_col_offset = place.lineno, place.col_offset + 99
+    return call
 
 
 def _without_declarations(node: ast.stmt) -> ast.stmt:

@@ -207,7 +207,9 @@ class Follower:
             self._end_nest(error)
 
     def _begin_nest(self, loop: Loop) -> None:
-        callers = [scope.name for scope in scopes_around(loop.frame, "during")]
+        scopes = scopes_around(loop.frame, "during")
+        self._nest.note_limits(scopes)
+        callers = [scope.name for scope in scopes]
         name = f"{callers} {loop.site.name} {loop.occurrence}"
         self._root_name = f"{resumable.LOOP}{zlib.crc32(name.encode()):08x}"
         self._tally.begin_step()

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import argparse
 import time
+import types
 import weakref
+import zlib
 from typing import Any
 
 import torch
@@ -13,7 +16,7 @@ from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
 from resil.resume._source.liveness import Moment
 from resil.resume._source.loops import Loop, Site
 from resil.resume._training.levels import Json, Level
-from resil.resume._values.baseline import Baseline, other_roots, variables_in
+from resil.resume._values.baseline import LONG, Baseline, other_roots, variables_in
 from resil.resume._values.changes import Captured, Changes
 from resil.resume._values.scopes import Scope, scopes_around
 
@@ -33,6 +36,19 @@ class Nest:
         self.changes = Changes(self.baseline)
         self._last_top_at = self._top_took_s = 0.0
         self.uncapturable: list[str] = []  # These were found at the top of an outer loop.
+        self.limits = 0  # This is a digest of the whole numbers that the nest began with.
+
+    def note_limits(self, scopes: list[Scope]) -> None:
+        """A loop's limit may come from anywhere, as a text file. A needless change costs a step."""
+        numbers = []
+        for scope in scopes:
+            for value in scope.live_variables().values():
+                is_namespace = type(value) in (argparse.Namespace, types.SimpleNamespace)
+                inner = vars(value) if is_namespace else value
+                is_config = type(inner) is dict and len(inner) <= LONG
+                found = inner.values() if is_config else [value]
+                numbers += [hash(number) for number in found if type(number) is int]
+        self.limits = zlib.crc32(repr(numbers).encode())
 
     def scopes(self, moment: Moment = "top") -> list[Scope]:
         return scopes_around(self.levels[-1].loop.frame, moment)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from resil.checkpoint._errors import CheckpointError
+from resil.checkpoint._restoring import Restored
 from resil.checkpoint._state.data.reachable import Generators
 from resil.core import ExitStatus, resumable
 from resil.core.ipc.link import launcher_link
@@ -78,11 +79,7 @@ class Training:
                 self._refuse_change(change)
             if saved["place"] is None and self._may_be_longer_now(saved):
                 self._must_end_at = restored.step if is_followed else None
-                # From its last safe point, the script itself shows whether the loop goes on.
-                while saved and saved["place"] is None:
-                    restored, saved = keeper.look(before_step=restored.step)
-        if not saved:
-            return False
+                restored, saved = self._look_before_the_end(restored.step)
         self.step, self.way_back = restored.step, WayBack(saved, self._nest, self._keeper)
         self._resuming = f"resuming after step {self.step}, from {restored.description}"
         if saved["ranks"] != self._keeper.ranks and not self._plan.is_elastic:
@@ -94,8 +91,23 @@ class Training:
         return True
 
     def _may_be_longer_now(self, saved: Json) -> bool:
-        keeper = self._keeper
-        return keeper.is_true_anywhere(not keeper.rank and self._inputs.may_have_been_edited(saved))
+        is_edited = self._keeper.rank == 0 and (
+            saved.get("limits") != self._nest.limits or self._inputs.may_have_been_edited(saved)
+        )
+        return self._keeper.is_true_anywhere(is_edited)
+
+    def _look_before_the_end(self, end: int) -> tuple[Restored, Json]:
+        """From its last safe point, the script itself shows whether the loop goes on."""
+        restored, saved = self._keeper.look(before_step=end)
+        while saved and saved["place"] is None:
+            restored, saved = self._keeper.look(before_step=restored.step)
+        if saved:
+            return restored, saved
+        say(
+            f"a loop had ended after step {end}, and no earlier state of it is left. If you have "
+            "made it longer, only --fresh trains the rest"
+        )
+        return self._keeper.look()
 
     def _require_the_same_end(self, *, has_ended: bool) -> None:
         end = self._must_end_at
@@ -214,7 +226,7 @@ class Training:
         if not self._were_built_before():
             return
         state = self._state("after", True, quietly=True) | {"broke": broke}
-        state |= self._inputs.record_of_code()
+        state |= {"limits": self._nest.limits, **self._inputs.record_of_code()}
         if self._keeper.is_true_anywhere(bool(state["uncaptured"])):
             return
         self.step += has_stepped

@@ -23,6 +23,7 @@ _NEEDED = (
     ("rng_state*.pth",),
 )
 _RUN_FILE, _FINISHED_FILE = "resil-run.txt", "resil-finished"
+_CALL = re.compile(rb"train-\d+")  # This part of a name counts a script's calls of `train`.
 _LONGEST_HEADER = 100 << 20  # This is safetensors' own limit.
 
 asked_about: set[Path] = set()  # The script wants to resume in these folders, even from a snapshot.
@@ -44,10 +45,13 @@ class Run(NamedTuple):
         return _signer(Path(checkpoint)) == self.name.encode()
 
     def must_keep_out_of(self, output_dir: Path) -> bool:
-        return any(
-            _signer(folder) and not (self.owns(folder) or (folder / _FINISHED_FILE).exists())
-            for folder in _newest_first(output_dir)
-        )
+        """Only an earlier `train` of the same run, once it has finished, makes way."""
+        for folder in _newest_first(output_dir):
+            if (signer := _signer(folder)) and not self.owns(folder):
+                is_same_run = _CALL.sub(b"", signer) == _CALL.sub(b"", self.name.encode())
+                if not (is_same_run and (folder / _FINISHED_FILE).exists()):
+                    return True
+        return False
 
     def sign(self, checkpoint: Path) -> None:
         """Call this before the save, so that no crash leaves a checkpoint to another run."""
@@ -60,7 +64,7 @@ class Run(NamedTuple):
             (checkpoint / _RUN_FILE).write_text(self.name)
 
     def mark_as_finished(self, output_dir: Path) -> None:
-        """A later run may then write over these checkpoints, as it would without resil."""
+        """The script's next `train` may then write over these, as it would without resil."""
         for folder in filter(self.owns, _newest_first(output_dir)):
             (folder / _FINISHED_FILE).touch()
 

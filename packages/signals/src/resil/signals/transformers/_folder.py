@@ -1,7 +1,7 @@
 """The folder in which one `train` writes the Trainer's checkpoints. This wraps private methods.
 
 The Trainer overwrites and rotates every `checkpoint-N` that it finds, whichever run wrote it. So
-a run that finds another's in `output_dir`, live or unfinished, gets a folder of its own inside it.
+a run that finds another's in `output_dir` gets a folder of its own inside it.
 """
 
 import logging
@@ -62,7 +62,7 @@ class CheckpointFolder:
         self.path = self._run.own_folder(self.path)
         if self._trainer.args.process_index == 0:
             _log.warning(
-                "another run that has not finished uses %s, so this run's checkpoints go to %s",
+                "another run uses %s, so this run's checkpoints go to %s",
                 shared,
                 short_path(self.path),
             )

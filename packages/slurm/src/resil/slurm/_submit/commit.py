@@ -117,8 +117,8 @@ class Commit:
         if self._repeated:
             self._warn(
                 f"{_named(self._repeated)} had completed, and will run again in the same folder: "
-                "--auto-resume sets its old state aside and starts anew, while a script that loads "
-                "its own checkpoint goes on from that. resil deletes nothing"
+                "a script that resumes goes on from its last checkpoint, and --fresh starts anew. "
+                "resil deletes nothing"
             )
 
     def _check_that_it_can_start_anew(self, draft: Draft) -> None:

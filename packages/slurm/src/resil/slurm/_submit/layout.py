@@ -27,8 +27,13 @@ def layout_for(config: SlurmConfig, site: Site | None, partition: Partition | No
     gpu_type, all_gpus = gpu_type or config.gpu_type, config.gpu_count
     if all_tasks and not tasks and "gpus-per-task" in extra and not _has_gres_gpus(extra):
         all_gpus, fixed = fixed * all_tasks, 0
-    if all_tasks and not nodes and (tasks or (fixed and not all_gpus)):
-        nodes = max(all_tasks // (tasks or fixed), 1)
+    if all_tasks and tasks and not nodes:
+        nodes = max(all_tasks // tasks, 1)
+    elif fixed and all_tasks > fixed and not (nodes or all_gpus):
+        raise UsageError(
+            f"--ntasks {all_tasks} is more than the {fixed} GPU(s) of a node; for CPU cores, use "
+            "--cpus-per-task, and for more nodes, add --nodes"
+        )
     per_node = fixed or typed_gpus(config.gpus_per_node or 0)[1]
     wants_gpus = all_gpus or per_node
     choice = site.gpu_nodes(partition, config.constraint, gpu_type) if site and wants_gpus else []
