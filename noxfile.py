@@ -195,6 +195,8 @@ def versions(session, resolution):
     product = ["--editable", ".[etcd,hydra,lightning,transformers]"]
     session.run(*install, f"--resolution={resolution}", "--upgrade", *product)
     session.run(*install, "hypothesis", "psutil", "pytest", "pytest-xdist", TORCHDATA)
+    if resolution == "highest":  # Hydra 1.3 cannot even parse its arguments on Python 3.14.
+        session.run(*install, "hydra-core>=1.4.0.dev0")
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
     pytest = [f"{session.bin}/python", "-m", "pytest", "-n", TEST_PROCESSES]
     pytest += ["-m", "not (exhaustive or system)"]

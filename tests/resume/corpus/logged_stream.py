@@ -32,7 +32,10 @@ def one_epoch():
 
 
 toy.seed()
-stream, other = DataLoader(Stream(), 8, num_workers=2), DataLoader(toy.Noisy(80), 8, shuffle=True)
+stream, other = (
+    DataLoader(Stream(), 8, num_workers=2, multiprocessing_context="fork"),
+    DataLoader(toy.Noisy(80), 8, shuffle=True),
+)
 model = toy.network()
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 tails = []

@@ -19,7 +19,9 @@ class Trainer:
 
     def run(self):
         self.optimizer = torch.optim.Adam(self.model.parameters(), 0.01)
-        loader = DataLoader(toy.Noisy(), 8, shuffle=True, num_workers=1)
+        loader = DataLoader(
+            toy.Noisy(), 8, shuffle=True, num_workers=1, multiprocessing_context="fork"
+        )
         batches = iter(loader)
         while self.progress.step < 30:
             try:

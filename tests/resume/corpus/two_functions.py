@@ -31,8 +31,17 @@ def evaluate(model, loader):
 
 def main():
     toy.seed()
-    loader = DataLoader(toy.Noisy(), 8, shuffle=True, num_workers=2, persistent_workers=True)
-    held_out = DataLoader(toy.Noisy(16), 8, num_workers=1, persistent_workers=True)
+    loader = DataLoader(
+        toy.Noisy(),
+        8,
+        shuffle=True,
+        num_workers=2,
+        multiprocessing_context="fork",
+        persistent_workers=True,
+    )
+    held_out = DataLoader(
+        toy.Noisy(16), 8, num_workers=1, multiprocessing_context="fork", persistent_workers=True
+    )
     model, means = toy.network(), []
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)

@@ -4,14 +4,19 @@ import errno
 import os
 import signal
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 
 from resil.core import ResilError, UsageError, read_events
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+needs_snapshots = pytest.mark.skipif(
+    Version(version("transformers")) < Version("5.25"), reason="it has only its own checkpoints"
+)
 
 HOLD_THE_FOLDER = """
     from resil.core.claims import Claim
@@ -105,6 +110,7 @@ def test_an_older_checkpoint_stays_if_the_newer_is_cut_off(train, monkeypatch):
     assert "optimizer.pt is cut off" in event["problem"]
 
 
+@needs_snapshots
 def test_damage_to_the_place_is_named_and_the_way_on_keeps_the_checkpoint(train):
     train("a", notice_at=2)
     place = Path("out/checkpoint-3/resil_place_0.pt")
@@ -117,12 +123,14 @@ def test_damage_to_the_place_is_named_and_the_way_on_keeps_the_checkpoint(train)
     assert train("a") == [3, 4, 5]
 
 
+@needs_snapshots
 def test_an_edited_rate_is_refused(train):
     train("a", notice_at=2, learning_rate=0.1)
     with pytest.raises(ResilError, match=r"lr was 0\.1 and is 0\.2 now"):
         train("a", learning_rate=0.2)
 
 
+@needs_snapshots
 def test_a_failed_save_is_reported_and_the_next_is_made(train, monkeypatch):
     from resil.checkpoint._disk.on_disk import DiskDirectory
 

@@ -68,8 +68,7 @@ def load(file: IO[bytes], **options: Any) -> Any:
         if any(name.endswith("constants.pkl") for name in archive.namelist()):
             raise pickle.UnpicklingError("it is a TorchScript program")  # torch would load that.
     file.seek(0)
-    restricted = types.SimpleNamespace(__name__=__name__, Unpickler=_Unpickler)
-    return torch.load(file, pickle_module=restricted, weights_only=False, **options)
+    return torch.load(file, pickle_module=_RESTRICTED, weights_only=False, **options)
 
 
 def unloaded_in(value: object) -> list[str]:
@@ -113,5 +112,15 @@ class _Unpickler(pickle.Unpickler):
         return type("Unloaded", (Unloaded,), {"name": full_name})
 
 
+_RESTRICTED = types.SimpleNamespace(
+    __name__=__name__,
+    Unpickler=_Unpickler,
+    load=lambda file, **options: _Unpickler(file, **options).load(),
+)
+
+
 def _load_storage(data: bytes) -> Any:
-    return torch.load(io.BytesIO(data), weights_only=True)
+    """It is in torch's old format, which `weights_only=True` no longer takes in torch 2.16."""
+    if data.startswith(ZIP_MAGIC):
+        return load(io.BytesIO(data))
+    return torch.load(io.BytesIO(data), pickle_module=_RESTRICTED, weights_only=False)
