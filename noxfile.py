@@ -60,7 +60,7 @@ CORE_OF_THE_SUITE = [
     "tests/hydra",
     "tests/launch/monitoring/test_collectives.py",
     "tests/launch/process/test_standby.py",
-    "tests/launch/runtime",
+    "tests/launch/warm",
     "tests/resume",
     "tests/signals/lightning",
     "tests/signals/test_handler.py",

@@ -11,7 +11,7 @@ from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-from resil.core.processes import die_with
+from resil.core.system.processes import die_with
 
 GCP = "/computeMetadata/v1/instance/"
 AWS, AZURE = "/latest/meta-data/spot/instance-action", "/metadata/scheduledevents?api-version="

@@ -18,10 +18,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from cluster import etcd, free_port
 from resil.launch import ContainerStatus, LaunchOptions, RendezvousOptions
+from resil.launch._helpers.c10d_store import TcpStore
 from resil.launch._rendezvous import messages
 from resil.launch._rendezvous.messages import JobSpec, Member, NodeReport
 from resil.launch._rendezvous.participant import Participant
-from resil.launch._runtime.c10d_store import TcpStore
 
 KILLS, PEER_RUNS, LOSSES, ROUNDS = 50, 3, 3, 5
 

@@ -22,7 +22,7 @@ def train():
     from resil.checkpoint import Checkpointer
     from resil.checkpoint._memory.rescue import Rescue
     from resil.checkpoint._state.settings import ModuleSettings
-    from resil.core.finite import FiniteWatch
+    from resil.core.hooks.finite import FiniteWatch
 
     spent = {"snapshot": 0.0, "early": 0.0, "update": 0.0, "finite": 0.0}
 

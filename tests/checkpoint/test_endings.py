@@ -208,7 +208,7 @@ def test_the_save_comes_before_the_snapshots_when_memory_is_short(work):
         import torch
         from resil.checkpoint import Checkpointer
         from resil.checkpoint._memory import snapshot_memory
-        from resil.core.memory import Memory
+        from resil.core.system.memory import Memory
         def held():
             fds = [fd for fd in Path("/proc/self/fd").iterdir() if fd.exists()]
             files = {fd.stat().st_ino: fd.stat() for fd in fds if "memfd:resil" in os.readlink(fd)}

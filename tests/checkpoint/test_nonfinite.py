@@ -8,7 +8,7 @@ import torch
 from harness import BIN
 from resil.checkpoint import Checkpointer, CheckpointError, list_checkpoints
 from resil.core import NonFiniteError, UsageError
-from resil.core.finite import FiniteWatch, finite_watch
+from resil.core.hooks.finite import FiniteWatch, finite_watch
 from trainees import TWO, install, restores, results, saved_steps, unbroken
 
 NAN, INF = float("nan"), float("inf")
@@ -162,7 +162,7 @@ def test_a_gpus_answer_is_not_waited_for(monkeypatch):
     stream = type("Stream", (), {"record_event": lambda _: event})()
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
     with monkeypatch.context() as on_gpu:
-        on_gpu.setattr("resil.core.finite._total", lambda tensors: Total())
+        on_gpu.setattr("resil.core.hooks.finite._total", lambda tensors: Total())
         watch.after_step(optimizer)
         watch.after_step(optimizer)
     event.has_arrived = True

@@ -206,7 +206,7 @@ def test_large_snapshots_are_skipped_alike_and_held_twice_at_most(work):
         + """
         import psutil
         from resil.checkpoint._memory import snapshot_memory as _shelf
-        from resil.core.memory import Memory
+        from resil.core.system.memory import Memory
 
         def held():
             launcher = next(p for p in psutil.Process().parents() if "launch" in p.cmdline())

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from resil.core import UsageError, parse_duration, read_events
-from resil.core.events import Steps
-from resil.core.events.files import EventWriter
-from resil.core.files import anonymous_file, replacing
+from resil.core.records.event_files import EventWriter
+from resil.core.records.events import Steps
+from resil.core.system.files import anonymous_file, replacing
 from resil.launch._output.run_folder import RunFolder
 
 SAMPLES = Path(__file__).parents[1] / "samples"

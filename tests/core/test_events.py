@@ -6,8 +6,9 @@ import sys
 import pytest
 
 from harness import RELEASE, is_part_of
-from resil.core import events, read_events
-from resil.core.events.files import EventWriter, load_events, parse_event
+from resil.core import read_events
+from resil.core.records import events
+from resil.core.records.event_files import EventWriter, load_events, parse_event
 
 # The release wrote these in its own tests. There is a line for each kind and set of fields.
 LINES = (RELEASE / "events.jsonl").read_bytes().splitlines()

@@ -56,7 +56,7 @@ def test_the_replays_of_a_graph_are_steps(work):
 def test_torch_and_nvml_know_a_gpu_by_the_same_uuid():
     import pynvml
 
-    from resil.core.gpu import own_gpu_uuid
+    from resil.core.system.gpu import own_gpu_uuid
 
     torch.ones(1, device="cuda")
     pynvml.nvmlInit()

@@ -15,8 +15,8 @@ from harness import BIN, wait_until
 from resil.checkpoint import Checkpointer, CheckpointError, list_checkpoints
 from resil.checkpoint._disk.in_store import StoreDirectory
 from resil.core import ResilError, UsageError
-from resil.core.environment import STATE_DIR_VARIABLE
-from resil.core.stores import requests
+from resil.core.storage.stores import requests
+from resil.core.system.environment import STATE_DIR_VARIABLE
 from store import SERVERS
 
 system = pytest.mark.system

@@ -19,7 +19,7 @@ from harness import BIN
 from resil.checkpoint import Checkpointer, CheckpointError, list_checkpoints
 from resil.checkpoint._disk.on_disk import DiskDirectory
 from resil.checkpoint._disk.stored import Checksum
-from resil.core.files import take_lock
+from resil.core.system.files import take_lock
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "checkpoint-v1"
 

@@ -16,7 +16,7 @@ from torch.optim import lr_scheduler
 from resil.checkpoint import Checkpointer, CheckpointError
 from resil.checkpoint._memory import pace
 from resil.core import UsageError
-from resil.core.memory import tightest_memory
+from resil.core.system.memory import tightest_memory
 
 
 def round_trip(folder, saved, restored, **options):

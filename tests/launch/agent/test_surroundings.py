@@ -9,9 +9,9 @@ import pytest
 
 from cluster import Cluster, free_port
 from harness import BIN, OnTerminal, is_alive, wait_until
-from resil.core.logs import Appender
 from resil.core.masking import mask_text
-from resil.launch._runtime import linux
+from resil.core.system.logs import Appender
+from resil.launch._helpers import linux
 
 TWO = "--nproc-per-node=2"
 WITH_A_CHILD = """
@@ -198,7 +198,7 @@ def test_an_exception_leads_when_the_store_is_lost_after_it(work):
 
 
 def test_an_empty_write_is_not_taken_for_a_stuck_disk_later(tmp_path, monkeypatch, caplog):
-    from resil.core import logs
+    from resil.core.system import logs
 
     monkeypatch.setattr(logs, "_has_warned_of_a_stall", logs.threading.Event())
     log = logs.Appender(tmp_path / "log")

@@ -94,12 +94,12 @@ def test_nccls_reason_for_an_abort_is_the_root_cause(work):
 def test_the_steps_of_a_cuda_graph_count_at_each_replay(work):
     work.script("""
         import torch
-        from resil.launch._runtime import probes
+        from resil.launch._probes import install
         is_capturing = [False]
-        probes.is_capturing = lambda: is_capturing[0]
+        install.is_capturing = lambda: is_capturing[0]
         class Graph:
             capture_end = replay = lambda graph: None
-        (counter, *_) = sys.modules["resil.core.steps"]._HOOK.listeners
+        (counter, *_) = sys.modules["resil.core.hooks.steps"]._HOOK.listeners
         counter.hook_into_graphs(type("module", (), {"CUDAGraph": Graph}))
         with_step, without = Graph(), Graph()
         is_capturing[0] = True

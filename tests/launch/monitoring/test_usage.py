@@ -58,7 +58,7 @@ def test_another_jobs_gpu_is_not_our_cause(work):
 
 SLOW_RANK = """
 import torch, torch.distributed as dist
-from resil.launch._runtime import step_timer
+from resil.launch._probes import step_timer
 step_timer.GAP_S = 0
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
@@ -113,7 +113,7 @@ def test_growth_to_the_limit_is_named(work):
         """
         import sys
         if "launch" in sys.orig_argv:
-            from resil.core import memory as _memory
+            from resil.core.system import memory as _memory
             _memory.tightest_memory = lambda: _memory.Memory(limit=250_000_000, available=1)
         """,
     )

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from resil.core.masking import mask_environment, mask_message, mask_text
-from resil.core.memory import oom_kill_count
+from resil.core.system.memory import oom_kill_count
 from resil.launch import ContainerStatus, LaunchOptions
 from resil.launch._policy.recovery import GiveUp, LeaveNode, Restart, RollBack, Tally, count, decide
 from resil.launch._policy.root_cause import summarize

@@ -19,7 +19,7 @@ needs_snapshots = pytest.mark.skipif(
 )
 
 HOLD_THE_FOLDER = """
-    from resil.core.claims import Claim
+    from resil.core.storage.claims import Claim
     os.mkdir("out")
     assert Claim(Path("out/_resil.lock")).take()
     mark("training")

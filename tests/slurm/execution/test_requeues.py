@@ -3,7 +3,7 @@
 import pytest
 
 from harness import wait_until
-from resil.core import events
+from resil.core.records import events
 
 COUNTS_ITS_RUNS = 'open("runs", "a").write("x")\n'
 STOPS_ONCE = 'sys.exit(0 if "SLURM_RESTART_COUNT" in os.environ else 75)'

@@ -104,7 +104,7 @@ def test_running_again_deletes_nothing_and_says_what_it_does(work, local):
 def test_every_job_of_a_fresh_run_tells_the_launcher_under_one_id(work, local):
     work.script("""
         import json
-        from resil.core.proc import read
+        from resil.core.system.proc import read
         pid = os.getppid()
         while "--no-settings" not in (words := read(f"{pid}/cmdline").split("\\0")):
             pid = int(read(f"{pid}/stat").rpartition(")")[2].split()[1])

@@ -21,11 +21,11 @@ from resil.checkpoint._peers import Peers
 from resil.checkpoint._restoring import Restored, Restorer
 from resil.checkpoint._state.state import State
 from resil.core import UsageError, parse_duration
-from resil.core.environment import STATE_DIR_VARIABLE
-from resil.core.finite import ACTIONS, Action, finite_watch
+from resil.core.hooks.finite import ACTIONS, Action, finite_watch
 from resil.core.ipc.link import launcher_link, record_event, start_up_phase, wait_for_turn
-from resil.core.stores import Named, Url, for_saving, location
-from resil.core.stores.requests import waiting_out_outages
+from resil.core.storage.stores import Named, Url, for_saving, location
+from resil.core.storage.stores.requests import waiting_out_outages
+from resil.core.system.environment import STATE_DIR_VARIABLE
 from resil.core.text import Duration
 from resil.timers import section
 

@@ -25,8 +25,15 @@ from resil.checkpoint._memory.snapshot_memory import SnapshotMemory
 from resil.checkpoint._peers import Peers
 from resil.core import ResilError
 from resil.core.ipc.channel import Channel, Message
-from resil.core.stores import Location, location, names_in, remove, write_unless_there, write_whole
-from resil.core.stores.requests import waiting_out_outages
+from resil.core.storage.stores import (
+    Location,
+    location,
+    names_in,
+    remove,
+    write_unless_there,
+    write_whole,
+)
+from resil.core.storage.stores.requests import waiting_out_outages
 from resil.core.text import format_duration
 
 _POLL_S, _STORE_POLL_S = 0.01, 0.1

@@ -23,8 +23,8 @@ from resil.checkpoint._errors import (
 )
 from resil.core import ResilError
 from resil.core.distributed import default_store, has_process_group, side_group
-from resil.core.stores.fence import ReplacedError
-from resil.core.stores.requests import StoreError
+from resil.core.storage.stores.fence import ReplacedError
+from resil.core.storage.stores.requests import StoreError
 from resil.core.text import format_duration, short_path
 
 _KINDS: dict[str, type[CheckpointError]] = {

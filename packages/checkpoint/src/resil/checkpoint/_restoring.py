@@ -23,7 +23,7 @@ from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.entries import MisfitError
 from resil.checkpoint._state.state import State, is_ours
 from resil.checkpoint._state.tree import local_part
-from resil.core.stores import Url
+from resil.core.storage.stores import Url
 from resil.core.text import short_path
 
 _log = logging.getLogger("resil.checkpoint")

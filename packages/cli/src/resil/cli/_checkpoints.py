@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import typer
 
 from resil.cli._output import print_table
-from resil.core import ResilError, UsageError, resumable
-from resil.core.records import DamagedRecordError
-from resil.core.run_home import RunHome
-from resil.core.stores import Location, Url, location, names_in
+from resil.core import ResilError, UsageError
+from resil.core.records.checks import DamagedRecordError
+from resil.core.storage import resumable
+from resil.core.storage.run_home import RunHome
+from resil.core.storage.stores import Location, Url, location, names_in
 from resil.core.text import format_duration, format_size, short_path
 
 if TYPE_CHECKING:

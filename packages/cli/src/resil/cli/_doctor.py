@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from resil.core.stores import Url, location
+from resil.core.storage.stores import Url, location
 
 
 def doctor(

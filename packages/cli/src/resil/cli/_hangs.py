@@ -14,8 +14,8 @@ from resil import slurm
 from resil.cli._experiments import find_one
 from resil.cli._output import show_messages, warn
 from resil.core import ResilError, UsageError
-from resil.core.processes import NOTICE_SIGNALS, signal_name
-from resil.core.runs import DEFAULT_PARENT
+from resil.core.storage.runs import DEFAULT_PARENT
+from resil.core.system.processes import NOTICE_SIGNALS, signal_name
 
 if TYPE_CHECKING:
     from resil.timers import FileTimerRequest

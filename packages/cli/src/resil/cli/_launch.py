@@ -9,8 +9,8 @@ from pathlib import Path
 
 from resil.cli._output import show_messages, warn
 from resil.core import UsageError
-from resil.core.environment import EXPERIMENT_VARIABLE
 from resil.core.options import Given
+from resil.core.system.environment import EXPERIMENT_VARIABLE
 from resil.launch._spec.entrypoint import check_runnable
 from resil.launch._spec.flags import launch_options, with_settings
 

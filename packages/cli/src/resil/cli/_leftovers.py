@@ -14,12 +14,14 @@ from typing import NamedTuple
 from resil.checkpoint import list_checkpoints
 from resil.checkpoint._disk.stored import MANIFEST, are_all_ours
 from resil.cli._needs import Needs
-from resil.core import ResilError, proc, resumable
-from resil.core.events import End, Launch
-from resil.core.events.files import event_files, parse_event
-from resil.core.files import is_locked
-from resil.core.run_home import RunHome
-from resil.core.runs import stored_field
+from resil.core import ResilError
+from resil.core.records.event_files import event_files, parse_event
+from resil.core.records.events import End, Launch
+from resil.core.storage import resumable
+from resil.core.storage.run_home import RunHome
+from resil.core.storage.runs import stored_field
+from resil.core.system import proc
+from resil.core.system.files import is_locked
 from resil.core.text import short_path
 from resil.report._run import runs_among
 from resil.slurm import Sheep, Shepherd

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from resil.core import ResilError
-from resil.core.events import Attempt, Start
-from resil.core.events.files import load_events
+from resil.core.records.event_files import load_events
+from resil.core.records.events import Attempt, Start
 from resil.slurm import Sheep
 from resil.slurm._state.ledger import Root
 

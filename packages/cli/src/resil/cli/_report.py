@@ -12,8 +12,8 @@ from resil import slurm
 from resil.cli._experiments import Root, differences
 from resil.cli._output import print_table, printable, warn
 from resil.core import UsageError
-from resil.core.files import open_private
-from resil.core.runs import DEFAULT_PARENT, LATEST
+from resil.core.storage.runs import DEFAULT_PARENT, LATEST
+from resil.core.system.files import open_private
 from resil.core.text import short_path
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from resil.core.lazy import lazy_exports
 from resil.core.text import parse_duration
 
 if TYPE_CHECKING:
-    from resil.core.events.files import read_events
     from resil.core.metrics import log_metrics
+    from resil.core.records.event_files import read_events
 
 __all__ = [
     "ExitStatus",
@@ -26,4 +26,6 @@ __all__ = [
 ]
 
 # Events need msgspec, which a worker's interpreter (PYTHON_EXEC) may not have.
-__getattr__ = lazy_exports(__name__, {"events.files": "read_events", "metrics": "log_metrics"})
+__getattr__ = lazy_exports(
+    __name__, {"records.event_files": "read_events", "metrics": "log_metrics"}
+)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from resil.core.environment import LAUNCH_VARIABLE
+from resil.core.system.environment import LAUNCH_VARIABLE
 
 if TYPE_CHECKING:
     import torch

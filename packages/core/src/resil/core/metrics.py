@@ -17,11 +17,11 @@ from typing import Any, NamedTuple, SupportsFloat, SupportsIndex
 
 from resil.core._errors import UsageError
 from resil.core._signature import signature
-from resil.core.environment import RUN_DIR_VARIABLE
-from resil.core.files import open_private
 from resil.core.ipc.link import wait_for_turn
-from resil.core.logs import Appender, unless_stalled
-from resil.core.runs import DEFAULT_PARENT, mark_as_latest
+from resil.core.storage.runs import DEFAULT_PARENT, mark_as_latest
+from resil.core.system.environment import RUN_DIR_VARIABLE
+from resil.core.system.files import open_private
+from resil.core.system.logs import Appender, unless_stalled
 
 FORMAT_VERSION = 1
 _FOLDER = "metrics"

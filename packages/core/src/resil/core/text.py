@@ -27,7 +27,10 @@ _CLOCK = r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)"
 Place = tuple[str, int, str]  # It holds the file, the line and the function.
 
 _LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|/src/resil/")
-_GO_BETWEEN = re.compile(r"/resil/(launch/_runtime/|resume/|checkpoint/_state/data/|core/after_)")
+_GO_BETWEEN = re.compile(
+    r"/resil/(launch/_(worker|warm|probes|helpers)/|resume/|checkpoint/_state/data/"
+    r"|core/hooks/after_)"
+)
 
 
 def parse_duration(value: Duration) -> float:

@@ -13,11 +13,11 @@ from importlib import metadata
 from pathlib import Path
 
 from resil.core import ResilError
-from resil.core.claims import Claim
-from resil.core.files import anonymous_file, is_locked
-from resil.core.memory import tightest_memory
-from resil.core.stores import Url, names_in, write_whole
-from resil.core.stores.requests import ADVICE, StoreError
+from resil.core.storage.claims import Claim
+from resil.core.storage.stores import Url, names_in, write_whole
+from resil.core.storage.stores.requests import ADVICE, StoreError
+from resil.core.system.files import anonymous_file, is_locked
+from resil.core.system.memory import tightest_memory
 from resil.core.text import format_duration, format_size, short_path
 from resil.doctor._finding import Finding
 

@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from resil.core.gpu import own_gpu
+from resil.core.system.gpu import own_gpu
 
 _CHUNK = 1 << 20
 _SAMPLE_SIZE = 64

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from resil.core import UsageError
-from resil.core.files import hide_from_git, make_private_folder
+from resil.core.system.files import hide_from_git, make_private_folder
 from resil.core.text import short_path
 from resil.drill import _trace
 from resil.drill._judge import Baseline, Finding, Trial, judge, last_step, shares_state

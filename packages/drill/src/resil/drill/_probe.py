@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from resil.core.hooks.steps import before_each_update, listen_to_steps
 from resil.core.ipc.link import launcher_link
-from resil.core.steps import before_each_update, listen_to_steps
 from resil.drill import _digests, _faults, _trace
 from resil.drill._digests import digest
 from resil.drill._project_copy import unlink_if_linked

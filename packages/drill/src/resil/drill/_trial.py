@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from resil.core import ExitStatus, ResilError, UsageError
-from resil.core.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
-from resil.core.events import Failure
-from resil.core.events.files import load_events
-from resil.core.files import replacing
-from resil.core.processes import die_with, shell_status
+from resil.core.records.event_files import load_events
+from resil.core.records.events import Failure
+from resil.core.system.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
+from resil.core.system.files import replacing
+from resil.core.system.processes import die_with, shell_status
 from resil.core.text import format_duration
 from resil.drill import _confinement, _trace
 from resil.drill._judge import Trial

@@ -14,9 +14,9 @@ from hydra.core.utils import JobReturn, JobStatus
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from resil.core import signature
-from resil.core.environment import EXPERIMENT_VARIABLE, RUN_DIR_VARIABLE, STATE_DIR_VARIABLE
-from resil.core.files import take_lock
-from resil.core.stores import location
+from resil.core.storage.stores import location
+from resil.core.system.environment import EXPERIMENT_VARIABLE, RUN_DIR_VARIABLE, STATE_DIR_VARIABLE
+from resil.core.system.files import take_lock
 from resil.slurm._state.results import set_result_aside, store_result
 
 JOB_VARIABLE = "RESIL_HYDRA_JOB"  # A job of a sweep finds its name, number and folder here.

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from resil.launch._spec.options import LaunchOptions, OutputOptions, RendezvousOptions
     from resil.launch._spec.status import ContainerStatus
 
-# These are imported on first use, as every worker imports this package on its way to `_runtime`.
+# These are imported on first use, as every worker imports this package on its way to `_worker`.
 _HOMES = {
     "_controllers.base": "Controller ControllerBase",
     "_controllers.collective": "CollectiveController",

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from statistics import fmean, median
 from typing import NamedTuple
 
-from resil.core import ExitStatus, events
+from resil.core import ExitStatus
+from resil.core.records import events
 from resil.core.stragglers import Pace, Straggler, find_straggler
 from resil.report._reading import Attempt, Launcher, Record, launches
 

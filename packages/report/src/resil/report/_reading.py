@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import median
 
-from resil.core import events
-from resil.core.events import Event
-from resil.core.events.files import event_files, parse_event, unreadable
-from resil.core.steps import resumed_from
+from resil.core.hooks.steps import resumed_from
+from resil.core.records import events
+from resil.core.records.event_files import event_files, parse_event, unreadable
+from resil.core.records.events import Event
 from resil.core.stragglers import Pace
 
 _SAVES = (events.Save, events.SnapshotSaved, events.TrainerSaved)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from resil.core import ExitStatus
-from resil.core.events import Provenance
 from resil.core.metrics import Point, read_metrics
-from resil.core.runs import stored_field
+from resil.core.records.events import Provenance
+from resil.core.storage.runs import stored_field
 from resil.report._account import Account, account_for
 from resil.report._reading import Record, read_run
 

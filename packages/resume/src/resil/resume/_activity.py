@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from resil.core.after_import import after_import
-from resil.core.steps import listen_to_steps
+from resil.core.hooks.after_import import after_import
+from resil.core.hooks.steps import listen_to_steps
 from resil.resume._source.loops import STACK
 from resil.resume._torch import never_compile
 

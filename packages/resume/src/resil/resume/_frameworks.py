@@ -8,10 +8,10 @@ from collections.abc import Callable
 from contextlib import ContextDecorator
 from typing import Any
 
-from resil.core.after_import import after_import
+from resil.core.hooks.after_import import after_import
 from resil.core.ipc.remarks import say
-from resil.core.resumable import Plan
-from resil.core.stores import Url, location
+from resil.core.storage.resumable import Plan
+from resil.core.storage.stores import Url, location
 
 Supervised = Callable[[], ContextDecorator]  # It surrounds each call of `fit` or `train`.
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from resil.core import resumable
-from resil.core.records import DamagedRecordError
-from resil.core.stores import location, write_whole
+from resil.core.records.checks import DamagedRecordError
+from resil.core.storage import resumable
+from resil.core.storage.stores import location, write_whole
 from resil.resume._config_files import ConfigFiles
 from resil.resume._report import refuse, refuse_change
 from resil.resume._source.modules import source_digests

@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from resil.core._errors import SettingsChangedError
-from resil.core.after_import import after_import
+from resil.core.hooks.after_import import after_import
 from resil.core.ipc.remarks import report_unprotected
-from resil.core.resumable import Plan
+from resil.core.storage.resumable import Plan
 from resil.resume import _activity, _frameworks
 from resil.resume._ending import Ending
 from resil.resume._hints import HINTS

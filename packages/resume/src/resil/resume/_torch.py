@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from resil.core.after_import import after_import
+from resil.core.hooks.after_import import after_import
 
 _DYNAMO = "torch._dynamo"
 

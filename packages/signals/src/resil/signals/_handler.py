@@ -9,7 +9,7 @@ from typing import Any, Literal
 from resil.core import UsageError, all_gather_item, parse_duration
 from resil.core.distributed import has_process_group
 from resil.core.ipc.link import launcher_link, record_event
-from resil.core.processes import catchable_signal
+from resil.core.system.processes import catchable_signal
 from resil.core.text import Duration
 from resil.signals import _children
 from resil.signals._agreement import Gate

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from resil.core.stores import Location, Url
+from resil.core.storage.stores import Location, Url
 
 _FIRST_UPLOAD_S = 60.0  # This shows early whether a save fits into a notice.
 _RETRY_S = 30.0

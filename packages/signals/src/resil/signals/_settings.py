@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from resil.core._errors import SettingsChangedError
-from resil.core.environment import STATE_DIR_VARIABLE
-from resil.core.stores import Location
+from resil.core.storage.stores import Location
+from resil.core.system.environment import STATE_DIR_VARIABLE
 from resil.core.text import short_path
 
 _log = logging.getLogger("resil.signals")

@@ -13,10 +13,10 @@ from resil.checkpoint._checkpointer import Checkpointer
 from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._state.entries import Entry
 from resil.core import UsageError, all_gather_item
-from resil.core.finite import Action, finite_watch, has_nan
+from resil.core.hooks.finite import Action, finite_watch, has_nan
 from resil.core.ipc.link import launcher_link
 from resil.core.ipc.remarks import report_unprotected
-from resil.core.stores import Location, names_in
+from resil.core.storage.stores import Location, names_in
 
 
 class Protection(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar, cast
 
 from resil.core import UsageError, parse_duration
 from resil.core.options import check_allowed, integer, option, options_of
-from resil.core.processes import NOTICE_SIGNALS, catchable_signal
+from resil.core.system.processes import NOTICE_SIGNALS, catchable_signal
 from resil.core.text import Duration
 from resil.slurm._sbatch import REFUSED, Options, Value, megabytes_in, spelt_for_sbatch
 from resil.slurm._shell import shell_words

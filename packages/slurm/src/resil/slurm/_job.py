@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from resil.core import ExitStatus, ResilError
-from resil.core.events import End, FirstStep, WorkerAgreedStop
-from resil.core.processes import shell_status
+from resil.core.records.events import End, FirstStep, WorkerAgreedStop
+from resil.core.system.processes import shell_status
 from resil.slurm import _commands
 from resil.slurm._commands import SlurmError
 from resil.slurm._execution import requeue

@@ -12,8 +12,8 @@ from functools import cache
 from pathlib import Path
 
 from resil.core import ExitStatus, ResilError
-from resil.core.files import take_lock
-from resil.core.processes import shell_status
+from resil.core.system.files import take_lock
+from resil.core.system.processes import shell_status
 from resil.slurm import _commands
 from resil.slurm._execution.run import Run
 from resil.slurm._state.batch import Batch, Plan

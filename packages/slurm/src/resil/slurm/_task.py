@@ -9,12 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from resil.core import ExitStatus, ResilError, proc
-from resil.core.environment import EXPERIMENT_VARIABLE, RUN_DIR_VARIABLE, slurm_step
-from resil.core.events import Failure
-from resil.core.events.files import EventWriter
-from resil.core.files import take_lock
-from resil.core.processes import NOTICE_SIGNALS, die_with, shell_status
+from resil.core import ExitStatus, ResilError
+from resil.core.records.event_files import EventWriter
+from resil.core.records.events import Failure
+from resil.core.system import proc
+from resil.core.system.environment import EXPERIMENT_VARIABLE, RUN_DIR_VARIABLE, slurm_step
+from resil.core.system.files import take_lock
+from resil.core.system.processes import NOTICE_SIGNALS, die_with, shell_status
 from resil.slurm._execution.allocations import allocations_of_latest_job
 from resil.slurm._execution.provenance import record_provenance
 from resil.slurm._execution.run import RUN_LOCK

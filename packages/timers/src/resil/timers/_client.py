@@ -10,7 +10,7 @@ from contextlib import _GeneratorContextManager, contextmanager, suppress
 from typing import Protocol
 
 from resil.core import UsageError, parse_duration
-from resil.core.after_import import after_import
+from resil.core.hooks.after_import import after_import
 from resil.core.ipc.link import wait_for_turn
 from resil.core.text import Duration
 from resil.timers._request import LONGEST_LINE, TORCHS_MODULE, encode

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, overload
 
 from resil.core import UsageError
-from resil.core.processes import signal_name
+from resil.core.system.processes import signal_name
 from resil.timers._clock import RunningClock
 from resil.timers._fifo import Fifo
 from resil.timers._request import FileTimerRequest, Parser

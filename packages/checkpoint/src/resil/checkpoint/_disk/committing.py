@@ -14,9 +14,9 @@ from resil.checkpoint._memory import assembly
 from resil.checkpoint._memory.part import Part
 from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.tree import Json, dtype_named, key_of, specs_in, unique_keys
-from resil.core.finite import first_nonfinite
-from resil.core.stores import names_in
-from resil.core.stores.requests import StoreError
+from resil.core.hooks.finite import first_nonfinite
+from resil.core.storage.stores import names_in
+from resil.core.storage.stores.requests import StoreError
 
 _log = logging.getLogger("resil.checkpoint")
 

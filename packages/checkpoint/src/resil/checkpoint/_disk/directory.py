@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from resil.checkpoint._disk import stored
 from resil.checkpoint._disk.stored import StoredCheckpoint
-from resil.core.stores import Location, names_in
+from resil.core.storage.stores import Location, names_in
 
 _log = logging.getLogger("resil.checkpoint")
 

@@ -8,7 +8,7 @@ from resil.checkpoint._disk.stored import StoredCheckpoint
 from resil.checkpoint._errors import CheckpointError, DamageError
 from resil.checkpoint._state.state import is_ours
 from resil.checkpoint._state.tree import TensorSpec, Where, dtype_named, join
-from resil.core.files import replacing
+from resil.core.system.files import replacing
 
 
 def export_checkpoint(checkpoint: StoredCheckpoint, file: str | os.PathLike[str]) -> None:

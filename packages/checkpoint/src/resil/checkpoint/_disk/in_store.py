@@ -11,10 +11,10 @@ from resil.checkpoint._disk import stored
 from resil.checkpoint._disk.directory import MEETING, Create, Directory
 from resil.checkpoint._disk.stored import MANIFEST, StoredCheckpoint
 from resil.checkpoint._errors import CheckpointError
-from resil.core.memory import tightest_memory
-from resil.core.stores import Url, names_in, write_whole
-from resil.core.stores.fence import Fence, ReplacedError
-from resil.core.stores.requests import Request, StoreError
+from resil.core.storage.stores import Url, names_in, write_whole
+from resil.core.storage.stores.fence import Fence, ReplacedError
+from resil.core.storage.stores.requests import Request, StoreError
+from resil.core.system.memory import tightest_memory
 
 # S3 takes such a file in one request, so no unfinished multipart upload can be left behind.
 FILE_BYTES = 16 << 20

@@ -14,9 +14,9 @@ from resil.checkpoint._disk import stored
 from resil.checkpoint._disk.directory import MEETING, Create, Directory
 from resil.checkpoint._disk.stored import StoredCheckpoint
 from resil.checkpoint._errors import CheckpointError
-from resil.core.claims import Claim, is_claimed_here
-from resil.core.files import commit, make_private_folder, sync
-from resil.core.stores import names_in
+from resil.core.storage.claims import Claim, is_claimed_here
+from resil.core.storage.stores import names_in
+from resil.core.system.files import commit, make_private_folder, sync
 from resil.core.text import short_path
 
 _log = logging.getLogger("resil.checkpoint")

@@ -8,9 +8,9 @@ from resil.checkpoint._disk.in_store import StoreDirectory
 from resil.checkpoint._disk.on_disk import DiskDirectory
 from resil.checkpoint._errors import OutageError
 from resil.core.distributed import has_process_group
-from resil.core.stores import Location, Url, local_companion
-from resil.core.stores.fence import Fence
-from resil.core.stores.requests import ADVICE, StoreError, waiting_out_outages
+from resil.core.storage.stores import Location, Url, local_companion
+from resil.core.storage.stores.fence import Fence
+from resil.core.storage.stores.requests import ADVICE, StoreError, waiting_out_outages
 
 StoredFence = list[str] | None  # With this, the launcher's last save counts as the same job's.
 

@@ -22,8 +22,8 @@ from resil.checkpoint._disk.stored import OUR_FILE, Checksum, StoredCheckpoint
 from resil.checkpoint._disk.writing import rank_key, structure_key
 from resil.checkpoint._errors import DamageError
 from resil.checkpoint._state.tree import Json, Where, dtype_named, specs_in, unique_keys
-from resil.core.stores import Url
-from resil.core.stores.requests import StoreError
+from resil.core.storage.stores import Url
+from resil.core.storage.stores.requests import StoreError
 from resil.core.text import short_path
 
 _ALLOWED = {

@@ -24,10 +24,10 @@ from resil.checkpoint._state.allocation import no_collections
 from resil.checkpoint._state.state import State
 from resil.checkpoint._state.tree import Json, Where, digests_by_entry, key_of, sample_of
 from resil.core import NonFiniteError
-from resil.core.finite import Position, finite_watch
+from resil.core.hooks.finite import Position, finite_watch
 from resil.core.ipc.link import launcher_link, record_event
 from resil.core.ipc.remarks import report_unprotected
-from resil.core.stores.requests import waiting_out_outages
+from resil.core.storage.stores.requests import waiting_out_outages
 from resil.core.text import format_duration, short_path
 
 _log = logging.getLogger("resil.checkpoint")

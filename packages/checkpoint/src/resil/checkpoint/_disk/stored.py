@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from resil.checkpoint._errors import CheckpointError
-from resil.core import UsageError, records
-from resil.core.stores import Location, Named, Url, location, names_in, sizes_in
+from resil.core import UsageError
+from resil.core.records import checks
+from resil.core.storage.stores import Location, Named, Url, location, names_in, sizes_in
 from resil.core.text import short_path
 
 FORMAT_VERSION = 2
@@ -106,7 +107,7 @@ def is_upload(name: str) -> bool:
 def open_checkpoint(path: Location) -> StoredCheckpoint:
     step, manifest = _step_and_repeat(path.name)[0], path / MANIFEST
     try:
-        records.verify(data := manifest.read_bytes(), must_have_check=False)
+        checks.verify(data := manifest.read_bytes(), must_have_check=False)
         stored = json.loads(data)
         if stored["version"] > FORMAT_VERSION:  # Skipping this checkpoint would lose its work.
             raise CheckpointError(f"{short_path(path)} was written by a newer resil; upgrade")
@@ -161,7 +162,7 @@ def manifest_text(
         "suspect": is_suspect,
         "files": {name: checksum._asdict() for name, checksum in files.items()},
     }
-    return records.with_check(json.dumps(manifest, indent=1).encode()).decode()
+    return checks.with_check(json.dumps(manifest, indent=1).encode()).decode()
 
 
 def next_name(names: Iterable[str], step: int) -> str:

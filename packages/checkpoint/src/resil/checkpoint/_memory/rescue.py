@@ -27,9 +27,9 @@ from resil.checkpoint._memory.transfer import Transfers
 from resil.checkpoint._state.entries import ModuleEntry
 from resil.checkpoint._state.optimizers import OptimizerEntry
 from resil.checkpoint._state.state import State
+from resil.core.hooks.steps import before_each_update
 from resil.core.ipc.channel import Channel
 from resil.core.ipc.link import Link
-from resil.core.steps import before_each_update
 
 _LEAST_UPDATE_WAIT_S = 1.0
 _DEATH_WAIT_S = 120.0  # The launcher ends a rescued worker long before this.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from resil.core.gpu import is_capturing, own_gpu
+from resil.core.system.gpu import is_capturing, own_gpu
 
 Copies = Sequence[tuple[torch.Tensor, torch.Tensor]]  # Each has a target and a source.
 

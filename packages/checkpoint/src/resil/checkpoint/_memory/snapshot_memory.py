@@ -13,10 +13,10 @@ from typing import Any
 
 from resil.checkpoint._memory.part import NoRoomError, Part
 from resil.checkpoint._state.tree import Json
-from resil.core.files import anonymous_file
 from resil.core.ipc.headers import NOTES, read_header, write_header
 from resil.core.ipc.link import launcher_link
-from resil.core.memory import tightest_memory
+from resil.core.system.files import anonymous_file
+from resil.core.system.memory import tightest_memory
 from resil.core.text import format_size
 
 SAVE_LANE = "save"

@@ -23,9 +23,9 @@ from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.allocation import no_collections
 from resil.checkpoint._state.state import State, Tensors
 from resil.checkpoint._state.tree import Json, Where, digests_by_entry, sample_of
-from resil.core.finite import Position, finite_watch
-from resil.core.gpu import mark_stream
+from resil.core.hooks.finite import Position, finite_watch
 from resil.core.ipc.link import launcher_link
+from resil.core.system.gpu import mark_stream
 
 _log = logging.getLogger("resil.checkpoint")
 

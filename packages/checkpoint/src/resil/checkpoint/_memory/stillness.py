@@ -12,7 +12,7 @@ from resil.checkpoint._state.entries import ModuleEntry
 from resil.checkpoint._state.optimizers import OptimizerEntry
 from resil.checkpoint._state.state import State
 from resil.checkpoint._state.tree import local_part, sample_of
-from resil.core.gpu import mark_stream
+from resil.core.system.gpu import mark_stream
 
 _PROBES, _PROBED_VALUES = 3, 8
 _SUMMED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -19,7 +19,7 @@ from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._memory import side_stream
 from resil.checkpoint._memory.part import Part
 from resil.checkpoint._memory.side_stream import Copies, SideStream
-from resil.core.steps import before_each_update
+from resil.core.hooks.steps import before_each_update
 from resil.core.text import format_duration
 
 _log = logging.getLogger("resil.checkpoint")

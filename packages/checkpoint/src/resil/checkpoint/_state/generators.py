@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from resil.checkpoint._state.tree import bytes_of
-from resil.core.gpu import own_gpu
+from resil.core.system.gpu import own_gpu
 
 
 def is_generator(value: object) -> bool:

@@ -11,7 +11,7 @@ from torch import nn
 
 from resil.checkpoint._state.buckets import Buckets, wrappers_around
 from resil.checkpoint._state.entries import Entry, ModuleEntry
-from resil.core.steps import before_each_update
+from resil.core.hooks.steps import before_each_update
 
 _DIGITS = bytes.maketrans(b"\0\1", b"01")
 

@@ -19,8 +19,8 @@ from resil.checkpoint._state.optimizers import OptimizerEntry
 from resil.checkpoint._state.settings import ModuleSettings
 from resil.checkpoint._state.tree import Json, TensorSpec, Where
 from resil.core import UsageError
-from resil.core.finite import can_be_nonfinite, first_nonfinite, infinite_now
-from resil.core.gpu import own_gpu
+from resil.core.hooks.finite import can_be_nonfinite, first_nonfinite, infinite_now
+from resil.core.system.gpu import own_gpu
 
 RESERVED = "resil"
 GENERATORS = f"{RESERVED}.generators"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from resil.core.files import anonymous_file
+from resil.core.system.files import anonymous_file
 
 Message = dict[str, Any]
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from resil.core.files import anonymous_file
 from resil.core.stragglers import Pace
+from resil.core.system.files import anonymous_file
 
 _SIZE = mmap.PAGESIZE
 _STEPS, _BEATS, _BATCHES, _EXITING, _SECTIONS_ENTERED, _SECTION, _SECTION_LIMIT = range(7)

@@ -10,9 +10,9 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from resil.core.environment import RUN_DIR_VARIABLE
 from resil.core.ipc.channel import Channel, Message
 from resil.core.ipc.counters import Counters
+from resil.core.system.environment import RUN_DIR_VARIABLE
 
 _log = logging.getLogger("resil.core")
 
@@ -133,7 +133,7 @@ def record_event(
         link.has_agreed_to_stop |= event == "worker_agreed_stop"
         link.tell("event", fields=fields)
     elif run_dir := os.environ.get(RUN_DIR_VARIABLE):
-        from resil.core.events.files import EventWriter, event_from
+        from resil.core.records.event_files import EventWriter, event_from
 
         with closing(EventWriter(Path(run_dir), "worker")) as writer:
             writer.write(event_from(fields))

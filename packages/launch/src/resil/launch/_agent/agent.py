@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from resil.core import events
-from resil.core.environment import NONFINITE_VARIABLE
 from resil.core.ipc.channel import Message
-from resil.core.processes import signal_name
+from resil.core.records import events
+from resil.core.system.environment import NONFINITE_VARIABLE
+from resil.core.system.processes import signal_name
 from resil.launch._agent.coordinator import Coordinator
 from resil.launch._agent.notices import Notices
 from resil.launch._monitoring.hangs import HangWatch
@@ -17,6 +17,7 @@ from resil.launch._monitoring.stack_sampler import take_stacks
 from resil.launch._monitoring.stacks_socket import StacksSocket
 from resil.launch._monitoring.timer_service import TimerService
 from resil.launch._monitoring.usage import Watcher
+from resil.launch._notifications.sinks import Audience
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._output.terminal import flush_consoles, restore_terminal_later
 from resil.launch._policy.stacks import describe
@@ -28,7 +29,6 @@ from resil.launch._process.workers import Purpose, Workers
 from resil.launch._spec.job import Container, Job
 from resil.launch._spec.options import LaunchOptions
 from resil.launch._spec.status import ContainerStatus
-from resil.launch._telling.audience import Audience
 from resil.timers._client import TIMER_FILE_VARIABLE
 
 

@@ -11,14 +11,15 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from resil.core import UsageError, resumable
-from resil.core.claims import LEASE_S, Claim
-from resil.core.environment import STATE_DIR_VARIABLE
-from resil.core.files import hide_from_git, make_private_folder, take_lock
-from resil.core.run_home import LOCK, RunHome, RunRecord
-from resil.core.stores import Url
-from resil.core.stores.fence import Fence, ReplacedError
-from resil.core.stores.requests import ADVICE, StoreError, waiting_out_outages
+from resil.core import UsageError
+from resil.core.storage import resumable
+from resil.core.storage.claims import LEASE_S, Claim
+from resil.core.storage.run_home import LOCK, RunHome, RunRecord
+from resil.core.storage.stores import Url
+from resil.core.storage.stores.fence import Fence, ReplacedError
+from resil.core.storage.stores.requests import ADVICE, StoreError, waiting_out_outages
+from resil.core.system.environment import STATE_DIR_VARIABLE
+from resil.core.system.files import hide_from_git, make_private_folder, take_lock
 from resil.core.text import format_size, short_path
 from resil.launch._agent.run_lookup import RunLookup
 from resil.launch._spec.job import RunClaim

@@ -3,9 +3,9 @@
 import logging
 from dataclasses import replace
 
-from resil.core import events
-from resil.core.environment import RUN_DIR_VARIABLE
 from resil.core.masking import mask_message
+from resil.core.records import events
+from resil.core.system.environment import RUN_DIR_VARIABLE
 from resil.core.text import format_duration
 from resil.launch._agent import supervision
 from resil.launch._agent.agent import Agent

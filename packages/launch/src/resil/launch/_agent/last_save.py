@@ -8,8 +8,9 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 
-from resil.core import ExitStatus, events
+from resil.core import ExitStatus
 from resil.core.ipc.channel import Channel
+from resil.core.records import events
 from resil.core.text import format_duration, short_path
 from resil.launch._agent.agent import Agent
 from resil.launch._policy.outcome import Outcome

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from resil.core import events
-from resil.core.processes import NOTICE_SIGNALS, signal_name
+from resil.core.records import events
+from resil.core.system.processes import NOTICE_SIGNALS, signal_name
 from resil.core.text import format_duration
 from resil.launch._policy.verdict import StopRequest
 from resil.launch._process.loop import Loop

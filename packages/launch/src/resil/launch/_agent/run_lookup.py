@@ -4,12 +4,13 @@ import os
 import shlex
 from pathlib import Path
 
-from resil.core import UsageError, resumable, signature
+from resil.core import UsageError, signature
 from resil.core._signature import signature_in_project, signature_on_any_machine
-from resil.core.environment import EXPERIMENT_VARIABLE, task_suffix
 from resil.core.masking import MASK, mask_command
-from resil.core.run_home import RunHome, RunRecord
-from resil.core.stores import Url, for_saving, location
+from resil.core.storage import resumable
+from resil.core.storage.run_home import RunHome, RunRecord
+from resil.core.storage.stores import Url, for_saving, location
+from resil.core.system.environment import EXPERIMENT_VARIABLE, task_suffix
 from resil.launch._spec.options import LaunchOptions
 
 _MOST_READ_IN_A_STORE = 50  # Each run takes several requests, and a sweep may have thousands.

@@ -8,17 +8,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from resil.core import ExitStatus, ResilError, proc
-from resil.core.environment import slurm_step
+from resil.core import ExitStatus, ResilError
+from resil.core.system import proc
+from resil.core.system.environment import slurm_step
 from resil.core.text import format_duration
 from resil.launch._agent.agent import Agent
+from resil.launch._helpers.reaper import SWEEP_TIMEOUT_S
 from resil.launch._monitoring.stack_sampler import take_stacks
 from resil.launch._policy.names import name_list
 from resil.launch._policy.outcome import CULPRIT_WAIT_S
 from resil.launch._policy.stacks import Stack
 from resil.launch._policy.verdict import own_failures
 from resil.launch._process.slot import Slot
-from resil.launch._runtime.keeper import SWEEP_TIMEOUT_S
 
 _log = logging.getLogger("resil.launch")
 

@@ -14,11 +14,13 @@ from functools import cached_property
 from pathlib import Path
 from types import FrameType
 
-from resil.core import ExitStatus, ResilError, UsageError, events, proc
-from resil.core.environment import LAUNCH_VARIABLE, RUN_DIR_VARIABLE
-from resil.core.logs import unless_stalled
+from resil.core import ExitStatus, ResilError, UsageError
 from resil.core.masking import mask_command, mask_environment, mask_message, mask_text
-from resil.core.stores.requests import StoreError
+from resil.core.records import events
+from resil.core.storage.stores.requests import StoreError
+from resil.core.system import proc
+from resil.core.system.environment import LAUNCH_VARIABLE, RUN_DIR_VARIABLE
+from resil.core.system.logs import unless_stalled
 from resil.core.text import short_path
 from resil.launch._agent import checks, last_save, supervision
 from resil.launch._agent.agent import Agent
@@ -28,11 +30,11 @@ from resil.launch._agent.resume_args import ResumePoint
 from resil.launch._monitoring.usage import Watcher
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._policy.outcome import JobOver, Outcome, given_up
+from resil.launch._probes import compile_cache
 from resil.launch._process.placement import Placement, place_workers
 from resil.launch._process.workers import check_descriptor_limit
 from resil.launch._rendezvous.master import Master
 from resil.launch._rendezvous.node import Node
-from resil.launch._runtime import compile_cache
 from resil.launch._spec.entrypoint import Entrypoint, check_runnable, command_line
 from resil.launch._spec.job import Container, Job, Pod, PodInfo
 from resil.launch._spec.options import LaunchOptions

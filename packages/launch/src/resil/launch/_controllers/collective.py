@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
 
-from resil.core.processes import signal_name
+from resil.core.system.processes import signal_name
 from resil.launch._controllers import paddle
 from resil.launch._controllers.base import Controller
 from resil.launch._process.placement import Placement, place_workers

@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from resil.core import events, proc
-from resil.core.events.files import EventWriter
 from resil.core.ipc.counters import DEBUGGER_SECTION
+from resil.core.records import events
+from resil.core.records.event_files import EventWriter
+from resil.core.system import proc
 from resil.core.text import describe_place, format_duration
 from resil.launch._monitoring.stack_sampler import process_state, take_stacks
 from resil.launch._policy.diagnosis import Concern, ConcernKind, Diagnosis, Observation, diagnose

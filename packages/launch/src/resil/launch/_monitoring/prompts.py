@@ -6,9 +6,9 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 
-from resil.core import proc
 from resil.core.ipc.counters import DEBUGGER_SECTION
 from resil.core.masking import mask_message
+from resil.core.system import proc
 from resil.launch._policy.names import name_list
 from resil.launch._process.loop import Loop
 from resil.launch._process.slot import Slot

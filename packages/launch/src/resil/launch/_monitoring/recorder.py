@@ -5,10 +5,10 @@ import re
 import time
 from collections.abc import Callable, Sequence
 
-from resil.core import events
-from resil.core.events.files import EventWriter, event_from
 from resil.core.ipc.channel import Message
 from resil.core.masking import mask_command, mask_message
+from resil.core.records import events
+from resil.core.records.event_files import EventWriter, event_from
 from resil.core.text import format_duration
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._process.slot import Slot

@@ -1,4 +1,4 @@
-"""Take the Python stacks of running workers. `_runtime/stack_dump.py` is the other end."""
+"""Take the Python stacks of running workers. `_probes/stack_dump.py` is the other end."""
 
 import linecache
 import os
@@ -8,14 +8,14 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from resil.core import proc
 from resil.core.ipc.channel import Channel
+from resil.core.system import proc
 from resil.core.text import Place, is_library
+from resil.launch._helpers import linux
 from resil.launch._policy.collectives import Collective
 from resil.launch._policy.stacks import Stack
+from resil.launch._probes.stack_dump import FORCED_SIGNAL, GENTLE_SIGNAL
 from resil.launch._process.slot import Slot
-from resil.launch._runtime import linux
-from resil.launch._runtime.stack_dump import FORCED_SIGNAL, GENTLE_SIGNAL
 
 _GENTLE_WAIT_S = 0.1
 _FORCED_WAIT_S = 1.0
@@ -23,7 +23,7 @@ _POLL_S = 0.005
 _HEADER = "Stack (most recent call first):"
 _FRAME = re.compile(r'^  File "(.*)", line (\d+|\?+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
-_OUR_FOLDER = os.path.join("resil", "launch", "_runtime", "")
+_OUR_FILE = re.compile(r"resil/launch/_(worker|warm|probes|helpers)/")
 
 
 def take_stacks(slots: Sequence[Slot], *, wake: bool = True) -> dict[str, Stack]:
@@ -115,5 +115,5 @@ def _dump(slot: Slot) -> str:
 def _parse(dump: str) -> tuple[Place, ...]:
     first = dump.partition(_HEADER)[2].partition(_HEADER)[0]
     text = _ESCAPE.sub(lambda escape: chr(int(escape[1][1:], 16)), first)
-    frames = (frame for frame in reversed(_FRAME.findall(text)) if _OUR_FOLDER not in frame[0])
+    frames = (frame for frame in reversed(_FRAME.findall(text)) if not _OUR_FILE.search(frame[0]))
     return tuple((file, int(line) if line.isdecimal() else 0, name) for file, line, name in frames)

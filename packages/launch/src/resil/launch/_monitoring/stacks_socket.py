@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from resil.core import ResilError, UsageError
-from resil.core.events import Launch
-from resil.core.events.files import load_events
-from resil.core.runs import DEFAULT_PARENT
+from resil.core.records.event_files import load_events
+from resil.core.records.events import Launch
+from resil.core.storage.runs import DEFAULT_PARENT
 from resil.launch._process.loop import Loop
 
 _ANSWER_TIMEOUT_S = 15.0

@@ -5,7 +5,7 @@ import os
 import signal
 from collections.abc import Callable
 
-from resil.core.processes import signal_name
+from resil.core.system.processes import signal_name
 from resil.launch._process.loop import Loop
 from resil.launch._process.slot import Slot
 from resil.timers import FileTimerRequest, FileTimerServer

@@ -8,9 +8,10 @@ from typing import Any
 
 from msgspec import UNSET, UnsetType
 
-from resil.core import events, proc
-from resil.core.memory import Memory, oom_kill_count, tightest_memory
+from resil.core.records import events
 from resil.core.stragglers import Pace
+from resil.core.system import proc
+from resil.core.system.memory import Memory, oom_kill_count, tightest_memory
 from resil.core.text import format_duration, format_size
 from resil.launch._monitoring.gpus import GpuError, GpuWatch
 from resil.launch._process.loop import Loop

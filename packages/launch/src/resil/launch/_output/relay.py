@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from resil.core.logs import LOG_BYTES, Appender
+from resil.core.system.logs import LOG_BYTES, Appender
 from resil.launch._output.console import Console
 from resil.launch._output.routes import Route
 from resil.launch._spec.status import NCCL_VERDICT

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
-from resil.core.files import make_private_folder
-from resil.core.logs import unless_stalled
+from resil.core.system.files import make_private_folder
+from resil.core.system.logs import unless_stalled
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._spec.job import Container
 from resil.launch._spec.options import OutputOptions, Streams

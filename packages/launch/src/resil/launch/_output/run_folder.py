@@ -10,12 +10,12 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from resil.core import signature
-from resil.core.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
-from resil.core.files import make_private_folder, replacing
-from resil.core.logs import LOG_BYTES, Appender, unless_stalled
 from resil.core.masking import mask_environment, mask_urls
-from resil.core.records import with_check
-from resil.core.runs import DEFAULT_PARENT, mark_as_latest, stored_field
+from resil.core.records.checks import with_check
+from resil.core.storage.runs import DEFAULT_PARENT, mark_as_latest, stored_field
+from resil.core.system.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
+from resil.core.system.files import make_private_folder, replacing
+from resil.core.system.logs import LOG_BYTES, Appender, unless_stalled
 from resil.launch._spec.options import LaunchOptions
 
 _log = logging.getLogger("resil.launch")

@@ -6,13 +6,14 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from resil.core import ExitStatus, events
+from resil.core import ExitStatus
 from resil.core.masking import mask_message
+from resil.core.records import events
 from resil.core.text import format_duration
+from resil.launch._helpers.reaper import SWEEP_TIMEOUT_S
 from resil.launch._policy.recovery import GiveUp, LeaveNode, Retry, RollBack, Tally, count, decide
 from resil.launch._policy.root_cause import headline, summarize
 from resil.launch._policy.verdict import StopRequest, Verdict
-from resil.launch._runtime.keeper import SWEEP_TIMEOUT_S
 from resil.launch._spec.options import LaunchOptions
 from resil.launch._spec.status import ContainerStatus
 

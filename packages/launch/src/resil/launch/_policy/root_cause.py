@@ -4,7 +4,7 @@ import signal
 import textwrap
 from collections import defaultdict
 
-from resil.core.processes import signal_name
+from resil.core.system.processes import signal_name
 from resil.core.text import describe_place, short_path
 from resil.launch._policy.names import name_list
 from resil.launch._policy.verdict import Verdict, without_services

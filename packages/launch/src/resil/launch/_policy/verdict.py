@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from resil.core import ExitStatus
-from resil.core.processes import NOTICE_SIGNALS
+from resil.core.system.processes import NOTICE_SIGNALS
 from resil.launch._spec.status import ContainerStatus, Nonfinite
 
 _DEATHS_BY_NOTICE = {128 + signum for signum in NOTICE_SIGNALS}

@@ -10,25 +10,26 @@ from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from resil.core import ExitStatus, proc
-from resil.core.files import anonymous_file
+from resil.core import ExitStatus
 from resil.core.ipc.channel import Channel, Message
 from resil.core.ipc.counters import Counters
 from resil.core.ipc.link import CHANNEL_FD, COUNTERS_FD, LINK_VARIABLE, link_identity
-from resil.core.logs import unless_stalled
+from resil.core.system import proc
+from resil.core.system.files import anonymous_file
+from resil.core.system.logs import unless_stalled
 from resil.launch._output.console import console
 from resil.launch._output.relay import Relay, Stream, Tail
 from resil.launch._output.routes import STDERR, STDOUT, Route
+from resil.launch._probes.stack_dump import STACKS_FD
 from resil.launch._process.loop import Loop
 from resil.launch._process.rescuers import Rescuers
 from resil.launch._process.snapshot_memory import Orders, SnapshotMemory
 from resil.launch._process.spawners import BOOT_FILE, Keeper, SpawnError, Template, boot_environment
-from resil.launch._runtime.inputs import PER_ATTEMPT_VARIABLES, PLACE_VARIABLES
-from resil.launch._runtime.stack_dump import STACKS_FD
 from resil.launch._spec.entrypoint import command_line, sets_shell_traps
 from resil.launch._spec.job import Container
 from resil.launch._spec.options import LaunchOptions
 from resil.launch._spec.status import ContainerStatus, Nonfinite, Raised
+from resil.launch._warm.inputs import PER_ATTEMPT_VARIABLES, PLACE_VARIABLES
 
 
 class Slot:

@@ -10,11 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import resil.core
-from resil.core import ResilError, proc
+from resil.core import ResilError
 from resil.core.ipc.channel import Channel, Message
+from resil.core.system import proc
+from resil.launch._helpers import linux
+from resil.launch._helpers.reaper import SWEEP_TIMEOUT_S
 from resil.launch._process.loop import Loop
-from resil.launch._runtime import boot, linux
-from resil.launch._runtime.keeper import SWEEP_TIMEOUT_S
+from resil.launch._worker import boot
 
 BOOT_FILE = boot.__file__
 _REPLY_TIMEOUT_S = SWEEP_TIMEOUT_S + 10
@@ -26,7 +28,7 @@ class SpawnError(ResilError):
 
 
 def boot_environment(role: str, **arguments: object) -> dict[str, str]:
-    """Return the variables that make `BOOT_FILE` call `_runtime.ROLE.main(**arguments)`."""
+    """Return the variables that make `BOOT_FILE` call that role's `main(**arguments)`."""
     return {"RESIL_BOOT": json.dumps({"roots": _ROOTS, "role": role, "arguments": arguments})}
 
 
@@ -118,7 +120,7 @@ class Keeper(Spawner):
         with linux.signals_blocked():  # It inherits this, and so is safe from the start.
             self._process = subprocess.Popen(
                 [sys.executable, "-S", "-E", BOOT_FILE],
-                env={**os.environ, **boot_environment("keeper", channel_fd=theirs)},
+                env={**os.environ, **boot_environment("reaper", channel_fd=theirs)},
                 pass_fds=[theirs],
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from resil.core import proc
-from resil.core.files import anonymous_file
 from resil.core.ipc.channel import Channel
 from resil.core.masking import mask_message
-from resil.core.memory import tightest_memory
+from resil.core.system import proc
+from resil.core.system.files import anonymous_file
+from resil.core.system.memory import tightest_memory
 from resil.core.text import format_duration, format_size
 from resil.launch._output.relay import Tail
 from resil.launch._process.loop import Loop

@@ -15,7 +15,7 @@ from typing import Literal
 from resil.core import UsageError
 from resil.core.ipc.channel import Message
 from resil.core.ipc.link import COUNTERS_FD
-from resil.core.logs import unless_stalled
+from resil.core.system.logs import unless_stalled
 from resil.launch._output.relay import Relay
 from resil.launch._output.routes import STDERR, STDOUT, Route, Router
 from resil.launch._output.run_folder import RunFolder
@@ -178,7 +178,7 @@ class Workers:
         return [slot.snapshot_memory for slot in self._slots.values()]
 
     def start_helper(self, role: str, fd: int) -> None:
-        """Call `_runtime.ROLE.main(fd)` in a process that has torch, or can import it."""
+        """Call `_helpers.ROLE.main(fd)` in a process that has torch, or can import it."""
         self._replace_a_lost_keeper()
         if template := self._template_with_torch():
             template.tell("helper", [fd], role=role)

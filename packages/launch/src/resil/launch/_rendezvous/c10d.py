@@ -11,10 +11,10 @@ from typing import Any
 
 from resil.core import UsageError
 from resil.core.ipc.channel import Channel
+from resil.launch._helpers import linux
 from resil.launch._process.spawners import BOOT_FILE, boot_environment
 from resil.launch._process.worker_store import listening_socket
 from resil.launch._rendezvous.store import StoreError, StoreGoneError
-from resil.launch._runtime import linux
 from resil.launch._spec import addresses
 from resil.launch._spec.entrypoint import python_with_torch
 from resil.launch._spec.options import RendezvousOptions

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from resil.core import UsageError
-from resil.core.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
 from resil.core.options import Given, fields_from, option, options_of, over_stored
 from resil.core.settings import Settings
+from resil.core.system.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
 from resil.core.text import format_duration, short_path
 from resil.launch._spec.entrypoint import Entrypoint
 from resil.launch._spec.node_flags import NodeFlags, ignore, workers_under_slurm

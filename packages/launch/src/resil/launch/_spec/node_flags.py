@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from resil.core import UsageError, parse_duration
-from resil.core.environment import Step, slurm_step
 from resil.core.options import Option, integer, option
+from resil.core.system.environment import Step, slurm_step
 from resil.launch._spec import addresses, values
 from resil.launch._spec.addresses import Endpoint
 from resil.launch._spec.options import NODES, RendezvousOptions

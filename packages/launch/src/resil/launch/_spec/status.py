@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from resil.core import ExitStatus
-from resil.core.processes import shell_status
+from resil.core.system.processes import shell_status
 from resil.core.text import Place
 
 # What gloo, NCCL and the store say when another rank has gone, or never turned up. A bare
@@ -52,7 +52,9 @@ class Hang:
 @dataclass(frozen=True)
 class Nonfinite:
     action: Literal["stop", "rollback"]
-    position: tuple[int, int]  # This is a `resil.core.finite.Position`, whose sum is the step.
+    position: tuple[
+        int, int
+    ]  # This is a `resil.core.hooks.finite.Position`, whose sum is the step.
 
 
 @dataclass(kw_only=True)

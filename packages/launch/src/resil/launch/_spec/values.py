@@ -7,9 +7,9 @@ from pathlib import Path
 
 from resil.core import parse_duration
 from resil.core.options import INTEGER
-from resil.core.processes import catchable_signal
-from resil.core.shell import until_one_fails
-from resil.core.stores import location
+from resil.core.storage.stores import location
+from resil.core.system.processes import catchable_signal
+from resil.core.system.shell import until_one_fails
 
 
 def hang_timeout(text: str) -> float | None:

@@ -17,12 +17,13 @@ from resil.checkpoint._errors import (
     TakenOverError,
     UnfitError,
 )
-from resil.core import NonFiniteError, resumable
+from resil.core import NonFiniteError
 from resil.core.distributed import has_process_group
 from resil.core.ipc.remarks import report_unprotected, say
-from resil.core.records import DamagedRecordError
-from resil.core.stores import Location, location, names_in
-from resil.core.stores.requests import StoreError
+from resil.core.records.checks import DamagedRecordError
+from resil.core.storage import resumable
+from resil.core.storage.stores import Location, location, names_in
+from resil.core.storage.stores.requests import StoreError
 from resil.resume._activity import first_settings, note_schedules
 from resil.resume._ending import Ending
 from resil.resume._inputs import Inputs

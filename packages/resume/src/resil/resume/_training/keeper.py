@@ -9,8 +9,8 @@ from typing import Any
 from resil.checkpoint._checkpointer import Checkpointer
 from resil.checkpoint._restoring import Restored
 from resil.checkpoint._state.entries import Entry
-from resil.core.resumable import Plan
-from resil.core.stores import Location
+from resil.core.storage.resumable import Plan
+from resil.core.storage.stores import Location
 from resil.resume._report import MisfitError
 from resil.resume._training.trace import Trace
 from resil.resume._training.weights import Weights

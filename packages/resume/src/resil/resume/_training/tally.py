@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from resil.checkpoint._state.tree import sample_of
-from resil.core.steps import has_hidden_steps
+from resil.core.hooks.steps import has_hidden_steps
 from resil.resume._activity import first_settings
 from resil.resume._source.modules import any_marks_a_loop
 from resil.resume._torch import version_of

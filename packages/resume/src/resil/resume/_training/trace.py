@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import torch
 
 from resil.checkpoint._state.tree import local_part
-from resil.core.files import anonymous_file
-from resil.core.gpu import mark_stream
 from resil.core.ipc.remarks import say
-from resil.core.records import DamagedRecordError, verify, with_check
-from resil.core.stores import Location, Url, local_companion
-from resil.core.stores.fence import write_in_passing
+from resil.core.records.checks import DamagedRecordError, verify, with_check
+from resil.core.storage.stores import Location, Url, local_companion
+from resil.core.storage.stores.fence import write_in_passing
+from resil.core.system.files import anonymous_file
+from resil.core.system.gpu import mark_stream
 from resil.core.text import short_path
 from resil.resume._report import OVERRIDE, refuse
 

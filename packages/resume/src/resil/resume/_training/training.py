@@ -12,11 +12,12 @@ import torch
 from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._restoring import Restored
 from resil.checkpoint._state.data.reachable import Generators
-from resil.core import ExitStatus, resumable
+from resil.core import ExitStatus
 from resil.core.ipc.link import launcher_link
 from resil.core.ipc.remarks import report_unprotected, say
-from resil.core.stores import Location, Url, write_whole
-from resil.core.stores.fence import write_in_passing
+from resil.core.storage import resumable
+from resil.core.storage.stores import Location, Url, write_whole
+from resil.core.storage.stores.fence import write_in_passing
 from resil.core.text import format_size, short_path
 from resil.resume._inputs import Inputs
 from resil.resume._report import OVERRIDE, WAYS_ON, refuse, refuse_change

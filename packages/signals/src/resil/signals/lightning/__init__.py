@@ -10,12 +10,18 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from resil.core import UsageError, environment, parse_duration, signature
+from resil.core import UsageError, parse_duration, signature
 from resil.core._signature import signature_on_any_machine
-from resil.core.environment import EXPERIMENT_VARIABLE, STATE_DIR_VARIABLE, redirected, task_suffix
-from resil.core.files import make_private_folder
-from resil.core.finite import Action
-from resil.core.stores import Named, Url, for_saving, location, names_in
+from resil.core.hooks.finite import Action
+from resil.core.storage.stores import Named, Url, for_saving, location, names_in
+from resil.core.system import environment
+from resil.core.system.environment import (
+    EXPERIMENT_VARIABLE,
+    STATE_DIR_VARIABLE,
+    redirected,
+    task_suffix,
+)
+from resil.core.system.files import make_private_folder
 from resil.core.text import Duration
 from resil.signals._handler import DistributedSignalHandler, Signals
 

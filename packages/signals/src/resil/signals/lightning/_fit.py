@@ -22,7 +22,7 @@ from resil.core.distributed import has_process_group
 from resil.core.ipc.link import record_event
 from resil.core.ipc.remarks import report_unprotected, say
 from resil.core.metrics import log_what_is_numeric
-from resil.core.stores import Location, Url, names_in
+from resil.core.storage.stores import Location, Url, names_in
 from resil.core.text import short_path
 from resil.signals import _settings
 from resil.signals._handler import DistributedSignalHandler

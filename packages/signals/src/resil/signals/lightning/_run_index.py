@@ -17,9 +17,9 @@ from typing import Any
 import fsspec
 
 from resil.core import ResilError
-from resil.core.claims import Claim
-from resil.core.files import make_private_folder, replacing, sync_tree
-from resil.core.records import verify, with_check
+from resil.core.records.checks import verify, with_check
+from resil.core.storage.claims import Claim
+from resil.core.system.files import make_private_folder, replacing, sync_tree
 from resil.core.text import short_path
 from resil.signals._archives import ZIP_MAGIC, is_intact
 

@@ -11,7 +11,7 @@ import fsspec
 import torch
 
 from resil.core import ResilError
-from resil.core.files import replacing
+from resil.core.system.files import replacing
 from resil.signals import _archives
 
 # `fit` does not restore these, so it does no harm if they have objects that are not loaded.

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from resil.core import ExitStatus, UsageError, all_gather_item, parse_duration
-from resil.core.environment import task_suffix
-from resil.core.files import sync_tree
-from resil.core.finite import Action
+from resil.core.hooks.finite import Action
 from resil.core.ipc.link import record_event
 from resil.core.metrics import log_what_is_numeric
-from resil.core.stores import Location, Named, for_saving, location
+from resil.core.storage.stores import Location, Named, for_saving, location
+from resil.core.system.environment import task_suffix
+from resil.core.system.files import sync_tree
 from resil.core.text import Duration
 from resil.signals._handler import DistributedSignalHandler, Signals
 from resil.signals.transformers._checkpoints import Run, cut_off_file, is_newest, last_checkpoint

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from resil.core.stores import Location
+from resil.core.storage.stores import Location
 
 _log = logging.getLogger("resil.signals")
 

@@ -21,7 +21,7 @@ from resil.checkpoint._state.data.wrappers import base_of, is_loader
 from resil.checkpoint._state.generators import global_states, set_global_states
 from resil.checkpoint._state.settings import ModuleSettings
 from resil.core import all_gather_item
-from resil.core.stores import Location
+from resil.core.storage.stores import Location
 from resil.signals import _settings
 from resil.signals._save_timer import SaveTimer
 from resil.signals._snapshots import Held, Protection, TrainerSnapshots, as_tensor

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from resil.core import UsageError, all_gather_item
-from resil.core.claims import Claim, is_claimed_here
 from resil.core.distributed import has_process_group
-from resil.core.files import sync_tree
 from resil.core.ipc.remarks import report_unprotected
+from resil.core.storage.claims import Claim, is_claimed_here
+from resil.core.system.files import sync_tree
 from resil.core.text import short_path
 from resil.signals.transformers._checkpoints import Run, cut_off_file
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from resil.core import ResilError
-from resil.core.files import replacing
+from resil.core.system.files import replacing
 from resil.signals._archives import is_intact
 
 FORMAT_VERSION = 1

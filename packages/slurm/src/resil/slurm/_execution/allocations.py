@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from resil.core import events
-from resil.core.events.files import load_events
+from resil.core.records import events
+from resil.core.records.event_files import load_events
 
 Kind = TypeVar("Kind", bound=events.Event)
 ResumeSteps = tuple[int, ...]

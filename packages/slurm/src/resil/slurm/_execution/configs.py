@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from resil.core.events.files import event_files
+from resil.core.records.event_files import event_files
 from resil.slurm._state.batch import Task
 from resil.slurm._state.config_folders import CONFIG_SUFFIXES
 

@@ -7,8 +7,8 @@ from contextlib import closing, suppress
 from importlib import metadata
 from pathlib import Path
 
-from resil.core.events import Provenance
-from resil.core.events.files import EventWriter
+from resil.core.records.event_files import EventWriter
+from resil.core.records.events import Provenance
 from resil.slurm._state.batch import Plan, Task
 
 _GIT_WAIT_S = 20.0

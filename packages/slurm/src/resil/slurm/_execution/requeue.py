@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from resil.core import ExitStatus
-from resil.core.processes import NOTICE_SIGNALS
+from resil.core.system.processes import NOTICE_SIGNALS
 from resil.slurm._execution.allocations import Allocation, stalled_requeues
 from resil.slurm._state.batch import Plan, Record
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from resil.core import ExitStatus
-from resil.core.events import JobEnd, JobStart, Requeue
-from resil.core.events.files import EventWriter
-from resil.core.files import take_lock
+from resil.core.records.event_files import EventWriter
+from resil.core.records.events import JobEnd, JobStart, Requeue
+from resil.core.system.files import take_lock
 from resil.core.text import format_duration, short_path
 from resil.slurm._execution.configs import edited_configs
 from resil.slurm._state.batch import LOG_NAME, Batch, Plan, Record

@@ -15,8 +15,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from resil.core import proc
-from resil.core.processes import NOTICE_SIGNALS, shell_status
+from resil.core.system import proc
+from resil.core.system.processes import NOTICE_SIGNALS, shell_status
 from resil.slurm._state.batch import Batch, Plan
 
 # Others can read a command's arguments, so this leaves out SLURM_JWT and the user's variables.

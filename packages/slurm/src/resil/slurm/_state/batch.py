@@ -8,8 +8,8 @@ from pathlib import Path
 from msgspec import Struct
 
 from resil.core import ResilError
-from resil.core.files import make_private_folder
-from resil.core.records import DamagedRecordError
+from resil.core.records.checks import DamagedRecordError
+from resil.core.system.files import make_private_folder
 from resil.slurm._state.ledger import Root
 from resil.slurm._state.stored import (
     FORMAT_VERSION,

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from resil.core import ResilError
-from resil.core.files import hide_from_git, is_shared, make_private_folder, take_lock
-from resil.core.records import DamagedRecordError
+from resil.core.records.checks import DamagedRecordError
+from resil.core.system.files import hide_from_git, is_shared, make_private_folder, take_lock
 from resil.core.text import format_duration
 from resil.slurm._state.experiment import Experiment
 from resil.slurm._state.moves import has_moved, moved, root_in_plan

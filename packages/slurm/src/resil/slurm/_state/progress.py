@@ -7,10 +7,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from resil.core import events
-from resil.core.events.files import load_events
-from resil.core.records import DamagedRecordError
-from resil.core.steps import resumed_from
+from resil.core.hooks.steps import resumed_from
+from resil.core.records import events
+from resil.core.records.checks import DamagedRecordError
+from resil.core.records.event_files import load_events
 from resil.slurm._state.stored import FORMAT_VERSION, read_stored, write_stored
 
 _KINDS: tuple[type[events.Event], ...] = (events.JobStart, events.Attempt, events.Restore)

@@ -12,8 +12,8 @@ from typing import Any
 from msgspec import Struct
 
 from resil.core import ResilError, UsageError
-from resil.core.environment import RUN_DIR_VARIABLE
-from resil.core.records import DamagedRecordError
+from resil.core.records.checks import DamagedRecordError
+from resil.core.system.environment import RUN_DIR_VARIABLE
 from resil.slurm._state.stored import FORMAT_VERSION, read_stored, reason_of, write_stored
 
 _FILE = "result.json"

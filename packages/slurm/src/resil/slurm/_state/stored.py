@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Struct
 
 from resil.core import ResilError
-from resil.core.files import is_shared, replacing
-from resil.core.records import DamagedRecordError, verify, with_check
+from resil.core.records.checks import DamagedRecordError, verify, with_check
+from resil.core.system.files import is_shared, replacing
 
 FORMAT_VERSION = 2
 _VERSION_WITH_NO_CHECK = 1

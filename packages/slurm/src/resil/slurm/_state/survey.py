@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
-from resil.core.files import is_locked
+from resil.core.system.files import is_locked
 from resil.slurm import _commands
 from resil.slurm._commands import JobStatus, SlurmError
 from resil.slurm._state.batch import Batch

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from resil.core import ResilError, UsageError
-from resil.core.environment import EXPERIMENT_VARIABLE
+from resil.core.system.environment import EXPERIMENT_VARIABLE
 from resil.core.text import is_library
 from resil.slurm._config import SlurmConfig, SubmitRules
 from resil.slurm._state.results import NoResultError, read_result, to_literal

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from resil.core import UsageError
-from resil.core.files import make_private_folder
+from resil.core.system.files import make_private_folder
 from resil.slurm._state.experiment import Experiment, paths_in
 
 

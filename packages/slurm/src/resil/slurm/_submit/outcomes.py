@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from resil.core import ResilError
-from resil.core.events import Failure
-from resil.core.events.files import load_events
 from resil.core.masking import mask_message
+from resil.core.records.event_files import load_events
+from resil.core.records.events import Failure
 from resil.core.text import short_path
 from resil.slurm._state.batch import Record
 from resil.slurm._state.progress import Progress, read_progress

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from resil.core import UsageError
-from resil.core.shell import until_one_fails
+from resil.core.system.shell import until_one_fails
 from resil.core.text import format_duration
 from resil.slurm._commands import Partition, Site
 from resil.slurm._config import SlurmConfig, flag

@@ -14,7 +14,7 @@ from resil.checkpoint._state.data import wrappers
 from resil.checkpoint._state.data.iterators import is_overridden
 from resil.checkpoint._state.data.members import warn_once
 from resil.checkpoint._state.data.position import Position
-from resil.core.steps import before_each_update
+from resil.core.hooks.steps import before_each_update
 
 _MOST_UPDATES_FOR_A_BATCH = 8  # A loader that moves more rarely than this is not trained on.
 

@@ -1,0 +1,228 @@
+"""Notice that training's numbers have stopped being finite. See docs/guides/nonfinite.md."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import math
+import os
+import sys
+import time
+from collections import Counter, deque
+from collections.abc import Container, Iterable, Mapping
+from functools import cache
+from itertools import islice
+from typing import Any, Literal, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+from resil.core._errors import NonFiniteError
+from resil.core.hooks.steps import before_each_update, listen_to_steps
+from resil.core.ipc.link import launcher_link
+from resil.core.system.environment import NONFINITE_VARIABLE
+from resil.core.system.gpu import is_capturing
+
+_log = logging.getLogger("resil.core")
+
+Action = Literal["warn", "stop", "rollback"]
+ACTIONS = ("warn", "stop", "rollback")
+Key = TypeVar("Key")
+_SAMPLED_VALUES = 1024
+_SAMPLE_GAP_S = 0.05
+# Adam's state is twice the size of the weights. Only a rollback needs the very step that spoilt it.
+_STEPS_BETWEEN_STATE_CHECKS = 50
+
+
+class Position(NamedTuple):
+    """A step that every attempt knows by one name, whatever the script's own numbers count."""
+
+    base: int  # The script last passed this step to its Checkpointer, or got it from `restore`.
+    updates: int  # The optimizer has made this many steps since.
+
+
+def can_be_nonfinite(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+        return False
+    return bool(tensor.is_floating_point() and tensor.element_size() > 1)
+
+
+def first_nonfinite(tensors: Mapping[Key, Any], masks: Container[Key] = ()) -> Key | None:
+    """In `masks` only NaN counts, as they are infinite by design. This waits for the GPU."""
+    if math.isfinite(_total(tensors.values())):
+        return None
+    for key, tensor in tensors.items():  # The total may only have overflowed.
+        if (tensor.isnan() if key in masks else ~tensor.isfinite()).any():
+            return key
+    return None
+
+
+def has_nan(parameters: Iterable[Any]) -> bool:
+    """This waits for the GPU. Of a sharded parameter it sees only this rank's shard."""
+    tensors = dict(enumerate(filter(can_be_nonfinite, map(_local, parameters))))
+    return first_nonfinite(tensors, masks=tensors) is not None
+
+
+def infinite_now(tensors: Mapping[Key, Any]) -> set[Key]:
+    """Before training, this finds the tensors that are infinite by design."""
+    if math.isfinite(_total(tensors.values())):
+        return set()
+    return {key for key, tensor in tensors.items() if tensor.isinf().any()}
+
+
+def _total(tensors: Iterable[Any]) -> Any:
+    """Return one number, on the tensors' device, that is finite only if they all are."""
+    if len(tensors := list(tensors)) == 1:
+        return tensors[0].sum()
+    return sys.modules["torch"].nn.utils.get_total_norm(tensors)
+
+
+class FiniteWatch:
+    """Checks after optimizer steps, and acts on what it or a Checkpointer finds."""
+
+    def __init__(self) -> None:
+        self.action = os.environ.get(NONFINITE_VARIABLE, "warn")
+        self.has_found = False
+        self._base: int | None = None
+        self._updates: Counter[int] = Counter()
+        self._masks: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
+        self._on_their_way: deque[tuple[Any, Any, Any, Position]] = deque()
+        self._sampled_at = 0.0
+        self._checks: Counter[int] = Counter()  # They go by the id of an optimizer.
+        self._skips: set[Position] = set()
+
+    def act_by(self, action: str) -> None:
+        if action != self.action:
+            self.action = action
+            self._masks.clear()  # A warning looks at fewer tensors than the other actions do.
+
+    def mark(self, step: int) -> None:
+        self._base = step
+        self._updates.clear()
+
+    def skip(self, positions: Iterable[Iterable[int]]) -> None:
+        """Leave out the updates of these steps, which have gone bad twice."""
+        skips = {Position(*each) for each in positions}
+        if skips and not self._skips:
+            before_each_update(self._drop_gradients)
+        self._skips |= skips
+
+    def will_skip_after(self, step: int) -> bool:
+        return any(position.base == step for position in self._skips)
+
+    def before_step(self, optimizer: Any) -> None:
+        if optimizer not in self._masks and not is_capturing():
+            self._masks[optimizer] = infinite_now(self._watched(optimizer))
+
+    def after_step(self, optimizer: Any) -> None:
+        self._updates[id(optimizer)] += 1
+        now = time.monotonic()
+        if (
+            self.has_found
+            or is_capturing()
+            or (self.action == "warn" and now - self._sampled_at < _SAMPLE_GAP_S)
+        ):
+            return
+        self._sampled_at = now
+        while self._on_their_way and self._on_their_way[0][0].query():
+            self._judge(*self._on_their_way.popleft()[1:])
+        masks, position = self._masks.get(optimizer, ()), self._position(optimizer)
+        checks = self._checks[id(optimizer)]
+        self._checks[id(optimizer)] += 1
+        with_state = self.action == "rollback" or checks % _STEPS_BETWEEN_STATE_CHECKS == 0
+        tensors = self._watched(optimizer, with_state=with_state).items()
+        # Clamping hides what is infinite in a mask, and keeps NaN.
+        total = _total(each.clamp(-1, 1) if key in masks else each for key, each in tensors)
+        if not total.is_cuda:
+            self._judge(total, optimizer, position)
+            return
+        # The answer is read at a later step, so that this one does not wait for the GPU.
+        answer = total.to("cpu", non_blocking=True)
+        arrived = sys.modules["torch"].cuda.current_stream(total.device).record_event()
+        self._on_their_way.append((arrived, answer, optimizer, position))
+
+    def found(self, tensor: str, position: Position, *, may_raise: bool = True) -> None:
+        """Act on the first bad tensor. Later findings are its consequences."""
+        if self.has_found:
+            return
+        self.has_found = True
+        step = f"step {sum(position)}" + (" of this attempt" if self._base is None else "")
+        text = f"{tensor} is not finite after {step}"
+        action, link = self.action if may_raise else "warn", launcher_link()
+        if action == "rollback" and (self._base is None or not link):
+            action, text = "stop", f"{text}; a rollback needs resil launch and a Checkpointer"
+        if link:
+            link.tell("nonfinite", text=text, position=position, action=action)
+        elif action == "warn":
+            _log.warning("%s", text)
+        if action != "warn":
+            raise NonFiniteError(text)
+
+    def _position(self, optimizer: Any) -> Position:
+        return Position(self._base or 0, self._updates[id(optimizer)])
+
+    def _drop_gradients(self, optimizer: Any) -> None:
+        """An optimizer leaves alone a parameter that has no gradient, and that one's state."""
+        base, updates = self._position(optimizer)
+        if (base, updates + 1) in self._skips:
+            for parameter in _parameters(optimizer):
+                parameter.grad = None
+
+    def _judge(self, total: Any, optimizer: Any, position: Position) -> None:
+        if not math.isfinite(total):
+            tensors = self._watched(optimizer)
+            if key := first_nonfinite(tensors, self._masks.get(optimizer, ())):
+                index, state = key
+                name = _name_of(_parameters(optimizer)[index]) or f"parameter {index}"
+                self.found(f"the optimizer's {state} of {name}" if state else name, position)
+
+    def _watched(self, optimizer: Any, *, with_state: bool = True) -> dict[tuple[int, str], Any]:
+        """The keys are a parameter's index, and the name of its state or an empty string."""
+        parameters, found = _parameters(optimizer), {}
+        if self.action == "warn":
+            # A bad batch spoils nearly all tensors at once, so one is enough for a warning.
+            trained = (i for i in reversed(range(len(parameters))) if parameters[i].requires_grad)
+            found = {(index, ""): _sample_of(parameters[index]) for index in islice(trained, 1)}
+        else:
+            for index, parameter in enumerate(parameters):
+                found[index, ""] = _local(parameter)
+            for index, parameter in enumerate(parameters if with_state else ()):
+                state = optimizer.state.get(parameter, {}).items()
+                # A scalar in the state is a count, or a best loss that starts out infinite.
+                found |= {(index, k): _local(v) for k, v in state if getattr(v, "ndim", 0)}
+        return {key: each for key, each in found.items() if can_be_nonfinite(each)}
+
+
+@cache
+def finite_watch() -> FiniteWatch:
+    """The process has one. Call this only after `torch.optim.optimizer` has been imported."""
+    listen_to_steps(watch := FiniteWatch())
+    return watch
+
+
+def _parameters(optimizer: Any) -> list[Any]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def _local(tensor: Any) -> Any:
+    if not isinstance(tensor, sys.modules["torch"].Tensor):
+        return None
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
+
+
+def _sample_of(parameter: Any) -> Any:
+    if type(parameter).__name__ not in ("Parameter", "Tensor", "DTensor"):
+        return None  # It may be quantized or offloaded, and a script that asked for nothing has it.
+    tensor = _local(parameter)
+    if tensor.numel() <= _SAMPLED_VALUES:
+        return tensor
+    is_flat = tensor.layout == sys.modules["torch"].strided and tensor.is_contiguous()
+    return tensor.view(-1)[:_SAMPLED_VALUES] if is_flat else None
+
+
+def _name_of(parameter: Any) -> str | None:
+    """An optimizer does not know its model, so search. The longest name is the outermost one."""
+    kind = sys.modules["torch"].nn.Module
+    modules = [each for each in gc.get_objects() if issubclass(type(each), kind)]
+    named = (each.named_parameters() for each in modules if "_modules" in vars(each))
+    names = (name for pairs in named for name, each in pairs if each is parameter)
+    return max(names, key=len, default="").removeprefix("module.") or None

@@ -1,0 +1,1 @@
+"""Where runs are kept, on a disk or in an object store, and which job may write there."""

@@ -1,0 +1,48 @@
+"""What the launcher and its workers both know of a run under `--auto-resume`."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from resil.core._errors import UsageError
+from resil.core.records.checks import DamagedRecordError, verify, with_check
+from resil.core.storage.stores import Location
+from resil.core.text import short_path
+
+FORMAT_VERSION = 2
+DEFAULT_PARENT = Path(".resil", "resume")
+OBJECTS, VARIABLES = "objects.json", "variables.json"
+LOOP = "loop-"  # Each training loop has a Checkpointer's folder whose name begins so.
+PLAN_VARIABLE = "RESIL_RESUME"
+
+
+class Plan(NamedTuple):
+    """What the launcher tells its workers."""
+
+    folder: str
+    seed: int  # This seeds the generators that the script does not seed itself.
+    began_at: float
+    save_every_s: float
+    anyway: bool
+    is_elastic: bool  # The job was started to go on with another number of ranks.
+
+
+def read_record(file: Location, *required: str) -> dict[str, Any] | None:
+    """Return None if there is no such file. Raises DamagedRecordError, which names the file."""
+    try:
+        data = file.read_bytes()
+        record: dict[str, Any] = json.loads(data)
+        verify(data, must_have_check=record["version"] != 1)
+        if record["version"] > FORMAT_VERSION:
+            raise UsageError(f"{short_path(file)} was written by a newer resil; upgrade")
+        if missing := [field for field in required if field not in record]:
+            raise DamagedRecordError(f"it has no {missing[0]}")
+        return record
+    except FileNotFoundError:
+        return None
+    except (DamagedRecordError, json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+        raise DamagedRecordError(f"{short_path(file)} is damaged ({error})") from None
+
+
+def record_text(fields: dict[str, Any]) -> bytes:
+    return with_check(json.dumps({"version": FORMAT_VERSION, **fields}, indent=1).encode())

@@ -1,0 +1,155 @@
+"""A place in an object store, and the few requests that resil makes of fsspec."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from resil.core._errors import UsageError
+from resil.core.storage.stores.requests import Health, Request, Result, reason_of
+
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_EXTRAS |= dict.fromkeys(["az", "abfs", "abfss"], "azure")
+
+
+@dataclass(frozen=True, order=True)
+class Url:
+    """A file or a folder in a store. Unlike a `Path` it cannot be opened by mistake."""
+
+    text: str
+
+    @classmethod
+    def parse(cls, text: str) -> Url:
+        protocol, _, rest = text.strip().partition("://")
+        if re.match(r"[^/]*:[^/]*@", rest) or "?" in rest:
+            raise UsageError(
+                f"a password or a query in the {protocol}:// URL would get into logs; give "
+                "credentials and options in the way that the store's library takes them"
+            )
+        if re.search(r"[*\[\]#]", rest) or not rest.strip("/") or not rest.isprintable():
+            raise UsageError(
+                f"{text!r} cannot name a folder; write it as in s3://bucket/run-7, with no * [ ] #"
+            )
+        return cls(f"{protocol.lower()}://{re.sub('/+', '/', rest).rstrip('/')}")
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __truediv__(self, name: str) -> Url:
+        return Url(f"{self.text}/{name}")
+
+    @property
+    def name(self) -> str:
+        return self.text.rpartition("/")[2]
+
+    @property
+    def parent(self) -> Url:
+        return Url(self.text.rpartition("/")[0])
+
+    def is_relative_to(self, folder: Url) -> bool:
+        return f"{self}/".startswith(f"{folder}/")
+
+    def read_bytes(self) -> bytes:
+        return self.start_read().result()
+
+    def start_read(self) -> Request[bytes]:
+        def read(system: Any) -> Any:
+            with suppress(FileNotFoundError):
+                return system.cat_file(self.text)
+            return system.cat_file(self.text)  # One stray 404 must not hide a checkpoint.
+
+        return self._start("read", read)
+
+    def start_write(
+        self, data: bytes, mode: Literal["overwrite", "create"] = "overwrite"
+    ) -> Request[None]:
+        """It is one call, as leaving `open` with an exception would store a part of the file."""
+
+        def write(system: Any) -> None:
+            if not system.async_impl:  # Such as sftp has folders. S3's call would make a bucket.
+                system.makedirs(self.parent.text, exist_ok=True)
+            try:
+                system.pipe_file(self.text, data, mode=mode)
+            except FileNotFoundError as error:
+                raise OSError(str(error)) from None  # It is the bucket that is missing.
+            except OSError:
+                system.invalidate_cache()
+                if mode == "create" and system.exists(self.text):  # s3fs knows only AWS's answer.
+                    raise FileExistsError from None
+                raise
+
+        return self._start("write", write)
+
+    def listing(self) -> dict[str, int]:
+        """The names in this folder, with their sizes."""
+
+        def ls(system: Any) -> dict[str, int]:
+            system.invalidate_cache()
+            with suppress(FileNotFoundError):
+                found = system.ls(self.text, detail=True)
+                return {each["name"].rstrip("/").split("/")[-1]: each["size"] for each in found}
+            return {}
+
+        # A library reports a stray 404 as an empty folder, so that answer must come twice.
+        return self._start("list", lambda system: ls(system) or ls(system)).result()
+
+    def find(self, name: str, depth: int) -> list[Url]:
+        """The files of that name, down to `depth` folders below this one."""
+        inside = self.listing()
+        below = (self / each for each in inside if depth and not inside[each] and "." not in each)
+        found = [file for folder in below for file in folder.find(name, depth - 1)]
+        return [self / name, *found] if name in inside else found
+
+    def total_size(self) -> int:
+        def du(system: Any) -> int:
+            system.invalidate_cache()
+            return sum(file["size"] for file in system.find(self.text, detail=True).values())
+
+        return self._start("list", du).result()
+
+    def remove(self) -> None:
+        """Delete this file, or this folder with all that is in it."""
+
+        def rm(system: Any) -> None:
+            system.invalidate_cache()
+            with suppress(FileNotFoundError):
+                system.rm(self.text, recursive=True)
+
+        self._start("delete", rm).result()
+
+    def check_that_it_can_be_deleted(self) -> None:
+        """Write and delete this file. Unlike `remove`, that tells when S3 has refused."""
+        self.start_write(b"\n").result()
+        with suppress(FileNotFoundError):
+            self._start("delete", lambda system: system.rm_file(self.text)).result()
+
+    def _start(self, verb: str, call: Callable[[Any], Result]) -> Request[Result]:
+        protocol, _, rest = self.text.partition("://")
+        system, health = _connect(f"{protocol}://{rest.partition('/')[0]}", os.getpid())
+        nothing = f"{self.parent if '/' in rest else self}/.no-such-file"
+        return Request(
+            f"{verb} {self}", lambda: call(system), lambda: system.cat_file(nothing), health
+        )
+
+
+@functools.cache
+def _connect(bucket: str, pid: int) -> tuple[Any, Health]:
+    """A fork cannot use its parent's connections."""
+    import fsspec
+
+    protocol = bucket.partition("://")[0]
+    try:
+        return fsspec.url_to_fs(bucket, skip_instance_cache=True)[0], Health()
+    except ImportError as error:
+        extra = _EXTRAS.get(protocol)
+        need = f"an extra: pip install 'resil[{extra}]'" if extra else f"more: {reason_of(error)}"
+        raise UsageError(f"{protocol}:// needs {need}") from None
+    except Exception as error:
+        raise UsageError(
+            f"cannot use {bucket} ({reason_of(error)}); check the URL and the library's settings"
+        ) from None

@@ -1,0 +1,1 @@
+"""What resil asks of Linux: processes, files, memory, GPUs and the environment."""

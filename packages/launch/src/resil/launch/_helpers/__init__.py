@@ -1,0 +1,1 @@
+"""The launcher's helper processes, which do what needs torch or must outlive the launcher."""

@@ -1,0 +1,94 @@
+"""Watch a worker's process groups: its collectives, and a teardown that never ends."""
+
+import _thread
+import functools
+import json
+import os
+import sys
+import threading
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+from resil.core.ipc.channel import Channel
+from resil.core.ipc.link import Link, wait_for_turn
+from resil.launch._probes import failure
+
+MODULE = "torch.distributed.distributed_c10d"
+
+_BUFFER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_ENTRIES_SENT = 4
+_TEARDOWN_S = 3.0
+
+
+def install(link: Link, module: Any) -> None:
+    start, destroy = module.init_process_group, module.destroy_process_group
+    listen_once = functools.cache(functools.partial(_listen, link))
+
+    @functools.wraps(start)
+    def init_process_group(*args: Any, **kwargs: Any) -> Any:
+        if not any(name in os.environ for name in _BUFFER_VARIABLES):
+            os.putenv(_BUFFER_VARIABLES[0], "2000")  # This is the default from torch 2.9 on.
+        if not _meets_at_our_store(*args, **kwargs):
+            wait_for_turn("meets the other ranks in a way of its own")
+        with link.phase("process group"):
+            group = start(*args, **kwargs)
+        listen_once()
+        return group
+
+    @functools.wraps(destroy)
+    def destroy_process_group(*args: Any, **kwargs: Any) -> Any:
+        """NCCL waits here for the other ranks, so a `finally` would hide its exception for good."""
+        if not isinstance(error := sys.exc_info()[1], Exception):
+            return destroy(*args, **kwargs)
+        timer = threading.Timer(
+            _TEARDOWN_S, failure.report, [link, error], {"before_script": False}
+        )
+        timer.start()
+        try:
+            return destroy(*args, **kwargs)
+        finally:
+            timer.cancel()
+
+    module.init_process_group = init_process_group
+    module.destroy_process_group = destroy_process_group
+
+
+def _meets_at_our_store(
+    _: object = None, init_method: object = None, *__: Any, **given: Any
+) -> bool:
+    """Standby workers have a store of their own. At any other, they would meet the running ones."""
+    return init_method in (None, "env://") and given.get("store") is None
+
+
+def _listen(link: Link) -> None:
+    """The main thread cannot answer from inside a collective. `threading` would list this one."""
+    requests, theirs = Channel.pair()
+    link.tell("flight_recorder", [theirs])
+    os.close(theirs)
+
+    def serve() -> None:
+        with suppress(Exception):
+            while requests.receive(None):
+                requests.send("reply", collectives=_latest_collectives())
+
+    _thread.start_new_thread(serve, ())
+
+
+def _latest_collectives() -> list[Any]:
+    """Return the rows of `_policy.collectives.Collective`: for each group, the oldest entries that
+    are still pending, and the newest. The dumps are private, and torch has no other way to them."""
+    c10d, groups = sys.modules["torch"]._C._distributed_c10d, defaultdict(list)
+    for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"):  # The second one is gloo's.
+        dump = getattr(c10d, name, None)
+        for entry in json.loads(dump()).get("entries", ()) if dump else ():
+            if not entry["is_p2p"]:
+                backend, _, operation = entry["profiling_name"].partition(":")
+                group = f"{backend} group {entry['process_group'][0]}"
+                number, shapes = entry["collective_seq_id"], str(entry["input_sizes"])[:80]
+                groups[group].append((group, number, operation, shapes, not entry["retired"]))
+    rows = []
+    for entries in groups.values():
+        pending = [each for each in entries if each[-1]]
+        rows += sorted({*pending[:_ENTRIES_SENT], *entries[-_ENTRIES_SENT:]})
+    return rows
