@@ -27,7 +27,7 @@ print("resumes" if (home / "{STATE.name}").exists() else "starts", os.environ["P
 if "typo" in sys.argv or os.path.exists("typo"):
     sys.exit(1)
 shutil.copytree("{STATE}", home / "{STATE.name}", dirs_exist_ok=True)
-launcher_link().tell("training", has_ended=os.path.exists("finish"))
+launcher_link().send("training", has_ended=os.path.exists("finish"))
 sys.exit(0 if os.path.exists("finish") else 75)
 """
 

@@ -201,7 +201,7 @@ def test_a_message_that_needs_no_reply_does_not_lose_the_last_one():
         template.ask("fork")
         undo.enter_context(closing(Channel(theirs))).send("reply", pid=7)
         loop.run_once()
-        template.tell("helper")
+        template.send("helper")
         assert template.last_reply["pid"] == 7
 
 

@@ -279,7 +279,7 @@ class Checkpointer:
     def _show_launcher(self, step: int) -> None:
         """The launcher distrusts the snapshots if one exception comes twice after the same step."""
         if link := launcher_link():
-            link.counters.note_snapshot_step(step)
+            link.counters.record_snapshot_step(step)
 
     def _release(self) -> None:
         undo, self._undo = self._undo, None

@@ -2,7 +2,7 @@
 
 from resil.core import ExitStatus
 from resil.core.ipc.link import launcher_link
-from resil.core.ipc.remarks import say
+from resil.core.ipc.remarks import log_once
 from resil.resume._report import describe
 
 
@@ -23,7 +23,7 @@ class Ending:
     def object_to_status_0(self) -> None:
         """A scheduler would take a script that has swallowed its error for a success."""
         if self._error:
-            say(f"the script exited after an error, so the run is not finished: {self._error}")
+            log_once(f"the script exited after an error, so the run is not finished: {self._error}")
             raise SystemExit(ExitStatus.STOPPED.value)
 
 
@@ -34,4 +34,4 @@ def _is_a_failure(error: BaseException) -> bool:
 
 def _tell_launcher(*, has_ended: bool) -> None:
     if link := launcher_link():
-        link.tell("training", has_ended=has_ended)
+        link.send("training", has_ended=has_ended)

@@ -9,7 +9,7 @@ from contextlib import ContextDecorator
 from typing import Any
 
 from resil.core.hooks.after_import import after_import
-from resil.core.ipc.remarks import say
+from resil.core.ipc.remarks import log_once
 from resil.core.storage.resumable import Plan
 from resil.core.storage.stores import Url, location
 
@@ -43,7 +43,7 @@ def _adapt_lightning(module: Any, plan: Plan, supervised: Supervised) -> None:
             trainer.callbacks.insert(
                 len(trainer.callbacks) - len(trainer.checkpoint_callbacks), callback
             )
-            say("auto-resume has added resil's callback to Lightning's Trainer")
+            log_once("auto-resume has added resil's callback to Lightning's Trainer")
         return fit(trainer, *args, **kwargs)
 
     module.Trainer.fit = fit_with_callback
@@ -70,7 +70,7 @@ def _adapt_transformers(module: Any, plan: Plan, supervised: Supervised) -> None
         name = f"{folder.name} of {plan.began_at} {plan.seed}"
         callback._run = Run(name, folder, plan.save_every_s, isinstance(folder, Url))
         trainer.add_callback(callback)
-        say("auto-resume has added resil's callback to transformers' Trainer")
+        log_once("auto-resume has added resil's callback to transformers' Trainer")
         checkpoint = callback._run.last_checkpoint(trainer.args.output_dir)
         try:
             return train(trainer, checkpoint or resume_from_checkpoint, *args, **kwargs)

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from resil.core import ExitStatus, ResilError
 from resil.core.ipc.link import launcher_link
-from resil.core.ipc.remarks import say
+from resil.core.ipc.remarks import log_once
 
 WAYS_ON = "Undo the change to go on, or add --fresh to start anew"
 OVERRIDE = "--resume-anyway goes on regardless"
@@ -20,7 +20,7 @@ class MisfitError(Exception):
 def refuse_change(change: str, *, anyway: bool) -> None:
     if not anyway:
         refuse(f"{change}. {WAYS_ON}; {OVERRIDE}")
-    say(f"{change}; going on, as --resume-anyway says")
+    log_once(f"{change}; going on, as --resume-anyway says")
 
 
 def describe(error: BaseException) -> str:
@@ -35,5 +35,5 @@ def refuse(reason: str) -> NoReturn:
     status = ExitStatus.USAGE.value
     if link := launcher_link():
         failure = {"type": "ResumeError", "message": reason, "place": None, "returncode": status}
-        link.tell("raised", (), at=time.monotonic(), before_script=False, traceback="", **failure)
+        link.send("raised", (), at=time.monotonic(), before_script=False, traceback="", **failure)
     raise SystemExit(status)

@@ -171,4 +171,4 @@ class DistributedSignalHandler:
 def _report_handlers() -> None:
     if link := launcher_link():
         signals = [signum for each in _entered for signum in each._signals]
-        link.tell("handler", signals=signals, pid=os.getpid())
+        link.send("handler", signals=signals, pid=os.getpid())

@@ -205,7 +205,7 @@ class Rescue:
     def _listen(self, link: Link) -> None:
         """The loop's own thread may never return from a collective, so another one listens."""
         requests, theirs = Channel.pair()
-        link.tell("rescuer", [theirs])
+        link.send("rescuer", [theirs])
         os.close(theirs)
         threading.Thread(
             target=self._serve, args=[requests], name="resil-rescue", daemon=True

@@ -64,7 +64,7 @@ class SnapshotMemory:
             part.close()
         os.close(self._notes_fd)
         if self._folder and (link := launcher_link()):
-            link.tell("release", folder=self._folder)
+            link.send("release", folder=self._folder)
 
     def note(self, **fields: object) -> None:
         if any(self.notes.get(name) != value for name, value in fields.items()):
@@ -112,7 +112,7 @@ class SnapshotMemory:
     def _new_file(self, name: str) -> int:
         fd = anonymous_file("resil-snapshot")
         if self._folder and (link := launcher_link()):
-            link.tell("keep", [fd], folder=self._folder, file=name)
+            link.send("keep", [fd], folder=self._folder, file=name)
         return fd
 
 

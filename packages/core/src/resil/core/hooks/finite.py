@@ -151,7 +151,7 @@ class FiniteWatch:
         if action == "rollback" and (self._base is None or not link):
             action, text = "stop", f"{text}; a rollback needs resil launch and a Checkpointer"
         if link:
-            link.tell("nonfinite", text=text, position=position, action=action)
+            link.send("nonfinite", text=text, position=position, action=action)
         elif action == "warn":
             _log.warning("%s", text)
         if action != "warn":

@@ -91,7 +91,7 @@ def has_hidden_steps() -> bool:
 def report_compiled_step() -> None:
     _HOOK.has_hidden_steps = True
     if link := launcher_link():
-        link.tell("steps_hidden")
+        link.send("steps_hidden")
 
 
 def resumed_from(restored: int | None, counted: int | None) -> int | None:

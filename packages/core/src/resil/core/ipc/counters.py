@@ -73,7 +73,7 @@ class Counters:
         """The step that the script last passed to `snapshot`, or restored from a snapshot."""
         return int(stored) - 1 if (stored := self._numbers[_SNAPSHOT_STEP]) else None
 
-    def note_snapshot_step(self, step: int) -> None:
+    def record_snapshot_step(self, step: int) -> None:
         self._numbers[_SNAPSHOT_STEP] = step + 1
 
     @property
@@ -81,7 +81,7 @@ class Counters:
         pace = Pace(*(self._numbers[index] for index in _PACE))
         return pace if pace.step else None
 
-    def note_pace(self, pace: Pace) -> None:
+    def record_pace(self, pace: Pace) -> None:
         for index, seconds in zip(_PACE, pace, strict=True):
             self._numbers[index] = seconds
 

@@ -69,7 +69,7 @@ class Link:
         began = max(began, self.script_began_at)  # A standby worker's wait is no part of it.
         self.phases[name] = self.phases.get(name, 0.0) + self.last_phase_ended_at - began
 
-    def tell(self, report: Report, /, fds: Sequence[int] = (), **fields: object) -> None:
+    def send(self, report: Report, /, fds: Sequence[int] = (), **fields: object) -> None:
         if self._withheld is not None:
             self._withheld.append((report, list(map(os.dup, fds)), fields))
             return
@@ -86,14 +86,14 @@ class Link:
         reports, self._withheld, self.phases = self._withheld, None, {}
         self.script_began_at = self.last_phase_ended_at = time.monotonic()
         for report, fds, fields in reports:
-            self.tell(report, fds, **fields)
+            self.send(report, fds, **fields)
             for fd in fds:
                 os.close(fd)
 
     def snapshot_memory(self, folder: str) -> Message | None:
         """Ask for what earlier workers left for a checkpoint folder, and for the job's orders."""
         ours, theirs = Channel.pair()
-        self.tell("snapshot_memory", [theirs], folder=folder)
+        self.send("snapshot_memory", [theirs], folder=folder)
         os.close(theirs)
         with closing(ours), suppress(EOFError):
             if reply := ours.receive(_REPLY_TIMEOUT_S):
@@ -131,7 +131,7 @@ def record_event(
     fields["event"] = event
     if link := launcher_link():
         link.has_agreed_to_stop |= event == "worker_agreed_stop"
-        link.tell("event", fields=fields)
+        link.send("event", fields=fields)
     elif run_dir := os.environ.get(RUN_DIR_VARIABLE):
         from resil.core.records.event_files import EventWriter, event_from
 

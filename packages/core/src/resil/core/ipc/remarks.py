@@ -10,9 +10,9 @@ _log = logging.getLogger("resil.core")
 _LONGEST_TRACEBACK = 6000  # A report to the launcher is one packet.
 
 
-def say(text: str) -> None:
+def log_once(text: str) -> None:
     if link := launcher_link():
-        link.tell("remark", text=text)
+        link.send("remark", text=text)
     else:
         _log.warning("%s", text)
 

@@ -30,7 +30,7 @@ def report(link: Link, error: BaseException, *, before_script: bool) -> None:
         with contextlib.suppress(Exception):  # Its __str__ may be broken.
             message = str(error)
     lines = traceback.format_exception(type(error), error, without_our_frames(error.__traceback__))
-    link.tell(
+    link.send(
         "raised",
         at=time.monotonic(),
         type=type(error).__name__,

@@ -109,7 +109,7 @@ class _StepCounter:
         self._link.counters.count_step()
         if self._link.counters.steps == 1:
             link, self._has_peers = self._link, os.environ.get("WORLD_SIZE", "1") != "1"
-            link.tell(
+            link.send(
                 "first_step",
                 at=time.monotonic(),
                 settings=dynamo.settings(),
@@ -179,7 +179,7 @@ def _report_lightnings_handler(link: Link) -> None:
     def reporting(signalnum: int, handler: Any) -> Any:
         earlier = install_handler(signalnum, handler)
         if signalnum == signal.SIGTERM:
-            link.tell("lightning_handler", active=type(handler).__module__.startswith(_LIGHTNING))
+            link.send("lightning_handler", active=type(handler).__module__.startswith(_LIGHTNING))
         elif signalnum == stack_dump.FORCED_SIGNAL:  # Lightning resets all signals after a fit.
             stack_dump.install_forced()
         return earlier

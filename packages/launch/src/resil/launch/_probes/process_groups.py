@@ -64,7 +64,7 @@ def _meets_at_our_store(
 def _listen(link: Link) -> None:
     """The main thread cannot answer from inside a collective. `threading` would list this one."""
     requests, theirs = Channel.pair()
-    link.tell("flight_recorder", [theirs])
+    link.send("flight_recorder", [theirs])
     os.close(theirs)
 
     def serve() -> None:

@@ -62,7 +62,9 @@ class StepTimer:
         if len(self._samples) == _SAMPLES:
             work, steps = map(sorted, zip(*self._samples, strict=True))
             quarter = _SAMPLES // 4
-            self._counters.note_pace(Pace(work[quarter], work[-1 - quarter], steps[_SAMPLES // 2]))
+            self._counters.record_pace(
+                Pace(work[quarter], work[-1 - quarter], steps[_SAMPLES // 2])
+            )
 
 
 def _now() -> Any:

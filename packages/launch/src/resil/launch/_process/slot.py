@@ -223,7 +223,7 @@ class Slot:
                 status.restored_step = status.restored_step or report["origin"].get("from_step", 0)
                 if self.template and self.template.has_torch and not self.template.complete:
                     self.template.complete = True
-                    self.template.tell("warm_up", settings=report["settings"])
+                    self.template.send("warm_up", settings=report["settings"])
             case "raised" if report["returncode"] != ExitStatus.STOPPED:
                 fields = {key: report[key] for key in Raised.__dataclass_fields__}
                 fields["place"] = report["place"] and tuple(report["place"])

@@ -50,9 +50,9 @@ class Spawner:
 
     def ask(self, kind: str, fds: Sequence[int] = (), **fields: object) -> None:
         self.last_reply = None
-        self.tell(kind, fds, **fields)
+        self.send(kind, fds, **fields)
 
-    def tell(self, kind: str, fds: Sequence[int] = (), **fields: object) -> None:
+    def send(self, kind: str, fds: Sequence[int] = (), **fields: object) -> None:
         """Send what gets no reply. A callback may do so while another reply is awaited."""
         try:
             if not self.gone:
@@ -141,7 +141,7 @@ class Keeper(Spawner):
         """`fds` maps the child's descriptors to ours. Unless `quiet`, a reply gives the pid."""
         command = {"argv": list(argv), "env": dict(env), "fd_numbers": list(fds)}
         settings = {"cpus": list(cpus), "ignored_signals": list(ignored_signals)}
-        send = self.tell if quiet else self.ask
+        send = self.send if quiet else self.ask
         send("spawn", list(fds.values()), quiet=quiet, **command, **settings)
 
     def extend_lease(self, until: float) -> None:

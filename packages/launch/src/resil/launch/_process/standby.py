@@ -54,7 +54,7 @@ class _Worker(Spawner):
 
     def let_go(self, *, to_train: bool) -> None:
         if to_train:
-            self.tell("go")
+            self.send("go")
         elif self.pid and not self.gone:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)

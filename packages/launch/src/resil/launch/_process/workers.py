@@ -181,7 +181,7 @@ class Workers:
         """Call `_helpers.ROLE.main(fd)` in a process that has torch, or can import it."""
         self._replace_a_lost_keeper()
         if template := self._template_with_torch():
-            template.tell("helper", [fd], role=role)
+            template.send("helper", [fd], role=role)
             return
         env = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, **boot_environment(role, channel_fd=3)}
         self.keeper.request_spawn([python_with_torch(), BOOT_FILE], env, {3: fd}, quiet=True)

@@ -98,7 +98,7 @@ class Warmer:
 
     def remark(self, text: str) -> None:
         if self._will_restart:
-            self._link.tell("remark", text=text)
+            self._link.send("remark", text=text)
 
     def _prepare_for_imports(self) -> None:
         if _NVML_CHECK not in os.environ:
@@ -176,7 +176,7 @@ class Warmer:
 
     def _offer_candidate(self, complete: bool) -> None:
         if candidate := self._candidate:
-            self._link.tell(
+            self._link.send(
                 "template",
                 [candidate.channel.fileno()],
                 pid=candidate.pid,

@@ -19,7 +19,7 @@ from resil.checkpoint._errors import (
 )
 from resil.core import NonFiniteError
 from resil.core.distributed import has_process_group
-from resil.core.ipc.remarks import report_unprotected, say
+from resil.core.ipc.remarks import log_once, report_unprotected
 from resil.core.records.checks import DamagedRecordError
 from resil.core.storage import resumable
 from resil.core.storage.stores import Location, location, names_in
@@ -162,7 +162,7 @@ class Follower:
 
     def _keep_state(self) -> None:
         if not self._training and _has_own_checkpointer():
-            say("the script has a Checkpointer of its own, so --auto-resume leaves that to it")
+            log_once("the script has a Checkpointer of its own, so --auto-resume leaves that to it")
             self.stand_down()
             return
         training = self._training or self._try_to_begin_training()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from resil.checkpoint._state.tree import local_part
-from resil.core.ipc.remarks import say
+from resil.core.ipc.remarks import log_once
 from resil.core.records.checks import DamagedRecordError, verify, with_check
 from resil.core.storage.stores import Location, Url, local_companion
 from resil.core.storage.stores.fence import write_in_passing
@@ -174,7 +174,7 @@ class Trace:
                 if text := os.pread(self._fd, _SLOT_BYTES, slot * _SLOT_BYTES).rstrip(b" \0"):
                     found.append((slot, _parsed(text)))
             except (ValueError, OSError):
-                say(f"a record in {short_path(self._file)} is damaged, so it verifies no step")
+                log_once(f"a record in {short_path(self._file)} is damaged, so it verifies no step")
         return found
 
 

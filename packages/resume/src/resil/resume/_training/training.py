@@ -14,7 +14,7 @@ from resil.checkpoint._restoring import Restored
 from resil.checkpoint._state.data.reachable import Generators
 from resil.core import ExitStatus
 from resil.core.ipc.link import launcher_link
-from resil.core.ipc.remarks import report_unprotected, say
+from resil.core.ipc.remarks import log_once, report_unprotected
 from resil.core.storage import resumable
 from resil.core.storage.stores import Location, Url, write_whole
 from resil.core.storage.stores.fence import write_in_passing
@@ -104,7 +104,7 @@ class Training:
             restored, saved = self._keeper.look(before_step=restored.step)
         if saved:
             return restored, saved
-        say(
+        log_once(
             f"a loop had ended after step {end}, and no earlier state of it is left. If you have "
             "made it longer, only --fresh trains the rest"
         )
@@ -165,7 +165,7 @@ class Training:
         assert self._keeper.weights
         level.weights_at_top = self._keeper.weights.copy()
         if level.weights_at_top is None:
-            say(
+            log_once(
                 f"the loop at {_place_of(level.loop.site)} uses the model before it trains it, and "
                 "that is too large to keep twice. After a resume, that code sees later weights once"
             )
@@ -278,7 +278,7 @@ class Training:
 
     def _say_resuming(self, verdict: str) -> None:
         if self._keeper.rank == 0 or "differs" in verdict:
-            say(f"{self._resuming}; {verdict}")
+            log_once(f"{self._resuming}; {verdict}")
         self._resuming = ""
 
     def _take_up_weights(self, optimizers: list[Any]) -> None:
@@ -316,7 +316,7 @@ class Training:
             named = [name + f" ({format_size(size)})" * (size > 0) for name, size in sizes.items()]
             rest = f"{len(others)} other value{'s' * (len(others) != 1)}" * bool(others)
             saved = " and ".join(filter(None, [_listed(named), rest]))
-            say(f"auto-resume found the loop at {place}, and saves {saved}")
+            log_once(f"auto-resume found the loop at {place}, and saves {saved}")
 
     def _state(self, moment: Moment, thoroughly: bool, *, quietly: bool = False) -> Json:
         keeper = self._keeper

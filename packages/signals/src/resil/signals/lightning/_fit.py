@@ -20,7 +20,7 @@ from resil.checkpoint._state.tree import sample_of
 from resil.core import ExitStatus, ResilError, all_gather_item
 from resil.core.distributed import has_process_group
 from resil.core.ipc.link import record_event
-from resil.core.ipc.remarks import report_unprotected, say
+from resil.core.ipc.remarks import log_once, report_unprotected
 from resil.core.metrics import log_what_is_numeric
 from resil.core.storage.stores import Location, Url, names_in
 from resil.core.text import short_path
@@ -102,7 +102,7 @@ class Fit:
                 newest = entry.path
                 source = f"{short_path(entry.path)} (step {entry.step})"
                 way = _settings.way_to_start(run_home)
-                say(f"resuming from {source}; to start afresh, {way}")
+                log_once(f"resuming from {source}; to start afresh, {way}")
         # Rank 0 decides, because the other ranks' arguments and view of the disk can differ.
         self._home, newest = trainer.strategy.broadcast((home, newest))
         self._resumed = bool(newest)
