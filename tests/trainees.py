@@ -88,7 +88,7 @@ def suffer_pair(work, seed):
     struck = len(list(work.path.glob("struck-*")))
     assert status == 0, story
     assert results(work) == unbroken("--steps=16"), story
-    # The keeper takes all ranks with it, so none is left to copy a large state.
+    # The reaper takes all ranks with it, so none is left to copy a large state.
     if "--large" not in arguments or not any(each.startswith("keeper") for each in faults):
         assert max(steps_redone(work, rank) for rank in (0, 1)) <= 2 * struck, story
     assert saved_steps(work)[-1] == 16, story

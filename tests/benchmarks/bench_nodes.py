@@ -105,9 +105,9 @@ class Simulated:
         for index in range(speakers):
             report = self.reports[index]
             self.reports[index] = replace(report, serial=report.serial + 1, **changes)
-            self.nodes[index].say(self.reports[index])
+            self.nodes[index].send(self.reports[index])
         leader = self.nodes[0]
-        leader.hear(leader.node, self.stores[0].collect(leader.node))
+        leader.on_inbox(leader.node, self.stores[0].collect(leader.node))
         leader.lead()
         assert leader.decision.phase == phase
         for node, store in zip(self.nodes, self.stores, strict=True):

@@ -37,7 +37,7 @@ def named(work, name):
     return [process for process in work.processes() if process.name() == name]
 
 
-def test_a_killed_keeper_is_a_failure_like_any_other(work):
+def test_a_killed_reaper_is_a_failure_like_any_other(work):
     work.script(WITH_A_CHILD)
     job = work.launch(TWO, "--max-restarts=1", "train.py")
     job.await_ready()
@@ -45,7 +45,7 @@ def test_a_killed_keeper_is_a_failure_like_any_other(work):
     job.await_ready(attempt=1)
     assert not is_alive(int(job.await_mark("child-0-0")))
     work.write("finish", "")
-    assert "Root cause: rank 0 died because resil's keeper process was killed" in job.expect(0)
+    assert "Root cause: rank 0 died because resil's reaper process was killed" in job.expect(0)
 
 
 def after_a_warm_restart(work):
@@ -63,7 +63,7 @@ def test_a_killed_template_is_named(work):
     assert "rank 1 died because the template that it was forked from was killed" in job.expect(137)
 
 
-def test_nothing_is_left_when_the_launcher_and_its_keeper_are_killed_together(work):
+def test_nothing_is_left_when_the_launcher_and_its_reaper_are_killed_together(work):
     job, _ = after_a_warm_restart(work)
     both = [psutil.Process(job.pid), *named(work, "resil-keeper")]
     for end in (psutil.Process.suspend, psutil.Process.kill):

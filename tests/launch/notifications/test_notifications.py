@@ -208,9 +208,9 @@ def test_with_a_store_only_an_upload_makes_the_checkpoint_younger():
         def age_s():
             return list(metrics.collect())[-1].samples[0].value
 
-        metrics.hear(events.Save(0, 0, 1, "s3://bucket/run"))
+        metrics.on_event(events.Save(0, 0, 1, "s3://bucket/run"))
         before_s = wait_until(lambda: age_s() > 0.05 and age_s(), "the upload to age")
-        metrics.hear(events.TrainerSaved(2, "/scratch/checkpoint-2"))
+        metrics.on_event(events.TrainerSaved(2, "/scratch/checkpoint-2"))
         assert age_s() >= before_s
 
 

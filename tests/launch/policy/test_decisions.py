@@ -9,7 +9,15 @@ from hypothesis import strategies as st
 from resil.core.masking import mask_environment, mask_message, mask_text
 from resil.core.system.memory import oom_kill_count
 from resil.launch import ContainerStatus, LaunchOptions
-from resil.launch._policy.recovery import GiveUp, LeaveNode, Restart, RollBack, Tally, count, decide
+from resil.launch._policy.recovery import (
+    FailureHistory,
+    GiveUp,
+    LeaveNode,
+    Restart,
+    RollBack,
+    count,
+    decide,
+)
 from resil.launch._policy.root_cause import summarize
 from resil.launch._policy.verdict import StopRequest, judge, node_fault
 from resil.launch._spec.status import Raised
@@ -57,10 +65,10 @@ def test_victims_are_never_blamed_whatever_the_order(times, fault):
 
 
 def decide_after(verdicts, options):
-    tally = Tally()
+    history = FailureHistory()
     for verdict in verdicts:
-        tally = count(tally, verdict, options)
-    return decide(verdicts[-1], tally, options)
+        history = count(history, verdict, options)
+    return decide(verdicts[-1], history, options)
 
 
 def test_restarts_are_renewed_only_by_getting_further():

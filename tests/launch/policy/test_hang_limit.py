@@ -81,7 +81,7 @@ def test_a_loop_that_polls_is_not_moving():
 
 def killed(options, limit, beats):
     attempt(options, limit, *[1] * beats)
-    limit.note_kill("train.py:7")
+    limit.record_kill("train.py:7")
 
 
 def test_doubling_is_bounded():

@@ -18,12 +18,12 @@ def inspecting(**of_the_mute_node):
     leader = Leader("hung", LaunchOptions(rendezvous=rendezvous))
     spec = JobSpec({}, "id", "name")
     leader.adopt(Decision(number=1, leader="hung", spec=spec, phase="run", ending=True), ROSTER, 0)
-    leader.hear(alarmed := NodeReport(member=ROSTER[0], attempt=0, alarms=1))
-    leader.hear(NodeReport(member=ROSTER[1], attempt=0, **of_the_mute_node))
+    leader.on_report(alarmed := NodeReport(member=ROSTER[0], attempt=0, alarms=1))
+    leader.on_report(NodeReport(member=ROSTER[1], attempt=0, **of_the_mute_node))
     leader.adopt(leader.propose(0), ROSTER, 0)
     concern = Concern(kind="timer", reason="a timer expired", container="rank-0")
     seen = Observation(concern=concern).with_stacks({"rank-0": Stack((("train.py", 1, "f"),))})
-    leader.hear(replace(alarmed, inspection=1, observation=seen))
+    leader.on_report(replace(alarmed, inspection=1, observation=seen))
     return leader
 
 
@@ -39,4 +39,4 @@ def test_any_other_node_is_awaited_but_not_for_ever(state):
     assert leader.propose(4) is None
     decision = leader.propose(60)
     assert decision.diagnosis.culprit == "rank-0"
-    assert decision.say == "waited 60 s for the stacks of mute (rank 1)"
+    assert decision.message == "waited 60 s for the stacks of mute (rank 1)"

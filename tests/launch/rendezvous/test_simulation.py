@@ -89,13 +89,13 @@ class Node:
 
     def _say(self, **changes):
         self.report = replace(self.report, serial=self.report.serial + 1, **changes)
-        self.participant.say(self.report)
+        self.participant.send(self.report)
 
     def act(self):
         participant, now = self.participant, self.world.now
         lapsed = participant.lease_until is not None and now >= participant.lease_until
         if lapsed:
-            self.training = None  # the keeper does that, even in a stall
+            self.training = None  # the reaper does that, even in a stall
         if now < self.stalled_until or not self.alive:
             return
         if not hasattr(participant, "decision"):
@@ -110,7 +110,7 @@ class Node:
         ):
             participant.follow(text)
         if participant.leader and now >= self.store.cut_until:
-            participant.hear(participant.node, self.world.inboxes.pop(participant.node, []))
+            participant.on_inbox(participant.node, self.world.inboxes.pop(participant.node, []))
         self._obey(participant.decision)
         participant.lead()
 
@@ -178,7 +178,7 @@ def test_attempts(seed):
     assert {node.exit_status for node in world.nodes} - {None} == {0}
     decisions = [messages.decode(text, Decision) for text in world.decisions]
     assert all(0 <= b.attempt - a.attempt <= 1 for a, b in pairwise(decisions))
-    assert max(decision.tally.failures for decision in decisions) <= faults
+    assert max(decision.history.failures for decision in decisions) <= faults
     rosters = [decision for decision in decisions if decision.roster]
     assert all(
         RENDEZVOUS.min_nodes <= len(decision.roster) <= RENDEZVOUS.max_nodes for decision in rosters

@@ -6,9 +6,9 @@ import pytest
 
 from resil.core import UsageError
 from resil.slurm import Shepherd, SlurmConfig
-from resil.slurm._commands import Node, Partition
+from resil.slurm._commands import GpuNode, Partition
 from resil.slurm._execution.requeue import Ending, decide
-from resil.slurm._state.batch import Plan, Record
+from resil.slurm._state.batch import BatchPlan, JobRecord
 from resil.slurm._state.ledger import Root
 from resil.slurm._submit.draft import make_drafts
 from resil.slurm._submit.sweeps import expand
@@ -75,7 +75,7 @@ def test_the_whole_batch_script(tmp_path, monkeypatch):
             return Partition(wanted, grace_s=300)
 
         def gpu_nodes(self, partition, constraint, gpu_type):
-            return [Node(gpus=4, cpus=64, megabytes=500_000)]
+            return [GpuNode(gpus=4, cpus=64, megabytes=500_000)]
 
     monkeypatch.setattr("resil.slurm._commands.is_installed", lambda: True)
     config = SlurmConfig(
@@ -139,10 +139,10 @@ exec {sys.executable} -m resil.slurm._job '/50% done/batches/0123456789'
     ],
 )
 def test_requeues(status, job, lost_node, reason):
-    unused = dict.fromkeys(Plan.__struct_fields__)
-    plan = Plan(**unused | {"lead_s": 120, "max_num_timeout": 1, "dependents": 0})
+    unused = dict.fromkeys(BatchPlan.__struct_fields__)
+    plan = BatchPlan(**unused | {"lead_s": 120, "max_num_timeout": 1, "dependents": 0})
     plan.max_stalled_requeues = 3
     ending = Ending(status, dict(pair.split("=") for pair in job.split()), 1000, lost_node)
-    assert decide(ending, Record(job_id="1"), plan).requeue == reason
-    spent = Record(job_id="1", timeouts=1, fruitless_losses=3)
+    assert decide(ending, JobRecord(job_id="1"), plan).requeue == reason
+    spent = JobRecord(job_id="1", timeouts=1, fruitless_losses=3)
     assert decide(ending, spent, plan).requeue == (reason if reason == "preemption" else None)

@@ -17,7 +17,7 @@ from resil.core.system.files import open_private
 from resil.core.text import short_path
 
 if TYPE_CHECKING:
-    from resil.report._run import Run
+    from resil.report._run import ReportedRun
 
 _MOST_RUNS = 100
 
@@ -69,7 +69,7 @@ def report(
         print(f"Wrote {html}.")
 
 
-def _print_one(run: "Run") -> None:
+def _print_one(run: "ReportedRun") -> None:
     from resil.report import _words
 
     account = run.account

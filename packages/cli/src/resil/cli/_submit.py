@@ -97,7 +97,7 @@ def submit(script: str, args: list[str], given: Given, launch: Given) -> int:
     _point_out_unused_options(flock, submitted, config)
     if len(flock) == 1 and submitted and len(flock[0]._jobs) == 1:
         _point_out_unfinished_sibling(flock[0])
-    (_print_json if flags.json else _say_what_was_done)(flock, submitted)
+    (_print_json if flags.json else _print_what_was_done)(flock, submitted)
     if flags.wait or flags.follow:
         log = (flock[0].log, log_from if submitted else 0) if flags.follow else None
         return _experiments.wait_for(shepherd, flock, log)
@@ -138,7 +138,7 @@ def retry(_: str, ids: list[str], given: Given, changes: Given) -> int:
     submitted, flock = {sheep.sig for sheep in shepherd.commit()}, flock if ids else due
     _point_out_unused_options(flock, submitted, config)
     if flock or flags.json:
-        (_print_json if flags.json else _say_what_was_done)(flock, submitted)
+        (_print_json if flags.json else _print_what_was_done)(flock, submitted)
     else:
         print("no job that has failed or was cancelled matches, so nothing was submitted")
     return _experiments.wait_for(shepherd, flock, None) if flags.wait and flock else 0
@@ -209,7 +209,7 @@ def _show_drafts(shepherd: "Shepherd") -> None:
         print("nothing would be submitted: every experiment has its job")
 
 
-def _say_what_was_done(flock: "list[Sheep]", submitted: set[str]) -> None:
+def _print_what_was_done(flock: "list[Sheep]", submitted: set[str]) -> None:
     summaries = flock[0]._shepherd._summaries
     if len(flock) == 1:
         (sheep,) = flock

@@ -16,7 +16,7 @@ from resil.core.system.files import hide_from_git, make_private_folder
 from resil.core.text import short_path
 from resil.drill import _trace
 from resil.drill._judge import Baseline, Finding, Trial, judge, last_step, shares_state
-from resil.drill._trace import FAULTS, USUAL_FAULTS, Plan, Track
+from resil.drill._trace import FAULTS, USUAL_FAULTS, FaultPlan, Track
 from resil.drill._trial import SAVES, TrialRun, run_trial
 
 _PARENT = Path(".resil", "drills")
@@ -31,7 +31,7 @@ _WHERE_TO_WRITE = (
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    plan: Plan
+    plan: FaultPlan
     recovered: bool | None  # This is None if there was no moment at which to inject the fault.
     finding: Finding
     folder: Path
@@ -94,7 +94,7 @@ class Drill:
         self._tail_s = second.ended_at - last_call_at
         self._limit_s = 4 * max(first.seconds, second.seconds) + 120
 
-    def _run(self, name: str, plan: Plan, words: Sequence[str], limit_s: float) -> TrialRun:
+    def _run(self, name: str, plan: FaultPlan, words: Sequence[str], limit_s: float) -> TrialRun:
         folder, plan = self.folder / name, plan._replace(last_step=self.steps)
 
         def show_progress() -> None:
@@ -115,7 +115,7 @@ class Drill:
         return ran
 
     def _run_unbroken(self, name: str) -> TrialRun:
-        ran = self._run(name, Plan(), ["--max-restarts=0"], self.timeout_s)
+        ran = self._run(name, FaultPlan(), ["--max-restarts=0"], self.timeout_s)
         log = short_path(ran.folder / "output.log")
         if ran.trouble:
             is_slow = ran.seconds >= self.timeout_s
@@ -139,7 +139,7 @@ class Drill:
         # The fault must come after the first save, as no script could resume without one.
         steps = [step for step in middle if step > (baseline.first_save or 0)] or middle
         ranks = sorted({track.rank for track in baseline.tracks})
-        plan = Plan(fault, rng.choice(ranks), rng.choice(steps), unbroken=self._unbroken)
+        plan = FaultPlan(fault, rng.choice(ranks), rng.choice(steps), unbroken=self._unbroken)
         words = [f"--max-restarts={_RESTARTS}", "--elastic-level=0"]
         if fault == "node-lost":
             plan = plan._replace(rank=ranks[-1])

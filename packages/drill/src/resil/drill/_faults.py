@@ -49,7 +49,7 @@ def inject(fault: str, folder: Path) -> None:
             hang()
 
 
-def spoil_gradients(weights: list[torch.Tensor]) -> None:
+def poison_gradients(weights: list[torch.Tensor]) -> None:
     for gradient in (each.grad for each in weights if each.grad is not None):
         gradient.mul_(float("nan"))
 

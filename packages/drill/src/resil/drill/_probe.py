@@ -19,7 +19,7 @@ from resil.core.ipc.link import launcher_link
 from resil.drill import _digests, _faults, _trace
 from resil.drill._digests import digest
 from resil.drill._project_copy import unlink_if_linked
-from resil.drill._trace import Call, Plan, Start, Track
+from resil.drill._trace import Call, FaultPlan, Start, Track
 
 
 class Probe:
@@ -51,8 +51,8 @@ class Probe:
         torch.optim.Optimizer.__init__ = numbering  # type: ignore[method-assign,assignment]
 
     @cached_property
-    def _plan(self) -> Plan:
-        return Plan(*json.loads((self._folder / _trace.PLAN).read_text()))
+    def _plan(self) -> FaultPlan:
+        return FaultPlan(*json.loads((self._folder / _trace.PLAN).read_text()))
 
     def _number(self, optimizer: torch.optim.Optimizer) -> int:
         return self._numbers.setdefault(next(iter(_weights(optimizer)), None), len(self._numbers))
@@ -74,7 +74,7 @@ class Probe:
         track, plan = self._track(optimizer), self._plan
         is_due = (track.rank, self._steps.get(track, 0) + 1) == (plan.rank, plan.step)
         if is_due and plan.fault == "nan" and _faults.claim(self._folder):
-            _faults.spoil_gradients(_weights(optimizer))
+            _faults.poison_gradients(_weights(optimizer))
 
     def _on_forward(self, module: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
         """The first tensors that go into any module are the step's data."""

@@ -15,7 +15,7 @@ FAULTS = (*USUAL_FAULTS, "nan", "notice-during-restart", "node-lost")
 _NEAR = 0.01
 
 
-class Plan(NamedTuple):
+class FaultPlan(NamedTuple):
     fault: str | None = None
     rank: int = 0
     step: int = 0

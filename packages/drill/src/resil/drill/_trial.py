@@ -24,7 +24,7 @@ from resil.core.text import format_duration
 from resil.drill import _confinement, _trace
 from resil.drill._judge import Trial
 from resil.drill._project_copy import project_copy
-from resil.drill._trace import Plan
+from resil.drill._trace import FaultPlan
 
 SAVES = "saves"
 
@@ -49,7 +49,7 @@ class TrialRun:
 
 def run_trial(
     folder: Path,
-    plan: Plan,
+    plan: FaultPlan,
     launch_words: Sequence[str],
     command: Sequence[str],
     limit_s: float,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from resil.core import ExitStatus
 from resil.core.records import events
 from resil.core.stragglers import Pace, Straggler, find_straggler
-from resil.report._reading import Attempt, Launcher, Record, launches
+from resil.report._reading import Attempt, EventLog, Launcher, launches
 
 TRAINING, QUEUEING, START_UP = "training", "queueing", "start-up"
 REDONE, SAVING, HANGING, RESTARTING = "redone steps", "saving", "hanging", "restarting"
@@ -126,7 +126,7 @@ class _Stretch:
     interruption: Interruption | None = None
 
 
-def account_for(record: Record) -> Account | None:
+def account_for(record: EventLog) -> Account | None:
     groups = launches(record)
     if not groups:
         return None

@@ -10,7 +10,7 @@ from resil.report import _words
 from resil.report._account import PARTS, REDONE, TRAINING, Account, Leg, Span
 from resil.report._charts import COLOURS, PLOT, Axis, Line, chart, label, styled, svg
 from resil.report._reading import Launcher
-from resil.report._run import Run
+from resil.report._run import ReportedRun
 
 _ROW = 24
 _MOST_SPANS, _MOST_NODES, _MOST_ROWS, _MOST_STORIES, _MOST_CHARTS = 2000, 64, 1000, 50, 40
@@ -35,7 +35,7 @@ i { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
 )
 
 
-def page(run: Run) -> str:
+def page(run: ReportedRun) -> str:
     account = run.account
     assert account
     nodes, axis = _nodes(account), Axis(account.began, account.ended)
@@ -77,7 +77,7 @@ def page(run: Run) -> str:
     return _document(run.title, body)
 
 
-def comparison(runs: Sequence[Run]) -> str:
+def comparison(runs: Sequence[ReportedRun]) -> str:
     """The runs have different clocks, so these charts go by the step."""
     header, rows = _words.comparison_rows(runs)
     header = [cell.capitalize() if cell.isupper() else cell for cell in header]

@@ -61,7 +61,7 @@ class Launcher:
 
 
 @dataclass
-class Record:
+class EventLog:
     launchers: list[Launcher] = field(default_factory=list)
     job_starts: list[tuple[float, float]] = field(default_factory=list)  # (started, submitted)
     requeues: list[tuple[float, str]] = field(default_factory=list)
@@ -78,8 +78,8 @@ class Record:
     skipped: int = 0
 
 
-def read_run(*run_dirs: str | os.PathLike[str]) -> Record:
-    record = Record()
+def read_run(*run_dirs: str | os.PathLike[str]) -> EventLog:
+    record = EventLog()
     for file in (file for run_dir in run_dirs for file in event_files(run_dir)):
         reader = _Reader(record)
         try:
@@ -93,7 +93,7 @@ def read_run(*run_dirs: str | os.PathLike[str]) -> Record:
     return record
 
 
-def launches(record: Record) -> list[list[Launcher]]:
+def launches(record: EventLog) -> list[list[Launcher]]:
     """Group the launchers by job, and align their clocks by when each attempt began."""
     groups = defaultdict(list)
     for launcher in record.launchers:
@@ -108,7 +108,7 @@ def launches(record: Record) -> list[list[Launcher]]:
     return sorted(groups.values(), key=lambda group: group[0].began)
 
 
-def _events(file: str, record: Record) -> Iterator[tuple[float, Event]]:
+def _events(file: str, record: EventLog) -> Iterator[tuple[float, Event]]:
     """Yield a file's events, with times that never go back and with usage samples thinned out."""
     latest, correction = 0.0, 0.0
     stride = max(os.path.getsize(file) // (_MOST_SAMPLES * 1000), 1)
@@ -131,7 +131,7 @@ def _events(file: str, record: Record) -> Iterator[tuple[float, Event]]:
 class _Reader:
     """It compares types, because `isinstance` and `match` are slow on a million structs."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: EventLog) -> None:
         self._record = record
         self._launcher: Launcher | None = None
         self._attempt: Attempt | None = None

@@ -9,11 +9,11 @@ from resil.core.metrics import Point, read_metrics
 from resil.core.records.events import Provenance
 from resil.core.storage.runs import stored_field
 from resil.report._account import Account, account_for
-from resil.report._reading import Record, read_run
+from resil.report._reading import EventLog, read_run
 
 
 @dataclass
-class Run:
+class ReportedRun:
     title: str
     folders: list[Path]
     account: Account | None  # This is None if no launcher has run.
@@ -23,13 +23,13 @@ class Run:
     note: str  # This says why its Slurm job was not requeued.
 
 
-def load_run(folder: Path, title: str) -> Run:
+def load_run(folder: Path, title: str) -> ReportedRun:
     folders = _launches_up_to(folder)
     record = read_run(*folders)
     account = account_for(record)
     newest = max(record.checkpoints, key=lambda each: each[0], default=None)
     ended_at, note = max(record.job_ends, default=(0.0, ""))
-    return Run(
+    return ReportedRun(
         title=title,
         folders=folders,
         account=account,
@@ -47,13 +47,13 @@ def runs_among(folders: Iterable[Path]) -> list[list[Path]]:
     if it resumed where that one had not finished.
     """
     runs: list[list[Path]] = []
-    latest: dict[str, tuple[list[Path], Record]] = {}
+    latest: dict[str, tuple[list[Path], EventLog]] = {}
     for folder in sorted(folders, key=_began):
         if not (command := _command_of(folder)):
             runs.append([folder])
             continue
         record = read_run(folder)
-        run, earlier = latest.get(command, ([], Record()))
+        run, earlier = latest.get(command, ([], EventLog()))
         if stored_field(folder, "fresh") or not _goes_on(record, earlier):
             runs.append(run := [])
         run.append(folder)
@@ -80,7 +80,7 @@ def _began(folder: Path) -> float:
     return (file if file.exists() else folder).stat().st_mtime
 
 
-def _goes_on(later: Record, earlier: Record) -> bool:
+def _goes_on(later: EventLog, earlier: EventLog) -> bool:
     if not (later.launchers and earlier.launchers):
         return False
     if max(each.ended for each in earlier.launchers) > min(each.began for each in later.launchers):

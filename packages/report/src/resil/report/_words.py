@@ -12,7 +12,7 @@ import msgspec
 from resil.core import ExitStatus
 from resil.core.text import format_duration, short_path
 from resil.report._account import REDONE, Account, Interruption
-from resil.report._run import Run
+from resil.report._run import ReportedRun
 
 JSON_VERSION = 1
 
@@ -93,7 +93,7 @@ def failure_story(interruption: Interruption) -> str:
     return "\n".join(filter(None, lines))
 
 
-def facts(run: Run) -> list[str]:
+def facts(run: ReportedRun) -> list[str]:
     said = [f"The job has ended, as {run.note}."] if run.note else []
     if len(run.folders) > 1:
         said.append(f"It took {len(run.folders)} launches, from {short_path(run.folders[0])} on.")
@@ -113,10 +113,10 @@ def facts(run: Run) -> list[str]:
     return said
 
 
-def comparison_rows(runs: Sequence[Run]) -> tuple[list[str], list[list[str]]]:
+def comparison_rows(runs: Sequence[ReportedRun]) -> tuple[list[str], list[list[str]]]:
     names = metric_names(runs)[:_MOST_METRICS]
 
-    def row(run: Run) -> list[str]:
+    def row(run: ReportedRun) -> list[str]:
         values = [f"{run.metrics[n][-1].value:.5g}" if n in run.metrics else "" for n in names]
         logged = max((points[-1].step for points in run.metrics.values()), default="")
         if not (account := run.account):
@@ -131,7 +131,7 @@ def comparison_rows(runs: Sequence[Run]) -> tuple[list[str], list[list[str]]]:
     return header, list(map(row, runs))
 
 
-def metric_names(runs: Sequence[Run]) -> list[str]:
+def metric_names(runs: Sequence[ReportedRun]) -> list[str]:
     names = dict.fromkeys(name for run in runs for name in run.metrics)
     return sorted(names, key=lambda name: "loss" not in name.lower())
 
@@ -196,7 +196,7 @@ def _recovery(phases: dict[str, float]) -> list[str]:
     return [f"A typical recovery has these phases: {parts}.", *hint]
 
 
-def run_as_json(run: Run) -> dict[str, Any]:
+def run_as_json(run: ReportedRun) -> dict[str, Any]:
     latest = {name: points[-1].value for name, points in run.metrics.items()}
     return {
         **(as_json(run.account) if run.account else {"version": JSON_VERSION}),

@@ -55,7 +55,7 @@ class Partition(NamedTuple):
     job_defaults: str = ""  # These are such as DefCpuPerGPU=8.
 
 
-class Node(NamedTuple):
+class GpuNode(NamedTuple):
     gpus: int
     cpus: int
     megabytes: int
@@ -182,7 +182,7 @@ class Site:
 
     def gpu_nodes(
         self, partition: Partition | None, constraint: str | None, gpu_type: str | None
-    ) -> list[Node]:
+    ) -> list[GpuNode]:
         where = [f"--partition={partition.name}"] if partition else []
         is_plain_list = constraint and re.fullmatch(r"[\w&.-]+", constraint)
         needed = set(str(constraint).split("&") if is_plain_list else ())
@@ -195,7 +195,7 @@ class Site:
             types |= {kind for kind, _ in found if kind}
             gpus = sum(int(count) for kind, count in found if gpu_type in (None, kind))
             if gpus and needed <= set(features.split(",")):
-                nodes.append(Node(gpus, int(cpus), int(megabytes)))
+                nodes.append(GpuNode(gpus, int(cpus), int(megabytes)))
         if gpu_type and gpu_type not in types:
             fix = f"choose from {', '.join(sorted(types))}" if types else "give only a number"
             place = f"the partition {partition.name}" if partition else "the cluster"

@@ -17,7 +17,7 @@ from resil.slurm._execution import requeue
 from resil.slurm._execution.allocations import Allocation, allocations_of_latest_job
 from resil.slurm._execution.followers import release_followers
 from resil.slurm._execution.requeue import Ending
-from resil.slurm._execution.run import Run
+from resil.slurm._execution.run import JobRun
 from resil.slurm._state.batch import Batch
 
 _CONTROLLER_WAIT_S = 600.0
@@ -36,7 +36,7 @@ class Supervisor:
         if "SLURM_ARRAY_JOB_ID" in env:  # An element's own job id can stand for the whole array.
             self._job_id = f"{env['SLURM_ARRAY_JOB_ID']}_{self._index}"
         requeues = int(env.get("SLURM_RESTART_COUNT", 0))
-        self._run = Run(batch, self._plan, self._index, self._job_id, requeues)
+        self._run = JobRun(batch, self._plan, self._index, self._job_id, requeues)
         self._signals: list[int] = []
         self._terminated = False
 
@@ -45,7 +45,7 @@ class Supervisor:
             signal.signal(signum, self._on_signal)
         if self._run.has_finished:
             problem = f"Slurm has started job {self._job_id} again, but it has finished"
-            self._run.say(f"{problem}; only resil submit --replace-done runs it again")
+            self._run.log(f"{problem}; only resil submit --replace-done runs it again")
             self._release_followers()
             return 0
         if self._run.record.requeues and self._finished_unrecorded():
@@ -71,7 +71,7 @@ class Supervisor:
         try:
             srun.wait(_KILL_WAIT_S)  # If srun still runs, Slurm is about to send it SIGKILL.
         except subprocess.TimeoutExpired:
-            self._run.say(f"waited {_KILL_WAIT_S:g} s for Slurm to end srun; leaving it to Slurm")
+            self._run.log(f"waited {_KILL_WAIT_S:g} s for Slurm to end srun; leaving it to Slurm")
         return status
 
     def _on_signal(self, signum: int, frame: object) -> None:
@@ -126,7 +126,7 @@ class Supervisor:
             if self._run.record.requeues or requeue.is_preempted(self._job_fields()):
                 release_followers(self._job_id)
         except SlurmError as error:
-            self._run.say(f"warning: what waits for this job may need a resil submit ({error})")
+            self._run.log(f"warning: what waits for this job may need a resil submit ({error})")
 
     def _settle(self, ending: Ending, broken_nodes: set[str]) -> int:
         record, status = self._run.record, ending.status or 128 + signal.SIGTERM
@@ -141,7 +141,7 @@ class Supervisor:
         record.timeouts += decision.requeue in ("time limit", "notice")
         record.fruitless_losses += decision.requeue == "lost node"
         record.failures += decision.requeue == "failure"
-        self._run.note_requeue(decision.requeue)
+        self._run.record_requeue(decision.requeue)
         self._requeue(ending)
         if broken_nodes:
             self._exclude(broken_nodes, ending.job.get("ExcNodeList", ""))
@@ -182,9 +182,9 @@ class Supervisor:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         try:
             _commands.run(*command)
-            self._run.say(f"job {self._job_id} will keep off {listed}")
+            self._run.log(f"job {self._job_id} will keep off {listed}")
         except SlurmError as error:
-            self._run.say(f"warning: the job may come back to {listed} ({error})")
+            self._run.log(f"warning: the job may come back to {listed} ({error})")
 
     def _job_fields(self) -> dict[str, str]:
         answer = _commands.run("scontrol", "--oneliner", "show", "job", self._job_id)

@@ -15,8 +15,8 @@ from resil.core import ExitStatus, ResilError
 from resil.core.system.files import take_lock
 from resil.core.system.processes import shell_status
 from resil.slurm import _commands
-from resil.slurm._execution.run import Run
-from resil.slurm._state.batch import Batch, Plan
+from resil.slurm._execution.run import JobRun
+from resil.slurm._state.batch import Batch, BatchPlan
 from resil.slurm._state.ledger import Root
 from resil.slurm._state.survey import local_id
 from resil.slurm._task import LOCAL_VARIABLE
@@ -51,7 +51,7 @@ def main(batch: Batch) -> None:
         list(pool.map(lambda index: _run(batch, plan, index, stopping), range(len(plan.tasks))))
 
 
-def _run(batch: Batch, plan: Plan, index: int, stopping: threading.Event) -> None:
+def _run(batch: Batch, plan: BatchPlan, index: int, stopping: threading.Event) -> None:
     def unwanted() -> bool:
         return stopping.is_set() or batch.is_cancelled(index)
 
@@ -59,13 +59,13 @@ def _run(batch: Batch, plan: Plan, index: int, stopping: threading.Event) -> Non
     while not (unwanted() or _have_completed(batch.root, plan.after)):
         stopping.wait(_AFTER_POLL_S)  # That takes as long as it takes, as in Slurm's queue.
     for requeues in range(plan.dependents + 1):
-        run = Run(batch, plan, index, job_id, requeues)
+        run = JobRun(batch, plan, index, job_id, requeues)
         if unwanted() or run.begin(unwanted) is not None:
             return
         status = _run_script(batch, index, unwanted)
         if not status or unwanted() or requeues == plan.dependents:
             break
-        run.note_requeue("failure")
+        run.record_requeue("failure")
     stopped = status == ExitStatus.STOPPED and not batch.is_cancelled(index)
     run.end(status, "it stopped before the end; --retry goes on" if stopped else "")
 
@@ -75,7 +75,7 @@ def _have_completed(root: Root, sigs: Sequence[str]) -> bool:
         entries = root.load().entries if sigs else {}
     except ResilError as error:
         # The jobs stay pending, as in Slurm's queue, and `resil status` shows the same error.
-        _say_once(f"resil: {error}")
+        _log_once(f"resil: {error}")
         return False
     jobs = [entries[sig].jobs[-1] for sig in sigs if sig in entries]
     finished = (Batch(root.batch(job.tag)).has_finished(job.index) for job in jobs)
@@ -83,7 +83,7 @@ def _have_completed(root: Root, sigs: Sequence[str]) -> bool:
 
 
 @cache
-def _say_once(text: str) -> None:
+def _log_once(text: str) -> None:
     print(text, flush=True)
 
 

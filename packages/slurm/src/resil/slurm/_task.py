@@ -20,7 +20,7 @@ from resil.slurm._execution.allocations import allocations_of_latest_job
 from resil.slurm._execution.provenance import record_provenance
 from resil.slurm._execution.run import RUN_LOCK
 from resil.slurm._execution.wrapper import leave_proof, run_wrapped
-from resil.slurm._state.batch import RESTART_IF_RESUMABLE, Batch, Plan, Task
+from resil.slurm._state.batch import RESTART_IF_RESUMABLE, Batch, BatchPlan, Task
 
 LOCAL_VARIABLE = "RESIL_LOCAL_JOB"  # This holds a local job's index, and its runner's pid.
 _SIGNALLING_S = 0.25  # Slurm has reached all of a task's processes within this time.
@@ -63,7 +63,7 @@ def main(batch: Batch, handed_over: str | None = None) -> NoReturn:
     os.execv(sys.executable, [*launch, *task.command])
 
 
-def _launch_options(plan: Plan, task: Task) -> list[str]:
+def _launch_options(plan: BatchPlan, task: Task) -> list[str]:
     """A script that has resumed in an earlier allocation need not show again that it can."""
     options = [*(plan.launch_options or ()), *task.launch_options]
     if RESTART_IF_RESUMABLE in options and "SLURM_RESTART_COUNT" in os.environ:

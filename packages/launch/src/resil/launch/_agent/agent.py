@@ -17,7 +17,7 @@ from resil.launch._monitoring.stack_sampler import take_stacks
 from resil.launch._monitoring.stacks_socket import StacksSocket
 from resil.launch._monitoring.timer_service import TimerService
 from resil.launch._monitoring.usage import Watcher
-from resil.launch._notifications.sinks import Audience
+from resil.launch._notifications.sinks import EventSinks
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._output.terminal import flush_consoles, restore_terminal_later
 from resil.launch._policy.stacks import describe
@@ -39,11 +39,11 @@ class Agent:
         self.loop = Loop(undo)
         self.notices = Notices(self.loop, options, undo)
         self.stop_by: float | None = None  # A stop that was asked for must be over at this time.
-        self.audience = Audience()
+        self.sinks = EventSinks()
 
     def reach_out(self) -> None:
         """Begin to hear from the cloud, and to tell those who have asked."""
-        self.audience.gather(
+        self.sinks.gather(
             self.options,
             self.loop,
             lambda: self.coordinator.speaks_for_job,
@@ -51,17 +51,17 @@ class Agent:
             self._undo,
         )
         if self.options.cloud_notices:
-            self.notices.hear_the_cloud(self._undo)
+            self.notices.listen_to_the_cloud(self._undo)
 
     def open(self, folder: RunFolder, listener: Listener, job: Job) -> None:
-        """Start the keeper and the monitors, once the job has been found."""
+        """Start the reaper and the monitors, once the job has been found."""
         options, coordinator, loop, undo = self.options, self.coordinator, self.loop, self._undo
         self.folder = folder
-        self.recorder = Recorder(folder, [self.audience.hear, self.notices.check_that_saves_fit])
+        self.recorder = Recorder(folder, [self.sinks.on_event, self.notices.check_that_saves_fit])
         undo.callback(self.recorder.close)
         undo.callback(flush_consoles, options.grace_s)
         restore_terminal_later(undo)
-        self.notices.hear_interrupts(undo)
+        self.notices.listen_for_interrupts(undo)
         self.notices.on_request = self._on_notice
         self.workers = workers = Workers(options, folder, listener, loop, self._on_report, undo)
         self.hangs = HangWatch(
@@ -90,13 +90,13 @@ class Agent:
             self.hangs.begin(self.workers.active)
             self.watcher._begin(self.workers.active)
         self.workers.finish_start()
-        self.recorder.note_starts(self.workers.active)
+        self.recorder.record_starts(self.workers.active)
 
     def clean_up(self) -> list[ContainerStatus]:
         """Call this once the containers have ended. It returns their final statuses."""
         self.workers.sweep()
         self.watcher._end()
-        self.recorder.note_exits(self.workers.active)
+        self.recorder.record_exits(self.workers.active)
         return [slot.status for slot in self.workers.active]
 
     def _on_notice(self, request: StopRequest) -> None:
@@ -104,7 +104,7 @@ class Agent:
         self.coordinator.report_notice(request)
 
     def _on_report(self, slot: Slot, report: Message) -> None:
-        self.recorder.note_report(slot, report, self.workers.active)
+        self.recorder.record_report(slot, report, self.workers.active)
         if report["kind"] == "steps_hidden":
             self.hangs.steps_became_hidden()
         elif report["kind"] == "first_step" and not self.options.may_start_again:

@@ -10,7 +10,7 @@ from resil.core.text import format_duration
 from resil.launch._agent import supervision
 from resil.launch._agent.agent import Agent
 from resil.launch._policy.outcome import JobOver, Outcome, conclude
-from resil.launch._policy.recovery import Tally
+from resil.launch._policy.recovery import FailureHistory
 from resil.launch._policy.root_cause import headline
 from resil.launch._policy.verdict import judge, node_fault
 from resil.launch._spec.entrypoint import Entrypoint
@@ -30,7 +30,9 @@ def run_init_commands(agent: Agent, pod: Pod) -> None:
         (status,) = agent.clean_up()
         verdict = judge([replace(status, host=agent.coordinator.host)], agent.notices.request)
         if verdict.outcome != "finished":
-            outcome = conclude(replace(verdict, fault="init command"), Tally(), agent.options)
+            outcome = conclude(
+                replace(verdict, fault="init command"), FailureHistory(), agent.options
+            )
             agent.coordinator.withdraw(outcome)
             raise JobOver(outcome)
 
@@ -54,7 +56,7 @@ def check_health(agent: Agent, pod: Pod) -> Outcome | None:
     trouble = mask_message(headline(status) + last_words)
     trouble = f"{status.name} did not end within {waited}" if waited else trouble
     agent.recorder.write(events.Unfit(trouble))
-    return conclude(node_fault("health check", trouble), Tally(), agent.options)
+    return conclude(node_fault("health check", trouble), FailureHistory(), agent.options)
 
 
 def warm_up(agent: Agent, pod: Pod) -> None:

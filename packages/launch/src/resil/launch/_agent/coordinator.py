@@ -12,7 +12,7 @@ from resil.launch._process.loop import Loop
 from resil.launch._process.worker_store import Listener
 from resil.launch._rendezvous.local import LocalCoordinator
 from resil.launch._rendezvous.master import Master
-from resil.launch._rendezvous.node import Node, StopRequests
+from resil.launch._rendezvous.node import LocalNode, StopRequests
 from resil.launch._spec.options import LaunchOptions
 from resil.launch._spec.status import ContainerStatus
 
@@ -41,7 +41,7 @@ class Coordinator(Protocol):
     ) -> None:
         """Find the job, and give `folder` the job's names."""
 
-    def attach(self, node: Node, undo: ExitStack) -> None:
+    def attach(self, node: LocalNode, undo: ExitStack) -> None:
         """The node can run containers from now on, until `undo` closes."""
 
     def withdraw(self, outcome: Outcome) -> None:

@@ -40,7 +40,7 @@ class Notices:
             loop.after(limit_s, lambda: self.ask(signal.SIGTERM, reason))
         self._period_s, self._has_warned_of_slow_saves = options.grace_s, False
 
-    def hear_the_cloud(self, undo: ExitStack) -> None:
+    def listen_to_the_cloud(self, undo: ExitStack) -> None:
         from resil.launch._monitoring import clouds  # http.client takes a while to import.
 
         def on_warning(reason: str, left_s: float) -> None:
@@ -65,7 +65,7 @@ class Notices:
                 format_duration(self._period_s),
             )
 
-    def hear_interrupts(self, undo: ExitStack) -> None:
+    def listen_for_interrupts(self, undo: ExitStack) -> None:
         """Until there are workers to stop in order, Ctrl-C and its like just end the launcher."""
         for signum in {*_INTERRUPTS, *self._options.signals_to_handle}:
             under_nohup = signum == signal.SIGHUP and signal.getsignal(signum) == signal.SIG_IGN

@@ -155,7 +155,7 @@ def _signal_sent_to_all(agent: Agent) -> int | None:
     """Slurm, unless it tracks by cgroup, and systemd signal the workers as well as the launcher."""
     if not (request := agent.notices.request):
         return None
-    was_sent = partial(agent.workers.keeper.was_sent, request.signum)
+    was_sent = partial(agent.workers.reaper.was_sent, request.signum)
     would_count = any(not slot.status.handler_signals for slot in agent.workers.running)
     if would_count and slurm_step():  # resil's own handler does not mind a second notice.
         while not was_sent() and time.monotonic() < request.at + _NOTICE_WAIT_S:
@@ -223,11 +223,11 @@ def _ask_to_stop(slot: Slot, wanted: int, heard: int | None, listeners: list[int
     # If the worker has made steps itself, what catches the signal below it is only a loader.
     status.was_heard_below = bool(set(catchers) - {status.pid}) and not slot.counters.steps
     if signum == heard and catchers and not status.handler_signals:
-        slot.note_signal(signum)  # Many a script takes a second one as an order to quit at once.
+        slot.record_signal(signum)  # Many a script takes a second one as an order to quit at once.
     elif not catchers or (slot.is_python and status.pid not in catchers):
         slot.send_signal(signum, whole_group=True)
     else:  # What handles the signal still needs the others, such as its loader workers or a `tee`.
-        slot.note_signal(signum)
+        slot.record_signal(signum)
         for pid in shells + catchers:
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signum)

@@ -34,7 +34,7 @@ from resil.launch._probes import compile_cache
 from resil.launch._process.placement import Placement, place_workers
 from resil.launch._process.workers import check_descriptor_limit
 from resil.launch._rendezvous.master import Master
-from resil.launch._rendezvous.node import Node
+from resil.launch._rendezvous.node import LocalNode
 from resil.launch._spec.entrypoint import Entrypoint, check_runnable, command_line
 from resil.launch._spec.job import Container, Job, Pod, PodInfo
 from resil.launch._spec.options import LaunchOptions
@@ -145,7 +145,7 @@ class Controller(ABC):
 
     def save_pod_log(self, info: object) -> None:
         """Add a line to `pod.log`, with its secrets masked."""
-        self._folder.note(mask_text(mask_message(str(info))))
+        self._folder.log(mask_text(mask_message(str(info))))
 
     def save_pod_env(self) -> None:
         """Write each container's variables to `env/`, as a cold start does by itself."""
@@ -210,14 +210,12 @@ class Controller(ABC):
                 outcome = self._connect() or self._run_to_the_end()
             except ResilError as error:
                 status = ExitStatus.USAGE if isinstance(error, UsageError) else 1
-                agent.audience.tell_the_end(status, str(error))
+                agent.sinks.on_end(status, str(error))
                 raise
             status, failure = int(outcome.exit_status), outcome.failure
             if status == ExitStatus.STOPPED or self._has_lost_a_node(outcome):
                 status = self.options.stopped_exit_code or status
-            agent.audience.tell_the_end(
-                status, failure.summary if failure else None, outcome.remark
-            )
+            agent.sinks.on_end(status, failure.summary if failure else None, outcome.remark)
             return status
         finally:
             self.finalize()
@@ -277,7 +275,7 @@ class Controller(ABC):
         folder.create(undo, self.options)
         agent.open(folder, self._listener, self.job)
         agent.workers.environment |= plan
-        node = Node(
+        node = LocalNode(
             agent.workers,
             agent.hangs,
             lambda: checks.check_health(agent, self.pod),
@@ -392,7 +390,7 @@ class Controller(ABC):
 
     def _roll_back(self, outcome: Outcome) -> None:
         workers = self._agent.workers
-        workers.orders.skips = outcome.tally.skips
+        workers.orders.skips = outcome.history.skips
         if retry := outcome.retry:
             self._agent.recorder.write_in_attempt(events.Rollback(retry.step, retry.skip))
         if outcome.roll_back and outcome.roll_back.past_checkpoint and self._resume:
@@ -404,7 +402,7 @@ class Controller(ABC):
             _log.warning(
                 "the same exception came again after step %d, so the snapshot may hold its "
                 "cause; going back to the disk, or to step 0 if nothing is saved",
-                outcome.tally.snapshot_step,
+                outcome.history.snapshot_step,
             )
 
     def _announce(self, outcome: Outcome) -> None:

@@ -1,4 +1,4 @@
-"""The keeper: ancestor of all of a job's processes, and the one that outlives the launcher.
+"""The reaper: ancestor of all of a job's processes, and the one that outlives the launcher.
 
 It adopts every orphan, so no process can leave its tree. It has a session of its own, so a
 SIGKILL of the launcher's process group misses it. When its channel to the launcher closes, for
@@ -28,15 +28,15 @@ def main(channel_fd: int) -> None:
     os.set_inheritable(channel_fd, False)
     linux.adopt_orphans()
     linux.rename_process("resil-keeper")
-    keeper = _Keeper(Channel(channel_fd))
+    reaper = _Reaper(Channel(channel_fd))
     try:
         with suppress(EOFError, ConnectionError):
-            keeper.serve()
+            reaper.serve()
     finally:
-        keeper.sweep(keep=())
+        reaper.sweep(keep=())
 
 
-class _Keeper:
+class _Reaper:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._lease_until = math.inf
@@ -104,14 +104,14 @@ class _Keeper:
                     self._channel.send("exited", pid=ended[0], returncode=returncode)
 
     def _spawn(self, request: Message) -> None:
-        keeper = os.getpid()
+        reaper = os.getpid()
         failure_out, failure_in = os.pipe()
         lifeline, our_end = os.pipe()
         try:
             with linux.signals_blocked():
                 pid = linux.fork()
                 if pid == 0:
-                    _become(request, keeper, failure_in, lifeline)
+                    _become(request, reaper, failure_in, lifeline)
             self._lifelines[pid] = our_end
         except OSError as error:
             pid = 0
@@ -127,12 +127,12 @@ class _Keeper:
             self._channel.send("reply", pid=pid)
 
 
-def _become(request: Message, keeper: int, failure_fd: int, lifeline: int) -> NoReturn:
+def _become(request: Message, reaper: int, failure_fd: int, lifeline: int) -> NoReturn:
     try:
         # With no controlling terminal, a worker may read and configure the inherited one
         # without being suspended, and Ctrl-C reaches the launcher alone.
         os.setsid()
-        die_with(keeper)
+        die_with(reaper)
         if request["cpus"]:
             os.sched_setaffinity(0, request["cpus"])
         above_all = linux.LIFELINE_FD + 1

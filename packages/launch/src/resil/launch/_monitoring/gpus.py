@@ -98,9 +98,9 @@ class GpuWatch:
             index = self._ask(None, nvml.nvmlDeviceGetIndex, event.device)
             if (xid := event.eventData) == _CONTAINED_XID:
                 self._contained.add(index)
-            self._note(index, f"reported Xid {xid}", is_fatal=xid in _BROKEN_XIDS)
+            self._record_error(index, f"reported Xid {xid}", is_fatal=xid in _BROKEN_XIDS)
 
-    def _note(self, index: int, what: str, *, is_fatal: bool) -> None:
+    def _record_error(self, index: int, what: str, *, is_fatal: bool) -> None:
         self._errors.append(GpuError(self.uuids.get(index), f"GPU {index} {what}.", is_fatal))
 
     def _sample(self, handles: dict[int, Any]) -> None:
@@ -113,7 +113,9 @@ class GpuWatch:
             errors = self._ask(index, nvml.nvmlDeviceGetTotalEccErrors, handle, *counter)
             if errors and (earlier := before.get(index)) is not None and errors > earlier:
                 is_fatal = index not in self._contained
-                self._note(index, f"has had {errors} uncorrected memory errors", is_fatal=is_fatal)
+                self._record_error(
+                    index, f"has had {errors} uncorrected memory errors", is_fatal=is_fatal
+                )
             used, total = (memory.used, memory.total) if memory else (None, None)
             gpus.append(Gpu(index, rates.gpu if rates else None, used, total, errors))
         self.latest = gpus
@@ -127,5 +129,5 @@ class GpuWatch:
             is_lost = getattr(error, "value", None) == self._nvml.NVML_ERROR_GPU_IS_LOST
             if is_lost and index is not None and index not in self._lost:
                 self._lost.add(index)
-                self._note(index, "has fallen off the bus", is_fatal=True)
+                self._record_error(index, "has fallen off the bus", is_fatal=True)
             return None

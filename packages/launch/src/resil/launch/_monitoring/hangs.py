@@ -76,11 +76,11 @@ class HangWatch:
             return
         if not self._watching:  # The attempt is ending, so the others are not suspects.
             self._slots = [slot]
-        self._note_incident("timer", f"the timer {scope!r} expired", slot.status.name)
+        self._record_incident("timer", f"the timer {scope!r} expired", slot.status.name)
 
     def blame_whoever_kept_them_waiting(self) -> None:
         """Call this when ranks have timed out on a peer, and none has failed by itself."""
-        self._note_incident("peer_timeout", "another rank timed out waiting for it")
+        self._record_incident("peer_timeout", "another rank timed out waiting for it")
 
     def diagnose_alone(self) -> None:
         """Answer an alarm when there is no other node to ask."""
@@ -130,7 +130,7 @@ class HangWatch:
             slot.kill()
         if concern.kind == "step":
             factor = self._limit.factor
-            self._limit.note_kill(hang.place)
+            self._limit.record_kill(hang.place)
             if self._limit.factor > factor:
                 doubled = format_duration(self._limit.seconds)
                 _log.warning("two kills at the same place: the limit is doubled, to %s", doubled)
@@ -204,7 +204,9 @@ class HangWatch:
             }
             self._movement.add({name: (stack, written[name]) for name, stack in stacks.items()})
 
-    def _note_incident(self, kind: ConcernKind, reason: str, container: str | None = None) -> None:
+    def _record_incident(
+        self, kind: ConcernKind, reason: str, container: str | None = None
+    ) -> None:
         self._incident = Concern(
             kind=kind, reason=reason, container=container, silent_s=self._silent_s
         )

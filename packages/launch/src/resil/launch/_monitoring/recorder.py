@@ -23,7 +23,7 @@ class Recorder(EventWriter):
     def __init__(self, folder: RunFolder, listeners: Sequence[Listener]) -> None:
         super().__init__(folder.path if folder.writable else None, "launcher")
         self._folder, self._listeners = folder, listeners
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
         self._latest_lapse = ""
         self._attempt: int | None = None
         self._has_stepped = self._has_gone_bad = False
@@ -44,7 +44,7 @@ class Recorder(EventWriter):
             event.attempt = self._attempt
             self.write(event)
 
-    def note_starts(self, slots: Sequence[Slot]) -> None:
+    def record_starts(self, slots: Sequence[Slot]) -> None:
         for slot in slots:
             status, command = slot.status, mask_command(command_line(slot.container.entrypoint))
             _log.debug("started %s (pid %d): %s", status.name, status.pid, command)
@@ -52,18 +52,18 @@ class Recorder(EventWriter):
             if not status.warm and self._attempt is not None:
                 self._folder.record_environment(status.name, slot.env)
 
-    def note_exits(self, slots: Sequence[Slot]) -> None:
+    def record_exits(self, slots: Sequence[Slot]) -> None:
         now = time.monotonic()
         for status in (slot.status for slot in slots):
             ago_s = round(max(now - (status.went_wrong_at or status.ended_at or now), 0), 3)
             self.write_in_attempt(events.Exit(status.returncode, status.name, status.steps, ago_s))
 
-    def note_report(self, slot: Slot, report: Message, active: Sequence[Slot]) -> None:
+    def record_report(self, slot: Slot, report: Message, active: Sequence[Slot]) -> None:
         match report["kind"]:
             case "remark":
-                self._say_once(report["text"])
+                self._log_once(report["text"])
             case "event" if report["fields"]["event"] == "unprotected":
-                self._note_lapse(report["fields"])
+                self._record_lapse(report["fields"])
             case "event":
                 self.write_in_attempt(
                     event_from({"container": slot.status.name, **report["fields"]})
@@ -75,12 +75,12 @@ class Recorder(EventWriter):
                     advice = "with --nonfinite stop or rollback, it would not"
                     _log.warning("%s. Training goes on; %s", report["text"], advice)
             case "steps_hidden":
-                self._say_once(
+                self._log_once(
                     "optimizer.step is compiled, so steps cannot be seen; for hang detection, "
                     "call resil.timers.heartbeat() in the loop"
                 )
             case "cold_start":
-                self._say_once(f"attempt {self._attempt} starts cold: {report['reason']}")
+                self._log_once(f"attempt {self._attempt} starts cold: {report['reason']}")
             case "first_step" if not self._has_stepped:
                 self._has_stepped = True
                 recovery_s = None if self.failed_at is None else report["at"] - self.failed_at
@@ -94,21 +94,21 @@ class Recorder(EventWriter):
                     took = format_duration(recovery_s)
                     _log.info("training again %s after the failure (%s start)", took, kind)
 
-    def _note_lapse(self, fields: Message) -> None:
+    def _record_lapse(self, fields: Message) -> None:
         """Each rank may report it, and a full disk does so at each save."""
         problem, traceback = (mask_message(fields.get(key, "")) for key in ("problem", "traceback"))
         if problem != self._latest_lapse:
             self._latest_lapse = problem
             self.write_in_attempt(event_from(fields | {"problem": problem, "traceback": traceback}))
-        if (kind := re.sub(r"\d+", "#", problem)) not in self._said:
-            self._said.add(kind)
+        if (kind := re.sub(r"\d+", "#", problem)) not in self._logged:
+            self._logged.add(kind)
             _log.warning("%s", problem)
             if traceback:
-                self._folder.note(traceback)
+                self._folder.log(traceback)
 
-    def _say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
+    def _log_once(self, text: str) -> None:
+        if text not in self._logged:
+            self._logged.add(text)
             _log.info("%s", text)
 
 

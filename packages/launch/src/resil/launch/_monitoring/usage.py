@@ -90,7 +90,7 @@ class Watcher:
         self._record_steps(is_last=True)
         if any(slot.status.went_wrong_at is not None for slot in self._slots):
             self._gpus.catch_up()
-        self._note_gpu_errors()
+        self._record_gpu_errors()
         before, now = self._oom_kills, oom_kill_count()
         for status in (slot.status for slot in self._slots):
             status.oom_kills = None if before is None or now is None else now - before
@@ -113,7 +113,7 @@ class Watcher:
             return
         now = time.monotonic()
         self._gpus.start()
-        self._note_gpu_errors()
+        self._record_gpu_errors()
         self._memory = tightest_memory()
         for slot in running:
             family = proc.family(slot.status.pid)
@@ -147,7 +147,7 @@ class Watcher:
         self._recorded_at, self._has_recorded = now, True
         self._write(events.Usage(workers, memory.limit, self.gpu_util or UNSET))
 
-    def _note_gpu_errors(self) -> None:
+    def _record_gpu_errors(self) -> None:
         for error in self._gpus.take_errors():
             self._gpu_errors.append(error)
             self._write(events.GpuError(error.text))

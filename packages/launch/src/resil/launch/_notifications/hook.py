@@ -21,7 +21,7 @@ class EventHook:
         self._is_closed, self._starting = False, threading.Lock()
         self._outbox = Outbox("--on-event", self._run)
 
-    def hear(self, event: events.Event) -> None:
+    def on_event(self, event: events.Event) -> None:
         self._outbox.put(as_line(event))
 
     def close(self) -> None:

@@ -38,11 +38,13 @@ class Messenger:
         self._failure: events.Failure | None = None
         self._outbox = Outbox("--notify", self._send)
 
-    def hear(self, event: events.Event) -> None:
+    def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.Nonfinite):
-            self._tell("is not finite", f"{event.problem} (--nonfinite {event.action}).", "warning")
+            self._notify(
+                "is not finite", f"{event.problem} (--nonfinite {event.action}).", "warning"
+            )
         elif isinstance(event, events.Unprotected):  # Only this node may know of it.
-            self._tell("is not protected", event.problem, "warning", is_for_any_node=True)
+            self._notify("is not protected", event.problem, "warning", is_for_any_node=True)
         elif isinstance(event, events.Failure):
             self._failure = event
         elif isinstance(event, events.Attempt) and (failure := self._failure):
@@ -50,20 +52,20 @@ class Messenger:
             times.append(time.monotonic())
             if len(times) == _RESTARTS and (span_s := times[-1] - times[0]) <= _WITHIN_S:
                 count = f"It has restarted {_RESTARTS} times in {format_duration(span_s)}."
-                self._tell("keeps restarting", f"{count}\n{failure.details}", "warning")
+                self._notify("keeps restarting", f"{count}\n{failure.details}", "warning")
 
-    def tell_the_end(self, status: int, cause: str | None) -> None:
+    def on_end(self, status: int, cause: str | None) -> None:
         """A job that was stopped is no news: it was asked for, or the job will go on."""
         took = format_duration(round(time.monotonic() - self._began))
         if cause:
-            self._tell("has failed", f"It exited {status} after {took}.\n{cause}", "failure")
+            self._notify("has failed", f"It exited {status} after {took}.\n{cause}", "failure")
         elif status == ExitStatus.FINISHED:
-            self._tell("has finished", f"This launch took {took}.", "success")
+            self._notify("has finished", f"This launch took {took}.", "success")
 
     def close(self) -> None:
         self._outbox.close()
 
-    def _tell(self, news: str, text: str, kind: str, *, is_for_any_node: bool = False) -> None:
+    def _notify(self, news: str, text: str, kind: str, *, is_for_any_node: bool = False) -> None:
         now, may_speak = time.monotonic(), is_for_any_node or self._speaks_for_job()
         if may_speak and now - self._told_at.get(news, -_REPEAT_S) >= _REPEAT_S:
             self._told_at[news] = now

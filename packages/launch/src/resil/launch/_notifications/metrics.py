@@ -39,7 +39,7 @@ class Metrics:
         self._server.shutdown()
         self._server.server_close()
 
-    def hear(self, event: events.Event) -> None:
+    def on_event(self, event: events.Event) -> None:
         match event:
             case events.Attempt():
                 self._restarts, self._has_begun = self._restarts + self._has_begun, True

@@ -19,7 +19,7 @@ class Outbox(Generic[Item]):
         """`deliver` returns what went wrong, if anything did. Each such text is said once."""
         self._flag, self._deliver = flag, deliver
         self._items = queue.Queue[Item | None]()
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="resil-outbox", daemon=True)
         self._thread.start()
@@ -43,6 +43,6 @@ class Outbox(Generic[Item]):
                 self._complain(trouble)
 
     def _complain(self, trouble: str) -> None:
-        if trouble not in self._said and not self._is_closed:
-            self._said.add(trouble)
+        if trouble not in self._logged and not self._is_closed:
+            self._logged.add(trouble)
             _log.warning("%s: %s", self._flag, trouble)

@@ -14,10 +14,10 @@ _TERMINATION_LOG = "/dev/termination-log"
 _TERMINATION_BYTES = 4096  # Of a longer text, Kubernetes would keep the end.
 
 
-class Audience:
+class EventSinks:
     def __init__(self) -> None:
         self._listeners: list[Callable[[events.Event], None]] = []
-        self._tell_the_end: Callable[[int, str | None], None] = lambda status, cause: None
+        self._on_end: Callable[[int, str | None], None] = lambda status, cause: None
 
     def gather(
         self,
@@ -31,23 +31,25 @@ class Audience:
             from resil.launch._notifications.messages import Messenger
 
             messenger = undo.enter_context(closing(Messenger(options, speaks_for_job)))
-            self._listeners.append(messenger.hear)
-            self._tell_the_end = messenger.tell_the_end
+            self._listeners.append(messenger.on_event)
+            self._on_end = messenger.on_end
         if options.on_event:
             from resil.launch._notifications.hook import EventHook
 
-            self._listeners.append(undo.enter_context(closing(EventHook(options.on_event))).hear)
+            self._listeners.append(
+                undo.enter_context(closing(EventHook(options.on_event))).on_event
+            )
         if options.metrics_port is not None:
             from resil.launch._notifications.metrics import Metrics
 
             metrics = Metrics(metrics_endpoint(options.metrics_port), loop, count_steps)
-            self._listeners.append(undo.enter_context(closing(metrics)).hear)
+            self._listeners.append(undo.enter_context(closing(metrics)).on_event)
 
-    def hear(self, event: events.Event) -> None:
+    def on_event(self, event: events.Event) -> None:
         for listener in self._listeners:
             listener(event)
 
-    def tell_the_end(self, status: int, cause: str | None, remark: str = "") -> None:
+    def on_end(self, status: int, cause: str | None, remark: str = "") -> None:
         text = mask_message("\n".join(filter(None, [cause, remark])))
         # The file is there only in a pod, and is never made.
         with (
@@ -55,4 +57,4 @@ class Audience:
             open(os.open(_TERMINATION_LOG, os.O_WRONLY | os.O_TRUNC), "wb") as log,
         ):
             log.write(text.encode(errors="replace")[:_TERMINATION_BYTES])
-        self._tell_the_end(status, cause and text)
+        self._on_end(status, cause and text)

@@ -61,7 +61,7 @@ class RunFolder:
         logging.getLogger("resil").addHandler(handler)
         undo.callback(logging.getLogger("resil").removeHandler, handler)
 
-    def note(self, text: str) -> None:
+    def log(self, text: str) -> None:
         """Write to the launcher's log alone, whatever the logger's level is."""
         if self._handler:
             self._handler.emit(logging.makeLogRecord({"msg": text}))

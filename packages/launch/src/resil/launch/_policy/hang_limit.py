@@ -77,7 +77,7 @@ class HangLimit:
             while self.factor > 1 and self.seconds / 2 > self._longest_gap_s:
                 self.factor //= 2
 
-    def note_kill(self, place: object) -> None:
+    def record_kill(self, place: object) -> None:
         """A place that always "hangs" is probably just slow, so two kills double the limit."""
         self._kills_at[place] += 1
         # The next attempt may resume from further back, so passing the place gets a wide margin.

@@ -11,7 +11,15 @@ from resil.core.masking import mask_message
 from resil.core.records import events
 from resil.core.text import format_duration
 from resil.launch._helpers.reaper import SWEEP_TIMEOUT_S
-from resil.launch._policy.recovery import GiveUp, LeaveNode, Retry, RollBack, Tally, count, decide
+from resil.launch._policy.recovery import (
+    FailureHistory,
+    GiveUp,
+    LeaveNode,
+    Retry,
+    RollBack,
+    count,
+    decide,
+)
 from resil.launch._policy.root_cause import headline, summarize
 from resil.launch._policy.verdict import StopRequest, Verdict
 from resil.launch._spec.options import LaunchOptions
@@ -61,7 +69,7 @@ class Outcome:
     retry: Retry | None = None
     node_leaves: bool = False  # The root cause's node leaves, and `again` is for the others.
     remark: str = ""  # This tells the user what happens next.
-    tally: Tally = field(default_factory=Tally)
+    history: FailureHistory = field(default_factory=FailureHistory)
 
 
 class JobOver(Exception):
@@ -73,18 +81,18 @@ class JobOver(Exception):
 
 
 def conclude(
-    verdict: Verdict, tally: Tally, options: LaunchOptions, *, regrouping: bool = False
+    verdict: Verdict, history: FailureHistory, options: LaunchOptions, *, regrouping: bool = False
 ) -> Outcome:
     """`regrouping` says that the workers were stopped only to change the job's nodes."""
     if verdict.outcome == "stopped" and regrouping:
-        return Outcome(exit_status=ExitStatus.STOPPED, again=True, tally=tally)
+        return Outcome(exit_status=ExitStatus.STOPPED, again=True, history=history)
     if verdict.outcome != "failed":
         return stopped(verdict.exit_status)
     if regrouping:
         verdict = replace(verdict, after_notice=False)
-    tally = count(tally, verdict, options)
-    outcome = Outcome(exit_status=verdict.exit_status, failure=failure_of(verdict), tally=tally)
-    recovery = decide(verdict, tally, options)
+    history = count(history, verdict, options)
+    outcome = Outcome(exit_status=verdict.exit_status, failure=failure_of(verdict), history=history)
+    recovery = decide(verdict, history, options)
     if isinstance(recovery, LeaveNode):
         again = verdict.fault == "worker"  # After a check, only its own node gets this outcome.
         return replace(outcome, again=again, node_leaves=True, remark=recovery.remark)
@@ -95,7 +103,7 @@ def conclude(
         remark = f"going back to the last finite state, to {plan} step {recovery.step}"
         return replace(outcome, again=True, retry=recovery, remark=remark)
     pause = f" in {format_duration(recovery.delay_s)}" if recovery.delay_s else ""
-    remark = f"restart {tally.failures} of {options.max_restarts}{pause}"
+    remark = f"restart {history.failures} of {options.max_restarts}{pause}"
     back = recovery if isinstance(recovery, RollBack) else None
     return replace(outcome, again=True, delay_s=recovery.delay_s, roll_back=back, remark=remark)
 

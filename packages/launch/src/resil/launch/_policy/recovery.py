@@ -1,6 +1,6 @@
 """The recovery policy: the one place that decides what happens after a fault.
 
-`count` adds a fault to the job's tally, and `decide` chooses from the verdict and that tally.
+`count` adds a fault to the job's history, and `decide` chooses from the verdict and that history.
 """
 
 import re
@@ -55,7 +55,7 @@ Recovery = Restart | RollBack | Retry | LeaveNode | GiveUp
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tally:
+class FailureHistory:
     """All that matters of a job's failures. It is small, so that a new node can be told."""
 
     failures: int = 0  # These count against --max-restarts.
@@ -74,76 +74,80 @@ class Tally:
         return sorted({each for each in self.bad_steps if self.bad_steps.count(each) > 1})
 
 
-def count(tally: Tally, verdict: Verdict, options: LaunchOptions) -> Tally:
+def count(history: FailureHistory, verdict: Verdict, options: LaunchOptions) -> FailureHistory:
     if verdict.nonfinite:
-        return replace(tally, bad_steps=(*tally.bad_steps, verdict.nonfinite.position))
+        return replace(history, bad_steps=(*history.bad_steps, verdict.nonfinite.position))
     statuses = verdict.statuses
     step = max((status.restored_step + status.steps for status in statuses), default=0)
     # Having made steps proves nothing, as a script that never saves can crash at one step for ever.
     # But one with its own checkpoints counts from 0 in each attempt, so time counts too.
     got_further = (
-        step > tally.furthest_step
+        step > history.furthest_step
         or any(status.saved_more for status in statuses)
-        or (any(s.ran_s > _LONG_ATTEMPT_S for s in statuses) and (step != tally.step or not step))
+        or (any(s.ran_s > _LONG_ATTEMPT_S for s in statuses) and (step != history.step or not step))
     )
     renewed = options.renew_restarts and got_further and verdict.progressed is not False
     error = _error_identity(verdict)
-    is_same = error is not None and error == tally.error
+    is_same = error is not None and error == history.error
     snapshot_step = verdict.cause.snapshot_step if verdict.cause else None
-    is_same_place = is_same and snapshot_step is not None and snapshot_step == tally.snapshot_step
-    return Tally(
-        failures=1 if renewed else tally.failures + 1,
-        fruitless=0 if verdict.progressed else tally.fruitless + 1,
+    is_same_place = is_same and snapshot_step is not None and snapshot_step == history.snapshot_step
+    return FailureHistory(
+        failures=1 if renewed else history.failures + 1,
+        fruitless=0 if verdict.progressed else history.fruitless + 1,
         error=error,
-        repeats=tally.repeats + 1 if is_same and not verdict.progressed else 1,
+        repeats=history.repeats + 1 if is_same and not verdict.progressed else 1,
         snapshot_step=snapshot_step,
-        repeats_there=tally.repeats_there + 1 if is_same_place else 1,
+        repeats_there=history.repeats_there + 1 if is_same_place else 1,
         step=step,
-        furthest_step=max(step, tally.furthest_step),
-        keeps_state=tally.keeps_state or any(status.keeps_state for status in statuses),
-        bad_steps=tally.bad_steps,
+        furthest_step=max(step, history.furthest_step),
+        keeps_state=history.keeps_state or any(status.keeps_state for status in statuses),
+        bad_steps=history.bad_steps,
     )
 
 
-def decide(latest: Verdict, tally: Tally, options: LaunchOptions) -> Recovery:
-    """`tally` already includes the latest fault."""
+def decide(latest: Verdict, history: FailureHistory, options: LaunchOptions) -> Recovery:
+    """`history` already includes the latest fault."""
     if latest.fault == "health check":
         return LeaveNode("")
     if latest.fault == "init command":
         return LeaveNode("no worker was started, as an init command failed")
     if latest.nonfinite and not latest.after_notice:
-        return _after_bad_numbers(latest.nonfinite, tally, options)
-    if reason := _reason_to_give_up(latest, tally, options):
+        return _after_bad_numbers(latest.nonfinite, history, options)
+    if reason := _reason_to_give_up(latest, history, options):
         return GiveUp(reason)
     if latest.cause and latest.cause.gpu_fault:
         return LeaveNode("that node takes no further part, as its GPU needs a reset or a repair")
-    backoff_s = min(_FIRST_BACKOFF_S * 2.0 ** min(tally.fruitless - 2, 16), _LONGEST_BACKOFF_S)
-    delay_s = backoff_s if tally.fruitless >= 2 else 0.0
+    backoff_s = min(_FIRST_BACKOFF_S * 2.0 ** min(history.fruitless - 2, 16), _LONGEST_BACKOFF_S)
+    delay_s = backoff_s if history.fruitless >= 2 else 0.0
     # One exception twice after one snapshot makes it suspect. After the roll-back there are new
     # snapshots, which are suspect only if the exception comes twice more.
-    past_snapshots = tally.repeats_there % 2 == 0
+    past_snapshots = history.repeats_there % 2 == 0
     past_checkpoint = latest.before_progress and options.resume_if is not None
     if past_snapshots or past_checkpoint:
         return RollBack(delay_s, past_snapshots, past_checkpoint)
     return Restart(delay_s)
 
 
-def _after_bad_numbers(found: Nonfinite, tally: Tally, options: LaunchOptions) -> Retry | GiveUp:
-    step, times = sum(found.position), tally.bad_steps.count(found.position)
+def _after_bad_numbers(
+    found: Nonfinite, history: FailureHistory, options: LaunchOptions
+) -> Retry | GiveUp:
+    step, times = sum(found.position), history.bad_steps.count(found.position)
     if found.action == "stop":
         return GiveUp("the numbers have gone bad, and that stops this job")
     if options.elastic_level == -1:
         return GiveUp("--elastic-level is -1")
     if times > 2:
         return GiveUp(f"step {step} went bad even without its update")
-    if len(tally.skips) > _MOST_SKIPS:
+    if len(history.skips) > _MOST_SKIPS:
         return GiveUp(f"the updates of {_MOST_SKIPS} steps have been skipped already")
-    if len(tally.bad_steps) > _MOST_BAD_STEPS:
+    if len(history.bad_steps) > _MOST_BAD_STEPS:
         return GiveUp(f"the job has been rolled back {_MOST_BAD_STEPS} times already")
     return Retry(step, skip=times == 2)
 
 
-def _reason_to_give_up(latest: Verdict, tally: Tally, options: LaunchOptions) -> str | None:
+def _reason_to_give_up(
+    latest: Verdict, history: FailureHistory, options: LaunchOptions
+) -> str | None:
     raised = latest.cause.raised if latest.cause else None
     if latest.after_notice:
         return "the job had been told to stop"
@@ -157,18 +161,18 @@ def _reason_to_give_up(latest: Verdict, tally: Tally, options: LaunchOptions) ->
         return "the debugger was quit"
     if latest.cause and latest.exit_status in options.fatal_exit_codes:
         return f"{latest.exit_status} is one of --fatal-exit-codes"
-    if not options.restart_repeated_errors and tally.repeats >= _REPEATS_TO_GIVE_UP:
+    if not options.restart_repeated_errors and history.repeats >= _REPEATS_TO_GIVE_UP:
         return (
             f"the same exception ended {_REPEATS_TO_GIVE_UP} attempts with no optimizer step "
             "between them (--restart-repeated-errors keeps trying)"
         )
     is_the_scripts_fault = latest.cause is not None and not latest.cause.gpu_fault
-    if options.restart_if_resumable and is_the_scripts_fault and not tally.keeps_state:
+    if options.restart_if_resumable and is_the_scripts_fault and not history.keeps_state:
         return (
             "a script that starts anew would overwrite its results; add --auto-resume, or "
             "--max-restarts 3 if it resumes by itself"
         )
-    if tally.failures > options.max_restarts:
+    if history.failures > options.max_restarts:
         return f"--max-restarts is {options.max_restarts}"
     return "--elastic-level is -1" if options.elastic_level == -1 else None
 

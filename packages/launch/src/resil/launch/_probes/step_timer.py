@@ -43,10 +43,10 @@ class StepTimer:
         self._began, self._worked = _now(), None
         for group in optimizer.param_groups:  # The first layers get their gradients last.
             for first in islice((each for each in group["params"] if each.requires_grad), 1):
-                hook = first.register_post_accumulate_grad_hook(self._note_gradient)
+                hook = first.register_post_accumulate_grad_hook(self._record_gradient)
                 self._hooks.callback(hook.remove)
 
-    def _note_gradient(self, parameter: object) -> None:
+    def _record_gradient(self, parameter: object) -> None:
         if not is_capturing():
             self._worked = _now()
 

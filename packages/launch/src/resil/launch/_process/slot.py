@@ -24,7 +24,7 @@ from resil.launch._probes.stack_dump import STACKS_FD
 from resil.launch._process.loop import Loop
 from resil.launch._process.rescuers import Rescuers
 from resil.launch._process.snapshot_memory import Orders, SnapshotMemory
-from resil.launch._process.spawners import BOOT_FILE, Keeper, SpawnError, Template, boot_environment
+from resil.launch._process.spawners import BOOT_FILE, Reaper, SpawnError, Template, boot_environment
 from resil.launch._spec.entrypoint import command_line, sets_shell_traps
 from resil.launch._spec.job import Container
 from resil.launch._spec.options import LaunchOptions
@@ -38,14 +38,14 @@ class Slot:
         name: str,
         options: LaunchOptions,
         loop: Loop,
-        keeper: Keeper,
+        reaper: Reaper,
         relay: Relay,
         orders: Orders,
         on_report: Callable[["Slot", Message], None],
     ) -> None:
         self._options = options
         self._loop = loop
-        self._keeper = keeper
+        self._reaper = reaper
         self._relay = relay
         self._on_report = on_report
         self._channel, self._workers_channel_fd = Channel.pair()
@@ -117,7 +117,7 @@ class Slot:
         if not self.status.warm:
             self._spawn()
         if self.status.pid in self._early_exits:
-            self.note_exit(self.status.pid, self._early_exits[self.status.pid])
+            self.record_exit(self.status.pid, self._early_exits[self.status.pid])
 
     def drop_template(self) -> None:
         if self.template:
@@ -133,10 +133,10 @@ class Slot:
         return self.container.entrypoint.kind != "command"
 
     def send_signal(self, signum: int, *, whole_group: bool) -> None:
-        self.note_signal(signum)
+        self.record_signal(signum)
         self.signal_quietly(signum, whole_group=whole_group)
 
-    def note_signal(self, signum: int) -> None:
+    def record_signal(self, signum: int) -> None:
         status = self.status
         status.signals_sent.append(signum)
         status.first_signalled_at = status.first_signalled_at or time.monotonic()
@@ -174,7 +174,7 @@ class Slot:
         members = (p for p in proc.processes() if p.group == self.status.pid)
         return [member.pid for member in members if member.state != "Z" and self.status.pid]
 
-    def note_exit(self, pid: int, returncode: int) -> None:
+    def record_exit(self, pid: int, returncode: int) -> None:
         status = self.status
         if not status.pid:  # The reply with its pid is still on its way to `finish_start`.
             self._early_exits[pid] = returncode
@@ -190,12 +190,12 @@ class Slot:
     def notice_lost_template(self) -> None:
         """A worker dies with its template, and then nobody is left to report its exit."""
         if self.template and self.template.gone and self.status.warm:
-            self.note_death_with("the template that it was forked from")
+            self.record_death_with("the template that it was forked from")
 
-    def note_death_with(self, helper: str) -> None:
+    def record_death_with(self, helper: str) -> None:
         if self.status.running and self.status.pid:
             self.status.died_with = helper
-            self.note_exit(self.status.pid, -signal.SIGKILL)
+            self.record_exit(self.status.pid, -signal.SIGKILL)
 
     def last_line(self) -> str:
         return "".join(self._tail.lines()[-1:])
@@ -267,7 +267,7 @@ class Slot:
 
     def _adopt_template(self, report: Message) -> None:
         self.drop_template()
-        template = Template("its template", Channel(report["fds"][0]), self._loop, self.note_exit)
+        template = Template("its template", Channel(report["fds"][0]), self._loop, self.record_exit)
         template.pid, template.has_torch = report["pid"], report["has_torch"]
         template.complete = report["complete"] or not self._options.may_start_again
         template.made_for, template.env = self._template_identity(), self.env
@@ -326,11 +326,11 @@ class Slot:
         # Slurm sends its notice to every process, and an uncaught one kills, so it starts out
         # ignored. The exception is a shell with traps, which cannot trap an ignored signal.
         ignored = [] if sets_shell_traps(entrypoint) else [signal.SIGUSR1, signal.SIGUSR2]
-        self._keeper.request_spawn(
+        self._reaper.request_spawn(
             argv, env, fds, cpus=self.container.cpus, ignored_signals=ignored
         )
         try:
-            self.status.pid = self._keeper.reply()["pid"]
+            self.status.pid = self._reaper.reply()["pid"]
         except SpawnError as error:
             now = time.monotonic()
             self.status.returncode, self.status.ended_at = 127, now

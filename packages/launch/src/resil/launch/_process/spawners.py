@@ -1,4 +1,4 @@
-"""The launcher's handles on the two kinds of process that start others: keeper and template."""
+"""The launcher's handles on the two kinds of process that start others: reaper and template."""
 
 import json
 import os
@@ -102,17 +102,17 @@ class Template(Spawner):
         self.ask("fork", standby_fds, env=changes, arguments=arguments)
 
 
-class Keeper(Spawner):
+class Reaper(Spawner):
     def __init__(self, loop: Loop, on_exit: Callable[[int, int], None]) -> None:
         self._start(loop, on_exit)
 
     def replace(self) -> None:
-        """Start another keeper in place of one that has died."""
+        """Start another reaper in place of one that has died."""
         self.shut_down()
         self._start(self._loop, self._on_exit)
 
     def was_sent(self, signum: int) -> bool:
-        """The keeper has signals blocked, so it shows one that went to every process of the job."""
+        """The reaper has signals blocked, so it shows one that went to every process of the job."""
         return proc.has_pending(self._process.pid, signum)
 
     def _start(self, loop: Loop, on_exit: Callable[[int, int], None]) -> None:
@@ -126,7 +126,7 @@ class Keeper(Spawner):
                 start_new_session=True,
             )
         os.close(theirs)
-        super().__init__("resil's keeper process", channel, loop, on_exit)
+        super().__init__("resil's reaper process", channel, loop, on_exit)
 
     def request_spawn(
         self,
@@ -150,7 +150,7 @@ class Keeper(Spawner):
             self._channel.send("lease", until=until)
 
     def guard(self, on: bool) -> None:
-        """While the guard is on, the keeper kills every process of the job if the lease ends."""
+        """While the guard is on, the reaper kills every process of the job if the lease ends."""
         with suppress(OSError, ValueError):
             self._channel.send("guard", on=on)
 
@@ -161,7 +161,7 @@ class Keeper(Spawner):
         return survivors
 
     def shut_down(self) -> bool:
-        """End the keeper. Return False if it is still waiting for some process to die."""
+        """End the reaper. Return False if it is still waiting for some process to die."""
         self.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_REPLY_TIMEOUT_S)

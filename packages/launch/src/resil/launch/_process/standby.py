@@ -71,12 +71,12 @@ class Standby:
         self.store = store  # The workers meet here, apart from the running ones.
         self.is_off = False
         self._workers: list[_Worker] = []
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
 
     def begin(self, slots: Sequence[Slot], launches: Sequence[Launch]) -> None:
         templates = [slot.template for slot in slots if slot.template]
         if obstacle := _obstacle(slots, templates):
-            self._say(f"there are no standby workers, because {obstacle}")
+            self._log_once(f"there are no standby workers, because {obstacle}")
             return
         pairs = zip(templates, launches, strict=True)
         self._workers = [_Worker(template, launch, self._loop) for template, launch in pairs]
@@ -143,11 +143,11 @@ class Standby:
 
     def _dismiss_because(self, reason: str) -> None:
         self.let_go(to_train=False)
-        self._say(f"the standby workers cannot be used: {reason}")
+        self._log_once(f"the standby workers cannot be used: {reason}")
 
-    def _say(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
+    def _log_once(self, text: str) -> None:
+        if text not in self._logged:
+            self._logged.add(text)
             _log.info("%s", text)
 
 

@@ -22,7 +22,7 @@ from resil.launch._output.run_folder import RunFolder
 from resil.launch._process.loop import Loop
 from resil.launch._process.slot import Slot
 from resil.launch._process.snapshot_memory import Orders, SnapshotMemory
-from resil.launch._process.spawners import BOOT_FILE, Keeper, Template, boot_environment
+from resil.launch._process.spawners import BOOT_FILE, Reaper, Template, boot_environment
 from resil.launch._process.standby import Launch, Standby
 from resil.launch._process.worker_store import Listener, WorkerStore
 from resil.launch._spec.entrypoint import python_with_torch
@@ -58,7 +58,7 @@ class Workers:
         self.orders = Orders()
         self._relay = Relay()
         undo.callback(self._relay.close)
-        self.keeper = Keeper(loop, self._on_exit)
+        self.reaper = Reaper(loop, self._on_exit)
         start_host = partial(self.start_helper, "store_host")
         self._store, self._usual_port = WorkerStore(listener, loop, start_host), listener.port
         self._standby: Standby | None = None
@@ -73,7 +73,7 @@ class Workers:
 
     @property
     def statuses(self) -> list[ContainerStatus]:
-        self._replace_a_lost_keeper()
+        self._replace_a_lost_reaper()
         for slot in self.active:
             slot.notice_lost_template()
         return [slot.status for slot in self.active]
@@ -101,7 +101,7 @@ class Workers:
     def begin_start(
         self, containers: Sequence[Container], attempt: int | None, purpose: Purpose
     ) -> None:
-        self._replace_a_lost_keeper()
+        self._replace_a_lost_reaper()
         self.renew_store()
         self._store_is_fresh = attempt is None
         self.active = [
@@ -159,14 +159,14 @@ class Workers:
         """Kill whatever the ended containers have left behind, and complete their statuses."""
         for slot in self.active:
             slot.read_reports()
-        self._replace_a_lost_keeper()
+        self._replace_a_lost_reaper()
         templates = [slot.template.pid for slot in self._slots.values() if slot.template]
         if self._store.host_pid is None and not self._store_is_fresh:
             self._store.close()  # A host that is still importing torch is swept too.
         if self._standby and self._standby.store.host_pid is None:
             self._standby.store.close()
         hosts = [store.host_pid or 0 for store in self._stores]
-        if survivors := self.keeper.sweep([*templates, *hosts]):
+        if survivors := self.reaper.sweep([*templates, *hosts]):
             _log.warning("pids %s outlived SIGKILL; they may be stuck in a driver", survivors)
         self._relay.drain()
         for slot in self.active:
@@ -179,12 +179,12 @@ class Workers:
 
     def start_helper(self, role: str, fd: int) -> None:
         """Call `_helpers.ROLE.main(fd)` in a process that has torch, or can import it."""
-        self._replace_a_lost_keeper()
+        self._replace_a_lost_reaper()
         if template := self._template_with_torch():
             template.send("helper", [fd], role=role)
             return
         env = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, **boot_environment(role, channel_fd=3)}
-        self.keeper.request_spawn([python_with_torch(), BOOT_FILE], env, {3: fd}, quiet=True)
+        self.reaper.request_spawn([python_with_torch(), BOOT_FILE], env, {3: fd}, quiet=True)
 
     def pass_on_error_file(self, name: str) -> None:
         """Copy that container's error file for whoever started the launcher, as torchrun does."""
@@ -231,7 +231,7 @@ class Workers:
 
     def _slot_for(self, key: int | str, container: Container, attempt: int | None) -> Slot:
         if key not in self._slots:
-            shared = self._options, self._loop, self.keeper, self._relay, self.orders
+            shared = self._options, self._loop, self.reaper, self._relay, self.orders
             self._slots[key] = Slot(container.name, *shared, self._on_report)
         is_first = attempt == 0 and container.log not in self._emptied_logs
         if container.log and self._options.output.log_overwrite and is_first:
@@ -241,7 +241,7 @@ class Workers:
 
     def _on_exit(self, pid: int, returncode: int) -> None:
         for slot in self.active:
-            slot.note_exit(pid, returncode)
+            slot.record_exit(pid, returncode)
 
     def _template_with_torch(self) -> Template | None:
         for slot in self._slots.values():
@@ -250,16 +250,16 @@ class Workers:
                 return template
         return None
 
-    def _replace_a_lost_keeper(self) -> None:
+    def _replace_a_lost_reaper(self) -> None:
         """The job's processes have died with it, which is one more failure to restart from."""
-        if self.keeper.gone:
+        if self.reaper.gone:
             for slot in self._slots.values():
-                slot.note_death_with("resil's keeper process")
+                slot.record_death_with("resil's reaper process")
                 slot.drop_template()
             for store in self._stores:
                 store.close()
             self._store_is_fresh = False
-            self.keeper.replace()
+            self.reaper.replace()
 
     def _on_resize(self, signum: int) -> None:
         for slot in self.active:
@@ -282,7 +282,7 @@ class Workers:
             store.close()
         for slot in self._slots.values():
             slot.close()
-        if not self.keeper.shut_down():
+        if not self.reaper.shut_down():
             _log.warning("gave up waiting for the job's last processes to die")
 
 

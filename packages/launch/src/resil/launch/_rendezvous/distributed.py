@@ -34,9 +34,9 @@ from resil.launch._rendezvous import membership, messages
 from resil.launch._rendezvous.c10d import C10dBackend
 from resil.launch._rendezvous.master import Master
 from resil.launch._rendezvous.messages import Decision, JobSpec, Member, NodeReport
-from resil.launch._rendezvous.node import Node, StopRequests
+from resil.launch._rendezvous.node import LocalNode, StopRequests
 from resil.launch._rendezvous.participant import Roster
-from resil.launch._rendezvous.session import Session
+from resil.launch._rendezvous.session import StoreSession
 from resil.launch._spec import addresses
 from resil.launch._spec.job import Job, PodInfo
 from resil.launch._spec.options import LaunchOptions
@@ -50,7 +50,7 @@ _log = logging.getLogger("resil.launch")
 _POLL_S = 0.1
 _FIRST_REMARK_S, _REMIND_S = 10.0, 60.0
 _GOODBYE_S = 2.0
-_KEEPERS_DELAY_S = 0.5  # The keeper kills later than we do, and so only if we have frozen.
+_REAPERS_DELAY_S = 0.5  # The reaper kills later than we do, and so only if we have frozen.
 
 
 class DistributedCoordinator(Master):
@@ -63,7 +63,7 @@ class DistributedCoordinator(Master):
         self.address = addresses.numeric(own)
         self.meeting: str | None = None
         self.stop: Stop | None = None
-        # The session's thread must not touch the loop or the keeper once they are closed.
+        # The session's thread must not touch the loop or the reaper once they are closed.
         self._connected, self._attached, self._lock = False, False, threading.Lock()
         self._decisions: deque[tuple[Decision, Roster]] = deque()
         self._decision: Decision
@@ -101,7 +101,7 @@ class DistributedCoordinator(Master):
         undo.callback(backend.close)
         member, hosts = Member(_new_name(), self.host, 1, "unknown", 1), backend.is_hosted_here
         self._report = NodeReport(member=member, hosts_store=hosts, rank=rendezvous.node_rank)
-        self._session = Session(backend.connect, self._options, self._queue, self._wake)
+        self._session = StoreSession(backend.connect, self._options, self._queue, self._wake)
         shape, run_name = messages.shape_of(self._options), rendezvous.run_name or folder.name
         self._session.start(
             self._report, JobSpec(shape, folder.run_id, run_name, os.urandom(4).hex())
@@ -113,7 +113,7 @@ class DistributedCoordinator(Master):
         if not rendezvous.local_addr and not backend.is_hosted_here:
             self.address = addresses.facing(rendezvous.endpoints[0])
 
-    def attach(self, node: Node, undo: ExitStack) -> None:
+    def attach(self, node: LocalNode, undo: ExitStack) -> None:
         self._node, self._attached = node, True
         self._report = replace(self._report, run=node.run)  # It goes out once the node is ready.
         undo.callback(self._detach)
@@ -143,7 +143,7 @@ class DistributedCoordinator(Master):
                 if trouble := unfit.failure.headline if unfit and unfit.failure else None:
                     _log.error("%s", trouble)
                 member = Member.of(self._report.node, pod)
-                self._say(member=member, ready_for=decision.attempt, unfit=trouble, statuses=None)
+                self._send(member=member, ready_for=decision.attempt, unfit=trouble, statuses=None)
             elif report.stays and decision.phase != "gather" and not is_spare:
                 is_spare = True
                 if len(self._roster) >= self._rendezvous.max_nodes or self._options.elasticity < 1:
@@ -157,29 +157,29 @@ class DistributedCoordinator(Master):
 
     def report(self, state: NodeState) -> None:
         if self._began is not None and self._report.progress not in (state, "failed"):
-            self._say(progress=state)
+            self._send(progress=state)
 
     def report_notice(self, request: StopRequest) -> None:
-        self._say(request=changed(request, at=request.at - (self._began or request.at)))
+        self._send(request=changed(request, at=request.at - (self._began or request.at)))
 
     def report_paces(self, paces: dict[str, Pace]) -> None:
-        self._say(paces=paces)
+        self._send(paces=paces)
 
     def raise_alarm(self) -> None:
         if self.stop or self._began is None:  # The leader inspects only a running attempt.
             self._node.hangs.diagnose_alone()
         else:
-            self._say(alarms=self._report.alarms + 1)
+            self._send(alarms=self._report.alarms + 1)
 
     def share(self, job: Job, ours: Sequence[ContainerStatus]) -> list[ContainerStatus]:
         """Of other nodes' containers, which can be thousands, return only the root cause."""
         began, self._began, self.stop, self.ending = self._began or 0.0, None, None, False
-        self._node.workers.keeper.guard(False)
+        self._node.workers.reaper.guard(False)
         if self._cut_off:
             self._come_back()
         else:
             shared = messages.for_sharing(ours, self._report.member.name, began)
-            self._say(statuses=shared, progress=self._progress_of(ours))
+            self._send(statuses=shared, progress=self._progress_of(ours))
 
         def concluded() -> bool:
             return self._outcome is not None and self._outcome[0] >= job.attempt
@@ -202,7 +202,7 @@ class DistributedCoordinator(Master):
 
     def withdraw(self, outcome: Outcome) -> None:
         if outcome.failure:
-            self._say(withdrawn=outcome)
+            self._send(withdrawn=outcome)
         self._wait(lambda: False)
 
     def _with_own_cause(self, ending: Outcome, ours: Sequence[ContainerStatus]) -> Outcome:
@@ -261,7 +261,7 @@ class DistributedCoordinator(Master):
         """The session's thread calls this whenever there is news."""
         with self._lock:
             if self._attached:
-                self._node.workers.keeper.extend_lease(self._session.lease[1] + _KEEPERS_DELAY_S)
+                self._node.workers.reaper.extend_lease(self._session.lease[1] + _REAPERS_DELAY_S)
             if self._connected:
                 self._loop.call_from_thread(self._catch_up)
 
@@ -281,17 +281,17 @@ class DistributedCoordinator(Master):
                 slot.rescuers.take_precaution()
         self._loop.after(until if until > 0 else _POLL_S, self._patrol)
 
-    def _say(self, **changes: Any) -> None:
+    def _send(self, **changes: Any) -> None:
         self._report = replace(self._report, serial=self._report.serial + 1, **changes)
-        self._session.say(self._report)
+        self._session.send(self._report)
 
     def _follow(self, decision: Decision, roster: Roster) -> None:
         earlier, self._decision = self._decision, decision
         if roster is not self._roster:
             self._roster, self._pods = roster, tuple(member.pod() for member in roster)
             self._ranks = {member.node: rank for rank, member in enumerate(roster)}
-        if decision.say:
-            _log.info("%s", decision.say)
+        if decision.message:
+            _log.info("%s", decision.message)
         if decision.outcome:
             self._outcome = decision.attempt - (decision.phase == "gather"), decision.outcome
         self._released |= self._report.node in decision.released
@@ -305,7 +305,7 @@ class DistributedCoordinator(Master):
         if self._began is not None:
             self.stop, self.ending = self.stop or decision.stop, decision.ending
         if decision.phase == "run" and decision.inspection != earlier.inspection:
-            self._say(inspection=decision.inspection, observation=self._node.hangs.observe())
+            self._send(inspection=decision.inspection, observation=self._node.hangs.observe())
 
     def _begin_attempt(self, job_id: str) -> Job:
         decision, rank = self._decision, self._ranks[self._report.node]
@@ -314,9 +314,9 @@ class DistributedCoordinator(Master):
         blank = {"progress": "running", "alarms": 0, "inspection": 0, "observation": None}
         blank["paces"] = None
         self._report = replace(self._report, attempt=decision.attempt, rank=rank, **blank)
-        self._node.workers.keeper.guard(True)
+        self._node.workers.reaper.guard(True)
         if decision.inspection:
-            self._say(inspection=decision.inspection, observation=self._node.hangs.observe())
+            self._send(inspection=decision.inspection, observation=self._node.hangs.observe())
         return Job(id=job_id, attempt=decision.attempt, pods=self._pods, pod_rank=rank)
 
     def _progress_of(self, statuses: Sequence[ContainerStatus]) -> NodeState:
@@ -351,7 +351,7 @@ class DistributedCoordinator(Master):
         """Rejoin under a new name, since the leader may have given the old one up for lost."""
         self._cut_off = False
         member = replace(self._report.member, node=_new_name())
-        self._say(member=member, ready_for=-1, statuses=None, observation=None)
+        self._send(member=member, ready_for=-1, statuses=None, observation=None)
 
     def _wait(self, condition: Callable[[], object]) -> None:
         """This wait is bounded by the leader's own limits, and by that on the store's silence."""

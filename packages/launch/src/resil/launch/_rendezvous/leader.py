@@ -20,7 +20,7 @@ from resil.launch._policy.outcome import (
     given_up,
     stopped,
 )
-from resil.launch._policy.recovery import Tally
+from resil.launch._policy.recovery import FailureHistory
 from resil.launch._policy.verdict import StopRequest, judge, node_fault
 from resil.launch._rendezvous import membership
 from resil.launch._rendezvous.messages import Decision, Member, NodeReport
@@ -49,25 +49,25 @@ class Leader:
         self._since: dict[str, float] = {}  # It tells since when each condition has held.
         self._now = self._said_at = self._compared_at = 0.0
         self._named: set[str] = set()  # These ranks have been called slow.
-        self._said = ""
+        self._logged = ""
         self._alarms_inspected = self._alarms_now = (0, 0)
         self._judged_inspection = 0
 
     def adopt(self, decision: Decision, roster: Sequence[Member], now: float) -> None:
         if self._stage != (decision.phase, decision.attempt):
             self._stage, self._since = (decision.phase, decision.attempt), {"phase": now}
-            self._said, self._said_at = "", now
+            self._logged, self._said_at = "", now
             self._alarms_inspected, self._judged_inspection = (0, 0), 0
         elif decision.inspection != self._decision.inspection:
             self._alarms_inspected, self._since["inspection"] = self._alarms_now, now
         self._released.update(decision.released)
         if decision.diagnosis:
             self._judged_inspection = decision.inspection
-        if decision.say:
-            self._said, self._said_at = decision.say, now
+        if decision.message:
+            self._logged, self._said_at = decision.message, now
         self._decision, self._roster = decision, roster
 
-    def hear(self, report: NodeReport) -> None:
+    def on_report(self, report: NodeReport) -> None:
         known = self._reports.get(report.node)
         if report.node not in self._gone and (known is None or known.serial <= report.serial):
             self._reports[report.node] = report
@@ -92,7 +92,7 @@ class Leader:
 
     def _next(self, **changes: Any) -> Decision:
         decision = self._decision
-        said_once = {"roster": (), "say": "", "diagnosis": None, "released": ()}
+        said_once = {"roster": (), "message": "", "diagnosis": None, "released": ()}
         return replace(
             decision, number=decision.number + 1, leader=self.node, **said_once | changes
         )
@@ -135,9 +135,9 @@ class Leader:
             return asking[0]
         return next((report for report in asking if report.hosts_store), None)
 
-    def _end(self, outcome: Outcome, say: str = "") -> Decision:
+    def _end(self, outcome: Outcome, message: str = "") -> Decision:
         present = tuple(sorted(self.watched()))
-        return self._next(phase="end", stop=None, outcome=outcome, present=present, say=say)
+        return self._next(phase="end", stop=None, outcome=outcome, present=present, message=message)
 
     def _release(self) -> Decision | None:
         busy = {m.node for m in self._roster} if self._decision.phase != "gather" else set()
@@ -145,8 +145,10 @@ class Leader:
         leaving = [r for r in going if r.node not in busy and r.node not in self._released]
         if not leaving:
             return None
-        say = "; ".join(f"{c.member.name} leaves the job: {_why_leaving(c)}" for c in leaving[:8])
-        return self._next(released=tuple(report.node for report in leaving), say=say)
+        message = "; ".join(
+            f"{c.member.name} leaves the job: {_why_leaving(c)}" for c in leaving[:8]
+        )
+        return self._next(released=tuple(report.node for report in leaving), message=message)
 
     def _gather(self) -> Decision | None:
         decision, rendezvous = self._decision, self._rendezvous
@@ -156,7 +158,11 @@ class Leader:
             if report.withdrawn and not self._roster:
                 return self._end(report.withdrawn)
         if (abandoned := self._is_abandoned()) is not False:
-            return self._next(roster_in=0, tally=Tally(), outcome=None) if abandoned else None
+            return (
+                self._next(roster_in=0, history=FailureHistory(), outcome=None)
+                if abandoned
+                else None
+            )
         if release := self._release():
             return release
         here = [r for r in self._alive() if r.stays and r.node not in self._released]
@@ -194,8 +200,10 @@ class Leader:
             limit = "join_timeout" if timed_out else "rejoin_timeout"
             waited = format_duration(waited_s if timed_out else short_s)
             return self._end(given_up(f"waited {waited} ({limit}) for the job's nodes: {roll}"))
-        if (say := f"waiting: {roll}") != self._said or self._now - self._said_at >= _REMIND_S:
-            return self._next(say=say)
+        if (
+            message := f"waiting: {roll}"
+        ) != self._logged or self._now - self._said_at >= _REMIND_S:
+            return self._next(message=message)
         return None
 
     def _refuse_other_runs(self, ready: Sequence[NodeReport]) -> Decision | None:
@@ -206,8 +214,8 @@ class Leader:
         if not (stranger := next((r for r in ready if r.run_token != token), None)):
             return None
         if self._roster:  # A job that has trained need not end for a newcomer's mistake.
-            say = f"{stranger.member.name} leaves the job: {membership.OF_ANOTHER_RUN}"
-            return self._next(released=(stranger.node,), say=say)
+            message = f"{stranger.member.name} leaves the job: {membership.OF_ANOTHER_RUN}"
+            return self._next(released=(stranger.node,), message=message)
         refusal = given_up(membership.describe_disagreement(ready[0], stranger))
         return self._end(dataclasses.replace(refusal, exit_status=ExitStatus.USAGE.value))
 
@@ -220,13 +228,15 @@ class Leader:
             return decision
         names = membership.some_of([member.name for member in roster])
         nodes = f"{len(roster)} node{'s' * (len(roster) > 1)}"
-        say = f"attempt {decision.attempt} runs on {nodes}: {names}"
+        message = f"attempt {decision.attempt} runs on {nodes}: {names}"
         wishes = [self._reports[member.node].rank for member in roster]
         if not self._roster and any(wish not in (None, rank) for rank, wish in enumerate(wishes)):
-            say += "; not every node could have its --node-rank"
+            message += "; not every node could have its --node-rank"
         guests = (at for at, each in enumerate(roster) if not self._reports[each.node].hosts_store)
         deputy = next(guests, 0)
-        return replace(decision, roster=roster, roster_in=decision.number, deputy=deputy, say=say)
+        return replace(
+            decision, roster=roster, roster_in=decision.number, deputy=deputy, message=message
+        )
 
     def _in_attempt(self) -> list[NodeReport]:
         reports = (self._reports.get(member.node) for member in self._roster)
@@ -246,7 +256,7 @@ class Leader:
             return self._conclude()
         if lost := awaited & self._gone:
             reason = f"{membership.describe_members(self._roster, lost)} fell silent"
-            return self._halt(Stop(reason=reason, failed=True), say=reason)
+            return self._halt(Stop(reason=reason, failed=True), message=reason)
         progress = {report.progress for report in reports}
         if "failed" in progress:
             return self._halt(Stop(reason="a rank has failed", failed=True))
@@ -281,15 +291,17 @@ class Leader:
             return None
         self._named.add(straggler.name)
         host = next(each.member.name for each in reports if straggler.name in (each.paces or {}))
-        return self._next(say=f"on {host}, {straggler.describe()}")
+        return self._next(message=f"on {host}, {straggler.describe()}")
 
     def _ask_to_stop(
         self, signum: int, reason: str, grace_s: float | None = None, *, regrouping: bool
     ) -> Decision:
         request = StopRequest(signum, reason, 0.0, grace_s)
         grace = format_duration(request.grace_or(self._options.grace_s))
-        say = f"{reason}: stopping the workers within {grace}"
-        return self._halt(Stop(reason=reason, request=request, regrouping=regrouping), say=say)
+        message = f"{reason}: stopping the workers within {grace}"
+        return self._halt(
+            Stop(reason=reason, request=request, regrouping=regrouping), message=message
+        )
 
     def _grow(self, members: set[str]) -> Decision | None:
         room = self._sizes()[1] - len(members)
@@ -309,20 +321,20 @@ class Leader:
             observations = [answer.observation for answer in answers if answer.observation]
             finished = [r for r in reports if r.progress == "done" and r.statuses is not None]
             excused = {report.node for report in answers + finished} | self._gone
-            say = ""
+            message = ""
             if mute := {member.node for member in self._roster} - excused:
                 if self._lasted("inspection") < _ANSWER_S:
                     return None
                 who = membership.describe_members(self._roster, mute)
-                say = f"waited {_ANSWER_S:g} s for the stacks of {who}"
+                message = f"waited {_ANSWER_S:g} s for the stacks of {who}"
             if diagnosis := diagnose(observations):
                 if not diagnosis.concern.fatal:
-                    return self._next(diagnosis=diagnosis, say=say)
+                    return self._next(diagnosis=diagnosis, message=message)
                 stop = Stop(reason="a rank has hung", failed=True)
-                return self._halt(stop, diagnosis=diagnosis, say=say)
+                return self._halt(stop, diagnosis=diagnosis, message=message)
             self._judged_inspection = inspection
-            if say:
-                return self._next(say=say)
+            if message:
+                return self._next(message=message)
         # A node that ends may be the one that was busy at the last inspection.
         self._alarms_now = (
             sum(c.alarms for c in reports),
@@ -344,7 +356,9 @@ class Leader:
         decision, reports, lost = self._decision, self._in_attempt(), self._awaited()
         between = {"phase": "gather", "attempt": decision.attempt + 1, "stop": None}
         if (abandoned := self._is_abandoned()) is not False:
-            return self._next(**between, roster_in=0, tally=Tally()) if abandoned else None
+            return (
+                self._next(**between, roster_in=0, history=FailureHistory()) if abandoned else None
+            )
         asking = [report for report in reports if report.request]
         ends_job = self._request_that_ends_the_job()
         request = (ends_job or asking[0]).request if ends_job or asking else None
@@ -356,10 +370,10 @@ class Leader:
             verdict = node_fault("lost node", self._describe_loss(lost), verdict)
             verdict = dataclasses.replace(verdict, after_notice=bool(request))
         regrouping = not ends_job and (bool(asking) or stop.regrouping)
-        outcome = conclude(verdict, decision.tally, self._options, regrouping=regrouping)
+        outcome = conclude(verdict, decision.history, self._options, regrouping=regrouping)
         if not outcome.again:
             return self._end(outcome)
-        return self._next(**between, outcome=outcome, tally=outcome.tally)
+        return self._next(**between, outcome=outcome, history=outcome.history)
 
     def _describe_loss(self, lost: set[str]) -> str:
         who = membership.describe_members(self._roster, lost)

@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from resil.core.stragglers import Pace, find_straggler
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._policy.outcome import JobOver, NodeState, Outcome, Stop, conclude, stopped
-from resil.launch._policy.recovery import Tally
+from resil.launch._policy.recovery import FailureHistory
 from resil.launch._policy.verdict import StopRequest, judge
 from resil.launch._process.loop import Loop
 from resil.launch._process.worker_store import Listener
 from resil.launch._rendezvous.master import InMemoryMaster, Master
-from resil.launch._rendezvous.node import Node, StopRequests
+from resil.launch._rendezvous.node import LocalNode, StopRequests
 from resil.launch._spec.options import LaunchOptions
 from resil.launch._spec.status import ContainerStatus
 
@@ -28,7 +28,7 @@ class LocalCoordinator:
         self.host, self.address, self.ending = "", options.master_addr, False
         self.meeting: str | None = None
         self.stop: Stop | None = None
-        self._options, self._tally, self._in_attempt = options, Tally(), False
+        self._options, self._tally, self._in_attempt = options, FailureHistory(), False
         self._named: set[str] = set()
 
     def listen(self) -> Listener:
@@ -39,7 +39,7 @@ class LocalCoordinator:
     ) -> None:
         self._loop, self._notices = loop, notices
 
-    def attach(self, node: Node, undo: ExitStack) -> None:
+    def attach(self, node: LocalNode, undo: ExitStack) -> None:
         self._node = node
 
     def withdraw(self, outcome: Outcome) -> None:
@@ -70,7 +70,7 @@ class LocalCoordinator:
 
     def conclude(self, statuses: list[ContainerStatus]) -> Outcome:
         outcome = conclude(judge(statuses, self._notices.request), self._tally, self._options)
-        self._tally, self._in_attempt, self.stop = outcome.tally, False, None
+        self._tally, self._in_attempt, self.stop = outcome.history, False, None
         return outcome
 
     def _stopped(self) -> Outcome | None:

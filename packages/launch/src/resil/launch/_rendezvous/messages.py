@@ -15,7 +15,7 @@ from resil.core.masking import mask_message
 from resil.core.stragglers import Pace
 from resil.launch._policy.diagnosis import Diagnosis, Observation
 from resil.launch._policy.outcome import NodeState, Outcome, Stop
-from resil.launch._policy.recovery import Tally
+from resil.launch._policy.recovery import FailureHistory
 from resil.launch._policy.verdict import StopRequest
 from resil.launch._spec.job import PodInfo, RunClaim
 from resil.launch._spec.options import MOST_NODES, MOST_WORKERS, LaunchOptions
@@ -108,7 +108,7 @@ class Decision(Struct, frozen=True, kw_only=True, omit_defaults=True):
     roster: Annotated[tuple[Member, ...], Meta(max_length=MOST_NODES)] = ()
     run_token: str = ""  # The members have this token in their `run`.
     deputy: Count = 0  # The node of this rank would outlive the store's host.
-    tally: Tally = msgspec.field(default_factory=Tally)
+    history: FailureHistory = msgspec.field(default_factory=FailureHistory)
     ending: bool = False
     inspection: Count = 0
     diagnosis: Diagnosis | None = None
@@ -116,7 +116,7 @@ class Decision(Struct, frozen=True, kw_only=True, omit_defaults=True):
     outcome: Outcome | None = None  # It is that of the attempt before, or of the job.
     released: tuple[Word, ...] = ()  # These nodes asked to leave, and may now do so.
     present: tuple[Word, ...] = ()  # These nodes were alive when the job ended.
-    say: str = ""
+    message: str = ""
 
 
 class _Heading(Struct):

@@ -15,7 +15,7 @@ class StopRequests(Protocol):
     hurry: bool
 
 
-class Node(NamedTuple):
+class LocalNode(NamedTuple):
     workers: Workers
     hangs: HangWatch
     check_health: Callable[[], Outcome | None]  # It returns an outcome if the node must leave.

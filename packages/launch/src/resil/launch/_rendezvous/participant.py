@@ -85,7 +85,7 @@ class Participant:
                 self._adopt(decision)
         self._post()
 
-    def say(self, report: NodeReport) -> None:
+    def send(self, report: NodeReport) -> None:
         earlier, self._report = self._report, report
         if report.node != earlier.node:
             self._former_name, self.lease_until, self.leader = earlier.node, None, None
@@ -101,11 +101,11 @@ class Participant:
             self._adopt(decision)
             self._post()
 
-    def hear(self, inbox: str, texts: Iterable[str]) -> None:
+    def on_inbox(self, inbox: str, texts: Iterable[str]) -> None:
         if self.leader and self.leader.node == inbox:
             for text in texts:
                 try:
-                    self.leader.hear(messages.decode(text, NodeReport))
+                    self.leader.on_report(messages.decode(text, NodeReport))
                 except InvalidMessageError as error:
                     _log.warning("ignored: %s", error)
 
@@ -128,7 +128,7 @@ class Participant:
         if self.leader:
             self.leader.lose(self._store.silent(list(self.leader.watched())))
         elif self.decision.phase != "end" and self._store.silent([self.decision.leader]):
-            changes = {"roster": (), "say": "", "diagnosis": None}
+            changes = {"roster": (), "message": "", "diagnosis": None}
             number = self.decision.number + 1
             self._publish(
                 replace(self.decision, number=number, leader=self._report.node, **changes)
@@ -190,6 +190,6 @@ class Participant:
             self.leader = None
         else:
             self.leader = self.leader or Leader(decision.leader, self._options)
-            self.leader.hear(self._report)
+            self.leader.on_report(self._report)
             self.leader.adopt(decision, self.roster, self._clock())
         self._on_decision(decision, self.roster)

@@ -21,7 +21,7 @@ _GOODBYE_POLL_S = 0.02
 Task = Callable[[Participant], object]
 
 
-class Session:
+class StoreSession:
     """One thread owns the participant and runs the callbacks. Two more wait on the store for it,
     one for decisions and one for node reports."""
 
@@ -53,8 +53,8 @@ class Session:
         self._defers_until = None if defers else 0.0
         self._thread = _start_thread("resil-session", partial(self._run, report, spec))
 
-    def say(self, report: NodeReport) -> None:
-        self._tasks.put(lambda participant: participant.say(report))
+    def send(self, report: NodeReport) -> None:
+        self._tasks.put(lambda participant: participant.send(report))
 
     def close(self, *, linger: bool, timeout_s: float) -> None:
         """With `linger`, wait for the others to have read how the job ended."""
@@ -154,7 +154,7 @@ class Session:
     def _collect(self, store: Store, participant: Participant, inbox: str) -> None:
         def collect(connection: Store) -> bool:
             if texts := connection.collect(inbox):
-                self._tasks.put(lambda participant: participant.hear(inbox, texts))
+                self._tasks.put(lambda participant: participant.on_inbox(inbox, texts))
             return participant.node == inbox
 
         self._keep_waiting(store, collect)

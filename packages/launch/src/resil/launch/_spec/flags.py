@@ -119,11 +119,11 @@ def launch_options(
         **fields,
     )
     _warn_of_idle_options(options, flags)
-    _say_how_bare_numbers_were_read(given)
+    _log_how_bare_numbers_were_read(given)
     return options
 
 
-def _say_how_bare_numbers_were_read(given: Given) -> None:
+def _log_how_bare_numbers_were_read(given: Given) -> None:
     """Elsewhere, such a number is a Trainer's steps or Slurm's minutes."""
     for name, other_unit in {"save_every": "steps", "time_limit": "minutes"}.items():
         if (typed := given.get(name, "").strip()).replace(".", "", 1).isdecimal():

@@ -33,7 +33,7 @@ _IMPORT_GC_THRESHOLD = 200_000
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
-class Warmer:
+class TemplateBuilder:
     def __init__(
         self, link: Link, *, will_restart: bool, arguments_change: bool, is_spare: bool
     ) -> None:
@@ -46,7 +46,7 @@ class Warmer:
         self._candidate_has_torch = False
         self._unsaved_s = 0.0
         self._thread_origins: dict[str, str] = {}
-        self._hazards = fork_safety.Hazards()
+        self._fork_safety = fork_safety.ForkSafety()
         self._generators = Generators()
         self._undo = ExitStack()
         self._prepare_for_imports()
@@ -67,7 +67,7 @@ class Warmer:
         for tid in fork_safety.native_threads():
             self._thread_origins.setdefault(tid, label)
         unseeded_draws = self._generators.review()
-        if found := self._hazards.find(self._our_fds()) or self._inputs.hazard(unseeded_draws):
+        if found := self._fork_safety.find(self._our_fds()) or self._inputs.hazard(unseeded_draws):
             self._give_up(f"{label} {found}")
 
     def finish(self) -> None:
@@ -124,9 +124,9 @@ class Warmer:
         return [self._candidate.channel.fileno()] if self._candidate else []
 
     def _renew_candidate(self) -> None:
-        _flush_files(everywhere=self._hazards.has_logs_open(self._our_fds()))
-        positions = self._hazards.read_positions(self._our_fds())
-        self._inputs.note_open_files(self._hazards.open_files(self._our_fds()))
+        _flush_files(everywhere=self._fork_safety.has_logs_open(self._our_fds()))
+        positions = self._fork_safety.read_positions(self._our_fds())
+        self._inputs.record_open_files(self._fork_safety.open_files(self._our_fds()))
         generator_state = self._generators.capture()
         gc.freeze()  # Otherwise the collector would write to, and copy, every shared page.
         older, self._candidate = self._candidate, None

@@ -13,7 +13,7 @@ from resil.core.system import proc
 _HARMLESS_THREADS = {"jemalloc_bg_thd"}  # pyarrow starts it, and works without it.
 
 
-class Hazards:
+class ForkSafety:
     """Compares the process as it is now with how it was before the script began."""
 
     def __init__(self) -> None:

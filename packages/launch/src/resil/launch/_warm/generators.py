@@ -44,9 +44,9 @@ class Generators:
         self._fresh: dict[str, _State] = {}
         self._seeded: set[str] = set()
         for name in ("random", "numpy.random", "torch"):
-            self._note_fresh_state(name)
+            self._record_fresh_state(name)
 
-    def _note_fresh_state(self, name: str) -> None:
+    def _record_fresh_state(self, name: str) -> None:
         after_import(name, lambda _: self._fresh.update({name: _state(name)}))
 
     def review(self) -> bool:

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from resil.core.text import is_library
-from resil.launch._warm.nondeterministic_imports import depends_on_the_moment
+from resil.launch._warm.nondeterministic_imports import is_nondeterministic
 
 # The launcher gives these a new value for each attempt.
 PER_ATTEMPT_VARIABLES = ("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE")
@@ -92,18 +92,18 @@ class Inputs:
     def hazard(self, unseeded_draws: bool) -> str | None:
         """Call this after each import. It describes what that import must not have read."""
         self._watching = False
-        self._note_failed_imports()
+        self._record_failed_imports()
         # This is checked only now, because imports often look for a folder and then make it.
         self._existed = {path: _stamp(path) is not None for path in self._existed}
         if self._arguments_change and sys.argv is not self._argv:
             self._hazard = _USES_ARGV
         modules, self._new_modules = self._new_modules, []
-        findings = (depends_on_the_moment(module, unseeded_draws) for module in modules)
+        findings = (is_nondeterministic(module, unseeded_draws) for module in modules)
         found = self._hazard or next(filter(None, findings), None)
         self._watching = True
         return found
 
-    def note_open_files(self, paths: list[str]) -> None:
+    def record_open_files(self, paths: list[str]) -> None:
         """A log that has been rotated is no longer the file that its descriptor points to."""
         self._open_inodes = {path: _inode(path) for path in paths}
 
@@ -126,34 +126,34 @@ class Inputs:
         subject = details[0]
         if event == "open":
             if not isinstance(subject, int) and details[2] & os.O_ACCMODE == os.O_RDONLY:
-                self._note_file(os.fsdecode(subject))
+                self._record_file(os.fsdecode(subject))
         elif event == "tempfile.mkdtemp":
             self.temporary_folders.append(os.path.join(os.path.abspath(os.fsdecode(subject)), ""))
         elif event == "exec":
             path = getattr(subject, "co_filename", "")
             # The script's own statements have passed a stricter test, the prelude's.
             is_script = path == getattr(sys.modules["__main__"], "__file__", None)
-            if path.endswith(".py") and self._note_file(path) and not is_script:
+            if path.endswith(".py") and self._record_file(path) and not is_script:
                 self._new_modules.append(path)
         elif event != "import":
-            self._note_listing(subject or ".")
+            self._record_listing(subject or ".")
         elif _called_by_user():
             self._wanted_modules.append(subject)
 
-    def _note_listing(self, folder: Any) -> None:
+    def _record_listing(self, folder: Any) -> None:
         if _called_by_user():
             self._hazard = f"lists the folder {folder}"
 
     def _counts_stat_of(self, path: str) -> bool:
         return _called_by_user()
 
-    def _note_file(self, path: str) -> bool:
+    def _record_file(self, path: str) -> bool:
         path = os.path.abspath(path)
         if users := _is_users(path) and not path.startswith(tuple(self.temporary_folders)):
             self.files.setdefault(path, _stamp(path))
         return users
 
-    def _note_failed_imports(self) -> None:
+    def _record_failed_imports(self) -> None:
         missing = [name for name in self._wanted_modules if name not in sys.modules]
         self._wanted_modules.clear()
         for name in missing:
@@ -172,7 +172,7 @@ class Inputs:
                     if sys._getframe(1).f_code.co_name in _EXISTENCE_TESTS:
                         self._existed.setdefault(name, _stamp(name) is not None)
                     else:
-                        self._note_file(name)
+                        self._record_file(name)
                 return original(path, *args, **kwargs)
 
             return stat
@@ -250,14 +250,14 @@ class SetUpInputs(Inputs):
             # The standard library's calls are seen above, where it is known what they are for.
             is_direct = sys._getframe(1).f_code.co_filename == _caller()
             if self._watching and is_direct and isinstance(path, str | os.PathLike):
-                self._note_file(os.fsdecode(path))
+                self._record_file(os.fsdecode(path))
             return look(path, *args, **kwargs)
 
         return watched
 
-    def _note_listing(self, folder: Any) -> None:
+    def _record_listing(self, folder: Any) -> None:
         if _caller() and not isinstance(folder, int):
-            self._note_file(os.fsdecode(folder))
+            self._record_file(os.fsdecode(folder))
 
     def _counts_stat_of(self, path: str) -> bool:
         return bool(_caller()) and _is_users(path)

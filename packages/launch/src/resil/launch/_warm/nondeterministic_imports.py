@@ -26,7 +26,7 @@ _OF_THE_MOMENT = re.compile(
 _DRAW = re.compile(r"(?!.*seed)(.*rand.*|.*(choice|shuffle|sample|uniform)|.*nn\.[A-Z]\w*)")
 
 
-def depends_on_the_moment(path: str, unseeded_draws: bool) -> str | None:
+def is_nondeterministic(path: str, unseeded_draws: bool) -> str | None:
     try:
         with open(path, "rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -62,7 +62,7 @@ def _fork() -> int:
 
 
 def _fork_detached() -> bool:
-    """Fork a child of the keeper, which the script cannot wait for. Return True in that child."""
+    """Fork a child of the reaper, which the script cannot wait for. Return True in that child."""
     if middle := _fork():
         with suppress(ChildProcessError):  # The script may ignore SIGCHLD.
             os.waitpid(middle, 0)

@@ -14,7 +14,7 @@ from resil.core.storage.resumable import PLAN_VARIABLE
 from resil.launch._probes import failure, stack_dump
 from resil.launch._probes.install import install_probes
 from resil.launch._warm import dynamo, prelude, script
-from resil.launch._warm.builder import Warmer
+from resil.launch._warm.builder import TemplateBuilder
 
 
 def main(
@@ -36,19 +36,19 @@ def main(
     stack_dump.install()
     if coverage:
         importlib.import_module("coverage").Coverage(data_suffix=True, auto_data=True).start()
-    auto_resume = warmer = None
+    auto_resume = builder = None
     if plan := os.environ.pop(PLAN_VARIABLE, None):
         package = target.partition(".")[0] if is_module else None
         auto_resume = _import_ours("resil.resume._start").AutoResume(plan, package)
     if warm:
-        warmer = Warmer(
+        builder = TemplateBuilder(
             link, will_restart=will_restart, arguments_change=arguments_change, is_spare=is_spare
         )
     elif is_spare:
         return
     if auto_resume:
-        auto_resume.seed_generators()  # The warmer must take these for the script's own seeds.
-    _Worker(link, namespace, warmer, auto_resume, will_restart).run(target, is_module, preload)
+        auto_resume.seed_generators()  # The builder must take these for the script's own seeds.
+    _Worker(link, namespace, builder, auto_resume, will_restart).run(target, is_module, preload)
 
 
 def _import_ours(name: str) -> Any:
@@ -64,13 +64,13 @@ class _Worker:
         self,
         link: Link,
         namespace: dict[str, Any],
-        warmer: Warmer | None,
+        builder: TemplateBuilder | None,
         auto_resume: Any,
         will_restart: bool,
     ) -> None:
         self._link = link
         self._namespace = namespace
-        self._warmer = warmer
+        self._builder = builder
         self._auto_resume = auto_resume
         self._will_restart = will_restart
         self._before_script = False
@@ -81,8 +81,8 @@ class _Worker:
             try:
                 rest = self._run_imports(target, is_module, preload)
             finally:
-                if self._warmer:
-                    self._warmer.close()
+                if self._builder:
+                    self._builder.close()
                 pid = os.getpid()  # We may be a fork by now.
             self._link.script_began_at = time.monotonic()
             with self._auto_resume.running() if self._auto_resume else nullcontext():
@@ -93,8 +93,8 @@ class _Worker:
             if isinstance(error, script.NotFoundError):
                 print(f"{sys.executable}: {error}", file=sys.stderr)
                 raise SystemExit(error.status) from None
-            if self._warmer and self._will_restart and isinstance(error, Exception):
-                self._warmer.hurry_exit()
+            if self._builder and self._will_restart and isinstance(error, Exception):
+                self._builder.hurry_exit()
             if isinstance(error, NonFiniteError):  # The launcher says it once, for all ranks.
                 raise SystemExit(1) from None
             failure.hide_our_frames_when_printed()
@@ -102,8 +102,8 @@ class _Worker:
         finally:
             if os.getpid() == pid:
                 self._link.counters.mark_exiting()
-                if self._warmer and self._link.has_agreed_to_stop:
-                    self._warmer.hurry_exit()
+                if self._builder and self._link.has_agreed_to_stop:
+                    self._builder.hurry_exit()
 
     def _run_imports(self, target: str, is_module: bool, preload: list[str]) -> Any:
         try:
@@ -112,7 +112,7 @@ class _Worker:
         except (script.NotFoundError, SyntaxError):
             self._before_script = True
             raise
-        if not (self._warmer or preload or self._auto_resume):
+        if not (self._builder or preload or self._auto_resume):
             return program.code
         parts = prelude.split(program, self._auto_resume and self._auto_resume.mark_script)
         name = os.path.basename(program.code.co_filename)
@@ -128,32 +128,32 @@ class _Worker:
             with self._step(f"--preload {module}"):
                 importlib.import_module(module)
         self._before_script = False
-        if self._warmer and self._warmer.active:
+        if self._builder and self._builder.active:
             if self._will_restart:
-                self._widen_template(self._warmer, name, parts)
-            self._warmer.finish()
+                self._widen_template(self._builder, name, parts)
+            self._builder.finish()
         return parts.rest
 
-    def _widen_template(self, warmer: Warmer, name: str, parts: prelude.Split) -> None:
+    def _widen_template(self, builder: TemplateBuilder, name: str, parts: prelude.Split) -> None:
         """Add what every training script imports later, and say what else would help."""
         if parts.blocking_line:
-            warmer.remark(
+            builder.remark(
                 f"{name}:{parts.blocking_line} is not an import, so restarts repeat the imports "
                 "below it; move them up, or name them with --preload"
             )
         if "torch" not in sys.modules:
             advice = "torch is imported late, so restarts repeat that; add --preload torch"
-            after_import("torch", lambda _: warmer.remark(advice))
-        elif late := dynamo.setting_still_to_come(warmer.users_modules()):
-            warmer.remark(
+            after_import("torch", lambda _: builder.remark(advice))
+        elif late := dynamo.setting_still_to_come(builder.users_modules()):
+            builder.remark(
                 f"the script may set {late} after its imports, so restarts repeat the import of "
                 f"{dynamo.MODULE}; set it above them"
             )
         else:
-            with warmer.step(dynamo.MODULE):
+            with builder.step(dynamo.MODULE):
                 importlib.import_module(dynamo.MODULE)
                 if self._auto_resume:
                     self._auto_resume.import_the_rest()
 
     def _step(self, label: str) -> AbstractContextManager[None]:
-        return self._warmer.step(label) if self._warmer else nullcontext()
+        return self._builder.step(label) if self._builder else nullcontext()

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from resil.core.records.event_files import EventWriter
 from resil.core.records.events import Provenance
-from resil.slurm._state.batch import Plan, Task
+from resil.slurm._state.batch import BatchPlan, Task
 
 _GIT_WAIT_S = 20.0
 
 
-def record_provenance(plan: Plan, task: Task) -> None:
+def record_provenance(plan: BatchPlan, task: Task) -> None:
     """This runs in the job's own Python, which may be in a container."""
     commit, is_clean = (plan.commit, True) if plan.commit else _git_state(task.source or task.cwd)
     # Of two copies of a package, the first on the path is the one that is imported.

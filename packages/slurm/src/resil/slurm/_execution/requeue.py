@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from resil.core import ExitStatus
 from resil.core.system.processes import NOTICE_SIGNALS
 from resil.slurm._execution.allocations import Allocation, stalled_requeues
-from resil.slurm._state.batch import Plan, Record
+from resil.slurm._state.batch import BatchPlan, JobRecord
 
 _MOST_FRUITLESS_LOSSES = 3
 _EARLY_NOTICE_S = 60  # Slurm checks time limits only now and then, so a notice can come early.
@@ -37,11 +37,11 @@ def is_preempted(job: Mapping[str, str]) -> bool:
     return job.get("PreemptTime", "None") != "None"
 
 
-def was_requeued(job: Mapping[str, str], record: Record) -> bool:
+def was_requeued(job: Mapping[str, str], record: JobRecord) -> bool:
     return int(job.get("Restarts", 0)) > record.requeues
 
 
-def decide(ending: Ending, record: Record, plan: Plan) -> Decision:
+def decide(ending: Ending, record: JobRecord, plan: BatchPlan) -> Decision:
     job = ending.job
     if ending.status == 0:
         return Decision()
@@ -70,7 +70,7 @@ def decide(ending: Ending, record: Record, plan: Plan) -> Decision:
     return Decision("failure") if record.failures < plan.dependents else Decision()
 
 
-def _counted(reason: Reason, ending: Ending, record: Record, plan: Plan) -> Decision:
+def _counted(reason: Reason, ending: Ending, record: JobRecord, plan: BatchPlan) -> Decision:
     if (stalled := stalled_requeues(ending.allocations)) >= plan.max_stalled_requeues:
         latest = ending.allocations[-1]
         problem = f"it has not got past step {max(latest.resume_steps)} in {stalled} requeues"

@@ -12,7 +12,7 @@ from resil.core.records.events import JobEnd, JobStart, Requeue
 from resil.core.system.files import take_lock
 from resil.core.text import format_duration, short_path
 from resil.slurm._execution.configs import edited_configs
-from resil.slurm._state.batch import LOG_NAME, Batch, Plan, Record
+from resil.slurm._state.batch import LOG_NAME, Batch, BatchPlan, JobRecord
 from resil.slurm._state.experiment import Fingerprints
 
 RUN_LOCK = "job.lock"  # Every task holds a shared lock on this file for as long as it can write.
@@ -20,18 +20,20 @@ RUN_LOCK = "job.lock"  # Every task holds a shared lock on this file for as long
 _PREDECESSOR_WAIT_S = 900.0
 
 
-class Run:
-    def __init__(self, batch: Batch, plan: Plan, index: int, job_id: str, requeues: int) -> None:
+class JobRun:
+    def __init__(
+        self, batch: Batch, plan: BatchPlan, index: int, job_id: str, requeues: int
+    ) -> None:
         self._batch = batch
         self._plan = plan
         self._index = index
         self._job_id = job_id
         self.task = plan.tasks[index]
         self.folder = Path(self.task.folder)
-        self.record = batch.record(index) or Record(job_id=job_id)
+        self.record = batch.record(index) or JobRecord(job_id=job_id)
         if self.record.is_unreadable:
-            self.say(f"warning: {self.record.note}, so its requeues are counted anew")
-            self.record = Record(job_id=job_id)
+            self.log(f"warning: {self.record.note}, so its requeues are counted anew")
+            self.record = JobRecord(job_id=job_id)
         self.has_finished = self.record.exit_status == 0 and self.record.job_id == job_id
         self.record.requeues, self.record.exit_status, self.record.note = requeues, None, ""
         self._events = EventWriter(self.folder, "job")
@@ -39,7 +41,7 @@ class Run:
     def begin(self, interrupted: Callable[[], bool]) -> int | None:
         """Record that the job has started. If it must not run, return its exit status."""
         if self.record.job_id != self._job_id:
-            self.say(f"job {self._job_id} does not run, as it repeats job {self.record.job_id}")
+            self.log(f"job {self._job_id} does not run, as it repeats job {self.record.job_id}")
             return 1
         self.save()
         if self._batch.is_cancelled(self._index):
@@ -51,7 +53,7 @@ class Run:
         changed = self._changed_files()
         edited = list(edited_configs(self.task, changed, has_run=bool(self.record.requeues)))
         again = f", after requeue {self.record.requeues}" if self.record.requeues else ""
-        self.say(f"job {self._job_id} of {self.task.sig} starts on {os.uname().nodename}{again}")
+        self.log(f"job {self._job_id} of {self.task.sig} starts on {os.uname().nodename}{again}")
         event = JobStart(self._plan.submitted_at, self._job_id, self.record.requeues, changed)
         self._events.write(event)
         if edited:
@@ -59,13 +61,13 @@ class Run:
             fix = "put it back and retry, or retry with --accept-changes"
             return self.end(ExitStatus.USAGE, f"{problem}; {fix}")
         for path in changed:
-            self.say(f"warning: {path} has changed since this experiment was submitted")
+            self.log(f"warning: {path} has changed since this experiment was submitted")
         return None
 
-    def note_requeue(self, reason: str) -> None:
+    def record_requeue(self, reason: str) -> None:
         self.save()
         self._events.write(Requeue(reason, self._job_id))
-        self.say(f"requeueing job {self._job_id}: {reason}")
+        self.log(f"requeueing job {self._job_id}: {reason}")
 
     def end(self, exit_status: int, note: str = "") -> int:
         self.record.exit_status, self.record.note = int(exit_status), note
@@ -73,16 +75,16 @@ class Run:
         self._events.write(JobEnd(self._job_id, exit_status, note))
         self._events.close()
         reason = f": {note}" if note else ""
-        self.say(f"job {self._job_id} ends with status {exit_status}{reason}")
+        self.log(f"job {self._job_id} ends with status {exit_status}{reason}")
         return exit_status
 
     def save(self) -> None:
         try:
             self._batch.write_record(self._index, self.record)
         except OSError as error:
-            self.say(f"warning: cannot write in {self._batch.path} ({error.strerror})")
+            self.log(f"warning: cannot write in {self._batch.path} ({error.strerror})")
 
-    def say(self, text: str) -> None:
+    def log(self, text: str) -> None:
         with suppress(OSError), open(self.folder / LOG_NAME, "a") as log:
             log.write(f"[resil] {time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from resil.core.system import proc
 from resil.core.system.processes import NOTICE_SIGNALS, shell_status
-from resil.slurm._state.batch import Batch, Plan
+from resil.slurm._state.batch import Batch, BatchPlan
 
 # Others can read a command's arguments, so this leaves out SLURM_JWT and the user's variables.
 _HANDED_OVER = re.compile(
@@ -28,7 +28,7 @@ _POLL_S = 0.1
 _LEAST_PATIENCE_S = 60
 
 
-def run_wrapped(batch: Batch, plan: Plan, index: str, more: Mapping[str, str]) -> int:
+def run_wrapped(batch: Batch, plan: BatchPlan, index: str, more: Mapping[str, str]) -> int:
     variables = {name: v for name, v in os.environ.items() if _HANDED_OVER.fullmatch(name)}
     python, proof = plan.python or ["python3"], _proof(batch, index)
     inside = [

@@ -38,7 +38,7 @@ class Task(Struct, kw_only=True, omit_defaults=True):
     launch_options: list[str] = []  # These come after the plan's.
 
 
-class Plan(Struct, kw_only=True):
+class BatchPlan(Struct, kw_only=True):
     version: int = FORMAT_VERSION
     submitted_at: float
     tasks: list[Task]
@@ -57,7 +57,7 @@ class Plan(Struct, kw_only=True):
     commit: str | None = None  # The code is a clone of this.
 
 
-class Record(Struct, kw_only=True):
+class JobRecord(Struct, kw_only=True):
     """What a job records about itself. It outlasts a requeue, and Slurm's memory of the job."""
 
     version: int = FORMAT_VERSION
@@ -90,7 +90,7 @@ class Batch:
         """The runner of a local submission keeps this file locked."""
         return self.path / "alive"
 
-    def write(self, plan: Plan, script: str) -> None:
+    def write(self, plan: BatchPlan, script: str) -> None:
         make_private_folder(self.path)
         for index, task in enumerate(plan.tasks):
             make_private_folder(Path(task.folder))
@@ -104,15 +104,15 @@ class Batch:
     def root(self) -> Root:
         return Root(self.path.parents[1])
 
-    def plan(self) -> Plan:
+    def plan(self) -> BatchPlan:
         path = self.path / "plan.json"
         try:
-            return read_stored(path, Plan)
+            return read_stored(path, BatchPlan)
         except (OSError, DamagedRecordError) as error:
             fix = "resil retry writes a new one, and keeps the checkpoints"
             raise ResilError(f"cannot read {path} ({reason_of(error)}); {fix}") from None
 
-    def task_command(self, plan: Plan) -> list[str]:
+    def task_command(self, plan: BatchPlan) -> list[str]:
         """Under a wrapper, the task begins outside it, and the plan's Python is for the inside."""
         python = plan.python if plan.python and not plan.wrap else [sys.executable]
         return [*python, "-m", "resil.slurm._task", str(self.path)]
@@ -120,17 +120,17 @@ class Batch:
     def output(self, index: int | str) -> Path:
         return self.path / f"{index}.out"
 
-    def record(self, index: int) -> Record | None:
+    def record(self, index: int) -> JobRecord | None:
         """Return None if the job has not started."""
         path = self.path / f"{index}.json"
         try:
-            return read_stored(path, Record)
+            return read_stored(path, JobRecord)
         except FileNotFoundError:
             return None
         except (OSError, DamagedRecordError) as error:
-            return Record(job_id="", note=f"cannot read {path} ({reason_of(error)})")
+            return JobRecord(job_id="", note=f"cannot read {path} ({reason_of(error)})")
 
-    def any_record(self) -> Record | None:
+    def any_record(self) -> JobRecord | None:
         records = (self.record(int(file.stem)) for file in self.path.glob("[0-9]*.json"))
         return next((record for record in records if record and not record.is_unreadable), None)
 
@@ -139,7 +139,7 @@ class Batch:
         record = self.record(index)
         return record is not None and record.exit_status == 0
 
-    def write_record(self, index: int, record: Record) -> None:
+    def write_record(self, index: int, record: JobRecord) -> None:
         write_stored(self.path / f"{index}.json", record)
 
     def cancel(self, index: int | None = None) -> None:

@@ -47,7 +47,7 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     code: str | None = None  # For an Executor's call, this is the fingerprint of its function.
 
 
-class Entry(Struct, kw_only=True):
+class LedgerEntry(Struct, kw_only=True):
     experiment: Experiment
     run_id: str
     jobs: list[Job]  # The latest job comes last.
@@ -56,7 +56,7 @@ class Entry(Struct, kw_only=True):
 
 class Ledger(Struct, kw_only=True):
     version: int = FORMAT_VERSION
-    entries: dict[str, Entry]
+    entries: dict[str, LedgerEntry]
     submissions: dict[str, Submission]
     root: str = ""  # The ledger was last saved in this folder.
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from resil.slurm._commands import JobStatus
 from resil.slurm._config import SubmitRules
-from resil.slurm._state.batch import Record
+from resil.slurm._state.batch import JobRecord
 
 UNKNOWN, MISSING, SUBMITTING = "UNKNOWN", "MISSING", "SUBMITTING"
 _FINAL = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE"}
@@ -20,7 +20,7 @@ def is_over(state: str | None) -> bool:
 
 
 def state_after_queue(
-    accounted: JobStatus | None, has_accounting: bool, record: Record | None, cancelled: bool
+    accounted: JobStatus | None, has_accounting: bool, record: JobRecord | None, cancelled: bool
 ) -> str:
     """Return the state of a job that squeue no longer lists, from whatever else is known."""
     if record and record.exit_status == 0:

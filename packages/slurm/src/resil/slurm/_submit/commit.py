@@ -23,7 +23,7 @@ from resil.slurm._config import SlurmConfig, SubmitRules
 from resil.slurm._state.batch import LOG_NAME, Batch
 from resil.slurm._state.experiment import Experiment, Fingerprints
 from resil.slurm._state.function_code import fingerprint_of_function
-from resil.slurm._state.ledger import Choices, Entry, Job, Ledger, Root, Submission
+from resil.slurm._state.ledger import Choices, Job, Ledger, LedgerEntry, Root, Submission
 from resil.slurm._state.states import SUBMITTING, UNKNOWN, decide, is_over
 from resil.slurm._state.survey import Survey, survey
 from resil.slurm._submit import chains
@@ -294,7 +294,7 @@ class Commit:
         ledger.submissions[tag] = submission
         jobs, entries = [], []
         for index, experiment in enumerate(draft.experiments):
-            new = Entry(experiment=experiment, run_id=f"{experiment.sig}-{tag}", jobs=[])
+            new = LedgerEntry(experiment=experiment, run_id=f"{experiment.sig}-{tag}", jobs=[])
             entry = ledger.entries.setdefault(experiment.sig, new)
             if experiment.sig in self._fresh:
                 entry.experiment, entry.run_id, entry.is_fresh = experiment, new.run_id, True

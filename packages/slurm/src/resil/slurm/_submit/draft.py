@@ -14,9 +14,9 @@ from resil.slurm import _commands
 from resil.slurm._commands import Site
 from resil.slurm._config import SlurmConfig
 from resil.slurm._sbatch import Options
-from resil.slurm._state.batch import Batch, Plan, Task
+from resil.slurm._state.batch import Batch, BatchPlan, Task
 from resil.slurm._state.experiment import Experiment, paths_in
-from resil.slurm._state.ledger import Choices, Entry, Root
+from resil.slurm._state.ledger import Choices, LedgerEntry, Root
 from resil.slurm._state.survey import job_name
 from resil.slurm._submit.git import Clone
 from resil.slurm._submit.resources import Resources, resources_for
@@ -76,11 +76,11 @@ class Draft:
             words = self.batch.task_command(self.plan(()))
         return batch_script(self.options(), self.resources.setup, shlex.join(["exec", *words]))
 
-    def plan(self, entries: Sequence[Entry]) -> Plan:
+    def plan(self, entries: Sequence[LedgerEntry]) -> BatchPlan:
         first, clone = self.experiments[0], self.clone
         # Python would put the working folder, which is the live tree, ahead of the clone.
         hides_cwd = clone and first.kind in ("module", "function", "call")
-        return Plan(
+        return BatchPlan(
             submitted_at=time.time(),
             tasks=list(map(self._task, self.experiments, entries)),
             env={"PYTHONSAFEPATH": "1"} if hides_cwd else {},
@@ -120,7 +120,7 @@ class Draft:
                 return [*warm, "-m", "resil.slurm._call", *lead, name, *args]
         return [target, *args]
 
-    def _task(self, experiment: Experiment, entry: Entry) -> Task:
+    def _task(self, experiment: Experiment, entry: LedgerEntry) -> Task:
         files, home = experiment.files | experiment.configs, os.path.dirname(experiment.target)
         python_path = [home] if home and experiment.kind == "call" else []
         if clone := self.clone:

@@ -4,7 +4,7 @@ from statistics import multimode
 from typing import NamedTuple
 
 from resil.core import UsageError
-from resil.slurm._commands import Node, Partition, Site
+from resil.slurm._commands import GpuNode, Partition, Site
 from resil.slurm._config import SlurmConfig, typed_gpus
 from resil.slurm._sbatch import Options, gpus_in_gres
 
@@ -17,7 +17,7 @@ class Layout(NamedTuple):
     gpus: int  # Each node has this many.
     gpu_type: str | None
     tasks: int  # sbatch's options ask for this many on each node. They become resil's workers.
-    candidates: list[Node]  # These nodes of the partition have enough GPUs.
+    candidates: list[GpuNode]  # These nodes of the partition have enough GPUs.
 
 
 def layout_for(config: SlurmConfig, site: Site | None, partition: Partition | None) -> Layout:
@@ -74,7 +74,7 @@ def _gpus_on_each_node(extra: Options, tasks: int) -> tuple[str | None, int]:
     return kinds[0][0] if len(kinds) == 1 else None, sum(count for _, count in kinds)
 
 
-def _usual_gpus(choice: list[Node], partition: Partition | None) -> int:
+def _usual_gpus(choice: list[GpuNode], partition: Partition | None) -> int:
     if not choice:
         raise UsageError(
             f"the partition {partition.name if partition else ''} shows no GPUs; name another "

@@ -9,7 +9,7 @@ from resil.core.masking import mask_message
 from resil.core.records.event_files import load_events
 from resil.core.records.events import Failure
 from resil.core.text import short_path
-from resil.slurm._state.batch import Record
+from resil.slurm._state.batch import JobRecord
 from resil.slurm._state.progress import Progress, read_progress
 from resil.slurm._submit.shepherd import Sheep, Shepherd
 
@@ -68,11 +68,11 @@ def _obstacle(sheep: Sheep) -> str:
     return ""
 
 
-def cause_of(sheep: Sheep, progress: Progress, record: Record | None) -> str | None:
+def cause_of(sheep: Sheep, progress: Progress, record: JobRecord | None) -> str | None:
     return progress.cause if record and sheep.is_done() and sheep.state() != "COMPLETED" else None
 
 
-def note_on(sheep: Sheep, known: tuple[Progress, Record | None] | None = None) -> str:
+def note_on(sheep: Sheep, known: tuple[Progress, JobRecord | None] | None = None) -> str:
     progress, record = known or (read_progress(str(sheep.folder)), sheep._record)
     notes = [cause_of(sheep, progress, record), record and record.note, _obstacle(sheep)]
     if record and progress.began_again:

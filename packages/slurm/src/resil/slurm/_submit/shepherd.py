@@ -17,7 +17,7 @@ from resil.core.text import format_duration, short_path
 from resil.slurm._commands import JobStatus
 from resil.slurm._config import SlurmConfig, SubmitRules
 from resil.slurm._state import selection
-from resil.slurm._state.batch import LOG_NAME, Batch, Record
+from resil.slurm._state.batch import LOG_NAME, Batch, JobRecord
 from resil.slurm._state.experiment import (
     LEADS,
     Experiment,
@@ -137,7 +137,7 @@ class Sheep:
         return entry.jobs if entry else []
 
     @property
-    def _record(self) -> Record | None:
+    def _record(self) -> JobRecord | None:
         job = self._jobs[-1] if self._jobs else None
         return Batch(self._shepherd._root.batch(job.tag)).record(job.index) if job else None
 

@@ -79,10 +79,10 @@ class Health:
         self._is_said_to_be_out = False
         self._lock = threading.Lock()
 
-    def note_trouble(self, reason: str) -> None:
+    def record_trouble(self, reason: str) -> None:
         self.trouble, self.troubled_at = reason, time.monotonic()
 
-    def note_success(self) -> None:
+    def record_success(self) -> None:
         if self._is_said_to_be_out:
             self._is_said_to_be_out = False
             _log.warning("the store answers again")
@@ -103,11 +103,11 @@ class Health:
             elif self._probe.done():
                 error, self._probe = self._probe.exception(), None
                 if error and not isinstance(error, FileNotFoundError | PermissionError):
-                    self.note_trouble(reason_of(error))
+                    self.record_trouble(reason_of(error))
                 else:
                     self.trouble = None
             elif now - self._probed_at >= _SILENCE_S:
-                self.note_trouble(self.trouble or "no answer")
+                self.record_trouble(self.trouble or "no answer")
 
 
 class Request(Generic[Result]):
@@ -133,12 +133,12 @@ class Request(Generic[Result]):
                 unless.wait(_POLL_S)
             elif wait([self._attempt], _POLL_S).done:
                 if not (error := self._attempt.exception()) or isinstance(error, _ANSWERS):
-                    health.note_success()
+                    health.record_success()
                     return self._attempt.result()
                 if not patience:
                     problem = f"cannot {self._what} ({reason_of(error)})"
                     raise StoreError(problem, may_pass=_is_unreachable(error)) from None
-                health.note_trouble(reason_of(error))
+                health.record_trouble(reason_of(error))
                 self._attempt = None
             now = time.monotonic()
             if health.trouble or now - began >= _PROBE_GAP_S:
