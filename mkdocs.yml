@@ -25,7 +25,7 @@ plugins:
           options:
             allow_inspection: false
             docstring_style: google
-            filters: ["!^_"]
+            filters: ["!^_", "!^(tracker|submitter)$"]  # Those two of a Shepherd are internal.
             heading_level: 3
             members_order: source
             merge_init_into_class: true

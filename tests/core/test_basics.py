@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from resil.core import UsageError, parse_duration, read_events
+from resil.core.ipc.remarks import optional_work
 from resil.core.records.event_files import EventWriter
 from resil.core.records.events import Steps
 from resil.core.system.files import anonymous_file, replacing
@@ -114,3 +115,14 @@ def test_a_python_without_memfd_create_keeps_its_files_in_memory(monkeypatch):
     with open(anonymous_file("snapshot"), "rb") as file:
         assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/memfd:snapshot")
         assert not os.get_inheritable(file.fileno())
+
+
+def test_optional_work_says_once_what_is_lost_and_raises_when_strict(caplog, monkeypatch):
+    monkeypatch.delenv("RESIL_STRICT", raising=False)
+    for _ in range(2):
+        with optional_work("there will be no chart"):
+            raise KeyError("colour")
+    assert caplog.messages == ["there will be no chart (KeyError: 'colour')"]
+    monkeypatch.setenv("RESIL_STRICT", "1")
+    with pytest.raises(KeyError), optional_work("there will be no chart"):
+        raise KeyError("colour")

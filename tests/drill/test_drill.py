@@ -168,7 +168,7 @@ def test_lightning(work):
 
 def test_it_asks_first_where_the_kernel_cannot_protect_the_users_files(work):
     work.write("train.py", RIGHT)
-    older_kernel = "from resil.drill import _confinement as c; c.is_available = lambda: False"
+    older_kernel = "from resil.drill import _confinement as c; c.can_confine = lambda: False"
     words = "-c", f"{older_kernel}; import resil.cli.__main__", "drill", "--auto-resume", "train.py"
     assert "add --yes" in work.python(*words).expect(2)
     asking = work.python(*words, kind=OnTerminal)

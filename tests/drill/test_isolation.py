@@ -5,7 +5,7 @@ import pytest
 from harness import BIN
 from resil.drill import _confinement
 
-pytestmark = pytest.mark.skipif(not _confinement.is_available(), reason="there is no Landlock")
+pytestmark = pytest.mark.skipif(not _confinement.can_confine(), reason="there is no Landlock")
 
 TRAIN = """
     import shutil, torch

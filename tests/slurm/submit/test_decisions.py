@@ -88,7 +88,7 @@ def test_the_whole_batch_script(tmp_path, monkeypatch):
         sbatch={"mail_type": "END"},
     )
     flock = [Shepherd(tmp_path).get_sheep_from_argv(["train.py", lr]) for lr in "12"]
-    (draft,) = make_drafts(Root("/50% done"), [s._experiment for s in flock], config, Site())
+    (draft,) = make_drafts(Root("/50% done"), [s.experiment for s in flock], config, Site())
     draft.tag = "0123456789"
     assert "--grace=290" in draft.resources.launch
     assert (

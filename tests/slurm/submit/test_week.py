@@ -227,7 +227,7 @@ def test_doras_names(work, monkeypatch):
     python.chmod(0o755)
     config = SlurmConfig(cluster="local", python=str(python), nodelist=["a", "b"], srun_args=["-v"])
     shepherd.maybe_submit_lazy(sheep, config)
-    assert "--nodelist=a,b\n" in shepherd._drafts()[0].script()
+    assert "--nodelist=a,b\n" in shepherd.submitter.drafts()[0].script()
     shepherd.commit()
     assert sheep.state(mode="cache") == "PENDING"
     wait_until(lambda: sheep.is_done(mode="force"), "the end")

@@ -19,9 +19,10 @@ from resil.cli._status import status
 from resil.cli._submit import RETRY_GROUPS, RetryFlags, retry, submit
 from resil.core import ExitStatus, ResilError, UsageError
 from resil.core.options import options_of
-from resil.launch._spec import options as launching
-from resil.launch._spec.flags import LAUNCH_OPTIONS
-from resil.slurm import _config as submitting
+from resil.launch import internal as launching
+from resil.launch.internal import LAUNCH_OPTIONS
+from resil.slurm import SlurmConfig
+from resil.slurm import internal as submitting
 
 # This is Click's ClickException, of which newer Typers have a private copy.
 _COMMAND_LINE_ERROR: Any = next(
@@ -40,7 +41,7 @@ app.command()(status)
 app.command()(logs)
 app.command()(cancel)
 _CHANGES = {name: each for name, each in LAUNCH_OPTIONS.items() if each.storable}
-_CHANGES |= {"resume_anyway": LAUNCH_OPTIONS["resume_anyway"], **options_of(submitting.SlurmConfig)}
+_CHANGES |= {"resume_anyway": LAUNCH_OPTIONS["resume_anyway"], **options_of(SlurmConfig)}
 add_script_command(app, retry, RETRY_GROUPS, options_of(RetryFlags), _CHANGES, takes_ids=True)
 app.command()(clean)
 add_script_command(app, drill, [GROUP], options_of(DrillFlags), LAUNCH_OPTIONS)

@@ -31,7 +31,7 @@ def clean(
 ) -> None:
     """Show what finished runs, old checkpoints and unused clones take."""
     from resil.cli._leftovers import Leftovers
-    from resil.slurm._state.selection import state_filter
+    from resil.slurm.internal import state_filter
 
     kinds = {word.strip() for each in remove or () for word in each.split(",")}
     for word in kinds - set(_KINDS):
@@ -40,8 +40,10 @@ def clean(
         raise UsageError("--older-than needs a unit, as in 12h or 30d")
     age_s, shepherd = parse_duration(older_than or 0), slurm.Shepherd(root, warn)
     with ExitStack() as stack:
-        if kinds and shepherd._root.path.exists():  # Meanwhile, nobody can submit one of them.
-            stack.enter_context(shepherd._root.locked())
+        if (
+            kinds and shepherd.tracker.root.path.exists()
+        ):  # Meanwhile, nobody can submit one of them.
+            stack.enter_context(shepherd.tracker.root.locked())
         chosen, is_wanted = select(shepherd, ids, None, name), state_filter(states or ["completed"])
         leftovers = Leftovers(shepherd, chosen, is_wanted, age_s, verifies="checkpoints" in kinds)
         if not ids and name is None:

@@ -2,12 +2,11 @@
 
 import textwrap
 from collections import Counter
-from itertools import chain
 from typing import Annotated
 
 import typer
 
-from resil.core.storage.stores import Url, location
+from resil.core.storage.stores import location
 
 
 def doctor(
@@ -22,17 +21,10 @@ def doctor(
     quick: Annotated[bool, typer.Option("--quick", help="Leave out the training job.")] = False,
 ) -> int:
     """Check that this machine can keep a run alive."""
-    from resil.doctor import _machine, _slurm, _training
+    from resil.doctor.internal import examine
 
-    counts, place = Counter[str](), location(checkpoint_dir)
-    for finding in chain(
-        _machine.versions(),
-        _machine.memory(),
-        _machine.store(place) if isinstance(place, Url) else _machine.folder(place.expanduser()),
-        _machine.addresses(),
-        _slurm.preemption(),
-        () if quick else _training.drill(),
-    ):
+    counts = Counter[str]()
+    for finding in examine(location(checkpoint_dir), with_training=not quick):
         counts[finding.verdict] += 1
         lead = f"{finding.verdict:<8} {finding.topic:<9} "
         text = f"{finding.text}. {finding.advice}"

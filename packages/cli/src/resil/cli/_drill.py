@@ -11,10 +11,10 @@ from resil.cli._output import print_table, show_messages
 from resil.core import UsageError, parse_duration
 from resil.core.options import Given, fields_from, integer, option
 from resil.core.text import format_duration, short_path
-from resil.launch._spec.flags import launch_words, with_settings
+from resil.launch.internal import launch_words, with_settings
 
 if TYPE_CHECKING:
-    from resil.drill._drill import Drill, Result
+    from resil.drill.internal import Drill, Result
 
 GROUP = "Options"
 
@@ -41,14 +41,13 @@ def drill(script: str, args: list[str], given: Given, typed: Given) -> int:
     Everything after SCRIPT goes to the script. The options of `resil launch` are accepted too. The
     exit status is 1 if a fault was not survived or the run diverged.
     """
-    from resil.drill import _confinement
-    from resil.drill._drill import Drill
-    from resil.drill._trace import FAULTS, USUAL_FAULTS
+    from resil.drill.internal import FAULTS, USUAL_FAULTS, Drill, can_confine
 
     show_messages()
     flags = DrillFlags(**fields_from(DrillFlags, given))
     # A drill runs on one node and to its end, whatever the file says of real runs.
     left_out = {"nnodes", "node_rank", "time_limit"} - set(typed)
+    left_out |= {"notify", "stopped_exit_code"}  # Its faults are no news, and it needs the 75.
     launch = {name: value for name, value in with_settings(typed).items() if name not in left_out}
     checked, kind = dict(launch), take_script_kind(launch)
     faults = USUAL_FAULTS if flags.faults is None else flags.faults.replace(",", " ").split()
@@ -65,7 +64,7 @@ def drill(script: str, args: list[str], given: Given, typed: Given) -> int:
     if script.endswith((".sh", ".bash")):
         raise UsageError("a drill cannot see into a shell script; name the Python script")
     check_launch(checked, script)
-    if not (flags.yes or _confinement.is_available()):
+    if not (flags.yes or can_confine()):
         _ask(script)
     results = job.run()
     job.on_progress("", None)

@@ -43,13 +43,15 @@ def matching(
     shepherd: "Shepherd", ids: Sequence[str] | None, states: Sequence[str] | None, name: str | None
 ) -> "list[Sheep]":
     """Return those that passed every filter when Slurm was last asked. No id stands for all."""
-    from resil.slurm._state.selection import has_name, state_filter
+    from resil.slurm.internal import find_sheep, has_name, state_filter
 
     if name == "":
         raise UsageError("--name is empty; give a name or a pattern")
     is_wanted = state_filter(states or ())
-    flock = [sheep for each in ids for sheep in shepherd._find(each)] if ids else shepherd.flock()
-    named = (sheep for sheep in flock if name is None or has_name(sheep._experiment, name))
+    flock = (
+        [sheep for each in ids for sheep in find_sheep(shepherd, each)] if ids else shepherd.flock()
+    )
+    named = (sheep for sheep in flock if name is None or has_name(sheep.experiment, name))
     return list({sheep.sig: sheep for sheep in named if is_wanted(sheep.state())}.values())
 
 
@@ -101,7 +103,7 @@ def cancel(ids: Ids = None, states: States = None, name: Name = None, root: Root
 
 def wait_for(shepherd: "Shepherd", flock: "list[Sheep]", log: tuple[Path, int] | None) -> int:
     """Wait for as long as the jobs take. Return the status of the first that did not complete."""
-    from resil.slurm._submit.outcomes import await_ends, note_on
+    from resil.slurm.internal import await_ends, note_on
 
     path, offset = log or (None, 0)
 
@@ -114,7 +116,7 @@ def wait_for(shepherd: "Shepherd", flock: "list[Sheep]", log: tuple[Path, int] |
         if sheep.state() != "COMPLETED":
             if note := note_on(sheep):
                 warn(f"{sheep.sig}: {note}")
-            return (sheep._record and sheep._record.exit_status) or 1
+            return (sheep.record and sheep.record.exit_status) or 1
     return 0
 
 
@@ -124,8 +126,8 @@ def differences(flock: "Sequence[Sheep]") -> list[str]:
 
 
 def differing_parts(flock: "Sequence[Sheep]") -> list[list[tuple[str, ...]]]:
-    targets = {target: short_path(target) for target in {s._experiment.target for s in flock}}
-    parts = [_parts(sheep, targets[sheep._experiment.target]) for sheep in flock]
+    targets = {target: short_path(target) for target in {s.experiment.target for s in flock}}
+    parts = [_parts(sheep, targets[sheep.experiment.target]) for sheep in flock]
     common = set.intersection(*map(set, parts)) if len(flock) > 1 else set()
     return [[part for part in each if part not in common] for each in parts]
 
@@ -139,8 +141,8 @@ def _parts(sheep: "Sheep", target: str) -> list[tuple[str, ...]]:
     """Split the command into parts to compare. An option stays together with its value."""
     parts: list[tuple[str, ...]] = [(_NAME, f"({sheep.name})")] if sheep.name else []
     parts.append((target,))
-    for word in sheep._experiment.args:
-        if sheep._experiment.env and word.lstrip("+").startswith(("hydra.", "hydra/")):
+    for word in sheep.experiment.args:
+        if sheep.experiment.env and word.lstrip("+").startswith(("hydra.", "hydra/")):
             continue  # These say how a Hydra sweep was launched, and not what it runs.
         last = parts[-1]
         is_value = not word.startswith("-") or word[1:2].isdigit()
@@ -153,7 +155,9 @@ def _parts(sheep: "Sheep", target: str) -> list[tuple[str, ...]]:
 
 
 def find_one(shepherd: "Shepherd", id_: str) -> "Sheep":
-    first, *others = shepherd._find(id_)
+    from resil.slurm.internal import find_sheep
+
+    first, *others = find_sheep(shepherd, id_)
     if others:
         kind = "is an array" if (first.job_id or "").startswith(f"{id_}_") else "names several"
         raise UsageError(f"{id_} {kind}; name one of its jobs, such as {first.job_id}")

@@ -38,8 +38,8 @@ def stacks(
             sheep = find_one(slurm.Shepherd(None, warn), run)
     if sheep and sheep.state() != "RUNNING":
         raise ResilError(f"job {sheep.job_id} is {sheep.state()}, so it has no stacks")
-    if sheep and sheep._submission and sheep._submission.cluster == "slurm":
-        from resil.slurm._commands import on_each_node
+    if sheep and sheep.submission and sheep.submission.cluster == "slurm":
+        from resil.slurm.internal import on_each_node
 
         command = [sys.executable, "-m", "resil.cli", "stacks", str(sheep.folder)]
         print(on_each_node(str(sheep.job_id), *command))
@@ -52,7 +52,7 @@ def timer_server(
     as_json: Annotated[bool, typer.Option("--json", help="Log JSON lines.")] = False,
 ) -> None:
     """Run a watchdog that signals processes whose timers expire."""
-    from resil.launch._output.console import console
+    from resil.launch.internal import console
     from resil.timers import FileTimerServer
 
     stops = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT}

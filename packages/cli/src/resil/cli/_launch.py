@@ -1,4 +1,4 @@
-"""`resil launch`. Its options are declared in `resil.launch._spec`."""
+"""`resil launch`. The package `launch` declares its options."""
 
 import os
 import re
@@ -11,8 +11,7 @@ from resil.cli._output import show_messages, warn
 from resil.core import UsageError
 from resil.core.options import Given
 from resil.core.system.environment import EXPERIMENT_VARIABLE
-from resil.launch._spec.entrypoint import check_runnable
-from resil.launch._spec.flags import launch_options, with_settings
+from resil.launch.internal import check_runnable, launch_options, with_settings
 
 LIKELY_OURS = {"--auto-resume", "--nproc-per-node", "--max-restarts", "--hang-timeout"}
 
@@ -23,7 +22,7 @@ def launch(script: str, args: list[str], given: Given, _: Given) -> int:
     Everything after SCRIPT goes to the script. Every option of torchrun is accepted, including
     those that are not listed here. An option whose value ends in ... can be repeated.
     """
-    from resil.launch._controllers.modes import controller_for
+    from resil.launch.internal import controller_for
 
     show_messages(beside_workers=not given.get("dry_run"))
     given = with_settings(given)
@@ -44,7 +43,7 @@ def check_launch(given: Given, script: str, *, is_here: bool = True) -> None:
     """
     options = launch_options(given, script, (), in_allocation=True)
     if "run_mode" in given:  # Importing the launcher would take a tenth of a submission's time.
-        from resil.launch._controllers.modes import controller_for
+        from resil.launch.internal import controller_for
 
         controller_for(options.run_mode)
     if is_here and options.entrypoint and not options.init:  # That may be what fetches it.

@@ -23,7 +23,7 @@ from resil.core.storage.runs import stored_field
 from resil.core.system import proc
 from resil.core.system.files import is_locked
 from resil.core.text import short_path
-from resil.report._run import runs_among
+from resil.report.internal import runs_among
 from resil.slurm import Sheep, Shepherd
 
 _TRASH = ".trash"
@@ -49,13 +49,17 @@ class Leftovers:
     ) -> None:
         """If it `verifies`, a checkpoint counts as good only once all its bytes are read back."""
         self._verifies = verifies
-        self._shepherd, self._root, self._is_wanted = shepherd, shepherd._root.path, is_wanted
+        self._shepherd, self._root, self._is_wanted = (
+            shepherd,
+            shepherd.tracker.root.path,
+            is_wanted,
+        )
         self._changed_before = time.time() - age_s
         self.items: list[Item] = []
         self.kept: dict[str, list[Path]] = defaultdict(list)  # The keys are the reasons.
         self._launches = {each: _state_of_launch(each) for each in _folders(self._root / "runs")}
         going = {sheep.sig for sheep in chosen if sheep.is_done() and is_wanted(sheep.state())}
-        self._needs = Needs(shepherd._root)
+        self._needs = Needs(shepherd.tracker.root)
         for sheep in shepherd.flock():  # One that has failed needs its inputs for a retry.
             if sheep.state() != "COMPLETED" and sheep.sig not in going:
                 self._needs.add_experiment(sheep)
@@ -114,7 +118,7 @@ class Leftovers:
 
     def move_to_trash(self, items: Sequence[Item]) -> None:
         """The caller holds the ledger's lock. A rename leaves nothing half-deleted in its place."""
-        root, ledger = self._shepherd._root, self._shepherd._root.load()
+        root, ledger = self._shepherd.tracker.root, self._shepherd.tracker.root.load()
         paths = [each.path for each in items]
         if gone := {path.name for path in paths if path.parent.name == "experiments"}:
             ledger.entries = {sig: each for sig, each in ledger.entries.items() if sig not in gone}

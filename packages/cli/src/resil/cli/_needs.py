@@ -11,7 +11,7 @@ from resil.core import ResilError
 from resil.core.records.event_files import load_events
 from resil.core.records.events import Attempt, Start
 from resil.slurm import Sheep
-from resil.slurm._state.ledger import Root
+from resil.slurm.internal import Root
 
 _CONFIG = re.compile(r"\.(ya?ml|json|toml|ini|cfg|gin|txt|sh)$")
 _PATH = re.compile(r"""[^\s=,:'"\[\]{}()]+""")
@@ -30,10 +30,10 @@ class Needs:
         return folder.name in self._names or bool(around & self._whole)
 
     def add_experiment(self, sheep: Sheep) -> None:
-        experiment, submission = sheep._experiment, sheep._submission
+        experiment, submission = sheep.experiment, sheep.submission
         self._add([*sheep.argv, *experiment.files, *experiment.configs], experiment.cwd)
         self._names.update(submission.after if submission else ())
-        batch = self._root.batch(sheep._jobs[-1].tag)
+        batch = self._root.batch(sheep.jobs[-1].tag)
         if not sheep.is_done() and (str(batch), "") not in self._seen:
             self._seen.add((str(batch), ""))
             try:  # These name its clone, and hold its set-up lines.

@@ -17,7 +17,7 @@ from resil.core.system.files import open_private
 from resil.core.text import short_path
 
 if TYPE_CHECKING:
-    from resil.report._run import ReportedRun
+    from resil.report.internal import ReportedRun
 
 _MOST_RUNS = 100
 
@@ -35,8 +35,7 @@ def report(
     root: Root = None,
 ) -> None:
     """Show where a run's time went and why it failed, or compare several runs."""
-    from resil.report import _page, _words
-    from resil.report._run import load_run
+    from resil.report.internal import load_run, pages, words
 
     folders = _folders(runs or [], root)
     if len(folders) > _MOST_RUNS:
@@ -50,47 +49,47 @@ def report(
             fix = f"see {short_path(log)}" if log.exists() else "see resil status"
             raise UsageError(f"{run.title} has no events of resil launch; {fix}")
         if html:
-            page = _page.page(run) if run.account and not are_several else _page.comparison(loaded)
+            page = pages.page(run) if run.account and not are_several else pages.comparison(loaded)
             with open(html, "wb", opener=open_private) as file:
                 file.write(page.encode(errors="backslashreplace"))
     except OSError as error:
         raise UsageError(f"cannot use {error.filename}: {error.strerror}") from None
     if as_json:
-        each = list(map(_words.run_as_json, loaded))
-        print(
-            json.dumps({"version": _words.JSON_VERSION, "runs": each} if are_several else each[0])
-        )
+        each = list(map(words.run_as_json, loaded))
+        print(json.dumps({"version": words.JSON_VERSION, "runs": each} if are_several else each[0]))
         return
     if run.account and not are_several:
         _print_one(run)
     else:
-        print_table(*_words.comparison_rows(loaded))
+        print_table(*words.comparison_rows(loaded))
     if html:
         print(f"Wrote {html}.")
 
 
 def _print_one(run: "ReportedRun") -> None:
-    from resil.report import _words
+    from resil.report.internal import words
 
     account = run.account
     assert account
-    lines = [run.title, _words.headline(account), *_words.facts(run), ""]
+    lines = [run.title, words.headline(account), *words.facts(run), ""]
     if account.fatal:
-        lines += [*_words.failure_story(account.fatal).splitlines(), ""]
+        lines += [*words.failure_story(account.fatal).splitlines(), ""]
     print(*map(printable, lines), sep="\n")
-    print_table(["PART", "TIME", "SHARE"], _words.time_rows(account))
-    if rows := _words.interruption_rows(account):
+    print_table(["PART", "TIME", "SHARE"], words.time_rows(account))
+    if rows := words.interruption_rows(account):
         print()
         print_table(["INTERRUPTED", "AFTER STEP", "COST", "STEPS REDONE", "CAUSE"], rows)
-    if remarks := _words.remarks(account):
+    if remarks := words.remarks(account):
         print("", *map(printable, remarks), sep="\n")
 
 
 def _folders(runs: list[str], root: str | None) -> dict[Path, str]:
     """Return each run's folder with its title."""
+    from resil.slurm.internal import find_sheep
+
     shepherd = cache(lambda: slurm.Shepherd(root, warn))
     if not runs:
-        folders = [LATEST] * (not root) + list(shepherd()._root.path.glob("experiments/*"))
+        folders = [LATEST] * (not root) + list(shepherd().tracker.root.path.glob("experiments/*"))
         records = [each / name for each in folders for name in ("events", "metrics")]
         if not (found := list(filter(Path.is_dir, records))):
             raise UsageError("there is no run here; name its folder, signature or job id")
@@ -103,7 +102,7 @@ def _folders(runs: list[str], root: str | None) -> dict[Path, str]:
         elif os.sep in run or run == ".":
             raise UsageError(f"{run} is no run folder; name a run's --run-dir")
         else:
-            for sheep in shepherd()._find(run):
+            for sheep in find_sheep(shepherd(), run):
                 flock.append(sheep)
                 titles[sheep.folder] = short_path(sheep.folder) + f" ({sheep.name})" * bool(
                     sheep.name

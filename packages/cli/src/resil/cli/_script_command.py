@@ -1,8 +1,7 @@
 """Build a command that runs a script from declared options, and parse it as torchrun would."""
 
 import difflib
-import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter, Signature
 from typing import Annotated, Any
 
@@ -12,7 +11,7 @@ from typer.core import TyperCommand
 from resil.cli._output import warn
 from resil.core import UsageError
 from resil.core.options import Given, Option
-from resil.slurm import _sbatch
+from resil.slurm.internal import sbatch_name_of, sbatch_option_at, take_as_resils
 
 # It gets the script, the script's arguments, its own options, and those for `resil launch`.
 Handler = Callable[[str, list[str], Given, Given], int]
@@ -104,8 +103,8 @@ def _spelt_out(
         if not rest[0].startswith("-"):
             words.append(rest.pop(0))
             continue
-        if "sbatch" in options and (name := _sbatch_option_at(rest, by_flag)):
-            words += _in_resils_words(name, rest)
+        if "sbatch" in options and (name := sbatch_option_at(rest, by_flag, warn)):
+            words += take_as_resils(name, rest)
             continue
         typed, equals, value = (word := rest.pop(0)).partition("=")
         flag = typed.replace("_", "-")
@@ -123,29 +122,6 @@ def _spelt_out(
     return [*words, *rest]
 
 
-def _sbatch_option_at(words: list[str], ours: Collection[str]) -> str | None:
-    """Return the long name of the first word, if that is to be read as sbatch would read it."""
-    word, name = words[0], _sbatch.name_of(words[0])
-    if word.startswith("-t"):  # This is --time for sbatch, and --tee for torchrun.
-        value = word[2:].removeprefix("=") or "".join(words[1:2])
-        if not re.fullmatch(r"[0-3]|\d+:[0-3](,\d+:[0-3])*", value):
-            return name
-        warn(f"-t {value} is read as --tee {value}; for a time limit, write --time")
-        return None
-    flag = word.partition("=")[0].replace("_", "-") if word.startswith("--") else word[:2]
-    return name if flag not in ours or name in _sbatch.OWN else None
-
-
-def _in_resils_words(name: str, words: list[str]) -> list[str]:
-    """Take sbatch's option from the start of `words`."""
-    value = _sbatch.take_value(name, words.pop(0), words)
-    if name == "wait":
-        return ["--wait"]
-    if name == "job-name":
-        return [f"--name={value}"]
-    return [f"--{option}={text}" for option, text in _sbatch.as_resils(name, value).items()]
-
-
 def _hint_for(flag: str, known: list[str], command: str) -> str:
     if flag in _IN_PLACE_OF_ACCELERATES:
         return f"in place of accelerate's option, {_IN_PLACE_OF_ACCELERATES[flag]}"
@@ -155,6 +131,6 @@ def _hint_for(flag: str, known: list[str], command: str) -> str:
     close += [name for name in names if name.startswith(flag[2:])]
     if close:
         return f"did you mean --{close[0]}?"
-    if _sbatch.name_of(flag):
+    if sbatch_name_of(flag):
         return "that is sbatch's, so use resil submit"
     return f"see resil {command} --help"

@@ -77,21 +77,22 @@ def status(
         elif shepherd.flock():
             print("no experiment matches")
         else:
-            print(f"no experiment in {short_path(shepherd._root.path)} yet; see resil submit")
+            print(
+                f"no experiment in {short_path(shepherd.tracker.root.path)} yet; see resil submit"
+            )
         if not watch or all(sheep.is_done() for sheep in flock):
             return
         sys.stdout.flush()
         time.sleep(_WATCH_GAP_S)
-        while not shepherd._update_while_waiting():
+        while not shepherd.tracker.update_while_waiting():
             time.sleep(_WATCH_GAP_S)
 
 
 def _row(sheep: "Sheep", arguments: str, parameters: dict[str, str]) -> Row:
     from resil.core.metrics import latest_metrics
-    from resil.slurm._state.progress import read_progress
-    from resil.slurm._submit.outcomes import cause_of, note_on
+    from resil.slurm.internal import cause_of, note_on, read_progress
 
-    folder, record = str(sheep.folder), sheep._record
+    folder, record = str(sheep.folder), sheep.record
     progress, (logged_step, latest) = read_progress(folder), latest_metrics(folder)
     cause = cause_of(sheep, progress, record)
     return {

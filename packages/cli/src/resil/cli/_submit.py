@@ -14,8 +14,9 @@ from resil.core import UsageError
 from resil.core.masking import mask_command, mask_text
 from resil.core.options import Given, fields_from, option, options_of, over_stored
 from resil.core.text import short_path
-from resil.launch._spec.flags import LAUNCH_OPTIONS, launch_words
-from resil.slurm._config import SlurmConfig, SubmitFlags, SubmitRules
+from resil.launch.internal import LAUNCH_OPTIONS, launch_words
+from resil.slurm import SlurmConfig, SubmitRules
+from resil.slurm.internal import SubmitFlags
 
 if TYPE_CHECKING:
     from resil.slurm import Sheep, Shepherd
@@ -45,10 +46,8 @@ def submit(script: str, args: list[str], given: Given, launch: Given) -> int:
     of `resil launch` is accepted too, and so are the usual ones of sbatch. An option whose value
     ends in ... can be repeated. Typing a command again finds its job, and makes no second one.
     """
-    from resil.slurm import Shepherd
-    from resil.slurm._submit.grids import KeyedRow
-    from resil.slurm._submit.retries import request_retries
-    from resil.slurm._submit.sweeps import expand
+    from resil.slurm import Sheep, Shepherd
+    from resil.slurm.internal import KeyedRow, expand, request_retries
 
     show_messages()
     flags = SubmitFlags(**fields_from(SubmitFlags, given))
@@ -59,30 +58,30 @@ def submit(script: str, args: list[str], given: Given, launch: Given) -> int:
     if flags.json and (flags.follow or flags.dry_run):
         raise UsageError("--json prints only JSON; leave out --follow and --dry-run")
     shepherd = Shepherd(flags.root, warn, profile=flags.profile, settings=not flags.no_settings)
-    checked = over_stored(shepherd._defaults.launch, launch, LAUNCH_OPTIONS)
+    checked = over_stored(shepherd.submitter.defaults.launch, launch, LAUNCH_OPTIONS)
     check_late_options(script, args, given | checked, _LIKELY_OURS)
     kind = take_script_kind(launch)
     config = SlurmConfig(**fields_from(SlurmConfig, given), launch_options=launch_words(launch))
     module, colon, _ = script.partition(":")
     is_function = colon and not kind and not Path(script).exists()
-    whole = shepherd._defaults.complete(config)
+    whole = shepherd.submitter.defaults.complete(config)
     check_launch(
         checked | {"module": True} if is_function else checked,
         module if is_function else script,
         is_here=not (whole.wrap or whole.python),
     )
     with shepherd.job_array(config):
-        identity: Given = {"name": flags.name, "config_files": flags.config_files}
-        identity["ignore"] = [*shepherd._defaults.ignore, *flags.ignore]
-        flock = [
-            shepherd._sheep_for(
-                [*kind, script, *args, *row], **identity, in_any_order=isinstance(row, KeyedRow)
+        ignore = [*shepherd.submitter.defaults.ignore, *flags.ignore]
+        flock = []
+        for row in rows:
+            argv = [*kind, script, *args, *row]
+            experiment = shepherd.submitter.describe(
+                argv, flags.name, ignore, flags.config_files, in_any_order=isinstance(row, KeyedRow)
             )
-            for row in rows
-        ]
-        again = [sheep for sheep in flock if rules.retry and not rules.replace and sheep._jobs]
+            flock.append(Sheep(shepherd, experiment))
+        again = [sheep for sheep in flock if rules.retry and not rules.replace and sheep.jobs]
         for sheep in flock:
-            if not (again and sheep._jobs):
+            if not (again and sheep.jobs):
                 shepherd.maybe_submit_lazy(sheep, config, rules)
     request_retries(shepherd, again, config, rules)
     flock = list({sheep.sig: sheep for sheep in flock}.values())
@@ -94,10 +93,10 @@ def submit(script: str, args: list[str], given: Given, launch: Given) -> int:
         return 0
     log_from = flock[0].log.stat().st_size if flock[0].log.exists() and not rules.fresh else 0
     submitted = {sheep.sig for sheep in shepherd.commit()}
-    _point_out_unused_options(flock, submitted, config)
-    if len(flock) == 1 and submitted and len(flock[0]._jobs) == 1:
-        _point_out_unfinished_sibling(flock[0])
-    (_print_json if flags.json else _print_what_was_done)(flock, submitted)
+    _point_out_unused_options(shepherd, flock, submitted, config)
+    if len(flock) == 1 and submitted and len(flock[0].jobs) == 1:
+        _point_out_unfinished_sibling(shepherd, flock[0])
+    (_print_json if flags.json else _print_what_was_done)(shepherd, flock, submitted)
     if flags.wait or flags.follow:
         log = (flock[0].log, log_from if submitted else 0) if flags.follow else None
         return _experiments.wait_for(shepherd, flock, log)
@@ -111,7 +110,7 @@ def retry(_: str, ids: list[str], given: Given, changes: Given) -> int:
     --time 24h or --max-restarts 5. An ID is a signature or the start of one, a job id, or a name.
     """
     from resil.slurm import Shepherd
-    from resil.slurm._submit.retries import request_retries, with_files_as_they_are
+    from resil.slurm.internal import request_retries, with_files_as_they_are
 
     show_messages()
     flags = RetryFlags(**fields_from(RetryFlags, given))
@@ -124,48 +123,48 @@ def retry(_: str, ids: list[str], given: Given, changes: Given) -> int:
     flock = _experiments.select(shepherd, ids, flags.state, flags.name)
     due = [sheep for sheep in flock if sheep.is_done() and sheep.state() != "COMPLETED"]
     for sheep in due if not (changes or flags.profile) else ():
-        if sheep._submission and not sheep._submission.choices:
+        if sheep.submission and not sheep.submission.choices:
             raise UsageError(
                 f"an older resil submitted {sheep.sig}, and did not record what it asked for; give "
                 "its options again, as in --gpus 8 --time 12h"
             )
     rules = SubmitRules(retry=True, accept_changes=flags.accept_changes)
-    due = with_files_as_they_are(due) if flags.accept_changes else due
+    due = with_files_as_they_are(shepherd, due) if flags.accept_changes else due
     request_retries(shepherd, due, config, rules)
     if flags.dry_run:
         _show_drafts(shepherd)
         return 0
     submitted, flock = {sheep.sig for sheep in shepherd.commit()}, flock if ids else due
-    _point_out_unused_options(flock, submitted, config)
+    _point_out_unused_options(shepherd, flock, submitted, config)
     if flock or flags.json:
-        (_print_json if flags.json else _print_what_was_done)(flock, submitted)
+        (_print_json if flags.json else _print_what_was_done)(shepherd, flock, submitted)
     else:
         print("no job that has failed or was cancelled matches, so nothing was submitted")
     return _experiments.wait_for(shepherd, flock, None) if flags.wait and flock else 0
 
 
 def _point_out_unused_options(
-    flock: "list[Sheep]", submitted: set[str], config: SlurmConfig
+    shepherd: "Shepherd", flock: "list[Sheep]", submitted: set[str], config: SlurmConfig
 ) -> None:
     for sheep in (each for each in flock if each.sig not in submitted and not each.is_done()):
-        if earlier := sheep._submission and sheep._submission.choices:
-            now = sheep._shepherd._group(config, sheep._shepherd._defaults).choices.config
+        if earlier := sheep.submission and sheep.submission.choices:
+            now = shepherd.submitter.group_for(config, shepherd.submitter.defaults).choices.config
             if any(value and value != earlier.config.get(name) for name, value in now.items()):
                 fix = "resil submit --replace applies them"
                 warn(f"job {sheep.job_id} keeps the options that it has, and not these; {fix}")
             return
 
 
-def _point_out_unfinished_sibling(new: "Sheep") -> None:
+def _point_out_unfinished_sibling(shepherd: "Shepherd", new: "Sheep") -> None:
     """One changed argument makes another experiment, where the user may have meant to resume."""
-    from resil.slurm._state.progress import read_progress
+    from resil.slurm.internal import read_progress
 
-    for other in reversed(new._shepherd.flock()):
-        if other.sig == new.sig or other._experiment.target != new._experiment.target:
+    for other in reversed(shepherd.flock()):
+        if other.sig == new.sig or other.experiment.target != new.experiment.target:
             continue
         is_unfinished = other.is_done() and other.state() != "COMPLETED"
         if is_unfinished and (step := read_progress(str(other.folder)).step):
-            command = mask_command([Path(other._experiment.target).name, *other._experiment.args])
+            command = mask_command([Path(other.experiment.target).name, *other.experiment.args])
             warn(
                 f"this starts at step 0, beside an unfinished experiment at step {step}: "
                 f"{command}. resil retry {other.sig} resumes that one"
@@ -173,7 +172,7 @@ def _point_out_unfinished_sibling(new: "Sheep") -> None:
             return
 
 
-def _print_json(flock: "list[Sheep]", submitted: set[str]) -> None:
+def _print_json(shepherd: "Shepherd", flock: "list[Sheep]", submitted: set[str]) -> None:
     rows = [
         {
             "signature": sheep.sig,
@@ -181,7 +180,7 @@ def _print_json(flock: "list[Sheep]", submitted: set[str]) -> None:
             "arguments": arguments,
             "job": sheep.job_id,
             "submitted": sheep.sig in submitted,
-            "asks_for": sheep._shepherd._summaries.get(sheep.sig),
+            "asks_for": shepherd.submitter.summaries.get(sheep.sig),
             "state": sheep.state(),
             "folder": str(sheep.folder),
             "log": str(sheep.log),
@@ -192,7 +191,7 @@ def _print_json(flock: "list[Sheep]", submitted: set[str]) -> None:
 
 
 def _show_drafts(shepherd: "Shepherd") -> None:
-    drafts = shepherd._drafts()
+    drafts = shepherd.submitter.drafts()
     for draft in drafts:
         print("\n".join(map(mask_text, draft.script().splitlines())))
         launch = draft.resources.launch
@@ -209,8 +208,8 @@ def _show_drafts(shepherd: "Shepherd") -> None:
         print("nothing would be submitted: every experiment has its job")
 
 
-def _print_what_was_done(flock: "list[Sheep]", submitted: set[str]) -> None:
-    summaries = flock[0]._shepherd._summaries
+def _print_what_was_done(shepherd: "Shepherd", flock: "list[Sheep]", submitted: set[str]) -> None:
+    summaries = shepherd.submitter.summaries
     if len(flock) == 1:
         (sheep,) = flock
         state = "submitted" if submitted else f"already there: {sheep.state()}"

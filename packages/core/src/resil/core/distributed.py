@@ -29,7 +29,7 @@ def default_store() -> Store:
     """This is private, but torch 2.8 has no public way to the default group's store."""
     from torch.distributed import distributed_c10d
 
-    return distributed_c10d._get_default_store()
+    return distributed_c10d._get_default_store()  # noqa: SLF001
 
 
 def side_group(store: Store, timeout_s: float) -> ProcessGroupGloo:
@@ -45,8 +45,9 @@ def side_group(store: Store, timeout_s: float) -> ProcessGroupGloo:
     ours = _loopback_if_local(size) or _address_for_other_nodes()
     if not ours:
         return kind(store, rank, size, timeout)
-    options: Any = kind._Options()  # type: ignore[attr-defined]
-    options._devices, options._timeout = [kind.create_device(hostname=ours)], timeout
+    options: Any = kind._Options()  # type: ignore[attr-defined]  # noqa: SLF001
+    options._devices = [kind.create_device(hostname=ours)]  # noqa: SLF001
+    options._timeout = timeout  # noqa: SLF001
     return kind(store, rank, size, options)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 
 def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], object]:
-    """Make the package's `__getattr__`. `homes` gives each module's names, with spaces between."""
+    """Make a module's `__getattr__`. `homes` gives each module's names, with spaces between."""
 
     def find(name: str) -> object:
         for module, names in homes.items():

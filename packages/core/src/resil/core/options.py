@@ -18,6 +18,13 @@ INTEGER = r"-?\d{1,9}"
 NO_END = 2**63  # The end of a range that has no upper limit.
 
 
+class WrongFormError(ValueError):
+    """An option's parser raises this, with the form that it wanted and the text that it got."""
+
+    def __init__(self, form: str, text: str) -> None:
+        super().__init__(f"takes {form}, not {text!r}")
+
+
 class Option(NamedTuple):
     group: str | None  # This is its heading in the help. With None, it is not listed.
     usage: str  # As in "-t --tee STREAMS", "--dry-run", "--[no-]git-save" or "--init CMD...".
@@ -53,9 +60,10 @@ class Option(NamedTuple):
             given = os.path.expanduser(given)  # A shell leaves the ~ in --log-dir=~/logs as it is.
         try:
             return self.parse(given) if self.parse else given
+        except WrongFormError as error:
+            raise UsageError(f"{where or self.flag} {error}") from None
         except ValueError as error:
-            colon = "" if str(error).startswith("takes ") else ":"
-            raise UsageError(f"{where or self.flag}{colon} {error}") from None
+            raise UsageError(f"{where or self.flag}: {error}") from None
 
     def words(self, given: Any) -> list[str]:
         """What one would type to give it that value."""
@@ -118,12 +126,12 @@ def integer(text: str) -> int:
     try:
         return int(text)
     except ValueError:
-        raise ValueError(f"takes a whole number, not {text!r}") from None
+        raise WrongFormError("a whole number", text) from None
 
 
 def integers(text: str) -> list[int]:
     if not re.fullmatch(rf"(\s*{INTEGER}\s*(,\s*{INTEGER}\s*)*,?)?", text):
-        raise ValueError(f"takes numbers with commas between, as in 0,2, not {text!r}")
+        raise WrongFormError("numbers with commas between, as in 0,2", text)
     return [int(number) for number in re.findall(INTEGER, text)]
 
 

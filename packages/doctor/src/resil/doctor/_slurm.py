@@ -4,19 +4,20 @@ import re
 from collections.abc import Iterator
 
 from resil.doctor._finding import Finding
-from resil.slurm import _commands
+from resil.slurm import SlurmError
+from resil.slurm.internal import Site, is_installed
 
 _SHORT_NOTICE_S = 30
 
 
 def preemption() -> Iterator[Finding]:
-    if not _commands.is_installed():
+    if not is_installed():
         yield Finding("Slurm", "it is not installed, so `resil submit` needs --cluster local")
         return
     try:
-        config = _commands.run("scontrol", "show", "config")
-        partitions = _commands.Site().partitions
-    except _commands.SlurmError as error:
+        site = Site()
+        config, partitions = site.config, site.partitions
+    except SlurmError as error:
         yield Finding("Slurm", str(error), "warning", "`resil submit` needs it to answer here.")
         return
     settings = dict(re.findall(r"^(\w+)\s*= (.*)$", config, re.MULTILINE))

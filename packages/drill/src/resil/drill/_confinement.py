@@ -27,7 +27,7 @@ _CACHE_VARIABLES = (
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def is_available() -> bool:
+def can_confine() -> bool:
     version: int = _libc.syscall(_CREATE_RULESET, None, ctypes.c_size_t(0), _ASK_FOR_VERSION)
     return version >= _VERSION_WITH_TRUNCATE
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from resil.core import ExitStatus, ResilError, UsageError
 from resil.core.records.event_files import load_events
 from resil.core.records.events import Failure
-from resil.core.system.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
+from resil.core.system.environment import EXPERIMENT_VARIABLE, NOTIFY_VARIABLE, SAVE_DIR_VARIABLE
 from resil.core.system.files import replacing
 from resil.core.system.processes import die_with, shell_status
 from resil.core.text import format_duration
@@ -137,13 +137,14 @@ def _start(
     env |= {"PWD": str(places.project), "TMPDIR": str(places.temporary)}
     env |= {"WANDB_MODE": "disabled", **node.env}
     # A drill runs on one machine, and is no part of a Slurm job or experiment that it starts in.
-    for name in ("SLURM_STEP_NODELIST", EXPERIMENT_VARIABLE):
+    # Nobody is to be notified of its faults.
+    for name in ("SLURM_STEP_NODELIST", EXPERIMENT_VARIABLE, NOTIFY_VARIABLE):
         env.pop(name, None)
     drill, writable = os.getpid(), [*places, *_confinement.system_folders()]
 
     def confine() -> None:
         die_with(drill)
-        if _confinement.is_available():  # Otherwise the user has been asked.
+        if _confinement.can_confine():  # Otherwise the user has been asked.
             _confinement.allow_writes_only_in(writable)
 
     with (folder / "output.log").open("ab") as log:

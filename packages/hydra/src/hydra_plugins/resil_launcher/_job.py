@@ -17,7 +17,7 @@ from resil.core import signature
 from resil.core.storage.stores import location
 from resil.core.system.environment import EXPERIMENT_VARIABLE, RUN_DIR_VARIABLE, STATE_DIR_VARIABLE
 from resil.core.system.files import take_lock
-from resil.slurm._state.results import set_result_aside, store_result
+from resil.slurm.internal import set_result_aside, store_result
 
 JOB_VARIABLE = "RESIL_HYDRA_JOB"  # A job of a sweep finds its name, number and folder here.
 _LOCK_WAIT_S = 30.0

@@ -23,8 +23,7 @@ from hydra_plugins.resil_launcher._keys import config_from, in_the_launchers_wor
 from resil.core import ExitStatus, ResilError, UsageError
 from resil.core.masking import mask_command
 from resil.slurm import Sheep, Shepherd, SubmitRules
-from resil.slurm._state.results import NoResultError, read_result
-from resil.slurm._submit.outcomes import await_ends, error_of
+from resil.slurm.internal import NoResultError, await_ends, error_of, read_result
 
 _log = logging.getLogger("resil.hydra")
 
@@ -103,8 +102,7 @@ def _submit(
 ) -> list[Sheep]:
     config, flock = config_from(keys), []
     rules = SubmitRules(**{each.name: keys[each.name] for each in fields(SubmitRules)})
-    identity = {"name": keys["name"], "ignore": [*keys["ignore"], *_OF_THE_SWEEP]}
-    identity["config_files"] = keys["config_files"]
+    ignore = [*keys["ignore"], *_OF_THE_SWEEP]
     with shepherd.job_array(config):
         for job in jobs:
             assert job.hydra_cfg is not None
@@ -113,9 +111,11 @@ def _submit(
                 "name": job.task_name,
                 "num": job.hydra_cfg.hydra.job.num,
                 "dir": job.working_dir,
+                "sweep_dir": sweep_dir,
             }
-            place["sweep_dir"] = sweep_dir
-            experiment = shepherd._sheep_for(argv, **identity, in_any_order=True)._experiment
+            experiment = shepherd.submitter.describe(
+                argv, keys["name"], ignore, keys["config_files"], in_any_order=True
+            )
             env = {JOB_VARIABLE: json.dumps(place)}
             flock.append(Sheep(shepherd, msgspec.structs.replace(experiment, env=env)))
             shepherd.maybe_submit_lazy(flock[-1], config, rules)
@@ -124,7 +124,7 @@ def _submit(
         state = "submitted" if sheep.sig in submitted else f"already there: {sheep.state()}"
         overrides = mask_command(filter_overrides(job.overrides or ()))
         _log.info("%s  job %s  %s  (%s)", sheep.sig, sheep.job_id, overrides, state)
-    for summary in dict.fromkeys(shepherd._summaries.values()):
+    for summary in dict.fromkeys(shepherd.submitter.summaries.values()):
         _log.info("each new job asks for %s", summary)
     return flock
 
@@ -133,9 +133,8 @@ def _conclude(sheep: Sheep, job: JobReturn, *, has_waited: bool) -> None:
     link = link_to_outputs(sheep.folder, str(job.task_name))
     if link.is_symlink() and (planned := job.working_dir):
         job.working_dir = os.readlink(link)
-        with suppress(
-            OSError
-        ):  # An earlier sweep submitted it, and this one's folder shows it too.
+        # If an earlier sweep submitted it, this one's folder shows it too.
+        with suppress(OSError):
             Path(planned).symlink_to(job.working_dir)
     job.status = JobStatus.COMPLETED
     if has_waited and sheep.state() != "COMPLETED":

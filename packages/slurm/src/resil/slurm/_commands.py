@@ -17,7 +17,7 @@ _ACCOUNTING_TIMEOUT_S = 20.0
 _IDS_AT_ONCE = 10_000  # Linux allows one argument 128 kB at most.
 _NO_ANSWER = re.compile(
     r"timed out|unable to contact|connection (refused|reset|failure)|bytes were transmitted"
-    r"|unexpected message|^waited|gave no job id",
+    r"|unexpected message",
     re.IGNORECASE,
 )
 _KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
@@ -39,7 +39,11 @@ class SlurmError(ResilError):
     @property
     def is_silence(self) -> bool:
         """Whether Slurm gave no clear answer, so that the command may still have taken effect."""
-        return bool(_NO_ANSWER.search(str(self)))
+        return isinstance(self, NoAnswerError)
+
+
+class NoAnswerError(SlurmError):
+    """Slurm gave no clear answer."""
 
 
 class JobStatus(NamedTuple):
@@ -94,13 +98,15 @@ def run(
             pass_fds=inherit,
         )
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"waited {timeout_s:g} s for {command[0]}") from None
+        raise NoAnswerError(f"waited {timeout_s:g} s for {command[0]}") from None
     except OSError as error:
         raise SlurmError(f"cannot run {command[0]} ({error.strerror})") from None
     if result.returncode:
         lines = (re.sub(r"^\w+: error: ", "", line) for line in result.stderr.splitlines())
         said = "; ".join(dict.fromkeys(filter(None, lines)))[:500]
-        raise SlurmError(f"{command[0]}: {said or f'exit status {result.returncode}'}")
+        # Slurm's commands exit 1 for every failure, so only their words tell the two kinds apart.
+        kind = NoAnswerError if _NO_ANSWER.search(said) else SlurmError
+        raise kind(f"{command[0]}: {said or f'exit status {result.returncode}'}")
     return result.stdout
 
 
@@ -113,7 +119,7 @@ def submit(script: Path, options: Collection[str], lock_fd: int, *flags: str) ->
     answer = run("sbatch", "--parsable", *flags, str(script), env=env, inherit=[lock_fd])
     ids = re.findall(r"^(\d+)(?:;.*)?$", answer, re.MULTILINE)
     if not ids and not flags:
-        raise SlurmError(f"sbatch gave no job id, only {answer[:200]!r}")
+        raise NoAnswerError(f"sbatch gave no job id, only {answer[:200]!r}")
     return str(ids[-1]) if ids else ""
 
 
@@ -203,9 +209,12 @@ class Site:
         return nodes
 
     @cached_property
+    def config(self) -> str:
+        return run("scontrol", "show", "config")
+
+    @cached_property
     def largest_array(self) -> int:
-        config = run("scontrol", "show", "config")
-        limits = re.findall(r"(?:^MaxArraySize\s*= |max_array_tasks=)(\d+)", config, re.MULTILINE)
+        limits = re.findall(r"(?m)(?:^MaxArraySize\s*= |max_array_tasks=)(\d+)", self.config)
         return max(min(map(int, limits), default=1001), 1)
 
     @cached_property

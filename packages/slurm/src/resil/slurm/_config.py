@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
 from resil.core import UsageError, parse_duration
-from resil.core.options import check_allowed, integer, option, options_of
+from resil.core.options import WrongFormError, check_allowed, integer, option, options_of
 from resil.core.system.processes import NOTICE_SIGNALS, catchable_signal
 from resil.core.text import Duration
 from resil.slurm._sbatch import REFUSED, Options, Value, megabytes_in, spelt_for_sbatch
@@ -53,7 +53,7 @@ def _sbatch_pairs(texts: Sequence[str]) -> dict[str, str | bool]:
 def _gpus(text: str) -> int | str:
     if _TYPED_GPUS.fullmatch(text) or re.fullmatch(r"\s*-?\d+\s*", text):
         return text if ":" in text else int(text)
-    raise ValueError(f"takes a whole number, or a type and a number as in a100:8, not {text!r}")
+    raise WrongFormError("a whole number, or a type and a number as in a100:8", text)
 
 
 def typed_gpus(gpus: int | str) -> tuple[str | None, int]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from resil.core import UsageError
 
@@ -80,7 +80,7 @@ _MEGABYTES = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
 _GPUS_IN_GRES = re.compile(r"(?:gres[:/])?gpu(?::(?!\d+$)([\w.-]+))?(?::(\d{1,6}))?")
 
 
-def name_of(word: str) -> str | None:
+def sbatch_name_of(word: str) -> str | None:
     """Return the long name of the option that the word gives, if sbatch has it."""
     if not word.startswith("--"):
         return _LETTERS.get(word[1:2]) if word.startswith("-") else None
@@ -111,6 +111,31 @@ def as_resils(name: str, value: Value) -> dict[str, str]:
     if name in OWN:
         return {name: str(value)}
     return {"sbatch": name if value is True else f"{name}={value}"}
+
+
+def sbatch_option_at(
+    words: list[str], ours: Collection[str], warn: Callable[[str], None]
+) -> str | None:
+    """Return the long name of the first word, if that is to be read as sbatch would read it."""
+    word, name = words[0], sbatch_name_of(words[0])
+    if word.startswith("-t"):  # This is --time for sbatch, and --tee for torchrun.
+        value = word[2:].removeprefix("=") or "".join(words[1:2])
+        if not re.fullmatch(r"[0-3]|\d+:[0-3](,\d+:[0-3])*", value):
+            return name
+        warn(f"-t {value} is read as --tee {value}; for a time limit, write --time")
+        return None
+    flag = word.partition("=")[0].replace("_", "-") if word.startswith("--") else word[:2]
+    return name if flag not in ours or name in OWN else None
+
+
+def take_as_resils(name: str, words: list[str]) -> list[str]:
+    """Take sbatch's option from the start of `words`, and return it in resil's words."""
+    value = take_value(name, words.pop(0), words)
+    if name == "wait":
+        return ["--wait"]
+    if name == "job-name":
+        return [f"--name={value}"]
+    return [f"--{option}={text}" for option, text in as_resils(name, value).items()]
 
 
 def spelt_for_sbatch(options: Mapping[str, object]) -> Options:

@@ -12,6 +12,8 @@ _PORTS = range(10000, 20000)  # These are below the ports that the kernel hands 
 RUN_DIR_VARIABLE = "RESIL_RUN_DIR"
 STATE_DIR_VARIABLE = "RESIL_STATE_DIR"  # It lasts through all launches of one auto-resumed run.
 LAUNCH_VARIABLE = "RESIL_LAUNCH_ID"  # All nodes and attempts of one launch have the same.
+NOTIFY_VARIABLE = "RESIL_NOTIFY"  # Unlike an option, it does not show in ps.
+STRICT_VARIABLE = "RESIL_STRICT"  # For tests: optional work raises its errors.
 NONFINITE_VARIABLE = "RESIL_NONFINITE"
 EXPERIMENT_VARIABLE = "RESIL_EXPERIMENT"  # `resil submit` puts the signature here.
 

@@ -28,7 +28,7 @@ def own_gpu() -> int | None:
 
 def own_gpu_uuid() -> str | None:
     """NVML numbers the GPUs otherwise than torch does, but knows them by the same UUIDs."""
-    with suppress(Exception):  # This is also asked after CUDA has failed.
+    with suppress(RuntimeError, AssertionError):  # This is also asked after CUDA has failed.
         if (index := own_gpu()) is not None:
             return f"GPU-{sys.modules['torch.cuda'].get_device_properties(index).uuid}"
     return None

@@ -16,7 +16,7 @@ from resil.launch._monitoring.recorder import Recorder
 from resil.launch._monitoring.stack_sampler import take_stacks
 from resil.launch._monitoring.stacks_socket import StacksSocket
 from resil.launch._monitoring.timer_service import TimerService
-from resil.launch._monitoring.usage import Watcher
+from resil.launch._monitoring.usage import UsageMonitor
 from resil.launch._notifications.sinks import EventSinks
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._output.terminal import flush_consoles, restore_terminal_later
@@ -29,7 +29,7 @@ from resil.launch._process.workers import Purpose, Workers
 from resil.launch._spec.job import Container, Job
 from resil.launch._spec.options import LaunchOptions
 from resil.launch._spec.status import ContainerStatus
-from resil.timers._client import TIMER_FILE_VARIABLE
+from resil.timers.internal import TIMER_FILE_VARIABLE
 
 
 class Agent:
@@ -67,8 +67,8 @@ class Agent:
         self.hangs = HangWatch(
             options, loop, self.recorder, coordinator.raise_alarm, lambda: coordinator.ending
         )
-        self.watcher = Watcher(loop, self.recorder.write_in_attempt, coordinator.report_paces)
-        undo.callback(self.watcher._close)
+        self.watcher = UsageMonitor(loop, self.recorder.write_in_attempt, coordinator.report_paces)
+        undo.callback(self.watcher.close)
         PromptWatch(loop, lambda: workers.running)
         if options.nonfinite != "warn":
             workers.environment[NONFINITE_VARIABLE] = options.nonfinite
@@ -88,14 +88,14 @@ class Agent:
         self.workers.begin_start(containers, attempt, purpose)
         if purpose == "work":  # A timer can expire before the last container has started.
             self.hangs.begin(self.workers.active)
-            self.watcher._begin(self.workers.active)
+            self.watcher.begin(self.workers.active)
         self.workers.finish_start()
         self.recorder.record_starts(self.workers.active)
 
     def clean_up(self) -> list[ContainerStatus]:
         """Call this once the containers have ended. It returns their final statuses."""
         self.workers.sweep()
-        self.watcher._end()
+        self.watcher.end()
         self.recorder.record_exits(self.workers.active)
         return [slot.status for slot in self.workers.active]
 

@@ -9,8 +9,7 @@ from resil.core.system.processes import signal_name
 from resil.launch._process.loop import Loop
 from resil.launch._process.slot import Slot
 from resil.timers import FileTimerRequest, FileTimerServer
-from resil.timers._client import TIMER_FILE_VARIABLE
-from resil.timers._fifo import Fifo, PipeInUseError
+from resil.timers.internal import TIMER_FILE_VARIABLE, Fifo, PipeInUseError
 
 _log = logging.getLogger("resil.launch")
 

@@ -49,19 +49,10 @@ class Watcher:
         gpu_util: The latest sample of each GPU, with the fields that a `usage` event has.
     """
 
-    def __init__(
-        self,
-        loop: Loop,
-        write_event: Callable[[events.Event], None],
-        report_paces: Callable[[dict[str, Pace]], None],
-    ) -> None:
-        self._loop, self._report_paces = loop, report_paces
-        self._write = write_event
+    def __init__(self) -> None:
+        self.interval = _SAMPLE_S
         self._gpus = GpuWatch()
-        self._slots: Sequence[Slot] = ()
-        self._born_at = time.monotonic()
-        self.interval, self._is_stopped = _SAMPLE_S, False
-        loop.after(_SAMPLE_S, self._tick)
+        self._is_stopped = False
 
     @property
     def gpu_util(self) -> list[dict[str, Any]]:
@@ -71,10 +62,28 @@ class Watcher:
         """Take no more samples until the next attempt."""
         self._is_stopped = True
 
-    def _close(self) -> None:
+
+class UsageMonitor(Watcher):
+    """This does the sampling. `Watcher` is the part of it that a user's controller may rely on."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        write_event: Callable[[events.Event], None],
+        report_paces: Callable[[dict[str, Pace]], None],
+    ) -> None:
+        super().__init__()
+        self._loop = loop
+        self._write = write_event
+        self._report_paces = report_paces
+        self._slots: Sequence[Slot] = ()
+        self._born_at = time.monotonic()
+        loop.after(_SAMPLE_S, self._tick)
+
+    def close(self) -> None:
         self._gpus.close()
 
-    def _begin(self, slots: Sequence[Slot]) -> None:
+    def begin(self, slots: Sequence[Slot]) -> None:
         self._slots, self._is_stopped = slots, False
         self._uses: dict[str, _Use] = {}
         self._memory: Memory | None = None
@@ -83,7 +92,7 @@ class Watcher:
         self._has_recorded = False
         self._gpu_errors: list[GpuError] = []
 
-    def _end(self) -> None:
+    def end(self) -> None:
         """Add what was seen to the statuses of the attempt that has ended."""
         if not self._slots:
             return

@@ -13,7 +13,7 @@ from resil.core import signature
 from resil.core.masking import mask_environment, mask_urls
 from resil.core.records.checks import with_check
 from resil.core.storage.runs import DEFAULT_PARENT, mark_as_latest, stored_field
-from resil.core.system.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
+from resil.core.system.environment import EXPERIMENT_VARIABLE
 from resil.core.system.files import make_private_folder, replacing
 from resil.core.system.logs import LOG_BYTES, Appender, unless_stalled
 from resil.launch._spec.options import LaunchOptions
@@ -93,7 +93,7 @@ class RunFolder:
                 draft.write_bytes(with_check(json.dumps(fields).encode()))
         except OSError as error:
             return str(error.strerror)
-        if self._is_default or not {EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE} & os.environ.keys():
+        if self._is_default or EXPERIMENT_VARIABLE not in os.environ:
             mark_as_latest(self.path)
         return ""
 

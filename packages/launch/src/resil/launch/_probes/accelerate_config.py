@@ -3,7 +3,6 @@
 import importlib
 import logging
 import os
-from contextlib import suppress
 from pathlib import Path
 
 _log = logging.getLogger("resil.launch")
@@ -16,13 +15,20 @@ def mention_what_is_not_applied() -> None:
         return
     home = env.get("HF_HOME") or Path(env.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
     file = Path(home, "accelerate", "default_config.yaml").expanduser()
-    with suppress(Exception):  # Most users have no such file, and a bad one is not our concern.
-        config = importlib.import_module("yaml").safe_load(file.read_bytes())
-        advice = []
-        if (precision := config.get("mixed_precision")) and precision != "no":
-            advice.append(f"for its mixed precision, set ACCELERATE_MIXED_PRECISION={precision}")
-        for name in ("deepspeed_config", "fsdp_config", "dynamo_config"):
-            if config.get(name):
-                advice.append(f"give its {name} to Accelerator() as a plugin")
-        if advice:
-            _log.warning("only `accelerate launch` applies %s; %s", file, "; ".join(advice))
+    if not os.path.isfile(file):
+        return
+    yaml = importlib.import_module("yaml")  # accelerate depends on it.
+    try:
+        config = yaml.safe_load(file.read_bytes())
+    except (OSError, yaml.YAMLError):
+        return  # A bad file is accelerate's to report.
+    if not isinstance(config, dict):
+        return
+    advice = []
+    if (precision := config.get("mixed_precision")) and precision != "no":
+        advice.append(f"for its mixed precision, set ACCELERATE_MIXED_PRECISION={precision}")
+    for name in ("deepspeed_config", "fsdp_config", "dynamo_config"):
+        if config.get(name):
+            advice.append(f"give its {name} to Accelerator() as a plugin")
+    if advice:
+        _log.warning("only `accelerate launch` applies %s; %s", file, "; ".join(advice))

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from resil.core.ipc.remarks import optional_work
 from resil.core.system.environment import RUN_DIR_VARIABLE
 from resil.core.system.files import replacing
 from resil.core.system.logs import unless_stalled
@@ -37,29 +38,28 @@ class _Cache:
         self._timer: threading.Timer | None = None
 
     def load(self) -> None:
-        with suppress(Exception):
+        with optional_work(f"cannot load {FILE}, so the model is compiled anew"):
             if data := unless_stalled(functools.partial(read_if_ours, self._file), self._file):
                 sys.modules["torch"].compiler.load_cache_artifacts(data)
 
     def save_soon(self) -> None:
         if os.environ.get("RANK") != "0":
             return
-        with suppress(Exception):
+        with optional_work(f"cannot save {FILE}, so another node will compile the model anew"):
             # What `save_cache_artifacts` returns at a second call loads only that call's graphs,
             # and the script may want to call it itself. So this uses the private class behind it.
             manager = sys.modules["torch.compiler._cache"].CacheArtifactManager
-            if len(artifacts := list(manager._seen_artifacts)) == self._count:
+            artifacts = list(manager._seen_artifacts)  # noqa: SLF001
+            if len(artifacts) == self._count:
                 return
             with manager.with_fresh_cache():
-                for each in artifacts:
-                    manager._new_cache_artifacts[each.type()].append(each)
+                for artifact in artifacts:
+                    manager._new_cache_artifacts[artifact.type()].append(artifact)  # noqa: SLF001
                 data, _ = manager.serialize()
             if self._timer:
                 self._timer.cancel()
-            self._count, self._timer = (
-                len(artifacts),
-                threading.Timer(_QUIET_S, self._write, [data]),
-            )
+            self._count = len(artifacts)
+            self._timer = threading.Timer(_QUIET_S, self._write, [data])
             self._timer.name, self._timer.daemon = "resil-compile-cache", True
             self._timer.start()
 

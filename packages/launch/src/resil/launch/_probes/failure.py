@@ -27,7 +27,8 @@ def report(link: Link, error: BaseException, *, before_script: bool) -> None:
     if isinstance(error, SyntaxError) and error.filename:
         place = (error.filename, error.lineno or 0, "<module>")
     else:
-        with contextlib.suppress(Exception):  # Its __str__ may be broken.
+        # If its __str__ is broken, the message that `traceback` has made already says so.
+        with contextlib.suppress(Exception):
             message = str(error)
     lines = traceback.format_exception(type(error), error, without_our_frames(error.__traceback__))
     link.send(

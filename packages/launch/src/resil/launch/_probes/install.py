@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import time
-from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -15,6 +14,7 @@ from resil.core.hooks.finite import finite_watch
 from resil.core.hooks.steps import listen_to_steps, report_compiled_step
 from resil.core.ipc.counters import DEBUGGER_SECTION
 from resil.core.ipc.link import Link
+from resil.core.ipc.remarks import optional_work
 from resil.core.system.gpu import is_capturing, own_gpu_uuid
 from resil.launch._probes import accelerate_config, compile_cache, process_groups, stack_dump
 from resil.launch._probes.step_timer import StepTimer
@@ -123,7 +123,8 @@ class _StepCounter:
 
 def _origin(optimizer: Any) -> dict[str, object]:
     """Look for the sign of a resume that any script leaves: state before the first step."""
-    with suppress(Exception):  # A user's optimizer may keep anything in its state.
+    # A user's optimizer may keep anything in its state.
+    with optional_work("the optimizer's state does not show whether the script has resumed"):
         first: Any = next(filter(None, optimizer.state.values()), {})
         # Adam and its kin count their steps, so for them no state means step 0.
         if "step" in first or (not first and "betas" in optimizer.defaults):

@@ -12,6 +12,7 @@ from typing import Any
 
 from resil.core.ipc.channel import Channel
 from resil.core.ipc.link import Link, wait_for_turn
+from resil.core.ipc.remarks import optional_work
 from resil.launch._probes import failure
 
 MODULE = "torch.distributed.distributed_c10d"
@@ -68,7 +69,8 @@ def _listen(link: Link) -> None:
     os.close(theirs)
 
     def serve() -> None:
-        with suppress(Exception):
+        loss = "a hang's report will not list this rank's collectives"
+        with optional_work(loss), suppress(EOFError, OSError):
             while requests.receive(None):
                 requests.send("reply", collectives=_latest_collectives())
 
@@ -78,7 +80,8 @@ def _listen(link: Link) -> None:
 def _latest_collectives() -> list[Any]:
     """Return the rows of `_policy.collectives.Collective`: for each group, the oldest entries that
     are still pending, and the newest. The dumps are private, and torch has no other way to them."""
-    c10d, groups = sys.modules["torch"]._C._distributed_c10d, defaultdict(list)
+    c10d = sys.modules["torch._C._distributed_c10d"]
+    groups = defaultdict(list)
     for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"):  # The second one is gloo's.
         dump = getattr(c10d, name, None)
         for entry in json.loads(dump()).get("entries", ()) if dump else ():

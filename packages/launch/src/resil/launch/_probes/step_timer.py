@@ -6,11 +6,12 @@ after the last gradient. One step a second is timed, and on a GPU its times are 
 
 import time
 from collections import deque
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
 from resil.core.ipc.counters import Counters
+from resil.core.ipc.remarks import optional_work
 from resil.core.stragglers import Pace
 from resil.core.system.gpu import is_capturing, mark_stream
 
@@ -31,7 +32,7 @@ class StepTimer:
     def end_step(self, optimizer: Any) -> None:
         if (self._began is None and time.monotonic() < self._due_at) or is_capturing():
             return
-        with suppress(Exception):  # A user's optimizer may hold anything.
+        with optional_work("cannot time this optimizer's steps, so a slow rank will not be named"):
             if self._began is None:
                 self._begin(optimizer)
             else:

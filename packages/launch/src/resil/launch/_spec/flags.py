@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from resil.core import UsageError
 from resil.core.options import Given, fields_from, option, options_of, over_stored
 from resil.core.settings import Settings
-from resil.core.system.environment import EXPERIMENT_VARIABLE, SAVE_DIR_VARIABLE
+from resil.core.system.environment import EXPERIMENT_VARIABLE, NOTIFY_VARIABLE
 from resil.core.text import format_duration, short_path
 from resil.launch._spec.entrypoint import Entrypoint
 from resil.launch._spec.node_flags import NodeFlags, ignore, workers_under_slurm
@@ -18,7 +18,6 @@ from resil.launch._spec.options import EVERYDAY, PROGRAM, LaunchOptions, OutputO
 
 _log = logging.getLogger("resil.launch")
 
-NOTIFY_VARIABLE = "RESIL_NOTIFY"  # Unlike an option, it does not show in ps.
 _DEFAULTS_TO_RESUME = {"max_restarts": "3", "nonfinite": "stop", "hang_timeout": "auto"}
 _USUAL_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
@@ -100,8 +99,6 @@ def launch_options(
         url = given.get("cloud_notices_url")
         ignore("it is for --cloud-notices", cloud=given.get("cloud"), cloud_notices_url=url)
     fields.setdefault("notify", os.environ.get(NOTIFY_VARIABLE, "").split())
-    if SAVE_DIR_VARIABLE in os.environ:  # A drill's faults are no news, and it needs the 75.
-        fields |= {"notify": (), "stopped_exit_code": None}
     if in_allocation or EXPERIMENT_VARIABLE in os.environ:
         ignore("resil submit requeues", stopped_exit_code=fields.pop("stopped_exit_code", None))
     if "server_num" in given or "trainer_num" in given:

@@ -76,14 +76,14 @@ class NodeFlags:
             step = None
         least, most = _node_counts(flags.nnodes or str(step.nodes if step else 1))
         if most == 1:
-            return flags._on_one_node()
+            return flags.on_one_node()
         if flags.standalone:
             raise UsageError("--standalone is for one node; leave it out, or leave out --nnodes")
         run_id = flags.rdzv_id
         if step and not (flags.rdzv_endpoint or flags.master_addr):
-            fields, run_id = flags._from_slurm(step), run_id or step.name
+            fields, run_id = flags.from_slurm(step), run_id or step.name
         else:
-            fields = flags._in_indexed_job()._from_endpoint()
+            fields = flags.in_indexed_job().from_endpoint()
         fields |= _conf(flags.rdzv_conf)
         local_addr = flags.local_addr and flags.local_addr.strip("[]")
         return Place(
@@ -109,7 +109,7 @@ class NodeFlags:
     def _ignore_master(self, why: str) -> None:
         ignore(why, master_addr=self.master_addr, master_port=self.master_port)
 
-    def _from_slurm(self, step: Step) -> dict[str, Any]:
+    def from_slurm(self, step: Step) -> dict[str, Any]:
         if self.rdzv_backend.startswith("etcd"):
             raise UsageError("--rdzv-backend etcd needs --rdzv-endpoint HOST:PORT")
         return {
@@ -120,7 +120,7 @@ class NodeFlags:
             "rejoin_timeout_s": _SLURM_REJOIN_S,
         }
 
-    def _in_indexed_job(self) -> "NodeFlags":
+    def in_indexed_job(self) -> "NodeFlags":
         """Kubernetes names the pods JOB-0, JOB-1 and so on, under the domain of their service."""
         index, host = os.environ.get("JOB_COMPLETION_INDEX", ""), socket.gethostname()
         name, dot, _ = host.partition(".")
@@ -138,7 +138,7 @@ class NodeFlags:
             self, rdzv_endpoint=f"{first}:{port}", master_port=None, node_rank=int(index)
         )
 
-    def _from_endpoint(self) -> dict[str, Any]:
+    def from_endpoint(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"node_rank": self.node_rank}
         if self.rdzv_endpoint:
             self._ignore_master("--rdzv-endpoint is given")
@@ -160,7 +160,7 @@ class NodeFlags:
         is_host = None if self.node_rank is None else self.node_rank == 0
         return fields | {"endpoint": str(endpoint), "is_host": is_host}
 
-    def _on_one_node(self) -> Place:
+    def on_one_node(self) -> Place:
         """Choose where the worker store listens. Port 0 stands for any free one."""
         if self.node_rank:
             raise UsageError(f"--node-rank {self.node_rank} needs --nnodes; one node has rank 0")

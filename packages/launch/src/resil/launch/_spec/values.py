@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from resil.core import parse_duration
-from resil.core.options import INTEGER
+from resil.core.options import INTEGER, WrongFormError
 from resil.core.storage.stores import location
 from resil.core.system.processes import catchable_signal
 from resil.core.system.shell import until_one_fails
@@ -28,13 +28,13 @@ def folder_or_url(text: str) -> Path | str:
 
 def boolean(text: str) -> bool:
     if text.lower() not in ("1", "true", "t", "yes", "y", "0", "false", "f", "no", "n"):
-        raise ValueError(f"takes true or false, not {text!r}")
+        raise WrongFormError("true or false", text)
     return text.lower()[0] in "1ty"
 
 
 def worker_count(text: str) -> int | str:
     if not (text.isidentifier() or re.fullmatch(INTEGER, text.strip())):
-        raise ValueError(f"takes a number, auto, cpu or gpu, not {text!r}")
+        raise WrongFormError("a number, auto, cpu or gpu", text)
     return text if text.isidentifier() else int(text)
 
 
@@ -42,10 +42,8 @@ def streams(text: str) -> int | dict[int, int]:
     if re.fullmatch(r"[0-3]", text):
         return int(text)
     if not re.fullmatch(r"\d{1,9}:[0-3](,\d{1,9}:[0-3])*", text):
-        raise ValueError(
-            "takes 1 (stdout), 2 (stderr), 3 (both) or RANK:STREAMS pairs "
-            f"as in 0:1,1:2, not {text!r}"
-        )
+        form = "1 (stdout), 2 (stderr), 3 (both) or RANK:STREAMS pairs as in 0:1,1:2"
+        raise WrongFormError(form, text)
     return {int(rank): int(choice) for rank, choice in re.findall(r"(\d+):(\d)", text)}
 
 

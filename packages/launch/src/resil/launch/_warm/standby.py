@@ -82,9 +82,8 @@ class Standby:
         place = users_frame([(each.filename, each.lineno or 0, each.name) for each in frames])
         self._inputs.close()
         try:
-            if (
-                queued := mark_stream()
-            ):  # NCCL may still be waiting for a rank that came no further.
+            # NCCL may still be waiting for a rank that came no further.
+            if queued := mark_stream():
                 queued.synchronize()
             where = f" at {describe_place(place)}" if place else ""
             self._channel.send("reply", action=action + where)
@@ -93,8 +92,11 @@ class Standby:
                 changed = self._changed_import() or self._inputs.changed()
                 refusal = {"refusal": f"{short_path(changed)} has changed"} if changed else {}
                 self._channel.send("reply", (), **refusal)
-        except BaseException:  # It is not wanted, and the script must not get to handle that.
+        except (EOFError, ConnectionError):  # It is not wanted, and the script must not go on.
             os._exit(0)
+        except BaseException:  # The script must not get to handle this. The launcher quotes it.
+            traceback.print_exc()
+            os._exit(1)
         self._undo.close()
         self._has_turn.set()
 

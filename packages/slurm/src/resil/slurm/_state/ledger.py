@@ -46,6 +46,11 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     ended_as: str | None = None  # The final state is kept here, because Slurm forgets it.
     code: str | None = None  # For an Executor's call, this is the fingerprint of its function.
 
+    @property
+    def key(self) -> str:
+        """It names the job even before Slurm has given it an id."""
+        return f"{self.tag}_{self.index}"
+
 
 class LedgerEntry(Struct, kw_only=True):
     experiment: Experiment

@@ -18,7 +18,7 @@ from resil.core import ResilError, UsageError
 from resil.core.options import Given
 from resil.core.text import format_duration, format_size, short_path
 from resil.slurm import _commands, _local
-from resil.slurm._commands import JobStatus, Site, SlurmError
+from resil.slurm._commands import JobStatus, NoAnswerError, Site, SlurmError
 from resil.slurm._config import SlurmConfig, SubmitRules
 from resil.slurm._state.batch import LOG_NAME, Batch
 from resil.slurm._state.experiment import Experiment, Fingerprints
@@ -67,7 +67,7 @@ class Commit:
         entries = self._ledger.entries
         sigs = {sig for group in groups for sig in group.requests if sig in entries}
         for job in (job for entry in entries.values() for job in entry.jobs):
-            if self._ledger.id_of(job) in cancels or f"{job.tag}_{job.index}" in cancels:
+            if self._ledger.id_of(job) in cancels or job.key in cancels:
                 self._to_cancel.append(job)
         sigs |= {sig for group in groups for sig in group.config.after if sig in entries}
         latest = (entries[sig].jobs[-1] for sig in sigs)
@@ -320,7 +320,7 @@ class Commit:
 
     def _give_up(self, draft: Draft, error: SlurmError) -> SlurmError:
         if error.is_silence or self.found.unreachable:
-            return SlurmError(
+            return NoAnswerError(
                 f"{error}. The job may be queued all the same. Run this command again: it will "
                 "find that job, or submit one"
             )

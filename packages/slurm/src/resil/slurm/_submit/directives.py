@@ -65,7 +65,7 @@ def _options_in(line: str) -> _sbatch.Options:
     words = shlex.split(line, comments=True)
     while words:
         word = words.pop(0)
-        if name := _sbatch.name_of(word) or _abbreviated(word):
+        if name := _sbatch.sbatch_name_of(word) or _abbreviated(word):
             options[name] = _sbatch.take_value(name, word, words)
         elif word.startswith("--"):  # A site's plug-ins add options, and sbatch will check it.
             name, equals, value = word[2:].partition("=")

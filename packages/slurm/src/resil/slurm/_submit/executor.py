@@ -35,9 +35,11 @@ class JobFuture(concurrent.futures.Future[Result]):
         sheep: The call's experiment, which has its `sig`, `job_id`, `folder` and `log`.
     """
 
-    def __init__(self, sheep: Sheep, lock: "threading.RLock") -> None:
+    def __init__(self, sheep: Sheep, shepherd: Shepherd, lock: "threading.RLock") -> None:
         super().__init__()
-        self.sheep, self._shepherds_lock = sheep, lock
+        self.sheep = sheep
+        self._shepherd = shepherd
+        self._shepherds_lock = lock
 
     def running(self) -> bool:
         """Return whether the job was running when Slurm was last asked."""
@@ -48,8 +50,8 @@ class JobFuture(concurrent.futures.Future[Result]):
         with self._shepherds_lock:
             if self.done() or self.sheep.is_done("force"):
                 return self.cancelled()
-            self.sheep._shepherd.cancel_lazy(self.sheep)
-            self.sheep._shepherd.commit()
+            self._shepherd.cancel_lazy(self.sheep)
+            self._shepherd.commit()
             super().cancel()
             self.set_running_or_notify_cancel()  # Without this, `wait` would not hear of it.
             return True
@@ -62,18 +64,6 @@ class JobFuture(concurrent.futures.Future[Result]):
             super().add_done_callback(
                 lambda _: threading.Thread(target=fn, args=[self], daemon=False).start()
             )
-
-    def _settle(self) -> None:
-        sheep = self.sheep
-        try:
-            if sheep.state() != "COMPLETED":
-                raise error_of(sheep)
-            self.set_result(read_result(sheep.folder))
-        except NoResultError as error:
-            fix = "Once that is mended, SubmitRules(replace_done=True) runs it again"
-            self.set_exception(JobError(f"job {sheep.job_id} has completed, but {error}. {fix}"))
-        except ResilError as error:
-            self.set_exception(error)
 
 
 class Executor(concurrent.futures.Executor):
@@ -168,7 +158,7 @@ class Executor(concurrent.futures.Executor):
 
     def _follow(self, sheep: Sheep) -> JobFuture[Any]:
         if sheep.sig not in self._pending or self._pending[sheep.sig].done():
-            self._pending[sheep.sig] = JobFuture(sheep, self._lock)
+            self._pending[sheep.sig] = JobFuture(sheep, self._shepherd, self._lock)
         self._has_news.set()
         if not self._poller:
             self._poller = threading.Thread(target=self._poll, name="resil-executor", daemon=True)
@@ -190,14 +180,27 @@ class Executor(concurrent.futures.Executor):
 
     def _settle_those_that_are_over(self) -> None:
         try:
-            if not self._shepherd._update_while_waiting():
+            if not self._shepherd.tracker.update_while_waiting():
                 return
             for future in list(self._pending.values()):
                 if not future.done() and (future.sheep.is_done() or not future.sheep.state()):
-                    future._settle()
+                    _settle(future)
         except Exception as error:  # Otherwise, whoever waits for a result would wait for ever.
             for future in (each for each in list(self._pending.values()) if not each.done()):
                 future.set_exception(error)
+
+
+def _settle(future: JobFuture[Any]) -> None:
+    sheep = future.sheep
+    try:
+        if sheep.state() != "COMPLETED":
+            raise error_of(sheep)
+        future.set_result(read_result(sheep.folder))
+    except NoResultError as error:
+        fix = "Once that is mended, SubmitRules(replace_done=True) runs it again"
+        future.set_exception(JobError(f"job {sheep.job_id} has completed, but {error}. {fix}"))
+    except ResilError as error:
+        future.set_exception(error)
 
 
 def _check_calls(

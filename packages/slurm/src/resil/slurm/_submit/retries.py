@@ -24,29 +24,33 @@ def request_retries(
         return max((1 + depth(by_sig[sig], [*below, sig]) for sig in after), default=0)
 
     for sheep in sorted(flock, key=depth):  # What another waits for must get its job first.
-        experiment = sheep._experiment
+        experiment = sheep.experiment
         alike[msgspec.json.encode(_choices(sheep)), experiment.target, experiment.cwd].append(sheep)
     for (_, _, cwd), members in alike.items():
         earlier = _choices(members[0])
-        settings = Settings(earlier.settings and shepherd._settings.is_wanted, cwd)
-        profile = shepherd._profile or (earlier.profile if settings.is_wanted else None)
+        settings = Settings(earlier.settings and shepherd.submitter.settings.is_wanted, cwd)
+        profile = shepherd.submitter.profile or (earlier.profile if settings.is_wanted else None)
         defaults = SubmitDefaults(settings, profile)
-        shepherd._request_array(members, over_earlier(earlier, config), rules, defaults)
+        experiments = [sheep.experiment for sheep in members]
+        shepherd.submitter.request_array(
+            experiments, over_earlier(earlier, config), rules, defaults
+        )
 
 
-def with_files_as_they_are(flock: Sequence[Sheep]) -> list[Sheep]:
+def with_files_as_they_are(shepherd: Shepherd, flock: Sequence[Sheep]) -> list[Sheep]:
     fingerprints = Fingerprints()
 
     def anew(sheep: Sheep) -> Sheep:
-        old = sheep._experiment
-        files, configs = (fingerprints.of_all(each, old.cwd) for each in (old.files, old.configs))
-        return Sheep(sheep._shepherd, msgspec.structs.replace(old, files=files, configs=configs))
+        old = sheep.experiment
+        files = fingerprints.of_all(old.files, old.cwd)
+        configs = fingerprints.of_all(old.configs, old.cwd)
+        return Sheep(shepherd, msgspec.structs.replace(old, files=files, configs=configs))
 
     return list(map(anew, flock))
 
 
 def _choices(sheep: Sheep) -> Choices:
     """An experiment that `resil clean` has removed is no longer waited for."""
-    choices = (sheep._submission and sheep._submission.choices) or Choices()
-    after = [s for s in choices.config.get("after", ()) if s in sheep._shepherd._ledger.entries]
+    choices = (sheep.submission and sheep.submission.choices) or Choices()
+    after = [s for s in choices.config.get("after", ()) if s in sheep.tracker.ledger.entries]
     return msgspec.structs.replace(choices, config=choices.config | {"after": after})

@@ -11,7 +11,7 @@ import msgspec
 from resil.core import UsageError
 from resil.core.options import Given, fields_from, over_stored, without_rivals
 from resil.core.settings import Settings, expanded_path, suggestion
-from resil.launch._spec.flags import LAUNCH_OPTIONS, launch_words
+from resil.launch.internal import LAUNCH_OPTIONS, launch_words
 from resil.slurm._config import SUBMIT_OPTIONS, SlurmConfig
 from resil.slurm._sbatch import PASSED_ON, gpus_in_gres, gres_without_gpus, spelt_for_sbatch
 from resil.slurm._state.ledger import Choices
