@@ -40,7 +40,7 @@ add_script_command(app, submit, submitting.GROUPS, submitting.SUBMIT_OPTIONS, LA
 app.command()(status)
 app.command()(logs)
 app.command()(cancel)
-_CHANGES = {name: each for name, each in LAUNCH_OPTIONS.items() if each.storable}
+_CHANGES = {name: option for name, option in LAUNCH_OPTIONS.items() if option.storable}
 _CHANGES |= {"resume_anyway": LAUNCH_OPTIONS["resume_anyway"], **options_of(SlurmConfig)}
 add_script_command(app, retry, RETRY_GROUPS, options_of(RetryFlags), _CHANGES, takes_ids=True)
 app.command()(clean)

@@ -33,7 +33,7 @@ def clean(
     from resil.cli._leftovers import Leftovers
     from resil.slurm.internal import state_filter
 
-    kinds = {word.strip() for each in remove or () for word in each.split(",")}
+    kinds = {word.strip() for listed in remove or () for word in listed.split(",")}
     for word in kinds - set(_KINDS):
         raise UsageError(f"--remove takes checkpoints, runs or clones, not {word!r}")
     if older_than is not None and not re.search("[a-z:]", older_than):
@@ -48,17 +48,17 @@ def clean(
         leftovers = Leftovers(shepherd, chosen, is_wanted, age_s, verifies="checkpoints" in kinds)
         if not ids and name is None:
             leftovers.add_what_is_no_experiment()
-        items = [each for each in leftovers.items if each.kind in (kinds or _KINDS)]
+        items = [item for item in leftovers.items if item.kind in (kinds or _KINDS)]
         if kinds:
             leftovers.move_to_trash(items)
     if kinds:
         leftovers.empty_trash()  # This can take long, so it holds no lock.
-    items.sort(key=lambda each: -each.size)
+    items.sort(key=lambda item: -item.size)
     if rows := [[i.kind, format_size(i.size), short_path(i.path), i.what] for i in items]:
         print_table(["KIND", "SIZE", "PLACE", "WHAT IT IS"], rows[:_MOST_LISTED])
         print(f"and {len(rows) - _MOST_LISTED:,} smaller ones\n" * (len(rows) > _MOST_LISTED))
     for kind in _KINDS:
-        if sizes := [each.size for each in items if each.kind == kind]:
+        if sizes := [item.size for item in items if item.kind == kind]:
             total = f"{format_size(sum(sizes))} in {len(sizes):,} folder{'s' * (len(sizes) > 1)}"
             print(f"removed {kind}: {total}" if kinds else f"--remove {kind} would free {total}")
     for reason, folders in leftovers.kept.items():

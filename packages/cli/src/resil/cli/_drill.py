@@ -121,7 +121,9 @@ def _print(job: "Drill", results: "list[Result]") -> None:
     print_table(
         ["FAULT", "AT", "RECOVERED", "LOST", "STEPS REDONE", "RESULT"], [*map(cells, results)]
     )
-    causes = [f"{each.plan.fault}: {each.finding.cause}" for each in results if each.finding.cause]
+    causes = [
+        f"{result.plan.fault}: {result.finding.cause}" for result in results if result.finding.cause
+    ]
     failed = sum(not result.passed for result in results)
     landed = sum(result.recovered is not None for result in results)
     verdict = f"FAILED {failed} of {landed}" if failed else f"Passed {landed} of {landed}"

@@ -49,7 +49,7 @@ def matching(
         raise UsageError("--name is empty; give a name or a pattern")
     is_wanted = state_filter(states or ())
     flock = (
-        [sheep for each in ids for sheep in find_sheep(shepherd, each)] if ids else shepherd.flock()
+        [sheep for id_ in ids for sheep in find_sheep(shepherd, id_)] if ids else shepherd.flock()
     )
     named = (sheep for sheep in flock if name is None or has_name(sheep.experiment, name))
     return list({sheep.sig: sheep for sheep in named if is_wanted(sheep.state())}.values())
@@ -83,10 +83,10 @@ def cancel(ids: Ids = None, states: States = None, name: Name = None, root: Root
         raise UsageError("say what to cancel: give an id, --state pending, or --name '*' for all")
     shepherd = slurm.Shepherd(root, warn)
     flock = select(shepherd, ids, states, name)
-    for each in ids or ():
-        if (sheep := shepherd.get_sheep_from_job_id(each)) and each != sheep.job_id:
+    for id_ in ids or ():
+        if (sheep := shepherd.get_sheep_from_job_id(id_)) and id_ != sheep.job_id:
             raise UsageError(
-                f"job {each} was replaced by {sheep.job_id}; cancel that, or {sheep.sig}"
+                f"job {id_} was replaced by {sheep.job_id}; cancel that, or {sheep.sig}"
             )
     if not ids:
         flock = [sheep for sheep in flock if not sheep.is_done()]
@@ -122,14 +122,14 @@ def wait_for(shepherd: "Shepherd", flock: "list[Sheep]", log: tuple[Path, int] |
 
 def differences(flock: "Sequence[Sheep]") -> list[str]:
     """For each experiment, return those of its arguments that not all of them have."""
-    return [" ".join(map(_masked, each)) for each in differing_parts(flock)]
+    return [" ".join(map(_masked, parts)) for parts in differing_parts(flock)]
 
 
 def differing_parts(flock: "Sequence[Sheep]") -> list[list[tuple[str, ...]]]:
     targets = {target: short_path(target) for target in {s.experiment.target for s in flock}}
     parts = [_parts(sheep, targets[sheep.experiment.target]) for sheep in flock]
     common = set.intersection(*map(set, parts)) if len(flock) > 1 else set()
-    return [[part for part in each if part not in common] for each in parts]
+    return [[part for part in own if part not in common] for own in parts]
 
 
 @cache

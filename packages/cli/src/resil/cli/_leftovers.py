@@ -57,13 +57,15 @@ class Leftovers:
         self._changed_before = time.time() - age_s
         self.items: list[Item] = []
         self.kept: dict[str, list[Path]] = defaultdict(list)  # The keys are the reasons.
-        self._launches = {each: _state_of_launch(each) for each in _folders(self._root / "runs")}
+        self._launches = {
+            launch: _state_of_launch(launch) for launch in _folders(self._root / "runs")
+        }
         going = {sheep.sig for sheep in chosen if sheep.is_done() and is_wanted(sheep.state())}
         self._needs = Needs(shepherd.tracker.root)
         for sheep in shepherd.flock():  # One that has failed needs its inputs for a retry.
             if sheep.state() != "COMPLETED" and sheep.sig not in going:
                 self._needs.add_experiment(sheep)
-        for folder in (each for each, state in self._launches.items() if state == "RUNNING"):
+        for folder in (launch for launch, state in self._launches.items() if state == "RUNNING"):
             self._needs.add_launch(folder)
         for sheep in chosen:
             if not sheep.is_done():
@@ -119,9 +121,11 @@ class Leftovers:
     def move_to_trash(self, items: Sequence[Item]) -> None:
         """The caller holds the ledger's lock. A rename leaves nothing half-deleted in its place."""
         root, ledger = self._shepherd.tracker.root, self._shepherd.tracker.root.load()
-        paths = [each.path for each in items]
+        paths = [item.path for item in items]
         if gone := {path.name for path in paths if path.parent.name == "experiments"}:
-            ledger.entries = {sig: each for sig, each in ledger.entries.items() if sig not in gone}
+            ledger.entries = {
+                sig: entry for sig, entry in ledger.entries.items() if sig not in gone
+            }
             used = {job.tag for entry in ledger.entries.values() for job in entry.jobs}
             unused = [tag for tag, s in ledger.submissions.items() if not (tag in used or s.void)]
             paths += [root.batch(tag) for tag in unused]
@@ -158,14 +162,14 @@ class Leftovers:
             return
         checkpoints = {path.parent for path in paths if path.name == MANIFEST}
         # A script may write into its run folder, but nothing else belongs into these.
-        foreign = {each for each in checkpoints if not are_all_ours(os.listdir(each))}
+        foreign = {folder for folder in checkpoints if not are_all_ours(os.listdir(folder))}
         if foreign or (home and home.has_foreign_files()):
             self.kept["it has files that resil did not write"] += sorted(foreign) or folders[-1:]
         else:
             for folder, (size, _, _) in zip(folders, measures, strict=True):
                 self.items.append(Item("runs", folder, what, size))
         linked = [path.resolve() for path in paths if path.is_symlink()]  # One may be `best`.
-        for directory in sorted({each.parent for each in checkpoints}):
+        for directory in sorted({checkpoint.parent for checkpoint in checkpoints}):
             # A loop that has ended needs the one before its last, should it be made longer.
             needs_both = is_unfinished and directory.name.startswith(resumable.LOOP)
             for item in () if needs_both else self._outdated_in(directory):
@@ -185,12 +189,12 @@ class Leftovers:
 
 
 def _folders(parent: Path) -> list[Path]:
-    return sorted(each for each in parent.glob("[!.]*") if each.is_dir() and not each.is_symlink())
+    return sorted(path for path in parent.glob("[!.]*") if path.is_dir() and not path.is_symlink())
 
 
 def _measure(folder: Path) -> tuple[int, float, list[Path]]:
     """Return the size, the time of the latest change, and all paths. No link is followed."""
-    files = [Path(at, name) for at, *lists in os.walk(folder) for each in lists for name in each]
+    files = [Path(at, name) for at, *lists in os.walk(folder) for names in lists for name in names]
     size, changed_at = 0, 0.0
     for file in (folder, *files):
         with suppress(OSError):
@@ -202,10 +206,10 @@ def _measure(folder: Path) -> tuple[int, float, list[Path]]:
 def _state_of_launch(folder: Path) -> str:
     """A launcher that left no `end` may be running, unless its process on this machine is gone."""
     ends = []
-    for file in (each for each in event_files(folder) if Path(each).name.startswith("launcher.")):
+    for file in (path for path in event_files(folder) if Path(path).name.startswith("launcher.")):
         events = list(map(parse_event, Path(file).read_bytes().splitlines()))
-        launch = next((each for each in events if isinstance(each, Launch)), None)
-        end = next((each for each in events if isinstance(each, End)), None)
+        launch = next((event for event in events if isinstance(event, Launch)), None)
+        end = next((event for event in events if isinstance(event, End)), None)
         if not (
             launch
             and (end or (launch.pod == socket.gethostname() and not proc.is_alive(launch.pid)))

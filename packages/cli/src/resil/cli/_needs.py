@@ -26,7 +26,7 @@ class Needs:
         self._seen: set[tuple[str, str]] = set()
 
     def include(self, folder: Path) -> bool:
-        around = {str(each) for each in folder.resolve().parents}
+        around = {str(parent) for parent in folder.resolve().parents}
         return folder.name in self._names or bool(around & self._whole)
 
     def add_experiment(self, sheep: Sheep) -> None:

@@ -90,14 +90,14 @@ def _folders(runs: list[str], root: str | None) -> dict[Path, str]:
     shepherd = cache(lambda: slurm.Shepherd(root, warn))
     if not runs:
         folders = [LATEST] * (not root) + list(shepherd().tracker.root.path.glob("experiments/*"))
-        records = [each / name for each in folders for name in ("events", "metrics")]
+        records = [folder / name for folder in folders for name in ("events", "metrics")]
         if not (found := list(filter(Path.is_dir, records))):
             raise UsageError("there is no run here; name its folder, signature or job id")
-        runs = [str(max(found, key=lambda each: each.stat().st_mtime).parent)]
+        runs = [str(max(found, key=lambda record: record.stat().st_mtime).parent)]
     titles, flock = {}, []
     for run in runs:
         places = (Path(run), DEFAULT_PARENT / run)
-        if folder := next((each for each in places if _is_a_run(each)), None):
+        if folder := next((place for place in places if _is_a_run(place)), None):
             titles[folder.resolve()] = short_path(folder.resolve())
         elif os.sep in run or run == ".":
             raise UsageError(f"{run} is no run folder; name a run's --run-dir")

@@ -58,7 +58,7 @@ def add_script_command(
         def format_options(self, ctx: Any, formatter: Any) -> None:
             for group in groups:
                 with formatter.section(group):
-                    listed = (each for each in own.values() if each.group == group)
+                    listed = (option for option in own.values() if option.group == group)
                     formatter.write_dl([(o.usage.replace(" --", ", --"), o.help) for o in listed])
 
     # Typer reads a command's options from its signature.

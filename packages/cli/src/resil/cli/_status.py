@@ -123,8 +123,8 @@ def _row(sheep: "Sheep", arguments: str, parameters: dict[str, str]) -> Row:
 def _parameters(flock: "list[Sheep]") -> list[dict[str, str]]:
     """Return the differing arguments that have a name, by that name."""
     parts = differing_parts(flock)
-    pairs = {part: _pair(part) for part in {part for each in parts for part in each}}
-    return [dict(filter(None, map(pairs.get, each))) for each in parts]
+    pairs = {part: _pair(part) for part in {part for own in parts for part in own}}
+    return [dict(filter(None, map(pairs.get, own))) for own in parts]
 
 
 def _pair(part: tuple[str, ...]) -> tuple[str, str] | None:
@@ -158,7 +158,10 @@ def _metric_names(rows: list[Row], patterns: Iterable[str]) -> list[str]:
     counts = Counter(name for row in rows for name in row["metrics"])
     names = sorted(counts, key=lambda name: ("loss" not in name.lower(), -counts[name]))
     chosen = (
-        name for each in patterns for name in names if name == each or fnmatchcase(name, each)
+        name
+        for pattern in patterns
+        for name in names
+        if name == pattern or fnmatchcase(name, pattern)
     )
     return list(dict.fromkeys(chosen))
 

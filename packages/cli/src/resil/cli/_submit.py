@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from resil.slurm import Sheep, Shepherd
 
 _MOST_LISTED = 20
-_LIKELY_OURS = {each.flag for each in options_of(SlurmConfig).values()}
+_LIKELY_OURS = {declared.flag for declared in options_of(SlurmConfig).values()}
 _LIKELY_OURS |= {*LIKELY_OURS, "--retry", "--follow", "--gres"}
 RETRY_GROUPS = WHICH, HOW = ("Which experiments", "How")
 
@@ -146,7 +146,7 @@ def retry(_: str, ids: list[str], given: Given, changes: Given) -> int:
 def _point_out_unused_options(
     shepherd: "Shepherd", flock: "list[Sheep]", submitted: set[str], config: SlurmConfig
 ) -> None:
-    for sheep in (each for each in flock if each.sig not in submitted and not each.is_done()):
+    for sheep in (other for other in flock if other.sig not in submitted and not other.is_done()):
         if earlier := sheep.submission and sheep.submission.choices:
             now = shepherd.submitter.group_for(config, shepherd.submitter.defaults).choices.config
             if any(value and value != earlier.config.get(name) for name, value in now.items()):

@@ -50,10 +50,10 @@ def log_metrics(
         number = step.__index__()
     except (AttributeError, TypeError):
         raise UsageError(f"log_metrics takes a whole number as its step, not {step!r}") from None
-    for each in dicts:
-        if not isinstance(each, Mapping):
+    for mapping in dicts:
+        if not isinstance(mapping, Mapping):
             raise UsageError("log_metrics needs a name for each value, as in loss=0.5")
-        values |= {str(name): value for name, value in each.items()}
+        values |= {str(name): value for name, value in mapping.items()}
     if writer := _writer():
         writer.write(number, {name: _number(name, value) for name, value in values.items()})
 

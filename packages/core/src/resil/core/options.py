@@ -69,7 +69,7 @@ class Option(NamedTuple):
         """What one would type to give it that value."""
         if self.is_switch:
             return [self.flag] if given else [f"--no-{self.flag[2:]}"] * ("[no-]" in self.usage)
-        return [f"{self.flag}={each}" for each in (given if self.is_repeatable else [given])]
+        return [f"{self.flag}={value}" for value in (given if self.is_repeatable else [given])]
 
 
 def option(*declaration: Any, default: Any = None, **details: Any) -> Any:
@@ -84,7 +84,7 @@ def option(*declaration: Any, default: Any = None, **details: Any) -> Any:
 
 def options_of(*owners: type) -> dict[str, Option]:
     """The options that these dataclasses declare, by name."""
-    return {each.name: each for owner in owners for each in _by_field(owner).values()}
+    return {declared.name: declared for owner in owners for declared in _by_field(owner).values()}
 
 
 def fields_from(owner: type, given: Given) -> dict[str, Any]:

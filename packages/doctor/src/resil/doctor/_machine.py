@@ -32,7 +32,7 @@ def versions() -> Iterator[Finding]:
     for name in ("resil", "torch", "lightning", "transformers"):
         with suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
-    yield Finding("versions", ", ".join(f"{name} {each}" for name, each in found.items()))
+    yield Finding("versions", ", ".join(f"{name} {version}" for name, version in found.items()))
     for line in metadata.requires("resil") or ():
         if line.startswith(tuple({"lightning", "transformers"} & found.keys())):
             from packaging.requirements import Requirement  # Both frameworks depend on it.
@@ -65,7 +65,9 @@ def memory() -> Iterator[Finding]:
 
 def folder(path: Path) -> Iterator[Finding]:
     path = next(
-        each for each in (path.absolute(), *path.absolute().parents) if os.path.exists(each)
+        ancestor
+        for ancestor in (path.absolute(), *path.absolute().parents)
+        if os.path.exists(ancestor)
     )
     try:
         with tempfile.TemporaryDirectory(prefix=".resil-doctor-", dir=path) as scratch:
@@ -122,7 +124,7 @@ def addresses() -> Iterator[Finding]:
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         wanted = os.environ.get(variable, "")
         beginnings = tuple(wanted.removeprefix("=").split(","))
-        if not wanted.startswith("^") and not any(each.startswith(beginnings) for each in present):
+        if not wanted.startswith("^") and not any(name.startswith(beginnings) for name in present):
             advice = f"Unset it, or choose from {', '.join(present)}."
             yield Finding("network", f"{variable} names no interface here", "problem", advice)
     try:
@@ -133,7 +135,7 @@ def addresses() -> Iterator[Finding]:
         yield Finding("network", f"other nodes will look for {host} at {ours}")
         return
     text = f"{host} resolves to {ours or 'nothing'} here, which does no harm on one node"
-    outward = ", ".join(each for each in present if each != "lo") or "none here"
+    outward = ", ".join(name for name in present if name != "lo") or "none here"
     advice = (
         "On several nodes, give the first node's address and not its name. If your script uses "
         f"gloo, set GLOO_SOCKET_IFNAME to an interface that they can reach ({outward})."

@@ -23,11 +23,11 @@ def preemption() -> Iterator[Finding]:
     settings = dict(re.findall(r"^(\w+)\s*= (.*)$", config, re.MULTILINE))
     kind, kill_wait_s = settings.get("PreemptType", ""), int(settings["KillWait"].split()[0])
     yield Finding("Slurm", f"{settings.get('SLURM_VERSION')}, with {kind or 'no preemption'}")
-    for each in partitions if kind.endswith(("prio", "qos")) else ():
-        mode, notice_s = each["PreemptMode"], int(each["GraceTime"]) + kill_wait_s
+    for partition in partitions if kind.endswith(("prio", "qos")) else ():
+        mode, notice_s = partition["PreemptMode"], int(partition["GraceTime"]) + kill_wait_s
         if not re.search("REQUEUE|CANCEL", mode):
             continue
-        text = f"{each['PartitionName']} preempts by {mode}, with a notice of {notice_s} s"
+        text = f"{partition['PartitionName']} preempts by {mode}, with a notice of {notice_s} s"
         text += " unless the QOS has a GraceTime" * kind.endswith("qos")
         if notice_s < _SHORT_NOTICE_S:
             advice = "A save must take less than that. If it cannot, ask for a longer GraceTime."

@@ -25,7 +25,7 @@ def drill() -> Iterator[Finding]:
     for finding in _drill_in(home):
         findings.append(finding)
         yield finding
-    if all(each.verdict != "problem" for each in findings):
+    if all(finding.verdict != "problem" for finding in findings):
         shutil.rmtree(home)
 
 
@@ -42,13 +42,13 @@ def _drill_in(home: Path) -> Iterator[Finding]:
         yield Finding("training", str(error), "problem", f"If torch itself works here: {report}")
         return
     place = f"{ranks} rank{'s' * (ranks > 1)} on {'NCCL' if gpus else 'gloo'}"
-    for each in results["faults"]:
-        fault = _FAULTS[each["fault"]]
-        if each["passed"] and each["recovered"]:
-            lost = format_duration(each["seconds_lost"] or 0)
-            yield Finding("training", f"{place} lost {lost} to {fault}; result: {each['result']}")
+    for result in results["faults"]:
+        fault = _FAULTS[result["fault"]]
+        if result["passed"] and result["recovered"]:
+            lost = format_duration(result["seconds_lost"] or 0)
+            yield Finding("training", f"{place} lost {lost} to {fault}; result: {result['result']}")
         else:
-            text = f"{place} did not survive {fault}: {each['cause']}"
+            text = f"{place} did not survive {fault}: {result['cause']}"
             yield Finding("training", text, "problem", report)
 
 

@@ -48,8 +48,8 @@ def _leaves(value: object, depth: int = 0) -> Iterator[object]:
         for key in sorted(value, key=str):
             yield from _leaves(value[key], depth + 1)
     elif isinstance(value, list | tuple) and depth < _DEEPEST:
-        for each in value:
-            yield from _leaves(each, depth + 1)
+        for item in value:
+            yield from _leaves(item, depth + 1)
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:

@@ -50,7 +50,7 @@ def inject(fault: str, folder: Path) -> None:
 
 
 def poison_gradients(weights: list[torch.Tensor]) -> None:
-    for gradient in (each.grad for each in weights if each.grad is not None):
+    for gradient in (weight.grad for weight in weights if weight.grad is not None):
         gradient.mul_(float("nan"))
 
 

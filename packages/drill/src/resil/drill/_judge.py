@@ -68,9 +68,11 @@ def shares_state(trial: Trial, earlier: Sequence[Trial]) -> bool:
     """Return whether the trial resumed from weights that an earlier trial had reached."""
     for track, attempts in trial.items():
         start = attempts[0].start.weights
-        past = (attempt for each in earlier for attempt in each.get(track, ()))
+        past = (attempt for before in earlier for attempt in before.get(track, ()))
         calls = (call for attempt in past for call in attempt.calls)
-        is_initial = any(start == each[track][0].start.weights for each in earlier if track in each)
+        is_initial = any(
+            start == before[track][0].start.weights for before in earlier if track in before
+        )
         if not is_initial and any(start in (call.weights, call.weights_before) for call in calls):
             return True
     return not trial
@@ -84,7 +86,7 @@ def judge(trial: Trial, baseline: Baseline) -> Finding:
         steps_redone=sum(max(old.last_step - new.start.step, 0) for old, new in breaks),
         seconds_lost=_seconds_lost(attempts, baseline) if breaks else None,
     )
-    resumes = [(track, attempt.start) for track, each in trial.items() for attempt in each[1:]]
+    resumes = [(track, attempt.start) for track, steps in trial.items() for attempt in steps[1:]]
     step = attempts[-1].start.step
     for track, start in resumes:
         is_lost = start.match == "none" and not baseline.edits_weights
@@ -94,7 +96,7 @@ def judge(trial: Trial, baseline: Baseline) -> Finding:
     for track, start in resumes:
         why = ""
         if start.step == 0 and baseline.has_stepped(track, step):
-            count = len({each.optimizer for each in trial})
+            count = len({track.optimizer for track in trial})
             why = f"the weights of optimizer {track.optimizer + 1} of {count} were not restored"
         elif start.match == "near" and not baseline.edits_weights:
             why = "the weights were not restored exactly; are they saved in a smaller type?"

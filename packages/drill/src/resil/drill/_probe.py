@@ -115,9 +115,9 @@ class Probe:
         self, optimizer: torch.optim.Optimizer, step: int, weights_before: int, rates: list[float]
     ) -> Call:
         weights, link = _weights(optimizer), launcher_link()
-        gradients = [each.grad for each in weights if each.grad is not None]
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
         batches, self._batches = self._batches, link.counters.read().batches if link else 0
-        floats = (torch.finfo(each.dtype).eps for each in weights if each.is_floating_point())
+        floats = (torch.finfo(weight.dtype).eps for weight in weights if weight.is_floating_point())
         return Call(
             step=step,
             at=time.monotonic(),
@@ -130,7 +130,9 @@ class Probe:
             from_loader=self._batches > batches,
             generators=_digests.generators(),
             sample=_digests.sample(weights),
-            gradient_sample=_digests.sample([each for each in gradients if not each.is_sparse]),
+            gradient_sample=_digests.sample(
+                [gradient for gradient in gradients if not gradient.is_sparse]
+            ),
             epsilon=max(floats, default=0.0),
         )
 
@@ -162,11 +164,11 @@ def _let_large_files_be_replaced(drill_folder: Path) -> None:
 
 
 def _weights(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _state(optimizer: torch.optim.Optimizer) -> int:
-    return digest([optimizer.state.get(each) for each in _weights(optimizer)])
+    return digest([optimizer.state.get(weight) for weight in _weights(optimizer)])
 
 
 if _folder := os.environ.get(_trace.TRIAL_VARIABLE):

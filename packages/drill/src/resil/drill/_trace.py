@@ -107,12 +107,12 @@ def locate(start: Start, earlier: Sequence[Attempt], unbroken: Sequence[Attempt]
         for call in attempt.calls:
             past.append(Start(call.step - 1, "exact", call.weights_before, state, []))
             past.append(Start(call.step, "exact", call.weights, state := call.state, call.sample))
-    same = [each for each in past if each.weights == start.weights]
-    if exact := [each for each in same if each.state == start.state]:
+    same = [earlier for earlier in past if earlier.weights == start.weights]
+    if exact := [candidate for candidate in same if candidate.state == start.state]:
         return start._replace(step=0 if exact[0] is past[0] else exact[-1].step, match="exact")
     if same:
         return start._replace(step=same[0].step, match="weights")
-    nearest = min(past, key=lambda each: distance(each.sample, start.sample))
+    nearest = min(past, key=lambda candidate: distance(candidate.sample, start.sample))
     if distance(nearest.sample, start.sample) <= _NEAR * math.hypot(*start.sample):
         return start._replace(step=nearest.step, match="near")
     return start._replace(match="none")

@@ -118,7 +118,7 @@ def _two_nodes(ranks: int) -> list[_Node]:
             f"--master-port={probe.getsockname()[1]}",
         ]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = [str(each) for each in range(ranks)] if visible is None else visible.split(",")
+    gpus = [str(rank) for rank in range(ranks)] if visible is None else visible.split(",")
     threads = os.environ.get("OMP_NUM_THREADS", "1")  # A rank that is alone would take all cores.
     return [
         _Node(

@@ -40,10 +40,12 @@ def launch(
         if not keys["wait"] and "BasicSweeper" not in config.hydra.sweeper._target_:
             raise UsageError("this sweeper needs the results; leave out hydra.launcher.wait=false")
         shepherd = Shepherd(keys["root"], _log.warning, profile=keys["profile"])
-        jobs = [_describe(context, config, each, first + n) for n, each in enumerate(sweep)]
+        jobs = [
+            _describe(context, config, overrides, first + n) for n, overrides in enumerate(sweep)
+        ]
         flock = _submit(shepherd, keys, jobs, _command(config), str(config.hydra.sweep.dir))
         if keys["wait"]:
-            await_ends(shepherd, list({each.sig: each for each in flock}.values()), _log.info)
+            await_ends(shepherd, list({sheep.sig: sheep for sheep in flock}.values()), _log.info)
     except ResilError as error:
         raise CompactHydraException(f"resil: {in_the_launchers_words(str(error))}") from None
     except KeyboardInterrupt:
@@ -101,7 +103,7 @@ def _submit(
     sweep_dir: str,
 ) -> list[Sheep]:
     config, flock = config_from(keys), []
-    rules = SubmitRules(**{each.name: keys[each.name] for each in fields(SubmitRules)})
+    rules = SubmitRules(**{rule.name: keys[rule.name] for rule in fields(SubmitRules)})
     ignore = [*keys["ignore"], *_OF_THE_SWEEP]
     with shepherd.job_array(config):
         for job in jobs:

@@ -79,7 +79,7 @@ class Account:
 
     @property
     def failure_gap_s(self) -> float | None:
-        failures = sum(each.is_failure for each in self.interruptions)
+        failures = sum(interruption.is_failure for interruption in self.interruptions)
         return (self.seconds[TRAINING] + self.seconds[REDONE]) / failures if failures else None
 
     @property
@@ -101,7 +101,11 @@ class Account:
         if not (interval_s := self.best_interval_s):
             return 0.0
         cost_s, trained_s = self.save_cost_s or 0.0, self.seconds[TRAINING] + self.seconds[REDONE]
-        redone_s = sum(bool(each.steps_redone) for each in self.interruptions) * interval_s / 2
+        redone_s = (
+            sum(bool(interruption.steps_redone) for interruption in self.interruptions)
+            * interval_s
+            / 2
+        )
         best_s = trained_s / interval_s * cost_s + min(redone_s, self.seconds[REDONE])
         return self.seconds[REDONE] + cost_s * len(self.saves) - best_s
 
@@ -131,12 +135,12 @@ def account_for(record: EventLog) -> Account | None:
     if not groups:
         return None
     stretches = _lay_out(groups)
-    first = min(each.began + each.shift for each in groups[0])
+    first = min(launcher.began + launcher.shift for launcher in groups[0])
     starts = sorted(record.job_starts)
-    attempts = [each.attempt for each in stretches]
+    attempts = [stretch.attempt for stretch in stretches]
     account = Account(
         launchers=[launcher for group in groups for launcher in group],
-        began=min([first, *(min(each) for each in starts[:1])]),
+        began=min([first, *(min(start) for start in starts[:1])]),
         status=_exit_status(groups[-1]),
         sees_steps=any(a.first_step for a in attempts) or not any(a.closed for a in attempts),
         skipped=record.skipped,
@@ -148,12 +152,16 @@ def account_for(record: EventLog) -> Account | None:
     )
     _find_interruptions(stretches, sorted(record.requeues), account)
     _find_redone_steps(stretches, account)
-    account.legs = [_leg(each) for each in stretches if each.attempt.first_step and each.first]
+    account.legs = [
+        _leg(stretch) for stretch in stretches if stretch.attempt.first_step and stretch.first
+    ]
     account.fatal = _fatal_failure(groups[-1], account)
-    for each in filter(None, (*account.interruptions, account.fatal)):
-        each.command = record.commands.get((each.failure and each.failure.container) or "", "")
+    for interruption in filter(None, (*account.interruptions, account.fatal)):
+        interruption.command = record.commands.get(
+            (interruption.failure and interruption.failure.container) or "", ""
+        )
     _give_out_time(stretches, [at for at, _ in starts], account)
-    last = max(each.ended + each.shift for each in groups[-1])
+    last = max(launcher.ended + launcher.shift for launcher in groups[-1])
     account.give(account.spans[-1].part if account.spans else START_UP, last)
     return account
 
@@ -168,10 +176,16 @@ def _leg(stretch: _Stretch) -> Leg:
 
 
 def _fatal_failure(group: Sequence[Launcher], account: Account) -> Interruption | None:
-    failed = next((each for each in group if each.failure and each.status == account.status), None)
+    failed = next(
+        (launcher for launcher in group if launcher.failure and launcher.status == account.status),
+        None,
+    )
     if not (failed and failed.failure) or account.status in (None, *_ORDERLY):
         return None
-    last = next((each for each in reversed(account.interruptions) if each.failure), None)
+    last = next(
+        (interruption for interruption in reversed(account.interruptions) if interruption.failure),
+        None,
+    )
     if last and last.failure and last.failure.cause == failed.failure.cause:
         return last
     at = failed.ended + failed.shift
@@ -184,7 +198,7 @@ def _stragglers(groups: Sequence[Sequence[Launcher]]) -> list[Straggler]:
     for group in groups:
         attempts: dict[int, dict[str, Pace]] = {}
         for (attempt, name), pace in (
-            each for launcher in group for each in launcher.paces.items()
+            item for launcher in group for item in launcher.paces.items()
         ):
             attempts.setdefault(attempt, {})[name] = pace
         found |= {s.name: s for s in map(find_straggler, attempts.values()) if s}
@@ -193,15 +207,15 @@ def _stragglers(groups: Sequence[Sequence[Launcher]]) -> list[Straggler]:
 
 def _exit_status(group: Sequence[Launcher]) -> int | None:
     """Return the status of the nodes in the last attempt. A node that left earlier is ignored."""
-    last = max(max(each.attempts, default=-1) for each in group)
-    members = [each for each in group if max(each.attempts, default=-1) == last]
-    return next((each.status for each in members if each.status is not None), None)
+    last = max(max(launcher.attempts, default=-1) for launcher in group)
+    members = [launcher for launcher in group if max(launcher.attempts, default=-1) == last]
+    return next((member.status for member in members if member.status is not None), None)
 
 
 def _lay_out(groups: Sequence[Sequence[Launcher]]) -> list[_Stretch]:
     stretches, previous_end = [], 0.0
     for group in groups:
-        began = min(each.began + each.shift for each in group)
+        began = min(launcher.began + launcher.shift for launcher in group)
         overlap_s = max(previous_end - began, 0.0)  # A later launch may have a clock that lags.
         views: dict[int, list[tuple[Attempt, float]]] = {}
         for launcher in group:
@@ -210,7 +224,7 @@ def _lay_out(groups: Sequence[Sequence[Launcher]]) -> list[_Stretch]:
                 views.setdefault(number, []).append((view, launcher.shift))
         for index, number in enumerate(sorted(views)):
             stretches.append(_Stretch(_merged(views[number]), None if index else began + overlap_s))
-        previous_end = max(each.ended + each.shift for each in group)
+        previous_end = max(launcher.ended + launcher.shift for launcher in group)
     return stretches
 
 

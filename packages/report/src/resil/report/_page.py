@@ -42,8 +42,15 @@ def page(run: ReportedRun) -> str:
     rows = _words.interruption_rows(account)
     parts = [[f'<i class="{_CLASS[p]}"></i>{p}', *rest] for p, *rest in _words.time_rows(account)]
     shown = [map(escape, row) for row in rows[-_MOST_ROWS:]]
-    marks = [(each.at, f"{_words.clock(each.at)}: {each.cause}") for each in account.interruptions]
-    earlier = [each for each in account.interruptions if each.failure and each is not account.fatal]
+    marks = [
+        (interruption.at, f"{_words.clock(interruption.at)}: {interruption.cause}")
+        for interruption in account.interruptions
+    ]
+    earlier = [
+        interruption
+        for interruption in account.interruptions
+        if interruption.failure and interruption is not account.fatal
+    ]
     began = f"It began at {_words.clock(account.began)}."
     body = [
         f"<p>{escape(' '.join([f'{_words.headline(account)}.', began, *_words.facts(run)]))}</p>",
@@ -67,8 +74,11 @@ def page(run: ReportedRun) -> str:
         f"<p>The last {_MOST_ROWS:,} are shown.</p>" * (len(rows) > _MOST_ROWS),
         _table(["When", "After step", "Cost", "Steps redone", "Cause"], shown) if rows else "",
         *(
-            _folded(f"{_words.clock(each.at)}: {each.cause}", _words.failure_story(each))
-            for each in earlier[-_MOST_STORIES:]
+            _folded(
+                f"{_words.clock(interruption.at)}: {interruption.cause}",
+                _words.failure_story(interruption),
+            )
+            for interruption in earlier[-_MOST_STORIES:]
         ),
     ]
     if origin := run.provenance:
@@ -164,7 +174,7 @@ def _timeline(account: Account, axis: Axis, nodes: dict[str, list[Launcher]]) ->
     spans = _coarse(account) if len(account.spans) > _MOST_SPANS else account.spans
     rows = [("whole job", [(account.began, account.ended)])]
     for name, launchers in list(nodes.items())[:_MOST_NODES]:
-        rows.append((name, [_time_in_job(each) for each in launchers if each.attempts]))
+        rows.append((name, [_time_in_job(launcher) for launcher in launchers if launcher.attempts]))
     shapes = []
     for index, (name, stays) in enumerate(rows):
         shapes.append(label(name, index * _ROW + 14))
@@ -205,7 +215,7 @@ def _coarse(account: Account) -> list[Span]:
 
 def _node_lines(nodes: dict[str, list[Launcher]], name: str) -> list[Line]:
     return [
-        Line(node, [(at + each.shift, y) for at, y in getattr(each, name)], *styled(index))
+        Line(node, [(at + launcher.shift, y) for at, y in getattr(launcher, name)], *styled(index))
         for index, (node, launchers) in enumerate(list(nodes.items())[:_MOST_NODES])
-        for each in launchers
+        for launcher in launchers
     ]

@@ -99,10 +99,14 @@ def launches(record: EventLog) -> list[list[Launcher]]:
     for launcher in record.launchers:
         groups[launcher.rendezvous or id(launcher)].append(launcher)
     for group in groups.values():
-        group.sort(key=lambda each: (min(each.attempts, default=math.inf), each.node_rank))
+        group.sort(
+            key=lambda launcher: (min(launcher.attempts, default=math.inf), launcher.node_rank)
+        )
         began: dict[int, float] = {}
         for launcher in group:
-            gaps = [began[n] - each.began for n, each in launcher.attempts.items() if n in began]
+            gaps = [
+                began[n] - attempt.began for n, attempt in launcher.attempts.items() if n in began
+            ]
             launcher.shift = median(gaps) if gaps else 0.0
             began = {n: a.began + launcher.shift for n, a in launcher.attempts.items()} | began
     return sorted(groups.values(), key=lambda group: group[0].began)
@@ -180,7 +184,7 @@ class _Reader:
             if event.is_last is not True:
                 now.counts.append(self._counted)
         elif type(event) is events.Usage:
-            launcher.memory.append((at, sum(each.memory for each in event.workers.values())))
+            launcher.memory.append((at, sum(worker.memory for worker in event.workers.values())))
             for name, worker in event.workers.items():
                 if worker.pace:
                     launcher.paces[event.attempt or 0, name] = Pace(*worker.pace)

@@ -27,7 +27,7 @@ def load_run(folder: Path, title: str) -> ReportedRun:
     folders = _launches_up_to(folder)
     record = read_run(*folders)
     account = account_for(record)
-    newest = max(record.checkpoints, key=lambda each: each[0], default=None)
+    newest = max(record.checkpoints, key=lambda checkpoint: checkpoint[0], default=None)
     ended_at, note = max(record.job_ends, default=(0.0, ""))
     return ReportedRun(
         title=title,
@@ -35,7 +35,7 @@ def load_run(folder: Path, title: str) -> ReportedRun:
         account=account,
         metrics=read_metrics(folders),
         checkpoint=newest[1:] if newest else None,
-        provenance=max(record.provenance, key=lambda each: each.time, default=None),
+        provenance=max(record.provenance, key=lambda event: event.time, default=None),
         note=note if all(at < ended_at for at, _ in record.job_starts) else "",
     )
 
@@ -64,8 +64,8 @@ def runs_among(folders: Iterable[Path]) -> list[list[Path]]:
 def _launches_up_to(folder: Path) -> list[Path]:
     if not (command := _command_of(folder)):
         return [folder]
-    siblings = (each for each in folder.parent.iterdir() if not each.is_symlink())
-    alike = {each for each in siblings if _command_of(each) == command}
+    siblings = (sibling for sibling in folder.parent.iterdir() if not sibling.is_symlink())
+    alike = {sibling for sibling in siblings if _command_of(sibling) == command}
     (run,) = (run for run in runs_among({folder, *alike}) if folder in run)
     return run[: run.index(folder) + 1]
 
@@ -83,11 +83,13 @@ def _began(folder: Path) -> float:
 def _goes_on(later: EventLog, earlier: EventLog) -> bool:
     if not (later.launchers and earlier.launchers):
         return False
-    if max(each.ended for each in earlier.launchers) > min(each.began for each in later.launchers):
+    if max(launcher.ended for launcher in earlier.launchers) > min(
+        launcher.began for launcher in later.launchers
+    ):
         return False
-    statuses = {each.status for each in earlier.launchers}
-    attempts = (attempt for each in later.launchers for attempt in each.attempts.values())
-    first = min(attempts, key=lambda each: each.began, default=None)
+    statuses = {launcher.status for launcher in earlier.launchers}
+    attempts = (attempt for launcher in later.launchers for attempt in launcher.attempts.values())
+    first = min(attempts, key=lambda launcher: launcher.began, default=None)
     if ExitStatus.FINISHED in statuses:
         return False
     return ExitStatus.STOPPED in statuses or bool(first and first.from_step)

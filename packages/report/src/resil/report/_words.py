@@ -55,7 +55,7 @@ def headline(account: Account) -> str:
 
 def _has_blind_restart(account: Account) -> bool:
     resumed = account.interruptions[: None if account.status == ExitStatus.FINISHED else -1]
-    return any(each.steps_redone is None for each in resumed)
+    return any(interruption.steps_redone is None for interruption in resumed)
 
 
 def time_rows(account: Account) -> list[list[str]]:
@@ -65,10 +65,18 @@ def time_rows(account: Account) -> list[list[str]]:
 
 def interruption_rows(account: Account) -> list[list[str]]:
     rows = []
-    for each in account.interruptions:
-        redone = "?" if each.steps_redone is None else str(each.steps_redone)
-        step = "?" if each.step is None else str(each.step)
-        rows.append([clock(each.at), step, format_duration(each.cost_s), redone, each.cause])
+    for interruption in account.interruptions:
+        redone = "?" if interruption.steps_redone is None else str(interruption.steps_redone)
+        step = "?" if interruption.step is None else str(interruption.step)
+        rows.append(
+            [
+                clock(interruption.at),
+                step,
+                format_duration(interruption.cost_s),
+                redone,
+                interruption.cause,
+            ]
+        )
     return rows
 
 
@@ -148,7 +156,8 @@ def remarks(account: Account) -> list[str]:
         skipped = f"Skipped the update of step {skips}." if skips else "No update was skipped."
         said.append(f"Rolled back {times}, as the numbers went bad at step {steps}. {skipped}")
     said += [
-        f"In the last steps that were timed, {each.describe()}." for each in account.stragglers
+        f"In the last steps that were timed, {straggler.describe()}."
+        for straggler in account.stragglers
     ]
     said += _recovery(account.phases)
     said += _advice(account)
@@ -166,7 +175,11 @@ def remarks(account: Account) -> list[str]:
 def _advice(account: Account) -> list[str]:
     """There is advice only where it would have saved a share of the time that is worth having."""
     worthwhile_s, redone_s = account.wall_s * _WORTHWHILE_SHARE, account.seconds[REDONE]
-    redone = [each.steps_redone for each in account.interruptions if each.steps_redone]
+    redone = [
+        interruption.steps_redone
+        for interruption in account.interruptions
+        if interruption.steps_redone
+    ]
     has_lost_work = max(redone, default=0) > _UNAVOIDABLE_STEPS
     saved_s = sum(blocked_s for blocked_s, _ in account.saves)
     said = []
@@ -228,7 +241,7 @@ def as_json(account: Account) -> dict[str, Any]:
         "rollbacks": [{"step": step, "skipped": skip} for step, skip in account.rollbacks],
         "unprotected": account.lapses,
         "recovery_phases_s": account.phases,
-        "stragglers": [each._asdict() for each in account.stragglers],
+        "stragglers": [straggler._asdict() for straggler in account.stragglers],
         "mean_time_to_failure_s": account.failure_gap_s,
         "mean_save_s": account.save_cost_s,
         "suggested_interval_s": account.best_interval_s,

@@ -172,17 +172,19 @@ class Site:
     def partition(self, wanted: str | None) -> Partition | None:
         """Return the first partition in `wanted`, or the cluster's default one."""
         name = (wanted or os.environ.get("SBATCH_PARTITION", "")).partition(",")[0]
-        for each in self.partitions:
-            if each["PartitionName"] == name or (not name and each.get("Default") == "YES"):
+        for partition in self.partitions:
+            if partition["PartitionName"] == name or (
+                not name and partition.get("Default") == "YES"
+            ):
                 grace_s, cancels = (
-                    int(each.get("GraceTime", 0)),
-                    "CANCEL" in each.get("PreemptMode", ""),
+                    int(partition.get("GraceTime", 0)),
+                    "CANCEL" in partition.get("PreemptMode", ""),
                 )
                 return Partition(
-                    each["PartitionName"], grace_s, cancels, each.get("JobDefaults", "")
+                    partition["PartitionName"], grace_s, cancels, partition.get("JobDefaults", "")
                 )
         if name:
-            known = ", ".join(each["PartitionName"] for each in self.partitions)
+            known = ", ".join(partition["PartitionName"] for partition in self.partitions)
             raise UsageError(f"there is no partition {name!r}; choose from {known}")
         return None
 
@@ -220,4 +222,8 @@ class Site:
     @cached_property
     def partitions(self) -> list[dict[str, str]]:
         answer = run("scontrol", "--all", "--oneliner", "show", "partition")
-        return [each for each in map(fields, answer.splitlines()) if "PartitionName" in each]
+        return [
+            partition
+            for partition in map(fields, answer.splitlines())
+            if "PartitionName" in partition
+        ]

@@ -77,7 +77,7 @@ class Claim:
 
 
 def is_claimed_here(file: Path) -> bool:
-    return any(each.file == file for each in _open)
+    return any(claim.file == file for claim in _open)
 
 
 def _close_in_fork() -> None:

@@ -44,8 +44,8 @@ def sync(path: Path) -> None:
 
 def sync_tree(path: Path) -> None:
     """Make a file or a folder that someone else wrote durable, with its name."""
-    for each in (*path.rglob("*"), path, path.parent):
-        sync(each)
+    for entry in (*path.rglob("*"), path, path.parent):
+        sync(entry)
 
 
 def take_lock(fd: int, wait_s: float = 0.0, *, shared: bool = False) -> bool:

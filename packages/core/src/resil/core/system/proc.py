@@ -41,21 +41,21 @@ def process(pid: int) -> Process | None:
 
 def processes() -> list[Process]:
     found = (process(int(entry)) for entry in os.listdir("/proc") if entry.isdecimal())
-    return [each for each in found if each]
+    return [member for member in found if member]
 
 
 def family(pid: int) -> list[Process]:
     """List a process, and the descendants of its main thread where the kernel shows them."""
     below = map(int, read(f"{pid}/task/{pid}/children").split())
     found = process(pid)
-    return [found, *(each for child in below for each in family(child))] if found else []
+    return [found, *(member for child in below for member in family(child))] if found else []
 
 
 def children(pid: int) -> list[int]:
     """List the children of any of a process's threads."""
     listings = glob.glob(f"{pid}/task/*/children", root_dir="/proc")
     if not listings:
-        return [each.pid for each in processes() if each.parent == pid]
+        return [other.pid for other in processes() if other.parent == pid]
     return [int(child) for listing in listings for child in read(listing).split()]
 
 

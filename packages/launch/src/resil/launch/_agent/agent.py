@@ -110,6 +110,6 @@ class Agent:
         elif report["kind"] == "first_step" and not self.options.may_start_again:
             # They were kept only to fork helpers, and one is enough for the last save.
             is_needed = bool(slot.snapshot_memory.files)
-            for each in self.workers.active[is_needed:]:
-                if not each.status.warm:
-                    each.drop_template()
+            for other in self.workers.active[is_needed:]:
+                if not other.status.warm:
+                    other.drop_template()

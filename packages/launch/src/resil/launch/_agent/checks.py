@@ -61,7 +61,7 @@ def check_health(agent: Agent, pod: Pod) -> Outcome | None:
 
 def warm_up(agent: Agent, pod: Pod) -> None:
     """Run the imports of workers that have no rank yet, for the templates that they leave."""
-    is_python = all(each.entrypoint.kind != "command" for each in pod.containers)
+    is_python = all(container.entrypoint.kind != "command" for container in pod.containers)
     if agent.options.restart_mode != "cold" and is_python:
         spares = [replace(c, name=f"spare-{i}", log=None) for i, c in enumerate(pod.containers)]
         agent.start(spares, None, "spare")

@@ -203,7 +203,9 @@ def _can_save_for_them(agent: Agent) -> bool:
     is_saving = any(section and section.name == "save" for section in sections)
     if is_saving or any(slot.status.agreed_stop for slot in running):
         return False
-    return any(each.has_unsaved(folder) for each in agent.workers.memories for folder in each.files)
+    return any(
+        memory.has_unsaved(folder) for memory in agent.workers.memories for folder in memory.files
+    )
 
 
 def _ask_to_stop(slot: Slot, wanted: int, heard: int | None, listeners: list[int]) -> None:
@@ -244,6 +246,6 @@ def _who_handles(pid: int, signum: int) -> tuple[list[int], list[int]]:
     if not is_shell and proc.catches(pid, signum):
         return [], [pid]
     below = [_who_handles(child, signum) for child in proc.children(pid)]
-    shells = [each for found, _ in below for each in found]
-    catchers = [each for _, found in below for each in found]
+    shells = [shell for found, _ in below for shell in found]
+    catchers = [catcher for _, found in below for catcher in found]
     return [pid] * (is_shell and bool(catchers)) + shells, catchers

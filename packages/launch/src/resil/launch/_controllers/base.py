@@ -106,7 +106,10 @@ class Controller(ABC):
         made = command if isinstance(command, Container) else self.new_container(command)
         siblings = self.pod.init_containers if init else self.pod.containers
         name = name or made.name or f"{'init' if init else 'container'}-{len(siblings)}"
-        taken = {"pod", *(each.name for each in (*self.pod.containers, *self.pod.init_containers))}
+        taken = {
+            "pod",
+            *(added.name for added in (*self.pod.containers, *self.pod.init_containers)),
+        }
         if name in taken or not re.fullmatch(r"\w[\w.-]*", name):
             raise UsageError(f"{name!r} cannot name a container; use a new name that suits a file")
         suffix = self._folder.node_suffix if init else ""

@@ -44,9 +44,11 @@ class PSController(CollectiveController):
             for pod in job.pods
         ]
         roles = {"server": slice(0, servers), "trainer": slice(servers, None)}
-        endpoints = {role: [each[part] for each in everyone] for role, part in roles.items()}
+        endpoints = {
+            role: [addresses[part] for addresses in everyone] for role, part in roles.items()
+        }
         lists = {
-            f"RESIL_{role.upper()}_ENDPOINTS": ",".join(each for pod in pods for each in pod)
+            f"RESIL_{role.upper()}_ENDPOINTS": ",".join(address for pod in pods for address in pod)
             for role, pods in endpoints.items()
         }
         on_cpu = [Placement(local_rank, None, ()) for local_rank in range(servers)]

@@ -48,7 +48,7 @@ class TcpStore:
         if (first := _unless_late(lambda: store.queue_pop(key))) is None:
             return []
         rest = (store.queue_pop(key, block=False) for _ in range(store.queue_len(key)))
-        return [first, *(each.decode(errors="replace") for each in rest)]
+        return [first, *(text.decode(errors="replace") for text in rest)]
 
     def beat(self, node: str) -> None:
         self._store.add(f"{self._prefix}/beat/{node}", 1)

@@ -117,9 +117,9 @@ class _Azure(Cloud):
         events = json.loads(self._ask(path, header, timeout_s=self._timeout_s))["Events"]
         self._timeout_s = _TIMEOUT_S
         warnings = [
-            CloudWarning(each["EventType"].lower(), _seconds_until(each["NotBefore"]))
-            for each in events
-            if self._machine in each["Resources"] and each["EventType"] != "Freeze"
+            CloudWarning(event["EventType"].lower(), _seconds_until(event["NotBefore"]))
+            for event in events
+            if self._machine in event["Resources"] and event["EventType"] != "Freeze"
         ]
         return min(warnings, key=lambda warning: warning.left_s, default=None)
 

@@ -75,7 +75,9 @@ class GpuWatch:
         xid = nvml.nvmlEventTypeXidCriticalError
         for index, handle in handles.items():
             self._ask(index, nvml.nvmlDeviceRegisterEvents, handle, xid, events)
-        self.uuids = {i: self._ask(i, nvml.nvmlDeviceGetUUID, each) for i, each in handles.items()}
+        self.uuids = {
+            i: self._ask(i, nvml.nvmlDeviceGetUUID, handle) for i, handle in handles.items()
+        }
         sample_at, asked = 0.0, None
         while not self._closed.is_set():
             self._read_events(events)

@@ -51,5 +51,5 @@ def _waits_for_input(slot: Slot) -> bool:
         return True
     # In a pipeline, descriptor 0 is another process's output.
     ours = proc.read_link("self/fd/0")
-    pids = (each.pid for each in proc.family(slot.status.pid))
+    pids = (member.pid for member in proc.family(slot.status.pid))
     return any(proc.reads_stdin(pid) and proc.read_link(f"{pid}/fd/0") == ours for pid in pids)

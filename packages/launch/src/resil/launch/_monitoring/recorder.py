@@ -89,7 +89,7 @@ class Recorder(EventWriter):
                     event.phases = _phases(self.failed_at, slot.began, report)
                 self.write_in_attempt(event)
                 if recovery_s is not None:
-                    kind = "warm" if all(each.status.warm for each in active) else "cold"
+                    kind = "warm" if all(worker.status.warm for worker in active) else "cold"
                     kind = "standby" if slot.was_on_standby else kind
                     took = format_duration(recovery_s)
                     _log.info("training again %s after the failure (%s start)", took, kind)
@@ -123,4 +123,4 @@ def _phases(failed_at: float, started_at: float, first_step: Message) -> dict[st
         **timed,
         "first step": first_step["at"] - ready_at,
     }
-    return {name: round(each, 4) for name, each in seconds.items() if each > 0}
+    return {name: round(took_s, 4) for name, took_s in seconds.items() if took_s > 0}

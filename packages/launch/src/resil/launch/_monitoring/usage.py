@@ -104,14 +104,18 @@ class UsageMonitor(Watcher):
         for status in (slot.status for slot in self._slots):
             status.oom_kills = None if before is None or now is None else now - before
             # The node may have other jobs, whose GPUs are no concern of ours.
-            errors = [each for each in self._gpu_errors if status.gpu and each.uuid == status.gpu]
-            status.gpu_fault = next((each.text for each in errors if each.is_fatal), None)
+            errors = [
+                error for error in self._gpu_errors if status.gpu and error.uuid == status.gpu
+            ]
+            status.gpu_fault = next((error.text for error in errors if error.is_fatal), None)
             if status.went_wrong_at is None:
                 continue
             out_of_memory = bool(status.raised and "memory" in str(status.raised).lower())
             if out_of_memory or (status.returncode == -signal.SIGKILL and not status.signals_sent):
                 status.evidence += self._memory_story(status.name, bool(status.oom_kills))
-            status.evidence += [each.text for each in errors[:5] if each.text != status.gpu_fault]
+            status.evidence += [
+                error.text for error in errors[:5] if error.text != status.gpu_fault
+            ]
             status.evidence += self._how_full(status.gpu) if out_of_memory else []
         self._slots = ()
 
@@ -126,11 +130,11 @@ class UsageMonitor(Watcher):
         self._memory = tightest_memory()
         for slot in running:
             family = proc.family(slot.status.pid)
-            if resident := sum(each.resident_bytes for each in family):
+            if resident := sum(member.resident_bytes for member in family):
                 use = self._uses.setdefault(slot.status.name, _Use(resident, now))
                 if slot.counters.steps and not use.has_stepped:  # Start-up is not growth.
                     use.first_bytes, use.first_at, use.has_stepped = resident, now, True
-                use.bytes, use.at, use.cpu_s = resident, now, sum(each.cpu_s for each in family)
+                use.bytes, use.at, use.cpu_s = resident, now, sum(member.cpu_s for member in family)
         gap_s = event_gap_s(now - self._born_at)
         if now - self._recorded_at >= (gap_s if self._has_recorded else _SAMPLE_S):
             self._record_steps()
@@ -151,7 +155,7 @@ class UsageMonitor(Watcher):
             cores = max(use.cpu_s - use.recorded_cpu_s, 0) / (now - self._recorded_at)
             workers[name] = events.WorkerUsage(use.bytes, round(cores, 2))
             if name in paces:
-                workers[name].pace = Pace(*(round(each, 6) for each in paces[name]))
+                workers[name].pace = Pace(*(round(seconds, 6) for seconds in paces[name]))
             use.recorded_cpu_s = use.cpu_s
         self._recorded_at, self._has_recorded = now, True
         self._write(events.Usage(workers, memory.limit, self.gpu_util or UNSET))

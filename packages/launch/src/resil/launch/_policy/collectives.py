@@ -32,7 +32,14 @@ class Lag(NamedTuple):
 
 def find_lag(records: Mapping[str, Sequence[Collective]]) -> Lag | None:
     """A rank that waits in one group is behind in another through no fault of its own."""
-    groups = sorted({each.group for row in records.values() for each in row if each.is_pending})
+    groups = sorted(
+        {
+            collective.group
+            for row in records.values()
+            for collective in row
+            if collective.is_pending
+        }
+    )
     lags = (lag for group in groups for lag in _lags_in(group, records))
     return min(lags, key=lambda lag: any(c.is_pending for c in records[lag.culprit]), default=None)
 

@@ -38,7 +38,7 @@ class Observation:
     collectives: dict[str, tuple[Collective, ...] | None] = field(default_factory=dict)
 
     def with_stacks(self, stacks: Mapping[str, Stack]) -> "Observation":
-        collectives = {name: each.collectives for name, each in stacks.items()}
+        collectives = {name: stack.collectives for name, stack in stacks.items()}
         return replace(self, stacks={n: s[:4] for n, s in stacks.items()}, collectives=collectives)
 
 
@@ -58,7 +58,7 @@ def diagnose(observations: Sequence[Observation]) -> Diagnosis | None:
     }
     if not concerns or not stacks:
         return None
-    concern = min(concerns, key=lambda each: (not each.fatal, each.is_mere_silence))
+    concern = min(concerns, key=lambda concern: (not concern.fatal, concern.is_mere_silence))
     if concern.is_mere_silence and any(observation.busy for observation in observations):
         return None
     records = {name: s.collectives for name, s in stacks.items() if s.collectives is not None}

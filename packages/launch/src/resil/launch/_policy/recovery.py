@@ -71,7 +71,7 @@ class FailureHistory:
 
     @property
     def skips(self) -> list[tuple[int, int]]:
-        return sorted({each for each in self.bad_steps if self.bad_steps.count(each) > 1})
+        return sorted({step for step in self.bad_steps if self.bad_steps.count(step) > 1})
 
 
 def count(history: FailureHistory, verdict: Verdict, options: LaunchOptions) -> FailureHistory:

@@ -36,7 +36,7 @@ class Stack(NamedTuple):
     def in_collective(self) -> bool:
         innermost = self.frames[-1][0] if self.frames else ""
         in_torch = _WAITS_FOR_PEERS.search(innermost) and "/checkpoint/" not in innermost
-        is_pending = any(each.is_pending for each in self.collectives or ())
+        is_pending = any(collective.is_pending for collective in self.collectives or ())
         return bool(is_pending or in_torch or _WAITING_CALL.search(self.line)) and not self.stopped
 
 

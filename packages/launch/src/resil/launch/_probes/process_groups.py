@@ -92,6 +92,6 @@ def _latest_collectives() -> list[Any]:
                 groups[group].append((group, number, operation, shapes, not entry["retired"]))
     rows = []
     for entries in groups.values():
-        pending = [each for each in entries if each[-1]]
+        pending = [row for row in entries if row[-1]]
         rows += sorted({*pending[:_ENTRIES_SENT], *entries[-_ENTRIES_SENT:]})
     return rows

@@ -43,7 +43,7 @@ class StepTimer:
         self._take_in_the_last()
         self._began, self._worked = _now(), None
         for group in optimizer.param_groups:  # The first layers get their gradients last.
-            for first in islice((each for each in group["params"] if each.requires_grad), 1):
+            for first in islice((weight for weight in group["params"] if weight.requires_grad), 1):
                 hook = first.register_post_accumulate_grad_hook(self._record_gradient)
                 self._hooks.callback(hook.remove)
 

@@ -45,7 +45,9 @@ def place_workers(options: LaunchOptions) -> list[Placement]:
 def _chosen_devices(options: LaunchOptions) -> list[str] | None:
     """--devices counts among the GPUs that we were given, as `cuda:N` does."""
     given = os.environ.get("CUDA_VISIBLE_DEVICES")
-    visible = None if given is None else [each.strip() for each in given.split(",") if each.strip()]
+    visible = (
+        None if given is None else [device.strip() for device in given.split(",") if device.strip()]
+    )
     if not options.devices:
         return visible
     count = len(visible) if visible is not None else _ask_torch("count", kind="gpu")

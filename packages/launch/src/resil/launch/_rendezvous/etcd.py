@@ -96,7 +96,7 @@ class EtcdStore:
         self._collected_until = max(
             [self._collected_until, *(int(e["mod_revision"]) for e in found)]
         )
-        return [_decoded(each.get("value", "")) for each in found]
+        return [_decoded(pair.get("value", "")) for pair in found]
 
     def beat(self, node: str) -> None:
         if time.monotonic() - self._job_renewed_at > _JOB_LEASE_S / 10:
@@ -128,7 +128,7 @@ class EtcdStore:
 
     def _names(self, keys: Json) -> list[str]:
         answer = self._call("kv/range", **keys, keys_only=True)
-        return [_decoded(each["key"]).rpartition("/")[2] for each in answer.get("kvs", ())]
+        return [_decoded(pair["key"]).rpartition("/")[2] for pair in answer.get("kvs", ())]
 
     def _lease_id(self, node: str) -> int:
         """We choose the ids, so that all nodes know the job's and a lost answer does no harm."""

@@ -232,7 +232,9 @@ class Leader:
         wishes = [self._reports[member.node].rank for member in roster]
         if not self._roster and any(wish not in (None, rank) for rank, wish in enumerate(wishes)):
             message += "; not every node could have its --node-rank"
-        guests = (at for at, each in enumerate(roster) if not self._reports[each.node].hosts_store)
+        guests = (
+            at for at, member in enumerate(roster) if not self._reports[member.node].hosts_store
+        )
         deputy = next(guests, 0)
         return replace(
             decision, roster=roster, roster_in=decision.number, deputy=deputy, message=message
@@ -290,7 +292,9 @@ class Leader:
         if not straggler or straggler.name in self._named:
             return None
         self._named.add(straggler.name)
-        host = next(each.member.name for each in reports if straggler.name in (each.paces or {}))
+        host = next(
+            report.member.name for report in reports if straggler.name in (report.paces or {})
+        )
         return self._next(message=f"on {host}, {straggler.describe()}")
 
     def _ask_to_stop(
@@ -345,7 +349,7 @@ class Leader:
         return None
 
     def _stop_limit_s(self) -> float:
-        graces = (each.request.grace_s or 0 for each in self._alive() if each.request)
+        graces = (report.request.grace_s or 0 for report in self._alive() if report.request)
         return max([self._options.grace_s, *graces]) + LONGEST_KILL_S
 
     def _stop(self) -> Decision | None:
@@ -365,7 +369,7 @@ class Leader:
         stop = decision.stop or Stop(reason="")
         lost -= {report.node for report in asking}  # Their notices explain their going.
         request = request or stop.request
-        verdict = judge([each for report in reports for each in report.statuses or ()], request)
+        verdict = judge([status for report in reports for status in report.statuses or ()], request)
         if lost:
             verdict = node_fault("lost node", self._describe_loss(lost), verdict)
             verdict = dataclasses.replace(verdict, after_notice=bool(request))

@@ -226,8 +226,8 @@ def _mended(value: object, longest: int | None = None, key: str = "") -> object:
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()[:longest]
     if isinstance(value, dict):
-        return {name: _mended(each, longest, name) for name, each in value.items()}
+        return {name: _mended(item, longest, name) for name, item in value.items()}
     if isinstance(value, list | tuple):
         kept = value[-1:] if longest and key == "log_tail" else value
-        return [_mended(each, longest) for each in kept]
+        return [_mended(status, longest) for status in kept]
     return value

@@ -149,6 +149,6 @@ def _warn_of_idle_options(options: LaunchOptions, flags: CommandFlags) -> None:
     )
     if options.entrypoint and options.entrypoint.kind == "command":
         ignore("the workers are not Python", preload=options.preload)
-    left_out = [each.name for each in _USUAL_SIGNALS if each not in options.signals_to_handle]
+    left_out = [signum.name for signum in _USUAL_SIGNALS if signum not in options.signals_to_handle]
     if options.signals_to_handle and left_out:
         _log.warning("--signals-to-handle only adds: resil still handles %s", ", ".join(left_out))

@@ -79,7 +79,7 @@ class RendezvousOptions:
     @property
     def endpoints(self) -> list[Endpoint]:
         port = 2379 if self.backend == "etcd" else 29400
-        return [Endpoint.parse(each, port) for each in self.endpoint.split(",")]
+        return [Endpoint.parse(text, port) for text in self.endpoint.split(",")]
 
     @property
     def lease_s(self) -> float:

@@ -200,7 +200,7 @@ def _flush_files(everywhere: bool) -> None:
     if everywhere:
         gc.unfreeze()  # Frozen objects are not listed.
         writers = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-        files += [each for each in gc.get_objects() if type(each) in writers]
+        files += [tracked for tracked in gc.get_objects() if type(tracked) in writers]
     for file in files:
         with suppress(AttributeError, OSError, ValueError):
             file.flush()

@@ -157,7 +157,7 @@ class Inputs:
         missing = [name for name in self._wanted_modules if name not in sys.modules]
         self._wanted_modules.clear()
         for name in missing:
-            for folder in filter(_is_users, (os.path.abspath(each) + "/" for each in sys.path)):
+            for folder in filter(_is_users, (os.path.abspath(folder) + "/" for folder in sys.path)):
                 stem = folder + name.replace(".", "/")
                 self._existed |= {f"{stem}.py": False, f"{stem}/__init__.py": False}
 

@@ -79,7 +79,7 @@ class Standby:
 
     def _wait(self, action: str) -> None:
         frames = traceback.extract_stack()
-        place = users_frame([(each.filename, each.lineno or 0, each.name) for each in frames])
+        place = users_frame([(frame.filename, frame.lineno or 0, frame.name) for frame in frames])
         self._inputs.close()
         try:
             # NCCL may still be waiting for a rank that came no further.

@@ -18,8 +18,8 @@ def record_provenance(plan: BatchPlan, task: Task) -> None:
     """This runs in the job's own Python, which may be in a container."""
     commit, is_clean = (plan.commit, True) if plan.commit else _git_state(task.source or task.cwd)
     # Of two copies of a package, the first on the path is the one that is imported.
-    found = [each.metadata for each in metadata.distributions()][::-1]
-    packages = {each["Name"]: each["Version"] for each in found if "Name" in each}
+    found = [package.metadata for package in metadata.distributions()][::-1]
+    packages = {package["Name"]: package["Version"] for package in found if "Name" in package}
     event = Provenance(
         nodes=os.environ.get("SLURM_JOB_NODELIST") or platform.node(),
         commit=commit,

@@ -64,7 +64,7 @@ def call_arguments(words: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
 def _as_builtin(value: Any) -> object:
     """A result has cost too much to refuse because it is a defaultdict or a named tuple."""
     if isinstance(value, Mapping):
-        return {key: _as_builtin(each) for key, each in value.items()}
+        return {key: _as_builtin(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(_as_builtin, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -74,9 +74,9 @@ def _plain(value: Any, what: str) -> object:
     if type(value) in _SINGLE:
         return value
     if type(value) in (list, tuple):
-        return type(value)(_plain(each, what) for each in value)
+        return type(value)(_plain(item, what) for item in value)
     if type(value) is dict:
-        return {_plain(key, what): _plain(each, what) for key, each in value.items()}
+        return {_plain(key, what): _plain(item, what) for key, item in value.items()}
     if getattr(value, "shape", None) == () and hasattr(value, "item"):  # numpy's or torch's
         return _plain(value.item(), what)
     raise UsageError(

@@ -51,7 +51,7 @@ def has_name(experiment: Experiment, pattern: str) -> bool:
 
 def state_filter(given: Iterable[str]) -> Callable[[str | None], bool]:
     """`failed` stands for every end that nobody asked for, such as TIMEOUT and NODE_FAIL."""
-    wanted = {word.strip().upper() for each in given for word in each.split(",")}
+    wanted = {word.strip().upper() for listed in given for word in listed.split(",")}
     wanted = {"CANCELLED" if word == "CANCELED" else word for word in wanted}
     known = sorted(state.lower() for state in STATES)
     for word in sorted(wanted - STATES):

@@ -79,7 +79,7 @@ class Commit:
             if wanted:
                 experiments = [request.experiment for request in wanted]
                 parts = make_drafts(self._root, experiments, group.config, site)
-                coming = {each.sig for draft in drafts for each in draft.experiments}
+                coming = {experiment.sig for draft in drafts for experiment in draft.experiments}
                 after = [sig for sig in group.config.after if sig not in coming]
                 self._refuse_a_circle(experiments, group.config.after)
                 for draft in parts:
@@ -138,7 +138,7 @@ class Commit:
             jobs = [ledger.entries[sig].jobs[-1] for sig in new if sig in ledger.entries]
             waiting = (job for job in jobs if not job.ended_as)
             new = {sig for job in waiting for sig in ledger.submissions[job.tag].after}
-        for experiment in (each for each in experiments if each.sig in seen):
+        for experiment in (other for other in experiments if other.sig in seen):
             raise UsageError(f"--after: {experiment.sig} would wait for itself")
 
     def _cluster(self, job: Job) -> str:
@@ -189,7 +189,7 @@ class Commit:
             state = SUBMITTING
         elif self.found.unreachable and self._cluster(job) == "slurm" and rules.resubmits:
             state = UNKNOWN  # Even a job that had ended may have been requeued by hand.
-        elif any(job is each for each in self._to_cancel) and not is_over(state):
+        elif any(job is other for other in self._to_cancel) and not is_over(state):
             state = "CANCELLED"
         elif job.tag != request.known_tag and not is_over(state):
             return False  # Another submitter has just given the experiment a new job.

@@ -176,7 +176,7 @@ def make_drafts(
     if config.array_parallelism and size < len(experiments):  # The parts share the one limit.
         parts = -(-len(experiments) // size)
         resources = replace(resources, parallelism=max(config.array_parallelism // parts, 1))
-    for script in {each.target for each in experiments if each.kind == "script"}:
+    for script in {experiment.target for experiment in experiments if experiment.kind == "script"}:
         if not (runs_elsewhere(config) or os.path.exists(script)):
             raise UsageError(f"no such script: {script}")
     chunks = [experiments[start : start + size] for start in range(0, len(experiments), size)]

@@ -118,9 +118,9 @@ class Executor(concurrent.futures.Executor):
             raise UsageError(f"map takes at most {MOST_EXPERIMENTS:,} calls; make fewer at once")
         futures = self._submit(fn, calls)
         if timeout is None:
-            return (each.result() for each in futures)
+            return (future.result() for future in futures)
         deadline = time.monotonic() + timeout
-        return (each.result(deadline - time.monotonic()) for each in futures)
+        return (future.result(deadline - time.monotonic()) for future in futures)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more calls. `cancel_futures` cancels the jobs that have not started."""
@@ -186,7 +186,9 @@ class Executor(concurrent.futures.Executor):
                 if not future.done() and (future.sheep.is_done() or not future.sheep.state()):
                     _settle(future)
         except Exception as error:  # Otherwise, whoever waits for a result would wait for ever.
-            for future in (each for each in list(self._pending.values()) if not each.done()):
+            for future in (
+                pending for pending in list(self._pending.values()) if not pending.done()
+            ):
                 future.set_exception(error)
 
 

@@ -68,7 +68,7 @@ class Clone:
 
     def folders(self, live: Iterable[str]) -> list[str]:
         """Return the clone's copies of those folders that are in the repository."""
-        folders = (Path(each).resolve() for each in live)
+        folders = (Path(folder).resolve() for folder in live)
         inside = (f for f in folders if f.is_dir() and f.is_relative_to(self.top))
         return list(dict.fromkeys(str(self.path / f.relative_to(self.top)) for f in inside))
 

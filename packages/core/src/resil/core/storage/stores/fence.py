@@ -48,7 +48,7 @@ class Fence(NamedTuple):
         """This shows that the folder can be listed and written, and its files deleted."""
         if not self._ours(marks := self._marks()):
             (self.folder / JOBS / "probe").check_that_it_can_be_deleted()
-            number = max((each.number for each in marks), default=0) + 1
+            number = max((mark.number for mark in marks), default=0) + 1
             self._put(_Mark(number, self.job, "started"))
             marks = self._marks()
         self._refuse_if_replaced(marks)
@@ -63,7 +63,7 @@ class Fence(NamedTuple):
     def _refuse_if_replaced(self, marks: list[_Mark]) -> _Mark:
         if not (ours := self._ours(marks)):
             raise ReplacedError(f"{self.folder} was deleted while this job used it")
-        if any(each > ours for each in marks if each.state == "writes"):
+        if any(mark > ours for mark in marks if mark.state == "writes"):
             raise ReplacedError(
                 f"a later job has taken over {self.folder}, so this one leaves it alone; if both "
                 "should run, give each its own URL"
@@ -71,7 +71,7 @@ class Fence(NamedTuple):
         return ours
 
     def _ours(self, marks: list[_Mark]) -> _Mark | None:
-        return max((each for each in marks if each.job == self.job), default=None)
+        return max((mark for mark in marks if mark.job == self.job), default=None)
 
     def _marks(self) -> list[_Mark]:
         matches = filter(None, map(_MARK.fullmatch, (self.folder / JOBS).listing()))

@@ -92,7 +92,7 @@ class Url:
             system.invalidate_cache()
             with suppress(FileNotFoundError):
                 found = system.ls(self.text, detail=True)
-                return {each["name"].rstrip("/").split("/")[-1]: each["size"] for each in found}
+                return {info["name"].rstrip("/").split("/")[-1]: info["size"] for info in found}
             return {}
 
         # A library reports a stray 404 as an empty folder, so that answer must come twice.
@@ -101,7 +101,9 @@ class Url:
     def find(self, name: str, depth: int) -> list[Url]:
         """The files of that name, down to `depth` folders below this one."""
         inside = self.listing()
-        below = (self / each for each in inside if depth and not inside[each] and "." not in each)
+        below = (
+            self / child for child in inside if depth and not inside[child] and "." not in child
+        )
         found = [file for folder in below for file in folder.find(name, depth - 1)]
         return [self / name, *found] if name in inside else found
 
