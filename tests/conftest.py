@@ -1,15 +1,16 @@
 import signal
 import subprocess
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite("harness")
 
-from harness import ISOLATED, Workspace  # noqa: E402 - must follow the line above
+from harness import ISOLATED, QUIET_TORCH, Workspace  # noqa: E402 - must follow the line above
 from sandbox import User, sandbox  # noqa: E402
 from store import Bucket, s3_server  # noqa: E402
+from warm.client import servers  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -20,10 +21,24 @@ for signum in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         signal.signal(signum, lambda *_: None)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="start real commands, and fork none")
+
+
+def pytest_configure(config):
+    is_xdist_worker = hasattr(config, "workerinput")
+    if not is_xdist_worker and not config.getoption("--cold"):
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        stack.enter_context(servers(QUIET_TORCH))
+
+
 @pytest.fixture
-def work(tmp_path):
+def work(tmp_path, request):
     """Every test that uses this also checks that no process is left at its end."""
-    workspace = Workspace(tmp_path)
+    folder = request.path.relative_to(request.config.rootpath).parts[1]
+    is_cold = folder not in ("checkpoint", "exactness", "resume", "signals")
+    workspace = Workspace(tmp_path, cold=is_cold or bool(request.node.get_closest_marker("cold")))
     yield workspace
     leftovers = workspace.close()
     assert not leftovers, f"processes were left behind: {leftovers}"

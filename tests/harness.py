@@ -17,11 +17,13 @@ from pathlib import Path
 import psutil
 
 from resil.core import read_events
+from warm.client import Fork, can_fork
 
 BIN = Path(sys.executable).parent
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 RELEASE = Path(__file__).parent / "samples" / "release-1"
 DEADLINE_S = int(os.environ.get("TEST_DEADLINE_S", 400))  # only a failing test waits this long
+QUIET_TORCH = {"TORCH_CPP_LOG_LEVEL": "ERROR"}
 
 UNSHARE = ["unshare", *["--map-root-user"] * (os.geteuid() != 0)]
 # This is the start of a command that is to have no network but a loopback of its own.
@@ -82,10 +84,14 @@ def is_alive(pid):
 
 
 class Workspace:
-    """A folder to run in. Whatever is started from it carries a tag in its environment."""
+    """A folder to run in. Whatever is started from it carries a tag in its environment.
 
-    def __init__(self, path):
+    Python and `resil` start as forks of a warm server, unless `cold` is set. See `warm/`.
+    """
+
+    def __init__(self, path, cold=False):
         self.path = path
+        self.cold = cold
         self._tag = uuid.uuid4().hex
         self._commands = []
         self.write("kit.py", KIT)
@@ -104,7 +110,7 @@ class Workspace:
 
     def start(self, *argv, env=None, kind=None, **popen):
         inherited = {k: v for k, v in os.environ.items() if k != "PYTHONUNBUFFERED"}
-        env = {**inherited, "TORCH_CPP_LOG_LEVEL": "ERROR", **(env or {}), "TEST_TAG": self._tag}
+        env = {**inherited, **QUIET_TORCH, **(env or {}), "TEST_TAG": self._tag}
         command = (kind or Command)(self, [str(word) for word in argv], env, popen)
         self._commands.append(command)
         return command
@@ -147,10 +153,13 @@ class Command:
         self._workspace = workspace
         self._log = workspace / f".output-{uuid.uuid4().hex}"
         with self._log.open("ab") as log:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            self.process = subprocess.Popen(
-                argv, cwd=workspace.path, env=env, start_new_session=True, **(streams | popen)
-            )
+            if can_fork(argv) and not (workspace.cold or popen):
+                self.process = Fork(argv, workspace.path, env, log, DEADLINE_S)
+            else:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                self.process = subprocess.Popen(
+                    argv, cwd=workspace.path, env=env, start_new_session=True, **(streams | popen)
+                )
         self.pid = self.process.pid
 
     @property
