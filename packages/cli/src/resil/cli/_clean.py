@@ -34,15 +34,14 @@ def clean(
     from resil.slurm.internal import state_filter
 
     kinds = {word.strip() for listed in remove or () for word in listed.split(",")}
-    for word in kinds - set(_KINDS):
-        raise UsageError(f"--remove takes checkpoints, runs or clones, not {word!r}")
+    if unknown := kinds - set(_KINDS):
+        raise UsageError(f"--remove takes checkpoints, runs or clones, not {min(unknown)!r}")
     if older_than is not None and not re.search("[a-z:]", older_than):
         raise UsageError("--older-than needs a unit, as in 12h or 30d")
     age_s, shepherd = parse_duration(older_than or 0), slurm.Shepherd(root, warn)
     with ExitStack() as stack:
-        if (
-            kinds and shepherd.tracker.root.path.exists()
-        ):  # Meanwhile, nobody can submit one of them.
+        # While the lock is held, nobody can submit one of them.
+        if kinds and shepherd.tracker.root.path.exists():
             stack.enter_context(shepherd.tracker.root.locked())
         chosen, is_wanted = select(shepherd, ids, None, name), state_filter(states or ["completed"])
         leftovers = Leftovers(shepherd, chosen, is_wanted, age_s, verifies="checkpoints" in kinds)
@@ -56,7 +55,9 @@ def clean(
     items.sort(key=lambda item: -item.size)
     if rows := [[i.kind, format_size(i.size), short_path(i.path), i.what] for i in items]:
         print_table(["KIND", "SIZE", "PLACE", "WHAT IT IS"], rows[:_MOST_LISTED])
-        print(f"and {len(rows) - _MOST_LISTED:,} smaller ones\n" * (len(rows) > _MOST_LISTED))
+        if len(rows) > _MOST_LISTED:
+            print(f"and {len(rows) - _MOST_LISTED:,} smaller ones")
+        print()
     for kind in _KINDS:
         if sizes := [item.size for item in items if item.kind == kind]:
             total = f"{format_size(sum(sizes))} in {len(sizes):,} folder{'s' * (len(sizes) > 1)}"

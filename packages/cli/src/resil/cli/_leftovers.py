@@ -171,8 +171,9 @@ class Leftovers:
         linked = [path.resolve() for path in paths if path.is_symlink()]  # One may be `best`.
         for directory in sorted({checkpoint.parent for checkpoint in checkpoints}):
             # A loop that has ended needs the one before its last, should it be made longer.
-            needs_both = is_unfinished and directory.name.startswith(resumable.LOOP)
-            for item in () if needs_both else self._outdated_in(directory):
+            if is_unfinished and directory.name.startswith(resumable.LOOP):
+                continue
+            for item in self._outdated_in(directory):
                 is_linked = any(target.is_relative_to(item.path.resolve()) for target in linked)
                 if not (is_linked or item.path in foreign):
                     self.items.append(item)

@@ -55,8 +55,11 @@ def report(
     except OSError as error:
         raise UsageError(f"cannot use {error.filename}: {error.strerror}") from None
     if as_json:
-        each = list(map(words.run_as_json, loaded))
-        print(json.dumps({"version": words.JSON_VERSION, "runs": each} if are_several else each[0]))
+        if are_several:
+            reports = list(map(words.run_as_json, loaded))
+            print(json.dumps({"version": words.JSON_VERSION, "runs": reports}))
+        else:
+            print(json.dumps(words.run_as_json(run)))
         return
     if run.account and not are_several:
         _print_one(run)
@@ -89,7 +92,8 @@ def _folders(runs: list[str], root: str | None) -> dict[Path, str]:
 
     shepherd = cache(lambda: slurm.Shepherd(root, warn))
     if not runs:
-        folders = [LATEST] * (not root) + list(shepherd().tracker.root.path.glob("experiments/*"))
+        folders = [] if root else [LATEST]
+        folders += shepherd().tracker.root.path.glob("experiments/*")
         records = [folder / name for folder in folders for name in ("events", "metrics")]
         if not (found := list(filter(Path.is_dir, records))):
             raise UsageError("there is no run here; name its folder, signature or job id")
@@ -104,9 +108,8 @@ def _folders(runs: list[str], root: str | None) -> dict[Path, str]:
         else:
             for sheep in find_sheep(shepherd(), run):
                 flock.append(sheep)
-                titles[sheep.folder] = short_path(sheep.folder) + f" ({sheep.name})" * bool(
-                    sheep.name
-                )
+                path = short_path(sheep.folder)
+                titles[sheep.folder] = f"{path} ({sheep.name})" if sheep.name else path
     if len(titles) > 1:
         labels = zip(flock, differences(flock), strict=True)
         titles |= {sheep.folder: f"{sheep.sig} {label}" for sheep, label in labels}

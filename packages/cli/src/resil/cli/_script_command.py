@@ -95,9 +95,9 @@ def _spelt_out(
 ) -> list[str]:
     """Spell out forms such as `--nproc_per_node`, `--nnode` and `-r=3` before the script."""
     by_flag: dict[str, Option | None] = {"-h": None, "--help": None}
-    for each in options.values():
-        spellings = each.usage.replace("[no-]", "no-").split()
-        by_flag |= {word: each for word in (each.flag, *spellings) if word.startswith("-")}
+    for known in options.values():
+        spellings = known.usage.replace("[no-]", "no-").split()
+        by_flag |= {word: known for word in (known.flag, *spellings) if word.startswith("-")}
     words, rest = [], list(args)
     while rest and (takes_ids or rest[0].startswith("-")) and rest[0] != "--":
         if not rest[0].startswith("-"):

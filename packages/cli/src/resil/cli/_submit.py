@@ -122,8 +122,9 @@ def retry(_: str, ids: list[str], given: Given, changes: Given) -> int:
     shepherd = Shepherd(flags.root, warn, profile=flags.profile)
     flock = _experiments.select(shepherd, ids, flags.state, flags.name)
     due = [sheep for sheep in flock if sheep.is_done() and sheep.state() != "COMPLETED"]
-    for sheep in due if not (changes or flags.profile) else ():
-        if sheep.submission and not sheep.submission.choices:
+    has_new_options = changes or flags.profile
+    for sheep in due:
+        if sheep.submission and not sheep.submission.choices and not has_new_options:
             raise UsageError(
                 f"an older resil submitted {sheep.sig}, and did not record what it asked for; give "
                 "its options again, as in --gpus 8 --time 12h"
@@ -198,7 +199,8 @@ def _show_drafts(shepherd: "Shepherd") -> None:
         lead = ["python"] if launch is None else ["resil", "launch", *launch]
         wrap = draft.config.words("wrap")
         print(f"\n# Each job asks for {draft.resources.summary}.")
-        print(f"# Each task then runs{f', inside {mask_command(wrap)}' * bool(wrap)}:")
+        inside = f", inside {mask_command(wrap)}" if wrap else ""
+        print(f"# Each task then runs{inside}:")
         for experiment in draft.experiments[:_MOST_LISTED]:
             command = mask_command([*lead, *draft.command(experiment)])
             print(f"# {experiment.sig}: " + command.replace("\n", "\n#"))

@@ -1,3 +1,5 @@
+"""Every signature is computed here. Stored runs are found by them, so none may change."""
+
 import hashlib
 import json
 import os
@@ -32,3 +34,13 @@ def signature_in_project(script: str, args: Sequence[str]) -> str:
     project = os.path.join(os.getcwd(), "")
     path, *words = (word.replace(project, "/./") for word in (os.path.realpath(script), *args))
     return signature(path, words)
+
+
+def signature_of_experiment(kind: str, target: str, args: Sequence[str], name: str | None) -> str:
+    """For `resil submit`. That of a script with no name is its plain signature."""
+    marks = []  # No argument can hold a NUL, so these cannot be mistaken for one.
+    if kind != "script":
+        marks.append(f"\0{kind}")
+    if name:
+        marks.append(f"\0name {name}")
+    return signature(target, [*args, *marks])

@@ -67,8 +67,10 @@ class Option(NamedTuple):
 
     def words(self, given: Any) -> list[str]:
         """What one would type to give it that value."""
+        if self.is_switch and given:
+            return [self.flag]
         if self.is_switch:
-            return [self.flag] if given else [f"--no-{self.flag[2:]}"] * ("[no-]" in self.usage)
+            return [f"--no-{self.flag[2:]}"] if "[no-]" in self.usage else []
         return [f"{self.flag}={value}" for value in (given if self.is_repeatable else [given])]
 
 

@@ -155,7 +155,7 @@ def _is_trusted_file(file: Path) -> bool:
     return file.lstat().st_uid in (0, os.geteuid()) or not file.parent.stat().st_mode & stat.S_IWOTH
 
 
-def _as_typed(value: Any, option: Option, where: str) -> Any:
+def _as_typed(value: object, option: Option, where: str) -> Any:
     if isinstance(value, dict) and "KEY[=VALUE]" in option.usage:
         return [
             key if setting is True else f"{key}={','.join(_texts(setting, f'{where}.{key}'))}"
@@ -173,7 +173,7 @@ def _as_typed(value: Any, option: Option, where: str) -> Any:
     return shlex.join(texts) if is_command else ",".join(texts)
 
 
-def _texts(value: Any, where: str) -> list[str]:
+def _texts(value: object, where: str) -> list[str]:
     """Return one value, or each of a list, as it would be typed."""
     texts = []
     for item in value if isinstance(value, list) else [value]:

@@ -82,6 +82,12 @@ def format_size(count: float) -> str:
     return f"{count:.3g} TB"
 
 
+def is_url(place: object) -> bool:
+    """Whether the text of a folder, as in an event or a variable, names one in an object store."""
+    text = str(place)
+    return "://" in text and not text.startswith("file://")
+
+
 def is_library(file: str) -> bool:
     return bool(_LIBRARY.search(file)) or file.startswith(_INSTALLED_ELSEWHERE)
 

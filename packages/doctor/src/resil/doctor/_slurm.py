@@ -23,12 +23,15 @@ def preemption() -> Iterator[Finding]:
     settings = dict(re.findall(r"^(\w+)\s*= (.*)$", config, re.MULTILINE))
     kind, kill_wait_s = settings.get("PreemptType", ""), int(settings["KillWait"].split()[0])
     yield Finding("Slurm", f"{settings.get('SLURM_VERSION')}, with {kind or 'no preemption'}")
-    for partition in partitions if kind.endswith(("prio", "qos")) else ():
+    if not kind.endswith(("prio", "qos")):
+        return
+    for partition in partitions:
         mode, notice_s = partition["PreemptMode"], int(partition["GraceTime"]) + kill_wait_s
         if not re.search("REQUEUE|CANCEL", mode):
             continue
         text = f"{partition['PartitionName']} preempts by {mode}, with a notice of {notice_s} s"
-        text += " unless the QOS has a GraceTime" * kind.endswith("qos")
+        if kind.endswith("qos"):
+            text += " unless the QOS has a GraceTime"
         if notice_s < _SHORT_NOTICE_S:
             advice = "A save must take less than that. If it cannot, ask for a longer GraceTime."
             yield Finding("Slurm", text, "warning", advice)

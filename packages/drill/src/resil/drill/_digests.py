@@ -25,10 +25,13 @@ def digest(value: object) -> int:
 def sample(tensors: Sequence[torch.Tensor]) -> list[float]:
     """Return a few of the tensors' values, taken from the same places every time."""
     chosen = tensors[:: max(len(tensors) // _SAMPLE_SIZE, 1)]
-    each = max(_SAMPLE_SIZE // max(len(chosen), 1), 1)
-    flat = (_local(tensor).reshape(-1) for tensor in chosen)
-    values = (x for f in flat for x in f[:: max(len(f) // each, 1)][:each].tolist())
-    return [abs(x) if isinstance(x, complex) else x for x in values]
+    per_tensor = max(_SAMPLE_SIZE // max(len(chosen), 1), 1)
+    values = []
+    for tensor in chosen:
+        flat = _local(tensor).reshape(-1)
+        stride = max(len(flat) // per_tensor, 1)
+        values += flat[::stride][:per_tensor].tolist()
+    return [abs(value) if isinstance(value, complex) else value for value in values]
 
 
 def generators() -> dict[str, int]:

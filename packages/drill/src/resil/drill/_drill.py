@@ -60,8 +60,8 @@ class Drill:
         if self.steps is not None and self.steps < _FEWEST_STEPS:
             raise UsageError(f"--steps must be {_FEWEST_STEPS} or more")
         given = {word.partition("=")[0] for word in self.launch_words}
-        for flag in given & {"--run-dir", "--nnodes", "--no-python", "--time-limit"}:
-            raise UsageError(f"{flag} has no place in a drill; leave it out")
+        if misplaced := given & {"--run-dir", "--nnodes", "--no-python", "--time-limit"}:
+            raise UsageError(f"{min(misplaced)} has no place in a drill; leave it out")
         self._has_hang_timeout = "--hang-timeout" in given
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         self.folder = (_PARENT / name).resolve()

@@ -149,7 +149,9 @@ def _compare(
         if evidence := list(_evidence(pairs, baseline, is_first, state_is_lost)):
             also = f"; also, {evidence[1]}" if evidence[1:] else ""
             return "diverged", step, evidence[0] + also
-        for rank, ours, theirs in pairs if is_first else ():
+        if not is_first:
+            continue
+        for rank, ours, theirs in pairs:
             before = baseline.calls.get((step - 1, Track(rank, optimizer)))
             if not _is_rounding(ours, theirs, before):
                 why = "other state was not restored: data and generators agree, gradients do not"
@@ -181,7 +183,8 @@ def _evidence(
         if a.generators.get(name) != b.generators.get(name) and baseline.draws_in_each_step(name)
     ]
     other_data = [(rank, a) for rank, a, b in pairs if a.data != b.data]
-    for rank, call in other_data[:1] if baseline.repeats["data"] else ():
+    if other_data and baseline.repeats["data"]:
+        rank, call = other_data[0]
         if call.from_loader or not generators:  # Other data may be drawn from that generator.
             yield f"the data order was not restored{_on(rank, pairs)}"
     yield from generators[:1]

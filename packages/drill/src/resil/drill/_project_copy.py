@@ -42,7 +42,9 @@ def unlink_if_linked(file: str | os.PathLike[str], drill_folder: Path) -> None:
 
 
 def _link_the_rest(original: Path, copy: Path) -> None:
-    for name in os.listdir(original) if os.access(original, os.R_OK) else ():
+    if not os.access(original, os.R_OK):
+        return
+    for name in os.listdir(original):
         if not (copy / name).exists():
             (copy / name).symlink_to(original / name)
 

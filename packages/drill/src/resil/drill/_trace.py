@@ -80,8 +80,11 @@ def tracks_in(folder: Path) -> list[Track]:
 
 
 def read_attempts(file: Path) -> list[Attempt]:
+    if not file.exists():
+        return []
     attempts: list[Attempt] = []
-    for line in file.read_text().split("\n")[:-1] if file.exists() else ():
+    *whole_lines, _ = file.read_text().split("\n")
+    for line in whole_lines:
         kind, fields = json.loads(line)
         if kind == "start":
             attempts.append(Attempt(Start(*fields)))

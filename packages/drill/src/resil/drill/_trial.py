@@ -70,8 +70,9 @@ def run_trial(
         if status is not None and status == _STATUS_TO_RUN_AGAIN.get(str(plan.fault)):
             launcher = _start(struck, argv, rest, places, undo)  # A scheduler would do this.
             status = _wait(launcher, folder, began + limit_s, on_step)
-        for launcher in survivors if status == 0 else ():
-            status = _wait(launcher, folder, began + limit_s, on_step)
+        if status == 0:
+            for launcher in survivors:
+                status = _wait(launcher, folder, began + limit_s, on_step)
     trouble = None
     if status is None:
         trouble = f"it had not ended after {format_duration(limit_s)}"

@@ -19,27 +19,28 @@ def config_from(keys: dict[str, Any]) -> SlurmConfig:
     fields |= {ours: given[theirs] for theirs, ours in _RENAMED.items() if theirs in given}
     sbatch, tasks = dict(given["additional_parameters"]), given.get("tasks_per_node", 1)
     if "mem_per_gpu" in given:  # For submitit, as for Slurm, a bare number is megabytes.
-        fields["mem_per_gpu"] = given["mem_per_gpu"] + "M" * given["mem_per_gpu"].isdecimal()
+        size = given["mem_per_gpu"]
+        fields["mem_per_gpu"] = f"{size}M" if size.isdecimal() else size
     if "mem_per_cpu" in given:
         sbatch["mem-per-cpu"] = given["mem_per_cpu"]
-    kind, each = None, given.get("gpus_per_node") or given.get("gpus_per_task", 0) * tasks
+    kind, node_gpus = None, given.get("gpus_per_node") or given.get("gpus_per_task", 0) * tasks
     if gpus := _GPUS.fullmatch(given.get("gres", "")):
-        kind, each = gpus[1], int(gpus[2] or 1)
+        kind, node_gpus = gpus[1], int(gpus[2] or 1)
     elif "gres" in given:
         sbatch["gres"] = given["gres"]
     if "gpus" in given:
         fields["gpus"] = int(given["gpus"]) if given["gpus"].isdecimal() else given["gpus"]
-    elif each:
-        count = each * fields.setdefault("nodes", 1)
+    elif node_gpus:
+        count = node_gpus * fields.setdefault("nodes", 1)
         fields["gpus"] = f"{kind}:{count}" if kind else count
     has_launcher = given.get("one_task_per_node", True)
     if "cpus_per_task" in given:  # What submitit calls tasks are the workers of one task here.
         fields["cpus_per_task"] = given["cpus_per_task"] * (tasks if has_launcher else 1)
-    if not has_launcher and "tasks_per_node" in given and tasks != (each or 1):
+    if not has_launcher and "tasks_per_node" in given and tasks != (node_gpus or 1):
         raise UsageError(
             "with one_task_per_node=false, there is a task for each GPU; ask for those"
         )
-    workers = [f"--nproc-per-node={tasks}"] * bool(has_launcher and (each or tasks > 1))
+    workers = [f"--nproc-per-node={tasks}"] if has_launcher and (node_gpus or tasks > 1) else []
     return SlurmConfig(**fields, sbatch=sbatch, launch_options=[*workers, *_launch_words(given)])
 
 
@@ -48,7 +49,8 @@ def _launch_words(given: dict[str, Any]) -> list[str]:
     if "auto_resume" in given:
         words.append("--auto-resume" if given["auto_resume"] else "--no-auto-resume")
     for name in ("max_restarts", "hang_timeout"):
-        words += [f"--{name.replace('_', '-')}={given[name]}"] if name in given else []
+        if name in given:
+            words.append(f"--{name.replace('_', '-')}={given[name]}")
     return [*words, *given["launch_options"]]
 
 

@@ -91,8 +91,8 @@ def chart(
             (x, (y / 2 - low / 2) / (high / 2 - low / 2 or 1)) for x, y in _thinned(line, axis)
         ]
         if points := [f"{x},{_HEIGHT * (1 - share):.1f}" for x, share in heights]:
-            width = ' style="stroke-width: 5"' * (len(set(points)) == 1)  # That makes it a dot.
-            dashes = f' stroke-dasharray="{line.dashes}"' * bool(line.dashes)
+            width = ' style="stroke-width: 5"' if len(set(points)) == 1 else ""  # It is a dot.
+            dashes = f' stroke-dasharray="{line.dashes}"' if line.dashes else ""
             shapes.append(
                 f'<polyline stroke="{line.colour}"{width}{dashes} '
                 f'points="{" ".join([*points, points[-1]])}"><title>{escape(line.name)}</title>'

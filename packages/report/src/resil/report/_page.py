@@ -58,7 +58,7 @@ def page(run: ReportedRun) -> str:
         _table(["Part", "Time", "Share"], parts),
         *(f"<p>{escape(remark)}</p>" for remark in _words.remarks(account)),
         f"<h2>Timeline</h2>{_timeline(account, axis, nodes)}",
-        "<p>In the charts, an upright line marks an interruption.</p>" * bool(marks),
+        "<p>In the charts, an upright line marks an interruption.</p>" if marks else "",
         chart("Steps", axis, _step_lines(account.legs), "{:,.0f}".format, marks),
     ]
     for name in (names := _words.metric_names([run]))[:_MOST_CHARTS]:
@@ -71,7 +71,7 @@ def page(run: ReportedRun) -> str:
             "Memory of each node's workers", axis, _node_lines(nodes, "memory"), format_size, marks
         ),
         f"<h2>Interruptions: {len(rows):,}</h2>",
-        f"<p>The last {_MOST_ROWS:,} are shown.</p>" * (len(rows) > _MOST_ROWS),
+        f"<p>The last {_MOST_ROWS:,} are shown.</p>" if len(rows) > _MOST_ROWS else "",
         _table(["When", "After step", "Cost", "Steps redone", "Cause"], shown) if rows else "",
         *(
             _folded(

@@ -55,9 +55,7 @@ class Launcher:
     attempts: dict[int, Attempt] = field(default_factory=dict)
     step_times: list[tuple[float, float]] = field(default_factory=list)
     memory: list[tuple[float, float]] = field(default_factory=list)
-    paces: dict[tuple[int, str], Pace] = field(
-        default_factory=dict
-    )  # The keys begin with attempts.
+    paces: dict[tuple[int, str], Pace] = field(default_factory=dict)  # By (attempt, container).
 
 
 @dataclass
@@ -69,9 +67,8 @@ class EventLog:
     bad_numbers: dict[int, str] = field(default_factory=dict)  # Training went on after these steps.
     phases: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     commands: dict[str, str] = field(default_factory=dict)  # The keys are containers.
-    checkpoints: list[tuple[float, int | None, str]] = field(
-        default_factory=list
-    )  # (at, step, path)
+    # These hold (at, step, path).
+    checkpoints: list[tuple[float, int | None, str]] = field(default_factory=list)
     provenance: list[events.Provenance] = field(default_factory=list)
     job_ends: list[tuple[float, str]] = field(default_factory=list)  # (at, note)
     lapses: list[str] = field(default_factory=list)  # These left the run unprotected.

@@ -5,7 +5,6 @@ import re
 import textwrap
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
@@ -85,9 +84,8 @@ def failure_story(interruption: Interruption) -> str:
     failure = interruption.failure
     assert failure
     step = "" if interruption.step is None else f" after step {interruption.step:,}"
-    lines = [
-        f"It failed at {clock(interruption.at)}{step}{f' on {failure.host}' * bool(failure.host)}."
-    ]
+    host = f" on {failure.host}" if failure.host else ""
+    lines = [f"It failed at {clock(interruption.at)}{step}{host}."]
     details = failure.details or f"Root cause: {failure.cause}"
     if failure.traceback:  # The end of the log would only repeat it.
         details = re.sub(r"\n  The end of .*(\n    \| .*)*", "", details)
@@ -112,7 +110,7 @@ def facts(run: ReportedRun) -> list[str]:
     elif run.account and run.account.fatal:
         said.append("resil knows of no checkpoint.")
     if latest := [f"{name} {points[-1].value:.5g}" for name, points in run.metrics.items()]:
-        more = f", and {len(latest) - _MOST_METRICS} more" * (len(latest) > _MOST_METRICS)
+        more = f", and {len(latest) - _MOST_METRICS} more" if len(latest) > _MOST_METRICS else ""
         said.append(f"The latest metrics are {', '.join(latest[:_MOST_METRICS])}{more}.")
     if origin := run.provenance:
         changes = "" if origin.is_clean else ", with uncommitted changes"
@@ -209,7 +207,7 @@ def _recovery(phases: dict[str, float]) -> list[str]:
     return [f"A typical recovery has these phases: {parts}.", *hint]
 
 
-def run_as_json(run: ReportedRun) -> dict[str, Any]:
+def run_as_json(run: ReportedRun) -> dict[str, object]:
     latest = {name: points[-1].value for name, points in run.metrics.items()}
     return {
         **(as_json(run.account) if run.account else {"version": JSON_VERSION}),
@@ -220,14 +218,22 @@ def run_as_json(run: ReportedRun) -> dict[str, Any]:
     }
 
 
-def _interruption_as_json(each: Interruption) -> dict[str, Any]:
-    fields = {"time": each.at, "cause": each.cause, "cost_s": each.cost_s, "step": each.step}
-    told = ("host", "log", "details", "traceback", "remark") if each.failure else ()
-    details = {name: getattr(each.failure, name) for name in told}
-    return {**fields, "steps_redone": each.steps_redone, "command": each.command, **details}
+def _interruption_as_json(interruption: Interruption) -> dict[str, object]:
+    fields: dict[str, object] = {
+        "time": interruption.at,
+        "cause": interruption.cause,
+        "cost_s": interruption.cost_s,
+        "step": interruption.step,
+        "steps_redone": interruption.steps_redone,
+        "command": interruption.command,
+    }
+    if interruption.failure:
+        for name in ("host", "log", "details", "traceback", "remark"):
+            fields[name] = getattr(interruption.failure, name)
+    return fields
 
 
-def as_json(account: Account) -> dict[str, Any]:
+def as_json(account: Account) -> dict[str, object]:
     return {
         "version": JSON_VERSION,
         "exit_status": account.status,

@@ -172,16 +172,13 @@ class Site:
     def partition(self, wanted: str | None) -> Partition | None:
         """Return the first partition in `wanted`, or the cluster's default one."""
         name = (wanted or os.environ.get("SBATCH_PARTITION", "")).partition(",")[0]
-        for partition in self.partitions:
-            if partition["PartitionName"] == name or (
-                not name and partition.get("Default") == "YES"
-            ):
-                grace_s, cancels = (
-                    int(partition.get("GraceTime", 0)),
-                    "CANCEL" in partition.get("PreemptMode", ""),
-                )
+        for shown in self.partitions:
+            if shown["PartitionName"] == name or (not name and shown.get("Default") == "YES"):
                 return Partition(
-                    partition["PartitionName"], grace_s, cancels, partition.get("JobDefaults", "")
+                    name=shown["PartitionName"],
+                    grace_s=int(shown.get("GraceTime", 0)),
+                    cancels_on_preemption="CANCEL" in shown.get("PreemptMode", ""),
+                    job_defaults=shown.get("JobDefaults", ""),
                 )
         if name:
             known = ", ".join(partition["PartitionName"] for partition in self.partitions)
@@ -195,9 +192,8 @@ class Site:
         is_plain_list = constraint and re.fullmatch(r"[\w&.-]+", constraint)
         needed = set(str(constraint).split("&") if is_plain_list else ())
         nodes, types = [], set()
-        for line in run("sinfo", "--noheader", "--Node", "--format=%c|%m|%f|%G", *where).split(
-            "\n"
-        ):
+        answer = run("sinfo", "--noheader", "--Node", "--format=%c|%m|%f|%G", *where)
+        for line in answer.split("\n"):
             cpus, megabytes, features, resources = [*line.split("|", 3), "", "", ""][:4]
             found = _GPUS.findall(re.sub(r"\(.*?\)", "", resources))
             types |= {kind for kind, _ in found if kind}

@@ -310,7 +310,9 @@ def flag(name: str) -> str:
 
 def _as_sbatch_reads(time: Duration) -> Duration:
     """Return any other duration as it is, such as `12h`."""
-    for form in _SBATCH_TIMES if not isinstance(time, timedelta) else ():
+    if isinstance(time, timedelta):
+        return time
+    for form in _SBATCH_TIMES:
         if parts := re.fullmatch(form, str(time).strip()):
             return timedelta(**{unit: float(count) for unit, count in parts.groupdict("0").items()})
     return time

@@ -176,7 +176,9 @@ class Supervisor:
 
     def _exclude(self, nodes: set[str], earlier: str) -> None:
         """Slurm allows this only once the job is pending, and starts it only after we have gone."""
-        listed = ",".join([*[earlier] * (earlier not in ("", "(null)")), *sorted(nodes)])
+        listed = ",".join(sorted(nodes))
+        if earlier not in ("", "(null)"):
+            listed = f"{earlier},{listed}"
         command = "scontrol", "update", f"JobId={self._job_id}", f"ExcNodeList={listed}"
         # Slurm is signalling all of our processes now, and scontrol inherits this mask.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])

@@ -4,7 +4,8 @@ import errno
 import os
 import select
 import signal
-from contextlib import suppress
+
+from resil.core.system import proc
 
 _NO_SUCH_PROCESS = (errno.ESRCH, errno.EINVAL, errno.ENOENT)  # A thread's id gives the last two.
 
@@ -13,7 +14,7 @@ class ProcessHandle:
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._fd: int | None = None
-        self._start_time: str | None = None
+        self._start_time: int | None = None
         try:
             self._fd = os.pidfd_open(pid)
             self._exit = select.poll()
@@ -44,9 +45,6 @@ class ProcessHandle:
         self._fd = self._start_time = None
 
 
-def _start_time(pid: int) -> str | None:
-    with suppress(OSError), open(f"/proc/{pid}/stat", errors="replace") as file:
-        fields = file.read().rpartition(")")[2].split()
-        if fields and fields[0] != "Z":
-            return fields[19]
-    return None
+def _start_time(pid: int) -> int | None:
+    process = proc.process(pid)
+    return process.start_ticks if process and process.state != "Z" else None

@@ -1,4 +1,8 @@
-"""Run a function as soon as a module has been imported, without importing it ourselves."""
+"""Run a function as soon as a module has been imported, without importing it ourselves.
+
+wrapt has such hooks, but importing it would load some 90 more modules into every worker before its
+script, and a worker's interpreter (`PYTHON_EXEC`) may not have it.
+"""
 
 import sys
 from collections.abc import Callable, Sequence

@@ -129,7 +129,8 @@ class Counters:
     def _show_innermost_section(self) -> None:
         # Cleared first, so that a reader never pairs one section's number with another's limit.
         self._numbers[_SECTION] = 0
-        for section in self._open_sections[-1:]:
+        if self._open_sections:
+            section = self._open_sections[-1]
             size = _NAME.stop - _NAME.start
             self._memory[_NAME] = section.name.encode(errors="replace")[:size].ljust(size, b"\0")
             self._numbers[_SECTION_LIMIT] = section.limit_s

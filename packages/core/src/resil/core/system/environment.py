@@ -3,9 +3,10 @@
 import os
 import re
 import zlib
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+from resil.core.system import proc
 
 SAVE_DIR_VARIABLE = "RESIL_SAVE_DIR"
 _PORTS = range(10000, 20000)  # These are below the ports that the kernel hands out.
@@ -66,9 +67,9 @@ def _is_a_later_step() -> bool:
 
     Its batch script is no step, and has them all. Its own steps have no terminal.
     """
-    with suppress(OSError, KeyError):
-        stat = Path(f"/proc/{os.environ['SLURM_TASK_PID']}/stat").read_bytes()
-        _, parent, _, _, terminal, *_ = stat.rpartition(b")")[2].split()
-        title = Path(f"/proc/{int(parent)}/cmdline").read_bytes()
-        return not int(terminal) and title.startswith(b"slurmstepd") and b".batch]" not in title
-    return False
+    pid = os.environ.get("SLURM_TASK_PID", "")
+    task = proc.process(int(pid)) if pid.isdecimal() else None
+    if not task or task.has_terminal:
+        return False
+    title = proc.read(f"{task.parent}/cmdline")
+    return title.startswith("slurmstepd") and ".batch]" not in title

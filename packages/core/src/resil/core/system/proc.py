@@ -1,4 +1,8 @@
-"""What /proc says about processes."""
+"""What /proc says about processes.
+
+psutil would do some of this, but the reaper runs without site-packages, and a worker's interpreter
+(`PYTHON_EXEC`) may not have it.
+"""
 
 import glob
 import os
@@ -28,15 +32,24 @@ class Process(NamedTuple):
     group: int
     cpu_s: float
     resident_bytes: int
+    has_terminal: bool
+    start_ticks: int  # With the pid, this tells it from any later process.
 
 
 def process(pid: int) -> Process | None:
     fields = read(f"{pid}/stat").rpartition(")")[2].split()  # A name can hold a ")".
     if not fields:
         return None
-    cpu_s = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-    resident_bytes = int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
-    return Process(pid, fields[0], int(fields[1]), int(fields[2]), cpu_s, resident_bytes)
+    return Process(
+        pid=pid,
+        state=fields[0],
+        parent=int(fields[1]),
+        group=int(fields[2]),
+        cpu_s=(int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"),
+        resident_bytes=int(fields[21]) * os.sysconf("SC_PAGE_SIZE"),
+        has_terminal=fields[4] != "0",
+        start_ticks=int(fields[19]),
+    )
 
 
 def processes() -> list[Process]:

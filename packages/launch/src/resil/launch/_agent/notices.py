@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from resil.core.records import events
 from resil.core.system.processes import NOTICE_SIGNALS, signal_name
-from resil.core.text import format_duration
+from resil.core.text import format_duration, is_url
 from resil.launch._policy.verdict import StopRequest
 from resil.launch._process.loop import Loop
 from resil.launch._spec.options import LaunchOptions
@@ -55,7 +55,7 @@ class Notices:
         if not isinstance(event, events.Save) or self._has_warned_of_slow_saves or self.request:
             return
         took_s = event.blocked_s + event.write_s
-        if took_s > self._period_s and (self._options.cloud_notices or "://" in str(event.path)):
+        if took_s > self._period_s and (self._options.cloud_notices or is_url(event.path)):
             self._has_warned_of_slow_saves = True
             _log.warning(
                 "the save of step %d took %s, and a notice leaves %s, so it may lose the steps "

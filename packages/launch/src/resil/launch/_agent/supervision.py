@@ -248,4 +248,6 @@ def _who_handles(pid: int, signum: int) -> tuple[list[int], list[int]]:
     below = [_who_handles(child, signum) for child in proc.children(pid)]
     shells = [shell for found, _ in below for shell in found]
     catchers = [catcher for _, found in below for catcher in found]
-    return [pid] * (is_shell and bool(catchers)) + shells, catchers
+    if is_shell and catchers:
+        shells.insert(0, pid)
+    return shells, catchers

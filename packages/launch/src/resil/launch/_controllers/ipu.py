@@ -35,9 +35,11 @@ def _poprun(ipus: int, words: tuple[str, ...]) -> list[str]:
     parser.add_argument("script")
     parser.add_argument("args", nargs=argparse.REMAINDER)
     given = parser.parse_args(words)
-    hosts, each = given.hosts.replace(" ", "").split(","), given.nproc_per_host
-    instances = len(hosts) * each
-    if min(ipus, each, given.ipus_per_replica) < 1 or ipus % (given.ipus_per_replica * instances):
+    hosts, per_host = given.hosts.replace(" ", "").split(","), given.nproc_per_host
+    instances = len(hosts) * per_host
+    if min(ipus, per_host, given.ipus_per_replica) < 1 or ipus % (
+        given.ipus_per_replica * instances
+    ):
         raise UsageError(
             f"{ipus} IPUs do not divide among {instances} processes in replicas of "
             f"{given.ipus_per_replica}; change --devices"
@@ -50,8 +52,8 @@ def _poprun(ipus: int, words: tuple[str, ...]) -> list[str]:
         f"--instance-mpi-local-args={index}:"
         + _exported(
             PADDLE_TRAINER_ID=index,
-            PADDLE_CURRENT_ENDPOINT=endpoints[index // each],
-            PADDLE_RANK_IN_NODE=index % each,
+            PADDLE_CURRENT_ENDPOINT=endpoints[index // per_host],
+            PADDLE_RANK_IN_NODE=index % per_host,
         )
         for index in range(instances)
     )

@@ -10,17 +10,20 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from resil.core.ipc.channel import Channel
 from resil.core.system.processes import die_with
 from resil.launch._helpers import linux
 
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
+
 _LEFT = -(10**15)  # No late beat brings this count back above zero.
 
 
 class TcpStore:
-    def __init__(self, store: Any, prefix: str, silence_s: float) -> None:
+    def __init__(self, store: "TCPStore", prefix: str, silence_s: float) -> None:
         self._store = store
         self._prefix = prefix
         self._silence_s = silence_s
@@ -100,7 +103,7 @@ def main(
     linux.rename_process("resil-c10d")
     from torch.distributed import TCPStore
 
-    def connect(**role: Any) -> Any:
+    def connect(**role: Any) -> TCPStore:
         timeout = timedelta(seconds=timeout_s)
         return TCPStore(host, port, timeout=timeout, wait_for_workers=False, **role)
 

@@ -6,7 +6,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from resil.core import ExitStatus, UsageError
 from resil.core.masking import mask_command, mask_message
@@ -14,6 +14,9 @@ from resil.core.records import events
 from resil.core.text import format_duration
 from resil.launch._notifications.outbox import Outbox
 from resil.launch._spec.options import LaunchOptions
+
+if TYPE_CHECKING:
+    from apprise import Apprise
 
 _RESTARTS, _WITHIN_S = 3, 3600.0  # This many in that time is "keeps restarting".
 _REPEAT_S = 3600.0  # A trouble is told again only after this long.
@@ -79,7 +82,7 @@ class Messenger:
         return "a message could not be sent; try the URL with apprise -vv -b test URL"
 
 
-def _apprise_for(options: LaunchOptions) -> Any:
+def _apprise_for(options: LaunchOptions) -> "Apprise":
     try:
         import apprise
     except ImportError:

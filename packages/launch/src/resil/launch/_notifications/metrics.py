@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from resil.core import UsageError
 from resil.core.records import events
+from resil.core.text import is_url
 from resil.launch._process.loop import Loop
 from resil.launch._spec.addresses import Endpoint
 
@@ -56,7 +57,8 @@ class Metrics:
             case events.Exit():
                 self._is_training = False
             case events.Save() | events.SnapshotSaved() | events.TrainerSaved():
-                self._has_a_store |= (is_in_store := "://" in str(event.path))
+                is_in_store = is_url(event.path)
+                self._has_a_store |= is_in_store
                 if is_in_store or not self._has_a_store:  # A framework's own save is then local.
                     self._saved_at = time.monotonic()
                 self._deduct(event.blocked_s if isinstance(event, events.Save) else 0)

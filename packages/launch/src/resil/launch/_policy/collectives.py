@@ -22,7 +22,9 @@ class Collective(NamedTuple):
     @property
     def call(self) -> str:
         """All ranks must make the same call under one number."""
-        return self.operation + f" of {self.shapes}" * (self.operation in _EQUAL_SHAPES)
+        if self.operation in _EQUAL_SHAPES:
+            return f"{self.operation} of {self.shapes}"
+        return self.operation
 
 
 class Lag(NamedTuple):

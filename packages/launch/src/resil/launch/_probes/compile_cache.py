@@ -10,7 +10,7 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from resil.core.ipc.remarks import optional_work
 from resil.core.system.environment import RUN_DIR_VARIABLE
@@ -22,7 +22,7 @@ FILE = "compile-cache.bin"
 _QUIET_S = 1.0  # A model is compiled in many pieces, and the file is written once they pause.
 
 
-def install(dynamo: Any) -> None:
+def install(dynamo: ModuleType) -> None:
     cache = _Cache(Path(os.environ.get(RUN_DIR_VARIABLE, os.devnull), FILE))
     load_once = functools.cache(cache.load)
     dynamo.on_compile_start(lambda *_: load_once())

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from resil.core.hooks.after_import import after_import
@@ -19,6 +19,9 @@ from resil.core.system.gpu import is_capturing, own_gpu_uuid
 from resil.launch._probes import accelerate_config, compile_cache, process_groups, stack_dump
 from resil.launch._probes.step_timer import StepTimer
 from resil.launch._warm import dynamo
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 
@@ -87,11 +90,11 @@ class _StepCounter:
 
         graph.capture_end, graph.replay = capture_end, counting
 
-    def before_step(self, optimizer: Any) -> None:
+    def before_step(self, optimizer: "Optimizer") -> None:
         if self._origin is None:
             self._origin = _origin(optimizer)
 
-    def after_step(self, optimizer: Any) -> None:
+    def after_step(self, optimizer: "Optimizer") -> None:
         if is_capturing():
             self._captured_steps += 1
             return
@@ -121,7 +124,7 @@ class _StepCounter:
             )
 
 
-def _origin(optimizer: Any) -> dict[str, object]:
+def _origin(optimizer: "Optimizer") -> dict[str, object]:
     """Look for the sign of a resume that any script leaves: state before the first step."""
     # A user's optimizer may keep anything in its state.
     with optional_work("the optimizer's state does not show whether the script has resumed"):

@@ -77,14 +77,15 @@ def _listen(link: Link) -> None:
     _thread.start_new_thread(serve, ())
 
 
-def _latest_collectives() -> list[Any]:
+def _latest_collectives() -> list[tuple[str, int, str, str, bool]]:
     """Return the rows of `_policy.collectives.Collective`: for each group, the oldest entries that
     are still pending, and the newest. The dumps are private, and torch has no other way to them."""
     c10d = sys.modules["torch._C._distributed_c10d"]
     groups = defaultdict(list)
     for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"):  # The second one is gloo's.
-        dump = getattr(c10d, name, None)
-        for entry in json.loads(dump()).get("entries", ()) if dump else ():
+        if not hasattr(c10d, name):
+            continue
+        for entry in json.loads(getattr(c10d, name)()).get("entries", ()):
             if not entry["is_p2p"]:
                 backend, _, operation = entry["profiling_name"].partition(":")
                 group = f"{backend} group {entry['process_group'][0]}"

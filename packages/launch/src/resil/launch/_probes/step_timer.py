@@ -8,12 +8,15 @@ import time
 from collections import deque
 from contextlib import ExitStack
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from resil.core.ipc.counters import Counters
 from resil.core.ipc.remarks import optional_work
 from resil.core.stragglers import Pace
 from resil.core.system.gpu import is_capturing, mark_stream
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
 
 GAP_S = 1.0
 _SAMPLES = 12
@@ -29,7 +32,7 @@ class StepTimer:
         self._waiting: tuple[Any, Any, Any] | None = None
         self._due_at = time.monotonic() + GAP_S
 
-    def end_step(self, optimizer: Any) -> None:
+    def end_step(self, optimizer: "Optimizer") -> None:
         if (self._began is None and time.monotonic() < self._due_at) or is_capturing():
             return
         with optional_work("cannot time this optimizer's steps, so a slow rank will not be named"):
@@ -38,7 +41,7 @@ class StepTimer:
             else:
                 self._finish()
 
-    def _begin(self, optimizer: Any) -> None:
+    def _begin(self, optimizer: "Optimizer") -> None:
         self._due_at = time.monotonic() + GAP_S
         self._take_in_the_last()
         self._began, self._worked = _now(), None

@@ -77,9 +77,8 @@ class Participant:
             if decision.phase == "end":
                 self._publish(first)
             elif decision.spec.shape != spec.shape and self._is_abandoned(decision):
-                self._publish(
-                    replace(first, attempt=decision.attempt + 1)
-                )  # A spare may still be following, so the attempts count on.
+                # A spare may still be following, so the attempts count on.
+                self._publish(replace(first, attempt=decision.attempt + 1))
             else:
                 messages.check_shape(text, spec.shape)
                 self._adopt(decision)

@@ -52,9 +52,7 @@ class Hang:
 @dataclass(frozen=True)
 class Nonfinite:
     action: Literal["stop", "rollback"]
-    position: tuple[
-        int, int
-    ]  # This is a `resil.core.hooks.finite.Position`, whose sum is the step.
+    position: tuple[int, int]  # This is a `finite.Position`, whose sum is the step.
 
 
 @dataclass(kw_only=True)

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from contextlib import AbstractContextManager, nullcontext
+from types import CodeType
 from typing import Any
 
 from resil.core import NonFiniteError
@@ -105,7 +106,7 @@ class _Worker:
                 if self._builder and self._link.has_agreed_to_stop:
                     self._builder.hurry_exit()
 
-    def _run_imports(self, target: str, is_module: bool, preload: list[str]) -> Any:
+    def _run_imports(self, target: str, is_module: bool, preload: list[str]) -> CodeType:
         try:
             with self._step(f"loading {target}"):  # -m imports the module's packages.
                 program = script.load(target, is_module, self._namespace)

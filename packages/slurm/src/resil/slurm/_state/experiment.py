@@ -12,7 +12,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from resil.core import UsageError, signature
+from resil.core import UsageError
+from resil.core._signature import signature_of_experiment
 from resil.slurm._state.config_folders import ConfigFolders, config_files_in
 from resil.slurm._state.results import call_arguments
 
@@ -94,7 +95,7 @@ def describe_experiment(
     folders = fingerprints.config_folders(target, kind in ("module", "function"))
     configs = folders.read_by(counted) if kind != "call" else []
     return Experiment(
-        sig=_signature(kind, target, counted, name),
+        sig=signature_of_experiment(kind, target, counted, name),
         kind=kind,
         target=os.path.abspath(target) if kind == "script" else target,
         args=args,
@@ -108,13 +109,7 @@ def describe_experiment(
 
 def signature_of(experiment: Experiment, ignore: Collection[str]) -> str:
     counted = list(counted_args(experiment.signed_args or experiment.args, ignore))
-    return _signature(experiment.kind, experiment.target, counted, experiment.name)
-
-
-def _signature(kind: Kind, target: str, counted: Sequence[str], name: str | None) -> str:
-    # No argument can hold a NUL, so these marks cannot be mistaken for one.
-    marks = [f"\0{kind}"] * (kind != "script") + [f"\0name {name}"] * bool(name)
-    return signature(target, [*counted, *marks])
+    return signature_of_experiment(experiment.kind, experiment.target, counted, experiment.name)
 
 
 def paths_in(word: str) -> list[str]:

@@ -13,8 +13,9 @@ from resil.core.records.checks import DamagedRecordError
 from resil.core.system.files import hide_from_git, is_shared, make_private_folder, take_lock
 from resil.core.text import format_duration
 from resil.slurm._state.experiment import Experiment
-from resil.slurm._state.moves import has_moved, moved, root_in_plan
+from resil.slurm._state.moves import has_moved, moved
 from resil.slurm._state.stored import FORMAT_VERSION, read_stored, reason_of, write_stored
+from resil.slurm._state.upgrade import root_in_plan
 
 LOCK_WAIT_S = 300.0
 
@@ -124,7 +125,7 @@ class Root:
 
     def _following_a_move(self, ledger: Ledger) -> Ledger:
         old_root = Path(ledger.root or self.path)
-        if not ledger.root and ledger.submissions:  # Version 1 does not say where it was.
+        if not ledger.root and ledger.submissions:
             old_root = root_in_plan(self.batch(list(ledger.submissions)[-1])) or old_root
         if has_moved(old_root, self.path):
             for entry in ledger.entries.values():

@@ -1,8 +1,6 @@
 """Let experiments follow their project, when that is moved or renamed with its `.resil`."""
 
-import json
 import re
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -13,14 +11,6 @@ from resil.slurm._state.experiment import Experiment
 def has_moved(old_root: Path, root: Path) -> bool:
     """A root that is still there has been copied, or has a second path."""
     return old_root.name == root.name == ".resil" and old_root != root and not old_root.exists()
-
-
-def root_in_plan(batch: Path) -> Path | None:
-    """Return the root that a submission was made in, or None if its plan does not tell."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        task = json.loads((batch / "plan.json").read_bytes())["tasks"][0]
-        return Path(task["folder"]).parents[1]
-    return None
 
 
 def moved(experiment: Experiment, old_project: Path, project: Path) -> Experiment:

@@ -61,7 +61,7 @@ def call_arguments(words: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
     return args, kwargs
 
 
-def _as_builtin(value: Any) -> object:
+def _as_builtin(value: object) -> object:
     """A result has cost too much to refuse because it is a defaultdict or a named tuple."""
     if isinstance(value, Mapping):
         return {key: _as_builtin(item) for key, item in value.items()}

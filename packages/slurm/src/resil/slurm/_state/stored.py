@@ -9,9 +9,9 @@ from msgspec import Struct
 from resil.core import ResilError
 from resil.core.records.checks import DamagedRecordError, verify, with_check
 from resil.core.system.files import is_shared, replacing
+from resil.slurm._state import upgrade
 
 FORMAT_VERSION = 2
-_VERSION_WITH_NO_CHECK = 1
 
 Stored = TypeVar("Stored", bound=Struct)
 
@@ -25,7 +25,7 @@ def read_stored(path: Path, kind: type[Stored]) -> Stored:
     data = path.read_bytes()
     try:
         version = msgspec.json.decode(data, type=_Heading).version
-        verify(data, must_have_check=version != _VERSION_WITH_NO_CHECK)
+        verify(data, must_have_check=upgrade.has_check(version))
         if version > FORMAT_VERSION:
             raise ResilError(f"{path} was written by a newer resil; upgrade")
         return msgspec.json.decode(data, type=kind)

@@ -72,7 +72,7 @@ def survey(
                 alive[job.tag] = is_locked(batch.alive)
             job_id = ledger.id_of(job)
             state = _local_state(batch, job.index, alive[job.tag]) if job_id else SUBMITTING
-            reason = "Dependency" * bool(ledger.submissions[job.tag].after)
+            reason = "Dependency" if ledger.submissions[job.tag].after else ""
             found.seen[job.tag, job.index] = JobStatus(job_id or "", state, reason)
         if status := found.seen.get((job.tag, job.index)):
             is_certain = is_over(status.state) and status.state != MISSING

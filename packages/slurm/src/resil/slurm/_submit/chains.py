@@ -33,7 +33,7 @@ def awaited_jobs(ledger: Ledger, found: Survey, sigs: Sequence[str], cluster: st
             continue
         if is_over(state) or state in (UNKNOWN, SUBMITTING):
             fix = f"first run resil retry {sig}" if is_over(state) else "try again later"
-            others = ", or name only those to wait for, by signature" * (len(sigs) > 1)
+            others = ", or name only those to wait for, by signature" if len(sigs) > 1 else ""
             raise UsageError(f"--after: {sig} is {state}; {fix}{others}")
         if cluster == "slurm" and ledger.submissions[job.tag].cluster == "local":
             raise UsageError(f"--after: Slurm cannot wait for {sig}, which runs on this machine")

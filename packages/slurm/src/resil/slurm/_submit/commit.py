@@ -138,8 +138,9 @@ class Commit:
             jobs = [ledger.entries[sig].jobs[-1] for sig in new if sig in ledger.entries]
             waiting = (job for job in jobs if not job.ended_as)
             new = {sig for job in waiting for sig in ledger.submissions[job.tag].after}
-        for experiment in (other for other in experiments if other.sig in seen):
-            raise UsageError(f"--after: {experiment.sig} would wait for itself")
+        for experiment in experiments:
+            if experiment.sig in seen:
+                raise UsageError(f"--after: {experiment.sig} would wait for itself")
 
     def _cluster(self, job: Job) -> str:
         return self._ledger.submissions[job.tag].cluster
@@ -242,8 +243,9 @@ class Commit:
         if self.found.unreachable and any(self._cluster(job) == "slurm" for job in self._to_cancel):
             raise SlurmError(f"nothing was cancelled; try again later ({self.found.unreachable})")
         live = [job for job in self._to_cancel if not is_over(self.found.of(job).state)]
-        for job in live if os.getuid() else ():
-            if (owner := self._root.owner(self._ledger, job.tag)) != os.getuid():
+        for job in live:
+            owner = self._root.owner(self._ledger, job.tag)
+            if os.getuid() not in (0, owner):  # root may cancel anyone's job.
                 raise UsageError(
                     f"nothing was cancelled, as job {self._ledger.id_of(job)} belongs to "
                     f"{_user_name(owner)}; ask them, or leave it out"

@@ -84,9 +84,8 @@ def _abbreviated(word: str) -> str | None:
 def _fields_for(options: _sbatch.Options) -> Given:
     wanted = {name: value for name, value in options.items() if name not in _SET_BY_RESIL}
     if gpus := wanted.pop("gpus-per-node", None):  # resil's only says how large a node is.
-        wanted["gres"] = f"gpu:{gpus},{_sbatch.gres_without_gpus(wanted.get('gres', ''))}".strip(
-            ","
-        )
+        others = _sbatch.gres_without_gpus(wanted.get("gres", ""))
+        wanted["gres"] = f"gpu:{gpus},{others}" if others else f"gpu:{gpus}"
     for name in wanted.keys() & {"mem", "mem-per-gpu"}:  # Here a bare number is megabytes.
         wanted[name] = f"{wanted[name]}M" if str(wanted[name]).isdecimal() else wanted[name]
     given: Given = {"sbatch": []}

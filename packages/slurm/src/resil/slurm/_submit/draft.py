@@ -114,9 +114,10 @@ class Draft:
             case "command":
                 return ["--no-python", target, *args]
             case "function" | "call":
-                name, lead = os.path.basename(target), ["--call"] * (experiment.kind == "call")
+                name = os.path.basename(target)
+                lead = ["--call"] if experiment.kind == "call" else []
                 module = name.partition(":")[0]
-                warm = [f"--preload={module}"] * (has_launcher and "-" not in module)
+                warm = [f"--preload={module}"] if has_launcher and "-" not in module else []
                 return [*warm, "-m", "resil.slurm._call", *lead, name, *args]
         return [target, *args]
 
@@ -181,6 +182,7 @@ def make_drafts(
             raise UsageError(f"no such script: {script}")
     chunks = [experiments[start : start + size] for start in range(0, len(experiments), size)]
     drafts = [Draft(root, cluster, config, resources, clone, chunk, size > 1) for chunk in chunks]
-    for experiment in experiments if clone else ():
-        drafts[0].command(experiment)  # This raises if the script is not in the commit.
+    if clone:
+        for experiment in experiments:
+            drafts[0].command(experiment)  # This raises if the script is not in the commit.
     return drafts

@@ -126,8 +126,8 @@ class Executor(concurrent.futures.Executor):
         """Take no more calls. `cancel_futures` cancels the jobs that have not started."""
         with self._lock:
             self._is_shut, futures = True, list(self._pending.values())
-            for future in futures if cancel_futures else ():
-                if future.sheep.state("force") == "PENDING":
+            for future in futures:
+                if cancel_futures and future.sheep.state("force") == "PENDING":
                     future.cancel()
         if wait:
             concurrent.futures.wait(futures)
@@ -186,10 +186,9 @@ class Executor(concurrent.futures.Executor):
                 if not future.done() and (future.sheep.is_done() or not future.sheep.state()):
                     _settle(future)
         except Exception as error:  # Otherwise, whoever waits for a result would wait for ever.
-            for future in (
-                pending for pending in list(self._pending.values()) if not pending.done()
-            ):
-                future.set_exception(error)
+            for future in list(self._pending.values()):
+                if not future.done():
+                    future.set_exception(error)
 
 
 def _settle(future: JobFuture[Any]) -> None:

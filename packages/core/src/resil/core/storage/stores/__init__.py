@@ -21,6 +21,7 @@ from resil.core.system.environment import (
     redirected,
 )
 from resil.core.system.files import replacing
+from resil.core.text import is_url
 
 __all__ = ["Location", "Url"]
 
@@ -33,7 +34,7 @@ def location(named: Named) -> Location:
     if isinstance(named, Url):
         return named
     text = os.fspath(named)
-    if "://" in text and not text.startswith("file://"):
+    if is_url(text):
         return Url.parse(text)
     if re.match(r"(s3a?|gc?s|az|abfss?|adl):/", text):
         whole = text.replace(":/", "://", 1)

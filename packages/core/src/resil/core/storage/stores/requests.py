@@ -22,7 +22,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from resil.core._errors import ResilError
 from resil.core.system.environment import STATE_DIR_VARIABLE
-from resil.core.text import format_duration
+from resil.core.text import format_duration, is_url
 
 _log = logging.getLogger("resil.core")
 
@@ -122,7 +122,7 @@ class Request(Generic[Result]):
     def result(self) -> Result:
         """Raises FileNotFoundError, FileExistsError or StoreError."""
         began, health, patience = time.monotonic(), self._health, _patience.get()
-        if not patience and "://" in os.environ.get(STATE_DIR_VARIABLE, ""):
+        if not patience and is_url(os.environ.get(STATE_DIR_VARIABLE, "")):
             patience = _Patience(began + _KNOWN_STORE_S)  # The launcher has seen it work.
         until = patience.until if patience else began + _FIRST_CONTACT_S
         unless = (patience and patience.unless) or threading.Event()

@@ -8,10 +8,13 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from resil.core._errors import UsageError
 from resil.core.storage.stores.requests import Health, Request, Result, reason_of
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _EXTRAS |= dict.fromkeys(["az", "abfs", "abfss"], "azure")
@@ -58,10 +61,10 @@ class Url:
         return self.start_read().result()
 
     def start_read(self) -> Request[bytes]:
-        def read(system: Any) -> Any:
+        def read(system: AbstractFileSystem) -> bytes:
             with suppress(FileNotFoundError):
-                return system.cat_file(self.text)
-            return system.cat_file(self.text)  # One stray 404 must not hide a checkpoint.
+                return bytes(system.cat_file(self.text))
+            return bytes(system.cat_file(self.text))  # One stray 404 must not hide a checkpoint.
 
         return self._start("read", read)
 
@@ -70,7 +73,7 @@ class Url:
     ) -> Request[None]:
         """It is one call, as leaving `open` with an exception would store a part of the file."""
 
-        def write(system: Any) -> None:
+        def write(system: AbstractFileSystem) -> None:
             if not system.async_impl:  # Such as sftp has folders. S3's call would make a bucket.
                 system.makedirs(self.parent.text, exist_ok=True)
             try:
@@ -88,7 +91,7 @@ class Url:
     def listing(self) -> dict[str, int]:
         """The names in this folder, with their sizes."""
 
-        def ls(system: Any) -> dict[str, int]:
+        def ls(system: AbstractFileSystem) -> dict[str, int]:
             system.invalidate_cache()
             with suppress(FileNotFoundError):
                 found = system.ls(self.text, detail=True)
@@ -108,7 +111,7 @@ class Url:
         return [self / name, *found] if name in inside else found
 
     def total_size(self) -> int:
-        def du(system: Any) -> int:
+        def du(system: AbstractFileSystem) -> int:
             system.invalidate_cache()
             return sum(file["size"] for file in system.find(self.text, detail=True).values())
 
@@ -117,7 +120,7 @@ class Url:
     def remove(self) -> None:
         """Delete this file, or this folder with all that is in it."""
 
-        def rm(system: Any) -> None:
+        def rm(system: AbstractFileSystem) -> None:
             system.invalidate_cache()
             with suppress(FileNotFoundError):
                 system.rm(self.text, recursive=True)
@@ -130,7 +133,7 @@ class Url:
         with suppress(FileNotFoundError):
             self._start("delete", lambda system: system.rm_file(self.text)).result()
 
-    def _start(self, verb: str, call: Callable[[Any], Result]) -> Request[Result]:
+    def _start(self, verb: str, call: Callable[[AbstractFileSystem], Result]) -> Request[Result]:
         protocol, _, rest = self.text.partition("://")
         system, health = _connect(f"{protocol}://{rest.partition('/')[0]}", os.getpid())
         nothing = f"{self.parent if '/' in rest else self}/.no-such-file"
@@ -140,7 +143,7 @@ class Url:
 
 
 @functools.cache
-def _connect(bucket: str, pid: int) -> tuple[Any, Health]:
+def _connect(bucket: str, pid: int) -> tuple[AbstractFileSystem, Health]:
     """A fork cannot use its parent's connections."""
     import fsspec
 
