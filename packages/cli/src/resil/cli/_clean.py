@@ -43,7 +43,8 @@ def clean(
         # While the lock is held, nobody can submit one of them.
         if kinds and shepherd.tracker.root.path.exists():
             stack.enter_context(shepherd.tracker.root.locked())
-        chosen, is_wanted = select(shepherd, ids, None, name), state_filter(states or ["completed"])
+        chosen = select(shepherd, ids, None, name)
+        is_wanted = state_filter(states or ["completed"])
         leftovers = Leftovers(shepherd, chosen, is_wanted, age_s, verifies="checkpoints" in kinds)
         if not ids and name is None:
             leftovers.add_what_is_no_experiment()

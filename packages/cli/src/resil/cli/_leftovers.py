@@ -49,11 +49,9 @@ class Leftovers:
     ) -> None:
         """If it `verifies`, a checkpoint counts as good only once all its bytes are read back."""
         self._verifies = verifies
-        self._shepherd, self._root, self._is_wanted = (
-            shepherd,
-            shepherd.tracker.root.path,
-            is_wanted,
-        )
+        self._shepherd = shepherd
+        self._root = shepherd.tracker.root.path
+        self._is_wanted = is_wanted
         self._changed_before = time.time() - age_s
         self.items: list[Item] = []
         self.kept: dict[str, list[Path]] = defaultdict(list)  # The keys are the reasons.
@@ -71,7 +69,8 @@ class Leftovers:
             if not sheep.is_done():
                 self.kept["not over yet"].append(sheep.folder)
             elif self._takes(sheep.folder, sheep.state()):
-                what, is_unfinished = f"a {sheep.state()} experiment", sheep.state() != "COMPLETED"
+                what = f"a {sheep.state()} experiment"
+                is_unfinished = sheep.state() != "COMPLETED"
                 self._add_run([sheep.folder], what, is_unfinished=is_unfinished)
 
     def add_what_is_no_experiment(self) -> None:
@@ -120,7 +119,8 @@ class Leftovers:
 
     def move_to_trash(self, items: Sequence[Item]) -> None:
         """The caller holds the ledger's lock. A rename leaves nothing half-deleted in its place."""
-        root, ledger = self._shepherd.tracker.root, self._shepherd.tracker.root.load()
+        root = self._shepherd.tracker.root
+        ledger = root.load()
         paths = [item.path for item in items]
         if gone := {path.name for path in paths if path.parent.name == "experiments"}:
             ledger.entries = {

@@ -93,7 +93,8 @@ def _row(sheep: "Sheep", arguments: str, parameters: dict[str, str]) -> Row:
     from resil.slurm.internal import cause_of, note_on, read_progress
 
     folder, record = str(sheep.folder), sheep.record
-    progress, (logged_step, latest) = read_progress(folder), latest_metrics(folder)
+    progress = read_progress(folder)
+    (logged_step, latest) = latest_metrics(folder)
     cause = cause_of(sheep, progress, record)
     return {
         "signature": sheep.sig,

@@ -135,7 +135,8 @@ def retry(_: str, ids: list[str], given: Given, changes: Given) -> int:
     if flags.dry_run:
         _show_drafts(shepherd)
         return 0
-    submitted, flock = {sheep.sig for sheep in shepherd.commit()}, flock if ids else due
+    submitted = {sheep.sig for sheep in shepherd.commit()}
+    flock = flock if ids else due
     _point_out_unused_options(shepherd, flock, submitted, config)
     if flock or flags.json:
         (_print_json if flags.json else _print_what_was_done)(shepherd, flock, submitted)

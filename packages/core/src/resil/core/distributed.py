@@ -40,7 +40,9 @@ def side_group(store: Store, timeout_s: float) -> ProcessGroupGloo:
     """
     import torch.distributed as dist
 
-    kind, rank, size = dist.ProcessGroupGloo, dist.get_rank(), dist.get_world_size()
+    kind = dist.ProcessGroupGloo
+    rank = dist.get_rank()
+    size = dist.get_world_size()
     timeout = timedelta(seconds=timeout_s)
     ours = _loopback_if_local(size) or _address_for_other_nodes()
     if not ours:

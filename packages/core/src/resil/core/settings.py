@@ -45,7 +45,9 @@ class Settings:
     """The nearest file from the working folder up. Its folder counts as the project's."""
 
     def __init__(self, is_wanted: bool = True, start: str | None = None) -> None:
-        self.is_wanted, self.folder, self.file = is_wanted, Path(start or Path.cwd()), None
+        self.is_wanted = is_wanted
+        self.folder = Path(start or Path.cwd())
+        self.file = None
         for folder in (self.folder, *self.folder.parents):
             files = [folder / "resil.toml", folder / "pyproject.toml"]
             marks = [folder / ".resil" / "ledger.json", folder / ".git"]

@@ -108,7 +108,8 @@ def _speed(file: Path, folder: Path) -> Finding:
         while written < _MOST_CHUNKS * _CHUNK_BYTES and time.monotonic() < began + _WRITING_S:
             written += stream.write(chunk)
             os.fsync(stream.fileno())
-    speed, free = written / (time.monotonic() - began), shutil.disk_usage(folder).free
+    speed = written / (time.monotonic() - began)
+    free = shutil.disk_usage(folder).free
     text = (
         f"{short_path(folder)} has {format_size(free)} free and takes {format_size(speed)} a "
         f"second, so a checkpoint of 10 GB needs {format_duration(1e10 / speed)}"
@@ -120,7 +121,8 @@ def _speed(file: Path, folder: Path) -> Finding:
 
 
 def addresses() -> Iterator[Finding]:
-    host, present = socket.gethostname(), [name for _, name in socket.if_nameindex()]
+    host = socket.gethostname()
+    present = [name for _, name in socket.if_nameindex()]
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         wanted = os.environ.get(variable, "")
         beginnings = tuple(wanted.removeprefix("=").split(","))

@@ -21,12 +21,14 @@ def preemption() -> Iterator[Finding]:
         yield Finding("Slurm", str(error), "warning", "`resil submit` needs it to answer here.")
         return
     settings = dict(re.findall(r"^(\w+)\s*= (.*)$", config, re.MULTILINE))
-    kind, kill_wait_s = settings.get("PreemptType", ""), int(settings["KillWait"].split()[0])
+    kind = settings.get("PreemptType", "")
+    kill_wait_s = int(settings["KillWait"].split()[0])
     yield Finding("Slurm", f"{settings.get('SLURM_VERSION')}, with {kind or 'no preemption'}")
     if not kind.endswith(("prio", "qos")):
         return
     for partition in partitions:
-        mode, notice_s = partition["PreemptMode"], int(partition["GraceTime"]) + kill_wait_s
+        mode = partition["PreemptMode"]
+        notice_s = int(partition["GraceTime"]) + kill_wait_s
         if not re.search("REQUEUE|CANCEL", mode):
             continue
         text = f"{partition['PartitionName']} preempts by {mode}, with a notice of {notice_s} s"

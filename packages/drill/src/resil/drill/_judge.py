@@ -56,7 +56,8 @@ class Baseline:
         return all(a.generators.get(name) != b.generators.get(name) for a, b in self._in_turn)
 
     def has_stepped(self, track: Track, by_step: int) -> bool:
-        first, lead = self.calls.get((1, track)), self.calls.get((by_step, self.lead))
+        first = self.calls.get((1, track))
+        lead = self.calls.get((by_step, self.lead))
         return bool(first and lead and first.at < lead.at)
 
 

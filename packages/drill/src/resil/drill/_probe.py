@@ -83,7 +83,8 @@ class Probe:
             self._data = None if found == digest(()) else found
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        weights, is_first = _weights(optimizer), self._track(optimizer) not in self._steps
+        weights = _weights(optimizer)
+        is_first = self._track(optimizer) not in self._steps
         state, sample = (_state(optimizer), _digests.sample(weights)) if is_first else (0, [])
         rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
         self._before_step = Start(0, "exact", digest(weights), state, sample), rates
@@ -116,7 +117,8 @@ class Probe:
     ) -> Call:
         weights, link = _weights(optimizer), launcher_link()
         gradients = [weight.grad for weight in weights if weight.grad is not None]
-        batches, self._batches = self._batches, link.counters.read().batches if link else 0
+        batches = self._batches
+        self._batches = link.counters.read().batches if link else 0
         floats = (torch.finfo(weight.dtype).eps for weight in weights if weight.is_floating_point())
         return Call(
             step=step,

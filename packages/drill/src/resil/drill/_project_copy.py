@@ -57,7 +57,8 @@ def _copy_what_fits(project: Path, copy: Path) -> None:
         original = waiting.popleft()
         target = copy / original.relative_to(project)
         is_readable = os.access(original, os.R_OK)
-        is_file, is_folder = is_readable and original.is_file(), is_readable and original.is_dir()
+        is_file = is_readable and original.is_file()
+        is_folder = is_readable and original.is_dir()
         if is_file and (size := original.stat().st_size) <= min(_LARGEST_FILE, bytes_left):
             bytes_left -= size
             shutil.copy2(original, target)

@@ -57,7 +57,8 @@ def _settle_folder(config: DictConfig) -> None:
     with read_write(config):
         if job.get("name") == name:
             config.hydra.job.num, config.hydra.job.id = job["num"], env[EXPERIMENT_VARIABLE]
-            config.hydra.sweep.dir, wanted = job["sweep_dir"].replace("${", r"\${"), job["dir"]
+            config.hydra.sweep.dir = job["sweep_dir"].replace("${", r"\${")
+            wanted = job["dir"]
         elif not (wanted := _folder_named_by_the_clock(config)):
             return
         if EXPERIMENT_VARIABLE in env:

@@ -17,13 +17,15 @@ def config_from(keys: dict[str, Any]) -> SlurmConfig:
     given = {name: value for name, value in keys.items() if value is not None}
     fields = {name: given[name] for name in _SAME.split() if name in given}
     fields |= {ours: given[theirs] for theirs, ours in _RENAMED.items() if theirs in given}
-    sbatch, tasks = dict(given["additional_parameters"]), given.get("tasks_per_node", 1)
+    sbatch = dict(given["additional_parameters"])
+    tasks = given.get("tasks_per_node", 1)
     if "mem_per_gpu" in given:  # For submitit, as for Slurm, a bare number is megabytes.
         size = given["mem_per_gpu"]
         fields["mem_per_gpu"] = f"{size}M" if size.isdecimal() else size
     if "mem_per_cpu" in given:
         sbatch["mem-per-cpu"] = given["mem_per_cpu"]
-    kind, node_gpus = None, given.get("gpus_per_node") or given.get("gpus_per_task", 0) * tasks
+    kind = None
+    node_gpus = given.get("gpus_per_node") or given.get("gpus_per_task", 0) * tasks
     if gpus := _GPUS.fullmatch(given.get("gres", "")):
         kind, node_gpus = gpus[1], int(gpus[2] or 1)
     elif "gres" in given:

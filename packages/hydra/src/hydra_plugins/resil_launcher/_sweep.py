@@ -140,7 +140,8 @@ def _conclude(sheep: Sheep, job: JobReturn, *, has_waited: bool) -> None:
             Path(planned).symlink_to(job.working_dir)
     job.status = JobStatus.COMPLETED
     if has_waited and sheep.state() != "COMPLETED":
-        job.status, job.return_value = JobStatus.FAILED, CompactHydraException(str(error_of(sheep)))
+        job.status = JobStatus.FAILED
+        job.return_value = CompactHydraException(str(error_of(sheep)))
         _log.error("%s: %s", sheep.sig, str(error_of(sheep)).partition("\n")[0])
     elif has_waited:
         try:

@@ -13,7 +13,10 @@ from resil.core.stragglers import Pace, Straggler, find_straggler
 from resil.report._reading import Attempt, EventLog, Launcher, launches
 
 TRAINING, QUEUEING, START_UP = "training", "queueing", "start-up"
-REDONE, SAVING, HANGING, RESTARTING = "redone steps", "saving", "hanging", "restarting"
+REDONE = "redone steps"
+SAVING = "saving"
+HANGING = "hanging"
+RESTARTING = "restarting"
 PARTS = (TRAINING, QUEUEING, START_UP, REDONE, SAVING, HANGING, RESTARTING)
 
 _ORDERLY = (ExitStatus.FINISHED, ExitStatus.STOPPED, ExitStatus.INTERRUPTED)

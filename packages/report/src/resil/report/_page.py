@@ -13,7 +13,11 @@ from resil.report._reading import Launcher
 from resil.report._run import ReportedRun
 
 _ROW = 24
-_MOST_SPANS, _MOST_NODES, _MOST_ROWS, _MOST_STORIES, _MOST_CHARTS = 2000, 64, 1000, 50, 40
+_MOST_SPANS = 2000
+_MOST_NODES = 64
+_MOST_ROWS = 1000
+_MOST_STORIES = 50
+_MOST_CHARTS = 40
 _CLASS = {part: f"p{index}" for index, part in enumerate(PARTS)}
 _STYLE = """
 :root { color-scheme: light dark }
@@ -186,7 +190,8 @@ def _timeline(account: Account, axis: Axis, nodes: dict[str, list[Launcher]]) ->
             for span in spans
             if (start := max(span.start, came)) < (end := min(span.end, went))
         ]
-    drawn, more = svg(axis, len(rows) * _ROW, "timeline", shapes), len(nodes) - _MOST_NODES
+    drawn = svg(axis, len(rows) * _ROW, "timeline", shapes)
+    more = len(nodes) - _MOST_NODES
     return f"{drawn}<p>And {more} more nodes.</p>" if more > 0 else drawn
 
 

@@ -143,7 +143,8 @@ class _Reader:
         if type(event) in _SAVES and (path := getattr(event, "path", None)):
             self._record.checkpoints.append((at, getattr(event, "step", None), path))
         if type(event) is events.Launch:
-            self._launcher, self._attempt = Launcher(event.pod, at, at, event.meeting or None), None
+            self._launcher = Launcher(event.pod, at, at, event.meeting or None)
+            self._attempt = None
             self._record.launchers.append(self._launcher)
         elif type(event) is events.JobStart:
             self._record.job_starts.append((at, event.submitted_at))

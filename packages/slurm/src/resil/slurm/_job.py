@@ -62,7 +62,8 @@ class Supervisor:
             self._run.record.fruitless_losses = 0
         ends = allocations[-1].of(End)
         try:
-            job, lost_node = job or self._show_job(), any(end.lost_node for end in ends)
+            job = job or self._show_job()
+            lost_node = any(end.lost_node for end in ends)
             for_good = _is_cancelled_by_preemption(job)
             ending = Ending(status, job, time.time(), lost_node, for_good, allocations)
             status = self._settle(ending, {end.broken_host for end in ends if end.broken_host})

@@ -30,7 +30,8 @@ class RunningClock:
 
     def notice_gap(self) -> None:
         """Count as suspended any long gap in which this thread neither slept nor ran."""
-        earlier, self._awake_at = self._awake_at, (time.monotonic(), time.thread_time())
+        earlier = self._awake_at
+        self._awake_at = (time.monotonic(), time.thread_time())
         if earlier:
             gap_s = (self._awake_at[0] - earlier[0]) - (self._awake_at[1] - earlier[1])
             self.suspended_s += gap_s if gap_s > _TOO_LATE_S else 0.0

@@ -55,7 +55,8 @@ def slurm_step() -> Step | None:
     first = re.match(r"(?:[^,\[]|\[[^\]]*\])*", env["SLURM_STEP_NODELIST"])
     try:
         name = f"slurm-{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}"
-        nodes, tasks = int(env["SLURM_STEP_NUM_NODES"]), int(env["SLURM_STEP_NUM_TASKS"])
+        nodes = int(env["SLURM_STEP_NUM_NODES"])
+        tasks = int(env["SLURM_STEP_NUM_TASKS"])
         first_host = re.sub(r"\[(\w+)[^\]]*\]", r"\1", first[0] if first else "")
         return Step(name, nodes, tasks, int(env["SLURM_NODEID"]), first_host)
     except (KeyError, ValueError):

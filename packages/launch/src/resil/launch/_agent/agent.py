@@ -55,7 +55,10 @@ class Agent:
 
     def open(self, folder: RunFolder, listener: Listener, job: Job) -> None:
         """Start the reaper and the monitors, once the job has been found."""
-        options, coordinator, loop, undo = self.options, self.coordinator, self.loop, self._undo
+        options = self.options
+        coordinator = self.coordinator
+        loop = self.loop
+        undo = self._undo
         self.folder = folder
         self.recorder = Recorder(folder, [self.sinks.on_event, self.notices.check_that_saves_fit])
         undo.callback(self.recorder.close)

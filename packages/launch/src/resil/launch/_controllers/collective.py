@@ -29,7 +29,8 @@ class CollectiveController(Controller):
     def build_pod(self) -> None:
         for local_rank, placement in enumerate(self._placements):
             rank = self.job.first_rank + local_rank
-            env, entrypoint = self._environment(rank, placement), self.entrypoint_for(local_rank)
+            env = self._environment(rank, placement)
+            entrypoint = self.entrypoint_for(local_rank)
             if self.options.paddle:
                 has_gpus = os.environ.get("CUDA_VISIBLE_DEVICES") != "" and os.path.exists(_DRIVER)
                 env |= paddle.collective_variables(self.job, rank, placement, has_gpus)

@@ -35,7 +35,8 @@ def _poprun(ipus: int, words: tuple[str, ...]) -> list[str]:
     parser.add_argument("script")
     parser.add_argument("args", nargs=argparse.REMAINDER)
     given = parser.parse_args(words)
-    hosts, per_host = given.hosts.replace(" ", "").split(","), given.nproc_per_host
+    hosts = given.hosts.replace(" ", "").split(",")
+    per_host = given.nproc_per_host
     instances = len(hosts) * per_host
     if min(ipus, per_host, given.ipus_per_replica) < 1 or ipus % (
         given.ipus_per_replica * instances

@@ -38,7 +38,8 @@ def collective_variables(
 
 def ps_variables(job: Job, ours: Mapping[str, str]) -> dict[str, str]:
     """`ours` are resil's own variables for the same worker."""
-    is_server, own = ours["ROLE_NAME"] == "server", Endpoint.parse(ours["RESIL_ENDPOINT"], 0)
+    is_server = ours["ROLE_NAME"] == "server"
+    own = Endpoint.parse(ours["RESIL_ENDPOINT"], 0)
     role = "PSERVER" if is_server else "TRAINER"
     variables = {
         "NNODES": len(job.pods),

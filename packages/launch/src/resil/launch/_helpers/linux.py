@@ -52,7 +52,8 @@ def hold_lifeline(read_fd: int) -> None:
 
 def child_exits() -> int:
     """Return a descriptor that can be read once a child has ended. Block SIGCHLD first."""
-    libc, mask = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(_SIGSET_BYTES)
+    libc = ctypes.CDLL(None, use_errno=True)
+    mask = ctypes.create_string_buffer(_SIGSET_BYTES)
     libc.sigaddset(mask, int(signal.SIGCHLD))
     if (fd := libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

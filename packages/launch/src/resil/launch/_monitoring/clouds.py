@@ -156,7 +156,10 @@ class Poller:
             self._stopped.set()
 
     def _poll(self) -> None:
-        cloud, failures, has_warned, due = self._cloud, 0, False, time.monotonic()
+        cloud = self._cloud
+        failures = 0
+        has_warned = False
+        due = time.monotonic()
         while not self._stopped.wait(due - time.monotonic()):
             due = time.monotonic() + POLL_S
             try:

@@ -46,7 +46,8 @@ class Recorder(EventWriter):
 
     def record_starts(self, slots: Sequence[Slot]) -> None:
         for slot in slots:
-            status, command = slot.status, mask_command(command_line(slot.container.entrypoint))
+            status = slot.status
+            command = mask_command(command_line(slot.container.entrypoint))
             _log.debug("started %s (pid %d): %s", status.name, status.pid, command)
             self.write_in_attempt(events.Start(status.name, status.pid, status.warm, command))
             if not status.warm and self._attempt is not None:

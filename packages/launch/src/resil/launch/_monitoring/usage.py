@@ -134,7 +134,9 @@ class UsageMonitor(Watcher):
                 use = self._uses.setdefault(slot.status.name, _Use(resident, now))
                 if slot.counters.steps and not use.has_stepped:  # Start-up is not growth.
                     use.first_bytes, use.first_at, use.has_stepped = resident, now, True
-                use.bytes, use.at, use.cpu_s = resident, now, sum(member.cpu_s for member in family)
+                use.bytes = resident
+                use.at = now
+                use.cpu_s = sum(member.cpu_s for member in family)
         gap_s = event_gap_s(now - self._born_at)
         if now - self._recorded_at >= (gap_s if self._has_recorded else _SAMPLE_S):
             self._record_steps()

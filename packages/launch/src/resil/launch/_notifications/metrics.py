@@ -51,7 +51,9 @@ class Metrics:
                 start = event.from_step if isinstance(event.from_step, int) else self._step
                 start = start if self._restored is None else self._restored
                 self._deduct(max(self._step - start, 0) * self._step_s)  # Those are redone.
-                self._step, self._is_training, self._stepped_at = start, True, time.monotonic()
+                self._step = start
+                self._is_training = True
+                self._stepped_at = time.monotonic()
             case events.Steps(is_last=True):
                 self._advance(event.steps)
             case events.Exit():

@@ -117,7 +117,8 @@ class Standby:
         """Once one waits its turn, the others may be waiting for it in a collective."""
         if workers is not self._workers or not workers:
             return
-        waiting, now = [worker for worker in workers if worker.last_reply], time.monotonic()
+        waiting = [worker for worker in workers if worker.last_reply]
+        now = time.monotonic()
         if dead := next((worker for worker in workers if worker.gone), None):
             name = dead.launch.container.name
             self.give_up(f"that of {name} ended in the script's set-up{dead.last_words()}")
@@ -161,7 +162,8 @@ def _obstacle(slots: Sequence[Slot], templates: Sequence[Template]) -> str | Non
     if any("MASTER_PORT" not in template.open_variables for template in templates):
         return "the script's imports use MASTER_PORT"
     running = filter(None, (proc.process(slot.status.pid) for slot in slots))
-    needed, free = sum(process.resident_bytes for process in running), tightest_memory().available
+    needed = sum(process.resident_bytes for process in running)
+    free = tightest_memory().available
     if needed > free:
         return f"they may need {format_size(needed)} of memory, and {format_size(free)} is free"
     return None

@@ -60,7 +60,8 @@ class Workers:
         undo.callback(self._relay.close)
         self.reaper = Reaper(loop, self._on_exit)
         start_host = partial(self.start_helper, "store_host")
-        self._store, self._usual_port = WorkerStore(listener, loop, start_host), listener.port
+        self._store = WorkerStore(listener, loop, start_host)
+        self._usual_port = listener.port
         self._standby: Standby | None = None
         if options.restart_mode == "standby" and options.may_start_again:
             undo.callback((second := Listener(listener.address, 0)).socket.close)

@@ -99,10 +99,12 @@ class DistributedCoordinator(Master):
         rendezvous = self._rendezvous
         backend = _open_backend(self._options)
         undo.callback(backend.close)
-        member, hosts = Member(_new_name(), self.host, 1, "unknown", 1), backend.is_hosted_here
+        member = Member(_new_name(), self.host, 1, "unknown", 1)
+        hosts = backend.is_hosted_here
         self._report = NodeReport(member=member, hosts_store=hosts, rank=rendezvous.node_rank)
         self._session = StoreSession(backend.connect, self._options, self._queue, self._wake)
-        shape, run_name = messages.shape_of(self._options), rendezvous.run_name or folder.name
+        shape = messages.shape_of(self._options)
+        run_name = rendezvous.run_name or folder.name
         self._session.start(
             self._report, JobSpec(shape, folder.run_id, run_name, os.urandom(4).hex())
         )
@@ -173,7 +175,10 @@ class DistributedCoordinator(Master):
 
     def share(self, job: Job, ours: Sequence[ContainerStatus]) -> list[ContainerStatus]:
         """Of other nodes' containers, which can be thousands, return only the root cause."""
-        began, self._began, self.stop, self.ending = self._began or 0.0, None, None, False
+        began = self._began or 0.0
+        self._began = None
+        self.stop = None
+        self.ending = False
         self._node.workers.reaper.guard(False)
         if self._cut_off:
             self._come_back()
@@ -273,7 +278,8 @@ class DistributedCoordinator(Master):
 
     def _patrol(self) -> None:
         self._check_lease()
-        until, last_part_s = self._session.lease[1] - time.monotonic(), self._rendezvous.lease_s / 3
+        until = self._session.lease[1] - time.monotonic()
+        last_part_s = self._rendezvous.lease_s / 3
         if until > last_part_s:
             until -= last_part_s
         elif until > 0 and self._began is not None:  # A fence would leave no time for this.

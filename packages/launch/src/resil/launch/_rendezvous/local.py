@@ -28,7 +28,9 @@ class LocalCoordinator:
         self.host, self.address, self.ending = "", options.master_addr, False
         self.meeting: str | None = None
         self.stop: Stop | None = None
-        self._options, self._tally, self._in_attempt = options, FailureHistory(), False
+        self._options = options
+        self._history = FailureHistory()
+        self._in_attempt = False
         self._named: set[str] = set()
 
     def listen(self) -> Listener:
@@ -69,8 +71,8 @@ class LocalCoordinator:
         self._node.hangs.diagnose_alone()
 
     def conclude(self, statuses: list[ContainerStatus]) -> Outcome:
-        outcome = conclude(judge(statuses, self._notices.request), self._tally, self._options)
-        self._tally, self._in_attempt, self.stop = outcome.history, False, None
+        outcome = conclude(judge(statuses, self._notices.request), self._history, self._options)
+        self._history, self._in_attempt, self.stop = outcome.history, False, None
         return outcome
 
     def _stopped(self) -> Outcome | None:

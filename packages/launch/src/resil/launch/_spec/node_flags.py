@@ -122,7 +122,8 @@ class NodeFlags:
 
     def in_indexed_job(self) -> "NodeFlags":
         """Kubernetes names the pods JOB-0, JOB-1 and so on, under the domain of their service."""
-        index, host = os.environ.get("JOB_COMPLETION_INDEX", ""), socket.gethostname()
+        index = os.environ.get("JOB_COMPLETION_INDEX", "")
+        host = socket.gethostname()
         name, dot, _ = host.partition(".")
         if self.rdzv_endpoint or self.master_addr or not name.endswith(f"-{index}") or not index:
             return self

@@ -22,7 +22,8 @@ class ForkSafety:
 
     def find(self, our_fds: Collection[int]) -> str | None:
         """Describe the first hazard, in words that can follow "this line"."""
-        cuda, dist = sys.modules.get("torch.cuda"), sys.modules.get("torch.distributed")
+        cuda = sys.modules.get("torch.cuda")
+        dist = sys.modules.get("torch.distributed")
         if cuda and cuda.is_initialized():
             return "starts CUDA"
         if dist and dist.is_available() and dist.is_initialized():

@@ -243,9 +243,9 @@ class SetUpInputs(Inputs):
         super().__init__(False, lambda: None)
         for name in ("stat", "lstat", "access"):
             self._undo.callback(setattr, os, name, original := getattr(os, name))
-            setattr(os, name, self._noting(original))
+            setattr(os, name, self._recording(original))
 
-    def _noting(self, look: Callable[..., Any]) -> Callable[..., Any]:
+    def _recording(self, look: Callable[..., Any]) -> Callable[..., Any]:
         def watched(path: Any, *args: Any, **kwargs: Any) -> Any:
             # The standard library's calls are seen above, where it is known what they are for.
             is_direct = sys._getframe(1).f_code.co_filename == _caller()

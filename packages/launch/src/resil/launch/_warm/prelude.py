@@ -101,6 +101,7 @@ def _compile(script: Script, body: list[ast.stmt], start: int, end: int) -> Code
     part = body[start:end]
     if start and part and isinstance(part[0], ast.Expr):
         part.insert(0, ast.copy_location(ast.Pass(), part[0]))  # A string would be __doc__.
-    module, flags = ast.Module(part, type_ignores=[]), script.code.co_flags & _FUTURE_FLAGS
+    module = ast.Module(part, type_ignores=[])
+    flags = script.code.co_flags & _FUTURE_FLAGS
     code: CodeType = compile(module, script.code.co_filename, "exec", flags, dont_inherit=True)
     return code

@@ -76,7 +76,8 @@ def describe_experiment(
 ) -> Experiment:
     if isinstance(argv, str):
         raise UsageError('argv is a list of words, as in ["train.py", "--lr", "1"]')
-    words, cwd = [os.fspath(w) if isinstance(w, os.PathLike) else str(w) for w in argv], os.getcwd()
+    words = [os.fspath(w) if isinstance(w, os.PathLike) else str(w) for w in argv]
+    cwd = os.getcwd()
     for word in (*words, name or "", cwd):
         if re.search("[\0\ud800-\udfff]", word):
             raise UsageError(f"{word[:80]!a} is not UTF-8 text; rename it")

@@ -35,7 +35,8 @@ class KeyOrders:
         return replace(experiment, sig=first.sig, signed_args=first.signed_args or first.args)
 
     def _in_one_order(self, experiment: Experiment) -> tuple[str, ...]:
-        words, args = [experiment.name or ""], counted_args(experiment.args, self._ignore)
+        words = [experiment.name or ""]
+        args = counted_args(experiment.args, self._ignore)
         for are_pairs, run in groupby(args, lambda word: bool(_PAIR.match(word))):
             neighbours = list(run)
             words += self._sorted(neighbours) if are_pairs else neighbours

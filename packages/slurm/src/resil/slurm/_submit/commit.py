@@ -213,7 +213,8 @@ class Commit:
         elif action != "leave" and state == "COMPLETED":
             self._repeated.append(experiment.sig)
         elif action == "leave" and rules.accept_changes and not is_over(state):
-            batch, files = Batch(self._root.batch(job.tag)), experiment.files | experiment.configs
+            batch = Batch(self._root.batch(job.tag))
+            files = experiment.files | experiment.configs
             self._acceptance_marks += [
                 batch.acceptance_mark(job.index, fingerprint) for fingerprint in files.values()
             ]

@@ -122,7 +122,8 @@ class Draft:
         return [target, *args]
 
     def _task(self, experiment: Experiment, entry: LedgerEntry) -> Task:
-        files, home = experiment.files | experiment.configs, os.path.dirname(experiment.target)
+        files = experiment.files | experiment.configs
+        home = os.path.dirname(experiment.target)
         python_path = [home] if home and experiment.kind == "call" else []
         if clone := self.clone:
             named = (path for word in experiment.args for path in paths_in(word))

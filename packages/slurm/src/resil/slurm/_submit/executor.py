@@ -246,11 +246,13 @@ def _words(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
 
 def _target_of(fn: Callable[..., Any]) -> str:
     """Return `FOLDER/module:function`, where FOLDER is the one to import the module from."""
-    module, name = sys.modules.get(getattr(fn, "__module__", "")), getattr(fn, "__qualname__", "")
+    module = sys.modules.get(getattr(fn, "__module__", ""))
+    name = getattr(fn, "__qualname__", "")
     found = None
     with suppress(AttributeError):
         found = attrgetter(name)(module) if name else None
-    spec, file = getattr(module, "__spec__", None), getattr(module, "__file__", None)
+    spec = getattr(module, "__spec__", None)
+    file = getattr(module, "__file__", None)
     if found != fn or not (spec or (file and os.path.isfile(file))):
         raise UsageError(
             f"a job cannot import {name or type(fn).__name__}, and nothing is pickled; use a "

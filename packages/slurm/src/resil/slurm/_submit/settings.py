@@ -30,7 +30,8 @@ class SubmitDefaults:
     def __init__(self, settings: Settings, profile: str | None) -> None:
         """The keys of every table are checked, so that a misplaced one shows at once."""
         self._choices = Choices(profile=profile, settings=settings.is_wanted)
-        table, options = _with_sbatch_table(settings.table), LAUNCH_OPTIONS | SUBMIT_OPTIONS
+        table = _with_sbatch_table(settings.table)
+        options = LAUNCH_OPTIONS | SUBMIT_OPTIONS
         settings.by_name(table.pop("launch", {}), LAUNCH_OPTIONS, "[launch]")
         tables = table.pop("profiles", {})
         if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
@@ -46,7 +47,8 @@ class SubmitDefaults:
         table.pop("root", None)  # `default_root` has read it.
         usual, chosen = (settings.given(keys, options) for keys in (table, tables.get(profile, {})))
         stored = usual | chosen
-        lower, upper = fields_from(SlurmConfig, usual), fields_from(SlurmConfig, chosen)
+        lower = fields_from(SlurmConfig, usual)
+        upper = fields_from(SlurmConfig, chosen)
         self._config = _less_what_is_asked_again(lower, upper)
         self._config |= upper | {"sbatch": self._config["sbatch"] | upper.get("sbatch", {})}
         # In a profile, false takes an option of the top level's sbatch table away.
@@ -135,7 +137,8 @@ def _less_what_is_asked_again(lower: Given, upper: Given) -> Given:
 
 
 def _given_fields(config: SlurmConfig) -> dict[str, Any]:
-    passed, defaults = vars(config).get("_passed", ()), dataclasses.asdict(SlurmConfig())
+    passed = vars(config).get("_passed", ())
+    defaults = dataclasses.asdict(SlurmConfig())
     values = {name: getattr(config, name) for name in defaults}
     return {name: v for name, v in values.items() if name in passed or v != defaults[name]}
 

@@ -51,7 +51,8 @@ def for_saving(folder: Location) -> Location:
 
 def local_companion(folder: Url) -> Path | None:
     """A folder on this node for what a launch keeps beside a store's. It may not exist yet."""
-    run_dir, launch = os.environ.get(RUN_DIR_VARIABLE), os.environ.get(LAUNCH_VARIABLE)
+    run_dir = os.environ.get(RUN_DIR_VARIABLE)
+    launch = os.environ.get(LAUNCH_VARIABLE)
     name = f"{launch}-{zlib.crc32(str(folder).encode()):08x}"
     return Path(run_dir, "stores", name) if run_dir and launch else None
 

@@ -39,7 +39,8 @@ class Fence(NamedTuple):
     @classmethod
     def around(cls, folder: Url, part: str = "") -> Fence:
         """A job is one launch, with all its attempts. Each `part` of it counts as a job."""
-        launch, run = os.environ.get(LAUNCH_VARIABLE), Url(os.environ.get(STATE_DIR_VARIABLE, ""))
+        launch = os.environ.get(LAUNCH_VARIABLE)
+        run = Url(os.environ.get(STATE_DIR_VARIABLE, ""))
         if launch and folder.is_relative_to(run):
             return cls(run, launch)
         return cls(folder, f"{launch}{part}" if launch else os.urandom(8).hex())

@@ -116,7 +116,10 @@ class Request(Generic[Result]):
     def __init__(
         self, what: str, call: Callable[[], Result], probe: Callable[[], object], health: Health
     ) -> None:
-        self._what, self._call, self._probe, self._health = what, call, probe, health
+        self._what = what
+        self._call = call
+        self._probe = probe
+        self._health = health
         self._attempt = None if health.trouble else _in_thread(call)
 
     def result(self) -> Result:
