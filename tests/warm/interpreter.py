@@ -29,6 +29,8 @@ _READ_AT_START = (
 _FOLLOWED = {"PYTHONPATH", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE", "PYTHONFAULTHANDLER"}
 # The launcher sets this so that all starts of a run have one seed, as a server's forks do anyway.
 _FOLLOWED.add("PYTHONHASHSEED")
+# torch reads this at each use. It also sets it, in any process of pytest's that imports it.
+_FOLLOWED.add("TORCHINDUCTOR_CACHE_DIR")
 _OUR_MODULES = {"__main__", "warm"}
 _PR_SET_NAME = 15
 _CMDLINE_FIELD, _ENVIRON_FIELD = 48, 50  # See proc_pid_stat(5).
