@@ -161,15 +161,9 @@ def tests(session):
 
 @nox.session
 def thorough(session):
-    """Run the costly variations that `tests` leaves out. Do so before a release."""
+    """Run the costly variations that `tests` leaves out. CI runs them too."""
     prepare(session)
-    chosen = [
-        "-n",
-        TEST_PROCESSES,
-        "-m",
-        "(thorough or exhaustive) and not system",
-        *session.posargs,
-    ]
+    chosen = ["-n", TEST_PROCESSES, "-m", "thorough and not system", *session.posargs]
     session.run(*loopback_only(), PYTHON, "-m", "pytest", *chosen)
 
 
@@ -199,7 +193,7 @@ def versions(session, resolution):
         session.run(*install, "hydra-core>=1.4.0.dev0")
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
     pytest = [f"{session.bin}/python", "-m", "pytest", "-n", TEST_PROCESSES]
-    pytest += ["-m", "not (exhaustive or system)"]
+    pytest += ["-m", "not system"]
     session.run(*loopback_only(), *pytest, *(session.posargs or CORE_OF_THE_SUITE), external=True)
 
 

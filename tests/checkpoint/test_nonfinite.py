@@ -20,7 +20,7 @@ def _trainee(work):
     finite_watch().has_found = False
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_bad_saves_push_out_no_finite_one_and_are_passed_over(work):
     arguments = "train.py", "--save-every=2", "--steps=14"
     output = work.launch(TWO, *arguments, "--nan-at=6").expect(0)
@@ -33,7 +33,7 @@ def test_bad_saves_push_out_no_finite_one_and_are_passed_over(work):
     assert results(work) == unbroken()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_check_of_the_scripts_own_goes_back_past_the_bad_save(work):
     work.script("""
         import torch
@@ -64,7 +64,7 @@ def test_stop_ends_any_script_with_that_as_its_root_cause(work):
     assert len(work.events("attempt")) == 1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_rollback_tries_again_then_skips_and_the_report_shows_it(work):
     output = work.launch(TWO, "--nonfinite=rollback", "train.py", "--nan-at=7").expect(0)
     assert "to have another try at step 7" in output
@@ -80,7 +80,7 @@ def test_rollback_tries_again_then_skips_and_the_report_shows_it(work):
     assert as_json["rollbacks"] == [{"step": 7, "skipped": skip} for skip in (False, True)]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_rollback_as_an_argument_gives_up_after_ten_skips(work):
     work.script("""
         import torch

@@ -54,7 +54,7 @@ def public_names(module):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_the_tutorial(work):
     """Its script and each of its commands, just as they are printed."""
     page = ROOT / "docs/tutorial.md"

@@ -11,7 +11,7 @@ def examine(work, *words, status=0, env=None):
     return " ".join(job.expect(status).split())
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_sound_machine_survives_three_faults_and_is_left_as_it_was(work):
     (work / "tmp").mkdir()
     output = examine(work, env={"TMPDIR": str(work / "tmp"), "HF_TOKEN": "hf_secret"})

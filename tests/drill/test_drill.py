@@ -24,7 +24,7 @@ def results(report):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_right_script_passes_every_fault(work):
     work.write("train.py", RIGHT)
     report = verdict(work, "train.py", "{run_dir}")
@@ -39,7 +39,7 @@ def test_a_right_script_passes_every_fault(work):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_each_classic_mistake_is_named(tmp_path, monkeypatch):
     """They differ only once they resume, so they share their unbroken runs."""
     monkeypatch.chdir(tmp_path)
@@ -61,7 +61,7 @@ def test_each_classic_mistake_is_named(tmp_path, monkeypatch):
             assert result.finding.first_different_step == (result.plan.step - 1) // 3 * 3 + 1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_script_that_is_not_deterministic_and_is_cut_short_before_it_saves(work):
     work.write("train.py", RIGHT.replace("torch.manual_seed(0)", "").replace("% 3 == 2", "== 25"))
     output = drill(work, "--faults=kill,preempt", "--steps=12", "train.py", "{run_dir}").expect(1)
@@ -72,7 +72,7 @@ def test_a_script_that_is_not_deterministic_and_is_cut_short_before_it_saves(wor
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_the_checkpointer_is_redirected_and_three_ranks_resume_exactly(work):
     work.write(
         "train.py",
@@ -99,7 +99,7 @@ def test_the_checkpointer_is_redirected_and_three_ranks_resume_exactly(work):
     assert not (work / "real").exists()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_three_ranks_with_their_own_resume_code_only_round(work):
     work.script("""
         import torch
@@ -125,7 +125,7 @@ def test_three_ranks_with_their_own_resume_code_only_round(work):
     assert results(report) == ["rounding"]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_bad_numbers_a_notice_during_a_restart_and_a_lost_node(work):
     faults, script = "--faults=nan,notice-during-restart,node-lost", EXAMPLES / "gpt.py"
     report = verdict(work, "--nproc-per-node=2", faults, script, "--steps=24", "--save-every=20")
@@ -134,7 +134,7 @@ def test_bad_numbers_a_notice_during_a_restart_and_a_lost_node(work):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_lightning(work):
     work.write(
         "train.py",
@@ -178,7 +178,7 @@ def test_it_asks_first_where_the_kernel_cannot_protect_the_users_files(work):
     assert not (work / ".resil").exists()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_trials_that_share_state_get_no_verdict(work):
     cache = work.write("cache/empty", "").parent
     work.write("train.py", RIGHT)
@@ -228,7 +228,7 @@ for step in range(start, 30):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_two_optimizers_at_two_paces_with_clamped_weights_in_bfloat16(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(GAN)

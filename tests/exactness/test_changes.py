@@ -38,11 +38,11 @@ FEWER = """
 @pytest.mark.parametrize(
     "starts",
     [
-        pytest.param([(2, 46), (1, 0)], marks=pytest.mark.thorough),
-        pytest.param([(1, 10), (2, 20), (2, 30), (1, 60), (2, 0)], marks=pytest.mark.exhaustive),
+        [(2, 46), (1, 0)],
+        [(1, 10), (2, 20), (2, 30), (1, 60), (2, 0)],
     ],
 )
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_an_epoch_goes_on_with_the_samples_that_are_left(work, starts):
     work.script(FEWER)
     jobs = (work.launch(f"--nproc-per-node={ranks}", "train.py", stop) for ranks, stop in starts)
@@ -76,7 +76,7 @@ MODEL = """
 """
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_an_edited_hydra_config_is_named(work):
     work.write("model.py", textwrap.dedent(MODEL))
     work.script("""
@@ -101,7 +101,7 @@ def test_an_edited_hydra_config_is_named(work):
     assert "undo that to go on, or to start afresh" in start(1.0, 0.2, 1)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_lightning_cli_keeps_its_state_where_it_was_started_and_restarts(work):
     work.write("model.py", textwrap.dedent(MODEL))
     work.script("""
@@ -125,7 +125,7 @@ def test_accelerates_options_get_a_hint(work):
     assert "as --nproc-per-node" in work.launch("--num_processes=2", "train.py").expect(2)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_accelerates_config_file_is_pointed_out_until_its_variable_is_set(work):
     (work / "accelerate").mkdir()
     work.write("accelerate/default_config.yaml", "mixed_precision: bf16")
@@ -158,7 +158,7 @@ def test_a_loader_of_version_1_goes_on_in_its_epoch(work):
     work.launch("--nproc-per-node=2", "train.py").expect(0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_lightning_on_fewer_ranks_goes_on_with_the_samples_that_are_left(work):
     work.script("""
         import lightning, torch
@@ -185,7 +185,7 @@ def test_lightning_on_fewer_ranks_goes_on_with_the_samples_that_are_left(work):
     assert sorted(map(int, (work / "seen").read_text().split())) == list(range(240))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_sharded_models_with_adapters_and_an_average_move_to_other_ranks(work):
     work.script("""
         import zlib, peft, torch, torch.distributed as dist

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = pytest.mark.thorough
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,6 @@ STACKS = Path(__file__).with_name("stacks.py")
 ENV = {"OMP_NUM_THREADS": "1"}
 
 
-def quick(*values):
-    return pytest.param(*values, marks=pytest.mark.thorough)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
-
-
 def outcome(folder):
     """A batch that was made twice must have been the same both times."""
     files = sorted([*folder.glob("batches-*"), *folder.glob("bits-*")])
@@ -27,18 +19,19 @@ def outcome(folder):
 @pytest.mark.parametrize(
     "names",
     [
-        quick("loader-persistent accelerate"),
-        slow("fine-tuning datasets"),
-        slow("lightning-swap lightning-fine-tuning"),
-        quick("transformers-adapter"),
-        slow("loader loader-workers loader-stream datasets-torchdata"),
-        slow("accelerate-workers accelerate-stream accelerate-stateful fabric"),
-        slow("lightning lightning-workers lightning-stream lightning-torchdata lightning-average"),
-        slow("lightning-swa lightning-reload"),
-        slow("pytorch_lightning"),
-        slow("transformers transformers-workers transformers-weights-only transformers-trl"),
+        "loader-persistent accelerate",
+        "fine-tuning datasets",
+        "lightning-swap lightning-fine-tuning",
+        "transformers-adapter",
+        "loader loader-workers loader-stream datasets-torchdata",
+        "accelerate-workers accelerate-stream accelerate-stateful fabric",
+        "lightning lightning-workers lightning-stream lightning-torchdata lightning-average",
+        "lightning-swa lightning-reload",
+        "pytorch_lightning",
+        "transformers transformers-workers transformers-weights-only transformers-trl",
     ],
 )
+@pytest.mark.thorough
 def test_notices_and_kills_change_nothing(work, names):
     check_every_moment(work, names, ENV)
 
@@ -48,12 +41,11 @@ def test_notices_and_kills_change_nothing(work, names):
     "names",
     [
         "lightning-fine-tuning",
-        slow("transformers"),
-        slow("lightning-swap lightning-workers lightning-stream lightning-torchdata"),
-        slow("transformers-workers transformers-adapter"),
+        "transformers",
+        "lightning-swap lightning-workers lightning-stream lightning-torchdata",
+        "transformers-workers transformers-adapter",
     ],
 )
-@pytest.mark.exhaustive
 def test_nor_does_losing_the_disk_if_the_state_is_in_a_store(work, bucket, names):
     check_every_moment(work, names, ENV | {"STORE": bucket.url})
 
@@ -73,7 +65,7 @@ def check_every_moment(work, names, env):
                 assert made == len(expected["batches-0"]), case
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_the_stored_place_in_a_transformers_checkpoint_resumes(work):
     """The sample is what the stack "transformers-workers" leaves after a notice at batch 7."""
     run = work / "transformers-workers"
@@ -86,16 +78,16 @@ def test_the_stored_place_in_a_transformers_checkpoint_resumes(work):
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
-        quick("loader-workers", 3),
-        slow("fine-tuning", 1),
-        slow("accelerate", 2),
-        slow("lightning-fine-tuning", 1),
-        slow("lightning-torchdata", 2),
-        slow("lightning", 3),
-        slow("transformers-workers", 3),
+        ("loader-workers", 3),
+        ("fine-tuning", 1),
+        ("accelerate", 2),
+        ("lightning-fine-tuning", 1),
+        ("lightning-torchdata", 2),
+        ("lightning", 3),
+        ("transformers-workers", 3),
     ],
 )
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_so_do_kills_under_the_launcher(work, name, ranks):
     """Here some resumes are from snapshots. On three ranks, DDP's buckets matter too."""
     options = f"--nproc-per-node={ranks}", "--max-restarts=9", "--preload=stacks", STACKS

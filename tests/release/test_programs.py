@@ -10,17 +10,18 @@ from harness import RELEASE, wait_until
 
 EXAMPLES = RELEASE / "examples"
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
-costly, very_costly = pytest.mark.thorough, pytest.mark.exhaustive
 
 
 @pytest.mark.parametrize(
     ("options", "example", "arguments", "last_words"),
     [
         ("--nproc-per-node=2", "gpt.py", "--steps=25", r"step +25 +loss"),
-        pytest.param("", "epochs.py", "", r"best accuracy 0\.\d", marks=costly),
+        ("", "epochs.py", "", r"best accuracy 0\.\d"),
         ("--run-mode=ps --server-num=2", "parameter_server.py", "", r"loss 0\.00"),
-        pytest.param("--run-mode=rpc --nproc-per-node=2", "rpc.py", "", r"loss 0\.0", marks=costly),
-        pytest.param("", "gpt_lightning.py", "--steps=25", r"step +25 +loss", marks=very_costly),
+        ("--run-mode=rpc --nproc-per-node=2", "rpc.py", "", r"loss 0\.0"),
+        pytest.param(
+            "", "gpt_lightning.py", "--steps=25", r"step +25 +loss", marks=pytest.mark.thorough
+        ),
     ],
 )
 def test_the_examples(work, options, example, arguments, last_words):
@@ -28,7 +29,7 @@ def test_the_examples(work, options, example, arguments, last_words):
     assert re.search(last_words, job.expect(0))
 
 
-@very_costly
+@pytest.mark.thorough
 def test_the_demo(work):
     assert "bit for bit" in work.python(EXAMPLES / "demo.py").expect(0)
 

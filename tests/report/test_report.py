@@ -226,7 +226,7 @@ def test_a_checkpoint_that_is_numbered_by_epoch(tmp_path):
     assert (account.step, account.interruptions[0].steps_redone) == (120, 3)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_recovery_is_divided_into_phases_and_the_largest_gets_a_hint(work):
     work.script("""
         import torch

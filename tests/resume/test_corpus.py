@@ -7,19 +7,13 @@ import pytest
 
 from resume.running import CORPUS, results, resumable, start, take_steps
 
-IN_CI = {"two_functions"}
 RANKS = {"ddp": 3, "sharded": 2, "accelerated": 2}
 FRAMEWORKS = {"with_lightning", "with_transformers"}
 NAMES = sorted({each.stem for each in CORPUS.iterdir()} - {"toy", "__pycache__"})
 
 
-def cost(name):
-    return pytest.param(
-        name, marks=pytest.mark.thorough if name in IN_CI else pytest.mark.exhaustive
-    )
-
-
-@pytest.mark.parametrize("name", [cost(each) for each in NAMES])
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", NAMES)
 def test_a_script_ends_with_the_same_bits(work, name):
     script = ["-m", name] if name == "project" else [CORPUS / f"{name}.py"]
     words = [f"--nproc-per-node={RANKS.get(name, 1)}", *script]

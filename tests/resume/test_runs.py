@@ -50,7 +50,7 @@ def test_a_run_from_its_first_start_to_its_export(work):
             "0.01", "0.02", "optimizer's lr was 0.01 and is 0.02", marks=pytest.mark.thorough
         ),
         *(
-            pytest.param(*case, marks=pytest.mark.exhaustive)
+            pytest.param(*case, marks=pytest.mark.thorough)
             for case in [
                 ('"scale": 1', '"scale": 2', "config.json has changed"),
                 (
@@ -94,7 +94,7 @@ def test_a_change_is_named_and_the_state_is_kept(work, old, new, reason):
     assert steps_made(work) == 10
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_other_arguments_and_fresh_start_anew(work):
     stopped(work)
     for words, steps in (["train.py", "other"], 18), (["--fresh", "train.py"], 18):
@@ -154,7 +154,7 @@ def test_what_cannot_be_saved_is_named_at_the_start_and_not_resumed(work):
     assert "will not resume: the state lacks" in after
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_script_that_sets_no_seed_keeps_its_split_and_its_vocabulary(work):
     work.script("""
         import random, numpy, torch, toy
@@ -223,7 +223,7 @@ def test_without_a_fault_the_script_cannot_tell(work):
     assert "grad can be implicitly created only for scalar outputs" in "".join(marked)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_state_that_cannot_be_stored_does_not_end_the_script(work):
     work.script("""
         import torch
@@ -237,7 +237,7 @@ def test_a_state_that_cannot_be_stored_does_not_end_the_script(work):
     assert "auto-resume is off for this loop: cannot save optimizer" in output
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_script_that_would_break_on_a_notice_is_stopped_and_resumed(work):
     handling = "heard = []\nsignal.signal(signal.SIGTERM, lambda *_: heard.append(1))\n"
     stopped(
@@ -248,7 +248,7 @@ def test_a_script_that_would_break_on_a_notice_is_stopped_and_resumed(work):
     assert steps_made(work) == 10
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("set_up", "update"),
     [
@@ -281,7 +281,7 @@ def test_a_step_that_no_hook_hears_is_found_too(work, set_up, update):
     assert results(output) == results(work.launch("train.py", env=env).expect(0))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_gradient_through_a_graph_from_before_the_resume_is_refused(work):
     work.script("""
         import torch
@@ -322,7 +322,7 @@ def check_the_samples(work):
     assert len(seen) <= 3 * 48 + 2 * 8
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 @pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
 def test_another_number_of_ranks_goes_on_only_if_asked_to(work, before, after):
     work.script(ANY_RANKS)
@@ -333,7 +333,7 @@ def test_another_number_of_ranks_goes_on_only_if_asked_to(work, before, after):
     check_the_samples(work)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_an_elastic_job_goes_on_without_a_lost_node(work):
     work.script(ANY_RANKS)
     meeting = "--nnodes=1:2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"
@@ -360,7 +360,7 @@ def test_a_hang_costs_at_most_two_steps(work):
     assert results(output) == results(start(work, "train.py").expect(0))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_large_model_that_is_used_between_the_loops_is_pointed_out(work):
     work.script("""
         import torch, toy
@@ -376,7 +376,7 @@ def test_a_large_model_that_is_used_between_the_loops_is_pointed_out(work):
     assert resumable(work, "train.py").expect(0).count("too large to keep twice") == 1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_notice_cuts_a_long_validation_short(work):
     work.script("""
         import torch, toy
@@ -398,7 +398,7 @@ def test_a_notice_cuts_a_long_validation_short(work):
     assert "resuming after step 5" in resumable(work, "train.py").expect(0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_reboot_goes_back_to_the_last_timed_save(work):
     work.write("config.json", '{"scale": 1}')
     pause = "        if epoch == 2 and not os.path.exists('rebooted'): ready(); idle()\n"
@@ -413,7 +413,7 @@ def test_a_reboot_goes_back_to_the_last_timed_save(work):
     assert results(output) == results(start(work, "train.py").expect(0))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_script_with_a_checkpointer_is_not_resumed_twice(work):
     script = CORPUS.parents[2] / "docs/examples/gpt.py"
     output = resumable(work, script, "--steps=9", faults="kill:5").expect(0)
@@ -421,7 +421,7 @@ def test_a_script_with_a_checkpointer_is_not_resumed_twice(work):
     assert (output.count("resuming after"), steps_made(work)) == (1, 10)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_two_nodes_share_one_run_and_one_is_replaced(work):
     expected = results(start(work, "--nproc-per-node=2", CORPUS / "ddp.py").expect(0))
     meeting = "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--fresh"
@@ -437,7 +437,7 @@ def test_two_nodes_share_one_run_and_one_is_replaced(work):
     assert results(output) == expected
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 @pytest.mark.parametrize("fault", ["kill:9", "raise:9"])
 def test_a_large_model_resumes_exactly(work, fault):
     work.script("""

@@ -96,7 +96,7 @@ def test_any_interleaving_ends_in_agreement(lengths, faults, random):
 
 @pytest.mark.parametrize(
     ("ranks", "trials"),
-    [(2, 400), *(pytest.param(ranks, 300, marks=pytest.mark.exhaustive) for ranks in (3, 4))],
+    [(2, 400), *(pytest.param(ranks, 300, marks=pytest.mark.thorough) for ranks in (3, 4))],
 )
 def test_real_trials(work, ranks, trials):
     shutil.copy(Path(__file__).with_name("trials.py"), work.path)

@@ -47,9 +47,9 @@ def bare_ranks(work, count):
 @pytest.mark.parametrize(
     ("sent", "handled"),
     [
-        pytest.param("USR1", "USR1", marks=pytest.mark.exhaustive),
+        pytest.param("USR1", "USR1", marks=pytest.mark.thorough),
         ("USR2", "TERM"),
-        pytest.param("TERM", "USR1", marks=pytest.mark.exhaustive),
+        pytest.param("TERM", "USR1", marks=pytest.mark.thorough),
     ],
 )
 def test_warning_passed_on(work, sent, handled):
@@ -63,7 +63,7 @@ def test_warning_passed_on(work, sent, handled):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_slow_save(work):
     work.script(
         """
@@ -144,7 +144,7 @@ def test_a_loader_worker_still_obeys_its_parent_and_can_end_its_own_children(wor
 
 
 @pytest.mark.parametrize(
-    "signalled", [{1: 5}, pytest.param({0: 5, 1: 6}, marks=pytest.mark.exhaustive)]
+    "signalled", [{1: 5}, pytest.param({0: 5, 1: 6}, marks=pytest.mark.thorough)]
 )
 def test_uneven_arrival(work, signalled):
     work.script(
@@ -160,7 +160,7 @@ def test_uneven_arrival(work, signalled):
     assert saved(work) in (5, 6)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_bad_moment(work):
     work.script(
         """
@@ -232,7 +232,7 @@ def test_after_a_crash_the_others_are_killed_and_the_job_restarts(work):
     assert not (work / "saved-0").exists()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_while_nothing_happens_the_store_is_left_alone(work):
     work.script(
         """
@@ -261,7 +261,7 @@ def test_while_nothing_happens_the_store_is_left_alone(work):
     work.launch(TWO, "train.py").expect(75)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_under_torchrun(work):
     work.script(LOOP + "    train()")
     job = work.start(BIN / "torchrun", TWO, "train.py")
@@ -270,7 +270,7 @@ def test_under_torchrun(work):
     assert saved(work) >= 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_with_no_launcher_rank_0_keeps_the_store_for_a_slower_rank(work):
     work.script(
         """
@@ -296,7 +296,7 @@ def test_with_no_launcher_rank_0_keeps_the_store_for_a_slower_rank(work):
 @pytest.mark.parametrize(
     ("dying", "error"),
     [
-        pytest.param(2, "rank 2 did not answer", marks=pytest.mark.exhaustive),
+        pytest.param(2, "rank 2 did not answer", marks=pytest.mark.thorough),
         (0, "the store is gone"),
     ],
 )
@@ -330,8 +330,8 @@ def test_a_rank_that_dies_meanwhile_is_an_error_on_the_others(work, dying, error
 @pytest.mark.parametrize(
     "example",
     [
-        pytest.param("gpt.py", marks=pytest.mark.exhaustive),
-        pytest.param("gpt_lightning.py", marks=pytest.mark.exhaustive),
+        pytest.param("gpt.py", marks=pytest.mark.thorough),
+        pytest.param("gpt_lightning.py", marks=pytest.mark.thorough),
     ],
 )
 def test_the_examples_stop_and_continue(work, example):

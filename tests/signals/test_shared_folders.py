@@ -71,7 +71,7 @@ def test_a_trainer_resumes_after_another_has_used_its_output_folder(work):
     assert len(list(work.path.glob("out/_run-*/checkpoint-*"))) == 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 @FRAMEWORKS
 def test_an_edited_rate_is_refused(work, framework):
     work.script(COMMON + framework)
@@ -83,7 +83,7 @@ def test_an_edited_rate_is_refused(work, framework):
     assert "restart 1" not in output
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 @FRAMEWORKS
 def test_a_run_resumes_after_its_project_has_moved(work, framework):
     def launch(folder):

@@ -91,7 +91,7 @@ FAULTS = "kill:forward:3 kill:forward:6 kill:update:7 nan:forward:10 kill:forwar
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("framework", [LIGHTNING, TRANSFORMERS], ids=["lightning", "transformers"])
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_crashes_cost_a_step_and_the_last_one_leaves_a_checkpoint(work, framework, ranks):
     """On two ranks the state counts as large, so it is taken from the survivor."""
     work.script(COMMON + framework)

@@ -139,7 +139,6 @@ def test_a_crash_in_an_outage_is_shown_at_once_and_its_save_is_finished(work, bu
     assert bucket.steps() == [1]
 
 
-@pytest.mark.exhaustive
 def test_lightning_saves_on_time_with_any_loader_and_uses_the_new_machines_folder(work, bucket):
     work.script(f"""
         import torch, lightning.pytorch as pl
@@ -196,7 +195,6 @@ def test_a_script_that_never_closes_still_gets_its_last_save(work, bucket):
     assert bucket.steps() == [1]
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["with_lightning", "with_transformers"])
 def test_so_does_a_frameworks_trainer(work, bucket, name):
     plain = start(work, CORPUS / f"{name}.py").expect(0)

@@ -173,7 +173,7 @@ def test_two_jobs_cannot_write_one_directory(work):
     save(work / "ckpt", 1)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_save_that_is_killed_at_any_file_operation_leaves_a_whole_checkpoint(work):
     work.script("""
         import itertools, shutil, torch

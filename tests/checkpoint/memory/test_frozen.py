@@ -3,7 +3,7 @@
 import pytest
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_frozen_weight_is_copied_again_only_if_it_changes(work):
     work.script("""
         import torch

@@ -28,7 +28,7 @@ def test_each_kind_of_fault_costs_one_step_at_most_and_changes_no_bit(work):
     assert results(work) == unbroken("--steps=100")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_state_that_changes_after_the_gradients_have_left_falls_back_to_the_same_bits(work):
     arguments = "train.py", "kill:update:4:1", "--large", "--draw-late", "--save-every=0"
     work.launch(TWO, "--max-restarts=1", *arguments).expect(0)
@@ -36,14 +36,14 @@ def test_state_that_changes_after_the_gradients_have_left_falls_back_to_the_same
     assert results(work) == unbroken("--draw-late")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "change",
     [
         "None",
         "step == 6 and weight.data.mul_(0.9)",
-        pytest.param("step == 6 and weight.detach()[0].zero_()", marks=pytest.mark.exhaustive),
-        pytest.param("weight.data[0].mul_(0.9)", marks=pytest.mark.exhaustive),
+        "step == 6 and weight.detach()[0].zero_()",
+        "weight.data[0].mul_(0.9)",
         "step == 6 and optimizer.state[weight]['momentum_buffer'].mul_(0.5)",
     ],
 )
@@ -82,8 +82,8 @@ def two_nodes(work, *arguments, nnodes="2"):
     ("fault", "arguments", "step"),
     [
         ("node:update:8:1", ["--large"], 8),
-        pytest.param("node:update:8:1", ["--sharded"], 7, marks=pytest.mark.exhaustive),
-        pytest.param("node:forward:8:1", [], 7, marks=pytest.mark.exhaustive),
+        ("node:update:8:1", ["--sharded"], 7),
+        ("node:forward:8:1", [], 7),
     ],
 )
 def test_a_node_that_is_replaced_gets_its_state_from_the_other(work, fault, arguments, step):
@@ -94,13 +94,13 @@ def test_a_node_that_is_replaced_gets_its_state_from_the_other(work, fault, argu
     assert results(work) == unbroken(*{"--sharded"} & set(arguments))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_job_that_shrinks_goes_on_from_the_survivors_memory(work):
     _, (first, _) = two_nodes(work, "node:update:8:1", "--sharded", nnodes="1:2")
     assert "step 7 was saved by 2 ranks, and there are 1 now" in first.expect(0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("fault", "statuses"), [("notice:forward:8:1", [75, 75]), ("node:forward:8:0", [-9, 1])]
 )

@@ -54,7 +54,7 @@ with Checkpointer("ckpt", dict(model=model, optimizer=optimizer)) as checkpoints
     [
         (True, "None", 4, None),
         (True, "step == 5 and weight.data.mul_(0.5)", 1, "changed outside the optimizer"),
-        pytest.param(False, "None", 4, "could not pin", marks=pytest.mark.exhaustive),
+        pytest.param(False, "None", 4, "could not pin", marks=pytest.mark.thorough),
     ],
 )
 def test_a_late_copy_counts_only_if_it_is_right(work, pins, change, restored, warning):

@@ -297,7 +297,7 @@ def test_a_loop_resumes_exactly_from_any_two_stops(loader, loop, caplog):
 
 @pytest.mark.parametrize("loop", [epoch_from_step, with_epochs, cutting_epochs_short])
 @pytest.mark.parametrize("loader", WITH_WORKERS)
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_so_does_one_with_workers(loader, loop, caplog):
     unbroken = run(WITH_WORKERS[loader], loop, ())
     for stops in ((1, 2), (3, 4), (5, 6)):

@@ -134,7 +134,7 @@ def test_a_failed_rank_that_hangs_on_its_way_out_is_killed(work):
     assert "raised RuntimeError" in output
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_lightnings_own_handler_is_not_given_the_grace(work):
     work.script(
         """
@@ -215,7 +215,7 @@ def test_one_step_is_counted_for_each_iteration_and_none_for_loading_state(work)
     assert [event["steps"] for event in work.events("exit")] == [0, 5, 5, 5]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_compiled_optimizer_step_is_not_taken_for_a_lack_of_progress(work):
     work.write("out/1.pt", ""), work.write("out/2.pt", "")
     work.script(

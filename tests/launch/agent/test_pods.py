@@ -122,9 +122,9 @@ def container_in(manifest):
     ("kind", "status"),
     [
         ("indexed-job", 75),
-        pytest.param("pytorchjob", 143, marks=pytest.mark.exhaustive),
-        pytest.param("elastic", 143, marks=pytest.mark.exhaustive),
-        pytest.param("trainjob", 75, marks=pytest.mark.exhaustive),
+        pytest.param("pytorchjob", 143, marks=pytest.mark.thorough),
+        pytest.param("elastic", 143, marks=pytest.mark.thorough),
+        pytest.param("trainjob", 75, marks=pytest.mark.thorough),
     ],
 )
 def test_the_pods_of_each_manifest_find_each_other_and_stop_together(work, kind, status):

@@ -13,21 +13,21 @@ def losses(output):
     return [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_the_parameter_server_example_trains(work):
     job = work.launch("--run-mode=ps", "--server-num=2", EXAMPLES / "parameter_server.py")
     (loss,) = losses(job.expect(0))
     assert loss < 0.01
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_the_rpc_example_trains(work):
     job = work.launch("--run-mode=rpc", "--nproc-per-node=2", EXAMPLES / "rpc.py")
     (loss,) = losses(job.expect(0))
     assert loss < 0.1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_servers_last_until_the_trainers_of_every_node_are_done(work):
     work.script("""
         import json

@@ -48,7 +48,7 @@ def test_a_rank_that_waits_in_another_group_is_not_to_blame():
     assert find_lag({name: [entry(0, 8, is_pending=True)] for name in records}) is None
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_teardown_that_blocks_hides_no_exception_and_holds_up_no_restart(work):
     work.script(f"""{READY}
     try:
@@ -62,7 +62,7 @@ def test_a_teardown_that_blocks_hides_no_exception_and_holds_up_no_restart(work)
     assert "Root cause: rank 0 raised ValueError at train.py" in output.expect(0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_survivors_that_cannot_run_their_handler_are_not_awaited(work):
     work.script(f"""{READY}
     signal.signal(signal.SIGTERM, lambda *_: None)
@@ -90,7 +90,7 @@ def test_nccls_reason_for_an_abort_is_the_root_cause(work):
     assert "SeqNum=7" in output
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_the_steps_of_a_cuda_graph_count_at_each_replay(work):
     work.script("""
         import torch

@@ -76,7 +76,7 @@ def test_a_stopped_rank_is_killed_though_taking_its_stack_lets_it_run(work, limi
     assert "stopped by a signal" in job.expect(137)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_rank_that_waits_on_a_work_handle_is_not_blamed(work):
     work.script(
         DDP
@@ -89,7 +89,7 @@ def test_a_rank_that_waits_on_a_work_handle_is_not_blamed(work):
     assert "Root cause: rank 1 hung" in work.launch(TWO, "--hang-timeout=2", "train.py").expect(137)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_batches_and_every_optimizers_steps_are_progress(work):
     """This is also the test of our wrapper around the loader's private iterator class."""
     work.script(
@@ -165,7 +165,7 @@ def test_start_up_has_a_limit_only_if_one_is_set(work):
     assert "no first heartbeat" in work.launch("--startup-timeout=0.5", "train.py").expect(137)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_auto_looks_before_it_kills(work):
     work.script(
         BEATS
@@ -254,7 +254,7 @@ def test_a_suspended_job_is_not_hung(work):
     job.expect(0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_step_that_the_scaler_skips_counts_and_compiling_still_works(work):
     work.script(
         """
@@ -349,7 +349,7 @@ def test_resil_stacks_leaves_the_job_running(work):
     assert "not a run folder" in work.start(BIN / "resil", "stacks", "nowhere").expect(2)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_stacks_still_work_after_lightning_has_reset_every_signal(work):
     work.script(
         """

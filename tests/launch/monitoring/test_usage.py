@@ -71,8 +71,8 @@ dist.destroy_process_group()
 """
 
 
-@pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.thorough)])
-@pytest.mark.exhaustive
+@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.thorough
 def test_a_slow_rank_is_named_with_its_cost(work, nodes):
     work.script(SLOW_RANK)
     if nodes == 1:

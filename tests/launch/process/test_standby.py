@@ -53,7 +53,7 @@ def fail_and_finish(work, job, ranks=1):
     return job.expect(0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_they_take_over_again_and_again_with_the_same_bits(work):
     job = start(work, "", TWO, "--tee=1")
     for attempt in range(3):
@@ -78,7 +78,7 @@ def test_they_take_over_again_and_again_with_the_same_bits(work):
     [
         ("Path('trace').write_text(str(attempt()))", "changes trace"),
         *(
-            pytest.param(*each, marks=pytest.mark.exhaustive)
+            pytest.param(*each, marks=pytest.mark.thorough)
             for each in [
                 ("torch.save(0, 'a'); mark('trace', attempt())", "calls torch.save"),
                 ("os.system(f'printf {attempt()} >trace')", "starts a process"),
@@ -109,9 +109,9 @@ def test_they_leave_no_trace_before_their_turn(work, set_up, action):
             "threading.Thread(target=mark, args=['a']).start();time.sleep(1);os.stat('data/rate')",
             marks=pytest.mark.thorough,
         ),
-        pytest.param("os.access('data/more', os.R_OK)", marks=pytest.mark.exhaustive),
-        pytest.param("os.listdir('data')", marks=pytest.mark.exhaustive),
-        pytest.param("os.path.exists('data/more')", marks=pytest.mark.exhaustive),
+        pytest.param("os.access('data/more', os.R_OK)", marks=pytest.mark.thorough),
+        pytest.param("os.listdir('data')", marks=pytest.mark.thorough),
+        pytest.param("os.path.exists('data/more')", marks=pytest.mark.thorough),
     ],
 )
 def test_they_are_not_used_once_what_they_read_has_changed(work, reading):
@@ -139,7 +139,7 @@ def test_they_are_not_used_once_what_they_read_has_changed(work, reading):
         pytest.param(
             "rank() or mark('log')",
             "The other ranks were not ready after",
-            marks=pytest.mark.exhaustive,
+            marks=pytest.mark.thorough,
         ),
     ],
 )
@@ -149,7 +149,7 @@ def test_those_that_cannot_get_ready_cost_no_restart(work, set_up, words):
     assert "restart 2" not in fail_and_finish(work, job, ranks=2)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_one_that_was_killed_costs_no_restart(work):
     job = start(work)
     job.await_output(READY)
@@ -181,7 +181,7 @@ def test_a_script_under_auto_resume_has_them_too(work):
     assert "verified by replaying" in output
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_script_that_loads_its_own_checkpoints_gets_none(work):
     work.script("""
         import torch
@@ -205,7 +205,7 @@ def test_a_message_that_needs_no_reply_does_not_lose_the_last_one():
         assert template.last_reply["pid"] == 7
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_library_that_copies_the_environment_does_not_use_the_port(work):
     work.write("site-packages/settings.py", "import os\ncopy = dict(os.environ)")
     work.script("import settings" + TRAINING.format(set_up=""))

@@ -51,7 +51,7 @@ def test_workers_get_torchruns_environment_and_arguments(work):
         ]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_busy_port(work):
     work.script("    import torch\n" + ALL_REDUCE)
     jobs = [work.start(BIN / "resil", "launch", TWO, "train.py", n) for n in (1, 10)]

@@ -284,7 +284,6 @@ def test_a_spare_ends_with_the_job_even_amid_its_imports(work, on_etcd):
     finish(work, [*nodes, spare])
 
 
-@pytest.mark.exhaustive
 def test_a_spare_replaces_a_node_whose_gpu_is_broken(work, on_etcd):
     work.script("""
         import gpu, torch

@@ -97,7 +97,6 @@ def test_two_halves_never_train_at_once_and_the_cut_off_node_returns(work, wired
     assert writes == sorted(writes)
 
 
-@pytest.mark.exhaustive
 def test_a_node_that_stays_cut_off_gives_up(work, wired):
     network, start = wired
     work.script(WRITING)

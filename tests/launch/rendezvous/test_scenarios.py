@@ -48,7 +48,7 @@ mark(f"to-{attempt()}", step)
 """
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_stale_keys(work, cluster):
     work.script(ROUNDS)
     first, second = cluster.nodes(2, "--max-restarts=2")
@@ -89,7 +89,7 @@ def test_leave_and_return_lose_no_step_and_cost_no_restart(work, cluster):
     assert "Root cause" not in "".join(expect_all([first, returned], 75))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_unknown_host_name(work, cluster):
     work.script(ROUNDS)
     work.write("finish", "")
@@ -104,7 +104,7 @@ def test_unknown_host_name(work, cluster):
     assert "nowhere.invalid, nowhere.invalid" in outputs[0]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_ipv6(work, cluster):
     work.script(ROUNDS + 'mark("address", os.environ["MASTER_ADDR"])')
     work.write("finish", "")

@@ -121,7 +121,7 @@ def test_an_outage_of_etcd_costs_one_restart(work):
         assert all("restart 1 of 1" in output for output in expect_all(nodes, 0))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_the_c10d_hosts_options_are_the_jobs(work):
     work.script("pass")
     cluster = Cluster(work, "c10d", free_port())

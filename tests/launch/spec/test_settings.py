@@ -87,7 +87,7 @@ def test_a_submitted_job_never_reads_the_table(work):
     assert [file.name for file in work.path.glob("rank-*")] == ["rank-0"]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_drill_launches_with_the_table(work):
     work.script('assert os.environ["WORLD_SIZE"] == "2"')
     work.write("resil.toml", FOR_LAUNCH + 'time-limit = "1h"\nnnodes = 4\nnode-rank = 1')

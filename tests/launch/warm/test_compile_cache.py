@@ -5,7 +5,7 @@ import pytest
 from resil.launch._probes.compile_cache import read_if_ours
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_new_machine_finds_what_was_compiled(work):
     work.script("""
         import torch

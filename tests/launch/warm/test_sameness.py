@@ -173,7 +173,7 @@ def test_multiprocessing_spawn(work):
     assert "('__mp_main__', 9)" in compare(work, "train.py")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_seeded_generators_and_loader_workers(work):
     work.write(
         "seeds.py",

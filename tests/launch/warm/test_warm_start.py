@@ -95,7 +95,7 @@ def test_a_hazard_in_the_first_import_means_a_cold_start(work):
         ("torch.cuda.is_initialized = lambda: True", "starts CUDA"),  # stands in for a GPU
     ],
 )
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_torch_state_that_cannot_be_forked(work, risky, reason):
     work.write("risky.py", f"import torch\n{risky}")
     work.script("import torch\nimport risky\ntorch.ones(10**7).sum()\nos._exit(attempt() == 0)")
@@ -103,7 +103,7 @@ def test_torch_state_that_cannot_be_forked(work, risky, reason):
     assert work.warm_starts() == [False, True]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_lightning_and_transformers_start_warm(work):
     work.script(
         """
@@ -130,7 +130,7 @@ def test_imports_below_other_code_are_named_and_preload_keeps_them_warm(work):
 
 
 @pytest.mark.parametrize("first", ["", "import risky"])
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_compiler_settings_made_after_the_imports_still_count(work, first):
     work.write("risky.py", "file = open('out.txt', 'w')")
     work.write("util.py", "import os\ndef setup(): os.environ['TORCH_COMPILE_DISABLE'] = '1'")

@@ -63,26 +63,26 @@ def steps(work):
     "cases",
     [
         "plain torchs_loader early_loader",
-        pytest.param("accumulating stream", marks=pytest.mark.exhaustive),
-        pytest.param("by_steps no_validation scheduled manual", marks=pytest.mark.exhaustive),
+        pytest.param("accumulating stream", marks=pytest.mark.thorough),
+        pytest.param("by_steps no_validation scheduled manual", marks=pytest.mark.thorough),
     ],
 )
 def test_a_notice_at_any_point_changes_nothing(work, cases):
     assert "all the same" in work.python(STOPS, "notices", 1, *cases.split()).expect(0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_crash_resumes_from_what_model_checkpoint_wrote(work):
     assert "all the same" in work.python(STOPS, "crashes", 2, "plain", "by_steps").expect(0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_notice_to_either_of_two_ranks_changes_nothing(work):
     job = work.launch("--nproc-per-node=2", STOPS, "notices", 3, "plain", "accumulating", "stream")
     assert job.expect(75).count("all the same") == 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_stopped_is_not_done_and_the_same_command_continues(work):
     work.script(FIT + "    fit(notice_at(4))")
     assert "stopped on a notice after step 5" in work.python("train.py", "--lr", 1).expect(75)
@@ -95,7 +95,7 @@ def test_stopped_is_not_done_and_the_same_command_continues(work):
     assert len(list(work.path.glob(".resil/lightning/*/*/*.ckpt"))) == 1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_ddp_started_by_lightning_itself(work):
     work.script(
         FIT
@@ -110,7 +110,7 @@ def test_ddp_started_by_lightning_itself(work):
     assert steps(work) == list(range(12))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_restart_after_a_crash_passes_over_a_torn_checkpoint(work):
     work.script(
         FIT
@@ -128,7 +128,7 @@ def test_a_restart_after_a_crash_passes_over_a_torn_checkpoint(work):
     assert steps(work) == [*range(7), *range(3, 12)]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_saves_on_a_timer_are_staged_beside_their_target(work):
     work.script(
         FIT
@@ -148,7 +148,7 @@ def test_saves_on_a_timer_are_staged_beside_their_target(work):
     assert len(list((work / ".resil").rglob("*step-*"))) == 1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_long_validation_is_interrupted(work):
     work.script(
         FIT
@@ -165,7 +165,7 @@ def test_a_long_validation_is_interrupted(work):
     assert steps(work) == list(range(12))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_experiments_that_share_a_folder_and_an_explicit_checkpoint(work):
     work.script(
         FIT
@@ -193,7 +193,7 @@ def test_experiments_that_share_a_folder_and_an_explicit_checkpoint(work):
     work.python("train.py").expect(0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_the_best_checkpoint_is_remembered_and_a_finished_run_stays_finished(work):
     work.script(
         FIT
@@ -216,7 +216,7 @@ def test_the_best_checkpoint_is_remembered_and_a_finished_run_stays_finished(wor
     assert steps(work) == list(range(12))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_array_tasks_are_separate_runs_and_one_run_cannot_be_started_twice(work):
     each = "lambda _: (mark(os.environ['SLURM_ARRAY_TASK_ID']), await_mark('go'))"
     work.script(FIT + f"    fit({each})")
@@ -228,7 +228,7 @@ def test_array_tasks_are_separate_runs_and_one_run_cannot_be_started_twice(work)
     assert not any("resuming" in task.expect(0) for task in tasks)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_notice_in_a_later_stage_is_not_swallowed(work):
     work.script(
         """
@@ -244,7 +244,7 @@ def test_a_notice_in_a_later_stage_is_not_swallowed(work):
     work.python("train.py").expect(-signal.SIGTERM)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_it_wins_over_lightnings_slurm_handlers(work):
     work.script(
         FIT
@@ -270,7 +270,7 @@ def test_without_the_framework_the_import_names_the_extra(work, name):
 
 @pytest.mark.parametrize(
     "version",
-    [1, pytest.param(2, marks=pytest.mark.thorough), pytest.param(3, marks=pytest.mark.exhaustive)],
+    [1, pytest.param(2, marks=pytest.mark.thorough), pytest.param(3, marks=pytest.mark.thorough)],
 )
 def test_a_stored_run_resumes(work, version):
     """Each sample is from `fit(notice_at(4))`. Version 1 lacks the loader's place."""
@@ -286,7 +286,7 @@ def test_a_stored_run_resumes(work, version):
     assert steps(work) == list(range(5, 12))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_nemos_last_checkpoint_and_what_lightning_logs(work):
     work.script(
         FIT.replace("PreemptionCallback(dirpath", "PreemptionCallback(save_last=True, dirpath")

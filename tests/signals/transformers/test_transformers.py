@@ -44,7 +44,7 @@ TRAIN = """
 """
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.thorough
 def test_stops_in_a_step_and_in_an_evaluation_and_ends_with_the_same_weights(work, ranks):
     work.script(TRAIN)

@@ -34,7 +34,6 @@ def reasons(user):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_the_whole_chain_ends_with_the_weights_of_an_unbroken_run(work, user, slurm):
     work.write(
         "pace.py",
@@ -125,10 +124,9 @@ def test_a_plain_script_is_preempted_and_ends_with_the_same_bits(work, user, slu
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
-    [[], pytest.param(["--signal=USR1"], marks=pytest.mark.exhaustive)],
+    [[], ["--signal=USR1"]],
     ids=["default", "USR1"],
 )
-@pytest.mark.exhaustive
 def test_same_signal(work, user, slurm, options):
     work.script("""
         import lightning, torch
@@ -248,7 +246,6 @@ def test_a_task_for_each_gpu(work, user, slurm):
     assert "rank 1 exited with status 3" in failing.output
 
 
-@pytest.mark.exhaustive
 def test_a_requeued_job_that_begins_again_is_flagged_and_so_is_a_changed_file(work, user, slurm):
     work.write("results.json", "[]")
     work.script("    import torch\n    torch.optim.Adam([torch.zeros(1)]).step()" + STOPPING)

@@ -52,7 +52,6 @@ def test_a_preemption_that_cancels_is_followed_by_a_requeue(work, user, slurm, g
     assert reasons(user) == ["preemption"]
 
 
-@pytest.mark.exhaustive
 def test_a_job_from_an_interactive_shell_has_its_nodes_meet(work, user):
     work.script('mark(f"{sys.argv[1]}-{rank()}", os.environ["WORLD_SIZE"])')
     launch = f"{BIN / 'resil'} launch --nproc-per-node=1 train.py"

@@ -39,7 +39,6 @@ def test_timers_stacks_and_notices_reach_a_wrapped_job(work, anywhere, wrapper):
     assert (work / "notices").read_text() == "x"
 
 
-@pytest.mark.exhaustive
 def test_two_wrapped_nodes_meet_and_are_requeued_after_a_preemption(work, user, slurm):
     work.script("""
         import torch.distributed as dist
