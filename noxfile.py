@@ -62,10 +62,10 @@ CORE_OF_THE_SUITE = [
     "tests/launch/process/test_standby.py",
     "tests/launch/warm",
     "tests/resume",
-    "tests/signals/lightning",
+    "tests/integrations/lightning",
     "tests/signals/test_handler.py",
     "tests/signals/test_scenarios.py",
-    "tests/signals/transformers",
+    "tests/integrations/transformers",
 ]
 
 

@@ -107,7 +107,7 @@ def measure(size, with_adam):
 def blocking(size, with_adam):
     figures = {}
     with tempfile.TemporaryDirectory() as folder:
-        options = [f"--max-restarts={2 * ROUNDS}", "--preload=resil.checkpoint._checkpointer"]
+        options = [f"--max-restarts={2 * ROUNDS}", "--preload=resil.training._checkpointer"]
         command = [RESIL, "launch", *options, __file__, "measure", str(size), str(with_adam)]
         job = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
         assert job.returncode == 0, job.stderr

@@ -10,7 +10,7 @@ def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], obje
     def find(name: str) -> object:
         for module, names in homes.items():
             if name in names.split():
-                return getattr(importlib.import_module(f"{package}.{module}"), name)
+                return getattr(importlib.import_module(f".{module}", package), name)
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return find

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from resil.core.hooks.after_import import after_import
 from resil.core.hooks.steps import listen_to_steps
-from resil.resume._source.loops import STACK
+from resil.resume._source.loops import RUNNING
 from resil.resume._torch import never_compile
 
 _LOADERS = {
@@ -99,10 +99,10 @@ def _followed(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def begin_pass(loader: Any) -> Any:
         is_taken = any(name.startswith("_resil_") for name in vars(loader))
         is_plain = type(loader).__iter__ is begin_pass
-        if is_taken or not (is_plain and STACK.is_here()):
+        if is_taken or not (is_plain and RUNNING.is_here()):
             return plain(loader)
-        from resil.resume._values.feeds import Feed
+        from resil.resume._values.feeds import TrackedLoader
 
-        return Feed(loader).begin_pass(loader)
+        return TrackedLoader(loader).begin_pass(loader)
 
     return begin_pass

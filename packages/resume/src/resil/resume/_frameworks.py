@@ -57,8 +57,8 @@ def _adapt_transformers(module: Any, plan: Plan, supervised: Supervised) -> None
     def train_with_callback(
         trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
+        from resil.integrations.transformers._checkpoints import Run
         from resil.signals.transformers import PreemptionCallback
-        from resil.signals.transformers._checkpoints import Run
 
         home, callbacks = location(plan.folder) / "transformers", trainer.callback_handler.callbacks
         if own := [each for each in callbacks if isinstance(each, PreemptionCallback)]:

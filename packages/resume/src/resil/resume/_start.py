@@ -22,10 +22,10 @@ from resil.resume._hints import HINTS
 from resil.resume._inputs import Inputs
 from resil.resume._report import refuse
 from resil.resume._source import modules
-from resil.resume._source.loops import STACK
+from resil.resume._source.loops import RUNNING
 
 if TYPE_CHECKING:
-    from resil.resume._training.follower import Follower
+    from resil.resume._training.tracker import LoopTracker
 
 _NO_LOOP = (
     "auto-resume has found no training loop, so a restart begins again. It follows `for` and "
@@ -35,16 +35,16 @@ _MOST_STEPS_IN_A_PASS = 200
 
 
 class AutoResume:
-    """It stands in for the `Follower` until that is needed, as that one imports much of torch."""
+    """It stands in for the `LoopTracker` until that is needed, as that one imports much of torch."""
 
     def __init__(self, plan: str, package: str | None) -> None:
         self._plan = Plan(*json.loads(plan))
         self._place = [os.environ.get(name) for name in ("GROUP_RANK", "LOCAL_RANK")]
         self._inputs, self._ending = Inputs(), Ending()
-        self._follower: Follower | None = None
+        self._tracker: LoopTracker | None = None
         self._steps, self._has_pointed_out = 0, False
         HINTS.are_heard, HINTS.on_mark = True, self._on_mark
-        STACK.get_follower = self._follower_if_needed
+        RUNNING.get_tracker = self._tracker_if_needed
         modules.mark_imports(package)
         _activity.listen(self)
         _frameworks.add_callbacks(self._plan, self._while_a_trainer_runs)
@@ -59,13 +59,13 @@ class AutoResume:
         after_import("torch", lambda torch: torch.manual_seed(seed))
 
     def import_the_rest(self) -> None:
-        importlib.import_module("resil.resume._training.follower")
+        importlib.import_module("resil.resume._training.tracker")
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """The imports are done, and this process may be a fork of the one that made them."""
-        if STACK.pid != os.getpid():
-            STACK.pid, self._follower = os.getpid(), None
+        if RUNNING.pid != os.getpid():
+            RUNNING.pid, self._tracker = os.getpid(), None
         try:
             yield
         except SystemExit as end:
@@ -75,14 +75,14 @@ class AutoResume:
         self._end_with_status_0()
 
     def _end_with_status_0(self) -> None:
-        if STACK.pid != os.getpid():  # This is a child that the script has forked.
+        if RUNNING.pid != os.getpid():  # This is a child that the script has forked.
             return
         self._point_out_if(True)
         self._ending.object_to_status_0()
 
     @contextmanager
     def _while_a_trainer_runs(self) -> Iterator[None]:
-        self._made_follower().stand_down()
+        self._made_tracker().stand_down()
         if os.environ.get("RANK") == "0":
             self._inputs.require_the_same_variables(self._plan)
         self._ending.note_start()
@@ -97,31 +97,31 @@ class AutoResume:
 
     @property
     def _has_found_a_loop(self) -> bool:
-        return bool(self._follower and self._follower.has_found_a_loop)
+        return bool(self._tracker and self._tracker.has_found_a_loop)
 
     def on_optimizer(self) -> None:
-        if self._follower and STACK.is_here():
-            self._follower.on_optimizer()
+        if self._tracker and RUNNING.is_here():
+            self._tracker.on_optimizer()
 
     def on_backward(self, loss: Any) -> None:
-        if self._follower and STACK.is_here():
-            self._follower.on_backward(loss)
+        if self._tracker and RUNNING.is_here():
+            self._tracker.on_backward(loss)
         if not _activity.first_settings:
             self._count_step()
 
     def before_step(self, optimizer: Any) -> None:
-        if self._follower and STACK.is_here():
-            self._follower.before_step(optimizer)
+        if self._tracker and RUNNING.is_here():
+            self._tracker.before_step(optimizer)
 
     def after_step(self, optimizer: Any) -> None:
-        if self._follower and STACK.is_here():
-            self._follower.after_step(optimizer)
+        if self._tracker and RUNNING.is_here():
+            self._tracker.after_step(optimizer)
         self._count_step()
 
     def _count_step(self) -> None:
         """Inside a marked loop, many steps may yet end in a safe point."""
         self._steps += 1
-        self._point_out_if(self._steps >= (_MOST_STEPS_IN_A_PASS if STACK.top else 3))
+        self._point_out_if(self._steps >= (_MOST_STEPS_IN_A_PASS if RUNNING.top else 3))
 
     def _point_out_if(self, is_time: bool) -> None:
         if is_time and not (self._has_found_a_loop or self._has_pointed_out):
@@ -129,15 +129,15 @@ class AutoResume:
             report_unprotected(_NO_LOOP)
 
     def _on_mark(self) -> None:
-        if self._follower and STACK.is_here():
-            self._follower.on_mark()
+        if self._tracker and RUNNING.is_here():
+            self._tracker.on_mark()
 
-    def _follower_if_needed(self) -> Follower | None:
-        return self._made_follower() if "torch.optim" in sys.modules else None
+    def _tracker_if_needed(self) -> LoopTracker | None:
+        return self._made_tracker() if "torch.optim" in sys.modules else None
 
-    def _made_follower(self) -> Follower:
-        if not self._follower:
-            from resil.resume._training.follower import Follower
+    def _made_tracker(self) -> LoopTracker:
+        if not self._tracker:
+            from resil.resume._training.tracker import LoopTracker
 
-            self._follower = Follower(self._plan, self._inputs, self._ending)
-        return self._follower
+            self._tracker = LoopTracker(self._plan, self._inputs, self._ending)
+        return self._tracker

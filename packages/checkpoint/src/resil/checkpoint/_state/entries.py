@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from resil.checkpoint._state import generators
 from resil.checkpoint._state.data.epochs import Epochs
-from resil.checkpoint._state.data.habits import Habits
+from resil.checkpoint._state.data.habits import LoaderUsageChecker
 from resil.checkpoint._state.data.position import Position
 from resil.checkpoint._state.tree import Where, fill, is_odd, local_part
 from resil.core import UsageError
@@ -243,7 +243,9 @@ class LoaderEntry(Entry):
         self._beside = beside
         has_epochs = bool(self._epochs)
         follows = bool(beside) and not has_epochs
-        self.habits = Habits(self._position, has_epochs=has_epochs, follows_epochs=follows)
+        self.habits = LoaderUsageChecker(
+            self._position, has_epochs=has_epochs, follows_epochs=follows
+        )
 
     def read(self) -> dict[str, Any]:
         if self._epochs:

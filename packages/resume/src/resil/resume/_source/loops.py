@@ -25,7 +25,7 @@ class SkipLoop(BaseException):
     """Leave the loop as `break` would. No code of the script's sees this."""
 
 
-class Follower(Protocol):
+class LoopTracker(Protocol):
     def entered(self, loop: Loop) -> None:
         """This comes before a `for` loop's iterable is evaluated."""
 
@@ -53,10 +53,10 @@ class Site:
     seconds: float = 0.0
 
 
-class Stack:
+class RunningLoops:
     def __init__(self) -> None:
         self.top: Loop | None = None
-        self.get_follower: Callable[[], Follower | None] = lambda: None
+        self.get_tracker: Callable[[], LoopTracker | None] = lambda: None
         self.is_muted = False
         self.roots: Counter[Site] = Counter()
         self.pid = os.getpid()
@@ -67,18 +67,18 @@ class Stack:
         return is_main and os.getpid() == self.pid and not self.is_muted
 
 
-STACK = Stack()
+RUNNING = RunningLoops()
 
 
 class Loop:
     """One run of a loop, from its entry to its end."""
 
     def __init__(self, sites: Sites, number: int, frame: FrameType) -> None:
-        follower = STACK.get_follower()
-        assert follower
-        self._sites, self._number, self._follower = sites, number, follower
-        self.site, self.frame, self.parent = sites.by_number[number], frame, STACK.top
-        siblings = self.parent.children if self.parent else STACK.roots
+        tracker = RUNNING.get_tracker()
+        assert tracker
+        self._sites, self._number, self._tracker = sites, number, tracker
+        self.site, self.frame, self.parent = sites.by_number[number], frame, RUNNING.top
+        siblings = self.parent.children if self.parent else RUNNING.roots
         self.occurrence = siblings[self.site]  # It counts from the top of the parent's pass.
         siblings[self.site] += 1
         self.children: Counter[Site] = Counter()
@@ -90,9 +90,9 @@ class Loop:
         self._is_let_go = False
 
     def __enter__(self) -> None:
-        STACK.top = self
+        RUNNING.top = self
         try:
-            self._follower.entered(self)
+            self._tracker.entered(self)
         except BaseException as error:
             self.leave(error)
             raise
@@ -110,7 +110,7 @@ class Loop:
     def __next__(self) -> Any:
         if self._is_let_go or not self.tick():
             raise StopIteration
-        return self._follower.fetch(self)
+        return self._tracker.fetch(self)
 
     def items(self) -> Iterator[Iterator[Any]]:
         """A loop that is let go goes on at the speed of its own iterator."""
@@ -121,23 +121,23 @@ class Loop:
     def tick(self) -> bool:
         self.children.clear()
         self.caught = None
-        goes_on = self._follower.at_top(self)
+        goes_on = self._tracker.at_top(self)
         self.index += 1
         self._count_pass()
         return goes_on
 
     def end(self, broke: bool) -> None:
         if not self.caught:
-            self._follower.ended(self, broke)
+            self._tracker.ended(self, broke)
         self.leave(None)
 
     def leave(self, error: BaseException | None) -> None:
-        if STACK.top is self:
-            STACK.top = self.parent
+        if RUNNING.top is self:
+            RUNNING.top = self.parent
             if self.caught and self.parent and not self.site.may_be_let_go:
                 self.parent.caught = self.caught  # The loop around it may now break too.
             try:
-                self._follower.left(self, error or self.caught)
+                self._tracker.left(self, error or self.caught)
             finally:
                 self.caught = None
                 del self.frame, self.iterable, self.iterator  # A loader's workers end with these.
@@ -170,29 +170,29 @@ class Sites:
         return SimpleNamespace, (), {f"loop_{n}": False for n in range(len(self.by_number))}
 
     def is_heard(self) -> bool:
-        return not is_under_compile() and STACK.is_here() and STACK.get_follower() is not None
+        return not is_under_compile() and RUNNING.is_here() and RUNNING.get_tracker() is not None
 
     def enter(self, number: int) -> Loop:
         return Loop(self, number, sys._getframe(1))
 
     def iterate(self, iterable: Iterable[Any]) -> Iterator[Any]:
-        loop = STACK.top
+        loop = RUNNING.top
         assert loop
         loop.iterable, loop.iterator = iterable, iter(iterable)
         return chain.from_iterable(loop.items())
 
     def tick(self) -> bool:
-        assert STACK.top
-        return STACK.top.tick()
+        assert RUNNING.top
+        return RUNNING.top.tick()
 
     def note_caught(self) -> None:
         """If this pass turns out to be the loop's last, the error is taken for the cause."""
         error = sys.exc_info()[1]
-        if STACK.top and STACK.is_here() and not isinstance(error, StopIteration):
-            STACK.top.caught = error
+        if RUNNING.top and RUNNING.is_here() and not isinstance(error, StopIteration):
+            RUNNING.top.caught = error
 
     def end(self, number: int, broke: bool) -> None:
-        loop = STACK.top
+        loop = RUNNING.top
         if loop and loop.site is self.by_number[number] and loop.frame is sys._getframe(1):
             loop.end(broke)
 

@@ -23,14 +23,14 @@ from resil.resume._inputs import Inputs
 from resil.resume._report import OVERRIDE, WAYS_ON, refuse, refuse_change
 from resil.resume._source.liveness import Moment
 from resil.resume._source.loops import Loop, Site, SkipLoop
-from resil.resume._training.keeper import Keeper
-from resil.resume._training.levels import Json, Level
+from resil.resume._training.adapter import LoopAdapter
+from resil.resume._training.fast_forward import FastForward
+from resil.resume._training.loop_frames import Json, LoopFrame
+from resil.resume._training.loop_stack import LoopStack, training_sites
 from resil.resume._training.model_use import ModelUse
-from resil.resume._training.nest import Nest, training_sites
 from resil.resume._training.settings import apply_edits, find_edits, settings_of
-from resil.resume._training.way_back import WayBack
 from resil.resume._training.weights import Weights
-from resil.resume._values.feeds import Feed
+from resil.resume._values.feeds import TrackedLoader
 
 _VALIDATION_PATIENCE_S = 1.0  # After a notice, a validation that goes on so long is cut short.
 _MOST_NAMED = 5
@@ -42,11 +42,13 @@ _WAYS_TO_SAVE = (
 
 
 class Training:
-    def __init__(self, nest: Nest, folder: Location, plan: resumable.Plan, inputs: Inputs) -> None:
-        self._nest, self._plan, self._inputs = nest, plan, inputs
-        self._keeper = Keeper(folder, plan)
+    def __init__(
+        self, stack: LoopStack, folder: Location, plan: resumable.Plan, inputs: Inputs
+    ) -> None:
+        self._stack, self._plan, self._inputs = stack, plan, inputs
+        self._adapter = LoopAdapter(folder, plan)
         self.step = 0
-        self.way_back: WayBack | None = None
+        self.fast_forward: FastForward | None = None
         self._site: Site | None = None  # The first safe point was in this loop.
         self._resuming = ""  # This line waits for the verdict on the replayed step.
         self._steps_with_weights = 0
@@ -58,62 +60,62 @@ class Training:
         self._is_stopping = self._is_over = self._follows_save = False
 
     def close(self, error: BaseException | None) -> None:
-        Feed.latest_batches = None
+        TrackedLoader.latest_batches = None
         self._stop_watching()
         if self._resuming and not error:
             self._say_resuming("not verified, as no step was left to replay")
         if not self._is_over:
-            self._keeper.save_at_the_end()
-        self._keeper.close(error)
+            self._adapter.save_at_the_end()
+        self._adapter.close(error)
 
     def resume(self, *, is_followed: bool) -> bool:
         """Call this as the outermost loop is entered. It returns whether there is a state.
 
         It `is_followed` if a later loop has state too.
         """
-        keeper = self._keeper
+        adapter = self._adapter
         with Generators({}).preserved():
-            restored, saved = keeper.look()
+            restored, saved = adapter.look()
             if not saved:
                 return False
-            for change in self._inputs.changes_since(saved) if keeper.rank == 0 else ():
+            for change in self._inputs.changes_since(saved) if adapter.rank == 0 else ():
                 self._refuse_change(change)
             if saved["place"] is None and self._may_be_longer_now(saved):
                 self._must_end_at = restored.step if is_followed else None
                 restored, saved = self._look_before_the_end(restored.step)
-        self.step, self.way_back = restored.step, WayBack(saved, self._nest, self._keeper)
+        self.step, self.fast_forward = restored.step, FastForward(saved, self._stack, self._adapter)
         self._resuming = f"resuming after step {self.step}, from {restored.description}"
-        if saved["ranks"] != self._keeper.ranks and not self._plan.is_elastic:
+        if saved["ranks"] != self._adapter.ranks and not self._plan.is_elastic:
             self._refuse_change(
-                f"the run had {saved['ranks']} ranks, and has {self._keeper.ranks} now"
+                f"the run had {saved['ranks']} ranks, and has {self._adapter.ranks} now"
             )
         if (lacking := _listed(saved["uncaptured"])) and not self._plan.anyway:
             refuse(f"the state lacks {lacking}. Add --fresh to start anew; {OVERRIDE}")
         return True
 
     def _may_be_longer_now(self, saved: Json) -> bool:
-        is_edited = self._keeper.rank == 0 and (
-            saved.get("limits") != self._nest.limits or self._inputs.may_have_been_edited(saved)
+        is_edited = self._adapter.rank == 0 and (
+            saved.get("limits") != self._stack.limits or self._inputs.may_have_been_edited(saved)
         )
-        return self._keeper.is_true_anywhere(is_edited)
+        return self._adapter.is_true_anywhere(is_edited)
 
     def _look_before_the_end(self, end: int) -> tuple[Restored, Json]:
         """From its last safe point, the script itself shows whether the loop goes on."""
-        restored, saved = self._keeper.look(before_step=end)
+        restored, saved = self._adapter.look(before_step=end)
         while saved and saved["place"] is None:
-            restored, saved = self._keeper.look(before_step=restored.step)
+            restored, saved = self._adapter.look(before_step=restored.step)
         if saved:
             return restored, saved
         log_once(
             f"a loop had ended after step {end}, and no earlier state of it is left. If you have "
             "made it longer, only --fresh trains the rest"
         )
-        return self._keeper.look()
+        return self._adapter.look()
 
     def _require_the_same_end(self, *, has_ended: bool) -> None:
         end = self._must_end_at
         if end is not None and (self.step > end or (has_ended and self.step < end)):
-            place = _place_of(self._nest.levels[0].loop.site)
+            place = _place_of(self._stack.levels[0].loop.site)
             refuse(
                 f"the loop at {place} had ended after step {end} and does not now, but a later "
                 f"loop has gone on from there. {WAYS_ON}"
@@ -122,23 +124,23 @@ class Training:
     def enter(self, loop: Loop) -> None:
         if loop.site in training_sites:
             self._stop_watching()
-        is_on_the_way = bool(self.way_back and self.way_back.leads_into(loop))
-        level = self._nest.enter(loop, is_known=is_on_the_way)
-        if self.way_back and is_on_the_way:
-            self.way_back.entered(level)
+        is_on_the_way = bool(self.fast_forward and self.fast_forward.leads_into(loop))
+        level = self._stack.enter(loop, is_known=is_on_the_way)
+        if self.fast_forward and is_on_the_way:
+            self.fast_forward.entered(level)
 
-    def go_back(self, level: Level) -> bool:
+    def go_back(self, level: LoopFrame) -> bool:
         """Call this at each top while there is a way back. It returns whether the loop goes on."""
-        assert self.way_back
-        if not self.way_back.at_top(level):
+        assert self.fast_forward
+        if not self.fast_forward.at_top(level):
             return True
-        saved, self.way_back, self._site = self.way_back.saved, None, level.loop.site
-        assert self._keeper.weights
+        saved, self.fast_forward, self._site = self.fast_forward.saved, None, level.loop.site
+        assert self._adapter.weights
         if saved["were_built_before"] or any(each["builds_a_model"] for each in saved["levels"]):
-            edits = find_edits(self._keeper.weights.optimizers, saved["settings"])
+            edits = find_edits(self._adapter.weights.optimizers, saved["settings"])
             for edit in edits:
                 self._refuse_change(edit.describe())
-            apply_edits(edits, self._nest.baseline, self._nest.scopes())
+            apply_edits(edits, self._stack.baseline, self._stack.scopes())
         if saved["place"] is None:
             self._is_over = True
             self._say_resuming("that loop had ended")
@@ -146,24 +148,24 @@ class Training:
                 raise SkipLoop
             return False
         self._steps_with_weights = 1
-        self._keeper.listen()
-        self._keeper.trace.expect(self.step + 1, anyway=self._plan.anyway)
-        if saved["ranks"] != self._keeper.ranks:
-            self._keeper.trace.excuse(f"the run had {saved['ranks']} ranks")
+        self._adapter.listen()
+        self._adapter.trace.expect(self.step + 1, anyway=self._plan.anyway)
+        if saved["ranks"] != self._adapter.ranks:
+            self._adapter.trace.excuse(f"the run had {saved['ranks']} ranks")
         self._begin_step(follows_snapshot=True, follows_save=True)
         return True
 
     def record_top(self) -> None:
         """Call this at the top of a loop that has a training loop inside."""
         self._stop_watching()
-        self._nest.record_top()
-        level, weights = self._nest.levels[-1], self._keeper.weights
+        self._stack.record_top()
+        level, weights = self._stack.levels[-1], self._adapter.weights
         if weights and self._were_built_before():
             self._model_use = ModelUse(weights.module_ids, lambda: self._keep_weights(level))
 
-    def _keep_weights(self, level: Level) -> None:
-        assert self._keeper.weights
-        level.weights_at_top = self._keeper.weights.copy()
+    def _keep_weights(self, level: LoopFrame) -> None:
+        assert self._adapter.weights
+        level.weights_at_top = self._adapter.weights.copy()
         if level.weights_at_top is None:
             log_once(
                 f"the loop at {_place_of(level.loop.site)} uses the model before it trains it, and "
@@ -174,42 +176,42 @@ class Training:
         if self._model_use:
             self._model_use.end()
 
-    def can_keep(self, level: Level, optimizers: list[Any]) -> bool:
+    def can_keep(self, level: LoopFrame, optimizers: list[Any]) -> bool:
         """One rank alone may train something else, as a linear probe, and must not wait there."""
-        weights = self._keeper.weights
-        if not weights or self._keeper.ranks == 1 or self._site is level.loop.site:
+        weights = self._adapter.weights
+        if not weights or self._adapter.ranks == 1 or self._site is level.loop.site:
             return True
         return all(map(weights.has, optimizers))
 
     def at_safe_point(self, optimizers: list[Any]) -> None:
-        keeper, self.step = self._keeper, self.step + 1
+        adapter, self.step = self._adapter, self.step + 1
         self._require_the_same_end(has_ended=False)
         if self._is_stopping:
             self._exit()
         if not optimizers and (link := launcher_link()):
             link.counters.count_step()  # The launcher itself sees only an optimizer's steps.
-        if not (keeper.weights and all(map(keeper.weights.has, optimizers))):
+        if not (adapter.weights and all(map(adapter.weights.has, optimizers))):
             self._take_up_weights(optimizers)
-        assert keeper.weights
+        assert adapter.weights
         self._steps_with_weights += 1
-        keeper.weights.note_accumulation(optimizers)
+        adapter.weights.note_accumulation(optimizers)
         # The first step with new weights only shows how their gradients come and go.
-        is_ready = self._steps_with_weights > 1 or (self.step > 2 and keeper.ranks <= 2)
-        self._is_stopping = is_ready and keeper.should_stop()
-        is_saving = is_ready and (self._is_stopping or keeper.is_save_due())
+        is_ready = self._steps_with_weights > 1 or (self.step > 2 and adapter.ranks <= 2)
+        self._is_stopping = is_ready and adapter.should_stop()
+        is_saving = is_ready and (self._is_stopping or adapter.is_save_due())
         if self._follows_save:
-            keeper.trace.sync()
-        is_taken = is_ready and keeper.keep(
+            adapter.trace.sync()
+        is_taken = is_ready and adapter.keep(
             self.step, lambda: self._state("top", is_saving), snapshot=True, save=is_saving
         )
         if self._steps_with_weights <= 4 or self.step % _STEPS_BETWEEN_PROBES == 0:
-            keeper.weights.probe_gradients()
+            adapter.weights.probe_gradients()
         else:
-            keeper.weights.end_probes()
+            adapter.weights.end_probes()
         self._begin_step(follows_snapshot=is_taken, follows_save=is_saving)
 
     def at_other_top(self) -> None:
-        if (self._is_stopping or self._keeper.has_had_notice) and not torch.is_grad_enabled():
+        if (self._is_stopping or self._adapter.has_had_notice) and not torch.is_grad_enabled():
             self._noticed_at = self._noticed_at or time.monotonic()
             if time.monotonic() > self._noticed_at + _VALIDATION_PATIENCE_S:
                 self._exit()
@@ -219,82 +221,82 @@ class Training:
         if self._is_stopping:
             self._exit()
         self._stop_watching()
-        if self._is_over or self.way_back:
+        if self._is_over or self.fast_forward:
             return
         # The script may have heard the notice in a way of its own, and cut its loop short.
-        if self._keeper.is_true_anywhere(broke and self._keeper.has_had_notice):
+        if self._adapter.is_true_anywhere(broke and self._adapter.has_had_notice):
             self._exit()
         if not self._were_built_before():
             return
         state = self._state("after", True, quietly=True) | {"broke": broke}
-        state |= {"limits": self._nest.limits, **self._inputs.record_of_code()}
-        if self._keeper.is_true_anywhere(bool(state["uncaptured"])):
+        state |= {"limits": self._stack.limits, **self._inputs.record_of_code()}
+        if self._adapter.is_true_anywhere(bool(state["uncaptured"])):
             return
         self.step += has_stepped
         self._require_the_same_end(has_ended=True)
-        self._keeper.save_last_safe_point(before_step=self.step)
-        self._keeper.keep(self.step, lambda: state, snapshot=False, save=True)
+        self._adapter.save_last_safe_point(before_step=self.step)
+        self._adapter.keep(self.step, lambda: state, snapshot=False, save=True)
         self._is_over = True
-        if self._keeper.should_stop():
+        if self._adapter.should_stop():
             self._exit()
 
     def on_backward(self, loss: Any) -> None:
         self._stop_watching()
-        trace = self._keeper.trace
-        if trace.lacks("loss") and self._nest.levels:
-            batches = enumerate(Feed.latest_batches or ())
+        trace = self._adapter.trace
+        if trace.lacks("loss") and self._stack.levels:
+            batches = enumerate(TrackedLoader.latest_batches or ())
             inputs = {"the batch" + " of another loader" * i: each for i, each in batches}
-            for scope in self._nest.scopes()[::-1]:
+            for scope in self._stack.scopes()[::-1]:
                 found = scope.variables().items()
                 fresh = ((n, v) for n, v in found if type(v) is torch.Tensor and n != "_")
                 inputs |= {scope.path_of(n): v for n, v in fresh if self._is_input(v)}
-            Feed.latest_batches = None
+            TrackedLoader.latest_batches = None
             trace.note_backward(inputs, loss)
             self._announce()
 
     def before_step(self, optimizer: Any) -> None:
-        if self._keeper.trace.lacks("rates"):
-            self._keeper.trace.note_rates(optimizer)
+        if self._adapter.trace.lacks("rates"):
+            self._adapter.trace.note_rates(optimizer)
             self._announce()
 
     def _is_input(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) not in self._nest.baseline.by_id and id(tensor) not in self._earlier
+        return id(tensor) not in self._stack.baseline.by_id and id(tensor) not in self._earlier
 
     def _begin_step(self, *, follows_snapshot: bool, follows_save: bool) -> None:
         """A dead tensor is left over from the last step, and is not there after a resume."""
-        Feed.latest_batches, self._follows_save = [], follows_save
+        TrackedLoader.latest_batches, self._follows_save = [], follows_save
         self._earlier = weakref.WeakValueDictionary[int, Any]()
-        for scope in self._nest.scopes():
+        for scope in self._stack.scopes():
             live = scope.live_variables()
             found = (v for name, v in scope.variables().items() if name not in live)
             self._earlier.update((id(each), each) for each in found if type(each) is torch.Tensor)
         options = {"follows_snapshot": follows_snapshot, "follows_save": follows_save}
-        self._keeper.trace.begin(self.step + 1, **options)
+        self._adapter.trace.begin(self.step + 1, **options)
         self._announce()
 
     def _announce(self) -> None:
-        if self._resuming and self._keeper.trace.verdict:
-            self._say_resuming(self._keeper.trace.verdict)
+        if self._resuming and self._adapter.trace.verdict:
+            self._say_resuming(self._adapter.trace.verdict)
 
     def _say_resuming(self, verdict: str) -> None:
-        if self._keeper.rank == 0 or "differs" in verdict:
+        if self._adapter.rank == 0 or "differs" in verdict:
             log_once(f"{self._resuming}; {verdict}")
         self._resuming = ""
 
     def _take_up_weights(self, optimizers: list[Any]) -> None:
-        nest, keeper, is_first = self._nest, self._keeper, self._site is None
-        self._site = self._site or nest.levels[-1].loop.site
-        weights = Weights.find(nest.scopes(), nest.baseline)
+        stack, adapter, is_first = self._stack, self._adapter, self._site is None
+        self._site = self._site or stack.levels[-1].loop.site
+        weights = Weights.find(stack.scopes(), stack.baseline)
         if not all(map(weights.has, optimizers)):
             raise CheckpointError(
                 "no variable leads to the optimizer; pass it to resil.resume.track()"
             )
-        keeper.hold(weights)
-        keeper.listen()
-        nest.changes.leave_out(weights.contents())
+        adapter.hold(weights)
+        adapter.listen()
+        stack.changes.leave_out(weights.contents())
         self._steps_with_weights = 0
         state = self._state("top", True, quietly=is_first)
-        if keeper.rank == 0:
+        if adapter.rank == 0:
             self._describe(state, weights, is_first)
         self._warn_of(state["uncaptured"])
 
@@ -307,7 +309,7 @@ class Training:
         others = [*objects, *changes["variables"]]
         place = _place_of(self._site)
         text = resumable.record_text({"loop": place, "weights": sizes, "values": others})
-        if isinstance(file := self._keeper.folder / resumable.OBJECTS, Url):
+        if isinstance(file := self._adapter.folder / resumable.OBJECTS, Url):
             write_in_passing(file, text)
         else:
             with suppress(OSError):
@@ -319,28 +321,28 @@ class Training:
             log_once(f"auto-resume found the loop at {place}, and saves {saved}")
 
     def _state(self, moment: Moment, thoroughly: bool, *, quietly: bool = False) -> Json:
-        keeper = self._keeper
-        assert keeper.weights
-        state, uncaptured = self._nest.capture(moment, thoroughly=thoroughly)
+        adapter = self._adapter
+        assert adapter.weights
+        state, uncaptured = self._stack.capture(moment, thoroughly=thoroughly)
         if not quietly:
             self._warn_of(uncaptured)
         return state | {
-            "weights": list(keeper.weights.objects),
-            "per_rank": keeper.per_rank,
+            "weights": list(adapter.weights.objects),
+            "per_rank": adapter.per_rank,
             "were_built_before": self._were_built_before(),
-            "gradients": keeper.weights.gradients() if moment == "top" else {},
-            "trained": keeper.weights.trained(),
-            "settings": settings_of(keeper.weights.optimizers),
+            "gradients": adapter.weights.gradients() if moment == "top" else {},
+            "trained": adapter.weights.trained(),
+            "settings": settings_of(adapter.weights.optimizers),
             **self._inputs.record(),
-            "ranks": keeper.ranks,
+            "ranks": adapter.ranks,
             "uncaptured": uncaptured,
         }
 
     def _were_built_before(self) -> bool:
         """Whether the weights are older than the outermost loop."""
-        weights, baseline = self._keeper.weights, self._nest.baseline
+        weights, baseline = self._adapter.weights, self._stack.baseline
         return weights is not None and all(
-            map(baseline.predates_the_nest, weights.objects.values())
+            map(baseline.predates_the_stack, weights.objects.values())
         )
 
     def _warn_of(self, uncaptured: list[str]) -> None:

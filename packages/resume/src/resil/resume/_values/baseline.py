@@ -168,7 +168,7 @@ class Baseline:
         self.changed_variables -= variables.keys()
         self.edition += 1
 
-    def predates_the_nest(self, value: object) -> bool:
+    def predates_the_stack(self, value: object) -> bool:
         node = self.by_id.get(id(value))
         return bool(node and node.depth == 0)
 

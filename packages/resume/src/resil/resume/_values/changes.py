@@ -21,7 +21,7 @@ from resil.resume._report import MisfitError
 from resil.resume._values.baseline import LONG, SMALL, Baseline, Node, is_same
 from resil.resume._values.decoding import Decoder
 from resil.resume._values.encoding import PLAIN_TENSORS, Encoder
-from resil.resume._values.feeds import Feed
+from resil.resume._values.feeds import TrackedLoader
 from resil.resume._values.kinds import SCALARS, attributes_of, hooks_of
 from resil.resume._values.scopes import UNBOUND, Scope, assign
 
@@ -33,7 +33,7 @@ _FULL_REVIEWS_SHARE = 0.002
 class Captured(NamedTuple):
     changes: dict[str, Any]
     uncapturable: list[str]
-    unmakeable: dict[int, str]
+    not_reconstructible: dict[int, str]
 
 
 class Changes:
@@ -84,7 +84,9 @@ class Changes:
         except RecursionError:
             encoder.uncapturable.append(f"{encoder.path} (too deeply nested)")
         changes = {"objects": objects, "variables": variables}
-        return Captured(changes, encoder.uncapturable, encoder.unmakeable | self._new_hooks)
+        return Captured(
+            changes, encoder.uncapturable, encoder.not_reconstructible | self._new_hooks
+        )
 
     def apply(
         self, changes: Any, scopes: Sequence[Scope], decoder: Decoder, *, is_lenient: bool
@@ -169,7 +171,7 @@ class Changes:
             or node.kind in _ALWAYS_SAVED
             or (node.is_unreadable and not isinstance(node.owner, Dataset))
         ]
-        feeds = (Feed.of(node.value) for node in changed if node.kind == "loader")
+        feeds = (TrackedLoader.of(node.value) for node in changed if node.kind == "loader")
         in_positions = {id(part) for feed in feeds if feed for part in feed.parts()}
         ours = (
             n

@@ -18,7 +18,7 @@ from resil.checkpoint._state.tree import fill
 from resil.resume._report import MisfitError, refuse
 from resil.resume._values import iterators, kinds, tables
 from resil.resume._values.baseline import Baseline
-from resil.resume._values.feeds import Feed
+from resil.resume._values.feeds import TrackedLoader
 from resil.resume._values.kinds import attributes_of, definition_named, qualified, set_attribute
 from resil.resume._values.scopes import UNBOUND
 
@@ -81,7 +81,9 @@ class Decoder:
         elif kind == "stateful":
             value.load_state_dict(self.decode(contents))
         elif kind == "loader" and self._moves_iterators:
-            (Feed.of(value) or Feed(value)).load_state_at_rest(contents, self._is_same_world)
+            (TrackedLoader.of(value) or TrackedLoader(value)).load_state_at_rest(
+                contents, self._is_same_world
+            )
         elif kind == "iterator" and (self._moves_iterators or contents[0] == "frame"):
             return iterators.restore(contents, value, self._or_none, self._is_same_world)
         return value

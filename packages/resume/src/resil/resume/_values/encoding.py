@@ -20,7 +20,7 @@ from torch.utils.data import Dataset
 from resil.checkpoint._state import generators
 from resil.resume._values import iterators, kinds, tables
 from resil.resume._values.baseline import Baseline, Node
-from resil.resume._values.feeds import Feed
+from resil.resume._values.feeds import TrackedLoader
 from resil.resume._values.kinds import SCALARS, SEQUENCES, attributes_of, kind_of, qualified
 
 _PACKED_FROM = 32  # A longer list of numbers is quicker to store as a tensor.
@@ -41,7 +41,9 @@ class Encoder:
         self._bytes_left = most_bytes
         self._labels: dict[int, tuple[int, Any]] = {}  # The objects keep their ids in use.
         self.path = ""
-        self.unmakeable: dict[int, str] = {}  # A resume must find these made by the script itself.
+        self.not_reconstructible: dict[
+            int, str
+        ] = {}  # A resume must find these made by the script itself.
         self.uncapturable: list[str] = []
 
     def encode(self, value: Any) -> Any:
@@ -73,7 +75,7 @@ class Encoder:
         if kind == "stateful":
             return self.encode(value.state_dict())
         if kind == "loader":
-            feed = Feed.of(value)
+            feed = TrackedLoader.of(value)
             return feed.state_at_rest() if feed and id(feed) not in self._elsewhere else None
         if kind == "iterator" and id(value) not in self._elsewhere:
             if (state := iterators.state_of(value, self.encode)) is None:
@@ -175,7 +177,7 @@ class Encoder:
 
     def _note_unmakeable(self, value: object) -> None:
         if id(value) not in self._elsewhere or kind_of(value) != "iterator":
-            self.unmakeable[id(value)] = f"{self.path} (a {type(value).__name__})"
+            self.not_reconstructible[id(value)] = f"{self.path} (a {type(value).__name__})"
 
 
 def _arguments_of(value: object) -> list[str]:

@@ -27,7 +27,7 @@ Json = dict[str, Any]
 
 
 @dataclass
-class Route:
+class SkipPlan:
     """How to get a loader to where it was."""
 
     passes: int  # So many whole passes are still to be skipped,
@@ -38,8 +38,10 @@ class Route:
     is_same_world: bool
 
 
-class Feed:
-    on_use: Callable[[Feed, bool], None] | None = None  # It is told whether a batch was taken.
+class TrackedLoader:
+    on_use: Callable[[TrackedLoader, bool], None] | None = (
+        None  # It is told whether a batch was taken.
+    )
     latest_batches: list[Any] | None = None
 
     def __init__(self, loader: Any) -> None:
@@ -47,7 +49,7 @@ class Feed:
         self.position = Position.of(loader)
         self.position.loop_resumes_its_epoch = True
         self.passes = self.length = 0
-        self.route: Route | None = None
+        self.route: SkipPlan | None = None
         self.stand_in: list[Any] = []
         self._current: Callable[[], Pass | None] = lambda: None
         self._at_rest: tuple[object, Json] | None = None
@@ -55,7 +57,7 @@ class Feed:
         override(loader, "__iter__", self.begin_pass)
 
     @staticmethod
-    def of(loader: Any) -> Feed | None:
+    def of(loader: Any) -> TrackedLoader | None:
         return vars(loader).get(_ATTRIBUTE)  # type: ignore[no-any-return]
 
     @property
@@ -76,8 +78,8 @@ class Feed:
         ]
 
     def begin_pass(self, loader: Any) -> Pass:
-        if Feed.on_use:
-            Feed.on_use(self, False)
+        if TrackedLoader.on_use:
+            TrackedLoader.on_use(self, False)
         self.passes += 1
         if self.route:
             return self.make_current(Pass(self, None))
@@ -125,7 +127,7 @@ class Feed:
 class Pass:
     """What `iter(loader)` returns."""
 
-    def __init__(self, feed: Feed, source: Iterator[Any] | None) -> None:
+    def __init__(self, feed: TrackedLoader, source: Iterator[Any] | None) -> None:
         self.feed, self.source, self.number = feed, source, feed.passes
         self._loader = feed.loader  # A loader that was made in the `for` line lives only by this.
         self.batches = 0
@@ -146,21 +148,21 @@ class Pass:
 
     def __next__(self) -> Any:
         feed = self.feed
-        if Feed.on_use:
-            Feed.on_use(feed, False)
+        if TrackedLoader.on_use:
+            TrackedLoader.on_use(feed, False)
         try:
             batch = self._stand_in(feed.route) if feed.route else next(self.source or iter(()))
         except StopIteration:
             self.is_over, self.source, feed.length = True, None, self.batches
             raise
         self.batches += 1
-        if Feed.on_use:
-            Feed.on_use(feed, True)
-        if Feed.latest_batches is not None and len(Feed.latest_batches) < 2:
-            Feed.latest_batches.append(batch)
+        if TrackedLoader.on_use:
+            TrackedLoader.on_use(feed, True)
+        if TrackedLoader.latest_batches is not None and len(TrackedLoader.latest_batches) < 2:
+            TrackedLoader.latest_batches.append(batch)
         return batch
 
-    def _stand_in(self, route: Route) -> Any:
+    def _stand_in(self, route: SkipPlan) -> Any:
         feed = self.feed
         if route.passes and self.batches >= route.length:
             route.passes -= 1

@@ -12,7 +12,14 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from resil.resume._report import MisfitError
-from resil.resume._values.feeds import Feed, Pass, Route, are_blind, inside, keeps_batches
+from resil.resume._values.feeds import (
+    Pass,
+    SkipPlan,
+    TrackedLoader,
+    are_blind,
+    inside,
+    keeps_batches,
+)
 from resil.resume._values.scopes import assign, locals_of
 
 _RANGE = type(iter(range(0)))
@@ -66,7 +73,9 @@ def restore(state: list[Any], iterator: Any, decode: Callable[[Any], Any], same_
             getattr(iterator, "close", int)()
             return iter(()) if iterator is None else iterator
         case ["loader", loader, route]:
-            return _fast_forward(iterator, decode(loader), Route(**route, is_same_world=same_world))
+            return _fast_forward(
+                iterator, decode(loader), SkipPlan(**route, is_same_world=same_world)
+            )
         case ["count", now] if iterator is not None:
             while (at := _count_of(iterator)) is not None and at < now:
                 next(iterator)
@@ -81,31 +90,31 @@ def restore(state: list[Any], iterator: Any, decode: Callable[[Any], Any], same_
     return iterator
 
 
-def _fast_forward(iterator: Any, loader: Any, route: Route) -> Any:
+def _fast_forward(iterator: Any, loader: Any, route: SkipPlan) -> Any:
     """A generator that has not begun shows its loader only when it first asks for a batch."""
-    feeds: list[Feed] = []
-    whole, on_use = route.passes, Feed.on_use
+    feeds: list[TrackedLoader] = []
+    whole, on_use = route.passes, TrackedLoader.on_use
 
-    def adopt(feed: Feed, has_given: bool = False) -> None:
+    def adopt(feed: TrackedLoader, has_given: bool = False) -> None:
         if not feeds:
             feeds.append(feed)
             feed.route = route
 
     if loader is not None and (iterator is None or iterator.is_over):
-        adopt(Feed.of(loader) or Feed(loader))
+        adopt(TrackedLoader.of(loader) or TrackedLoader(loader))
         iterator = feeds[0].begin_pass(loader)
     if iterator is None:
         raise MisfitError("an iterator was made by code that does not run again")
     for pass_ in _passes_in(inside(iterator))[:1]:
         adopt(pass_.feed)
         pass_.feed.make_current(pass_)
-    Feed.on_use = adopt
+    TrackedLoader.on_use = adopt
     try:
         while not (feeds and feeds[0].has_arrived):
             if next(iterator, feeds) is feeds or not feeds:
                 raise MisfitError("an iterator does not get to its place in its loader")
     finally:
-        Feed.on_use = on_use
+        TrackedLoader.on_use = on_use
     feeds[0].take_over()
     if type(iterator) is types.GeneratorType and feeds[0].current:
         _first_passes[iterator] = feeds[0].current.number - whole

@@ -18,7 +18,7 @@ from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._state import generators
 from resil.checkpoint._state.data import passes, wrappers
 from resil.checkpoint._state.data.iterators import Tracker
-from resil.checkpoint._state.data.members import Members, digest_of, warn_once
+from resil.checkpoint._state.data.members import SamplerState, digest_of, warn_once
 from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
 from resil.core.distributed import has_process_group
 from resil.timers import heartbeat
@@ -45,7 +45,7 @@ class Cursor:
         self._plain_iter = plain_iter
         self._wrapper = wrappers.kind_of(loader)
         base = wrappers.base_of(loader)
-        self._members = Members(base)
+        self._members = SamplerState(base)
         self._tracker = Tracker(base, self._members) if Tracker.can_track(base) else None
         self._is_stream = isinstance(base.dataset, IterableDataset)
         is_plain = plain_iter is DataLoader.__iter__ or wrappers.keeps_batches(loader)

@@ -17,7 +17,7 @@ from resil.checkpoint._state.data import passes
 Order = dict[str, Any]
 
 
-class Division:
+class EpochResharder:
     def __init__(self, loader: Any) -> None:
         self._batcher, self._shards = loader.batch_sampler, 1
         if hasattr(self._batcher, "split_batches"):  # accelerate deals out whole batches.

@@ -19,7 +19,7 @@ from resil.core.hooks.steps import before_each_update
 _MOST_UPDATES_FOR_A_BATCH = 8  # A loader that moves more rarely than this is not trained on.
 
 
-class Habits:
+class LoaderUsageChecker:
     """It compares one loader's progress with the optimizers' updates."""
 
     def __init__(self, position: Position, *, has_epochs: bool, follows_epochs: bool) -> None:

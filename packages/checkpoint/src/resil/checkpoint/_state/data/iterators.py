@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, dataloader
 
-from resil.checkpoint._state.data.members import Members, warn_once
+from resil.checkpoint._state.data.members import SamplerState, warn_once
 from resil.checkpoint._state.data.passes import Pass
 from resil.checkpoint._state.data.reachable import Generators
 from resil.checkpoint._state.data.workers import InWorker
@@ -49,7 +49,7 @@ def is_overridden(loader: Any) -> bool:
 class Tracker:
     """It holds no reference to the loader: with a cycle, the workers would be stopped late."""
 
-    def __init__(self, loader: Any, members: Members) -> None:
+    def __init__(self, loader: Any, members: SamplerState) -> None:
         self.members = members
         self.newest: Pass | None = None
         self.loads_ahead = False  # Someone between the loader and the loop holds a batch back.

@@ -39,7 +39,7 @@ _ROOTS = ("sampler", "batch_sampler", "sampler.sampler", "batch_sampler.sampler"
 Outlines = Mapping[tuple[str, str], object]
 
 
-class Members:
+class SamplerState:
     """An attribute counts as state once it has changed, so the script's own settings still hold."""
 
     def __init__(self, loader: Any) -> None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from resil.checkpoint._errors import CheckpointError
-from resil.checkpoint._state.data.members import Members, Outlines, digest_of, warn_once
+from resil.checkpoint._state.data.members import Outlines, SamplerState, digest_of, warn_once
 from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
 
 FEWER_BATCHES = "the loader has fewer batches than were saved as done; undo the change to its data"
@@ -35,7 +35,9 @@ class Mark(NamedTuple):
 class Pass:
     """It stands in for the loader's sampler, so as to see when that is drawn from."""
 
-    def __init__(self, sampler: Any, members: Members, workers: tuple[bytes | None, ...]) -> None:
+    def __init__(
+        self, sampler: Any, members: SamplerState, workers: tuple[bytes | None, ...]
+    ) -> None:
         self._sampler, self._members = sampler, members
         self.first = self.previous = self.latest = Mark(0, workers)
         self.moments: dict[str, Any] = {}

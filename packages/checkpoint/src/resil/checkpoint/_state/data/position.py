@@ -17,7 +17,7 @@ import torch.distributed as dist
 from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._state.data import wrappers
 from resil.checkpoint._state.data.cursor import Cursor
-from resil.checkpoint._state.data.division import Division
+from resil.checkpoint._state.data.division import EpochResharder
 from resil.checkpoint._state.data.iterators import override
 from resil.checkpoint._state.data.members import warn_once
 from resil.checkpoint._state.data.reachable import Generators
@@ -38,7 +38,7 @@ class Position:
         keeps_state = self._is_torchdata and not wrappers.has_shuffle_buffer(loader.dataset)
         self._cursor = (StatefulCursor if keeps_state else Cursor)(loader, self._plain_iter)
         self._counts_its_epochs = wrappers.kind_of(loader) is not None
-        self._division = Division(loader)
+        self._division = EpochResharder(loader)
         self._pending: dict[str, Any] | None = None  # A restored state waits here for `iter`.
         self._epoch_offset = 0
         self.passes = 0

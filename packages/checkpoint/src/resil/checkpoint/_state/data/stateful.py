@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset
 
 from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._state import generators
-from resil.checkpoint._state.data.members import Members, digest_of
+from resil.checkpoint._state.data.members import SamplerState, digest_of
 from resil.checkpoint._state.data.passes import FEWER_BATCHES
 from resil.checkpoint._state.data.workers import DrawsInWorker
 
@@ -29,7 +29,7 @@ class StatefulCursor:
         self._loader: Any = weakref.proxy(loader)
         self._plain_iter = plain_iter
         self._generators_at_start: dict[str, Any] | None = None
-        self._reachable = Members(loader).generators
+        self._reachable = SamplerState(loader).generators
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._is_rebuilding = False
 

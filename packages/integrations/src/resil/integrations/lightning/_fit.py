@@ -1,0 +1,462 @@
+"""One `Trainer.fit` under the preemption callback: where it stops, saves and resumes."""
+
+import atexit
+import logging
+import math
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from resil.checkpoint._state.generators import global_states, set_global_states
+from resil.checkpoint._state.settings import ModuleSettings
+from resil.checkpoint._state.tree import sample_of
+from resil.core import ExitStatus, ResilError, all_gather_item
+from resil.core.distributed import has_process_group
+from resil.core.ipc.link import record_event
+from resil.core.ipc.remarks import log_once, report_unprotected
+from resil.core.metrics import log_what_is_numeric
+from resil.core.storage.stores import Location, Url, names_in
+from resil.core.text import short_path
+from resil.integrations import _settings
+from resil.integrations._snapshots import Protection, TrainerSnapshots, has_nan_weights
+from resil.integrations.lightning import _loops as loops
+from resil.integrations.lightning._moves import follow_move
+from resil.integrations.lightning._run_index import FORMAT_VERSION, RunIndex
+from resil.integrations.lightning._saves import plain_writer, save_atomically
+from resil.integrations.lightning._settings import (
+    apply_scheduler_edits,
+    scheduler_settings,
+    settings_of,
+)
+from resil.integrations.lightning._state import FitState
+from resil.signals._handler import DistributedSignalHandler
+from resil.timers import heartbeat, section
+from resil.training._save_timer import SaveTimer
+
+_log = logging.getLogger("resil.signals")
+
+_CHECKPOINT_KEY = "resil"
+_CHILD_EXIT_S = 30.0
+
+
+class _SaveError(ResilError):
+    """A save of the callback's own has failed. Every rank raises this at the same call."""
+
+
+class Fit:
+    """Stops a fit only where Lightning can resume it: after an optimizer step, at the start of an
+    epoch, or in a validation, which is then redone. All ranks make the same calls."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        callback: object,
+        handler: DistributedSignalHandler,
+        run_home: Location,
+        save_every_s: float | None,
+        protection: Protection,
+        project: Path,
+    ) -> None:
+        self._trainer, self._project = trainer, project
+        self._handler = handler
+        self._loops = loops.Loops(trainer)
+        self._state = FitState(trainer, self._loops, callback)
+        # Lightning would upload its checkpoint from one rank while training waits.
+        self._run_home, self._is_in_store = run_home, isinstance(run_home, Url)
+        self._snapshots = TrainerSnapshots(
+            protection, trainer.global_rank, are_all_there_is=self._is_in_store
+        )
+        self._adopted: loops.Checkpoint = {}
+        self._index: RunIndex | None = None
+        self._resumed = False
+        self._saving_to: str | None = None
+        self._save_error: Exception | None = None
+        self._validation_polls = 0.0
+        self._earlier_loader_states: Any = None
+        self._timer = None
+        if save_every_s:
+            self._timer = SaveTimer(save_every_s, trainer.strategy.broadcast, run_home)
+        self._generators_before_validation: Any = None
+        self._weights_before_validation: object = None
+        self._settings: dict[str, float] = {}
+        self._scheduler_settings: list[dict[str, int]] = []
+        self._modules: ModuleSettings | None = None
+        self._end_watch: Callable[[], None] = lambda: None
+        self.has_advanced = False
+        self.interrupted = self.saves_last = self._owes_a_save = False
+
+    def begin(self, ordinal: int) -> None:
+        trainer, newest, run_home = self._trainer, None, self._run_home
+        home = run_home / f"fit-{ordinal}"
+        if trainer.is_global_zero:
+            for each in trainer.callbacks if names_in(home) else ():
+                if any(kind.__name__ == "SaveConfigCallback" for kind in type(each).__mro__):
+                    each.overwrite = True  # LightningCLI would refuse this run's own config.yaml.
+        if trainer.is_global_zero and isinstance(home, Path):
+            self._index = RunIndex(home)
+            self._index.lock()
+            if entry := self._index.newest_whole():
+                newest = entry.path
+                source = f"{short_path(entry.path)} (step {entry.step})"
+                way = _settings.way_to_start(run_home)
+                log_once(f"resuming from {source}; to start afresh, {way}")
+        # Rank 0 decides, because the other ranks' arguments and view of the disk can differ.
+        self._home, newest = trainer.strategy.broadcast((home, newest))
+        self._resumed = bool(newest)
+        self._loops.resume_from(newest)
+        self._loops.keep_lightnings_handlers_out()
+        self._loops.track_loaders()
+        self._loops.once_all_is_built(self._finish_resuming)
+        self._loops.after_each_iteration(self._at_iteration_end)
+        self._loops.before_each_epoch(self._at_epoch_start)
+        self._loops.wrap(trainer, "save_checkpoint", self._save_and_list)
+        self._loops.before_each_validation(self._note_generators)
+        if (writer := plain_writer(trainer.strategy.checkpoint_io)) is not None:
+            self._loops.wrap(writer, "save_checkpoint", save_atomically)
+        self._loops.on_metrics(lambda logged: log_what_is_numeric(trainer.global_step, logged))
+
+    def end(self, error: BaseException | None) -> None:
+        if not error:
+            self._snapshots.note_saved(None)
+        self._snapshots.close()
+        self._end_watch()
+        self._loops.restore()
+        if self._index:
+            self._index.close()
+        self._handler.__exit__(type(error) if error else None, error, None)
+
+    def warn_of_repeated_data(self) -> None:
+        done = self._loops.batches_done
+        if (
+            done
+            and self._resumed
+            and self._trainer.is_global_zero
+            and not self._loops.loaders_are_back
+        ):
+            _log.warning(
+                "the training data's place is not in the checkpoint, so this epoch starts its data "
+                "again: up to %d batches are repeated. A DataLoader's place is saved from now on",
+                done,
+            )
+
+    def _finish_resuming(self) -> None:
+        """Go on from a snapshot, if there is one that is newer than what Lightning has loaded."""
+        trainer, state, folder = self._trainer, self._state, self._home / "snapshots"
+        self._settings, self._scheduler_settings = settings_of(trainer), scheduler_settings(trainer)
+        self._modules = modules = ModuleSettings({"model": trainer.lightning_module})
+        self._end_watch = modules.watch()
+        if "modules" in self._adopted:
+            modules.write(self._adopted["modules"], True)
+            modules.finish_restore()
+        if state.is_possible(trainer):
+            entries = {**state.entries(), "modules": modules}
+            if self._snapshots.open(folder, entries, self._loops.loaded_step):
+                checkpoint, self._resumed = state.restored_checkpoint(), True
+                checkpoint[_CHECKPOINT_KEY]["generators"] = [global_states()] * trainer.world_size
+                self._loops.load_instead(checkpoint)
+        else:
+            self._snapshots.refuse_if_needed("a strategy that shards it")
+        ours = self._adopted
+        if self._index and self._index.damaged and not self._resumed:
+            raise ResilError(
+                f"{short_path(self._index.damaged[0])} is damaged, and the run has no other "
+                "checkpoint; put a good copy back, or move it away to train from the start"
+            )
+        if self._resumed:
+            is_done = bool(ours.get("stopped_early")) or self._loops.loaded_is_finished
+            _settings.compare(
+                ours.get("settings", {}), self._settings, self._run_home, is_done=is_done
+            )
+            self._apply_scheduler_edits(ours)
+        if "position" in ours:
+            self._loops.carry_on_from(ours["position"], lambda: self._set_generators(ours))
+
+    def _apply_scheduler_edits(self, ours: loops.Checkpoint) -> None:
+        trainer, states = self._trainer, self._loops.loaded_scheduler_states
+        if ours.get("settings", {}).get("ranks") != trainer.world_size:
+            return  # Its rates may be scaled by the number of ranks, and the optimizer's are old.
+        edited = apply_scheduler_edits(trainer, ours.get("schedulers", []), states)
+        if edited and trainer.is_global_zero:
+            _log.warning("the scheduler goes on with its new %s", ", ".join(edited))
+
+    def _snapshot_after_iteration(self, at_boundary: bool) -> None:
+        """Mid-epoch, only a loader that knows its place can resume with the same bits."""
+        at, state = self._loops, self._state
+        if self._snapshots.are_on and at.loaders_are_resumable:
+            if at_boundary and (state.loader_states or not at.loader_runs_ahead):
+                self._snapshot()
+            state.loader_states = at.loader_states() if at.loader_runs_ahead else None
+
+    def _snapshot(self) -> None:
+        also_save, self._owes_a_save = self._owes_a_save, False
+        self._snapshots.take(self._trainer.global_step, also_save=also_save)
+
+    def _at_epoch_start(self) -> None:
+        self._earlier_loader_states = self._state.loader_states = None
+        if self.has_advanced:
+            self._snapshot()
+        if self._handler.should_stop():
+            self._stop()
+        self._save_if_due()
+
+    def at_batch_end(self) -> None:
+        self.has_advanced = True
+        self._loops.note_batch()
+        heartbeat()  # A batch that only accumulates gradients is progress too.
+
+    def at_validation_start(self) -> None:
+        trainer = self._trainer
+        is_sanity_check = trainer.sanity_checking
+        counts = trainer.num_sanity_val_batches if is_sanity_check else trainer.num_val_batches
+        # All ranks must call should_stop() equally often, but their validation sets can differ.
+        batches = min(all_gather_item(float(sum(counts)), torch.float64))
+        self._validation_polls = 0 if math.isinf(batches) and trainer.world_size > 1 else batches
+        self._poll_in_validation()
+
+    def at_validation_batch(self) -> None:
+        if self.has_advanced:  # An earlier heartbeat would end start-up too soon.
+            heartbeat()
+        self._validation_polls -= 1
+        if self._validation_polls > 0:
+            self._poll_in_validation()
+
+    def save_the_end(self) -> None:
+        """Save when training ends, or running the same command again would redo the last steps."""
+        trainer = self._trainer
+        last_step = self._index.last_own_step if self._index else None
+        outdated = last_step != trainer.global_step or trainer.should_stop
+        if trainer.strategy.broadcast(outdated) and self.has_advanced:
+            self._save_or_report()
+
+    def annotate(self, checkpoint: loops.Checkpoint) -> None:
+        """Add to a checkpoint what an exact resume needs, and list it in the run's index."""
+        trainer, token = self._trainer, os.urandom(16).hex()
+        ours = {"version": FORMAT_VERSION, "token": token, "stopped_early": trainer.should_stop}
+        checkpoint[_CHECKPOINT_KEY] = ours
+        ours["position"] = self._loops.position(redo_validation=self.interrupted)
+        ours["settings"], ours["schedulers"] = self._settings, self._scheduler_settings
+        ours["project"] = str(self._project)
+        if self._state.is_dumping:  # In a snapshot, each rank has its own loaders and generators.
+            return
+        if self._modules:
+            ours["modules"] = self._modules.read()
+        if self.interrupted and self._earlier_loader_states:
+            loops.fit_loop_state(checkpoint)["combined_loader"] = self._earlier_loader_states
+        else:
+            ours["position"]["skips_a_batch"] = self._loops.loader_runs_ahead
+        # Lightning saves only rank 0's loader, and would hand its position to every rank.
+        states = loops.fit_loop_state(checkpoint).get("combined_loader")
+        if states and has_process_group():
+            ours["loaders"] = self._gather(states)
+        redone = self.interrupted and trainer.validating
+        generators = self._generators_before_validation if redone else global_states()
+        ours["generators"] = self._gather(generators) if has_process_group() else [generators]
+        # A save in the middle of a batch has a loader that is already past that batch.
+        is_unfit = self._loops.is_mid_batch or self._are_weights_swapped()
+        can_resume = not (has_nan_weights(trainer.lightning_module) or is_unfit)
+        if self._index and self._saving_to and can_resume:
+            try:
+                self._index.add(self._saving_to, token, trainer.global_step)
+            except OSError as error:
+                if self.interrupted:
+                    raise
+                report_unprotected(f"cannot list {self._saving_to} for resuming: {error}", error)
+
+    def adopt(self, checkpoint: loops.Checkpoint) -> None:
+        """Restore what `annotate` added to the checkpoint."""
+        ours = checkpoint.get(_CHECKPOINT_KEY, {})
+        if len(ours.get("loaders", ())) == self._trainer.world_size:
+            states = ours["loaders"][self._trainer.global_rank]
+            loops.fit_loop_state(checkpoint)["combined_loader"] = states
+        self._adopted = ours
+        if self._resumed and ours.get("stopped_early"):
+            self._trainer.should_stop = True
+        # Each saver keeps its old folder. In a new one, it would forget its best checkpoints.
+        for saver in self._trainer.checkpoint_callbacks if self._resumed else ():
+            state = checkpoint.get("callbacks", {}).get(saver.state_key, {})
+            if state.get("dirpath"):
+                follow_move(state, ours.get("project"), self._project)
+                folder = state["dirpath"]
+                has_gone = "://" not in folder and not os.path.isdir(folder)
+                if not self._trainer.strategy.broadcast(has_gone):
+                    saver.dirpath = folder
+
+    def _gather(self, value: Any) -> list[Any]:
+        gathered = [None] * self._trainer.world_size
+        dist.all_gather_object(gathered, value)
+        return gathered
+
+    def _note_generators(self) -> None:
+        self._generators_before_validation = global_states()
+        self._weights_before_validation = self._sample_weights()
+
+    def _sample_weights(self) -> str:
+        return repr(list(map(sample_of, self._trainer.lightning_module.parameters())))
+
+    def _are_weights_swapped(self) -> bool:
+        """A callback may put averaged weights into the model for a validation. It is collective."""
+        if not self._trainer.validating:
+            return False
+        differ = self._weights_before_validation != self._sample_weights()
+        return any(all_gather_item(int(differ), torch.int32))
+
+    def _set_generators(self, ours: loops.Checkpoint) -> None:
+        """Restore this rank's random generators. A rank that is new keeps its own."""
+        for states in ours.get("generators", [])[self._trainer.global_rank :][:1]:
+            set_global_states(states)
+
+    def _save_if_due(self) -> None:
+        if self._timer and self.has_advanced and self._timer.is_due():
+            is_saved = True
+            if self._is_in_store:
+                self._owes_a_save = True
+                if not self._loops.loaders_are_resumable:  # No snapshot would come in this epoch.
+                    self._snapshot()
+            else:
+                is_saved = self._save_or_report()
+            self._timer.restart()
+            if not is_saved:
+                self._timer.retry_soon()
+
+    def _poll_in_validation(self) -> None:
+        # A checkpoint holds no gradients, so the fit cannot stop while they are being accumulated.
+        if self._handler.should_stop() and not (self.has_advanced and self._loops.is_accumulating):
+            if self.has_advanced and self._are_weights_swapped():
+                self._validation_polls = 0  # The stop comes after the validation.
+                return
+            self._earlier_loader_states = None
+            self._stop()
+
+    def _at_iteration_end(self) -> None:
+        self.has_advanced = True
+        at = self._loops
+        # An epoch's last hooks should still see its metrics, so they come before the stop.
+        at_boundary = not (at.is_accumulating or at.is_last_batch or at.is_finishing)
+        self._snapshot_after_iteration(at_boundary)
+        if not self._handler.should_stop():
+            if at_boundary and self._timer:
+                self._save_if_due()
+            return
+        if at_boundary and (self._earlier_loader_states or not at.loader_runs_ahead):
+            self._stop()
+        # A loader that runs a batch ahead is now where the next iteration's checkpoint needs it.
+        self._earlier_loader_states = at.loader_states() if at.loader_runs_ahead else None
+
+    def _save_and_list(self, save: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        self._saving_to, began = os.fspath(filepath), time.monotonic()
+        try:
+            with section("save", "30m"):
+                save(filepath, *args, **kwargs)
+        finally:
+            self._saving_to = None
+        if self._index and not self._save_error:
+            try:
+                self._index.link_last(os.fspath(filepath))
+            except OSError as error:
+                report_unprotected(f"cannot keep a link to {filepath}: {error}", error)
+        if self._trainer.is_global_zero and not self._save_error:
+            blocked_s, step = time.monotonic() - began, self._trainer.global_step
+            record_event("save", step=step, blocked_s=blocked_s, write_s=0, path=str(filepath))
+
+    def _save_or_report(self) -> bool:
+        """Training that can go on is worth more than one save. Return whether it was made."""
+        try:
+            self._save()
+        except _SaveError as error:
+            if self._trainer.is_global_zero:
+                report_unprotected(f"{error}; training goes on", error)
+            return False
+        return True
+
+    def _save(self) -> str:
+        """Return what has been done, in words."""
+        trainer = self._trainer
+        if has_nan_weights(trainer.lightning_module):
+            return "not saved, as the weights have NaN"
+        if self._is_in_store:
+            return self._upload()
+        path: Path = trainer.strategy.broadcast(
+            self._index and self._index.own_path(trainer.global_step)
+        )
+        self._write(path)
+        self._snapshots.note_saved(trainer.global_step)
+        trainer.strategy.barrier()  # torchrun kills all ranks as soon as one of them exits 75.
+        return f"saved {short_path(path)}"
+
+    def _write(self, path: Path) -> None:
+        strategy, patches = self._trainer.strategy, loops.Loops(self._trainer)
+
+        def hold_error(action: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            """One rank writes, and the others would wait for ever at the barrier after that."""
+            try:
+                action(*args, **kwargs)
+            except (
+                OSError,
+                RuntimeError,
+            ) as error:  # torch.save raises either on a full disk.
+                self._save_error = self._save_error or error
+
+        def confirm(index: RunIndex) -> None:
+            if not index.confirm(path):
+                raise OSError("it was not whole when it was read back")
+
+        patches.wrap(strategy.checkpoint_io, "save_checkpoint", hold_error)
+        try:
+            self._trainer.save_checkpoint(path, weights_only=False)
+        finally:
+            patches.restore()
+        hold_error(strategy.checkpoint_io.teardown)  # This waits for asynchronous saves.
+        strategy.barrier()
+        if self._index and not self._save_error:
+            hold_error(confirm, self._index)
+        error, self._save_error = self._save_error, None
+        if problem := strategy.broadcast(error and f"cannot save {short_path(path)}: {error}"):
+            raise _SaveError(problem) from error
+
+    def _upload(self) -> str:
+        """Save as a snapshot what `annotate` would put into Lightning's checkpoint."""
+        self._state.loader_states = self._earlier_loader_states if self.interrupted else None
+        if self.interrupted and self._trainer.validating:
+            set_global_states(self._generators_before_validation)
+        self._owes_a_save = True
+        self._snapshot()
+        self._snapshots.wait()
+        self._trainer.strategy.barrier()
+        return f"saved it in {self._home}"
+
+    def _save_as_last(self) -> None:
+        """It comes first, so that resil's own checkpoint is the newest in the index."""
+        saver = self._trainer.checkpoint_callback
+        name = saver.CHECKPOINT_NAME_LAST + saver.FILE_EXTENSION
+        saver.last_model_path = os.path.join(saver.dirpath, name)
+        self._trainer.save_checkpoint(saver.last_model_path, weights_only=False)
+
+    def _stop(self) -> NoReturn:
+        trainer = self._trainer
+        self.interrupted = True
+        if self.saves_last and self.has_advanced and not has_nan_weights(trainer.lightning_module):
+            self._save_as_last()
+        saved = self._save() if self.has_advanced else "nothing new to save"
+        if trainer.is_global_zero:
+            _log.warning("stopped on a notice after step %d; %s", trainer.global_step, saved)
+        # Where Lightning started the other ranks, it SIGKILLs them all if one exits non-zero.
+        children = self._loops.own_children
+        is_child = trainer.strategy.broadcast(bool(children)) and not children
+        atexit.register(_await_exit, children)
+        sys.exit(0 if is_child else ExitStatus.STOPPED.value)
+
+
+def _await_exit(children: list["subprocess.Popen[bytes]"]) -> None:
+    for child in children:
+        try:
+            child.wait(_CHILD_EXIT_S)
+        except subprocess.TimeoutExpired:
+            _log.warning("waited %g s for rank process %d; killing it", _CHILD_EXIT_S, child.pid)
+            child.kill()

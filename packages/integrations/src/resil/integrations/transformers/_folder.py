@@ -1,0 +1,100 @@
+"""The folder in which one `train` writes the Trainer's checkpoints. This wraps private methods.
+
+The Trainer overwrites and rotates every `checkpoint-N` that it finds, whichever run wrote it. So
+a run that finds another's in `output_dir` gets a folder of its own inside it.
+"""
+
+import logging
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from resil.core import UsageError, all_gather_item
+from resil.core.distributed import has_process_group
+from resil.core.ipc.remarks import report_unprotected
+from resil.core.storage.claims import Claim, is_claimed_here
+from resil.core.system.files import sync_tree
+from resil.core.text import short_path
+from resil.integrations.transformers._checkpoints import Run, cut_off_file
+
+_log = logging.getLogger("resil.signals")
+
+_LOCK = "_resil.lock"  # `push_to_hub` leaves out the names that begin with an underscore.
+
+
+class CheckpointFolder:
+    def __init__(self, trainer: Any, run: Run | None, undo: ExitStack) -> None:
+        """All ranks call this. The folder is this run's until `undo` closes."""
+        self._trainer, self._run = trainer, run
+        self.path = Path(trainer.args.output_dir)
+        is_rank_0 = trainer.args.process_index == 0
+        is_free = is_rank_0 and self._claim(undo)
+        if not all_gather_item(int(is_free), torch.int32)[0]:
+            self._move_aside()
+            trainer._get_output_dir = lambda trial: str(self.path)
+            undo.callback(delattr, trainer, "_get_output_dir")
+        self._plain_save, trainer._save_checkpoint = trainer._save_checkpoint, self._save
+        undo.callback(delattr, trainer, "_save_checkpoint")
+
+    def _claim(self, undo: ExitStack) -> bool:
+        run, lock = self._run, self.path.absolute() / _LOCK
+        if run and (run.own_folder(self.path).exists() or run.must_keep_out_of(self.path)):
+            return False
+        if is_claimed_here(lock):  # An earlier `train` has raised, which no hook reports.
+            return True
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            return undo.enter_context(closing(Claim(lock))).take()
+        except OSError as error:
+            problem = f"cannot lock {short_path(self.path)} ({error.strerror})"
+            _log.warning("%s: make sure that no other job writes it", problem)
+            return True
+
+    def _move_aside(self) -> None:
+        shared = short_path(self.path)
+        if not self._run:
+            raise UsageError(
+                f"another run is training in {shared}, and each would delete the other's "
+                "checkpoints; give each its own output_dir"
+            )
+        self.path = self._run.own_folder(self.path)
+        if self._trainer.args.process_index == 0:
+            _log.warning(
+                "another run uses %s, so this run's checkpoints go to %s",
+                shared,
+                short_path(self.path),
+            )
+
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        state, arguments = self._trainer.state, self._trainer.args
+        checkpoint, limit = (
+            self.path / f"checkpoint-{state.global_step}",
+            arguments.save_total_limit,
+        )
+        if self._run and arguments.should_save:
+            self._run.sign(checkpoint)
+        barrier()  # No rank may write into the folder before it has been signed.
+
+        def save_state_and_check(file: str) -> None:
+            """The Trainer writes this file last, and then at once deletes older checkpoints."""
+            type(state).save_to_json(state, file)
+            if limit:
+                sync_tree(checkpoint)
+                if damaged := cut_off_file(checkpoint):
+                    arguments.save_total_limit = None
+                    problem = f"{short_path(damaged)} is cut off; keeping the older checkpoints"
+                    report_unprotected(problem)
+
+        state.save_to_json = save_state_and_check
+        try:
+            self._plain_save(*args, **kwargs)
+        finally:
+            del state.save_to_json
+            arguments.save_total_limit = limit
+
+
+def barrier() -> None:
+    if has_process_group():
+        torch.distributed.barrier()

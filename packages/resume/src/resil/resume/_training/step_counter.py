@@ -1,0 +1,76 @@
+"""Count backward passes and steps, and tell from those whether a loop's top is a safe point."""
+
+from __future__ import annotations
+
+import weakref
+from itertools import islice
+from typing import Any
+
+from resil.checkpoint._state.tree import sample_of
+from resil.core.hooks.steps import has_hidden_steps
+from resil.resume._activity import first_settings
+from resil.resume._source.modules import any_marks_a_loop
+from resil.resume._torch import version_of
+from resil.resume._training.loop_frames import LoopFrame
+from resil.resume._training.weights import parameters_of
+from resil.resume._values.baseline import Baseline
+
+
+class StepCounter:
+    def __init__(self) -> None:
+        self.backwards = self.steps = 0
+        self.stepped: dict[int, Any] = {}  # These optimizers have stepped since the safe point.
+        self.is_marked: bool | None = None  # If the script marks a loop, nothing else is one.
+        self._at_safe_point = 0, 0
+        self._trained = weakref.WeakValueDictionary[int, Any]()
+        self._versions = weakref.WeakKeyDictionary[Any, int]()
+        self._sample: object = None
+
+    @property
+    def has_stepped(self) -> bool:
+        return self.steps > self._at_safe_point[1]
+
+    def begin_step(self) -> None:
+        self._at_safe_point, self.stepped = (self.backwards, self.steps), {}
+
+    def count_step(self, optimizer: Any) -> None:
+        parameters = parameters_of(optimizer)
+        if parameters and id(parameters[0]) not in self._trained:
+            self._trained.update((id(each), each) for each in parameters)
+        if self.is_marked is None:
+            self.is_marked = any_marks_a_loop()
+        self.stepped[id(optimizer)] = optimizer
+        self.steps += not self.is_marked
+
+    def is_new_model(self, optimizer: Any) -> bool:
+        return not any(id(each) in self._trained for each in parameters_of(optimizer))
+
+    def is_safe(self, level: LoopFrame, baseline: Baseline) -> bool:
+        """Whether the loop's last pass has made a whole step, which no loop inside it has had."""
+        if has_hidden_steps():
+            self._look_for_hidden_steps()
+        elif not (first_settings or self.is_marked) and self.backwards > level.counts[0]:
+            self._look_for_a_step_by_hand(baseline)
+        if self.is_marked:
+            is_marked, level.is_marked = level.is_marked, False
+            return is_marked
+        backwards, steps = map(max, level.counts, self._at_safe_point)
+        # A loop over optimizers steps with no backward pass, and the gradients are still there.
+        is_whole = self.backwards > backwards or self.backwards == self._at_safe_point[0]
+        return self.steps > steps and is_whole and level.loop.index > 0
+
+    def _look_for_hidden_steps(self) -> None:
+        """A compiled step calls no hook, but it changes the parameters."""
+        for optimizer in list(first_settings):
+            last = [each for each in parameters_of(optimizer) if each.requires_grad][-1:]
+            if (version := sum(map(version_of, last))) != self._versions.get(optimizer):
+                self._versions[optimizer] = version
+                self.count_step(optimizer)
+
+    def _look_for_a_step_by_hand(self, baseline: Baseline) -> None:
+        """A script with no optimizer may change its parameters itself, even through `.data`."""
+        tensors = (n.value for n in reversed(baseline.nodes.values()) if n.kind == "tensor")
+        trained = list(islice((each for each in tensors if each.requires_grad and each.is_leaf), 2))
+        sample = [(version_of(each), sample_of(each)) for each in trained]
+        self.steps += bool(sample) and sample != self._sample
+        self._sample = sample
