@@ -1,4 +1,4 @@
-from resil.core import ResilError
+from resil.core import ResilError, UsageError
 
 
 class CheckpointError(ResilError):
@@ -7,6 +7,14 @@ class CheckpointError(ResilError):
 
 class DamageError(CheckpointError):
     """A checkpoint cannot be read or is not finite, but an older one may still be good."""
+
+
+class UnsavableError(CheckpointError, UsageError):
+    """The state has something in it that cannot be stored, so every save of it would fail."""
+
+
+class StuckError(CheckpointError):
+    """A save has not ended in time. It still holds its memory, so no other can begin."""
 
 
 class PeerError(CheckpointError):

@@ -7,20 +7,20 @@ of its nodes. So the processes meet in the checkpoint folder, which all nodes sh
 from __future__ import annotations
 
 import json
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from resil.checkpoint._disk.committing import Terms, write_snapshot
+from resil.checkpoint._disk.committing import Terms, write_newest_snapshot
 from resil.checkpoint._disk.directory import MEETING
 from resil.checkpoint._disk.opening import directory_at
-from resil.checkpoint._disk.saver import OUTAGE_SHARE, note_saved, refuse_another_runs_folder
+from resil.checkpoint._disk.saver import OUTAGE_SHARE, record_saved, refuse_another_runs_folder
 from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._memory import assembly
 from resil.checkpoint._memory.choice import whole_snapshots
-from resil.checkpoint._memory.part import Header
 from resil.checkpoint._memory.snapshot_memory import SnapshotMemory
 from resil.checkpoint._peers import Peers
 from resil.core import ResilError
@@ -43,12 +43,16 @@ _MISSING_WAIT_S = 60.0
 
 def save_newest(request: Message, memories: list[SnapshotMemory]) -> int | None:
     """Return the step that is now on disk, or None if no whole snapshot is newer than the disk."""
-    parts = {f"{i}/{name}": p for i, each in enumerate(memories) for name, p in each.parts.items()}
-    notes = memories[0].notes
-    directory = directory_at(location(request["folder"]), notes.get("fence"))
+    buffers = {
+        f"{number}/{name}": buffer
+        for number, memory in enumerate(memories)
+        for name, buffer in memory.buffers.items()
+    }
+    ledger = memories[0].ledger
+    directory = directory_at(location(request["folder"]), ledger.fence)
     with ExitStack() as undo:
         undo.enter_context(waiting_out_outages(request["limit_s"] * OUTAGE_SHARE))
-        peers = _FolderPeers(directory.path, request, assembly.listing(parts))
+        peers = _FolderPeers(directory.path, request, assembly.listing(buffers))
         undo.callback(peers.close)
         undo.callback(directory.unlock)
         if peers.is_left_out:
@@ -56,26 +60,21 @@ def save_newest(request: Message, memories: list[SnapshotMemory]) -> int | None:
 
         def prepare(owners: list[bool]) -> int:
             directory.lock()
-            refuse_another_runs_folder(directory, {"owns_folder": any(owners)})
+            refuse_another_runs_folder(directory, any(owners))
             return directory.newest_good_step()
 
-        is_owner = any(each.notes.get("owns_folder") for each in memories)
-        on_disk, tried = peers.agree(lambda: is_owner, prepare), set()
-        terms = Terms(directory, notes["keep"], request["is_suspect"])
-
-        def is_wanted(header: Header) -> bool:
-            return header.step > on_disk and header.name not in tried
-
-        while snapshot := assembly.find(parts, peers, is_wanted):
-            tried.add(snapshot.header.name)
-            if not write_snapshot(snapshot, parts, peers, terms):  # A save's copy may be bad.
-                for memory in memories:
-                    note_saved(memory, snapshot.header, None)
-                    memory.note(steps_saved=memory.notes.get("steps_copied", 0))
-                return snapshot.header.step
-        for memory in memories:  # A rank may have died before it heard that its save was whole.
-            memory.note(saved_step=max(on_disk, memory.notes.get("saved_step", -1)))
-    return None
+        is_owner = any(memory.ledger.owns_folder for memory in memories)
+        on_disk = peers.agree(lambda: is_owner, prepare)
+        terms = Terms(directory, ledger.keep, request["is_suspect"])
+        written = write_newest_snapshot(buffers, peers, terms, range(on_disk + 1, sys.maxsize))
+        for memory in memories:
+            if written:
+                record_saved(memory, written, None)
+            with memory.recording() as ledger:
+                # A rank may have died before it heard that its save was whole.
+                ledger.saved_step = max(on_disk, ledger.saved_step)
+                ledger.steps_saved = ledger.steps_copied if written else ledger.steps_saved
+        return written.step if written else None
 
 
 class _FolderPeers(Peers):

@@ -20,6 +20,7 @@ from resil.checkpoint._errors import (
     PeerError,
     TakenOverError,
     UnfitError,
+    UnsavableError,
 )
 from resil.core import ResilError
 from resil.core.distributed import default_store, has_process_group, side_group
@@ -27,8 +28,9 @@ from resil.core.storage.stores.fence import ReplacedError
 from resil.core.storage.stores.requests import StoreError
 from resil.core.text import format_duration, short_path
 
+_KEPT_KINDS = (DamageError, OutageError, PeerError, UnfitError, UnsavableError)
 _KINDS: dict[str, type[CheckpointError]] = {
-    **{kind.__name__: kind for kind in (DamageError, OutageError, PeerError, UnfitError)},
+    **{kind.__name__: kind for kind in _KEPT_KINDS},
     StoreError.__name__: OutageError,
     ReplacedError.__name__: TakenOverError,
 }

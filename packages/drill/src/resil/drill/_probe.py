@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from resil.core.hooks.steps import before_each_update, listen_to_steps
+from resil.core.hooks.steps import after_each_step, before_each_step, before_each_update
 from resil.core.ipc.link import launcher_link
 from resil.drill import _digests, _faults, _trace
 from resil.drill._digests import digest
@@ -35,7 +35,8 @@ class Probe:
         self._batches = 0
 
     def install(self) -> None:
-        listen_to_steps(self)
+        before_each_step(self.before_step)
+        after_each_step(self.after_step)
         before_each_update(self._before_update)
         register_module_forward_pre_hook(self._on_forward)
         _faults.watch_saves(self._on_save)

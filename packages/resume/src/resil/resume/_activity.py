@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from resil.core.hooks.after_import import after_import
-from resil.core.hooks.steps import listen_to_steps
+from resil.core.hooks.steps import after_each_step
 from resil.resume._source.loops import RUNNING
 from resil.resume._torch import never_compile
 
@@ -25,7 +25,6 @@ _OF_THE_DEVICE = ("params", "foreach", "fused", "capturable")  # A script choose
 class Listener(Protocol):
     def on_optimizer(self) -> None: ...
     def on_backward(self, loss: Any) -> None: ...
-    def before_step(self, optimizer: Any) -> None: ...
     def after_step(self, optimizer: Any) -> None: ...
 
 
@@ -58,7 +57,7 @@ def _hear_backward(torch: Any, listener: Listener) -> None:
 
 
 def _hear_optimizers(module: Any, listener: Listener) -> None:
-    listen_to_steps(listener)
+    after_each_step(listener.after_step)
     make = module.Optimizer.__init__
 
     @functools.wraps(make)

@@ -10,7 +10,11 @@ from typing import Any
 from resil.core.text import is_library
 
 _CONFIG = re.compile(r"\.(ya?ml|jsonc?|json5|jsonnet|toml|ini|cfg|conf|gin|py)$", re.IGNORECASE)
-_NOT_THE_USERS = re.compile(r"^/(proc|sys|etc|usr)/|/\.(cache|resil)/")
+# These differ between machines. A project may well lie in /usr/src/app, and its config in /etc.
+_NOT_THE_USERS = re.compile(
+    r"^/(proc|sys|usr/(local/)?(lib\w*|share|cuda[^/]*))/|/\.(cache|resil)/"
+    r"|^/etc/([^/]*\.conf$|.*\.d/|(fonts|slurm|ssl|python[^/]*)/)"
+)
 _LARGEST = 1 << 20  # A larger file is data.
 
 

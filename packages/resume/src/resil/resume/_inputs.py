@@ -5,7 +5,7 @@ from typing import Any
 
 from resil.core.records.checks import DamagedRecordError
 from resil.core.storage import resumable
-from resil.core.storage.stores import location, write_whole
+from resil.core.storage.stores import write_whole
 from resil.resume._config_files import ConfigFiles
 from resil.resume._report import refuse, refuse_change
 from resil.resume._source.modules import source_digests
@@ -33,19 +33,22 @@ class Inputs:
         names += [f"the environment variable {name}" for name in variables]
         return [f"{name} {_CHANGED}" for name in names]
 
-    def require_the_same_variables(self, plan: resumable.Plan) -> None:
+    def require_the_same(self, plan: resumable.ResumePlan) -> None:
         """A Trainer's checkpoints have no record of them, so they get a file of their own."""
-        file = location(plan.folder) / resumable.VARIABLES
+        file = plan.home / resumable.VARIABLES
         try:
-            record = resumable.read_record(file, "environment") or {"environment": {}}
+            stored = resumable.read_record(file, "environment") or {}
         except DamagedRecordError as error:
-            refuse(f"{error}; delete it, and make sure that the script's variables are as before")
-        earlier = record["environment"]
-        for name in self._variables.changed(earlier):
-            refuse_change(f"the environment variable {name} {_CHANGED}", anyway=plan.anyway)
-            del earlier[name]
-        if variables := earlier | self._variables.digests:
-            write_whole(file, resumable.record_text({"environment": variables}))
+            refuse(f"{error}; delete it, and make sure that the script's settings are as before")
+        now = self.record()
+        earlier = {kind: stored.get(kind, {}) for kind in now}
+        for change in self.changes_since(earlier):
+            refuse_change(change, anyway=plan.anyway)
+        for name in self._variables.changed(earlier["environment"]):
+            del earlier["environment"][name]  # It may be unset now.
+        merged = {kind: earlier[kind] | now[kind] for kind in now}
+        if any(merged.values()):
+            write_whole(file, resumable.record_text(merged))
 
     def record_of_code(self) -> dict[str, Any]:
         return {"sources": source_digests()}

@@ -7,6 +7,7 @@ import json
 import os
 import random
 import sys
+import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from resil.core._errors import SettingsChangedError
 from resil.core.hooks.after_import import after_import
 from resil.core.ipc.remarks import report_unprotected
-from resil.core.storage.resumable import Plan
+from resil.core.storage.resumable import ResumePlan
 from resil.resume import _activity, _frameworks
 from resil.resume._ending import Ending
 from resil.resume._hints import HINTS
@@ -35,10 +36,11 @@ _MOST_STEPS_IN_A_PASS = 200
 
 
 class AutoResume:
-    """It stands in for the `LoopTracker` until that is needed, as that one imports much of torch."""
+    """It stands in for the `LoopTracker` until that is needed, which imports much of torch."""
 
     def __init__(self, plan: str, package: str | None) -> None:
-        self._plan = Plan(*json.loads(plan))
+        self._plan = ResumePlan(*json.loads(plan))
+        self._plan.adopt()
         self._place = [os.environ.get(name) for name in ("GROUP_RANK", "LOCAL_RANK")]
         self._inputs, self._ending = Inputs(), Ending()
         self._tracker: LoopTracker | None = None
@@ -64,8 +66,8 @@ class AutoResume:
     @contextmanager
     def running(self) -> Iterator[None]:
         """The imports are done, and this process may be a fork of the one that made them."""
-        if RUNNING.pid != os.getpid():
-            RUNNING.pid, self._tracker = os.getpid(), None
+        if RUNNING.thread is None:
+            RUNNING.thread, self._tracker = threading.get_ident(), None
         try:
             yield
         except SystemExit as end:
@@ -75,20 +77,22 @@ class AutoResume:
         self._end_with_status_0()
 
     def _end_with_status_0(self) -> None:
-        if RUNNING.pid != os.getpid():  # This is a child that the script has forked.
+        if RUNNING.thread is None:  # This is a child that the script has forked.
             return
         self._point_out_if(True)
         self._ending.object_to_status_0()
 
     @contextmanager
     def _while_a_trainer_runs(self) -> Iterator[None]:
+        from resil.training.internal import NoUsableStateError
+
         self._made_tracker().stand_down()
         if os.environ.get("RANK") == "0":
-            self._inputs.require_the_same_variables(self._plan)
+            self._inputs.require_the_same(self._plan)
         self._ending.note_start()
         try:
             yield
-        except SettingsChangedError as error:
+        except (SettingsChangedError, NoUsableStateError) as error:
             refuse(str(error))
         except BaseException as error:
             self._ending.note_end(error)
@@ -109,14 +113,11 @@ class AutoResume:
         if not _activity.first_settings:
             self._count_step()
 
-    def before_step(self, optimizer: Any) -> None:
-        if self._tracker and RUNNING.is_here():
-            self._tracker.before_step(optimizer)
-
     def after_step(self, optimizer: Any) -> None:
         if self._tracker and RUNNING.is_here():
             self._tracker.after_step(optimizer)
-        self._count_step()
+        if not (self._tracker and self._tracker.has_found_a_loop):
+            self._count_step()
 
     def _count_step(self) -> None:
         """Inside a marked loop, many steps may yet end in a safe point."""

@@ -17,7 +17,7 @@ from resil.signals._negotiator import Cue, Negotiator
 
 Signals = int | str | Iterable[int | str]
 
-_entered: list["DistributedSignalHandler"] = []
+entered_handlers: list["DistributedSignalHandler"] = []
 
 
 class DistributedSignalHandler:
@@ -73,9 +73,9 @@ class DistributedSignalHandler:
                 timer.daemon = True
                 timer.start()
                 undo.callback(timer.cancel)
-            _entered.append(self)
+            entered_handlers.append(self)
             undo.callback(_report_handlers)
-            undo.callback(_entered.remove, self)
+            undo.callback(entered_handlers.remove, self)
             _report_handlers()
             self._find_peers()
             self._undo = undo.pop_all()
@@ -100,7 +100,7 @@ class DistributedSignalHandler:
         Call it once a step. Raises AgreementError if, after a notice, a rank fails to answer.
         """
         gate = self._gate
-        if self._alone:
+        if self._alone and has_process_group():
             self._find_peers()
         gate.calls += 1
         return gate.closed and self._decide()
@@ -128,7 +128,7 @@ class DistributedSignalHandler:
         self.request_stop()
 
     def _find_peers(self) -> None:
-        if self._stopped or self not in _entered or not has_process_group():
+        if self._stopped or self not in entered_handlers or not has_process_group():
             return
         import torch.distributed as dist
 
@@ -168,7 +168,16 @@ class DistributedSignalHandler:
             record_event(event)
 
 
+def has_had_notice(handler: DistributedSignalHandler) -> bool:
+    """Whether this rank has had one itself. Unlike `signals_received`, it is no collective."""
+    return handler._noticed
+
+
+def has_unanswered_notice(handler: DistributedSignalHandler) -> bool:
+    return handler._noticed and not handler._stopped
+
+
 def _report_handlers() -> None:
     if link := launcher_link():
-        signals = [signum for each in _entered for signum in each._signals]
+        signals = [signum for each in entered_handlers for signum in each._signals]
         link.send("handler", signals=signals, pid=os.getpid())

@@ -1,9 +1,9 @@
-"""Write parts in memory as one checkpoint, whether they are a save's or a snapshot's."""
+"""Write buffers in memory as one checkpoint, whether they are a save's or a snapshot's."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from resil.checkpoint._disk import stored, writing
@@ -11,7 +11,7 @@ from resil.checkpoint._disk.directory import Directory
 from resil.checkpoint._disk.writing import Piece
 from resil.checkpoint._errors import CheckpointError, OutageError, TakenOverError
 from resil.checkpoint._memory import assembly
-from resil.checkpoint._memory.part import Part
+from resil.checkpoint._memory.buffer import Header, SnapshotBuffer
 from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.tree import Json, dtype_named, key_of, specs_in, unique_keys
 from resil.core.hooks.finite import first_nonfinite
@@ -35,34 +35,46 @@ class _File(NamedTuple):
     nonfinite: str | None
 
 
+def write_newest_snapshot(
+    buffers: assembly.Buffers, peers: Peers, terms: Terms, steps: Container[int]
+) -> Header | None:
+    """Write the newest finite state in memory of those of `steps`. All holders call this."""
+    tried: set[tuple[str, int]] = set()
+
+    def is_wanted(header: Header) -> bool:
+        return header.step in steps and header.name not in tried
+
+    while snapshot := assembly.find(buffers, peers, is_wanted):
+        tried.add(snapshot.header.name)
+        if not write_snapshot(snapshot, buffers, peers, terms):  # A save's copy may be bad.
+            return snapshot.header
+    return None
+
+
 def write_snapshot(
-    snapshot: assembly.Snapshot, parts: assembly.Parts, peers: Peers, terms: Terms
+    snapshot: assembly.Snapshot, buffers: assembly.Buffers, peers: Peers, terms: Terms
 ) -> str | None:
     """All holders call this together. It returns the first tensor that is not finite, if any."""
-    assembly.complete(snapshot, parts, peers)
-    ours: dict[int, list[Part]] = {}
-    for rank, (light, heavy, *_) in snapshot.sources.items():
-        if light.holder == peers.rank:
-            ours[rank] = [parts[light.file]]
-            # Weights that all ranks share need to be offered only once by each holder.
-            if heavy and heavy.holder == peers.rank and heavy.header.rank == rank:
-                ours[rank].append(parts[heavy.file])
-    return write_parts(snapshot.header.step, lambda: (ours, None), peers, terms)
+    held_here = ((rank, held) for rank, held in snapshot.own.items() if held.holder == peers.rank)
+    ours = {rank: [buffers[held.file]] for rank, held in held_here}
+    if snapshot.shares:
+        ours[min(ours)] += [buffers[file] for file in snapshot.shares.values()]
+    return write_buffers(snapshot.header.step, lambda: (ours, None), peers, terms)
 
 
-def write_parts(
+def write_buffers(
     step: int,
-    gather: Callable[[], tuple[Mapping[int, Sequence[Part]], Json]],
+    gather: Callable[[], tuple[Mapping[int, Sequence[SnapshotBuffer]], Json]],
     peers: Peers,
     terms: Terms,
     check: Callable[[list[Json]], None] = lambda remarks: None,
 ) -> str | None:
-    """`gather` gives this holder's parts by rank, and a remark for rank 0's `check`."""
+    """`gather` gives this holder's buffers by rank, and a remark for rank 0's `check`."""
     directory, drafts, files = terms.directory, list[str](), dict[int, _File]()
 
     def offer() -> Json:
-        parts, remark = gather()
-        files.update({rank: _file_of(rank, each) for rank, each in parts.items()})
+        buffers, remark = gather()
+        files.update({rank: _file_of(rank, each) for rank, each in buffers.items()})
         return remark, [(rank, file.pieces, file.nonfinite) for rank, file in files.items()]
 
     def plan(offers: list[Json]) -> list[Json]:
@@ -116,13 +128,13 @@ def write_parts(
     return str(nonfinite) if nonfinite else None
 
 
-def _file_of(rank: int, parts: Sequence[Part]) -> _File:
-    text = parts[0].text()
+def _file_of(rank: int, buffers: Sequence[SnapshotBuffer]) -> _File:
+    text = buffers[0].text()
     structure, per_rank = text["structure"], text["per_rank"]
     specs, pairs = specs_in(structure), [writing.structure_piece(rank, structure)]
     keys, checked, masks = unique_keys(specs), {}, set()
-    for part in parts:
-        for where, offset, is_per_rank, shard, must_be in part.stored():
+    for buffer in buffers:
+        for where, offset, is_per_rank, shard, must_be in buffer.stored():
             spec = specs[where]
             if spec.shards is not None and shard is None:
                 continue  # This rank is outside the tensor's mesh.
@@ -130,7 +142,7 @@ def _file_of(rank: int, parts: Sequence[Part]) -> _File:
             # Stock torch rebuilds a state from these paths, so only the user's values get one.
             path = where if key == key_of(where) and where[0] not in per_rank else (key,)
             offsets, sizes = shard or ([0] * len(spec.shape), spec.shape)
-            tensor = part.tensor(offset, dtype_named(spec.dtype), sizes)
+            tensor = buffer.tensor(offset, dtype_named(spec.dtype), sizes)
             pairs.append((Piece(key, path, spec.dtype, spec.shape, offsets, sizes), tensor))
             if must_be != "anything":
                 checked[key_of(where)] = tensor

@@ -2,27 +2,26 @@
 
 import atexit
 import concurrent.futures.thread  # noqa: F401 - its exit hook must be older than ours
-import heapq
 import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch.distributed.tensor import DTensor
 
-from resil.checkpoint._disk.committing import Terms, write_parts
+from resil.checkpoint._disk.committing import Terms, write_buffers
 from resil.checkpoint._disk.directory import Directory
-from resil.checkpoint._errors import CheckpointError, OutageError, TakenOverError
-from resil.checkpoint._memory.part import Header, Layout, Part, texts_of
-from resil.checkpoint._memory.snapshot_memory import SAVE_LANE, SnapshotMemory
+from resil.checkpoint._errors import CheckpointError, OutageError, PeerError, StuckError
+from resil.checkpoint._memory.buffer import Header, Layout, SnapshotBuffer
+from resil.checkpoint._memory.sharing import share_of
+from resil.checkpoint._memory.snapshot_memory import SAVE_SLOT, SnapshotMemory
 from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.allocation import no_collections
-from resil.checkpoint._state.state import State
-from resil.checkpoint._state.tree import Json, Where, digests_by_entry, key_of, sample_of
+from resil.checkpoint._state.checksums import checksum
+from resil.checkpoint._state.state import State, Tensors
+from resil.checkpoint._state.tree import Json
 from resil.core import NonFiniteError
 from resil.core.hooks.finite import Position, finite_watch
 from resil.core.ipc.link import launcher_link, record_event
@@ -71,7 +70,8 @@ class Saver:
             remark = error  # The other ranks must hear of it, or they would wait for this one.
         blocked_s = time.monotonic() - began
         self._steps_made = link.counters.steps if (link := launcher_link()) else 0
-        self._memory.note(steps_copied=self._steps_made)
+        with self._memory.recording() as ledger:
+            ledger.steps_copied = self._steps_made
         self._joined.clear()
         self._is_outdated.clear()
         self._thread = threading.Timer(_HEAD_START_S, self._run, (header, remark, blocked_s))
@@ -100,14 +100,6 @@ class Saver:
     def has_failed(self) -> bool:
         return self._failure is not None
 
-    def forget_failure(self) -> None:
-        """Wait as `make_way` does, but let a plain failure go, as the next save may succeed."""
-        try:
-            self.make_way()
-        except CheckpointError as error:
-            if self._is_stuck or self._peers.is_broken or isinstance(error, TakenOverError):
-                raise
-
     def wait(self) -> None:
         if self._thread:
             # A second wait, as in `close`, would use up the time that the launcher has to save.
@@ -115,11 +107,13 @@ class Saver:
             self._is_stuck = self._thread.is_alive()
             if self._is_stuck:
                 folder = short_path(self._terms.directory.path)
-                raise CheckpointError(
+                raise StuckError(
                     f"waited {format_duration(self._peers.timeout_s)} (timeout=) for a save to be "
                     f"written to {folder}; is its file system stuck?"
                 )
         failure, self._thread, self._failure = self._failure, None, None
+        if failure and self._peers.is_broken:
+            raise PeerError(str(failure)) from failure.__cause__
         if failure:
             raise failure
 
@@ -138,35 +132,37 @@ class Saver:
         structure, tensors = state.capture()
         if watch.action != "warn" and (bad := state.first_nonfinite(tensors)):
             watch.found(bad, Position(header.step, 0))
-        shared = {
-            where: tensor
-            for where, tensor in tensors.items()
-            if not (isinstance(tensor, DTensor) or state.entry_at(where).is_per_rank(where))
-        }
-        share = set(_our_share(shared, self._peers.rank, self._peers.size))
-        layout = Layout({w: t for w, t in tensors.items() if w in share or w not in shared})
+        replicated = state.replicated(tensors)
+        share = share_of(replicated, self._peers.rank, self._peers.size)
+        layout = Layout({w: t for w, t in tensors.items() if w in share or w not in replicated})
         self._make_room(layout.size)
-        (part,) = self._memory.lane(SAVE_LANE)
-        part.copy_in(layout, state)
-        part.describe(header._replace(kind="save"), layout.size, texts_of(structure))
-        compared = shared if self._peers.size > 1 else {}
-        samples = digests_by_entry(compared if self._is_first else {}, sample_of)
+        (buffer,) = self._memory.slot(SAVE_SLOT)
+        with torch.no_grad():
+            for _, target, source in buffer.copies_for(layout, state):
+                target.copy_(source)
+        buffer.describe(header._replace(kind="save"), layout, SnapshotBuffer.text_of(structure))
+        entries = _by_entry(replicated) if self._peers.size > 1 else {}
+        shapes = {name: checksum((), _shapes_of(found)) for name, found in entries.items()}
+        # Snapshots compare the replicas each time. Without those, the first save shows a mistake.
+        values = {
+            name: checksum(found.values()) for name, found in entries.items() if self._is_first
+        }
         self._is_first = False
-        return header.step, digests_by_entry(compared, lambda tensor: tensor.shape), samples
+        return header.step, shapes, values
 
     def _run(self, header: Header, remark: Json | Exception, blocked_s: float) -> None:
-        began, step, parts = time.monotonic(), header.step, self._memory.lane(SAVE_LANE)
+        began, step, buffers = time.monotonic(), header.step, self._memory.slot(SAVE_SLOT)
 
-        def gather() -> tuple[dict[int, list[Part]], Json]:
+        def gather() -> tuple[dict[int, list[SnapshotBuffer]], Json]:
             self._peers.agree(lambda: None)
             self._joined.set()
             if isinstance(remark, Exception):
                 raise remark
-            return {self._peers.rank: parts}, remark
+            return {self._peers.rank: buffers}, remark
 
         try:
             with waiting_out_outages(self._peers.timeout_s * OUTAGE_SHARE, self._is_outdated):
-                bad = write_parts(step, gather, self._peers, self._terms, self._check)
+                bad = write_buffers(step, gather, self._peers, self._terms, self._check)
         except OutageError as error:
             self._failure = error  # The copy stays, as the launcher may yet be able to write it.
             if self._peers.rank == 0 and not self._is_outdated.is_set():
@@ -175,23 +171,24 @@ class Saver:
         except CheckpointError as error:
             self._failure = error
             if not self._peers.is_broken:  # The save was refused, and not cut off.
-                parts[0].clear()
+                buffers[0].clear()
             if self._peers.rank == 0:  # Tell of the failure now, as only the next call raises it.
                 report_unprotected(str(error))
             return
         finally:
             self._joined.set()
-        note_saved(self._memory, header, bad)
+        record_saved(self._memory, header, bad)
         if bad:
             finite_watch().found(bad, Position(step, 0), may_raise=False)
         else:
-            self._memory.note(steps_saved=self._steps_made)
+            with self._memory.recording() as ledger:
+                ledger.steps_saved = self._steps_made
         if self._peers.rank == 0:
             write_s, path = time.monotonic() - began, str(self._terms.directory.path)
             record_event("save", step=step, blocked_s=blocked_s, write_s=write_s, path=path)
 
     def _check(self, remarks: list[Json]) -> None:
-        step, shapes, samples = remarks[0]
+        step, shapes, values = remarks[0]
         for rank, (their_step, their_shapes, _) in enumerate(remarks):
             if their_step != step:
                 raise CheckpointError(f"rank {rank} is saving step {their_step} instead")
@@ -199,41 +196,41 @@ class Saver:
                 raise CheckpointError(
                     f"{name!r} has other tensors on rank {rank} than on rank 0; name it in per_rank"
                 )
-        differing = (_first_difference(samples, theirs) for _, _, theirs in remarks)
+        differing = (_first_difference(values, theirs) for _, _, theirs in remarks)
         if name := next(filter(None, differing), None):
             problem = f"{name!r} differs between ranks, but only one copy of each tensor is saved"
             _log.warning("%s; name it in per_rank", problem)
-        refuse_another_runs_folder(self._terms.directory, self._memory.notes)
+        refuse_another_runs_folder(self._terms.directory, self._memory.ledger.owns_folder)
 
 
-def note_saved(memory: SnapshotMemory, header: Header, nonfinite: str | None) -> None:
-    memory.lane(SAVE_LANE)[0].clear()
-    if nonfinite:  # The last finite snapshot is then worth more than this checkpoint.
-        memory.note(owns_folder=True, save_at_end=True)
-    else:
-        memory.note(owns_folder=True, saved_step=header.step, saved_serial=header.serial)
+def record_saved(memory: SnapshotMemory, header: Header, nonfinite: str | None) -> None:
+    memory.slot(SAVE_SLOT)[0].clear()
+    with memory.recording() as ledger:
+        ledger.owns_folder = True
+        if nonfinite:  # The last finite snapshot is then worth more than this checkpoint.
+            ledger.save_at_end = True
+        else:
+            ledger.saved_step, ledger.saved_serial = header.step, header.serial
 
 
-def refuse_another_runs_folder(directory: Directory, notes: Mapping[str, Any]) -> None:
+def refuse_another_runs_folder(directory: Directory, is_ours: bool) -> None:
     """Until `restore` has run, the checkpoints on disk are another run's."""
-    if not notes.get("owns_folder") and (there := directory.checkpoints()):
+    if not is_ours and (there := directory.checkpoints()):
         raise CheckpointError(
             f"{short_path(there[-1].path)} is from an earlier run; call restore() first "
             "to carry on from it, or use another directory"
         )
 
 
-def _our_share(shared: Mapping[Where, torch.Tensor], rank: int, world_size: int) -> list[Where]:
-    """Pick the replicated tensors that this rank writes. All ranks compute the same division."""
-    if world_size == 1:
-        return list(shared)
-    loads, ours = [(0, each) for each in range(world_size)], []
-    for where in sorted(shared, key=lambda where: (-shared[where].nbytes, key_of(where))):
-        load, writer = loads[0]
-        heapq.heapreplace(loads, (load + shared[where].nbytes, writer))
-        if writer == rank:
-            ours.append(where)
-    return ours
+def _by_entry(tensors: Tensors) -> dict[str, Tensors]:
+    entries: dict[str, Tensors] = {}
+    for where in sorted(tensors, key=str):
+        entries.setdefault(str(where[0]), {})[where] = tensors[where]
+    return entries
+
+
+def _shapes_of(tensors: Tensors) -> object:
+    return [(where, tensor.dtype, tensor.shape) for where, tensor in tensors.items()]
 
 
 def _first_difference(ours: Mapping[str, int], theirs: Mapping[str, int]) -> str | None:

@@ -1,7 +1,7 @@
 """One file in memory, which holds one rank's part of a snapshot or of a save.
 
 The file has a header, then the tensors, then a JSON text that describes them. The header is
-cleared first and written last, so a part that has one is whole.
+cleared first and written last, so a buffer that has one is whole.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import math
 import mmap
 import os
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -25,9 +25,9 @@ from resil.checkpoint._state.tree import Json, Where, local_part
 from resil.core import ResilError
 from resil.core.ipc.headers import HEADER_BYTES, read_header, write_header
 
-# A light part has the rank's structure and small tensors, and a heavy one its weights. An early
-# part is a light one from just before the gradients left. A save has all that the rank writes.
-Kind = Literal["light", "heavy", "early", "save"]
+# A snapshot has each rank's "own" state, and what all ranks have is in "shared" buffers. A "save"
+# has all that the rank writes to disk.
+Kind = Literal["own", "shared", "save"]
 
 
 class NoRoomError(ResilError):
@@ -35,16 +35,16 @@ class NoRoomError(ResilError):
 
 
 class Header(NamedTuple):
-    session: str  # Each Checkpointer that is opened has a new one, which all ranks share.
-    serial: int  # This counts the calls of `snapshot` and `save`, and goes on after a restart.
+    session: str  # Each folder that is opened gets a new one, which all ranks share.
+    serial: int  # This counts the snapshots and saves, and goes on after a restart.
     step: int
     rank: int
     world_size: int
-    kind: Kind = "light"
-    is_replicated: bool = False  # A heavy part that is the same on every rank serves any of them.
-    is_complete: bool = True  # If False, a light part's structure lacks the heavy part's.
-    size: int = 0  # The tensors end here,
-    text_at: int = 0  # and the text is here.
+    kind: Kind = "own"
+    share: int = 0  # The rank has copied this share of the replicated state,
+    share_count: int = 0  # which its node has divided into so many.
+    is_copy: bool = False  # It is kept for a rank on another node.
+    size: int = 0  # The tensors end here, and the text begins.
     text_size: int = 0
 
     @property
@@ -53,7 +53,7 @@ class Header(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """A tensor in a part. Its type and whole shape are in the structure."""
+    """A tensor in a buffer. Its type and whole shape are in the structure."""
 
     where: Where
     offset: int
@@ -63,7 +63,7 @@ class Stored(NamedTuple):
 
 
 class Layout:
-    """The offset of each tensor in a part. Tied weights share one offset."""
+    """The offset of each tensor in a buffer. Tied weights share one offset."""
 
     def __init__(self, tensors: Tensors) -> None:
         places: dict[object, int] = {}
@@ -83,34 +83,39 @@ class Layout:
             self.offsets.append(places[identity])
 
 
-class Part:
+class SnapshotBuffer:
     """Its mapping is shared and reused, so that forking DataLoader processes copies nothing."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.header = Header(**fields) if (fields := read_header(fd)) else None
-        self.being_read = threading.Lock()  # Whoever sends the part holds this.
+        self.being_read = threading.Lock()  # Whoever sends the buffer holds this.
         self._memory: mmap.mmap | None = None
         self._unpin: Callable[[], object] | None = None
         self._views: list[torch.Tensor] = []
-        self._indices: dict[Where, int] = {}
-        self.signs: dict[Where, Any] = {}  # These tell which frozen weights it holds.
         self._table = ""
         self._prepared_for: object = None
 
     @property
-    def address(self) -> list[Any]:
-        """Another worker of this node can open the part with this."""
-        return [_node(), f"/proc/{os.getpid()}/fd/{self.fd}", os.fstat(self.fd).st_ino]
+    def address(self) -> tuple[str, int]:
+        """Another worker of this node can open the buffer with this."""
+        return f"/proc/{os.getpid()}/fd/{self.fd}", os.fstat(self.fd).st_ino
 
     @classmethod
-    def at(cls, address: list[Any]) -> Part | None:
-        """Return None if it is out of reach, as on another node or in another container."""
-        node, path, inode = address
+    def at(cls, address: Sequence[Any]) -> SnapshotBuffer | None:
+        """Return None if it is out of reach, as in another container."""
+        path, inode = address
         with suppress(OSError):
-            if node == _node() and os.stat(path).st_ino == inode:
+            if os.stat(path).st_ino == inode:
                 return cls(os.open(path, os.O_RDWR))
         return None
+
+    @staticmethod
+    def text_of(structure: Json) -> str:
+        return json.dumps(structure, check_circular=False)
+
+    def is_part_of(self, snapshot: tuple[str, int] | None) -> bool:
+        return bool(self.header and self.header.name == snapshot)
 
     @property
     def allocated(self) -> int:
@@ -132,48 +137,28 @@ class Part:
             self._unpin = pin(address, len(self._memory))
         return bool(self._unpin)
 
-    def copy_in(self, layout: Layout, state: State) -> None:
-        """Begin to store a part. It is whole once `describe` has been called."""
-        with torch.no_grad():
-            for target, source in self.copies_for(layout, state):
-                target.copy_(source)
-
     def copies_for(
-        self, layout: Layout, state: State, held: Collection[Where] = ()
-    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Empty the part, and return the target and the source of each tensor that it lacks."""
+        self, layout: Layout, state: State
+    ) -> list[tuple[Where, torch.Tensor, torch.Tensor]]:
+        """Empty the buffer, and return each tensor's place in the state, target and source.
+
+        The buffer is whole once those have been copied, and `describe` has been called.
+        """
         self.clear()
         self.reserve(layout.size)
-        self.signs = {}
-        if self._prepared_for != (wanted := (list(layout.tensors), layout.kinds, layout.offsets)):
+        wheres = list(layout.tensors)
+        wanted = wheres, layout.kinds, layout.offsets, state, len(state.differing)
+        if self._prepared_for != wanted:
             pairs = zip(layout.offsets, layout.kinds, strict=True)
             with torch.inference_mode(False):  # Inference tensors are read-only outside that mode.
                 self._views = [self.tensor(offset, *kind) for offset, kind in pairs]
-            self._table = table_text(state, layout.tensors, layout.offsets)
-            self._indices = {where: index for index, where in enumerate(layout.tensors)}
-            self._prepared_for, held = wanted, ()
-        skipped = {self._indices[where] for where in held}
-        return [(self._views[i], layout.sources[i]) for i in layout.originals if i not in skipped]
+            self._table = _table_text(state, layout.tensors, layout.offsets)
+            self._prepared_for = wanted
+        return [(wheres[i], self._views[i], layout.sources[i]) for i in layout.originals]
 
-    def view_of(self, where: Where) -> torch.Tensor:
-        return self._views[self._indices[where]]
-
-    def describe(self, header: Header, size: int, texts: Mapping[str, str]) -> None:
-        structure = ", ".join(f"{json.dumps(name)}: {text}" for name, text in texts.items())
-        text = f'{{"structure": {{{structure}}}, {self._table}}}'
-        self._finish(header._replace(size=size, text_at=size), text.encode())
-
-    def write(self, header: Header, tensors: bytes, text: str) -> None:
-        """Store a small part at once, with no mapping."""
-        self.clear()
-        size, data = HEADER_BYTES + len(tensors), text.encode()
-        self._finish(Header(*header[:-3], size, size), data, tensors)
-
-    def amend(self, header: Header, **text: Json) -> None:
-        """Give a whole part another header and text. The old ones hold until the new are whole."""
-        assert self.header
-        end = self.header.text_at + self.header.text_size
-        self._finish(header._replace(text_at=end), json.dumps(self.text() | text).encode())
+    def describe(self, header: Header, layout: Layout, structure_text: str) -> None:
+        text = f'{{"structure": {structure_text}, {self._table}}}'
+        self._finish(header._replace(size=layout.size), text.encode())
 
     def text(self) -> dict[str, Json]:
         return dict(json.loads(self._text_bytes()))
@@ -199,10 +184,9 @@ class Part:
 
     def receive(self, header: Header, read_into: Callable[[memoryview], None]) -> None:
         self.clear()
-        self.signs = {}
         read_into(self.span(HEADER_BYTES, header.size))
         read_into(memoryview(text := bytearray(header.text_size)))
-        self._finish(header._replace(text_at=header.size), bytes(text))
+        self._finish(header, bytes(text))
 
     def clear(self) -> None:
         with self.being_read:
@@ -224,39 +208,30 @@ class Part:
         if self._unpin:
             self._unpin()
         self._memory = self._unpin = self._prepared_for = None
-        self._views, self.signs = [], {}
+        self._views = []
 
     def _text_bytes(self) -> bytes:
         assert self.header
-        return os.pread(self.fd, self.header.text_size, self.header.text_at)
+        return os.pread(self.fd, self.header.text_size, self.header.size)
 
-    def _finish(self, header: Header, text: bytes, before: bytes = b"") -> None:
-        wanted = len(before) + len(text)
-        if os.pwritev(self.fd, [before, text], header.text_at - len(before)) < wanted:
+    def _finish(self, header: Header, text: bytes) -> None:
+        if os.pwrite(self.fd, text, header.size) < len(text):
             raise NoRoomError("the memory for a snapshot ran out")
         header = header._replace(text_size=len(text))
         write_header(self.fd, header._asdict())
         self.header = header
 
 
-def _node() -> list[str | None]:
-    return [os.uname().nodename, os.environ.get("GROUP_RANK")]
-
-
-def texts_of(structure: Mapping[str, Json]) -> dict[str, str]:
-    return {name: json.dumps(each, check_circular=False) for name, each in structure.items()}
-
-
-def table_text(state: State, tensors: Tensors, offsets: Sequence[int]) -> str:
-    """Return the members of a part's text that change only when its tensors' shapes do."""
+def _table_text(state: State, tensors: Tensors, offsets: Sequence[int]) -> str:
+    """Return the members of a buffer's text that change only when its tensors' shapes do."""
     rows = [_stored(state, *item, at) for item, at in zip(tensors.items(), offsets, strict=True)]
     per_rank = [name for name, entry in state.entries.items() if entry.per_rank]
     return json.dumps({"tensors": rows, "per_rank": per_rank})[1:-1]
 
 
 def _stored(state: State, where: Where, tensor: torch.Tensor, offset: int) -> Stored:
-    entry, shard = state.entry_at(where), None
-    is_per_rank = entry.per_rank if isinstance(tensor, DTensor) else entry.is_per_rank(where)
+    shard = None
+    is_per_rank = state.is_per_rank(where, tensor)
     if isinstance(tensor, DTensor) and tensor.device_mesh.get_coordinate() is not None:
         (item,) = default_planner.create_default_local_save_plan({"": tensor}, False).items
         assert item.tensor_data

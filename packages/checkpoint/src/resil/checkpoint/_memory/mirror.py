@@ -1,6 +1,6 @@
 """Keep a copy of what only this rank has in the memory of a rank on the next node.
 
-The parts go over a socket of their own. A thread that waits in gloo cannot be told to stop, and
+The buffers go over a socket of their own. A thread that waits in gloo cannot be told to stop, and
 gloo sends nothing before the other side has asked for it.
 """
 
@@ -20,7 +20,7 @@ from hmac import compare_digest
 from queue import Queue
 from typing import Any
 
-from resil.checkpoint._memory.part import Header, NoRoomError, Part
+from resil.checkpoint._memory.buffer import Header, NoRoomError, SnapshotBuffer
 from resil.checkpoint._memory.snapshot_memory import SnapshotMemory
 from resil.checkpoint._peers import Peers
 
@@ -43,20 +43,24 @@ class Mirror:
         self._outgoing: socket.socket | None = None
         self._incoming: list[socket.socket] = []
         self._threads: list[threading.Thread] = []
-        self._queue: Queue[tuple[str, Part] | None] = Queue()
-        self._sending = threading.Lock()
+        self._queue: Queue[SnapshotBuffer | None] = Queue()
         if address and peers.size > 1:
             with ExitStack() as undo:
                 self._connect(peers, address, undo)
 
-    def send(self, lane: str, part: Part) -> None:
-        """Whoever replaces the part next will wait until it has been sent."""
-        if self._outgoing and part.header:
-            part.being_read.acquire()
-            if part.header.size <= _AT_ONCE_BYTES and not self._sending.locked():
-                self._send_now(lane, part)
+    def send(self, buffer: SnapshotBuffer) -> None:
+        """Whoever replaces the buffer next will wait until it has been sent."""
+        if self._outgoing and buffer.header:
+            buffer.being_read.acquire()
+            if buffer.header.size <= _AT_ONCE_BYTES and not self._queue.unfinished_tasks:
+                self._send_now(buffer)
             else:
-                self._queue.put((lane, part))
+                self._queue.put(buffer)
+
+    def wait(self) -> None:
+        """Let the last buffer go out. A silence of the other node ends that."""
+        if self._outgoing:
+            self._queue.join()
 
     def close(self) -> None:
         """Take in what has arrived, and give up the rest."""
@@ -103,8 +107,8 @@ class Mirror:
         with suppress(OSError, EOFError):
             _read_into(connection, memoryview(given := bytearray(_TOKEN_BYTES)))
             if compare_digest(given, token.encode()):
-                connection.settimeout(None)  # The next part comes when it comes.
-                self._start(partial(self._receive, connection, f"copy{len(self._incoming)}"))
+                connection.settimeout(None)  # The next buffer comes when it comes.
+                self._start(partial(self._receive, connection, copy_slot(len(self._incoming))))
                 self._incoming.append(connection)
                 return
         connection.close()
@@ -114,39 +118,42 @@ class Mirror:
         self._threads[-1].start()
 
     def _send_queued(self) -> None:
-        while waiting := self._queue.get():
+        while buffer := self._queue.get():
             began = time.thread_time()
-            self._send_now(*waiting)
+            self._send_now(buffer)
             self.cost_s += time.thread_time() - began
+            self._queue.task_done()
 
-    def _send_now(self, lane: str, part: Part) -> None:
+    def _send_now(self, buffer: SnapshotBuffer) -> None:
         try:
-            with self._sending:
-                if connection := self._outgoing:
-                    label = json.dumps([lane, part.header]).encode()
-                    pieces = [memoryview(_LENGTH.pack(len(label)) + label)]
-                    part.send(pieces.append)
-                    _write(connection, pieces)
-        except OSError as error:
+            if connection := self._outgoing:
+                label = json.dumps(buffer.header).encode()
+                pieces = [memoryview(_LENGTH.pack(len(label)) + label)]
+                buffer.send(pieces.append)
+                _write(connection, pieces)
+        except TimeoutError:
             self._outgoing = None
-            if isinstance(
-                error, TimeoutError
-            ):  # Otherwise the other rank is gone, as will be said.
-                self._warn(f"waited {_SILENCE_S:g} s for the next node to take a snapshot's copy")
+            self._warn(f"waited {_SILENCE_S:g} s for the next node to take a snapshot's copy")
+        except OSError:  # The other rank is gone, as the launcher will say.
+            self._outgoing = None
         finally:
-            part.being_read.release()
+            buffer.being_read.release()
 
-    def _receive(self, connection: socket.socket, prefix: str) -> None:
+    def _receive(self, connection: socket.socket, slot: str) -> None:
         read_into = partial(_read_into, connection)
         with suppress(OSError, EOFError, NoRoomError):
             while True:
                 read_into(memoryview(length := bytearray(_LENGTH.size)))
                 read_into(memoryview(label := bytearray(*_LENGTH.unpack(length))))
-                lane, fields = json.loads(label)
-                self._memory.lane(f"{prefix}-{lane}")[0].receive(Header(*fields), read_into)
+                header = Header(*json.loads(label))._replace(is_copy=True)
+                self._memory.slot(slot)[0].receive(header, read_into)
 
     def _warn(self, problem: str) -> None:
         _log.warning("%s; if a node is lost, the run goes back to its last checkpoint", problem)
+
+
+def copy_slot(sender: int) -> str:
+    return f"copy{sender}"
 
 
 def _pair_up(places: list[Any]) -> list[tuple[Any, int]]:

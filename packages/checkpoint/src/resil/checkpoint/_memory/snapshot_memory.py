@@ -1,26 +1,25 @@
-"""A rank's parts, in memory that the launcher keeps when the worker dies, under one budget.
+"""A rank's buffers, in memory that the launcher keeps when the worker dies, under one budget.
 
-The parts lie in lanes, such as "light" and "heavy". A fault can land between two ranks'
-snapshots, so most lanes have two files, and the newer stays whole while the older is replaced.
+The buffers lie in slots. A fault can land in the middle of a snapshot, so a slot for snapshots has
+two buffers, and the newer stays whole while the older is replaced.
 """
 
 from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
 
-from resil.checkpoint._memory.part import NoRoomError, Part
-from resil.checkpoint._state.tree import Json
-from resil.core.ipc.headers import NOTES, read_header, write_header
+from resil.checkpoint._memory.buffer import NoRoomError, SnapshotBuffer
+from resil.core.ipc.headers import LEDGER, RestoreDirectives, SnapshotLedger, write_header
 from resil.core.ipc.link import launcher_link
 from resil.core.system.files import anonymous_file
 from resil.core.system.memory import tightest_memory
 from resil.core.text import format_size
 
-SAVE_LANE = "save"
-_LANES_OF_ONE = (SAVE_LANE, "early")
+OWN_SLOT, SHARED_SLOT, SAVE_SLOT = "own", "shared", "save"
 _USABLE_SHARE = 0.8  # Training needs the rest of the free memory.
 
 
@@ -28,79 +27,81 @@ class SnapshotMemory:
     def __init__(self, files: Mapping[str, int], folder: str | None = None) -> None:
         """Open the files that earlier workers left. The launcher keeps new ones for `folder`."""
         self._folder = folder
-        self._notes_fd = files[NOTES] if NOTES in files else self._new_file(NOTES)
-        self._noting = threading.Lock()
-        self.notes: dict[str, Any] = read_header(self._notes_fd)
-        self.parts = {name: Part(fd) for name, fd in files.items() if name != NOTES}
+        self._ledger_fd = files[LEDGER] if LEDGER in files else self._new_file(LEDGER)
+        self._recording = threading.Lock()
+        self.ledger = SnapshotLedger.read(self._ledger_fd)
+        self.buffers = {name: SnapshotBuffer(fd) for name, fd in files.items() if name != LEDGER}
 
     @classmethod
-    def from_launcher(cls, folder: str, folder_id: str) -> tuple[SnapshotMemory, Json]:
-        """Also return the launcher's orders. They are None if there is nobody to keep the files."""
+    def from_launcher(
+        cls, folder: str, folder_id: str
+    ) -> tuple[SnapshotMemory, RestoreDirectives | None]:
+        """There are no directives if there is no launcher to keep the files."""
         link = launcher_link()
         if not (reply := link and link.snapshot_memory(folder)):
             return cls({}), None
         memory = cls(dict(zip(reply["files"], reply["fds"], strict=True)), folder)
-        attempt, notes = reply["orders"]["attempt"], memory.notes
-        if notes.get("attempt") == attempt and notes["folder_id"] != folder_id:
+        directives = RestoreDirectives(**reply["directives"])
+        if memory.ledger.attempt == directives.attempt and memory.ledger.folder_id != folder_id:
             memory.keep_only(None)  # The script has deleted the folder itself, to begin anew.
-            notes.clear()
-        if notes.get("attempt") != attempt:
-            memory.note(steps_saved=0, steps_copied=0)  # Each attempt's steps count from 0.
-        memory.note(attempt=attempt, folder_id=folder_id)
-        return memory, reply["orders"]
+            memory.ledger = SnapshotLedger()
+        with memory.recording() as ledger:
+            if ledger.attempt != directives.attempt:
+                ledger.steps_saved = ledger.steps_copied = 0
+            ledger.attempt, ledger.folder_id = directives.attempt, folder_id
+        return memory, directives
 
     @property
     def last_serial(self) -> int:
-        serials = (part.header.serial for part in self.parts.values() if part.header)
-        return max([int(self.notes.get("saved_serial", 0)), *serials])
+        serials = (buffer.header.serial for buffer in self.buffers.values() if buffer.header)
+        return max([0, self.ledger.saved_serial, *serials])
 
     @property
-    def newest_step(self) -> int:
-        headers = [part.header for part in list(self.parts.values())]
-        return max((header.step for header in headers if header), default=-1)
+    def steps(self) -> list[int]:
+        headers = [buffer.header for buffer in list(self.buffers.values())]
+        return [header.step for header in headers if header]
+
+    @contextmanager
+    def recording(self) -> Iterator[SnapshotLedger]:
+        """Change the ledger in this block. The changes are stored together, at its end."""
+        with self._recording:
+            yield self.ledger
+            write_header(self._ledger_fd, asdict(self.ledger))
 
     def close(self) -> None:
-        for part in self.parts.values():
-            part.close()
-        os.close(self._notes_fd)
+        for buffer in self.buffers.values():
+            buffer.close()
+        os.close(self._ledger_fd)
         if self._folder and (link := launcher_link()):
             link.send("release", folder=self._folder)
 
-    def note(self, **fields: object) -> None:
-        if any(self.notes.get(name) != value for name, value in fields.items()):
-            with self._noting:
-                self.notes.update(fields)
-                write_header(self._notes_fd, self.notes)
-
-    def lane(self, name: str) -> list[Part]:
-        """Return the lane's parts, beginning with the one to replace next."""
+    def slot(self, name: str) -> list[SnapshotBuffer]:
+        """Return the slot's buffers, the oldest first."""
         files = _files_of(name)
         for file in files:
-            if file not in self.parts:
-                self.parts[file] = Part(self._new_file(file))
-        parts = [self.parts[file] for file in files]
-        return sorted(parts, key=lambda part: part.header.serial if part.header else -1)
-
-    def spare_heavy(self) -> Part:
-        """Return the heavy part to replace. A rescued one loses its light part within two steps."""
-        names = {part.header.name for part in self.lane("light") if part.header}
-        return min(self.lane("heavy"), key=lambda p: bool(p.header and p.header.name in names))
+            if file not in self.buffers:
+                self.buffers[file] = SnapshotBuffer(self._new_file(file))
+        buffers = [self.buffers[file] for file in files]
+        return sorted(buffers, key=lambda buffer: buffer.header.serial if buffer.header else -1)
 
     def keep_only(self, name: tuple[str, int] | None) -> None:
-        for part in list(self.parts.values()):
-            if part.header and part.header.name != name:
-                part.clear()
+        for buffer in list(self.buffers.values()):
+            if not buffer.is_part_of(name):
+                buffer.clear()
 
     def free_snapshots(self) -> None:
-        for file, part in list(self.parts.items()):
-            if file not in _files_of(SAVE_LANE):
-                part.free()
+        for file, buffer in list(self.buffers.items()):
+            if file not in _files_of(SAVE_SLOT):
+                buffer.free()
 
     def require_room(self, sizes: Mapping[str, int], what: str) -> None:
-        """Check that each lane can hold parts of its size, before allocating any of them. Past a
+        """Check that each slot can hold buffers of its size, before allocating any of them. Past a
         cgroup's limit there would be no error, as the kernel kills the process."""
-        files = ((self.parts.get(file), size) for n, size in sizes.items() for file in _files_of(n))
-        if shortfall := sum(max(size - (part.allocated if part else 0), 0) for part, size in files):
+        shortfall = 0
+        for slot, size in sizes.items():
+            for buffer in map(self.buffers.get, _files_of(slot)):
+                shortfall += max(size - (buffer.allocated if buffer else 0), 0)
+        if shortfall:
             ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             needed, free = shortfall * ranks_here, tightest_memory().available
             if needed > free * _USABLE_SHARE:
@@ -116,5 +117,5 @@ class SnapshotMemory:
         return fd
 
 
-def _files_of(lane: str) -> list[str]:
-    return [f"{lane}-{index}" for index in range(1 if lane.endswith(_LANES_OF_ONE) else 2)]
+def _files_of(slot: str) -> list[str]:
+    return [f"{slot}-{index}" for index in range(1 if slot == SAVE_SLOT else 2)]

@@ -17,15 +17,13 @@ import torch
 
 from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._memory import side_stream
-from resil.checkpoint._memory.part import Part
+from resil.checkpoint._memory.buffer import SnapshotBuffer
 from resil.checkpoint._memory.side_stream import Copies, SideStream
+from resil.checkpoint._state.checksums import bit_sums, has_plain_bits
 from resil.core.hooks.steps import before_each_update
 from resil.core.text import format_duration
 
 _log = logging.getLogger("resil.checkpoint")
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_SAMPLE_GAP, _MODULUS = 509, 2**31 - 1  # Both are primes, as sizes and scales are powers of two.
 
 
 class Transfers:
@@ -38,28 +36,30 @@ class Transfers:
         self._thread: threading.Thread | None = None
         self._under_way: Any = None  # This is the event at the copy's end.
         self._unhook: Callable[[], None] | None = None
-        self._took_s = 0.0
+        self.took_s = 0.0  # The last copy has run beside training for so long.
 
-    def prepare(self, part: Part) -> None:
-        """Call this once the part has its size. Pinning is slow, but happens only once."""
+    def prepare(self, buffer: SnapshotBuffer) -> None:
+        """Call this once the buffer has its size. Pinning is slow, but happens only once."""
         if not (self._stream or self._is_off):
             self._stream = side_stream.open_side_stream()
-        if self._stream and not self._is_off and not part.pin(self._stream.pin):
+        if self._stream and not self._is_off and not buffer.pin(self._stream.pin):
             self._give_up("CUDA could not pin the memory for snapshots")
 
-    def start(self, copies: Copies, finish: Callable[[], None], *, may_overlap: bool) -> None:
+    def start(self, at_once: Copies, weights: Copies, finish: Callable[[], None]) -> None:
         """Make the copies, and then call `finish` if they are right."""
-        stream, later = self._stream if may_overlap and not self._is_off else None, []
+        stream, later, self.took_s = None if self._is_off else self._stream, [], 0.0
         with torch.no_grad():
-            for target, source in copies:
-                if stream and _is_plain(source) and source.device == stream.device:
+            for target, source in at_once:
+                target.copy_(source)
+            for target, source in weights:
+                if stream and has_plain_bits(source) and source.device == stream.device:
                     later.append((target, source))
                 else:
                     target.copy_(source)
             if not (stream and later):
                 finish()
                 return
-            sums = torch.stack([_checksums(source) for _, source in later])
+            sums = torch.stack([bit_sums(source) for _, source in later])
             expected = sums.to("cpu", non_blocking=True)
             self._under_way = stream.copy(later)
         self._unhook = self._unhook or before_each_update(self._before_update)
@@ -68,15 +68,12 @@ class Transfers:
         self._thread = threading.Thread(target=verify, name="resil-transfer", daemon=True)
         self._thread.start()
 
-    def wait(self) -> float:
-        """Let the transfer end, and return how long it took, or 0 if that was told before."""
+    def wait(self) -> None:
         if thread := self._thread:
             thread.join(self._timeout_s)
             if thread.is_alive():
                 waited = format_duration(self._timeout_s)
                 raise CheckpointError(f"waited {waited} (timeout=) for a copy from the GPU")
-        took_s, self._took_s = self._took_s, 0.0
-        return took_s
 
     def close(self) -> None:
         if unhook := self._unhook:
@@ -92,8 +89,8 @@ class Transfers:
         began = time.monotonic()
         try:
             self._under_way.synchronize()
-            self._under_way, self._took_s = None, time.monotonic() - began
-            if [_checksums(target).tolist() for target, _ in copies] == expected.tolist():
+            self._under_way, self.took_s = None, time.monotonic() - began
+            if [bit_sums(target).tolist() for target, _ in copies] == expected.tolist():
                 finish()
             else:
                 self._give_up("the weights changed outside the optimizer while they were copied")
@@ -103,19 +100,3 @@ class Transfers:
     def _give_up(self, reason: str) -> None:
         self._is_off, self._under_way = True, None
         _log.warning("%s; training will wait for each snapshot from now on", reason)
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return is_dense and tensor.is_floating_point() and not tensor.is_neg()
-
-
-def _checksums(tensor: torch.Tensor) -> torch.Tensor:
-    """Integers give the same sums on every device, in whatever order it adds them.
-
-    The sum of all wraps around, as a wider type would need a copy. That can hide a scaling, and it
-    does not see the order, so a sample has a sum of its own.
-    """
-    bits = tensor.detach().view(_INTEGERS[tensor.element_size()])
-    sample = bits.flatten()[::_SAMPLE_GAP].long() % _MODULUS
-    return torch.stack([bits.sum(dtype=bits.dtype).long(), sample.sum()])

@@ -30,9 +30,7 @@ class MisfitError(Exception):
 class Entry(ABC):
     per_rank = False
     in_place = False  # If True, a restore fills the very tensors that `read` returns.
-    is_common = False  # If True, what `read_light` returns is the same on all ranks by its nature.
     is_optional = False  # If True, a checkpoint may lack it.
-    has_weights = False  # If True, most of it changes only in an optimizer's step.
 
     @abstractmethod
     def read(self) -> Any: ...
@@ -46,14 +44,6 @@ class Entry(ABC):
     def is_per_rank(self, where: Where) -> bool:
         return self.per_rank
 
-    def read_light(self) -> Any:
-        """Return what can change outside an optimizer's step: all, or some keys of a dict."""
-        return self.read()
-
-    def sign(self) -> object:
-        """Return something quick to get that changes whenever the state does, or else None."""
-        return None
-
     def is_weight(self, where: Where, tensor: torch.Tensor) -> bool:
         """Return whether the tensor is a parameter or an optimizer's, and so must stay finite."""
         return tensor.requires_grad and tensor.is_leaf
@@ -66,7 +56,7 @@ class Entry(ABC):
 class ModuleEntry(Entry):
     """A module, saved under the bare model's keys so that DDP and compilation can come and go."""
 
-    in_place = has_weights = True
+    in_place = True
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -80,32 +70,13 @@ class ModuleEntry(Entry):
                 self._wrappers.insert(0, f"{name}." if name else "")
         self._bare_keys: dict[str, str] = {}
         self._parameter_keys = set(self.parameters())
-        self._other_keys: list[str] = []
-        self._buffer_owners: dict[str, tuple[nn.Module, str]] = {}
 
     def parameters(self) -> dict[str, nn.Parameter]:
         named = self.module.named_parameters(remove_duplicate=False)
         return {self.bare(name): parameter for name, parameter in named}
 
     def read(self) -> dict[str, Any]:
-        state = {self.bare(key): value for key, value in self.module.state_dict().items()}
-        if (others := [k for k in state if k not in self._parameter_keys]) != self._other_keys:
-            self._other_keys, self._buffer_owners = others, {}
-            for name, _ in self.module.named_buffers(remove_duplicate=False):
-                path, _dot, attribute = name.rpartition(".")
-                self._buffer_owners[self.bare(name)] = self.module.get_submodule(path), attribute
-        return state
-
-    def read_light(self) -> dict[str, Any]:
-        """Avoid `state_dict`, which visits every submodule, unless the module has extra state."""
-        if all(key in self._buffer_owners for key in self._other_keys):
-            return {key: getattr(*self._buffer_owners[key]) for key in self._other_keys}
-        return {key: each for key, each in self.read().items() if key not in self._parameter_keys}
-
-    def frozen_keys(self) -> list[str]:
-        """A module with no trained parameter is left out, as it may be a moving average."""
-        keys = [key for key, each in self.parameters().items() if not each.requires_grad]
-        return keys if len(keys) < len(self._parameter_keys) else []
+        return {self.bare(key): value for key, value in self.module.state_dict().items()}
 
     def is_weight(self, where: Where, tensor: torch.Tensor) -> bool:
         return where[1] in self._parameter_keys
@@ -144,7 +115,6 @@ class ModuleEntry(Entry):
 class StatefulEntry(Entry):
     def __init__(self, owner: Any) -> None:
         self._owner = owner
-        self.is_common = isinstance(owner, torch.optim.lr_scheduler.LRScheduler)
 
     def read(self) -> Any:
         return self._owner.state_dict()
@@ -243,7 +213,7 @@ class LoaderEntry(Entry):
         self._beside = beside
         has_epochs = bool(self._epochs)
         follows = bool(beside) and not has_epochs
-        self.habits = LoaderUsageChecker(
+        self.checker = LoaderUsageChecker(
             self._position, has_epochs=has_epochs, follows_epochs=follows
         )
 
@@ -251,11 +221,6 @@ class LoaderEntry(Entry):
         if self._epochs:
             return self._epochs._state_dict()
         return self._position.state_dict(end_the_pass=self._is_cut_short)
-
-    def sign(self) -> object:
-        position, epochs = self._position.sign(), self._epochs
-        epoch = (epochs.epoch, epochs._passes_before) if epochs else self._is_cut_short
-        return position and (position, epoch)
 
     @property
     def _is_cut_short(self) -> bool:
@@ -269,7 +234,7 @@ class LoaderEntry(Entry):
             raise MisfitError(f"what was saved is not {kind}")
 
     def write(self, state: Any, same_world: bool) -> None:
-        self.habits.note_restore()
+        self.checker.note_restore()
         if self._epochs:
             self._epochs._load_state_dict(state, same_world=same_world)
         else:

@@ -3,12 +3,10 @@
 import random
 import sys
 from array import array
-from functools import lru_cache
 from typing import Any
 
 import torch
 
-from resil.checkpoint._state.tree import bytes_of
 from resil.core.system.gpu import own_gpu
 
 
@@ -27,28 +25,12 @@ def state_of(generator: Any) -> Any:
         return generator.bit_generator.state
     if hasattr(generator, "getstate"):
         version, words, gauss = generator.getstate()
-        return [version, _pythons_words(words), gauss]
+        return [version, torch.frombuffer(array("q", words), dtype=torch.int64), gauss]
     state = generator.get_state(legacy=False)
     if state["bit_generator"] != "MT19937":
         return state
-    words, position = _numpys_words(state["state"]["key"].tobytes()), state["state"]["pos"]
+    words, position = torch.from_numpy(state["state"]["key"].astype("int64")), state["state"]["pos"]
     return ["MT19937", words, position, state["has_gauss"], state["gauss"]]
-
-
-def sign_of(generator: Any) -> object:
-    """Return what differs whenever the state does. It is quick for torch's, the usual kind."""
-    return bytes_of(generator.get_state()) if isinstance(generator, torch.Generator) else object()
-
-
-# Most steps draw from neither of these, and each step's record reads them twice.
-@lru_cache(maxsize=1)
-def _pythons_words(words: tuple[int, ...]) -> torch.Tensor:
-    return torch.frombuffer(array("q", words), dtype=torch.int64)
-
-
-@lru_cache(maxsize=1)
-def _numpys_words(words: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(words), dtype=torch.uint32).to(torch.int64)
 
 
 def set_state(generator: Any, state: Any) -> None:

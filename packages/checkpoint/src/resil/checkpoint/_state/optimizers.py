@@ -6,12 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from resil.checkpoint._state.entries import Entry, MisfitError, ModuleEntry, require_same_names
 from resil.checkpoint._state.tree import Where
-
-_TENSORS = (torch.Tensor, DTensor)
 
 
 class OptimizerEntry(Entry):
@@ -28,35 +25,21 @@ class OptimizerEntry(Entry):
         self._names: dict[int, tuple[str, str]] = {}
         self._look_up_names()
         self._restoring: dict[str, torch.Tensor] = {}
-        self._groups_labels: list[list[str]] = []
-        # Only the usual state_dict is known to leave the groups as they are.
-        is_usual = type(optimizer).state_dict is torch.optim.Optimizer.state_dict
-        self.has_weights = self.is_common = is_usual
 
     def read(self) -> dict[str, Any]:
         state, labels = self._optimizer.state_dict(), list(self._labelled())
-        groups = state["param_groups"]
-        self._groups_labels = [[labels[index] for index in group["params"]] for group in groups]
+        groups = [
+            {**group, "params": [labels[index] for index in group["params"]]}
+            for group in state["param_groups"]
+        ]
         return {
             **state,
             "state": {labels[index]: value for index, value in state["state"].items()},
-            "param_groups": self._with_labels(groups),
+            "param_groups": groups,
         }
-
-    def read_light(self) -> dict[str, Any]:
-        if not self.has_weights:
-            return self.read()
-        groups = self._optimizer.param_groups
-        if [len(group["params"]) for group in groups] != list(map(len, self._groups_labels)):
-            self.read()
-        return {"param_groups": self._with_labels(groups)}
 
     def is_weight(self, where: Where, tensor: torch.Tensor) -> bool:
         return where[1] == "state"
-
-    def tensors(self) -> list[torch.Tensor]:
-        states = (each for each in self._optimizer.state.values() if isinstance(each, dict))
-        return [each for state in states for each in state.values() if type(each) in _TENSORS]
 
     def trained(self) -> list[torch.Tensor]:
         return [p for group in self._optimizer.param_groups for p in group["params"]]
@@ -125,10 +108,6 @@ class OptimizerEntry(Entry):
                 add(group)
 
         self._optimizer.add_param_group = add_unless_restored
-
-    def _with_labels(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        pairs = zip(groups, self._groups_labels, strict=True)
-        return [{**group, "params": labels} for group, labels in pairs]
 
     def _look_up_names(self) -> None:
         self._parameters = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any
 
@@ -54,20 +55,19 @@ class _Switches:
         self._gradients = _Flags("requires_grad", entry.parameters())
         self._modes_at_update = ""
 
-    def note_update(self) -> None:
-        self._modes_at_update = self._modes.now()
-        self._modes.first = self._modes.first or self._modes_at_update
+    def note_update(self, follows_modes: bool) -> None:
+        modes = self._modes.now()
+        self._modes_at_update = modes if follows_modes else ""
+        self._modes.first = self._modes.first or modes
         self._gradients.first = self._gradients.first or self._gradients.now()
 
-    def sign(self) -> tuple[str, str, str | None]:
-        # After a validation, the `train()` may come only after the save, and so never run.
-        modes = self._modes.now()
-        modes = modes if "1" in modes else self._modes_at_update or modes
-        return modes, self._gradients.now(), self._modes.first
-
     def read(self) -> dict[str, Any]:
-        modes, gradients, _ = self.sign()
-        return {"modes": self._modes.read(modes), "requires_grad": self._gradients.read(gradients)}
+        modes = self._modes.now()
+        if "1" not in modes:
+            # After a validation, the `train()` may come only after the save, and so never run.
+            modes = self._modes_at_update or modes
+        gradients = self._gradients.read(self._gradients.now())
+        return {"modes": self._modes.read(modes), "requires_grad": gradients}
 
     def write(self, state: dict[str, Any]) -> None:
         self._modes.write(state["modes"])
@@ -78,23 +78,32 @@ class _Switches:
 class ModuleSettings(Entry):
     """Train and eval modes, `requires_grad`, and the order of DDP's buckets."""
 
-    is_common = is_optional = True
+    is_optional = True
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self._modules = modules
         self._switches = {name: _Switches(each) for name, each in modules.items()}
         self._buckets: dict[str, Buckets] = {}
 
-    def watch(self) -> Callable[[], None]:
-        """Call this before training. It returns a function that ends the watch."""
+    def watch(self, *, follows_modes: bool = True) -> Callable[[], None]:
+        """Call this before training. It returns a function that ends the watch.
+
+        Following the modes costs each step a look at every module. There is no need for it if a
+        resume runs all the code that follows the point of the save.
+        """
         for name, wrapper in wrappers_around(self._modules).items():
             if name not in self._buckets:
                 self._buckets[name] = Buckets(wrapper)
-        return before_each_update(self._note_update)
+        undo = ExitStack()
 
-    def sign(self) -> object:
-        lengths = [len(each.order) for each in self._buckets.values()]
-        return [each.sign() for each in self._switches.values()], lengths
+        def note_update(optimizer: object) -> None:
+            for switches in self._switches.values():
+                switches.note_update(follows_modes)
+            if not follows_modes:
+                undo.close()
+
+        undo.callback(before_each_update(note_update))
+        return undo.close
 
     def read(self) -> dict[str, Any]:
         return {
@@ -112,7 +121,3 @@ class ModuleSettings(Entry):
         """All ranks call this together, once `write` has succeeded on each."""
         for each in self._buckets.values():
             each.regroup()
-
-    def _note_update(self, optimizer: object) -> None:
-        for each in self._switches.values():
-            each.note_update()

@@ -43,7 +43,11 @@ class Restoration(NamedTuple):
 
 
 class State:
-    def __init__(self, state: Mapping[str, Any], per_rank: Collection[str]) -> None:
+    def __init__(
+        self, state: Mapping[str, Any], per_rank: Collection[str], *, resumes_in_place: bool = False
+    ) -> None:
+        """It `resumes_in_place` if a resume goes on from the very line at which it is read."""
+        self._resumes_in_place = resumes_in_place
         if not isinstance(state, Mapping) or not state:
             raise UsageError('state maps names to what is to be saved, as in {"model": model}')
         per_rank = [per_rank] if isinstance(per_rank, str) else per_rank
@@ -55,6 +59,7 @@ class State:
         epochs = [value for _, _, value in members if isinstance(value, Epochs)]
         self.entries: dict[str, Entry] = {}
         self.masks: set[Where] = set()
+        self.differing: set[Where] = set()  # A snapshot has found that these are no replicas.
         for top, name, value in members:
             entry = modules.get(name) or _entry_for(name, value, modules, epochs)
             entry.per_rank |= top in per_rank
@@ -68,14 +73,14 @@ class State:
         # The global generators are restored last, as restoring the others may draw from them.
         self.entries[GENERATORS] = entries.GeneratorEntry(None)
         loaders = (each for each in self.entries.values() if isinstance(each, entries.LoaderEntry))
-        self.habits = [each.habits for each in loaders]
+        self.loader_checkers = [each.checker for each in loaders]
 
     def watch(self) -> Callable[[], None]:
         """Begin to follow what the loop does, and return a function that ends that."""
         undo = ExitStack()
-        undo.callback(self.settings.watch())
-        for each in self.habits:
-            undo.callback(each.watch())
+        undo.callback(self.settings.watch(follows_modes=not self._resumes_in_place))
+        for checker in self.loader_checkers:
+            undo.callback(checker.watch())
         return undo.close
 
     def capture(self) -> Capture:
@@ -84,26 +89,28 @@ class State:
         structure = {name: tree.split(value, (name,), tensors) for name, value in values}
         return Capture(structure, tensors)
 
-    def capture_heavy(self) -> Capture:
-        """Capture the modules and optimizers alone. Another thread than the loop's may do so."""
-        tensors: dict[Where, torch.Tensor] = {}
-        wanted = ((name, entry) for name, entry in self.entries.items() if entry.has_weights)
-        structure = {name: tree.split(entry.read(), (name,), tensors) for name, entry in wanted}
-        return Capture(structure, self.divide(tensors)[1])
+    def is_per_rank(self, where: Where, tensor: torch.Tensor) -> bool:
+        """A DTensor's shards differ too, but together they are one tensor."""
+        entry = self.entry_at(where)
+        if isinstance(tensor, DTensor):
+            return entry.per_rank
+        return entry.is_per_rank(where) or where in self.differing
 
-    def divide(self, tensors: Tensors) -> tuple[Tensors, Tensors]:
-        """Return the light part, and the heavy part, which only an optimizer's step changes."""
-        light, heavy = Tensors(), Tensors()
-        for where, tensor in tensors.items():
-            entry = self.entry_at(where)
-            is_heavy = entry.has_weights and entry.is_weight(where, tensor)
-            (heavy if is_heavy else light)[where] = tensor
-        return light, heavy
+    def replicated(self, tensors: Tensors) -> Tensors:
+        """Return those that should be the same on every rank."""
+        return {
+            where: tensor
+            for where, tensor in tensors.items()
+            if not (isinstance(tensor, DTensor) or self.is_per_rank(where, tensor))
+        }
 
     def buffers(self) -> Tensors:
-        modules = ((n, e) for n, e in self.entries.items() if isinstance(e, entries.ModuleEntry))
-        light = (((name, key), v) for name, each in modules for key, v in each.read_light().items())
-        return {where: value for where, value in light if isinstance(value, torch.Tensor)}
+        return {
+            (name, key): buffer
+            for name, entry in self.entries.items()
+            if isinstance(entry, entries.ModuleEntry)
+            for key, buffer in entry.module.named_buffers()
+        }
 
     def must_be_finite(self, where: Where, tensor: torch.Tensor) -> bool:
         entry = self.entry_at(where)

@@ -3,8 +3,7 @@
 import base64
 import ctypes
 import sys
-import zlib
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from importlib import import_module
@@ -15,14 +14,13 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
-from resil.core import UsageError
+from resil.checkpoint._errors import UnsavableError
 
 Where = tuple[str | int, ...]  # These keys lead from the top of the state down to a value.
 Json = Any
 
 ALIGNMENT = 16  # This suits every dtype.
 
-_SAMPLED_VALUES = 8
 _SCALARS = {type(None), bool, int, float, str}
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
 _MAPPING_TAGS = {kind: tag for tag, kind in _MAPPINGS.items()}
@@ -103,35 +101,11 @@ def bytes_of(tensor: torch.Tensor) -> bytes:
     return ctypes.string_at(tensor.data_ptr(), size) + bytes(-size % ALIGNMENT)
 
 
-def sample_of(tensor: torch.Tensor) -> list[Any]:
-    """Return a few of this rank's values, from the same places every time."""
-    if is_lazy(tensor) or tensor.is_meta:
-        return []
-    tensor = local_part(tensor.detach())
-    row = tensor[(0,) * (tensor.ndim - 1)] if tensor.numel() else tensor.flatten()
-    return row.reshape(-1)[:_SAMPLED_VALUES].tolist()
-
-
-def digests_by_entry(
-    tensors: Mapping[Where, torch.Tensor], of: Callable[[torch.Tensor], object]
-) -> dict[str, int]:
-    digests: dict[str, int] = defaultdict(int)
-    for where, tensor in tensors.items():
-        digests[str(where[0])] ^= zlib.crc32(repr((where, tensor.dtype, of(tensor))).encode())
-    return digests
-
-
 def specs_in(structure: Mapping[str, Json]) -> dict[Where, TensorSpec]:
     specs: dict[Where, TensorSpec] = {}
     for name, each in structure.items():
         join(each, (name,), specs.setdefault, portable=True)  # type: ignore[arg-type]
     return specs
-
-
-def overlay(whole: Json, some_keys: Json) -> Json:
-    """Return the structure of a dict, with the keys that `some_keys` has replaced or added."""
-    ((tag, pairs),), (newer,) = whole.items(), some_keys.values()
-    return {tag: list(map(list, {**dict(pairs), **dict(newer)}.items()))}
 
 
 def split(value: Any, where: Where, tensors: dict[Where, torch.Tensor]) -> Json:
@@ -208,14 +182,16 @@ def _name(key: object, siblings: Mapping[Any, Any]) -> str:
 
 def _spec_of(tensor: torch.Tensor, where: Where) -> TensorSpec:
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
-        raise UsageError(
+        raise UnsavableError(
             f"cannot save {key_of(where)}: it is a sparse, quantized or meta tensor; "
             "return a dense one from state_dict"
         )
     shards, device = None, "cpu" if tensor.is_cpu else tensor.device.type
     if isinstance(tensor, DTensor):
         if any(placement.is_partial() for placement in tensor.placements):
-            raise UsageError(f"cannot save {key_of(where)}: it is a partial sum; reduce it first")
+            raise UnsavableError(
+                f"cannot save {key_of(where)}: it is a partial sum; reduce it first"
+            )
         shards = [getattr(placement, "dim", None) for placement in tensor.placements]
     return TensorSpec(_name_of(tensor.dtype), list(tensor.shape), device, shards)
 
@@ -242,8 +218,8 @@ def _split_rare(value: Any, where: Where, tensors: dict[Where, torch.Tensor]) ->
         return {"path": str(value)}
     if hasattr(value, "load_state_dict"):
         name = key_of(where)
-        raise UsageError(f"cannot save {name} inside a dict; give it its own name in state")
-    raise UsageError(
+        raise UnsavableError(f"cannot save {name} inside a dict; give it its own name in state")
+    raise UnsavableError(
         f"cannot save {key_of(where)}: loading a {type(value).__name__} would run code; "
         "use numbers, strings, lists, dicts and tensors, or give it state_dict and load_state_dict"
     )

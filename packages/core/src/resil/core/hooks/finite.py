@@ -9,15 +9,21 @@ import os
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Container, Iterable, Mapping
-from functools import cache
+from collections.abc import Callable, Container, Iterable, Mapping
+from functools import cache, partial
 from itertools import islice
 from typing import Any, Literal, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from resil.core._errors import NonFiniteError
-from resil.core.hooks.steps import before_each_update, listen_to_steps
+from resil.core.hooks.steps import (
+    after_each_step,
+    before_each_update,
+    before_first_step,
+    treat_all_optimizers_as_new,
+)
 from resil.core.ipc.link import launcher_link
+from resil.core.storage.resumable import ResumePlan
 from resil.core.system.environment import NONFINITE_VARIABLE
 from resil.core.system.gpu import is_capturing
 
@@ -27,7 +33,8 @@ Action = Literal["warn", "stop", "rollback"]
 ACTIONS = ("warn", "stop", "rollback")
 Key = TypeVar("Key")
 _SAMPLED_VALUES = 1024
-_SAMPLE_GAP_S = 0.05
+# The gap between two samples grows from the first figure to the second, by a tenth each time.
+_FIRST_SAMPLE_GAP_S, _LAST_SAMPLE_GAP_S = 0.05, 2.0
 # Adam's state is twice the size of the weights. Only a rollback needs the very step that spoilt it.
 _STEPS_BETWEEN_STATE_CHECKS = 50
 
@@ -80,20 +87,30 @@ class FiniteWatch:
     """Checks after optimizer steps, and acts on what it or a Checkpointer finds."""
 
     def __init__(self) -> None:
-        self.action = os.environ.get(NONFINITE_VARIABLE, "warn")
+        given = os.environ.get(NONFINITE_VARIABLE)
+        self.action = given or ("stop" if ResumePlan.of_this_worker() else "warn")
+        # Unless the user has asked for more, snapshots and saves are the only full checks.
+        self._reads_all = given in ("stop", "rollback")
         self.has_found = False
         self._base: int | None = None
-        self._updates: Counter[int] = Counter()
+        # The keys are optimizers' hashes, as each call of `id` would run the audit hooks.
+        self._updates: dict[int, int] = {}
         self._masks: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
         self._on_their_way: deque[tuple[Any, Any, Any, Position]] = deque()
-        self._sampled_at = 0.0
-        self._checks: Counter[int] = Counter()  # They go by the id of an optimizer.
+        self._next_sample_at, self._sample_gap_s = 0.0, _FIRST_SAMPLE_GAP_S
+        self._checks: Counter[int] = Counter()
         self._skips: set[Position] = set()
 
-    def act_by(self, action: str) -> None:
-        if action != self.action:
-            self.action = action
-            self._masks.clear()  # A warning looks at fewer tensors than the other actions do.
+    def act_by(self, action: str) -> Callable[[], None]:
+        """Return a function that undoes this."""
+        undo = partial(self._switch, self.action, self._reads_all)
+        self._switch(action, action != "warn")
+        return undo
+
+    def _switch(self, action: str, reads_all: bool) -> None:
+        if reads_all != self._reads_all:
+            treat_all_optimizers_as_new()  # A sample has looked for masks in fewer tensors.
+        self.action, self._reads_all = action, reads_all
 
     def mark(self, step: int) -> None:
         self._base = step
@@ -109,25 +126,22 @@ class FiniteWatch:
     def will_skip_after(self, step: int) -> bool:
         return any(position.base == step for position in self._skips)
 
-    def before_step(self, optimizer: Any) -> None:
-        if optimizer not in self._masks and not is_capturing():
-            self._masks[optimizer] = infinite_now(self._watched(optimizer))
+    def note_masks(self, optimizer: Any) -> None:
+        self._masks[optimizer] = infinite_now(self._watched(optimizer))
 
     def after_step(self, optimizer: Any) -> None:
-        self._updates[id(optimizer)] += 1
+        key = hash(optimizer)
+        self._updates[key] = self._updates.get(key, 0) + 1
         now = time.monotonic()
-        if (
-            self.has_found
-            or is_capturing()
-            or (self.action == "warn" and now - self._sampled_at < _SAMPLE_GAP_S)
-        ):
+        if (now < self._next_sample_at and not self._reads_all) or self.has_found or is_capturing():
             return
-        self._sampled_at = now
+        self._next_sample_at = now + self._sample_gap_s
+        self._sample_gap_s = min(self._sample_gap_s * 1.1, _LAST_SAMPLE_GAP_S)
         while self._on_their_way and self._on_their_way[0][0].query():
             self._judge(*self._on_their_way.popleft()[1:])
         masks, position = self._masks.get(optimizer, ()), self._position(optimizer)
-        checks = self._checks[id(optimizer)]
-        self._checks[id(optimizer)] += 1
+        checks = self._checks[hash(optimizer)]
+        self._checks[hash(optimizer)] += 1
         with_state = self.action == "rollback" or checks % _STEPS_BETWEEN_STATE_CHECKS == 0
         tensors = self._watched(optimizer, with_state=with_state).items()
         # Clamping hides what is infinite in a mask, and keeps NaN.
@@ -158,7 +172,7 @@ class FiniteWatch:
             raise NonFiniteError(text)
 
     def _position(self, optimizer: Any) -> Position:
-        return Position(self._base or 0, self._updates[id(optimizer)])
+        return Position(self._base or 0, self._updates.get(hash(optimizer), 0))
 
     def _drop_gradients(self, optimizer: Any) -> None:
         """An optimizer leaves alone a parameter that has no gradient, and that one's state."""
@@ -178,8 +192,8 @@ class FiniteWatch:
     def _watched(self, optimizer: Any, *, with_state: bool = True) -> dict[tuple[int, str], Any]:
         """The keys are a parameter's index, and the name of its state or an empty string."""
         parameters, found = _parameters(optimizer), {}
-        if self.action == "warn":
-            # A bad batch spoils nearly all tensors at once, so one is enough for a warning.
+        if not self._reads_all:
+            # A bad batch spoils nearly all tensors at once, so one is enough to notice it.
             trained = (i for i in reversed(range(len(parameters))) if parameters[i].requires_grad)
             found = {(index, ""): _sample_of(parameters[index]) for index in islice(trained, 1)}
         else:
@@ -195,7 +209,9 @@ class FiniteWatch:
 @cache
 def finite_watch() -> FiniteWatch:
     """The process has one. Call this only after `torch.optim.optimizer` has been imported."""
-    listen_to_steps(watch := FiniteWatch())
+    watch = FiniteWatch()
+    before_first_step(watch.note_masks)
+    after_each_step(watch.after_step)
     return watch
 
 

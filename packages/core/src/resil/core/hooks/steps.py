@@ -1,40 +1,55 @@
-"""The one hook through which resil sees a worker's optimizer steps."""
+"""The one hook through which resil sees a worker's optimizer steps.
+
+It runs in every step, on cold caches, where each call costs a microsecond or two. So a callback is
+added only for as long as it is needed. Add one only after `torch.optim.optimizer` is imported.
+"""
 
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
+from weakref import WeakSet
 
 from resil.core.ipc.link import launcher_link
+from resil.core.system.gpu import is_capturing
 
-
-class StepListener(Protocol):
-    """Hears of real steps only. If one optimizer wraps another, `before_step` is called for both,
-    outermost first, and `after_step` only for the inner one."""
-
-    def before_step(self, optimizer: Any) -> None: ...
-    def after_step(self, optimizer: Any) -> None: ...
+Callback = Callable[[Any], None]  # It gets the optimizer.
 
 
 class _StepHook:
     def __init__(self) -> None:
-        self.listeners: list[StepListener] = []
-        self.before_update: list[Callable[[Any], None]] = []
+        self.before_first_step: list[Callback] = []
+        self.before_step: list[Callback] = []
+        self.before_update: list[Callback] = []
+        self.after_step: list[Callback] = []
+        self._seen = WeakSet[Any]()
         self._is_installed = self._is_stepping = self.has_hidden_steps = False
 
-    def install(self) -> None:
+    def add(self, callbacks: list[Callback], callback: Callback) -> Callable[[], None]:
         if not self._is_installed:
             self._is_installed = True
+            self._is_compiling = sys.modules["torch"].compiler.is_dynamo_compiling
             optimizers = sys.modules["torch.optim.optimizer"]
             optimizers.register_optimizer_step_pre_hook(self._before)
             optimizers.register_optimizer_step_post_hook(self._after)
+        callbacks.append(callback)
+        return lambda: callbacks.remove(callback)
 
-    def _before(self, optimizer: object, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if sys.modules["torch"].compiler.is_compiling() or _is_filling_empty_state():
+    def meet_all_again(self) -> None:
+        self._seen.clear()
+
+    def _before(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if self._is_compiling():
+            return None
+        if not optimizer.state and _is_filling_empty_state(optimizer):
             return None
         self._is_stepping = True
-        for listener in self.listeners:
-            listener.before_step(optimizer)
+        if optimizer not in self._seen and not is_capturing():
+            self._seen.add(optimizer)
+            for callback in self.before_first_step:
+                callback(optimizer)
+        for callback in self.before_step:
+            callback(optimizer)
         return self._announce_update(optimizer, args, kwargs) if self.before_update else None
 
     def _announce_update(self, optimizer: object, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
@@ -43,7 +58,7 @@ class _StepHook:
 
         def announce() -> Any:
             loss = closure() if callable(closure) else None
-            for callback in self.before_update:
+            for callback in tuple(self.before_update):  # One may remove itself.
                 callback(optimizer)
             return loss
 
@@ -55,36 +70,44 @@ class _StepHook:
         return (args[0], announce, *args[2:]), kwargs
 
     def _after(self, optimizer: object, args: object, kwargs: object) -> None:
-        # The listeners must not be traced into a compiled graph, as they would break it.
-        if sys.modules["torch"].compiler.is_compiling():
+        # The callbacks must not be traced into a compiled graph, as they would break it.
+        if self._is_compiling():
             report_compiled_step()
         elif self._is_stepping:
             self._is_stepping = False
-            for listener in self.listeners:
-                listener.after_step(optimizer)
+            for callback in self.after_step:
+                callback(optimizer)
 
 
 _HOOK = _StepHook()
 
 
-def listen_to_steps(listener: StepListener) -> None:
-    """Call this only after `torch.optim.optimizer` has been imported."""
-    _HOOK.install()
-    _HOOK.listeners.append(listener)
+def before_first_step(callback: Callback) -> Callable[[], None]:
+    """Call back once for each optimizer. This and the next three return a function that ends it."""
+    return _HOOK.add(_HOOK.before_first_step, callback)
 
 
-def before_each_update(callback: Callable[[Any], None]) -> Callable[[], None]:
-    """Call back with an optimizer that has its gradients, and has changed nothing yet.
+def before_each_step(callback: Callback) -> Callable[[], None]:
+    """If one optimizer wraps another, this calls back for both, outermost first."""
+    return _HOOK.add(_HOOK.before_step, callback)
 
-    Returns a function that ends this.
-    """
-    _HOOK.install()
-    _HOOK.before_update.append(callback)
-    return lambda: _HOOK.before_update.remove(callback)
+
+def before_each_update(callback: Callback) -> Callable[[], None]:
+    """Call back with an optimizer that has its gradients, and has changed nothing yet."""
+    return _HOOK.add(_HOOK.before_update, callback)
+
+
+def after_each_step(callback: Callback) -> Callable[[], None]:
+    """If one optimizer wraps another, this calls back only for the inner one."""
+    return _HOOK.add(_HOOK.after_step, callback)
+
+
+def treat_all_optimizers_as_new() -> None:
+    _HOOK.meet_all_again()
 
 
 def has_hidden_steps() -> bool:
-    """Whether an optimizer's step has been compiled, so that the listeners do not hear of it."""
+    """Whether an optimizer's step has been compiled, so that the callbacks do not hear of it."""
     return _HOOK.has_hidden_steps
 
 
@@ -102,8 +125,11 @@ def resumed_from(restored: int | None, counted: int | None) -> int | None:
     return restored
 
 
-def _is_filling_empty_state() -> bool:
+def _is_filling_empty_state(optimizer: Any) -> bool:
     """torch's state-dict helpers step an optimizer that has no state yet. That is not training."""
+    rate = optimizer.param_groups[0].get("lr")
+    if type(rate) is float and rate:  # They make that step at a rate of 0.
+        return False
     frame: FrameType | None = sys._getframe()
     while frame:
         if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict":

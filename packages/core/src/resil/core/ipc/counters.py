@@ -19,6 +19,7 @@ _STEPS, _BEATS, _BATCHES, _EXITING, _SECTIONS_ENTERED, _SECTION, _SECTION_LIMIT 
 _SNAPSHOT_STEP = 7  # It holds the step plus one, so that 0 can mean that there is none.
 _NAME = slice(64, 192)
 _PACE = range(24, 27)
+_SNAPSHOTS, _SNAPSHOT_SECONDS = 27, 28
 
 DEBUGGER_SECTION = "<debugger>"
 
@@ -77,6 +78,15 @@ class Counters:
         self._numbers[_SNAPSHOT_STEP] = step + 1
 
     @property
+    def snapshots(self) -> tuple[int, float]:
+        """How many have been taken since the last reset, and how long they have held training up."""
+        return int(self._numbers[_SNAPSHOTS]), self._numbers[_SNAPSHOT_SECONDS]
+
+    def count_snapshot(self, seconds: float) -> None:
+        self._numbers[_SNAPSHOTS] += 1
+        self._numbers[_SNAPSHOT_SECONDS] += seconds
+
+    @property
     def pace(self) -> Pace | None:
         pace = Pace(*(self._numbers[index] for index in _PACE))
         return pace if pace.step else None
@@ -85,9 +95,12 @@ class Counters:
         for index, seconds in zip(_PACE, pace, strict=True):
             self._numbers[index] = seconds
 
-    def count_step(self) -> None:
-        self._numbers[_STEPS] += 1
-        self._numbers[_BEATS] += 1
+    def count_step(self) -> float:
+        """Return the new count."""
+        numbers = self._numbers
+        numbers[_BEATS] += 1
+        numbers[_STEPS] = steps = numbers[_STEPS] + 1
+        return steps
 
     def beat(self) -> None:
         self._numbers[_BEATS] += 1

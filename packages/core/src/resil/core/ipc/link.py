@@ -38,7 +38,6 @@ Report = Literal[
     "snapshot_memory",  # The worker asks for a folder's files, on the attached channel.
     "keep",  # The launcher should hold the attached file, as part of a folder's snapshot memory.
     "release",  # That folder's Checkpointer is closed.
-    "rescuer",  # The attached channel leads to a thread that takes a snapshot on request.
     "flight_recorder",  # The attached channel leads to a thread that lists the latest collectives.
     "training",  # --auto-resume's loop has begun, or with "has_ended" has come to its end.
     "nonfinite",  # A parameter or an optimizer's tensor has stopped being finite.
@@ -91,7 +90,7 @@ class Link:
                 os.close(fd)
 
     def snapshot_memory(self, folder: str) -> Message | None:
-        """Ask for what earlier workers left for a checkpoint folder, and for the job's orders."""
+        """Ask for what earlier workers left for a checkpoint folder, and for the job's directives."""
         ours, theirs = Channel.pair()
         self.send("snapshot_memory", [theirs], folder=folder)
         os.close(theirs)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from resil.core._errors import UsageError
 from resil.core.records.checks import DamagedRecordError, verify, with_check
-from resil.core.storage.stores import Location
+from resil.core.storage.stores import Location, location
 from resil.core.text import short_path
 
 FORMAT_VERSION = 2
@@ -16,15 +16,34 @@ LOOP = "loop-"  # Each training loop has a Checkpointer's folder whose name begi
 PLAN_VARIABLE = "RESIL_RESUME"
 
 
-class Plan(NamedTuple):
+class ResumePlan(NamedTuple):
     """What the launcher tells its workers."""
 
     folder: str
     seed: int  # This seeds the generators that the script does not seed itself.
     began_at: float
-    save_every_s: float
+    began_anew: bool  # The run has taken the place of any earlier one, as with --fresh.
     anyway: bool
     is_elastic: bool  # The job was started to go on with another number of ranks.
+    # These say what was given on the command line.
+    has_checkpoint_dir: bool
+    save_every_s: float | None
+    overhead: float | None
+
+    @property
+    def home(self) -> Location:
+        return location(self.folder)
+
+    @staticmethod
+    def of_this_worker() -> "ResumePlan | None":
+        """Return None without `--auto-resume`."""
+        return _adopted[0] if _adopted else None
+
+    def adopt(self) -> None:
+        _adopted[:] = [self]
+
+
+_adopted: list[ResumePlan] = []
 
 
 def read_record(file: Location, *required: str) -> dict[str, Any] | None:

@@ -37,6 +37,7 @@ class RunRecord:
     seed: int
     began_at: float
     is_finished: bool = False
+    began_anew: bool = False  # It must not go on from a state that a script keeps elsewhere.
     run_id: str = ""  # This is the id of the launch that began the run.
     # These two find the run after its project has moved.
     project: str = ""  # This is the working folder, as a path from the folder of all runs.

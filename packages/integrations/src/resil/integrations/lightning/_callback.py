@@ -13,17 +13,16 @@ from typing import TYPE_CHECKING, Any
 from resil.core import UsageError, parse_duration, signature
 from resil.core._signature import signature_on_any_machine
 from resil.core.hooks.finite import Action
-from resil.core.storage.stores import Named, Url, for_saving, location, names_in
+from resil.core.storage.stores import Location, Named, Url, for_saving, location, names_in
 from resil.core.system import environment
 from resil.core.system.environment import (
     EXPERIMENT_VARIABLE,
-    STATE_DIR_VARIABLE,
     redirected,
     task_suffix,
 )
-from resil.core.system.files import make_private_folder
 from resil.core.text import Duration
-from resil.signals._handler import DistributedSignalHandler, Signals
+from resil.signals import DistributedSignalHandler
+from resil.signals.internal import Signals
 
 try:
     # A Trainer refuses a callback from Lightning's other package.
@@ -37,10 +36,11 @@ except ImportError as error:
         "as in pip install '.[lightning]'"
     ) from error
 
-from resil.integrations._snapshots import Protection
+from resil.core.storage.resumable import ResumePlan
+from resil.integrations.lightning._data_files import DataFiles
 from resil.integrations.lightning._fit import Fit
 from resil.integrations.lightning._loops import Loops
-from resil.training._checkpointer import check_protection
+from resil.training.internal import DEFAULT_SAVE_EVERY_S, Protection, home_for, stable_arguments
 
 __all__ = ["PreemptionCallback"]
 
@@ -54,9 +54,9 @@ _IS_IN_A_CONFIGS_FOLDER = any(
     for frame, _ in traceback.walk_stack(sys._getframe())
 )
 _SCRIPT = getattr(sys.modules["__main__"], "__file__", None)
-_ARGS = sys.argv[1:] if _SCRIPT else sys.orig_argv[1:]
+_ARGS = stable_arguments(sys.argv[1:] if _SCRIPT else sys.orig_argv[1:])
 _SIGNATURE = signature(_SCRIPT or ".", _ARGS)
-_SAVE_EVERY_IN_A_STORE_S = 600.0
+_DATA_FILES = DataFiles(_START_FOLDER)
 _fits = itertools.count()  # A script that fits several models resumes each one separately.
 
 
@@ -72,7 +72,8 @@ class PreemptionCallback(Callback):
             With a URL such as "s3://bucket/run-7", a resume needs nothing from this machine.
         save_every: Also save this often, as in "10m", so that a lost machine costs little. With a
             URL, the default is 10 minutes.
-        overhead: The share of training time that snapshots may take. 0 turns them off.
+        overhead: The largest share of training time that snapshots may take. With 1 there is one
+            after every step, and 0 turns them off.
         nonfinite: What to do when the weights stop being finite: "warn", "stop" or "rollback".
         save_last: On a notice, also write `last.ckpt` in the `ModelCheckpoint`'s folder.
     """
@@ -97,11 +98,8 @@ class PreemptionCallback(Callback):
         self._root = (
             for_saving(root) if isinstance(root, Url) else redirected(root.expanduser().absolute())
         )
-        self._save_every_s = None if save_every is None else parse_duration(save_every)
-        if self._save_every_s == 0:
-            raise UsageError("save_every must be above 0, or left out")
-        check_protection(overhead, nonfinite)
-        self._protection = Protection(overhead, nonfinite)
+        save_every_s = None if save_every is None else parse_duration(save_every)
+        self._protection = Protection(overhead, nonfinite, save_every_s).checked()
         self._save_last = save_last
         self._fit: Fit | None = None
         self._other_stage: Loops | None = None
@@ -148,16 +146,11 @@ class PreemptionCallback(Callback):
             handler.__enter__()
         else:
             _log.warning("fit runs outside the main thread, so no notice will be heard")
-        run, save_every_s = _SIGNATURE, self._save_every_s
-        if isinstance(self._root, Url):
-            run = signature_on_any_machine(_SCRIPT or ".", _ARGS)
-            save_every_s = save_every_s or _SAVE_EVERY_IN_A_STORE_S
-        run += task_suffix(is_one_node=trainer.num_nodes == 1)
-        run = os.environ.get(EXPERIMENT_VARIABLE, run)
-        if isinstance(self._root, Path) and trainer.is_global_zero:  # Rank 0 decides for all.
-            run = _first_name_of(run)
-        run_home, project = self._root / run, _START_FOLDER
-        self._fit = Fit(trainer, self, handler, run_home, save_every_s, self._protection, project)
+        run_home = self._run_home(trainer)
+        protection = self._protection.under(ResumePlan.of_this_worker())
+        if isinstance(run_home, Url) and not protection.save_every_s:
+            protection = protection._replace(save_every_s=DEFAULT_SAVE_EVERY_S)
+        self._fit = Fit(trainer, self, handler, run_home, protection, _START_FOLDER, _DATA_FILES)
         self._fit.saves_last = self._save_last
         self._fit.begin(next(_fits))
 
@@ -169,7 +162,7 @@ class PreemptionCallback(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
-            self._fit.warn_of_repeated_data()
+            self._fit.at_train_start()
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if self._fit:
@@ -199,10 +192,19 @@ class PreemptionCallback(Callback):
         if self._fit:
             self._fit.adopt(checkpoint)
 
-    def _keep_in(self, root: Url, save_every_s: float) -> None:
-        """--auto-resume has a URL, which serves unless the script has named a place itself."""
-        if not self._has_dirpath:
-            self._root, self._save_every_s = root, self._save_every_s or save_every_s
+    def _run_home(self, trainer: Any) -> Location:
+        name = _SIGNATURE
+        if isinstance(self._root, Url):
+            name = signature_on_any_machine(_SCRIPT or ".", _ARGS)
+        name += task_suffix(is_one_node=trainer.num_nodes == 1)
+        name = os.environ.get(EXPERIMENT_VARIABLE, name)
+        home = home_for(self._root / name, "lightning", is_named=self._has_dirpath)
+        plan = ResumePlan.of_this_worker()
+        if not plan or home != plan.home / "lightning":
+            return home
+        # That folder has only this run, whose signature changes if the project moves.
+        names = [found for found in names_in(home) if not found.startswith(".")]
+        return home / (name if name in names else min(names, default=name))
 
     def _end(self, error: BaseException | None) -> None:
         if self._other_stage:
@@ -212,15 +214,3 @@ class PreemptionCallback(Callback):
             self._interrupted = self._fit.interrupted
             self._fit.end(error)
             self._fit = None
-
-
-def _first_name_of(run: str) -> str:
-    """A signature changes when the project moves, so --auto-resume's folder remembers the first."""
-    state_dir = os.environ.get(STATE_DIR_VARIABLE)
-    if not state_dir or "://" in state_dir:
-        return run
-    parent = Path(state_dir, "lightning")
-    if names := [name for name in names_in(parent) if (parent / name).is_dir()]:
-        return run if run in names else min(names)
-    make_private_folder(parent / run)
-    return run

@@ -14,10 +14,16 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from resil.checkpoint._state.generators import global_states, set_global_states
-from resil.checkpoint._state.settings import ModuleSettings
-from resil.checkpoint._state.tree import sample_of
-from resil.core import ExitStatus, ResilError, all_gather_item
+from resil.checkpoint.internal import (
+    CheckpointError,
+    ModuleSettings,
+    Source,
+    checksum,
+    global_states,
+    set_global_states,
+)
+from resil.core import ExitStatus, all_gather_item
+from resil.core._errors import SettingsChangedError
 from resil.core.distributed import has_process_group
 from resil.core.ipc.link import record_event
 from resil.core.ipc.remarks import log_once, report_unprotected
@@ -25,20 +31,22 @@ from resil.core.metrics import log_what_is_numeric
 from resil.core.storage.stores import Location, Url, names_in
 from resil.core.text import short_path
 from resil.integrations import _settings
-from resil.integrations._snapshots import Protection, TrainerSnapshots, has_nan_weights
+from resil.integrations._trainer_session import TrainerSession, has_nan_weights
 from resil.integrations.lightning import _loops as loops
+from resil.integrations.lightning._data_files import DataFiles
 from resil.integrations.lightning._moves import follow_move
 from resil.integrations.lightning._run_index import FORMAT_VERSION, RunIndex
 from resil.integrations.lightning._saves import plain_writer, save_atomically
 from resil.integrations.lightning._settings import (
     apply_scheduler_edits,
+    groups_of,
     scheduler_settings,
     settings_of,
 )
 from resil.integrations.lightning._state import FitState
-from resil.signals._handler import DistributedSignalHandler
+from resil.signals import DistributedSignalHandler
 from resil.timers import heartbeat, section
-from resil.training._save_timer import SaveTimer
+from resil.training.internal import NOTHING, Actions, Protection, way_to_start
 
 _log = logging.getLogger("resil.signals")
 
@@ -46,7 +54,7 @@ _CHECKPOINT_KEY = "resil"
 _CHILD_EXIT_S = 30.0
 
 
-class _SaveError(ResilError):
+class _SaveError(CheckpointError):
     """A save of the callback's own has failed. Every rank raises this at the same call."""
 
 
@@ -60,32 +68,30 @@ class Fit:
         callback: object,
         handler: DistributedSignalHandler,
         run_home: Location,
-        save_every_s: float | None,
         protection: Protection,
         project: Path,
+        data_files: DataFiles,
     ) -> None:
-        self._trainer, self._project = trainer, project
-        self._handler = handler
+        self._trainer, self._project, self._data_files = trainer, project, data_files
+        self._handler, self._protection = handler, protection
         self._loops = loops.Loops(trainer)
         self._state = FitState(trainer, self._loops, callback)
         # Lightning would upload its checkpoint from one rank while training waits.
         self._run_home, self._is_in_store = run_home, isinstance(run_home, Url)
-        self._snapshots = TrainerSnapshots(
-            protection, trainer.global_rank, are_all_there_is=self._is_in_store
-        )
+        self._session: TrainerSession | None = None
+        self._native: list[Source] = []  # These are the checkpoints that the index offers.
         self._adopted: loops.Checkpoint = {}
         self._index: RunIndex | None = None
         self._resumed = False
         self._saving_to: str | None = None
+        self._last_own_path: Path | None = None
         self._save_error: Exception | None = None
         self._validation_polls = 0.0
         self._earlier_loader_states: Any = None
-        self._timer = None
-        if save_every_s:
-            self._timer = SaveTimer(save_every_s, trainer.strategy.broadcast, run_home)
         self._generators_before_validation: Any = None
         self._weights_before_validation: object = None
         self._settings: dict[str, float] = {}
+        self._edits: list[_settings.Edit] = []
         self._scheduler_settings: list[dict[str, int]] = []
         self._modules: ModuleSettings | None = None
         self._end_watch: Callable[[], None] = lambda: None
@@ -93,8 +99,8 @@ class Fit:
         self.interrupted = self.saves_last = self._owes_a_save = False
 
     def begin(self, ordinal: int) -> None:
-        trainer, newest, run_home = self._trainer, None, self._run_home
-        home = run_home / f"fit-{ordinal}"
+        trainer, newest, native = self._trainer, None, []
+        home = self._run_home / f"fit-{ordinal}"
         if trainer.is_global_zero:
             for each in trainer.callbacks if names_in(home) else ():
                 if any(kind.__name__ == "SaveConfigCallback" for kind in type(each).__mro__):
@@ -104,11 +110,19 @@ class Fit:
             self._index.lock()
             if entry := self._index.newest_whole():
                 newest = entry.path
-                source = f"{short_path(entry.path)} (step {entry.step})"
-                way = _settings.way_to_start(run_home)
-                log_once(f"resuming from {source}; to start afresh, {way}")
+                native = [Source("native", entry.step, short_path(entry.path))]
+            else:
+                lost = self._index.lost
+                native = [Source("native", one.step, one.path, flaw) for one, flaw in lost]
         # Rank 0 decides, because the other ranks' arguments and view of the disk can differ.
-        self._home, newest = trainer.strategy.broadcast((home, newest))
+        self._home, newest, self._native = trainer.strategy.broadcast((home, newest, native))
+        self._session = TrainerSession(
+            self._home / "snapshots",
+            self._protection,
+            way_to_start=way_to_start(self._run_home),
+            is_primary_storage=self._is_in_store,
+            native_save=None if self._is_in_store else self._save_natively,
+        )
         self._resumed = bool(newest)
         self._loops.resume_from(newest)
         self._loops.keep_lightnings_handlers_out()
@@ -123,16 +137,24 @@ class Fit:
         self._loops.on_metrics(lambda logged: log_what_is_numeric(trainer.global_step, logged))
 
     def end(self, error: BaseException | None) -> None:
-        if not error:
-            self._snapshots.note_saved(None)
-        self._snapshots.close()
-        self._end_watch()
-        self._loops.restore()
-        if self._index:
-            self._index.close()
-        self._handler.__exit__(type(error) if error else None, error, None)
+        try:
+            if self._session:
+                if not error:
+                    self._session.finish(save_last_snapshot=False)
+                self._session.close(error)
+        finally:
+            self._end_watch()
+            self._loops.restore()
+            if self._index:
+                self._index.close()
+            self._handler.__exit__(type(error) if error else None, error, None)
 
-    def warn_of_repeated_data(self) -> None:
+    @property
+    def session(self) -> TrainerSession:
+        assert self._session
+        return self._session
+
+    def _warn_of_repeated_data(self) -> None:
         done = self._loops.batches_done
         if (
             done
@@ -148,7 +170,7 @@ class Fit:
 
     def _finish_resuming(self) -> None:
         """Go on from a snapshot, if there is one that is newer than what Lightning has loaded."""
-        trainer, state, folder = self._trainer, self._state, self._home / "snapshots"
+        trainer, state, session = self._trainer, self._state, self.session
         self._settings, self._scheduler_settings = settings_of(trainer), scheduler_settings(trainer)
         self._modules = modules = ModuleSettings({"model": trainer.lightning_module})
         self._end_watch = modules.watch()
@@ -156,27 +178,44 @@ class Fit:
             modules.write(self._adopted["modules"], True)
             modules.finish_restore()
         if state.is_possible(trainer):
-            entries = {**state.entries(), "modules": modules}
-            if self._snapshots.open(folder, entries, self._loops.loaded_step):
-                checkpoint, self._resumed = state.restored_checkpoint(), True
-                checkpoint[_CHECKPOINT_KEY]["generators"] = [global_states()] * trainer.world_size
-                self._loops.load_instead(checkpoint)
+            session.bind_if_of_use({**state.entries(), "modules": modules})
         else:
-            self._snapshots.refuse_if_needed("a strategy that shards it")
+            session.refuse_if_primary("a strategy that shards it")
+        native = self._native
+        if not native and (step := self._loops.loaded_step):
+            native = [Source("native", step, "the checkpoint that the script has given to fit")]
+        restored = session.resume(native)
+        if restored.source and restored.source.kind != "native":
+            checkpoint, self._resumed = state.restored_checkpoint(), True
+            checkpoint[_CHECKPOINT_KEY]["generators"] = [global_states()] * trainer.world_size
+            self._loops.load_instead(checkpoint)
         ours = self._adopted
-        if self._index and self._index.damaged and not self._resumed:
-            raise ResilError(
-                f"{short_path(self._index.damaged[0])} is damaged, and the run has no other "
-                "checkpoint; put a good copy back, or move it away to train from the start"
-            )
         if self._resumed:
-            is_done = bool(ours.get("stopped_early")) or self._loops.loaded_is_finished
-            _settings.compare(
-                ours.get("settings", {}), self._settings, self._run_home, is_done=is_done
-            )
-            self._apply_scheduler_edits(ours)
+            self._take_up_edits(ours)
+            session.announce(restored, f"; to start afresh, {way_to_start(self._run_home)}")
         if "position" in ours:
             self._loops.carry_on_from(ours["position"], lambda: self._set_generators(ours))
+
+    def _take_up_edits(self, ours: loops.Checkpoint) -> None:
+        is_done = bool(ours.get("stopped_early")) or self._loops.loaded_is_finished
+        saved = ours.get("settings", {})
+        self._edits = _settings.compare(saved, self._settings, self._run_home, is_done=is_done)
+        self._apply_scheduler_edits(ours)
+        is_rank_0 = self._trainer.is_global_zero
+        changed = self._data_files.changed_since(ours.get("data_files", {})) if is_rank_0 else []
+        if changed := self._trainer.strategy.broadcast(changed):
+            if is_done:
+                raise SettingsChangedError(
+                    f"{changed[0]} has changed since this run finished, and it would train no more; "
+                    f"undo that, or to start afresh, {way_to_start(self._run_home)}"
+                )
+            log_once(f"{changed[0]} has changed since the run began; it goes on with the new one")
+
+    def at_train_start(self) -> None:
+        """Lightning has restored the optimizers by now."""
+        for name, group in groups_of(self._trainer).items():
+            _settings.apply_edits(self._edits, name, group)
+        self._warn_of_repeated_data()
 
     def _apply_scheduler_edits(self, ours: loops.Checkpoint) -> None:
         trainer, states = self._trainer, self._loops.loaded_scheduler_states
@@ -186,25 +225,25 @@ class Fit:
         if edited and trainer.is_global_zero:
             _log.warning("the scheduler goes on with its new %s", ", ".join(edited))
 
-    def _snapshot_after_iteration(self, at_boundary: bool) -> None:
-        """Mid-epoch, only a loader that knows its place can resume with the same bits."""
-        at, state = self._loops, self._state
-        if self._snapshots.are_on and at.loaders_are_resumable:
-            if at_boundary and (state.loader_states or not at.loader_runs_ahead):
-                self._snapshot()
-            state.loader_states = at.loader_states() if at.loader_runs_ahead else None
-
-    def _snapshot(self) -> None:
-        also_save, self._owes_a_save = self._owes_a_save, False
-        self._snapshots.take(self._trainer.global_step, also_save=also_save)
+    def _at_boundary(self, *, can_snapshot: bool) -> None:
+        session, step = self.session, self._trainer.global_step
+        actions = session.boundary(step, can_snapshot=can_snapshot, may_stop=False)
+        if actions is NOTHING and not self._owes_a_save:
+            return
+        if self._is_in_store:
+            # That save is a snapshot's state, so it waits for one, if one can come in this epoch.
+            can_save = can_snapshot or not self._loops.loaders_are_resumable
+            is_wanted = actions.save or self._owes_a_save
+            self._owes_a_save = is_wanted and not can_save
+            actions = actions._replace(save=is_wanted and can_save)
+        session.keep(step, actions)
 
     def _at_epoch_start(self) -> None:
         self._earlier_loader_states = self._state.loader_states = None
-        if self.has_advanced:
-            self._snapshot()
         if self._handler.should_stop():
             self._stop()
-        self._save_if_due()
+        if self.has_advanced:
+            self._at_boundary(can_snapshot=True)
 
     def at_batch_end(self) -> None:
         self.has_advanced = True
@@ -233,7 +272,10 @@ class Fit:
         last_step = self._index.last_own_step if self._index else None
         outdated = last_step != trainer.global_step or trainer.should_stop
         if trainer.strategy.broadcast(outdated) and self.has_advanced:
-            self._save_or_report()
+            step = trainer.global_step
+            if not (self._is_in_store and has_nan_weights(trainer.lightning_module)):
+                self._state.loader_states = None
+                self.session.keep(step, Actions(save=True))
 
     def annotate(self, checkpoint: loops.Checkpoint) -> None:
         """Add to a checkpoint what an exact resume needs, and list it in the run's index."""
@@ -243,6 +285,8 @@ class Fit:
         ours["position"] = self._loops.position(redo_validation=self.interrupted)
         ours["settings"], ours["schedulers"] = self._settings, self._scheduler_settings
         ours["project"] = str(self._project)
+        if trainer.is_global_zero:
+            ours["data_files"] = self._data_files.record()
         if self._state.is_dumping:  # In a snapshot, each rank has its own loaders and generators.
             return
         if self._modules:
@@ -295,35 +339,23 @@ class Fit:
 
     def _note_generators(self) -> None:
         self._generators_before_validation = global_states()
-        self._weights_before_validation = self._sample_weights()
+        self._weights_before_validation = self._checksum_of_weights()
 
-    def _sample_weights(self) -> str:
-        return repr(list(map(sample_of, self._trainer.lightning_module.parameters())))
+    def _checksum_of_weights(self) -> int:
+        return checksum(self._trainer.lightning_module.parameters())
 
     def _are_weights_swapped(self) -> bool:
         """A callback may put averaged weights into the model for a validation. It is collective."""
         if not self._trainer.validating:
             return False
-        differ = self._weights_before_validation != self._sample_weights()
+        differ = self._weights_before_validation != self._checksum_of_weights()
         return any(all_gather_item(int(differ), torch.int32))
 
     def _set_generators(self, ours: loops.Checkpoint) -> None:
         """Restore this rank's random generators. A rank that is new keeps its own."""
-        for states in ours.get("generators", [])[self._trainer.global_rank :][:1]:
-            set_global_states(states)
-
-    def _save_if_due(self) -> None:
-        if self._timer and self.has_advanced and self._timer.is_due():
-            is_saved = True
-            if self._is_in_store:
-                self._owes_a_save = True
-                if not self._loops.loaders_are_resumable:  # No snapshot would come in this epoch.
-                    self._snapshot()
-            else:
-                is_saved = self._save_or_report()
-            self._timer.restart()
-            if not is_saved:
-                self._timer.retry_soon()
+        saved, rank = ours.get("generators", []), self._trainer.global_rank
+        if rank < len(saved):
+            set_global_states(saved[rank])
 
     def _poll_in_validation(self) -> None:
         # A checkpoint holds no gradients, so the fit cannot stop while they are being accumulated.
@@ -339,10 +371,14 @@ class Fit:
         at = self._loops
         # An epoch's last hooks should still see its metrics, so they come before the stop.
         at_boundary = not (at.is_accumulating or at.is_last_batch or at.is_finishing)
-        self._snapshot_after_iteration(at_boundary)
         if not self._handler.should_stop():
-            if at_boundary and self._timer:
-                self._save_if_due()
+            state = self._state
+            if at_boundary:
+                # Mid-epoch, only a loader that knows its place can resume with the same bits.
+                knows_its_place = state.loader_states or not at.loader_runs_ahead
+                self._at_boundary(can_snapshot=at.loaders_are_resumable and bool(knows_its_place))
+            is_needed = self._owes_a_save or self.session.may_snapshot_next
+            state.loader_states = at.loader_states() if is_needed and at.loader_runs_ahead else None
             return
         if at_boundary and (self._earlier_loader_states or not at.loader_runs_ahead):
             self._stop()
@@ -365,30 +401,31 @@ class Fit:
             blocked_s, step = time.monotonic() - began, self._trainer.global_step
             record_event("save", step=step, blocked_s=blocked_s, write_s=0, path=str(filepath))
 
-    def _save_or_report(self) -> bool:
-        """Training that can go on is worth more than one save. Return whether it was made."""
-        try:
-            self._save()
-        except _SaveError as error:
-            if self._trainer.is_global_zero:
-                report_unprotected(f"{error}; training goes on", error)
-            return False
-        return True
+    def _save_natively(self) -> None:
+        trainer = self._trainer
+        if has_nan_weights(trainer.lightning_module):
+            return
+        self._last_own_path = path = trainer.strategy.broadcast(
+            self._index and self._index.own_path(trainer.global_step)
+        )
+        self._write(path)
+        self.session.native_saved(trainer.global_step)
 
-    def _save(self) -> str:
+    def _save_for_a_stop(self) -> str:
         """Return what has been done, in words."""
         trainer = self._trainer
         if has_nan_weights(trainer.lightning_module):
             return "not saved, as the weights have NaN"
-        if self._is_in_store:
-            return self._upload()
-        path: Path = trainer.strategy.broadcast(
-            self._index and self._index.own_path(trainer.global_step)
-        )
-        self._write(path)
-        self._snapshots.note_saved(trainer.global_step)
+        if self._is_in_store:  # This save must have what `annotate` would add to Lightning's.
+            self._state.loader_states = self._earlier_loader_states
+            if trainer.validating:
+                set_global_states(self._generators_before_validation)
+        self.session.keep(trainer.global_step, Actions(save=True, stop=True))
+        self.session.wait()
         trainer.strategy.barrier()  # torchrun kills all ranks as soon as one of them exits 75.
-        return f"saved {short_path(path)}"
+        if self._is_in_store:
+            return f"saved it in {self._home}"
+        return f"saved {short_path(self._last_own_path)}"
 
     def _write(self, path: Path) -> None:
         strategy, patches = self._trainer.strategy, loops.Loops(self._trainer)
@@ -397,10 +434,7 @@ class Fit:
             """One rank writes, and the others would wait for ever at the barrier after that."""
             try:
                 action(*args, **kwargs)
-            except (
-                OSError,
-                RuntimeError,
-            ) as error:  # torch.save raises either on a full disk.
+            except (OSError, RuntimeError) as error:  # torch.save raises either on a full disk.
                 self._save_error = self._save_error or error
 
         def confirm(index: RunIndex) -> None:
@@ -420,17 +454,6 @@ class Fit:
         if problem := strategy.broadcast(error and f"cannot save {short_path(path)}: {error}"):
             raise _SaveError(problem) from error
 
-    def _upload(self) -> str:
-        """Save as a snapshot what `annotate` would put into Lightning's checkpoint."""
-        self._state.loader_states = self._earlier_loader_states if self.interrupted else None
-        if self.interrupted and self._trainer.validating:
-            set_global_states(self._generators_before_validation)
-        self._owes_a_save = True
-        self._snapshot()
-        self._snapshots.wait()
-        self._trainer.strategy.barrier()
-        return f"saved it in {self._home}"
-
     def _save_as_last(self) -> None:
         """It comes first, so that resil's own checkpoint is the newest in the index."""
         saver = self._trainer.checkpoint_callback
@@ -443,7 +466,7 @@ class Fit:
         self.interrupted = True
         if self.saves_last and self.has_advanced and not has_nan_weights(trainer.lightning_module):
             self._save_as_last()
-        saved = self._save() if self.has_advanced else "nothing new to save"
+        saved = self._save_for_a_stop() if self.has_advanced else "nothing new to save"
         if trainer.is_global_zero:
             _log.warning("stopped on a notice after step %d; %s", trainer.global_step, saved)
         # Where Lightning started the other ranks, it SIGKILLs them all if one exits non-zero.

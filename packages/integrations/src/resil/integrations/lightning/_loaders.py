@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from resil.checkpoint._state.data.position import Position
-from resil.checkpoint._state.data.wrappers import has_own_state, is_loader
+from resil.checkpoint.internal import Position, has_own_state, is_loader
 
 
 class Loaders:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from resil.checkpoint._state.data.iterators import has_workers_waiting, start_workers
+from resil.checkpoint.internal import has_workers_waiting, start_workers
 from resil.integrations.lightning._loaders import Loaders
 from resil.integrations.lightning._saves import load_as_data, plain_writer
 

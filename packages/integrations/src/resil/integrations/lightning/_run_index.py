@@ -47,7 +47,7 @@ class RunIndex:
         self._file = home / "index.json"
         self._entries = self._read()
         self._claim: Claim | None = None
-        self.damaged: list[str] = []  # These are saves of our own that were once whole.
+        self.lost: list[tuple[Entry, str]] = []  # These were once whole, and each has its flaw.
 
     def lock(self) -> None:
         """Keep out a second copy of the command, which would use and delete these checkpoints."""
@@ -81,6 +81,8 @@ class RunIndex:
         seen = set()
         for entry in reversed(self._entries):
             if not _exists(entry.path):
+                if entry.size:
+                    self.lost.append((entry, f"{short_path(entry.path)} has gone"))
                 continue
             if _is_whole(entry):
                 return entry
@@ -88,7 +90,7 @@ class RunIndex:
                 problem = "it is cut off or damaged, or is another run's"
                 _log.warning("passing over %s: %s", entry.path, problem)
             if entry.size:
-                self.damaged.append(entry.path)
+                self.lost.append((entry, f"{short_path(entry.path)} is damaged"))
             seen.add(entry.path)
         return None
 

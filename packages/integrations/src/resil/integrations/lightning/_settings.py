@@ -9,15 +9,18 @@ from resil.integrations._settings import numbers_in, optimizer_settings
 _INNER = "_schedulers"  # SequentialLR and ChainedScheduler have the states of theirs here.
 
 
-def settings_of(trainer: Any) -> dict[str, float]:
-    groups = {
+def groups_of(trainer: Any) -> dict[str, dict[str, Any]]:
+    return {
         f"{number}, group {index}": group
         for number, optimizer in enumerate(trainer.optimizers)
         for index, group in enumerate(optimizer.param_groups)
     }
+
+
+def settings_of(trainer: Any) -> dict[str, float]:
     owners = {"model": trainer.lightning_module, "data": trainer.datamodule}
     hyperparameters = {name: getattr(owner, "hparams", {}) for name, owner in owners.items()}
-    found = optimizer_settings(groups) | dict(numbers_in(hyperparameters))
+    found = optimizer_settings(groups_of(trainer)) | dict(numbers_in(hyperparameters))
     return found | {"ranks": trainer.world_size}
 
 

@@ -10,11 +10,9 @@ import torch
 from resil.core import ResilError
 from resil.core.ipc.remarks import report_unprotected
 from resil.integrations._archives import ZIP_MAGIC
-from resil.integrations._snapshots import Held, as_tensor
+from resil.integrations._trainer_session import Held, as_tensor
 from resil.integrations.lightning._loops import Checkpoint, Loops, fit_loop_state
 from resil.integrations.lightning._saves import NOT_FOR_RESUMING, read_as_data
-
-_LONGEST_AS_TEXT = 1 << 16  # Only what is not a tensor can be taken from another rank.
 
 
 class FitState:
@@ -23,8 +21,7 @@ class FitState:
         self._trainer, self._loops = trainer, loops
         self.is_dumping = self._is_checked = False
         self.loader_states: Any = None  # If set, these stand for a loader that has run ahead.
-        # Lightning's checkpoints take all of this from rank 0, so it is the same on every rank.
-        self._loop = Held(self._dump, is_common=True)
+        self._loop = Held(self._dump)
         self._loaders = Held(lambda: self.loader_states or loops.loader_states())
         owners = (
             each for each in (trainer.lightning_module, *trainer.callbacks) if each is not ours
@@ -75,7 +72,7 @@ class FitState:
                 self._read(data)
             except ResilError as error:
                 report_unprotected(f"a resume will be refused, as {error}", is_lasting=True)
-        return data if len(data) <= _LONGEST_AS_TEXT else as_tensor(data)
+        return as_tensor(data)
 
     def _read(self, data: bytes) -> Any:
         file = io.BytesIO(data)

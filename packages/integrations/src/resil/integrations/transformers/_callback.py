@@ -10,21 +10,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from resil.core import ExitStatus, UsageError, all_gather_item, parse_duration
+from resil.core import ExitStatus, all_gather_item, parse_duration
 from resil.core.hooks.finite import Action
 from resil.core.ipc.link import record_event
+from resil.core.ipc.remarks import log_once
 from resil.core.metrics import log_what_is_numeric
-from resil.core.storage.stores import Location, Named, for_saving, location
+from resil.core.storage.stores import Location, Named, Url, for_saving, location, names_in
 from resil.core.system.environment import task_suffix
 from resil.core.system.files import sync_tree
 from resil.core.text import Duration
-from resil.integrations.transformers._checkpoints import (
-    Run,
-    cut_off_file,
-    is_newest,
-    last_checkpoint,
-)
-from resil.signals._handler import DistributedSignalHandler, Signals
+from resil.integrations.transformers._checkpoints import TrainRun, is_newest
+from resil.signals import DistributedSignalHandler
+from resil.signals.internal import Signals
 from resil.timers import heartbeat
 
 try:
@@ -37,13 +34,14 @@ except ImportError as error:
 
 import torch
 
-from resil.checkpoint._disk.on_disk import DiskDirectory
-from resil.integrations._snapshots import Protection, has_nan_weights
+from resil.checkpoint import list_checkpoints
+from resil.checkpoint.internal import DiskDirectory
+from resil.core.storage.resumable import ResumePlan
+from resil.integrations._trainer_session import has_nan_weights
+from resil.integrations.transformers._damage import cut_off_file
 from resil.integrations.transformers._epochs import FOLDER, TrainerEpochs
 from resil.integrations.transformers._folder import barrier
-from resil.training._checkpointer import check_protection
-
-__all__ = ["PreemptionCallback", "last_checkpoint"]
+from resil.training.internal import Protection, home_for
 
 _log = logging.getLogger("resil.signals")
 
@@ -59,7 +57,8 @@ class PreemptionCallback(TrainerCallback):
         dirpath: A URL or a folder that keeps this run's state if the output folder is lost, such
             as "s3://bucket/run-7". `train` then goes on from there by itself.
         save_every: How often to save there, besides whenever the Trainer saves.
-        overhead: The share of training time that snapshots may take. 0 turns them off.
+        overhead: The largest share of training time that snapshots may take. With 1 there is one
+            after every step, and 0 turns them off.
         nonfinite: What to do when the weights stop being finite: "warn", "stop" or "rollback".
     """
 
@@ -73,13 +72,10 @@ class PreemptionCallback(TrainerCallback):
         nonfinite: Action | None = None,
     ) -> None:
         self._home = for_saving(location(dirpath)) if dirpath else None
-        self._save_every_s = parse_duration(save_every)
-        if not self._save_every_s:
-            raise UsageError("save_every must be above 0")
-        check_protection(overhead, nonfinite)
-        self._protection = Protection(overhead, nonfinite)
+        self._protection = Protection(overhead, nonfinite, parse_duration(save_every)).checked()
         self._epochs: TrainerEpochs | None = None
-        self._run: Run | None = None
+        self._run: TrainRun | None = None
+        self._call = 0  # Under --auto-resume, so many calls of `train` have come before this one.
         self._handler = DistributedSignalHandler(signal.SIGTERM if sig is None else sig)
         self._training = False
         self._interrupted = False
@@ -102,14 +98,18 @@ class PreemptionCallback(TrainerCallback):
         if self._home:
             task = task_suffix(is_one_node=os.environ.get("GROUP_WORLD_SIZE", "1") == "1")
             folder = self._home / f"train-{next(_trains[self._home])}{task}"
-            self._run = Run(str(folder), folder, self._save_every_s, outlives_output=True)
+            self._run = self._named_run(folder)
         if call := _call_of_train():
             given = call.get("resume_from_checkpoint")
             resumes = bool(self._run) or is_newest(given, args.output_dir)
             resumes = bool(all_gather_item(int(resumes and not call.get("trial")), torch.int32)[0])
-            trainer, is_trial = call["self"], bool(call.get("trial"))
             self._epochs = TrainerEpochs(
-                trainer, self._protection, self._run, resumes=resumes, is_trial=is_trial
+                call["self"],
+                self._protection.under(ResumePlan.of_this_worker()),
+                self._run,
+                given=given if isinstance(given, str | os.PathLike) else None,  # type: ignore[arg-type]
+                resumes=resumes,
+                is_trial=bool(call.get("trial")),
             )
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -153,7 +153,7 @@ class PreemptionCallback(TrainerCallback):
         parent = self._epochs.checkpoints if self._epochs else args.output_dir
         folder = Path(parent, f"checkpoint-{state.global_step}")
         if self._epochs and not args.save_only_model and folder.exists():
-            self._epochs.snapshots.note_saved(state.global_step)
+            self._epochs.session.native_saved(state.global_step)
             if args.should_save:
                 record_event("trainer_saved", step=state.global_step, path=str(folder.absolute()))
         if not self._interrupted:
@@ -167,7 +167,7 @@ class PreemptionCallback(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._training = False
         if self._epochs:
-            self._epochs.snapshots.note_saved(None)
+            self._epochs.session.finish(save_last_snapshot=False)
             self._epochs.close()
             checkpoints, self._epochs = self._epochs.checkpoints, None
             if args.should_save and self._run:
@@ -177,10 +177,9 @@ class PreemptionCallback(TrainerCallback):
                 _retire_snapshots(checkpoints / FOLDER, last)
         self._handler.release()
 
-    def _keep_in(self, home: Location, save_every_s: float) -> None:
-        """--auto-resume has a URL, which serves unless the script has named a place itself."""
-        if not self._home:
-            self._home, self._save_every_s = home, save_every_s
+    def _named_run(self, folder: Location) -> TrainRun:
+        folder = home_for(folder, f"transformers/own-{self._call}", is_named=True)
+        return TrainRun(str(folder), folder, outlives_output=True)
 
     def _stop_if_kept_elsewhere(self, args: Any, state: Any, model: Any) -> None:
         """The Trainer's own save would use up the notice, for a disk that is about to go."""
@@ -208,6 +207,38 @@ class PreemptionCallback(TrainerCallback):
             control.should_save = False
             if args.should_save:
                 _log.warning("not saving step %d, as the weights have NaN", state.global_step)
+
+
+def join_the_run(
+    callback: PreemptionCallback, plan: ResumePlan, call: int, output_dir: str, given: Any
+) -> Any:
+    """Make this call of `train` a part of an `--auto-resume` run. Return what to resume from."""
+    callback._call = call
+    if callback._home:
+        return _unless_replaced(given, plan, output_dir)
+    folder = plan.home / "transformers" / f"train-{call}"
+    is_in_store = isinstance(folder, Url)
+    if is_in_store and names_in(own := folder.parent / f"own-{call}"):
+        callback._run = TrainRun(str(own), own, outlives_output=True)
+        return given
+    snapshots = Path(output_dir, FOLDER)
+    has_begun_without_flag = snapshots.is_dir() and list_checkpoints(snapshots)
+    if has_begun_without_flag and not (plan.began_anew or names_in(folder)):
+        return given
+    name = f"{folder.name} of {plan.began_at} {plan.seed}"
+    callback._run = run = TrainRun(name, folder, outlives_output=is_in_store)
+    return run.last_checkpoint(output_dir) or _unless_replaced(given, plan, output_dir)
+
+
+def _unless_replaced(given: Any, plan: ResumePlan, output_dir: str) -> Any:
+    """After --fresh, what the script finds in its output folder is of the run before."""
+    if not (given and plan.began_anew):
+        return given
+    is_there = given is True or Path(given).resolve().parent == Path(output_dir).resolve()
+    if not is_there:
+        return given
+    log_once("this run has started anew, so it does not go on from a checkpoint in its output_dir")
+    return None
 
 
 def _call_of_train() -> dict[str, Any] | None:

@@ -1,17 +1,18 @@
 """Tell a whole checkpoint of Hugging Face's `Trainer` from one that was cut off."""
 
-import json
 import logging
 import os
 import re
-import zipfile
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from resil.checkpoint.internal import Source
 from resil.core.storage.stores import Location
+from resil.core.text import short_path
+from resil.integrations.transformers._damage import damage_in
 
 _log = logging.getLogger("resil.signals")
 
@@ -24,17 +25,15 @@ _NEEDED = (
 )
 _RUN_FILE, _FINISHED_FILE = "resil-run.txt", "resil-finished"
 _CALL = re.compile(rb"train-\d+")  # This part of a name counts a script's calls of `train`.
-_LONGEST_HEADER = 100 << 20  # This is safetensors' own limit.
 
 asked_about: set[Path] = set()  # The script wants to resume in these folders, even from a snapshot.
 
 
-class Run(NamedTuple):
+class TrainRun(NamedTuple):
     """A `train` that resumes by itself. Its output folder may hold other runs' checkpoints too."""
 
     name: str
     snapshots: Location
-    save_every_s: float
     outlives_output: bool  # A resume must do without the output folder.
 
     def own_folder(self, output_dir: str | Path) -> Path:
@@ -79,6 +78,17 @@ def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
     return _first_whole(_newest_first(output_dir))
 
 
+def damaged_checkpoints(output_dir: Path, run: TrainRun | None) -> list[Source]:
+    """Return those that were once whole. A save that a crash has cut off has no state file."""
+    found = []
+    for folder in _newest_first(output_dir):
+        is_ours = not run or run.owns(folder)
+        if is_ours and (folder / "trainer_state.json").exists() and (flaw := damage_in(folder)):
+            step, place = int(folder.name.removeprefix("checkpoint-")), short_path(folder)
+            found.append(Source("native", step, place, f"in {place}, {flaw}"))
+    return found
+
+
 def _signer(checkpoint: Path) -> bytes | None:
     with suppress(OSError):
         return (checkpoint / _RUN_FILE).read_bytes()
@@ -118,31 +128,4 @@ def _flaw(folder: Path) -> str | None:
         for name in (f"rng_state_{rank}.pth" for rank in range(max(ranks, 2))):
             if not (folder / name).exists():
                 return f"it has no {name}"
-    # A save over an older folder of the same step leaves that one's state file in place.
-    damaged = cut_off_file(folder)
-    return f"{damaged.name} is cut off" if damaged else None
-
-
-def cut_off_file(checkpoint: Path) -> Path | None:
-    return next(filter(_is_cut_off, checkpoint.iterdir()), None)
-
-
-def _is_cut_off(file: Path) -> bool:
-    try:
-        if file.suffix == ".json":
-            json.loads(file.read_bytes())
-        elif file.suffix in (".pt", ".pth", ".bin"):
-            return not zipfile.is_zipfile(file)  # A zip file's index is at its end.
-        elif file.suffix == ".safetensors":
-            return file.stat().st_size < _safetensors_size(file)
-    except (OSError, ValueError):
-        return True
-    return False
-
-
-def _safetensors_size(file: Path) -> int:
-    with file.open("rb") as stream:
-        header_size = int.from_bytes(stream.read(8), "little")
-        header = json.loads(stream.read(min(header_size, _LONGEST_HEADER)))
-    ends = (entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
-    return 8 + header_size + int(max(ends, default=0))
+    return damage_in(folder)

@@ -15,19 +15,26 @@ from typing import Any
 import torch
 from transformers.trainer_callback import ExportableState
 
-from resil.checkpoint._state.data.iterators import start_workers
-from resil.checkpoint._state.data.position import Position
-from resil.checkpoint._state.data.wrappers import base_of, is_loader
-from resil.checkpoint._state.generators import global_states, set_global_states
-from resil.checkpoint._state.settings import ModuleSettings
+from resil.checkpoint.internal import (
+    ModuleSettings,
+    Position,
+    Source,
+    base_of,
+    global_states,
+    is_loader,
+    set_global_states,
+    start_workers,
+)
 from resil.core import all_gather_item
 from resil.core.storage.stores import Location
+from resil.core.text import short_path
 from resil.integrations import _settings
-from resil.integrations._snapshots import Held, Protection, TrainerSnapshots, as_tensor
-from resil.integrations.transformers._checkpoints import Run
-from resil.integrations.transformers._folder import CheckpointFolder, barrier
+from resil.integrations._trainer_session import Held, TrainerSession, as_tensor
+from resil.integrations.transformers._checkpoints import TrainRun, damaged_checkpoints
+from resil.integrations.transformers._damage import read_manifest
+from resil.integrations.transformers._folder import CheckpointFolder, barrier, settings_of
 from resil.integrations.transformers._place import load_place, save_place
-from resil.training._save_timer import SaveTimer
+from resil.training.internal import NOTHING, Actions, Protection, Restored, moved, way_to_start
 
 _log = logging.getLogger("resil.signals")
 
@@ -43,43 +50,47 @@ class TrainerEpochs:
         self,
         trainer: Any,
         protection: Protection,
-        run: Run | None,
+        run: TrainRun | None,
         *,
+        given: str | None,
         resumes: bool,
         is_trial: bool,
     ) -> None:
-        """With `resumes`, this `train` goes on from the newest state, and so takes snapshots."""
+        """With `resumes`, this `train` goes on from the newest state, and so takes snapshots.
+
+        The Trainer has loaded the checkpoint that it was `given`.
+        """
         self._trainer, self._run, self._resumes = trainer, run, resumes
-        self._timer = run and SaveTimer(run.save_every_s, _from_rank_0, run.snapshots)
-        self.snapshots = TrainerSnapshots(
-            protection,
-            trainer.args.process_index,
-            are_all_there_is=bool(run and run.outlives_output),
+        self._home: Location = run.snapshots if run else Path(trainer.args.output_dir)
+        self.session = TrainerSession(
+            run.snapshots if run else self._home / FOLDER,
+            protection if run else protection._replace(save_every_s=None),
+            way_to_start=way_to_start(self._home),
+            is_primary_storage=bool(run and run.outlives_output),
         )
         self.first_step: int = trainer.state.global_step
         self.epoch_has_ended = self._is_untracked = False
         self._deferred: dict[str, bool] = {}  # A notice has left these flags of `control` undone.
         self._evaluated: list[str] = []  # The loaders of these sets have persistent workers.
-        self._progress = Held(self._read_progress, is_common=True)
+        self._progress = Held(self._read_progress)
         self._history, self._data = Held(self._read_history), Held(self._read_position)
-        self._history_as_text = -1, as_tensor(b" ")
         self._modules = ModuleSettings({"model": trainer.model})
         self._position: Position | None = None
         self._generators: Any = None  # These are set only if resil has restored them.
         self._generators_before_evaluation: Any = None
         self._has_begun = self._is_in_place = self._owes_a_save = False
         self._undo = ExitStack()
-        self._undo.callback(self.snapshots.close)
+        self._undo.push(lambda kind, error, traceback: self.session.close(error))
         is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
         is_quantized = getattr(trainer.model, "is_quantized", False)
         self._takes_snapshots = resumes and not (is_sharded or is_quantized)
         is_known = all(hasattr(trainer, name) for name in _WRAPPED)
         if is_sharded or is_quantized or not is_known:
-            self.snapshots.refuse_if_needed(
+            self.session.refuse_if_primary(
                 "FSDP, DeepSpeed or a quantized model" if is_known else "this older transformers"
             )
         if not resumes:
-            self.snapshots.refuse_if_needed("hyperparameter_search")
+            self.session.refuse_if_primary("hyperparameter_search")
         self.checkpoints = Path(trainer.args.output_dir)
         if not is_trial:  # Each trial of a search has a folder of its own.
             self.checkpoints = CheckpointFolder(trainer, run, self._undo).path
@@ -89,14 +100,18 @@ class TrainerEpochs:
                 setattr(trainer, name, getattr(self, name))
                 self._undo.callback(delattr, trainer, name)
             self._undo.callback(self._modules.watch())
-        elif trainer.args.process_index == 0:
+            return
+        self.session.announce(self._resume(given))
+        if given and self._is_ours(given):
+            self._take_up_edits(read_manifest(Path(given)))
+        if trainer.args.process_index == 0:
             _log.warning(
                 "snapshots and an exact resume need transformers 5.25 or later, so a crash goes "
                 "back to the Trainer's last checkpoint"
             )
 
-    def close(self) -> None:
-        self._undo.close()
+    def close(self, error: BaseException | None = None) -> None:
+        self._undo.__exit__(type(error) if error else None, error, None)
 
     def defer_evaluation(self) -> None:
         """The resumed run makes the evaluation that is due, and the save that goes with it."""
@@ -108,8 +123,8 @@ class TrainerEpochs:
         if self._deferred and self._generators_before_evaluation:
             set_global_states(self._generators_before_evaluation)
         self._deferred = self._due_at_the_epochs_end() | self._deferred
-        self.snapshots.take(self._trainer.state.global_step, also_save=True)
-        self.snapshots.wait()
+        self.session.keep(self._trainer.state.global_step, Actions(save=True, stop=True))
+        self.session.wait()
 
     def _due_at_the_epochs_end(self) -> dict[str, bool]:
         """After a resume from an epoch's last step, the Trainer begins the next epoch at once."""
@@ -143,8 +158,8 @@ class TrainerEpochs:
                 call["resume_from_checkpoint"] = FOLDER
             self.epoch_has_ended = self._is_untracked = False
             self._plain["_run_epoch"](**call)
-        except BaseException:
-            self.close()
+        except BaseException as error:
+            self.close(error)
             raise
 
     def get_resumed_dataloader(self, loader: Any, batches: int) -> Any:
@@ -167,7 +182,7 @@ class TrainerEpochs:
         place |= {"generators": generators or global_states(), "evaluated": self._evaluated_sets()}
         place |= {"put_off": self._due_at_the_epochs_end() | self._deferred}
         place |= {"step": self._trainer.state.global_step, "ranks": args.world_size}
-        save_place(folder, args.process_index, place | {"settings": self._read_settings()})
+        save_place(folder, args.process_index, place | {"settings": settings_of(self._trainer)})
         self._plain["_save_rng_state"](folder)
         barrier()  # Rank 0 goes on to delete the older checkpoints.
 
@@ -176,28 +191,28 @@ class TrainerEpochs:
         control = self._trainer.control
         comes_first = not (control.should_evaluate or control.should_save)
         # Without the optimizer, the Trainer's checkpoint is of no use for a resume.
-        is_of_no_use = self._trainer.args.save_only_model or self.snapshots.are_all_there_is
+        is_of_no_use = self._trainer.args.save_only_model or self.session.is_primary_storage
         self._owes_a_save |= control.should_save and is_of_no_use
         if comes_first:  # Logging is a collective, in which a rank that is lost would be missed.
-            self._snapshot()
+            self._at_boundary()
         if control.should_evaluate:
             self._evaluated_sets()
             self._generators_before_evaluation = global_states()
         self._plain["_maybe_log_save_evaluate"](*args, **kwargs)
         self._generators_before_evaluation = None
         if not comes_first:
-            self._snapshot()
+            self._at_boundary()
 
-    def _snapshot(self) -> None:
+    def _at_boundary(self) -> None:
         state, control = self._trainer.state, self._trainer.control
-        is_last = self.snapshots.are_all_there_is and state.global_step >= state.max_steps
+        is_last = self.session.is_primary_storage and state.global_step >= state.max_steps
         is_wanted = is_last or not control.should_training_stop
         if is_wanted and self._is_at_an_epochs_end == self.epoch_has_ended:
-            if self._timer and (is_last or self._timer.is_due()):
-                self._owes_a_save = True
-                self._timer.restart()
-            self.snapshots.take(state.global_step, also_save=self._owes_a_save)
-            self._owes_a_save = False
+            actions = self.session.boundary(state.global_step, may_stop=False)
+            if is_last or self._owes_a_save:
+                actions, self._owes_a_save = actions._replace(save=True), False
+            if actions is not NOTHING:
+                self.session.keep(state.global_step, actions)
 
     @property
     def _is_at_an_epochs_end(self) -> bool:
@@ -214,12 +229,17 @@ class TrainerEpochs:
             self._position = Position.of(loader)
         checkpoint = call["resume_from_checkpoint"]
         place = self._load_place(checkpoint)
-        if place and (self._run.owns(checkpoint) if self._run else self._resumes):
-            self._refuse_edits(place)
-        if self._takes_snapshots and self._restore_snapshot():
+        if self._takes_snapshots:
+            self._bind()
+        restored = self._resume(checkpoint)
+        is_ours = bool(checkpoint) and self._is_ours(checkpoint)
+        if restored.source and restored.source.kind != "native":
+            self._take_up_snapshot()
             place = {"generators": global_states(), "data": self._data.value, "put_off": {}}
-            place |= json.loads(self._progress.value)
-            self._refuse_edits(place)
+            place, is_ours = place | json.loads(self._progress.value), True
+        if place and is_ours:
+            self._take_up_edits(place)
+        self.session.announce(restored)
         if not place:
             return
         if self._position and place["data"] and place["data"]["ranks"] == trainer.args.world_size:
@@ -234,15 +254,35 @@ class TrainerEpochs:
             self._plain["_maybe_log_save_evaluate"](trainer._tr_loss, None, *map(call.get, names))
         self._generators = global_states()
 
-    def _read_settings(self) -> dict[str, float]:
-        """A checkpoint replaces the optimizer's groups, but not its defaults."""
-        args, optimizer = self._trainer.args, self._trainer.optimizer
-        defaults = {**getattr(optimizer, "defaults", {}), "weight_decay": args.weight_decay}
-        return _settings.optimizer_settings({"0": defaults}) | {"ranks": args.world_size}
+    def _is_ours(self, checkpoint: str) -> bool:
+        return self._run.owns(checkpoint) if self._run else self._resumes
 
-    def _refuse_edits(self, place: dict[str, Any]) -> None:
-        home: Location = self._run.snapshots if self._run else self.checkpoints
-        _settings.compare(place.get("settings", {}), self._read_settings(), home, is_done=False)
+    def _resume(self, given: str | None) -> Restored:
+        if not self._resumes:
+            return Restored()
+        native = []
+        if not (given and self._is_ours(given)):
+            native = damaged_checkpoints(self.checkpoints, self._run)
+        if given and not native:
+            native = [Source("native", self.first_step, short_path(given))]
+        return self.session.resume(native)
+
+    def _take_up_edits(self, saved: dict[str, Any]) -> None:
+        trainer = self._trainer
+        edits = _settings.compare(
+            saved.get("settings", {}), settings_of(trainer), self._home, is_done=False
+        )
+        for index, group in enumerate(trainer.optimizer.param_groups if edits else ()):
+            # The Trainer's later groups are for what has no decay, such as the biases.
+            has_decay = index == 0 or group.get("weight_decay")
+            ours = [edit for edit in edits if has_decay or edit.key != "weight_decay"]
+            _settings.apply_edits(ours, "0", group)
+        scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+        for edit in edits:
+            if edit.key == "lr" and hasattr(scheduler, "base_lrs"):
+                scheduler.base_lrs = [
+                    moved(rate, edit.was, edit.now) for rate in scheduler.base_lrs
+                ]
 
     def _load_place(self, checkpoint: str | None) -> dict[str, Any] | None:
         args = self._trainer.args
@@ -260,29 +300,30 @@ class TrainerEpochs:
         self._modules.finish_restore()
         return place
 
-    def _restore_snapshot(self) -> bool:
+    def _bind(self) -> None:
         trainer = self._trainer
         state = {"model": trainer.model, "optimizer": trainer.optimizer}
         state |= {"scheduler": trainer.lr_scheduler, "modules": self._modules, "data": self._data}
         state |= {"progress": self._progress, "history": self._history}
         if scaler := trainer.accelerator.scaler:
             state["scaler"] = scaler
-        folder = self._run.snapshots if self._run else Path(trainer.args.output_dir, FOLDER)
-        will_save = bool(self._run) or trainer.args.save_only_model
-        if not self.snapshots.open(folder, state, self.first_step, will_save=will_save):
-            return False
+        self.session.bind_if_of_use(
+            state, will_save=bool(self._run) or trainer.args.save_only_model
+        )
+
+    def _take_up_snapshot(self) -> None:
+        trainer = self._trainer
         history = json.loads(self._history.value.numpy().tobytes())
         progress = json.loads(self._progress.value)
         trainer.state.stateful_callbacks.update(progress.pop("stateful_callbacks"))
         vars(trainer.state).update({n: progress[n] for n in _PROGRESS}, log_history=history)
         best = trainer.state.best_model_checkpoint
-        if best and self.snapshots.are_all_there_is and not Path(best).exists():
+        if best and self.session.is_primary_storage and not Path(best).exists():
             trainer.state.best_model_checkpoint = trainer.state.best_global_step = None
             if trainer.args.process_index == 0:
                 _log.warning("%s, the best checkpoint so far, has gone with its machine", best)
         trainer._load_callback_state()
         self.first_step = trainer._globalstep_last_logged = trainer.state.global_step
-        return True
 
     def _read_progress(self) -> str:
         trainer = self._trainer
@@ -291,20 +332,10 @@ class TrainerEpochs:
         callbacks = trainer.callback_handler.callbacks
         stateful = (each for each in callbacks if isinstance(each, ExportableState))
         fields["stateful_callbacks"] = {type(each).__name__: each.state() for each in stateful}
-        fields["settings"] = self._read_settings()
+        fields["settings"] = settings_of(self._trainer)
         return json.dumps(
             {**fields, "evaluated": self._evaluated_sets(), "put_off": self._deferred}
         )
 
     def _read_history(self) -> Any:
-        history = self._trainer.state.log_history
-        if len(history) != self._history_as_text[0]:
-            self._history_as_text = (
-                len(history),
-                as_tensor(json.dumps(history, default=str).encode()),
-            )
-        return self._history_as_text[1]
-
-
-def _from_rank_0(value: float) -> float:
-    return all_gather_item(value, torch.float64)[0]
+        return as_tensor(json.dumps(self._trainer.state.log_history, default=str).encode())

@@ -15,9 +15,11 @@ from resil.core import UsageError, all_gather_item
 from resil.core.distributed import has_process_group
 from resil.core.ipc.remarks import report_unprotected
 from resil.core.storage.claims import Claim, is_claimed_here
-from resil.core.system.files import sync_tree
+from resil.core.system.files import replacing, sync_tree
 from resil.core.text import short_path
-from resil.integrations.transformers._checkpoints import Run, cut_off_file
+from resil.integrations._settings import optimizer_settings
+from resil.integrations.transformers._checkpoints import TrainRun
+from resil.integrations.transformers._damage import MANIFEST, cut_off_file, write_manifest
 
 _log = logging.getLogger("resil.signals")
 
@@ -25,7 +27,7 @@ _LOCK = "_resil.lock"  # `push_to_hub` leaves out the names that begin with an u
 
 
 class CheckpointFolder:
-    def __init__(self, trainer: Any, run: Run | None, undo: ExitStack) -> None:
+    def __init__(self, trainer: Any, run: TrainRun | None, undo: ExitStack) -> None:
         """All ranks call this. The folder is this run's until `undo` closes."""
         self._trainer, self._run = trainer, run
         self.path = Path(trainer.args.output_dir)
@@ -75,11 +77,15 @@ class CheckpointFolder:
         )
         if self._run and arguments.should_save:
             self._run.sign(checkpoint)
+        if arguments.should_save:
+            (checkpoint / MANIFEST).unlink(missing_ok=True)
         barrier()  # No rank may write into the folder before it has been signed.
 
         def save_state_and_check(file: str) -> None:
             """The Trainer writes this file last, and then at once deletes older checkpoints."""
-            type(state).save_to_json(state, file)
+            write_manifest(checkpoint, settings_of(self._trainer))
+            with replacing(Path(file)) as draft:  # Half of this file would look like damage.
+                type(state).save_to_json(state, str(draft))
             if limit:
                 sync_tree(checkpoint)
                 if damaged := cut_off_file(checkpoint):
@@ -93,6 +99,13 @@ class CheckpointFolder:
         finally:
             del state.save_to_json
             arguments.save_total_limit = limit
+
+
+def settings_of(trainer: Any) -> dict[str, float]:
+    """A checkpoint replaces the optimizer's groups, but not its defaults."""
+    args = trainer.args
+    defaults = {**getattr(trainer.optimizer, "defaults", {}), "weight_decay": args.weight_decay}
+    return optimizer_settings({"0": defaults}) | {"ranks": args.world_size}
 
 
 def barrier() -> None:

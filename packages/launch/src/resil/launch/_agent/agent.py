@@ -73,7 +73,7 @@ class Agent:
         self.watcher = UsageMonitor(loop, self.recorder.write_in_attempt, coordinator.report_paces)
         undo.callback(self.watcher.close)
         PromptWatch(loop, lambda: workers.running)
-        if options.nonfinite != "warn":
+        if options.nonfinite:
             workers.environment[NONFINITE_VARIABLE] = options.nonfinite
         timers = TimerService(loop, lambda: workers.running, self.hangs.timer_expired)
         undo.callback(timers.stop)

@@ -66,13 +66,16 @@ class ResumableRun:
     def variables(self) -> dict[str, str]:
         """Return those that the workers need."""
         options, record, folder = self._options, self._record, str(self._home.folder)
-        plan = resumable.Plan(
+        plan = resumable.ResumePlan(
             folder=folder,
             seed=record.seed,
             began_at=record.began_at,
-            save_every_s=options.save_every_s,
+            began_anew=record.began_anew,
             anyway=options.resume_anyway,
             is_elastic=options.elasticity > 0,
+            has_checkpoint_dir=bool(options.checkpoint_dir),
+            save_every_s=options.save_every_s,
+            overhead=options.overhead,
         )
         # The order of a set of strings, and so of many a vocabulary, depends on this seed.
         hash_seed = os.environ.get("PYTHONHASHSEED", "")
@@ -183,6 +186,7 @@ class ResumableRun:
             token=secrets.token_hex(8),
             seed=record.seed if record else secrets.randbits(32),
             began_at=record.began_at if record else time.time(),
+            began_anew=record.began_anew if record else bool(reason),
             run_id=record.run_id if record else self._run_id,
             project=self._lookup.project,
             signature_in_project=self._lookup.signature_in_project,

@@ -29,7 +29,8 @@ def save_snapshots(agent: Agent, job: Job, outcome: Outcome) -> None:
         for memory in memories
         for folder in memory.files
         if memory.has_unsaved(folder)
-        and (not has_finished or memory.notes(folder).get("save_at_end"))
+        and (ledger := memory.ledger(folder))
+        and (ledger.save_at_end or not has_finished)
     )
     if not (folders := sorted(set(wanted))):
         return
@@ -51,14 +52,15 @@ def save_snapshots(agent: Agent, job: Job, outcome: Outcome) -> None:
 
 def report_loss(agent: Agent, statuses: Sequence[ContainerStatus], *, was_stopped: bool) -> None:
     """`statuses` are those of the last attempt that got as far as a step."""
-    notes = [each.notes(folder) for each in agent.workers.memories for folder in each.files]
-    kept = max((each.get("saved_step", 0) for each in notes), default=0)
+    memories = agent.workers.memories
+    ledgers = [ledger for one in memories for ledger in map(one.ledger, one.files) if ledger]
+    kept = max([0, *(ledger.saved_step for ledger in ledgers)])
     offered = [status.snapshot_step for status in statuses if status.snapshot_step is not None]
     made = max((status.steps for status in statuses), default=0)
     if offered:
         lost = max(offered) - kept
-    elif notes:
-        lost = made - max(each.get("steps_saved", 0) for each in notes)
+    elif ledgers:
+        lost = made - max(ledger.steps_saved for ledger in ledgers)
     else:
         fine = (0, ExitStatus.STOPPED)
         was_ended = (each.returncode not in fine and not each.was_heard_below for each in statuses)
@@ -79,15 +81,16 @@ def _steps(count: int) -> str:
 
 def _save(agent: Agent, writer: Spawner, folder: str, job: Job, outcome: Outcome) -> None:
     began, notices = time.monotonic(), agent.notices
-    holders = [each for each in agent.workers.memories if each.notes(folder)]
-    for files in (each.files[folder] for each in holders):
+    holders = {one: ledger for one in agent.workers.memories if (ledger := one.ledger(folder))}
+    timeout_s = max(ledger.timeout_s for ledger in holders.values())
+    for files in (memory.files[folder] for memory in holders):
         writer.ask("memory", [*files.values()], files=[*files])
 
     def limit() -> tuple[float, str]:
         """A notice may come while the save is under way."""
         if request := notices.request:
             return request.at + request.grace_or(agent.options.grace_s), "--grace"
-        own = began + holders[0].notes(folder)["timeout_s"], "timeout="
+        own = began + timeout_s, "timeout="
         return (agent.stop_by, "--grace") if agent.stop_by else own
 
     cause = outcome.failure and outcome.failure.cause

@@ -96,7 +96,7 @@ def stop(agent: Agent) -> None:
         on_its_way_out = slot.status.raised and not slot.status.is_victim
         if not slot.status.signals_sent and not on_its_way_out:  # Its exit handlers should run.
             signum = request.signum if request else signal.SIGTERM
-            slot.end_with(partial(_ask_to_stop, slot, signum, heard, listeners if request else []))
+            _ask_to_stop(slot, signum, heard, listeners if request else [])
 
     def lingers(slot: Slot) -> bool:
         """A wrapper dies at once, while the Python that it started is still saving."""

@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import sys
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
@@ -320,7 +321,7 @@ class Controller(ABC):
         return bool(outcome.failure and not outcome.failure.cause) or self._is_broken
 
     def _run_job(self) -> Outcome:
-        agent = self._agent
+        agent, self._began_at = self._agent, time.monotonic()
         try:
             self._rebuild_pod()  # The run folder may have other names now, or not be writable.
             checks.run_init_commands(agent, self.pod)
@@ -363,10 +364,11 @@ class Controller(ABC):
         )
         if self._checkpoint:
             _log.info("resuming from %s", self._checkpoint)
-        orders = agent.workers.orders
-        orders.attempt, orders.address = job.attempt, None
+        directives = agent.workers.directives
+        directives.attempt, directives.address = job.attempt, None
+        directives.running_s = time.monotonic() - self._began_at
         if len(job.pods) > 1:
-            orders.address = self._coordinator.address
+            directives.address = self._coordinator.address
         self.deploy_pod()
         self.watch()
         self.stop()
@@ -393,13 +395,14 @@ class Controller(ABC):
 
     def _roll_back(self, outcome: Outcome) -> None:
         workers = self._agent.workers
-        workers.orders.skips = outcome.history.skips
+        workers.directives.faults += bool(outcome.failure)
+        workers.directives.skips = outcome.history.skips
         if retry := outcome.retry:
             self._agent.recorder.write_in_attempt(events.Rollback(retry.step, retry.skip))
         if outcome.roll_back and outcome.roll_back.past_checkpoint and self._resume:
             self._resume.roll_back()
         if outcome.roll_back and outcome.roll_back.past_snapshots:
-            workers.orders.distrust = True
+            workers.directives.distrust = True
             for memory in workers.memories:
                 memory.free()
             _log.warning(

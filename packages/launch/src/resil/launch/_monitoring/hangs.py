@@ -1,7 +1,6 @@
 """Notice that an attempt has hung, and name the rank that is to blame."""
 
 import logging
-import signal
 import textwrap
 import time
 from collections.abc import Callable, Sequence
@@ -125,8 +124,6 @@ class HangWatch:
         if slot:
             slot.status.hang = replace(hang, at=time.monotonic())
             self._writer.write(events.Hang(name, hang.reason, concern.silent_s))
-            if process_state(slot) == "T":  # It cannot take a last snapshot.
-                slot.send_signal(signal.SIGKILL, whole_group=True)
             slot.kill()
         if concern.kind == "step":
             factor = self._limit.factor

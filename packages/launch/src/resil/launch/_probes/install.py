@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from resil.core.hooks.after_import import after_import
 from resil.core.hooks.finite import finite_watch
-from resil.core.hooks.steps import listen_to_steps, report_compiled_step
+from resil.core.hooks.steps import after_each_step, before_first_step, report_compiled_step
 from resil.core.ipc.counters import DEBUGGER_SECTION
 from resil.core.ipc.link import Link
 from resil.core.ipc.remarks import optional_work
@@ -28,7 +28,7 @@ _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 
 def install_probes(link: Link) -> None:
     counter = _StepCounter(link)
-    after_import("torch.optim.optimizer", lambda _: listen_to_steps(counter))
+    after_import("torch.optim.optimizer", lambda _: counter.hook_into_optimizers())
     after_import("torch.optim.optimizer", lambda _: finite_watch())
     after_import("torch.amp.grad_scaler", counter.hook_into_scaler)
     after_import("torch.cuda.graphs", counter.hook_into_graphs)
@@ -54,6 +54,10 @@ class _StepCounter:
         self._timer = StepTimer(link.counters)
         self._captured_steps = 0
         self._has_peers = False
+
+    def hook_into_optimizers(self) -> None:
+        before_first_step(self._note_origin)
+        after_each_step(self._after_step)
 
     def hook_into_scaler(self, module: Any) -> None:
         """Count a step that a scaler skips for an overflow, as the optimizer's hook misses it."""
@@ -90,27 +94,26 @@ class _StepCounter:
 
         graph.capture_end, graph.replay = capture_end, counting
 
-    def before_step(self, optimizer: "Optimizer") -> None:
+    def _note_origin(self, optimizer: "Optimizer") -> None:
         if self._origin is None:
             self._origin = _origin(optimizer)
 
-    def after_step(self, optimizer: "Optimizer") -> None:
+    def _after_step(self, optimizer: "Optimizer") -> None:
         if is_capturing():
             self._captured_steps += 1
             return
-        if id(optimizer) in self._stepped:
-            self._stepped.clear()
-        if self._stepped:
+        key = hash(optimizer)  # Each call of `id` would run the audit hooks.
+        if self._stepped and key not in self._stepped:
+            self._stepped.add(key)
             self._link.counters.beat()
-        else:
-            self._count()
-            if self._has_peers:
-                self._timer.end_step(optimizer)
-        self._stepped.add(id(optimizer))
+            return
+        self._stepped = {key}
+        self._count()
+        if self._has_peers:
+            self._timer.end_step(optimizer)
 
     def _count(self) -> None:
-        self._link.counters.count_step()
-        if self._link.counters.steps == 1:
+        if self._link.counters.count_step() == 1:
             link, self._has_peers = self._link, os.environ.get("WORLD_SIZE", "1") != "1"
             link.send(
                 "first_step",

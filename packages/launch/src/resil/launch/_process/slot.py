@@ -13,6 +13,7 @@ from pathlib import Path
 from resil.core import ExitStatus
 from resil.core.ipc.channel import Channel, Message
 from resil.core.ipc.counters import Counters
+from resil.core.ipc.headers import RestoreDirectives
 from resil.core.ipc.link import CHANNEL_FD, COUNTERS_FD, LINK_VARIABLE, link_identity
 from resil.core.system import proc
 from resil.core.system.files import anonymous_file
@@ -22,8 +23,7 @@ from resil.launch._output.relay import Relay, Stream, Tail
 from resil.launch._output.routes import STDERR, STDOUT, Route
 from resil.launch._probes.stack_dump import STACKS_FD
 from resil.launch._process.loop import Loop
-from resil.launch._process.rescuers import Rescuers
-from resil.launch._process.snapshot_memory import Orders, SnapshotMemory
+from resil.launch._process.snapshot_memory import SnapshotMemory
 from resil.launch._process.spawners import BOOT_FILE, Reaper, SpawnError, Template, boot_environment
 from resil.launch._spec.entrypoint import command_line, sets_shell_traps
 from resil.launch._spec.job import Container
@@ -40,7 +40,7 @@ class Slot:
         loop: Loop,
         reaper: Reaper,
         relay: Relay,
-        orders: Orders,
+        directives: RestoreDirectives,
         on_report: Callable[["Slot", Message], None],
     ) -> None:
         self._options = options
@@ -56,10 +56,8 @@ class Slot:
         self._streams: dict[int, Stream] = {}
         self._early_exits: dict[int, int] = {}
         self.snapshot_memory = SnapshotMemory()
-        self._orders = orders
-        self.rescuers = Rescuers(loop)
+        self._directives = directives
         self.flight_recorder: Channel | None = None
-        self._is_doomed = False
         self.is_shown, self.was_on_standby = True, False
         self.template: Template | None = None
         self.status = ContainerStatus(name=name, returncode=0)
@@ -70,7 +68,6 @@ class Slot:
         self._loop.forget(self._channel.fileno())
         self._channel.close()
         self.counters.close()
-        self.rescuers.close()
         self._replace_recorder(None)
         self.snapshot_memory.free()
         os.close(self._workers_channel_fd)
@@ -95,9 +92,8 @@ class Slot:
             log=(container.log and str(container.log)) or None,
         )
         self._early_exits.clear()
-        self.rescuers.close()
         self._replace_recorder(None)
-        self._is_doomed, self.is_shown = False, all(route.shown for route in routes.values())
+        self.is_shown = all(route.shown for route in routes.values())
         self.counters.reset()
         self._route(routes)
         self.was_on_standby = bool(standby_pid)
@@ -142,21 +138,7 @@ class Slot:
         status.first_signalled_at = status.first_signalled_at or time.monotonic()
 
     def kill(self) -> None:
-        """Send SIGKILL, as soon as the worker has taken a last snapshot if it can take one."""
-        if not self._is_doomed:
-            self._is_doomed = True
-            self.rescuers.ask(lambda _: self._kill_now(), will_kill=True)
-
-    def end_with(self, send_signal: Callable[[], None]) -> None:
-        """Ask the worker to stop. If the signal would just end it, let it take a snapshot first."""
-        if not self._is_doomed:
-            self.rescuers.ask(
-                lambda is_done: self._kill_now() if is_done else send_signal(), will_kill=False
-            )
-
-    def _kill_now(self) -> None:
-        self._is_doomed = True
-        if self.status.running:
+        if self.status.running and signal.SIGKILL not in self.status.signals_sent:
             self.send_signal(signal.SIGKILL, whole_group=True)
 
     def signal_quietly(self, signum: int, *, whole_group: bool) -> None:
@@ -247,14 +229,12 @@ class Slot:
                 status.keeps_state = True
                 files = self.snapshot_memory.open(report["folder"])
                 with closing(Channel(report["fds"][0])) as reply, suppress(OSError):
-                    orders = asdict(self._orders)
-                    reply.send("reply", [*files.values()], files=[*files], orders=orders)
+                    directives = asdict(self._directives)
+                    reply.send("reply", [*files.values()], files=[*files], directives=directives)
             case "keep":
                 self.snapshot_memory.keep(report["folder"], report["file"], report["fds"][0])
             case "release":
                 self.snapshot_memory.release(report["folder"])
-            case "rescuer":
-                self.rescuers.add(report["fds"][0])
             case "flight_recorder":
                 self._replace_recorder(Channel(report["fds"][0]))
             case "template":

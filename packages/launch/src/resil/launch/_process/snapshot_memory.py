@@ -6,23 +6,11 @@ The files have no name and reach a worker only over its own link, so no other jo
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
-from typing import Any
 
-from resil.core.ipc.headers import NOTES, read_header
+from resil.core.ipc.headers import LEDGER, SnapshotLedger, read_header
 
 # These limit the closed Checkpointers. One with nothing unsaved holds only its descriptors.
 _MOST_UNSAVED, _MOST_CLOSED = 2, 4
-
-
-@dataclass
-class Orders:
-    """What a Checkpointer needs to know of the job. It gets this with its files."""
-
-    attempt: int = 0
-    address: str | None = None  # Other nodes reach this one here. It is None if there are none.
-    distrust: bool = False  # An exception has come twice after one snapshot.
-    skips: list[Any] = field(default_factory=list)  # These steps have gone bad twice.
 
 
 class SnapshotMemory:
@@ -47,13 +35,13 @@ class SnapshotMemory:
         if folder in self.files:
             self._closed.append(folder)
 
-    def notes(self, folder: str) -> dict[str, Any]:
-        fd = self.files.get(folder, {}).get(NOTES)
-        return {} if fd is None else read_header(fd)
+    def ledger(self, folder: str) -> SnapshotLedger | None:
+        fd = self.files.get(folder, {}).get(LEDGER)
+        return None if fd is None else SnapshotLedger.read(fd)
 
     def has_unsaved(self, folder: str) -> bool:
         steps = (read_header(fd).get("step", -1) for fd in self.files.get(folder, {}).values())
-        return bool(max(steps, default=-1) > self.notes(folder).get("saved_step", -1))
+        return (self.ledger(folder) or SnapshotLedger()).has_unsaved(steps)
 
     def free(self) -> None:
         self._closed.clear()

@@ -14,6 +14,7 @@ from typing import Literal
 
 from resil.core import UsageError
 from resil.core.ipc.channel import Message
+from resil.core.ipc.headers import RestoreDirectives
 from resil.core.ipc.link import COUNTERS_FD
 from resil.core.system.logs import unless_stalled
 from resil.launch._output.relay import Relay
@@ -21,7 +22,7 @@ from resil.launch._output.routes import STDERR, STDOUT, Route, Router
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._process.loop import Loop
 from resil.launch._process.slot import Slot
-from resil.launch._process.snapshot_memory import Orders, SnapshotMemory
+from resil.launch._process.snapshot_memory import SnapshotMemory
 from resil.launch._process.spawners import BOOT_FILE, Reaper, Template, boot_environment
 from resil.launch._process.standby import Launch, Standby
 from resil.launch._process.worker_store import Listener, WorkerStore
@@ -55,7 +56,7 @@ class Workers:
         self._store_is_fresh = False
         self.active: list[Slot] = []
         self.environment: dict[str, str] = {}  # Every container gets these variables.
-        self.orders = Orders()
+        self.directives = RestoreDirectives()
         self._relay = Relay()
         undo.callback(self._relay.close)
         self.reaper = Reaper(loop, self._on_exit)
@@ -232,7 +233,7 @@ class Workers:
 
     def _slot_for(self, key: int | str, container: Container, attempt: int | None) -> Slot:
         if key not in self._slots:
-            shared = self._options, self._loop, self.reaper, self._relay, self.orders
+            shared = self._options, self._loop, self.reaper, self._relay, self.directives
             self._slots[key] = Slot(container.name, *shared, self._on_report)
         is_first = attempt == 0 and container.log not in self._emptied_logs
         if container.log and self._options.output.log_overwrite and is_first:

@@ -279,12 +279,6 @@ class DistributedCoordinator(Master):
     def _patrol(self) -> None:
         self._check_lease()
         until = self._session.lease[1] - time.monotonic()
-        last_part_s = self._rendezvous.lease_s / 3
-        if until > last_part_s:
-            until -= last_part_s
-        elif until > 0 and self._began is not None:  # A fence would leave no time for this.
-            for slot in self._node.workers.running:
-                slot.rescuers.take_precaution()
         self._loop.after(until if until > 0 else _POLL_S, self._patrol)
 
     def _send(self, **changes: Any) -> None:

@@ -18,7 +18,7 @@ from resil.launch._spec.options import EVERYDAY, PROGRAM, LaunchOptions, OutputO
 
 _log = logging.getLogger("resil.launch")
 
-_DEFAULTS_TO_RESUME = {"max_restarts": "3", "nonfinite": "stop", "hang_timeout": "auto"}
+_DEFAULTS_TO_RESUME = {"max_restarts": "3", "hang_timeout": "auto"}
 _USUAL_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -93,7 +93,7 @@ def launch_options(
     if not fields.get("devices"):
         fields.setdefault("nproc_per_node", workers_under_slurm())
     if not given.get("auto_resume"):
-        idle = ("save_every", "checkpoint_dir", "fresh", "resume_anyway")
+        idle = ("save_every", "overhead", "checkpoint_dir", "fresh", "resume_anyway")
         ignore("it is for --auto-resume", **{name: given.get(name) for name in idle})
     if not given.get("cloud_notices"):
         url = given.get("cloud_notices_url")

@@ -143,8 +143,10 @@ class LaunchOptions:
     run_dir: Path | None = option(EVERYDAY, "--run-dir DIR",
         "Keep logs and events here, not in a new folder in .resil/runs.", Path, storable=False)
 
-    save_every_s: float = option(RESTART, "--save-every 10m",
-        "Have --auto-resume write a checkpoint this often.", parse_duration, default=600.0)
+    save_every_s: float | None = option(RESTART, "--save-every 10m",
+        "Have --auto-resume write a checkpoint this often.", parse_duration)
+    overhead: float | None = option(RESTART, "--overhead 0.05",
+        "Largest share of the time for snapshots. 1 takes one at every step.", float)
     checkpoint_dir: Path | str | None = option(RESTART, "--checkpoint-dir DIR|URL",
         "Have it keep its state here, as in s3://bucket/run-7.", values.folder_or_url)
     fresh: bool = option(RESTART, "--fresh",
@@ -165,9 +167,9 @@ class LaunchOptions:
         "Never restart after these exit statuses.", integers, default=())
     restart_repeated_errors: bool = option(RESTART, "--restart-repeated-errors",
         "Keep restarting when the same exception comes three times.")
-    nonfinite: Literal["warn", "stop", "rollback"] = option(RESTART,
+    nonfinite: Literal["warn", "stop", "rollback"] | None = option(RESTART,
         "--nonfinite warn|stop|rollback", "Do this on NaN weights. --auto-resume implies stop.",
-        allowed=("warn", "stop", "rollback"), default="warn")
+        allowed=("warn", "stop", "rollback"))
     restart_if_resumable: bool = option(None, "--restart-if-resumable", storable=False)
     renew_restarts: bool = option(RESTART, "--[no-]renew-restarts",
         "Count the restarts anew whenever training gets further.")
@@ -237,7 +239,9 @@ class LaunchOptions:
             raise UsageError("--auto-resume cannot see into a command; name the Python script")
         if self.auto_resume and self.resume_args:
             raise UsageError("give only one of --auto-resume and --resume-args")
-        if not self.save_every_s > 0:
+        if self.overhead is not None and not 0 <= self.overhead <= 1:
+            raise UsageError(f"--overhead is a share from 0 to 1, as in 0.05, not {self.overhead:g}")
+        if self.save_every_s is not None and not self.save_every_s > 0:
             raise UsageError("--save-every must be above 0, or left out")
         if not self.grace_s >= 0:
             raise UsageError("--grace must be 0 or more")

@@ -59,12 +59,12 @@ class RunningLoops:
         self.get_tracker: Callable[[], LoopTracker | None] = lambda: None
         self.is_muted = False
         self.roots: Counter[Site] = Counter()
-        self.pid = os.getpid()
+        self.thread: int | None = threading.main_thread().ident  # It is None in a forked child.
+        os.register_at_fork(after_in_child=lambda: setattr(self, "thread", None))
 
     def is_here(self) -> bool:
         """Other threads and child processes run the plain loops."""
-        is_main = threading.current_thread() is threading.main_thread()
-        return is_main and os.getpid() == self.pid and not self.is_muted
+        return threading.get_ident() == self.thread and not self.is_muted
 
 
 RUNNING = RunningLoops()
@@ -119,11 +119,13 @@ class Loop:
             yield self.iterator
 
     def tick(self) -> bool:
-        self.children.clear()
+        if self.children:
+            self.children.clear()
         self.caught = None
         goes_on = self._tracker.at_top(self)
         self.index += 1
-        self._count_pass()
+        if self.site.may_be_let_go:
+            self._count_pass()
         return goes_on
 
     def end(self, broke: bool) -> None:
@@ -147,7 +149,7 @@ class Loop:
         site.passes, site.seconds = site.passes + 1, site.seconds + now - self._began
         self._began = now
         is_hot = site.passes >= _HOT_PASSES and site.seconds < site.passes * _HOT_PASS_S
-        if is_hot and site.may_be_let_go and not site.has_inner_training:
+        if is_hot and not site.has_inner_training:
             setattr(self._sites, f"loop_{self._number}", False)
             # `chain` calls `iter` once more, which may start a script's own iterator again.
             self._is_let_go = type(self.iterator).__module__ in ("builtins", "itertools")

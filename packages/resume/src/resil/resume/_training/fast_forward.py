@@ -5,8 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from resil.checkpoint._state.data.reachable import Generators
-from resil.checkpoint._state.generators import set_global_states
+from resil.checkpoint.internal import Generators, set_global_states
 from resil.resume._report import MisfitError
 from resil.resume._source.loops import Loop
 from resil.resume._training.adapter import LoopAdapter

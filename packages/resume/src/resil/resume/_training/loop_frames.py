@@ -39,27 +39,15 @@ class LoopFrame:
     _batches: Counter[TrackedLoader] = field(default_factory=Counter)
     _first_passes: dict[TrackedLoader, int] = field(default_factory=dict)
     _routes: deque[SkipPlan] = field(default_factory=deque)
-    _is_taking: bool = True  # The loop is evaluating its iterable, or taking an item.
+    is_taking: bool = True  # The loop is evaluating its iterable, or taking an item.
 
     def note_use(self, feed: TrackedLoader, has_given: bool) -> None:
-        if not self._is_taking:
-            return
         if feed not in self._first_passes:
             self._first_passes[feed] = feed.passes + (feed.current is None)
             feed.route = self._routes.popleft() if self._routes else None
         if has_given and not self._batches[feed] and feed.current:
             self._first_passes[feed] = feed.current.number
         self._batches[feed] += has_given
-
-    def stop_taking(self) -> None:
-        self._is_taking = False
-
-    def fetch(self) -> Any:
-        self._is_taking = True
-        try:
-            return next(self.loop.iterator)
-        finally:
-            self._is_taking = False
 
     def driven(self) -> set[int]:
         """Return the ids of what `go_to` restores."""
@@ -73,6 +61,16 @@ class LoopFrame:
         """Return the start and the step of the range that the loop goes through, if it does."""
         numbers = _range_of(self.loop.iterable)
         return None if numbers is None else [numbers.start, numbers.step]
+
+    def pass_length(self) -> tuple[int, int] | None:
+        """Return how many items are left and how many there are, if the loop's source tells."""
+        numbers = _range_of(self.loop.iterable)
+        sources = [loader.loader for loader in self._batches] if numbers is None else [numbers]
+        try:
+            length = min(map(len, sources))
+        except (TypeError, ValueError, OverflowError, NotImplementedError):
+            return None  # There is no source, or it is a stream.
+        return (length - self.loop.index, length) if length >= self.loop.index else None
 
     def place(self) -> Json:
         loop, numbers = self.loop, _range_of(self.loop.iterable)
@@ -104,13 +102,13 @@ class LoopFrame:
         items, done = islice(self.loop.iterator, count), 0
         is_quiet = torch.distributed.is_initialized() and torch.distributed.get_rank() > 0
         bar: Any = {"delay": _BAR_DELAY_S, "unit": "item", "disable": is_quiet}
-        self._is_taking = True
+        self.is_taking = True
         with redirect_stdout(io.StringIO()):  # A generator may print its progress.
             for _ in tqdm(items, "replaying the data", count, **bar):
                 done += 1
                 if done % 16 == 0:
                     heartbeat()
-        self._is_taking = False
+        self.is_taking = False
         if done < count and must_have_all:
             line = self.loop.site.line
             raise MisfitError(f"the loop at line {line} had done {count} items, and has {done} now")

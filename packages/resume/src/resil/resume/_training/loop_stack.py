@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from resil.checkpoint._state.generators import global_states
-from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
+from resil.checkpoint.internal import as_bytes, as_tensor, global_states, pack, unpack
 from resil.resume._source.liveness import Moment
 from resil.resume._source.loops import Loop, Site
 from resil.resume._training.loop_frames import Json, LoopFrame
@@ -22,7 +21,6 @@ from resil.resume._values.scopes import Scope, scopes_around
 
 # The state at the top of an outer loop serves only to run the code between the loops again.
 _MOST_BYTES_AT_A_TOP = 4_000_000
-_TOPS_TO_REVIEW = 10  # A full review at a top may take one part in so many of the time.
 _SECONDS_FOR_BASELINES = 0.1
 
 training_sites: set[Site] = set()  # Each of these has had a safe point, or a loop that had.
@@ -34,7 +32,6 @@ class LoopStack:
         self.levels: list[LoopFrame] = []
         self.baseline = Baseline()
         self.changes = Changes(self.baseline)
-        self._last_top_at = self._top_took_s = 0.0
         self.uncapturable: list[str] = []  # These were found at the top of an outer loop.
         self.limits = 0  # This is a digest of the whole numbers that the nest began with.
 
@@ -72,7 +69,7 @@ class LoopStack:
 
     def begin_pass(self) -> None:
         level = self.levels[-1]
-        level.stop_taking()
+        level.is_taking = False
         level.builds_a_model = level.may_add_to_baseline = False
         level.weights_at_top = None
         self.baseline.drop_from(len(self.levels))
@@ -95,18 +92,14 @@ class LoopStack:
     def record_top(self) -> None:
         """Keep what a resume needs to run this pass again, up to the loop inside it."""
         level = self.levels[-1]
-        began = time.monotonic()
-        is_rare = began - self._last_top_at > _TOPS_TO_REVIEW * self._top_took_s
-        captured = self._capture("top", thoroughly=is_rare, most_bytes=_MOST_BYTES_AT_A_TOP)
-        if is_rare:
-            self._last_top_at, self._top_took_s = began, time.monotonic() - began
+        captured = self._capture("top", most_bytes=_MOST_BYTES_AT_A_TOP)
         self.uncapturable = captured.uncapturable
         top = {"changes": captured.changes, "place": level.place(), "generators": global_states()}
         level.at_top = as_tensor(pack(top))
 
-    def capture(self, moment: Moment, *, thoroughly: bool) -> tuple[Json, list[str]]:
+    def capture(self, moment: Moment) -> tuple[Json, list[str]]:
         """Return the state, and the names of what it lacks."""
-        captured = self._capture(moment, thoroughly=thoroughly, most_bytes=float("inf"))
+        captured = self._capture(moment, most_bytes=float("inf"))
         stale = set().union(*(level.made_inside for level in self.levels))
         lost = [
             name for identity, name in captured.not_reconstructible.items() if identity in stale
@@ -115,13 +108,11 @@ class LoopStack:
         state["place"] = self.levels[-1].place() if moment == "top" else None
         return state, list(dict.fromkeys([*self.uncapturable, *captured.uncapturable, *lost]))
 
-    def _capture(self, moment: Moment, *, thoroughly: bool, most_bytes: float) -> Captured:
+    def _capture(self, moment: Moment, *, most_bytes: float) -> Captured:
         level = self.levels[-1]
         driven = set().union(*(each.driven() for each in self.levels)) if moment == "top" else set()
         scopes = self.scopes(moment)
-        captured = self.changes.capture(
-            scopes, driven, thoroughly=thoroughly, most_bytes=most_bytes
-        )
+        captured = self.changes.capture(scopes, driven, most_bytes=most_bytes)
         if level.made_before is None:
             level.made_before = set(captured.not_reconstructible)
         level.made_inside = captured.not_reconstructible.keys() - level.made_before

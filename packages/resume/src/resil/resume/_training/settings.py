@@ -7,12 +7,11 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
-
 from resil.resume._activity import first_settings
 from resil.resume._values.baseline import Baseline
 from resil.resume._values.kinds import set_attribute
 from resil.resume._values.scopes import Scope, assign
+from resil.training.internal import move_setting, moved
 
 _RATE = re.compile("lr|rate", re.IGNORECASE)
 
@@ -68,15 +67,15 @@ def _apply_to_own_rates(was: float, now: float, baseline: Baseline, scopes: list
             path = scope.path_of(name)
             first = baseline.variables.get(path)
             if path in baseline.changed_variables and began_as_the_rate(name, first):
-                assign(scope.frame, {name: _moved(value, was, now)})
+                assign(scope.frame, {name: moved(value, was, now)})
     for node in baseline.nodes.values():
         for name in node.changed_attributes:
             if began_as_the_rate(name, node.attributes.get(name)):
-                set_attribute(node.value, name, _moved(getattr(node.value, name), was, now))
+                set_attribute(node.value, name, moved(getattr(node.value, name), was, now))
         is_group = isinstance(node.items, dict) and "params" in node.items
         for key in () if is_group else node.changed_keys:
             if began_as_the_rate(key, node.items.get(key)):
-                node.value[key] = _moved(node.value[key], was, now)
+                node.value[key] = moved(node.value[key], was, now)
 
 
 def _apply_to_group(edit: Edit) -> None:
@@ -88,16 +87,7 @@ def _apply_to_group(edit: Edit) -> None:
     elif edit.key == "lr" and "initial_lr" in first_settings[edit.optimizer][edit.group_number]:
         return  # The schedule goes by that one, which it may have taken from elsewhere.
     for key in keys:
-        if torch.is_tensor(group[key]):  # A compiled step holds its address.
-            group[key].fill_(_moved(group[key].item(), was, now))
-        else:
-            group[key] = _moved(group[key], was, now)
-
-
-def _moved(value: Any, was: Any, now: Any) -> Any:
-    if isinstance(now, tuple):
-        return tuple(map(_moved, value, was, now))
-    return now if value == was or not was else value * (now / was)
+        move_setting(group, key, was, now)
 
 
 def _parsed(setting: str) -> Any:

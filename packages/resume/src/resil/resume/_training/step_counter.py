@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-from resil.checkpoint._state.tree import sample_of
+from resil.checkpoint.internal import local_part
 from resil.core.hooks.steps import has_hidden_steps
 from resil.resume._activity import first_settings
 from resil.resume._source.modules import any_marks_a_loop
@@ -19,28 +20,50 @@ from resil.resume._values.baseline import Baseline
 class StepCounter:
     def __init__(self) -> None:
         self.backwards = self.steps = 0
-        self.stepped: dict[int, Any] = {}  # These optimizers have stepped since the safe point.
+        self.stepped: list[Any] = []  # These optimizers have stepped since the safe point.
         self.is_marked: bool | None = None  # If the script marks a loop, nothing else is one.
         self._at_safe_point = 0, 0
         self._trained = weakref.WeakValueDictionary[int, Any]()
         self._versions = weakref.WeakKeyDictionary[Any, int]()
         self._sample: object = None
+        self._latest: Callable[[], object] = lambda: None  # This optimizer has stepped last.
 
     @property
     def has_stepped(self) -> bool:
         return self.steps > self._at_safe_point[1]
 
     def begin_step(self) -> None:
-        self._at_safe_point, self.stepped = (self.backwards, self.steps), {}
+        self._at_safe_point, self.stepped = (self.backwards, self.steps), []
 
     def count_step(self, optimizer: Any) -> None:
-        parameters = parameters_of(optimizer)
+        if optimizer not in self.stepped:
+            self.stepped.append(optimizer)
+        if optimizer is not self._latest():
+            self._meet(optimizer)
+        self.steps += not self.is_marked
+
+    def _meet(self, optimizer: Any) -> None:
+        self._latest = weakref.ref(optimizer)
+        parameters = optimizer.param_groups[0]["params"]
         if parameters and id(parameters[0]) not in self._trained:
-            self._trained.update((id(each), each) for each in parameters)
+            self._trained.update((id(tensor), tensor) for tensor in parameters_of(optimizer))
         if self.is_marked is None:
             self.is_marked = any_marks_a_loop()
-        self.stepped[id(optimizer)] = optimizer
-        self.steps += not self.is_marked
+
+    @property
+    def sees_plain_steps(self) -> bool:
+        """Whether optimizers make the steps, and the hook hears of them."""
+        return bool(first_settings) and not (self.is_marked or has_hidden_steps())
+
+    def take_whole_step(self, level: LoopFrame) -> list[Any] | None:
+        """Do what `is_safe` and `begin_step` do for plain steps. Return the optimizers of a step."""
+        now, (backwards, steps) = (self.backwards, self.steps), level.counts
+        level.counts = now
+        is_whole = self.backwards > backwards or self.backwards == self._at_safe_point[0]
+        if not (self.steps > steps and is_whole):
+            return None
+        optimizers, self.stepped, self._at_safe_point = self.stepped, [], now
+        return optimizers
 
     def is_new_model(self, optimizer: Any) -> bool:
         return not any(id(each) in self._trained for each in parameters_of(optimizer))
@@ -71,6 +94,11 @@ class StepCounter:
         """A script with no optimizer may change its parameters itself, even through `.data`."""
         tensors = (n.value for n in reversed(baseline.nodes.values()) if n.kind == "tensor")
         trained = list(islice((each for each in tensors if each.requires_grad and each.is_leaf), 2))
-        sample = [(version_of(each), sample_of(each)) for each in trained]
+        sample = [(version_of(each), _first_values(each)) for each in trained]
         self.steps += bool(sample) and sample != self._sample
         self._sample = sample
+
+
+def _first_values(parameter: Any) -> list[float]:
+    values: list[float] = local_part(parameter.detach()).flatten()[:8].tolist()
+    return values

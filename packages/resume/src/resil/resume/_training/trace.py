@@ -1,4 +1,4 @@
-"""Record each step's inputs, loss and learning rates, and check a replayed step against that."""
+"""Record the step that follows a snapshot or a save, and check its replay against that."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from resil.checkpoint._state.tree import local_part
+from resil.checkpoint.internal import local_part
 from resil.core.ipc.remarks import log_once
 from resil.core.records.checks import DamagedRecordError, verify, with_check
 from resil.core.storage.stores import Location, Url, local_companion
@@ -22,8 +22,8 @@ from resil.core.system.gpu import mark_stream
 from resil.core.text import short_path
 from resil.resume._report import OVERRIDE, refuse
 
-_SLOT_BYTES, _SLOTS_IN_A_RING = 4096, 4
-_RECENT, _AFTER_SNAPSHOT, _AFTER_SAVE = RINGS = range(3)
+_SLOT_BYTES, _SLOTS = 4096, 12
+_AFTER_SNAPSHOTS, _AFTER_SAVES = range(8), range(8, _SLOTS)  # Each of these rings has such slots.
 _MOST_INPUTS, _MOST_RATES, _SAMPLED_VALUES = 12, 16, 8
 _ROUNDING = 1e-4  # Two float32 losses that differ by less than this share differ by rounding.
 _HALF_ROUNDING = 1e-2
@@ -44,14 +44,16 @@ class Trace:
     def __init__(self, folder: Location, rank: int) -> None:
         self._file = folder / f"steps-{rank}"
         self._fd = _open(self._file)
-        self._counts = [0 for _ in RINGS]
+        self._counts = {_AFTER_SNAPSHOTS: 0, _AFTER_SAVES: 0}
         self._slots: list[int] = []
         self._record: Record = {}
         self._on_their_way: deque[tuple[Any, list[int], Record]] = deque()
         self._expected: Record | None = None
         self._anyway = False
         self._remark = ""
+        self.is_recording = False
         self.verdict: str | None = None
+        self.has_differed = False
 
     def close(self) -> None:
         self._flush(waiting=True)
@@ -76,12 +78,10 @@ class Trace:
         for slot, each in stored:
             if each["step"] > step:
                 os.pwrite(self._fd, bytes(_SLOT_BYTES), slot * _SLOT_BYTES)
-        for ring in RINGS:  # The oldest record of each ring is replaced first.
-            steps = {
-                s % _SLOTS_IN_A_RING: r["step"] for s, r in stored if s // _SLOTS_IN_A_RING == ring
-            }
-            kept = {slot: each for slot, each in steps.items() if each <= step}
-            self._counts[ring] = max(kept, key=kept.__getitem__, default=-1) + 1
+        for ring in self._counts:  # The oldest record of each ring is replaced first.
+            steps = {slot: record["step"] for slot, record in stored if slot in ring}
+            kept = [slot for slot in steps if steps[slot] <= step]
+            self._counts[ring] = ring.index(max(kept, key=steps.__getitem__)) + 1 if kept else 0
         self._expected = max((r for _, r in stored if r["step"] == step), key=len, default=None)
         if not self._expected:
             self.verdict = f"not verified, as step {step} was not on record"
@@ -91,13 +91,17 @@ class Trace:
         self._expected, self.verdict = None, f"not verified, as {reason}"
 
     def begin(self, step: int, *, follows_snapshot: bool, follows_save: bool) -> None:
+        """Any other step is not recorded."""
         if self._expected and self._record:
             self._conclude()
-        self._record, self._slots = {"step": step}, []
-        for ring, is_wanted in zip(RINGS, (True, follows_snapshot, follows_save), strict=True):
+        self._flush(waiting=False)
+        self._slots = []
+        for ring, is_wanted in ((_AFTER_SNAPSHOTS, follows_snapshot), (_AFTER_SAVES, follows_save)):
             if is_wanted:
-                self._slots.append(ring * _SLOTS_IN_A_RING + self._counts[ring] % _SLOTS_IN_A_RING)
+                self._slots.append(ring[self._counts[ring] % len(ring)])
                 self._counts[ring] += 1
+        self._record = {"step": step} if self._slots else {}
+        self.is_recording = bool(self._record or self._on_their_way)
 
     def lacks(self, field: str) -> bool:
         return bool(self._record) and field not in self._record
@@ -151,6 +155,7 @@ class Trace:
                     f"resil.resume.track(). {OVERRIDE}"
                 )
             self._expected, self.verdict = None, f"{problem}. Going on, as --resume-anyway says"
+            self.has_differed = True
             return
         if now.get("loss") and then.get("loss") and now["loss"] != then["loss"]:
             self._remark = f", but for a rounding of {_gap(now['loss'][1], then['loss'][1]):.1e}"
@@ -169,7 +174,7 @@ class Trace:
 
     def _stored(self) -> list[tuple[int, Record]]:
         found = []
-        for slot in range(len(RINGS) * _SLOTS_IN_A_RING):
+        for slot in range(_SLOTS):
             try:
                 if text := os.pread(self._fd, _SLOT_BYTES, slot * _SLOT_BYTES).rstrip(b" \0"):
                     found.append((slot, _parsed(text)))

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from resil.checkpoint._disk.stored import list_checkpoints
-from resil.checkpoint._errors import (
+from resil.checkpoint import list_checkpoints
+from resil.checkpoint.internal import (
     CheckpointError,
     OutageError,
     PeerError,
@@ -18,6 +18,8 @@ from resil.checkpoint._errors import (
 )
 from resil.core import NonFiniteError
 from resil.core.distributed import has_process_group
+from resil.core.hooks.joins import open_joins, say_what_a_join_means
+from resil.core.hooks.steps import has_hidden_steps
 from resil.core.ipc.remarks import log_once, report_unprotected
 from resil.core.records.checks import DamagedRecordError
 from resil.core.storage import resumable
@@ -28,20 +30,19 @@ from resil.resume._ending import Ending
 from resil.resume._inputs import Inputs
 from resil.resume._report import WAYS_ON, MisfitError, describe, refuse
 from resil.resume._source.loops import RUNNING, Loop
-from resil.resume._training.adapter import LoopCheckpointer
 from resil.resume._training.loop_frames import LoopFrame
 from resil.resume._training.loop_stack import LoopStack
 from resil.resume._training.step_counter import StepCounter
 from resil.resume._training.training import Training
 from resil.resume._values.feeds import TrackedLoader
 from resil.resume._values.scopes import scopes_around
-from resil.training._checkpointer import classes_in_use
+from resil.training.internal import NoUsableStateError, has_own_checkpointer
 
 _STEPS_BETWEEN_TRIES = 50  # A folder that could not be opened is tried again after so many.
 
 
 class LoopTracker:
-    def __init__(self, plan: resumable.Plan, inputs: Inputs, ending: Ending) -> None:
+    def __init__(self, plan: resumable.ResumePlan, inputs: Inputs, ending: Ending) -> None:
         self._plan, self._inputs, self._ending = plan, inputs, ending
         self._stack, self._counter = LoopStack(), StepCounter()
         self._training: Training | None = None
@@ -55,6 +56,8 @@ class LoopTracker:
         self._is_followed = False  # An earlier start has got to a later loop than this one.
         self._unprotected_steps = 0
         self._lost_peer: tuple[int, PeerError] | None = None  # It has the count of steps then.
+        # This loop has had a safe point, and nothing unusual has happened since.
+        self._steady: LoopFrame | None = None
         TrackedLoader.on_use = self._on_use
 
     def entered(self, loop: Loop) -> None:
@@ -67,13 +70,32 @@ class LoopTracker:
                 self._stack.enter(loop)
 
     def at_top(self, loop: Loop) -> bool:
+        level = self._steady
+        if level and level.loop is loop and self._training and not open_joins:
+            # Nearly all steps take this short way, which leaves out what cannot have changed.
+            level.is_taking = False
+            if (optimizers := self._counter.take_whole_step(level)) is not None:
+                try:
+                    self._training.at_safe_point(optimizers)
+                except Exception as error:
+                    self._give_up_after(error)
+            elif has_hidden_steps():  # The script has begun to compile its optimizer's step.
+                self._steady = None
+            return True
         if level := self._level_of(loop):
             with self._guarded():
                 return self._at_top_of(level)
         return True
 
     def fetch(self, loop: Loop) -> Any:
-        return level.fetch() if (level := self._level_of(loop)) else next(loop.iterator)
+        levels = self._stack.levels
+        if not (levels and (level := levels[-1]).loop is loop):
+            return next(loop.iterator)
+        level.is_taking = True
+        try:
+            return next(loop.iterator)
+        finally:
+            level.is_taking = False
 
     def ended(self, loop: Loop, broke: bool) -> None:
         if self._training and loop.parent is None:
@@ -83,6 +105,7 @@ class LoopTracker:
     def left(self, loop: Loop, error: BaseException | None) -> None:
         try:
             if level := self._level_of(loop):
+                self._steady = None if level is self._steady else self._steady
                 self._stack.leave()
                 if self._training and self._training.fast_forward and not error:
                     with self._guarded():
@@ -96,6 +119,7 @@ class LoopTracker:
 
     def on_optimizer(self) -> None:
         *_, newest = first_settings
+        self._steady = None
         if self._stack.levels and not self._is_resuming and self._counter.is_new_model(newest):
             level = self._stack.levels[-1]
             is_before_training = level.counts[0] == self._counter.backwards
@@ -105,16 +129,11 @@ class LoopTracker:
         self._counter.backwards += 1
         if self._is_resuming:
             return
-        for level in self._stack.levels:
+        for level in () if self._steady else self._stack.levels:
             level.may_add_to_baseline = False
-        if self._training:
+        if self._training and self._training.wants_backward:
             with self._guarded():
                 self._training.on_backward(loss)
-
-    def before_step(self, optimizer: Any) -> None:
-        if self._training and not self._is_resuming:
-            with self._guarded():
-                self._training.before_step(optimizer)
 
     def after_step(self, optimizer: Any) -> None:
         if self._stack.levels or self._lost_peer:
@@ -125,7 +144,7 @@ class LoopTracker:
             _report_that_it_is_off(error)
 
     def on_mark(self) -> None:
-        self._counter.is_marked = True
+        self._counter.is_marked, self._steady = True, None
         if self._stack.levels:
             self._stack.levels[-1].is_marked = True
             self._counter.steps += 1
@@ -139,12 +158,14 @@ class LoopTracker:
     def _at_top_of(self, level: LoopFrame) -> bool:
         goes_on, training, counter, stack = True, self._training, self._counter, self._stack
         stack.begin_pass()
+        is_safe_point = False
         if training and training.fast_forward:
             goes_on = training.go_back(level)
             self._is_resuming = bool(training.fast_forward)
             counter.begin_step()
         elif counter.is_safe(level, stack.baseline) and self._can_keep(level):
             self._keep_state()
+            is_safe_point = True
         elif training:
             training.at_other_top()
         is_outer = level.loop.site.has_inner_training
@@ -153,20 +174,26 @@ class LoopTracker:
         if is_outer or not level.loop.index:
             stack.note_carried()
         level.counts = counter.backwards, counter.steps
+        if is_safe_point:
+            is_usual = counter.sees_plain_steps and not is_outer
+            self._steady = level if is_usual else None
         return goes_on
 
     def _can_keep(self, level: LoopFrame) -> bool:
-        optimizers = list(self._counter.stepped.values())
+        if open_joins:
+            say_what_a_join_means()
+            return False
+        optimizers = self._counter.stepped
         is_on_all_ranks = not self._training or self._training.can_keep(level, optimizers)
         return is_on_all_ranks and self._stack.note_training()
 
     def _keep_state(self) -> None:
-        if not self._training and _has_own_checkpointer():
+        if not self._training and has_own_checkpointer():
             log_once("the script has a Checkpointer of its own, so --auto-resume leaves that to it")
             self.stand_down()
             return
         training = self._training or self._try_to_begin_training()
-        optimizers = list(self._counter.stepped.values())
+        optimizers = self._counter.stepped
         self._counter.begin_step()
         if training:
             training.at_safe_point(optimizers)
@@ -189,23 +216,26 @@ class LoopTracker:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """A script must not fail because its state cannot be saved, nor go on half restored."""
         try:
             yield
-        except (NonFiniteError, OutageError, StoreError):
-            raise  # A restart may mend these, and going on would leave the run unprotected.
-        except TakenOverError as error:
-            refuse(str(error))
-        except PeerError as error:
-            if self._is_resuming:
-                raise
-            self._lost_peer = self._counter.steps, error
-            self._end_stack(error)
         except Exception as error:
+            self._give_up_after(error)
+
+    def _give_up_after(self, error: Exception) -> None:
+        """A script must not fail because its state cannot be saved, nor go on half restored."""
+        if isinstance(error, NonFiniteError | OutageError | StoreError):
+            raise error  # A restart may mend these, and going on would leave the run unprotected.
+        if isinstance(error, TakenOverError):
+            refuse(str(error))
+        if isinstance(error, PeerError):
             if self._is_resuming:
-                refuse(_why_not(error))
+                raise error
+            self._lost_peer = self._counter.steps, error
+        elif self._is_resuming:
+            refuse(_why_not(error))
+        else:
             _report_that_it_is_off(error)
-            self._end_stack(error)
+        self._end_stack(error)
 
     def _begin_stack(self, loop: Loop) -> None:
         scopes = scopes_around(loop.frame, "during")
@@ -217,7 +247,7 @@ class LoopTracker:
         self._unprotected_steps, self._is_followed = 0, False
         note_schedules()
         folder = self._home() / self._root_name
-        if folder in self._saved and not _has_own_checkpointer():
+        if folder in self._saved and not has_own_checkpointer():
             self._saved.remove(folder)
             self._is_resuming = True
             self._is_followed = self._has_later_state_than(folder)
@@ -232,7 +262,7 @@ class LoopTracker:
 
     def _end_stack(self, error: BaseException | None) -> None:
         training, self._training, self._stack = self._training, None, LoopStack()
-        self._is_resuming = False
+        self._is_resuming, self._steady = False, None
         self._counter.begin_step()
         try:
             if training:
@@ -269,7 +299,8 @@ class LoopTracker:
 
     def _on_use(self, feed: TrackedLoader, has_given: bool) -> None:
         for level in self._stack.levels:
-            level.note_use(feed, has_given)
+            if level.is_taking:
+                level.note_use(feed, has_given)
 
 
 def _report_that_it_is_off(error: Exception) -> None:
@@ -279,15 +310,13 @@ def _report_that_it_is_off(error: Exception) -> None:
 def _why_not(error: Exception) -> str:
     if isinstance(error, MisfitError):
         return f"the saved state does not fit the script: {error}. {WAYS_ON}"
+    if isinstance(error, NoUsableStateError):
+        return str(error)
     if isinstance(error, UnfitError):
         return f"{str(error).removesuffix(UnfitError.ADVICE)}{WAYS_ON}"
     return f"{describe(error)}. --fresh starts anew"
 
 
-def _home_when_apart(plan: resumable.Plan) -> Location:
+def _home_when_apart(plan: resumable.ResumePlan) -> Location:
     """Ranks that have no process group train apart, and each has a folder of its own."""
     return location(plan.folder) / f"rank-{os.environ.get('RANK')}"
-
-
-def _has_own_checkpointer() -> bool:
-    return bool(classes_in_use - {LoopCheckpointer})

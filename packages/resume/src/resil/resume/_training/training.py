@@ -1,18 +1,17 @@
-"""A nest that trains: what happens at each of its safe points, and when it is resumed."""
+"""A stack of loops that trains: what happens at each of its safe points, and when it is resumed."""
 
 from __future__ import annotations
 
 import time
 import weakref
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
 import torch
 
-from resil.checkpoint._errors import CheckpointError
-from resil.checkpoint._restoring import Restored
-from resil.checkpoint._state.data.reachable import Generators
+from resil.checkpoint.internal import CheckpointError, Generators
 from resil.core import ExitStatus
+from resil.core.hooks.steps import before_each_step
 from resil.core.ipc.link import launcher_link
 from resil.core.ipc.remarks import log_once, report_unprotected
 from resil.core.storage import resumable
@@ -22,7 +21,7 @@ from resil.core.text import format_size, short_path
 from resil.resume._inputs import Inputs
 from resil.resume._report import OVERRIDE, WAYS_ON, refuse, refuse_change
 from resil.resume._source.liveness import Moment
-from resil.resume._source.loops import Loop, Site, SkipLoop
+from resil.resume._source.loops import RUNNING, Loop, Site, SkipLoop
 from resil.resume._training.adapter import LoopAdapter
 from resil.resume._training.fast_forward import FastForward
 from resil.resume._training.loop_frames import Json, LoopFrame
@@ -31,10 +30,11 @@ from resil.resume._training.model_use import ModelUse
 from resil.resume._training.settings import apply_edits, find_edits, settings_of
 from resil.resume._training.weights import Weights
 from resil.resume._values.feeds import TrackedLoader
+from resil.training.internal import NOTHING, Actions, Restored
 
-_VALIDATION_PATIENCE_S = 1.0  # After a notice, a validation that goes on so long is cut short.
+_VALIDATION_PATIENCE_S = 1.0  # After a notice, a validation may be cut short after so long.
 _MOST_NAMED = 5
-_STEPS_BETWEEN_PROBES = 31  # It is a prime, so that it falls on each part of an accumulation.
+_FIRST_STEPS_PROBED = 32  # These show how the gradients come and go, over a whole accumulation.
 _WAYS_TO_SAVE = (
     "Make it before the loop, or give what holds it state_dict and load_state_dict and pass that "
     "to resil.resume.track(). If it does not matter, pass it to resil.resume.ignore()"
@@ -43,29 +43,36 @@ _WAYS_TO_SAVE = (
 
 class Training:
     def __init__(
-        self, stack: LoopStack, folder: Location, plan: resumable.Plan, inputs: Inputs
+        self, stack: LoopStack, folder: Location, plan: resumable.ResumePlan, inputs: Inputs
     ) -> None:
         self._stack, self._plan, self._inputs = stack, plan, inputs
         self._adapter = LoopAdapter(folder, plan)
+        self._session, self.trace = self._adapter.session, self._adapter.trace
+        self._session.pacer.pass_length = lambda: self._stack.levels[-1].pass_length()
         self.step = 0
         self.fast_forward: FastForward | None = None
         self._site: Site | None = None  # The first safe point was in this loop.
         self._resuming = ""  # This line waits for the verdict on the replayed step.
         self._steps_with_weights = 0
+        self._kept_step = -1  # The newest snapshot or save is of this step.
+        self._known: list[Any] = []  # These optimizers made the last step, and are in the state.
         self._earlier = weakref.WeakValueDictionary[int, Any]()
         self._warned_of: set[str] = set()
+        self._step_hook = ExitStack()
+        self.wants_backward = False  # A step is being recorded, or a model's use is watched for.
         self._model_use: ModelUse | None = None
         self._noticed_at: float | None = None
         self._must_end_at: int | None = None  # A later loop has gone on from this step's weights.
-        self._is_stopping = self._is_over = self._follows_save = False
+        self._is_stopping = self._is_over = self._follows_save = self._is_probing = False
 
     def close(self, error: BaseException | None) -> None:
         TrackedLoader.latest_batches = None
+        self._step_hook.close()
         self._stop_watching()
         if self._resuming and not error:
             self._say_resuming("not verified, as no step was left to replay")
         if not self._is_over:
-            self._adapter.save_at_the_end()
+            self._session.finish(save_last_snapshot=True)
         self._adapter.close(error)
 
     def resume(self, *, is_followed: bool) -> bool:
@@ -83,8 +90,9 @@ class Training:
             if saved["place"] is None and self._may_be_longer_now(saved):
                 self._must_end_at = restored.step if is_followed else None
                 restored, saved = self._look_before_the_end(restored.step)
+        assert restored.source
         self.step, self.fast_forward = restored.step, FastForward(saved, self._stack, self._adapter)
-        self._resuming = f"resuming after step {self.step}, from {restored.description}"
+        self._resuming = f"resuming after step {self.step}, from {restored.source.description}"
         if saved["ranks"] != self._adapter.ranks and not self._plan.is_elastic:
             self._refuse_change(
                 f"the run had {saved['ranks']} ranks, and has {self._adapter.ranks} now"
@@ -147,11 +155,11 @@ class Training:
             if saved["broke"]:
                 raise SkipLoop
             return False
-        self._steps_with_weights = 1
-        self._adapter.listen()
-        self._adapter.trace.expect(self.step + 1, anyway=self._plan.anyway)
+        self._steps_with_weights, self._kept_step = 1, self.step
+        self._session.listen()
+        self.trace.expect(self.step + 1, anyway=self._plan.anyway)
         if saved["ranks"] != self._adapter.ranks:
-            self._adapter.trace.excuse(f"the run had {saved['ranks']} ranks")
+            self.trace.excuse(f"the run had {saved['ranks']} ranks")
         self._begin_step(follows_snapshot=True, follows_save=True)
         return True
 
@@ -162,6 +170,7 @@ class Training:
         level, weights = self._stack.levels[-1], self._adapter.weights
         if weights and self._were_built_before():
             self._model_use = ModelUse(weights.module_ids, lambda: self._keep_weights(level))
+            self.wants_backward = True
 
     def _keep_weights(self, level: LoopFrame) -> None:
         assert self._adapter.weights
@@ -184,34 +193,58 @@ class Training:
         return all(map(weights.has, optimizers))
 
     def at_safe_point(self, optimizers: list[Any]) -> None:
-        adapter, self.step = self._adapter, self.step + 1
-        self._require_the_same_end(has_ended=False)
+        """This runs after every step. Most of the time it only counts."""
+        self.step += 1
+        self._steps_with_weights += 1
+        if self._must_end_at is not None:
+            self._require_the_same_end(has_ended=False)
         if self._is_stopping:
             self._exit()
         if not optimizers and (link := launcher_link()):
             link.counters.count_step()  # The launcher itself sees only an optimizer's steps.
-        if not (adapter.weights and all(map(adapter.weights.has, optimizers))):
-            self._take_up_weights(optimizers)
-        assert adapter.weights
-        self._steps_with_weights += 1
-        adapter.weights.note_accumulation(optimizers)
+        weights = self._adapter.weights
+        if not weights or optimizers != self._known:
+            weights = self._weights_with(optimizers)
+        if len(weights.optimizers) > 1:
+            weights.note_accumulation(optimizers)
+
         # The first step with new weights only shows how their gradients come and go.
-        is_ready = self._steps_with_weights > 1 or (self.step > 2 and adapter.ranks <= 2)
-        self._is_stopping = is_ready and adapter.should_stop()
-        is_saving = is_ready and (self._is_stopping or adapter.is_save_due())
+        is_ready = self._steps_with_weights > 1 or (self.step > 2 and self._adapter.ranks <= 2)
+        actions = self._session.boundary(self.step) if is_ready else NOTHING
+        if actions is not NOTHING or self.trace.is_recording:
+            self._keep(actions)
+
+        if self._steps_with_weights <= _FIRST_STEPS_PROBED or self._session.may_snapshot_next:
+            self._is_probing = True
+            weights.probe_gradients()
+        elif self._is_probing:
+            self._is_probing = False
+            weights.end_probes()
+
+    def _keep(self, actions: Actions) -> None:
+        """A stop comes one step after its save, so that this step is on record for the resume."""
+        self._is_stopping = actions.stop
         if self._follows_save:
-            adapter.trace.sync()
-        is_taken = is_ready and adapter.keep(
-            self.step, lambda: self._state("top", is_saving), snapshot=True, save=is_saving
-        )
-        if self._steps_with_weights <= 4 or self.step % _STEPS_BETWEEN_PROBES == 0:
-            adapter.weights.probe_gradients()
-        else:
-            adapter.weights.end_probes()
-        self._begin_step(follows_snapshot=is_taken, follows_save=is_saving)
+            self.trace.sync()
+        is_taken = self._adapter.keep(self.step, lambda: self._state("top"), actions)
+        if is_taken or actions.save:
+            self._kept_step = self.step
+        self._begin_step(follows_snapshot=is_taken, follows_save=actions.save)
+
+    def _weights_with(self, optimizers: list[Any]) -> Weights:
+        weights = self._adapter.weights
+        if not (weights and all(map(weights.has, optimizers))):
+            self._take_up_weights(optimizers)
+        self._known = optimizers
+        assert self._adapter.weights
+        return self._adapter.weights
 
     def at_other_top(self) -> None:
-        if (self._is_stopping or self._adapter.has_had_notice) and not torch.is_grad_enabled():
+        """A notice cuts a validation short if that loses nothing. Otherwise the stop waits for
+        the next safe point, for as long as the launcher's grace allows."""
+        is_kept = self._is_stopping or self._kept_step == self.step
+        has_notice = self._is_stopping or self._adapter.has_had_notice
+        if is_kept and has_notice and not torch.is_grad_enabled():
             self._noticed_at = self._noticed_at or time.monotonic()
             if time.monotonic() > self._noticed_at + _VALIDATION_PATIENCE_S:
                 self._exit()
@@ -228,21 +261,22 @@ class Training:
             self._exit()
         if not self._were_built_before():
             return
-        state = self._state("after", True, quietly=True) | {"broke": broke}
+        state = self._state("after", quietly=True) | {"broke": broke}
         state |= {"limits": self._stack.limits, **self._inputs.record_of_code()}
         if self._adapter.is_true_anywhere(bool(state["uncaptured"])):
             return
         self.step += has_stepped
         self._require_the_same_end(has_ended=True)
-        self._adapter.save_last_safe_point(before_step=self.step)
-        self._adapter.keep(self.step, lambda: state, snapshot=False, save=True)
+        # The state at a loop's end cannot be trained on, should the loop be made longer.
+        self._session.save_snapshot_before(self.step)
+        self._adapter.keep(self.step, lambda: state, Actions(save=True))
         self._is_over = True
         if self._adapter.should_stop():
             self._exit()
 
     def on_backward(self, loss: Any) -> None:
         self._stop_watching()
-        trace = self._adapter.trace
+        trace, self.wants_backward = self.trace, False
         if trace.lacks("loss") and self._stack.levels:
             batches = enumerate(TrackedLoader.latest_batches or ())
             inputs = {"the batch" + " of another loader" * i: each for i, each in batches}
@@ -254,9 +288,9 @@ class Training:
             trace.note_backward(inputs, loss)
             self._announce()
 
-    def before_step(self, optimizer: Any) -> None:
-        if self._adapter.trace.lacks("rates"):
-            self._adapter.trace.note_rates(optimizer)
+    def _before_step(self, optimizer: Any) -> None:
+        if self.trace.lacks("rates") and RUNNING.is_here():
+            self.trace.note_rates(optimizer)
             self._announce()
 
     def _is_input(self, tensor: torch.Tensor) -> bool:
@@ -264,22 +298,28 @@ class Training:
 
     def _begin_step(self, *, follows_snapshot: bool, follows_save: bool) -> None:
         """A dead tensor is left over from the last step, and is not there after a resume."""
-        TrackedLoader.latest_batches, self._follows_save = [], follows_save
-        self._earlier = weakref.WeakValueDictionary[int, Any]()
-        for scope in self._stack.scopes():
-            live = scope.live_variables()
-            found = (v for name, v in scope.variables().items() if name not in live)
-            self._earlier.update((id(each), each) for each in found if type(each) is torch.Tensor)
-        options = {"follows_snapshot": follows_snapshot, "follows_save": follows_save}
-        self._adapter.trace.begin(self.step + 1, **options)
+        self.trace.begin(
+            self.step + 1, follows_snapshot=follows_snapshot, follows_save=follows_save
+        )
+        TrackedLoader.latest_batches, self._follows_save = None, follows_save
+        self._step_hook.close()
+        if follows_snapshot or follows_save:
+            self.wants_backward = True
+            self._step_hook.callback(before_each_step(self._before_step))
+            TrackedLoader.latest_batches = []
+            self._earlier = weakref.WeakValueDictionary[int, Any]()
+            for scope in self._stack.scopes():
+                live = scope.live_variables()
+                dead = (value for name, value in scope.variables().items() if name not in live)
+                self._earlier.update((id(v), v) for v in dead if type(v) is torch.Tensor)
         self._announce()
 
     def _announce(self) -> None:
-        if self._resuming and self._adapter.trace.verdict:
-            self._say_resuming(self._adapter.trace.verdict)
+        if self._resuming and self.trace.verdict:
+            self._say_resuming(self.trace.verdict)
 
     def _say_resuming(self, verdict: str) -> None:
-        if self._adapter.rank == 0 or "differs" in verdict:
+        if self._adapter.rank == 0 or self.trace.has_differed:
             log_once(f"{self._resuming}; {verdict}")
         self._resuming = ""
 
@@ -292,10 +332,10 @@ class Training:
                 "no variable leads to the optimizer; pass it to resil.resume.track()"
             )
         adapter.hold(weights)
-        adapter.listen()
+        self._session.listen()  # It takes the place of the script's own handler.
         stack.changes.leave_out(weights.contents())
-        self._steps_with_weights = 0
-        state = self._state("top", True, quietly=is_first)
+        self._steps_with_weights = 1
+        state = self._state("top", quietly=is_first)
         if adapter.rank == 0:
             self._describe(state, weights, is_first)
         self._warn_of(state["uncaptured"])
@@ -320,10 +360,10 @@ class Training:
             saved = " and ".join(filter(None, [_listed(named), rest]))
             log_once(f"auto-resume found the loop at {place}, and saves {saved}")
 
-    def _state(self, moment: Moment, thoroughly: bool, *, quietly: bool = False) -> Json:
+    def _state(self, moment: Moment, *, quietly: bool = False) -> Json:
         adapter = self._adapter
         assert adapter.weights
-        state, uncaptured = self._stack.capture(moment, thoroughly=thoroughly)
+        state, uncaptured = self._stack.capture(moment)
         if not quietly:
             self._warn_of(uncaptured)
         return state | {

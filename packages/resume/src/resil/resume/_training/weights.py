@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -12,8 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import unserializable_hook
 
-from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
-from resil.checkpoint._state.tree import fill, sample_of
+from resil.checkpoint.internal import as_bytes, as_tensor, checksum, fill, pack, unpack
 from resil.resume._report import MisfitError
 from resil.resume._torch import version_of
 from resil.resume._values.baseline import Baseline, is_same, other_roots, walk
@@ -45,7 +43,7 @@ class Weights:
 
         def changes(parameter: torch.Tensor) -> bool:
             if node := baseline.by_id.get(id(parameter)):
-                node.review(True)
+                node.review()
             return id(parameter) in trained or bool(node and node.has_changed)
 
         modules = {n: each for n, each in found.items() if isinstance(each, nn.Module)}
@@ -103,7 +101,7 @@ class Weights:
         def digest(value: Any) -> int:
             tensors = value.parameters() if isinstance(value, nn.Module) else _tensors_of(value)
             plain = (each for each in tensors if not hasattr(each, "device_mesh"))
-            return zlib.crc32(repr(list(map(sample_of, plain))).encode())
+            return checksum(plain)
 
         return {name: digest(each) for name, each in self.objects.items()}
 

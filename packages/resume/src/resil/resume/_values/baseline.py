@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import io
 import marshal
-import math
 import os
 import pickle
 import sys
@@ -20,11 +19,12 @@ from operator import is_
 from typing import Any
 
 import numpy as np
+import xxhash
 from torch.nn import Module
 from torch.nn.parameter import Parameter, is_lazy
 from torch.utils.data import Dataset, Sampler
 
-from resil.checkpoint._state.tree import bytes_of, local_part
+from resil.checkpoint.internal import checksum
 from resil.resume._hints import HINTS
 from resil.resume._source.modules import own_modules
 from resil.resume._torch import version_of
@@ -33,9 +33,9 @@ from resil.resume._values.kinds import SCALARS, SEQUENCES, Kind, attributes_of, 
 from resil.resume._values.scopes import UNBOUND, Scope
 
 LONG = 256  # A container of more items is taken for data, and only some of them are looked into.
-SMALL = 1 << 16  # A tensor or an array of no more values is quick to compare in full.
 _SAMPLED_ITEMS, _MOST_OBJECTS = 8, 50_000
-_GLANCED_VALUES, _COMPARED_VALUES = 64, 4_000_000
+_MOST_MARSHALLED_BYTES = 4_000_000
+_PIECE_BYTES = 1 << 20
 
 
 class Node:
@@ -61,10 +61,10 @@ class Node:
             self._dict is not None and self.attributes.keys() <= self._dict.keys()
         )
         self._dict_values = list((self._dict or {}).values())
-        self._signs: tuple[object, object] = None, None
+        self._first_sign: object = None
 
-    def take_signs(self) -> None:
-        self._signs = self._sign(False), self._sign(True)
+    def take_sign(self) -> None:
+        self._first_sign = self._sign()
 
     def children(self) -> Iterator[tuple[str, Any]]:
         yield from ((f"{self.path}.{name}", each) for name, each in self.attributes.items())
@@ -78,7 +78,7 @@ class Node:
             if type(each) not in SCALARS:
                 yield f"{self.path}.{key if type(key) in SCALARS else index}", each
 
-    def review(self, thoroughly: bool) -> None:
+    def review(self) -> None:
         if self._has_attributes and not (self._is_all_in_dict and self._has_the_same_dict()):
             now, then = attributes_of(self.value), self.attributes
             names = now.keys() | then.keys()
@@ -87,46 +87,40 @@ class Node:
         if self.has_changed:
             return
         if self.items is not None and (self.items or type(self.value) is not dict or self.value):
-            self.has_changed = not self._has_the_same_items(thoroughly)
-        if thoroughly or self.kind != "object":
-            self.has_changed |= self._sign(thoroughly) != self._signs[thoroughly]
+            self.has_changed = not self._has_the_same_items()
+        self.has_changed = self.has_changed or self._sign() != self._first_sign
 
     def _has_the_same_dict(self) -> bool:
         now = self._dict or {}
         return len(now) == len(self._dict_values) and all(map(is_, now.values(), self._dict_values))
 
-    def _has_the_same_items(self, thoroughly: bool) -> bool:
+    def _has_the_same_items(self) -> bool:
         now, then = self.value, self.items
         if isinstance(now, bytearray) or hasattr(now, "typecode"):
             return bool(list(now) == then)
         if (dict.__len__(now) if isinstance(now, dict) else len(now)) != len(then):
             return False
-        count = None if thoroughly else LONG
         if isinstance(now, dict):
-            same_keys = all(map(is_, islice(dict.keys(now), count), then))
-            return same_keys and all(map(is_same, islice(dict.values(now), count), then.values()))
-        return all(map(is_, islice(now, count), then))
+            same_keys = all(map(is_, dict.keys(now), then))
+            return same_keys and all(map(is_same, dict.values(now), then.values()))
+        return all(map(is_, now, then))
 
-    def _sign(self, thoroughly: bool) -> object:
-        value, most = self.value, _COMPARED_VALUES if thoroughly else _GLANCED_VALUES
+    def _sign(self) -> object:
+        value = self.value
         if self.kind == "tensor":
-            if is_lazy(value) or not (value.is_cpu or thoroughly):  # Reading would stall a GPU.
-                return is_lazy(value) or version_of(value)
-            is_small = value.numel() <= SMALL or not isinstance(value, Parameter)
-            most = most if value.is_cpu and is_small else _GLANCED_VALUES
-            some = _some_of(local_part(value.detach()), most)
-            return version_of(value), value.shape, value.requires_grad, zlib.crc32(bytes_of(some))
+            if is_lazy(value):
+                return None
+            return version_of(value), value.shape, value.requires_grad, checksum([value])
         if self.kind == "table":
-            return tables.sign_of(value, thoroughly)
+            return tables.sign_of(value)
         if self.kind == "array" and value.flags.writeable:
-            most = _GLANCED_VALUES if isinstance(value, np.memmap) else most
-            return value.shape, zlib.crc32(_some_of(value, most).tobytes())
-        if thoroughly and self.kind == "opaque":
+            return value.shape, _checksum_of_array(value)
+        if self.kind == "opaque":
             return self._opaque_sign()
-        if thoroughly and self.items is not None and len(self.items) > LONG:
+        if self.items is not None and len(self.items) > LONG:
             first = next(iter(self.items.values() if isinstance(value, dict) else self.items))
             with suppress(ValueError):  # This shows a change deep inside plain data.
-                if len(marshal.dumps(first)) * len(self.items) < _COMPARED_VALUES:
+                if len(marshal.dumps(first)) * len(self.items) < _MOST_MARSHALLED_BYTES:
                     return zlib.crc32(marshal.dumps(self.items, 2))
         return None
 
@@ -160,7 +154,7 @@ class Baseline:
                 node.path += "'"
             self.nodes[node.path] = self.by_id[id(node.value)] = node
             node.depth = depth
-            node.take_signs()
+            node.take_sign()
             if node.kind == "iterator":
                 iterators.note_first_pass(node.value)
         self._layers[depth] = nodes, list(variables)
@@ -211,10 +205,12 @@ def is_same(one: Any, other: Any) -> bool:
     return one is other or (type(one) is type(other) and type(one) in SCALARS and one == other)
 
 
-def _some_of(values: Any, most: int) -> Any:
-    """Return about so many values, spread over all dimensions, without copying the rest."""
-    while (count := math.prod(values.shape)) > most and max(values.shape) > 1:
-        longest = max(range(values.ndim), key=lambda dimension: values.shape[dimension])
-        stride = min(-(-count // most), max(math.isqrt(values.shape[longest]), 2)) | 1
-        values = values[(slice(None),) * longest + (slice(None, None, stride),)]
-    return values
+def _checksum_of_array(array: Any) -> int:
+    """Of a map of a file only the two ends are read, as the whole may be larger than the memory."""
+    rows = np.atleast_1d(array)
+    step = max(len(rows) * _PIECE_BYTES // max(rows.nbytes, 1), 1)
+    starts = range(0, len(rows), step)
+    digest = xxhash.xxh3_64()
+    for start in [*starts[:1], *starts[-1:]] if isinstance(array, np.memmap) else starts:
+        digest.update(rows[start : start + step].tobytes())
+    return digest.intdigest()

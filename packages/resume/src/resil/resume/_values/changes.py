@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import array
 import math
-import re
-import time
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
-from itertools import accumulate
 from operator import is_
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.parameter import is_lazy
 from torch.utils.data import Dataset
 
 from resil.resume._hints import HINTS
 from resil.resume._report import MisfitError
-from resil.resume._values.baseline import LONG, SMALL, Baseline, Node, is_same
+from resil.resume._values.baseline import LONG, Baseline, Node, is_same
 from resil.resume._values.decoding import Decoder
 from resil.resume._values.encoding import PLAIN_TENSORS, Encoder
 from resil.resume._values.feeds import TrackedLoader
@@ -26,8 +22,6 @@ from resil.resume._values.kinds import SCALARS, attributes_of, hooks_of
 from resil.resume._values.scopes import UNBOUND, Scope, assign
 
 _ALWAYS_SAVED = ("random", "stateful", "loader", "iterator")
-_REVIEWED_AT_EACH_STEP = 1000  # These are the nearest objects. The others wait for a full review.
-_FULL_REVIEWS_SHARE = 0.002
 
 
 class Captured(NamedTuple):
@@ -42,13 +36,9 @@ class Changes:
         self._saved_elsewhere: set[int] = set()
         self._weights: dict[int, Node | None] = {}
         self._nodes: list[Node] = []
-        self._near_nodes: list[Node] = []
-        self._small_nodes: set[Node] = set()
-        self._modules: list[list[Node]] = []
         self._new_hooks: dict[int, str] = {}
         self._edition = -1
         self._orders: dict[str, tuple[list[Any], Any]] = {}
-        self._captures, self._next_full_review = 0, 0.0
 
     def leave_out(self, objects: Iterable[object]) -> None:
         """The Checkpointer has these in its state."""
@@ -59,12 +49,11 @@ class Changes:
         scopes: Sequence[Scope],
         driven: set[int],
         *,
-        thoroughly: bool = False,
         most_bytes: float = math.inf,
     ) -> Captured:
         """The iterators and feeds whose ids are `driven` are restored by their loops."""
         baseline = self._baseline
-        self._review(thoroughly)
+        self._review()
         encoder = Encoder(baseline, self._weights, self._saved_elsewhere | driven, most_bytes)
         live = {s.path_of(name): v for s in scopes for name, v in s.live_variables().items()}
         objects, variables = {}, {}
@@ -113,27 +102,17 @@ class Changes:
                     assign(scope.frame, {name: value})
             baseline.changed_variables.add(path)
 
-    def _review(self, thoroughly: bool) -> None:
+    def _review(self) -> None:
         if self._edition != self._baseline.edition:
             self._choose_nodes()
-        self._captures += 1
-        began = time.monotonic()
-        is_full = thoroughly or self._captures <= 3 or began >= self._next_full_review
-        for node in self._nodes if is_full else self._near_nodes:
-            node.review(is_full or node in self._small_nodes)
-        # Samples can miss a change through `.data`, but an average changes a whole module.
-        for parameters in self._modules:
-            if any(node.has_changed for node in parameters):
-                for node in parameters:
-                    node.has_changed = True
-        if is_full:
-            self._new_hooks = {
-                id(hook): f"{node.path} (a hook)"
-                for node in self._baseline.nodes.values()
-                for hook in (() if node.hooks is None else hooks_of(node.value))
-                if hook not in (node.hooks or ()) and id(hook) not in HINTS.ignored
-            }
-            self._next_full_review = began + (time.monotonic() - began) / _FULL_REVIEWS_SHARE
+        for node in self._nodes:
+            node.review()
+        self._new_hooks = {
+            id(hook): f"{node.path} (a hook)"
+            for node in self._baseline.nodes.values()
+            for hook in (() if node.hooks is None else hooks_of(node.value))
+            if hook not in (node.hooks or ()) and id(hook) not in HINTS.ignored
+        }
 
     def _choose_nodes(self) -> None:
         self._edition, nodes = self._baseline.edition, self._baseline.nodes.values()
@@ -146,21 +125,6 @@ class Changes:
             if node.kind not in inert
             and (id(node.value) not in self._saved_elsewhere or node.attributes)
         ]
-        self._near_nodes = self._nodes[:_REVIEWED_AT_EACH_STEP]
-        arrays = (
-            n
-            for n in self._near_nodes
-            if n.kind == "array" or (n.kind == "tensor" and n.value.is_cpu and not is_lazy(n.value))
-        )
-        sizes = {n: size for n in arrays if (size := math.prod(n.value.shape)) <= SMALL}
-        totals = zip(sizes, accumulate(sizes.values()), strict=True)
-        self._small_nodes = {node for node, total in totals if total <= 2 * SMALL}
-        modules: dict[str, list[Node]] = {}
-        for node in self._nodes:
-            if "._parameters." in node.path and node.kind == "tensor":
-                outermost = re.split(r"\._modules|\._parameters", node.path)[0]
-                modules.setdefault(outermost, []).append(node)
-        self._modules = list(modules.values())
 
     def _changed_nodes(self) -> list[Node]:
         changed = [

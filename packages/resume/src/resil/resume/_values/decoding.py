@@ -13,8 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from resil.checkpoint._state import generators
-from resil.checkpoint._state.tree import fill
+from resil.checkpoint.internal import fill, generators
 from resil.resume._report import MisfitError, refuse
 from resil.resume._values import iterators, kinds, tables
 from resil.resume._values.baseline import Baseline

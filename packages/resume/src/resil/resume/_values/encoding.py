@@ -17,7 +17,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
-from resil.checkpoint._state import generators
+from resil.checkpoint.internal import generators
 from resil.resume._values import iterators, kinds, tables
 from resil.resume._values.baseline import Baseline, Node
 from resil.resume._values.feeds import TrackedLoader

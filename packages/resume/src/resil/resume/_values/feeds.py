@@ -14,9 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from resil.checkpoint._state.data.iterators import override
-from resil.checkpoint._state.data.position import Position
-from resil.checkpoint._state.data.wrappers import base_of
+from resil.checkpoint.internal import Position, base_of, override
 from resil.resume._report import MisfitError
 
 _ATTRIBUTE = "_resil_feed"

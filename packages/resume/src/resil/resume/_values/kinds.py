@@ -25,8 +25,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from resil.checkpoint._state.data.wrappers import base_of, is_loader
-from resil.checkpoint._state.generators import is_generator
+from resil.checkpoint.internal import base_of, is_generator, is_loader
 from resil.resume._hints import HINTS
 from resil.resume._source.modules import own_modules
 from resil.resume._values.tables import is_table

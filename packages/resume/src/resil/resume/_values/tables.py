@@ -13,8 +13,8 @@ def is_table(value: object) -> bool:
     return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
 
 
-def sign_of(table: Any, thoroughly: bool) -> object:
-    is_compared = thoroughly and table.size <= _MOST_COMPARED_CELLS
+def sign_of(table: Any) -> object:
+    is_compared = table.size <= _MOST_COMPARED_CELLS
     return table.shape, table.to_csv() if is_compared else None
 
 

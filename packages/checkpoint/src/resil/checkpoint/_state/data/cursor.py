@@ -95,12 +95,6 @@ class Cursor:
     def batches_done(self) -> int:
         return progress.done if (progress := self._current()) else 0
 
-    def sign(self) -> object:
-        if not (progress := self._current()) or progress.is_over:
-            return None
-        own = list(map(generators.sign_of, self._members.generators.own.values()))
-        return id(progress), progress.done, own
-
     def state(self, *, is_ending: bool, unused: int) -> dict[str, Any]:
         state = {"loader": None, "generators": self._members.generators.own_states()}
         if not (progress := self._current()):

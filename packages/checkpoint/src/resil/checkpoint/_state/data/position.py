@@ -82,11 +82,6 @@ class Position:
         """Return whether `state_dict` can leave out a batch that was taken ahead of its turn."""
         return self._cursor.expect_unused_batch()
 
-    def sign(self) -> object:
-        """Return what changes when the loader moves, or None if more than that can change."""
-        sign = None if self._pending else self._cursor.sign()
-        return sign and (self.passes, sign, self._epoch())
-
     def set_epoch(self, epoch: int) -> None:
         for each in self._parts():
             if hasattr(each, "set_epoch"):

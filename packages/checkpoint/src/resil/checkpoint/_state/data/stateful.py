@@ -44,13 +44,6 @@ class StatefulCursor:
     def batches_done(self) -> int:
         return int(getattr(self._loader._iterator, "_num_yielded", 0))
 
-    def sign(self) -> object:
-        iterator, loader = self._loader._iterator, self._loader
-        if iterator is None or (hasattr(loader.dataset, "state_dict") and not loader.num_workers):
-            return None
-        own = list(map(generators.sign_of, self._own_generators()))
-        return id(iterator), iterator._num_yielded, iterator._finished, own
-
     def state(self, *, is_ending: bool, unused: int) -> dict[str, Any]:
         started = self._loader._iterator is not None  # If not, state_dict() would start a pass.
         return {

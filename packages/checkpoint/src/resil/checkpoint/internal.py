@@ -1,0 +1,67 @@
+"""What resil's other packages may use of this one. Importing it imports torch."""
+
+from resil.checkpoint._disk.on_disk import DiskDirectory
+from resil.checkpoint._engine import Engine
+from resil.checkpoint._errors import (
+    CheckpointError,
+    DamageError,
+    OutageError,
+    PeerError,
+    StuckError,
+    TakenOverError,
+    UnfitError,
+    UnsavableError,
+)
+from resil.checkpoint._peers import Peers
+from resil.checkpoint._restoring import Found, Source
+from resil.checkpoint._state import generators
+from resil.checkpoint._state.checksums import checksum
+from resil.checkpoint._state.data.iterators import has_workers_waiting, override, start_workers
+from resil.checkpoint._state.data.position import Position
+from resil.checkpoint._state.data.reachable import Generators
+from resil.checkpoint._state.data.wrappers import base_of, has_own_state, is_loader
+from resil.checkpoint._state.entries import Entry
+from resil.checkpoint._state.generators import global_states, is_generator, set_global_states
+from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
+from resil.checkpoint._state.settings import ModuleSettings
+from resil.checkpoint._state.state import State
+from resil.checkpoint._state.tree import bytes_of, fill, local_part
+
+__all__ = [
+    "DiskDirectory",
+    "Engine",
+    "CheckpointError",
+    "DamageError",
+    "OutageError",
+    "PeerError",
+    "StuckError",
+    "TakenOverError",
+    "UnfitError",
+    "UnsavableError",
+    "Peers",
+    "Found",
+    "Source",
+    "checksum",
+    "has_workers_waiting",
+    "override",
+    "start_workers",
+    "Position",
+    "Generators",
+    "base_of",
+    "has_own_state",
+    "is_loader",
+    "Entry",
+    "global_states",
+    "is_generator",
+    "set_global_states",
+    "ModuleSettings",
+    "State",
+    "generators",
+    "as_bytes",
+    "as_tensor",
+    "pack",
+    "unpack",
+    "bytes_of",
+    "fill",
+    "local_part",
+]
