@@ -32,7 +32,7 @@ def fit(tmp_path, monkeypatch):
     """Each call is a new start of a command, and returns the rate of each step that it made."""
     import lightning
 
-    from resil.signals import lightning as ours
+    from resil.integrations.lightning import _callback as ours
 
     class Model(lightning.LightningModule):
         def __init__(self, notice_at, extra, gamma):

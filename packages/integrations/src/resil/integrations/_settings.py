@@ -53,7 +53,9 @@ def compare(
     )
     problem = f"the run's settings have changed ({'; '.join(shown)})"
     matches = filter(None, map(_OPTIMIZER_SETTING.fullmatch, changed))
-    edits = [Edit(*match.groups(), saved[match.string], now[match.string]) for match in matches]
+    edits = [
+        Edit(found[1], found[2], found[3], saved[found[0]], now[found[0]]) for found in matches
+    ]
     plan = ResumePlan.of_this_worker()
     if (is_done or edits) and not (plan and plan.anyway):
         ways_on = f"undo that to go on, or to start afresh, {way_to_start(home)}"

@@ -1,4 +1,4 @@
-"""What both frameworks' adapters add to a Session: a trainer has a loop and checkpoints of its own."""
+"""What both frameworks add to a Session, as a trainer has checkpoints of its own."""
 
 from __future__ import annotations
 

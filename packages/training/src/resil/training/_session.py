@@ -223,7 +223,7 @@ class Session:
         return is_taken
 
     def save(self, step: int, *, was_asked_for: bool) -> None:
-        """resil's own save is written in the background, and a later call hears if it has failed."""
+        """resil's own save is written in the background, and a later call hears of a failure."""
         began = time.monotonic()
         self.pacer.record_save()
         try:
@@ -271,7 +271,7 @@ class Session:
                 ledger.save_at_end = save_last_snapshot
 
     def close(self, error: BaseException | None = None) -> None:
-        """Wait for the last save. Its failure does not hide an `error` that is ending the script."""
+        """Wait for the last save. Its failure does not hide an `error` that ends the script."""
         details = (type(error), error, error.__traceback__) if error else (None, None, None)
         if self.engine and not self.engine.can_wait_after(error):
             if self.handler:

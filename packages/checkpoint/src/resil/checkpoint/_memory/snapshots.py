@@ -9,6 +9,8 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from resil.checkpoint._memory.buffer import Header, Layout, NoRoomError, SnapshotBuffer
 from resil.checkpoint._memory.mirror import Mirror, copy_slot
 from resil.checkpoint._memory.sharing import share_of
@@ -207,7 +209,8 @@ class Snapshots:
         began = time.monotonic()
         buffers = {slot: self._prepare(slot, layout.size) for slot, layout in layouts.items()}
         allocating_s = time.monotonic() - began
-        now, later = [], []
+        now: list[tuple[torch.Tensor, torch.Tensor]] = []
+        later: list[tuple[torch.Tensor, torch.Tensor]] = []
         for slot, layout in layouts.items():
             for where, target, source in buffers[slot].copies_for(layout, self.state):
                 # Only an optimizer's step changes a weight, so its copy may overlap the next pass.

@@ -39,7 +39,7 @@ def checksum(tensors: Iterable[torch.Tensor], labels: object = None) -> int:
 def _pieces(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
     """Each is copied to be read, so a large tensor is cut up."""
     if tensor.layout != torch.strided:
-        entries = tensor.to_sparse_coo().coalesce()
+        entries = tensor.to_sparse().coalesce()
         return entries.indices(), entries.values()
     if tensor.is_quantized:
         return [tensor.int_repr()]

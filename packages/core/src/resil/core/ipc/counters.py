@@ -79,7 +79,7 @@ class Counters:
 
     @property
     def snapshots(self) -> tuple[int, float]:
-        """How many have been taken since the last reset, and how long they have held training up."""
+        """How many have been taken since the last reset, and how long training waited."""
         return int(self._numbers[_SNAPSHOTS]), self._numbers[_SNAPSHOT_SECONDS]
 
     def count_snapshot(self, seconds: float) -> None:

@@ -90,7 +90,7 @@ class Link:
                 os.close(fd)
 
     def snapshot_memory(self, folder: str) -> Message | None:
-        """Ask for what earlier workers left for a checkpoint folder, and for the job's directives."""
+        """Ask for what earlier workers left for a checkpoint folder, and for directives."""
         ours, theirs = Channel.pair()
         self.send("snapshot_memory", [theirs], folder=folder)
         os.close(theirs)

@@ -206,7 +206,7 @@ class Fit:
         if changed := self._trainer.strategy.broadcast(changed):
             if is_done:
                 raise SettingsChangedError(
-                    f"{changed[0]} has changed since this run finished, and it would train no more; "
+                    f"{changed[0]} has changed since this run finished; "
                     f"undo that, or to start afresh, {way_to_start(self._run_home)}"
                 )
             log_once(f"{changed[0]} has changed since the run began; it goes on with the new one")

@@ -12,7 +12,7 @@ import torch
 
 from resil.core import ResilError
 from resil.core.system.files import replacing
-from resil.signals import _archives
+from resil.integrations import _archives
 
 # `fit` does not restore these, so it does no harm if they have objects that are not loaded.
 NOT_FOR_RESUMING = ("hyper_parameters", "datamodule_hyper_parameters")

@@ -240,7 +240,7 @@ class LaunchOptions:
         if self.auto_resume and self.resume_args:
             raise UsageError("give only one of --auto-resume and --resume-args")
         if self.overhead is not None and not 0 <= self.overhead <= 1:
-            raise UsageError(f"--overhead is a share from 0 to 1, as in 0.05, not {self.overhead:g}")
+            raise UsageError("--overhead is a share from 0 to 1, as in 0.05")
         if self.save_every_s is not None and not self.save_every_s > 0:
             raise UsageError("--save-every must be above 0, or left out")
         if not self.grace_s >= 0:
