@@ -87,10 +87,9 @@ class FiniteWatch:
     """Checks after optimizer steps, and acts on what it or a Checkpointer finds."""
 
     def __init__(self) -> None:
-        given = os.environ.get(NONFINITE_VARIABLE)
-        self.action = given or ("stop" if ResumePlan.of_this_worker() else "warn")
+        self._chosen = os.environ.get(NONFINITE_VARIABLE)
         # Unless the user has asked for more, snapshots and saves are the only full checks.
-        self._reads_all = given in ("stop", "rollback")
+        self._reads_all = self._chosen in ("stop", "rollback")
         self.has_found = False
         self._base: int | None = None
         # The keys are optimizers' hashes, as each call of `id` would run the audit hooks.
@@ -101,16 +100,16 @@ class FiniteWatch:
         self._checks: Counter[int] = Counter()
         self._skips: set[Position] = set()
 
-    def act_by(self, action: str) -> Callable[[], None]:
-        """Return a function that undoes this."""
-        undo = partial(self._switch, self.action, self._reads_all)
-        self._switch(action, action != "warn")
-        return undo
+    @property
+    def action(self) -> str:
+        return self._chosen or ("stop" if ResumePlan.of_this_worker() else "warn")
 
-    def _switch(self, action: str, reads_all: bool) -> None:
-        if reads_all != self._reads_all:
-            treat_all_optimizers_as_new()  # A sample has looked for masks in fewer tensors.
-        self.action, self._reads_all = action, reads_all
+    def act_by(self, action: str | None) -> Callable[[], object]:
+        """Return a function that undoes this."""
+        undo = partial(self.act_by, self._chosen)
+        self._chosen, self._reads_all = action, action in ("stop", "rollback")
+        treat_all_optimizers_as_new()  # A sample has looked for masks in fewer tensors.
+        return undo
 
     def mark(self, step: int) -> None:
         self._base = step

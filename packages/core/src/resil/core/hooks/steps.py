@@ -28,7 +28,7 @@ class _StepHook:
     def add(self, callbacks: list[Callback], callback: Callback) -> Callable[[], None]:
         if not self._is_installed:
             self._is_installed = True
-            self._is_compiling = sys.modules["torch"].compiler.is_dynamo_compiling
+            self._torch = sys.modules["torch"]
             optimizers = sys.modules["torch.optim.optimizer"]
             optimizers.register_optimizer_step_pre_hook(self._before)
             optimizers.register_optimizer_step_post_hook(self._after)
@@ -39,7 +39,7 @@ class _StepHook:
         self._seen.clear()
 
     def _before(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if self._is_compiling():
+        if self._torch.compiler.is_dynamo_compiling():
             return None
         if not optimizer.state and _is_filling_empty_state(optimizer):
             return None
@@ -71,7 +71,7 @@ class _StepHook:
 
     def _after(self, optimizer: object, args: object, kwargs: object) -> None:
         # The callbacks must not be traced into a compiled graph, as they would break it.
-        if self._is_compiling():
+        if self._torch.compiler.is_dynamo_compiling():
             report_compiled_step()
         elif self._is_stepping:
             self._is_stepping = False

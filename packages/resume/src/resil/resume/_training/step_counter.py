@@ -56,7 +56,7 @@ class StepCounter:
         return bool(first_settings) and not (self.is_marked or has_hidden_steps())
 
     def take_whole_step(self, level: LoopFrame) -> list[Any] | None:
-        """Do what `is_safe` and `begin_step` do for plain steps. Return the optimizers of a step."""
+        """It is `is_safe` and `begin_step` for plain steps. It returns a step's optimizers."""
         now, (backwards, steps) = (self.backwards, self.steps), level.counts
         level.counts = now
         is_whole = self.backwards > backwards or self.backwards == self._at_safe_point[0]
