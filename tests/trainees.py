@@ -64,7 +64,7 @@ def pair_of_faults(seed):
         for (kind, when), step in zip((first, second), steps, strict=True)
     ]
     options = [TWO, f"--max-restarts={dice.choice([0, 3, 3])}", "--grace=20s"]
-    arguments = ["--steps=16", *["--large"] * dice.randrange(2)]
+    arguments = ["--steps=16", *["--paced"] * dice.randrange(2)]
     if any(fault.startswith("hang") for fault in faults):
         options += ["--hang-timeout=4s", "--startup-timeout=40s"]
         # A save and a restore have a limit of their own, and a stop must be able to outwait it.
@@ -88,8 +88,7 @@ def suffer_pair(work, seed):
     struck = len(list(work.path.glob("struck-*")))
     assert status == 0, story
     assert results(work) == unbroken("--steps=16"), story
-    # The reaper takes all ranks with it, so none is left to copy a large state.
-    if "--large" not in arguments or not any(each.startswith("keeper") for each in faults):
+    if "--paced" not in arguments:
         assert max(steps_redone(work, rank) for rank in (0, 1)) <= 2 * struck, story
     assert saved_steps(work)[-1] == 16, story
     return struck

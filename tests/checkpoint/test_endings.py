@@ -26,7 +26,7 @@ def finish(work, *arguments):
 
 @pytest.mark.parametrize(
     "fault",
-    ["kill:save:12:1", pytest.param("kill:after:12:1", marks=pytest.mark.thorough)],
+    ["kill:save:12:1", pytest.param("kill:after:12:1", marks=pytest.mark.exhaustive)],
 )
 def test_the_last_save_is_made_although_it_was_cut_off(work, fault):
     work.launch(TWO, "--max-restarts=1", "train.py", fault).expect(0)
@@ -34,7 +34,7 @@ def test_the_last_save_is_made_although_it_was_cut_off(work, fault):
     assert results(work) == unbroken()
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_notice_during_a_restart_loses_nothing(work):
     job = work.launch(TWO, "--max-restarts=1", "train.py", "kill:forward:9:1", "notice:start:0:0")
     output = job.expect(75)
@@ -48,11 +48,15 @@ def test_a_notice_during_a_restart_loses_nothing(work):
 @pytest.mark.parametrize(
     ("fault", "status", "arguments"),
     [
-        ("notice:forward:8:0", 75, ["--no-handler", "--large"]),
-        ("slurm:forward:8:1", 75, ["--no-handler", "--large"]),
-        ("notice:forward:7:1", 75, ["--large", "--sharded"]),
-        ("ctrl-c:forward:8:0", 130, ["--no-handler"]),
-        ("kill:update:7:1", 137, ["--large"]),
+        ("notice:forward:8:0", 75, ["--no-handler", "--paced"]),
+        pytest.param(
+            "slurm:forward:8:1", 75, ["--no-handler", "--paced"], marks=pytest.mark.exhaustive
+        ),
+        pytest.param(
+            "notice:forward:7:1", 75, ["--paced", "--sharded"], marks=pytest.mark.exhaustive
+        ),
+        pytest.param("ctrl-c:forward:8:0", 130, ["--no-handler"], marks=pytest.mark.exhaustive),
+        ("kill:update:8:1", 137, []),
     ],
 )
 def test_a_script_that_never_saves_loses_nothing(work, fault, status, arguments):
@@ -70,7 +74,7 @@ def test_a_worker_that_does_not_react_leaves_time_for_the_save_or_the_loss_is_to
         VALUES
         + """
     signal.signal(signal.SIGTERM, lambda *_: None)
-    with Checkpointer("ckpt", {"values": values}) as checkpoints:
+    with Checkpointer("ckpt", {"values": values}, overhead=1) as checkpoints:
         checkpoints.snapshot(checkpoints.restore() + 7)
         ready()
         idle()
@@ -110,12 +114,12 @@ def test_a_script_that_the_notice_kills_is_told_what_it_lost(work):
     assert "up to 3 steps may be lost" in job.expect(75)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_snapshot_before_an_exception_pushes_nothing_out_and_is_distrusted_if_it_recurs(work):
     work.script(
         VALUES
         + """
-    with Checkpointer("ckpt", {"values": values}, keep=1) as checkpoints:
+    with Checkpointer("ckpt", {"values": values}, keep=1, overhead=1) as checkpoints:
         for step in range(checkpoints.restore() + 1, 9):
             assert not values.get("poisoned")
             values["poisoned"] = step == 5 and len(sys.argv) > 1
@@ -132,12 +136,12 @@ def test_a_snapshot_before_an_exception_pushes_nothing_out_and_is_distrusted_if_
     assert restores(work)[-3:] == [("disk", 5), ("disk", 5), ("disk", 2)]
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_an_outage_that_outlasts_the_restarts_loses_nothing(work):
     work.script(
         VALUES
         + """
-    with Checkpointer("ckpt", {"values": values}) as checkpoints:
+    with Checkpointer("ckpt", {"values": values}, overhead=1) as checkpoints:
         for step in range(checkpoints.restore() + 1, 9):
             if step == 6 or attempt():
                 raise OSError("the data server is down")
@@ -149,12 +153,12 @@ def test_an_outage_that_outlasts_the_restarts_loses_nothing(work):
     assert saved_steps(work) == [5]
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_going_back_outlasts_a_crash_and_an_evaluation_spares_the_snapshot(work):
     work.script(
         VALUES
         + """
-    with Checkpointer("ckpt", {"values": values}) as checkpoints:
+    with Checkpointer("ckpt", {"values": values}, overhead=1) as checkpoints:
         if sys.argv[1] == "evaluate":
             for step in (1, 2):
                 checkpoints.save(step)
@@ -194,7 +198,7 @@ def test_three_checkpointers_resume_from_memory_and_a_deleted_folder_is_noticed(
     """)
     output = work.launch("--max-restarts=3", "train.py").expect(1)
     assert output.count("restored [1, 2, 3]") >= 2
-    assert "d had step 4 earlier in this job, and has no checkpoint now" in output
+    assert "d had step 4 earlier in this job, and has none now" in output
 
 
 @pytest.mark.thorough
@@ -234,14 +238,14 @@ def test_a_notice_after_the_store_has_died_still_ends_in_a_save(work):
     assert work.events("save")[-1]["step"] in (7, 8)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_chosen_step_is_restored_and_later_ones_go_aside_only_when_training_goes_on(work):
     work.script(
         VALUES
         + """
     import pytest
     from resil.checkpoint import CheckpointError, list_checkpoints
-    with Checkpointer("ckpt", {"values": values}) as checkpoints:
+    with Checkpointer("ckpt", {"values": values}, overhead=1) as checkpoints:
         for values["step"] in (1, 2, 3):
             checkpoints.save(values["step"])
         with pytest.raises(CheckpointError, match="has no step 7; choose from 1, 2, 3"):

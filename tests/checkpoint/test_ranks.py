@@ -135,27 +135,27 @@ def test_faults_on_one_rank_reach_all_ranks(work):
     assert output.count("'drift' differs between ranks") == 1
 
 
-@pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.thorough)])
-def test_kills_redo_at_most_two_steps_and_change_no_bit(work, sharded):
+@pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_with_a_snapshot_at_each_step_kills_redo_two_at_most_and_change_no_bit(work, sharded):
     """In a step, half-way through a snapshot, and half-way through a save."""
     work.script(
         IMPORTS
         + f"""
         from resil.checkpoint._disk import writing as _writing
-        from resil.checkpoint._memory import part as _part
+        from resil.checkpoint._memory.buffer import SnapshotBuffer
 
         def die_in(owner, name):
             original = getattr(owner, name)
             setattr(owner, name, lambda *args: (original(*args), os.kill(os.getpid(), 9)))
 
         run = Run({sharded})
-        with Checkpointer("ckpt", run.state) as checkpoints:
+        with Checkpointer("ckpt", run.state, overhead=1) as checkpoints:
             for step in range(checkpoints.restore() + 1, 13):
                 run.step()
                 if (attempt(), rank(), step) == (0, 1, 4):
                     os.kill(os.getpid(), 9)
                 if (attempt(), rank(), step) == (1, 0, 6):
-                    die_in(_part.Part, "copy_in")
+                    die_in(SnapshotBuffer, "copies_for")
                 if (attempt(), rank(), step) == (2, 1, 10):
                     die_in(_writing, "write_pieces")
                 assert checkpoints.snapshot(step)
@@ -180,7 +180,7 @@ def test_a_snapshot_that_holds_the_cause_is_dropped(work):
         IMPORTS
         + """
         run, health = Run(), {"poisoned": False}
-        with Checkpointer("ckpt", {**run.state, "health": health}) as checkpoints:
+        with Checkpointer("ckpt", {**run.state, "health": health}, overhead=1) as checkpoints:
             for step in range(checkpoints.restore() + 1, 9):
                 dist.barrier()
                 if health["poisoned"] and rank() == 1:
@@ -199,8 +199,8 @@ def test_a_snapshot_that_holds_the_cause_is_dropped(work):
     assert "the snapshot may hold its cause" in output
 
 
-@pytest.mark.thorough
-def test_large_snapshots_are_skipped_alike_and_held_twice_at_most(work):
+@pytest.mark.exhaustive
+def test_snapshots_are_skipped_alike_and_held_twice_at_most(work):
     work.script(
         IMPORTS
         + """
@@ -222,7 +222,7 @@ def test_large_snapshots_are_skipped_alike_and_held_twice_at_most(work):
                 taken.append(checkpoints.snapshot(len(taken)))
             mark(f"taken-{rank()}", taken)
             dist.barrier()
-            assert 2 * 2 * 20e6 <= held() < 2 * 2.01 * 20e6
+            assert 2 * 20e6 <= held() < 2.02 * 20e6
             dist.barrier()
             checkpoints.save(len(taken))
         dist.barrier()
@@ -242,7 +242,7 @@ def test_large_snapshots_are_skipped_alike_and_held_twice_at_most(work):
     assert output.count("carrying on with the checkpoints on disk alone") == 1
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_snapshots_end_with_their_job_and_with_their_directory(work):
     work.script("""
         import shutil
@@ -259,7 +259,7 @@ def test_snapshots_end_with_their_job_and_with_their_directory(work):
     assert [step for _, step in restores(work)] == [0, 5, 0] * 2
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_the_epochs_example_resumes_exactly_with_no_launcher(work):
     work.script(f"""
         import runpy, shutil
@@ -288,7 +288,7 @@ def test_the_epochs_example_resumes_exactly_with_no_launcher(work):
     assert len(unbroken) == 9
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_save_outdoes_an_earlier_snapshot_of_its_step_and_dicts_are_per_rank(work):
     work.script(
         IMPORTS
@@ -309,7 +309,7 @@ def test_a_save_outdoes_an_earlier_snapshot_of_its_step_and_dicts_are_per_rank(w
     work.launch(*TWO, "--max-restarts=1", "train.py").expect(0)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_an_exception_is_not_held_up_by_a_save_that_the_others_never_join(work):
     work.script(
         IMPORTS

@@ -25,7 +25,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from resil.checkpoint import Checkpointer, Epochs
 from resil.checkpoint._disk import writing
-from resil.checkpoint._memory import pace, part
+from resil.checkpoint._memory.buffer import SnapshotBuffer
 from resil.checkpoint._state.state import State
 from resil.signals import DistributedSignalHandler
 
@@ -33,14 +33,12 @@ parser = argparse.ArgumentParser()
 parser.add_argument("faults", nargs="*")
 parser.add_argument("--steps", type=int, default=12)
 parser.add_argument("--save-every", type=int, default=5)
-parser.add_argument("--large", action="store_true", help="treat the state as too large to copy")
-parser.add_argument("--overhead", type=float)
+parser.add_argument("--paced", action="store_true", help="otherwise each step has a snapshot")
 parser.add_argument("--timeout", default="30m")
 parser.add_argument("--sharded", action="store_true")
 parser.add_argument("--no-handler", action="store_true")
 parser.add_argument("--nan-at", type=int, nargs="*", default=[], help="these batches are bad")
 parser.add_argument("--check-loss", action="store_true")
-parser.add_argument("--draw-late", action="store_true", help="draw after the optimizer's step")
 parser.add_argument("--out", default="ckpt")
 args = parser.parse_args()
 now = {"step": 0}
@@ -127,11 +125,9 @@ def digest(model, optimizer):
 
 def main():
     warnings.simplefilter("ignore")
-    before(part.Part, "describe", "snapshot")
+    before(SnapshotBuffer, "describe", "snapshot")
     before(writing, "write_pieces", "save")
     before(State, "apply", "restore")
-    if args.large:
-        pace.SMALL_STATE_BYTES = 200_000
     moment("start")
     dist.init_process_group("gloo")
     rank = dist.get_rank()
@@ -152,7 +148,7 @@ def main():
     counts = {"samples": 0, "best": float("inf"), "mask": torch.full((2,), float("-inf"))}
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": data}
     state["counts"] = counts
-    overhead = args.overhead or (1e-9 if args.large else 0.05)
+    overhead = 0.05 if args.paced else 1
     with ExitStack() as stack:
         signals = args.no_handler or stack.enter_context(DistributedSignalHandler())
         checkpoints = Checkpointer(args.out, state, overhead=overhead, timeout=args.timeout)
@@ -171,8 +167,6 @@ def main():
             optimizer.step()
             scheduler.step()
             counts["samples"] += len(batch)
-            if args.draw_late:
-                torch.rand(1)
             with open(f"steps-{rank}", "a") as file:
                 print(step, file=file)
             checkpoints.snapshot(step)

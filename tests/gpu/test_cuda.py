@@ -10,7 +10,7 @@ GPUS = torch.cuda.device_count()
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="torch sees no GPU")]
 needs_two = pytest.mark.skipif(GPUS < 2, reason="NCCL needs a GPU for each rank")
 
-# It never calls `set_device`. A width of 2000 makes a state that is too large to copy in each step.
+# It never calls `set_device`.
 TRAINING = """
 import torch, torch.distributed as dist, toy
 from torch import nn

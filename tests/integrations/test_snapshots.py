@@ -6,7 +6,6 @@ from trainees import restores
 
 COMMON = """
     import zlib, torch
-    from resil.checkpoint._memory import pace
     options = dict(word.split("=") for word in sys.argv[1:])
     def strike(step, moment):
         for fault in os.environ.get("FAULTS", "").split():
@@ -27,8 +26,6 @@ LIGHTNING = """
     import lightning
     from torchdata.stateful_dataloader import StatefulDataLoader
     from resil.signals.lightning import PreemptionCallback
-    if "large" in options:
-        pace.SMALL_STATE_BYTES = 600_000
     class Model(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -48,7 +45,7 @@ LIGHTNING = """
     torch.manual_seed(0)
     model, data = Model(), torch.randn(20 * int(os.environ["WORLD_SIZE"]), 4)
     sampler = torch.utils.data.DistributedSampler(data, int(os.environ["WORLD_SIZE"]), rank())
-    callback = PreemptionCallback(overhead=1e-9 if "large" in options else 0.05)
+    callback = PreemptionCallback(overhead=1)
     trainer = lightning.Trainer(
         max_epochs=3, callbacks=[callback], logger=False, enable_checkpointing=False,
         enable_progress_bar=False, enable_model_summary=False, accelerator="cpu",
@@ -62,8 +59,6 @@ TRANSFORMERS = """
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer
     from transformers import TrainerCallback, TrainingArguments
     from resil.signals.transformers import PreemptionCallback, last_checkpoint
-    if "large" in options:
-        pace.SMALL_STATE_BYTES = 200_000
     class Faults(TrainerCallback):
         def on_step_begin(self, args, state, control, **kwargs):
             self.factor = strike(state.global_step + 1, "forward")
@@ -80,7 +75,7 @@ TRANSFORMERS = """
         save_steps=4, eval_strategy="epoch", use_cpu=True, disable_tqdm=True, report_to=[],
         learning_rate=0.01, logging_steps=1, save_total_limit=1,
     )
-    callbacks = [PreemptionCallback(overhead=1e-9 if "large" in options else 0.05), Faults()]
+    callbacks = [PreemptionCallback(overhead=1), Faults()]
     trainer = Trainer(model, args, train_dataset=data, eval_dataset=data, callbacks=callbacks)
     trainer.train(resume_from_checkpoint=last_checkpoint(args.output_dir))
     assert [each["step"] for each in trainer.state.log_history if "loss" in each][-1] == 15
@@ -93,16 +88,14 @@ FAULTS = "kill:forward:3 kill:forward:6 kill:update:7 nan:forward:10 kill:forwar
 @pytest.mark.parametrize("framework", [LIGHTNING, TRANSFORMERS], ids=["lightning", "transformers"])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_crashes_cost_a_step_and_the_last_one_leaves_a_checkpoint(work, framework, ranks):
-    """On two ranks the state counts as large, so it is taken from the survivor."""
     work.script(COMMON + framework)
     options = f"--nproc-per-node={ranks}", "--max-restarts=3", "--nonfinite=rollback"
-    size = ["large=1"] * (ranks - 1)
-    work.launch(*options, "train.py", "out=unbroken", *size).expect(0)
-    command = *options, "train.py", "out=broken", *size
+    work.launch(*options, "train.py", "out=unbroken").expect(0)
+    command = *options, "train.py", "out=broken"
     output = work.launch(*command, env={"FAULTS": FAULTS}).expect(137)
     assert "saved the snapshot of step 13" in output
     work.launch(*command).expect(0)
-    steps = [step for _, step in restores(work)]
+    steps = [step for _, step in restores(work) if step]
     assert (steps[:2], steps[-1]) == ([2, 5], 13)
     assert steps[2] in (6, 7)
     assert [event["step"] for event in work.events("rollback")] == [10]

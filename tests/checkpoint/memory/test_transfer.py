@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from resil.checkpoint._memory.transfer import _checksums
+from resil.checkpoint._state.checksums import bit_sums, checksum
 from trainees import restores
 
 TRAINING = """
 import threading, torch
 from resil.checkpoint import Checkpointer
-from resil.checkpoint._memory import pace, side_stream
+from resil.checkpoint._memory import side_stream
 
 class LateStream:
     device = torch.device("cpu")
@@ -28,11 +28,10 @@ class LateStream:
         self.done.wait()
 
 side_stream.open_side_stream = LateStream
-pace.plan = lambda *_: pace.Plan(True, 3, False)  # The snapshots are of steps 1, 4 and 7.
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1))
 weight, optimizer = model[1].weight, torch.optim.Adam(model.parameters())
-with Checkpointer("ckpt", dict(model=model, optimizer=optimizer)) as checkpoints:
+with Checkpointer("ckpt", dict(model=model, optimizer=optimizer), overhead=1e-9) as checkpoints:
     for step in range(checkpoints.restore() + 1, 10):
         {change}
         model(torch.randn(8, 4)).square().sum().backward()
@@ -59,7 +58,7 @@ with Checkpointer("ckpt", dict(model=model, optimizer=optimizer)) as checkpoints
 )
 def test_a_late_copy_counts_only_if_it_is_right(work, pins, change, restored, warning):
     work.script(TRAINING.format(pins=pins, change=change))
-    output = work.launch("--max-restarts=1", "train.py").expect(0)
+    output = work.launch("--max-restarts=1", "train.py", env={"RESIL_SNAPSHOT_AT": "4"}).expect(0)
     assert restores(work)[1] == ("memory", restored)
     assert (work / "result-again").read_text() == (work / "result-at-the-fault").read_text()
     assert ("queued after step 4" in output) == (work / "unpinned").exists() == pins
@@ -69,8 +68,18 @@ def test_a_late_copy_counts_only_if_it_is_right(work, pins, change, restored, wa
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 def test_the_checksums_see_any_usual_change_and_not_the_strides(dtype):
     values = torch.randn(512, 512, generator=torch.Generator().manual_seed(0)).to(dtype)
-    before, nudged = _checksums(values), values.clone()
+    before, nudged = bit_sums(values), values.clone()
     nudged[7, 7] = values[7, 7].nextafter(values.max())
-    assert _checksums(values.t().contiguous().t()).equal(before)
+    assert bit_sums(values.t().contiguous().t()).equal(before)
     for changed in (nudged, values * 0.5, -values, values.flip(0)):
-        assert not _checksums(changed).equal(before)
+        assert not bit_sums(changed).equal(before)
+
+
+def test_a_checksum_sees_every_value_and_its_place_whatever_the_strides():
+    values = torch.arange(60_000.0).reshape(200, 300)
+    swapped, nudged = values.clone(), values.clone()
+    swapped[5, :2], nudged[199, 17] = values[5, :2].flip(0), 0
+    assert checksum([values.t().contiguous().t()]) == checksum([values])
+    assert (
+        len({checksum([tensor]) for tensor in (values, swapped, nudged, values.to_sparse())}) == 4
+    )

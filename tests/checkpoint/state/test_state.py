@@ -8,13 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.optim import lr_scheduler
 
 from resil.checkpoint import Checkpointer, CheckpointError
-from resil.checkpoint._memory import pace
 from resil.core import UsageError
 from resil.core.system.memory import tightest_memory
 
@@ -172,24 +169,6 @@ def test_what_cannot_be_saved_is_refused_before_training(tmp_path):
         pytest.raises(CheckpointError, match=r"cannot save run\.hooks\.0"),
     ):
         checkpoints.restore()
-
-
-@settings(max_examples=60)
-@given(st.floats(1e-4, 10), st.floats(1e-3, 1), st.floats(0.01, 0.5), st.floats(0.2, 5))
-def test_snapshots_stay_within_their_share_and_use_much_of_it(cost_s, step_s, overhead, change):
-    meeting = last = 0
-    trained_s = since_s = spent_s = 0.0
-    for call in range(1, 3000):
-        took_s = step_s * (change if call > 1000 else 1)
-        trained_s, since_s = trained_s + took_s, since_s + took_s
-        if call >= meeting:
-            figures = pace.Figures(10**9, cost_s, since_s)
-            plan = pace.plan(figures, overhead, call, call - last)
-            meeting = call + plan.calls_to_next_plan
-            if plan.take_now:
-                spent_s, since_s, last = spent_s + cost_s, 0.0, call
-        assert spent_s <= overhead * trained_s * (1 + 1e-9)
-        assert since_s <= 6 * (cost_s / overhead + 5 * step_s)
 
 
 def test_free_memory_is_that_of_the_tightest_cgroup(tmp_path):
