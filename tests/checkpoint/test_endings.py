@@ -26,7 +26,7 @@ def finish(work, *arguments):
 
 @pytest.mark.parametrize(
     "fault",
-    ["kill:save:12:1", pytest.param("kill:after:12:1", marks=pytest.mark.exhaustive)],
+    ["kill:save:12:1", pytest.param("kill:after:12:1", marks=pytest.mark.thorough)],
 )
 def test_the_last_save_is_made_although_it_was_cut_off(work, fault):
     work.launch(TWO, "--max-restarts=1", "train.py", fault).expect(0)
@@ -34,7 +34,7 @@ def test_the_last_save_is_made_although_it_was_cut_off(work, fault):
     assert results(work) == unbroken()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_notice_during_a_restart_loses_nothing(work):
     job = work.launch(TWO, "--max-restarts=1", "train.py", "kill:forward:9:1", "notice:start:0:0")
     output = job.expect(75)
@@ -50,12 +50,12 @@ def test_a_notice_during_a_restart_loses_nothing(work):
     [
         ("notice:forward:8:0", 75, ["--no-handler", "--paced"]),
         pytest.param(
-            "slurm:forward:8:1", 75, ["--no-handler", "--paced"], marks=pytest.mark.exhaustive
+            "slurm:forward:8:1", 75, ["--no-handler", "--paced"], marks=pytest.mark.thorough
         ),
         pytest.param(
-            "notice:forward:7:1", 75, ["--paced", "--sharded"], marks=pytest.mark.exhaustive
+            "notice:forward:7:1", 75, ["--paced", "--sharded"], marks=pytest.mark.thorough
         ),
-        pytest.param("ctrl-c:forward:8:0", 130, ["--no-handler"], marks=pytest.mark.exhaustive),
+        pytest.param("ctrl-c:forward:8:0", 130, ["--no-handler"], marks=pytest.mark.thorough),
         ("kill:update:8:1", 137, []),
     ],
 )
@@ -114,7 +114,7 @@ def test_a_script_that_the_notice_kills_is_told_what_it_lost(work):
     assert "up to 3 steps may be lost" in job.expect(75)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_snapshot_before_an_exception_pushes_nothing_out_and_is_distrusted_if_it_recurs(work):
     work.script(
         VALUES
@@ -136,7 +136,7 @@ def test_a_snapshot_before_an_exception_pushes_nothing_out_and_is_distrusted_if_
     assert restores(work)[-3:] == [("disk", 5), ("disk", 5), ("disk", 2)]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_an_outage_that_outlasts_the_restarts_loses_nothing(work):
     work.script(
         VALUES
@@ -153,7 +153,7 @@ def test_an_outage_that_outlasts_the_restarts_loses_nothing(work):
     assert saved_steps(work) == [5]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_going_back_outlasts_a_crash_and_an_evaluation_spares_the_snapshot(work):
     work.script(
         VALUES
@@ -238,7 +238,7 @@ def test_a_notice_after_the_store_has_died_still_ends_in_a_save(work):
     assert work.events("save")[-1]["step"] in (7, 8)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_chosen_step_is_restored_and_later_ones_go_aside_only_when_training_goes_on(work):
     work.script(
         VALUES

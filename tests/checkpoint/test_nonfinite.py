@@ -29,7 +29,7 @@ def test_bad_saves_push_out_no_finite_one_and_are_passed_over(work):
     listing = work.start(BIN / "resil", "checkpoints", "ckpt", "--verify").expect(1)
     assert "not finite: model." in listing.splitlines()[-1]
     assert "Training went on although" in work.start(BIN / "resil", "report", "run").expect(0)
-    assert "passing over step 14, in which model." in work.launch(TWO, "train.py").expect(0)
+    assert "passing over step 14: model." in work.launch(TWO, "train.py").expect(0)
     assert results(work) == unbroken()
 
 
@@ -132,7 +132,7 @@ def test_a_checkpoint_that_does_not_say_so_is_checked_and_can_be_chosen_by_hand(
         assert fields.pop("nonfinite") == "model.bias"
         del fields["check"]
         manifest.write_text(json.dumps(fields))  # as the first release wrote it
-        with pytest.raises(CheckpointError, match=r"model.bias is not finite in step 1"):
+        with pytest.raises(CheckpointError, match=r"of step 1: model.bias is not finite"):
             checkpoints.restore()
         assert checkpoints.restore(step=1) == 1
     with pytest.raises(UsageError, match="nonfinite must be"):

@@ -135,7 +135,7 @@ def test_faults_on_one_rank_reach_all_ranks(work):
     assert output.count("'drift' differs between ranks") == 1
 
 
-@pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_with_a_snapshot_at_each_step_kills_redo_two_at_most_and_change_no_bit(work, sharded):
     """In a step, half-way through a snapshot, and half-way through a save."""
     work.script(
@@ -199,7 +199,7 @@ def test_a_snapshot_that_holds_the_cause_is_dropped(work):
     assert "the snapshot may hold its cause" in output
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_snapshots_are_skipped_alike_and_held_twice_at_most(work):
     work.script(
         IMPORTS
@@ -242,7 +242,7 @@ def test_snapshots_are_skipped_alike_and_held_twice_at_most(work):
     assert output.count("carrying on with the checkpoints on disk alone") == 1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_snapshots_end_with_their_job_and_with_their_directory(work):
     work.script("""
         import shutil
@@ -259,7 +259,7 @@ def test_snapshots_end_with_their_job_and_with_their_directory(work):
     assert [step for _, step in restores(work)] == [0, 5, 0] * 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_the_epochs_example_resumes_exactly_with_no_launcher(work):
     work.script(f"""
         import runpy, shutil
@@ -288,7 +288,7 @@ def test_the_epochs_example_resumes_exactly_with_no_launcher(work):
     assert len(unbroken) == 9
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_save_outdoes_an_earlier_snapshot_of_its_step_and_dicts_are_per_rank(work):
     work.script(
         IMPORTS
@@ -309,7 +309,7 @@ def test_a_save_outdoes_an_earlier_snapshot_of_its_step_and_dicts_are_per_rank(w
     work.launch(*TWO, "--max-restarts=1", "train.py").expect(0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_an_exception_is_not_held_up_by_a_save_that_the_others_never_join(work):
     work.script(
         IMPORTS

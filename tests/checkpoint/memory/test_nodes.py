@@ -14,8 +14,8 @@ def _trainee(work):
 def test_each_kind_of_fault_goes_back_to_the_last_snapshot_and_changes_no_bit(work):
     faults = "kill:forward:3:0", "kill:update:5:1", "raise:update:7:0", "kill:snapshot:9:1"
     options = TWO, "--max-restarts=5", "--hang-timeout=3s"
-    work.launch(*options, "train.py", *faults, "hang:forward:10:0", "--save-every=0").expect(0)
-    assert restores(work)[1:] == [("memory", step) for step in (2, 4, 6, 8, 9)]
+    work.launch(*options, "train.py", *faults, "hang:forward:11:0", "--save-every=0").expect(0)
+    assert restores(work)[1:] == [("memory", step) for step in (2, 4, 6, 8, 10)]
     assert results(work) == unbroken()
 
 
@@ -27,7 +27,7 @@ def test_four_ranks_hold_three_copies_of_their_replicas_between_them(work):
         model = torch.nn.ParameterList(torch.full((250_000,), float(attempt())) for _ in range(20))
         with Checkpointer("ckpt", {"model": model}, overhead=1) as checkpoints:
             if checkpoints.restore():
-                assert [weight.unique().tolist() for weight in model] == [[n + 3] for n in range(20)]
+                assert [one.unique().tolist() for one in model] == [[n] for n in range(3, 23)]
                 sys.exit()
             for step in (1, 2, 3):
                 for number, weight in enumerate(model):
@@ -91,8 +91,8 @@ def two_nodes(work, *arguments, nnodes="2"):
     ("fault", "arguments", "step"),
     [
         ("node:update:8:1", [], 7),
-        pytest.param("node:update:8:1", ["--sharded"], 7, marks=pytest.mark.exhaustive),
-        pytest.param("node:forward:8:1", [], 7, marks=pytest.mark.exhaustive),
+        pytest.param("node:update:8:1", ["--sharded"], 7, marks=pytest.mark.thorough),
+        pytest.param("node:forward:8:1", [], 7, marks=pytest.mark.thorough),
     ],
 )
 def test_a_node_that_is_replaced_gets_its_state_from_the_other(work, fault, arguments, step):
@@ -103,13 +103,13 @@ def test_a_node_that_is_replaced_gets_its_state_from_the_other(work, fault, argu
     assert results(work) == unbroken(*{"--sharded"} & set(arguments))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 def test_a_job_that_shrinks_goes_on_from_the_survivors_memory(work):
     _, (first, _) = two_nodes(work, "node:update:8:1", "--sharded", nnodes="1:2")
     assert "step 7 was saved by 2 ranks, and there are 1 now" in first.expect(0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("fault", "statuses"), [("notice:forward:8:1", [75, 75]), ("node:forward:8:0", [-9, 1])]
 )
