@@ -228,7 +228,7 @@ def test_snapshots_are_skipped_alike_and_held_twice_at_most(work):
         dist.barrier()
         assert held() < 10_000
 
-        if rank() == 1:
+        if rank() == 0:
             _shelf.tightest_memory = lambda: Memory(10**9, 10**7)
         with Checkpointer("ckpt", state) as checkpoints:
             checkpoints.restore()

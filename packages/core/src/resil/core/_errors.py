@@ -1,6 +1,7 @@
 """The errors and exit statuses that users see."""
 
 from enum import IntEnum
+from typing import Any
 
 
 class ResilError(Exception):
@@ -26,3 +27,8 @@ class ExitStatus(IntEnum):
     USAGE = 2
     STOPPED = 75  # This is EX_TEMPFAIL in sysexits.h, which means "try again later".
     INTERRUPTED = 130
+
+
+def exit_details(error: BaseException | None) -> tuple[Any, Any, Any]:
+    """Return the arguments for `__exit__`. Without its traceback, the error would lose that."""
+    return (type(error), error, error.__traceback__) if error else (None, None, None)

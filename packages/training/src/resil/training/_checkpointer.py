@@ -13,6 +13,7 @@ from weakref import WeakSet
 
 from resil.checkpoint.internal import State
 from resil.core import ExitStatus, UsageError, parse_duration
+from resil.core._errors import exit_details
 from resil.core.hooks.finite import Action
 from resil.core.storage.resumable import ResumePlan
 from resil.core.storage.stores import Location, Named, Url, for_saving, location
@@ -165,7 +166,7 @@ class Checkpointer:
         finally:
             if not session.engine:
                 self._session, self._owns_folder = None, session.owns_folder
-            self._listening.__exit__(type(error) if error else None, error, None)
+            self._listening.__exit__(*exit_details(error))
 
 
 def is_any_in_use() -> bool:

@@ -22,6 +22,7 @@ from resil.checkpoint.internal import (
     Source,
     State,
 )
+from resil.core._errors import exit_details
 from resil.core.distributed import has_process_group
 from resil.core.hooks.finite import finite_watch
 from resil.core.hooks.joins import open_joins, say_what_a_join_means, watch_joins
@@ -272,7 +273,7 @@ class Session:
 
     def close(self, error: BaseException | None = None) -> None:
         """Wait for the last save. Its failure does not hide an `error` that ends the script."""
-        details = (type(error), error, error.__traceback__) if error else (None, None, None)
+        details = exit_details(error)
         if self.engine and not self.engine.can_wait_after(error):
             if self.handler:
                 self.handler.__exit__(*details)

@@ -23,7 +23,7 @@ from resil.checkpoint.internal import (
     set_global_states,
 )
 from resil.core import ExitStatus, all_gather_item
-from resil.core._errors import SettingsChangedError
+from resil.core._errors import SettingsChangedError, exit_details
 from resil.core.distributed import has_process_group
 from resil.core.ipc.link import record_event
 from resil.core.ipc.remarks import log_once, report_unprotected
@@ -147,7 +147,7 @@ class Fit:
             self._loops.restore()
             if self._index:
                 self._index.close()
-            self._handler.__exit__(type(error) if error else None, error, None)
+            self._handler.__exit__(*exit_details(error))
 
     @property
     def session(self) -> TrainerSession:

@@ -26,6 +26,7 @@ from resil.checkpoint.internal import (
     start_workers,
 )
 from resil.core import all_gather_item
+from resil.core._errors import exit_details
 from resil.core.storage.stores import Location
 from resil.core.text import short_path
 from resil.integrations import _settings
@@ -111,7 +112,7 @@ class TrainerEpochs:
             )
 
     def close(self, error: BaseException | None = None) -> None:
-        self._undo.__exit__(type(error) if error else None, error, None)
+        self._undo.__exit__(*exit_details(error))
 
     def defer_evaluation(self) -> None:
         """The resumed run makes the evaluation that is due, and the save that goes with it."""
