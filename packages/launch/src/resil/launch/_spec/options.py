@@ -148,18 +148,18 @@ class LaunchOptions:
     overhead: float | None = option(RESTART, "--overhead 0.05",
         "Largest share of the time for snapshots. 1 takes one at every step.", float)
     checkpoint_dir: Path | str | None = option(RESTART, "--checkpoint-dir DIR|URL",
-        "Have it keep its state here, as in s3://bucket/run-7.", values.folder_or_url)
+        "Folder or URL for the checkpoints of --auto-resume.", values.folder_or_url)
     fresh: bool = option(RESTART, "--fresh",
         "Start anew, and set this command's old state aside.", storable=False)
     resume_anyway: bool = option(RESTART, "--resume-anyway",
-        "Have it resume even if a setting or a step differs.", storable=False)
+        "Resume even if a setting or a step differs.", storable=False)
 
     resume_args: Sequence[str] = option(RESTART, "--resume-args ARGS",
         "Add these arguments to resume, as in '--resume {checkpoint}'.", values.words, default=())
     resume_if: str | None = option(RESTART, "--resume-if GLOB",
         "Add --resume-args once a file matches this, as in 'out/*.pt'.")
     restart_mode: Literal["warm", "cold", "standby"] = option(RESTART, "--restart-mode MODE",
-        "cold; warm (default) skips imports; standby, set-up too.",
+        "Choose cold, warm (the default) or standby, the quickest.",
         allowed=("warm", "cold", "standby"), default="warm")
     preload: Sequence[str] = option(RESTART, "--preload MODULE...",
         "Keep this module warm too, if the script imports it late.")
