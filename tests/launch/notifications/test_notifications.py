@@ -13,7 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from cluster import Cluster, expect_all, free_port
-from harness import wait_until
+from harness import BIN, wait_until
 from resil.core.records import events
 from resil.launch._notifications.metrics import Metrics
 from resil.launch._process.loop import Loop
@@ -52,6 +52,14 @@ def inbox(monkeypatch):
 def all_that_was_written(work):
     files = (each for each in work.path.rglob("*") if each.is_file())
     return "".join(each.read_text(errors="replace") for each in files)
+
+
+def test_nobody_is_notified_of_a_drill(work, inbox):
+    work.script("pass")
+    work.write("resil.toml", f'[launch]\nnotify = ["{inbox.url}"]')
+    drill = work.start(BIN / "resil", "drill", "--yes", "train.py", env={"RESIL_NOTIFY": inbox.url})
+    assert "the script made 0 optimizer steps" in drill.expect(2)
+    assert not inbox.messages
 
 
 def test_a_job_that_keeps_failing_is_told_of_twice_with_its_cause_and_no_secret(work, inbox):

@@ -1,4 +1,4 @@
-"""The base of all controllers, which runs a job's attempts on this node."""
+"""The base of all controllers, which says what this node starts and gets the node ready."""
 
 import glob
 import logging
@@ -6,7 +6,6 @@ import os
 import re
 import socket
 import sys
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
@@ -17,21 +16,19 @@ from types import FrameType
 
 from resil.core import ExitStatus, ResilError, UsageError
 from resil.core.masking import mask_command, mask_environment, mask_message, mask_text
-from resil.core.records import events
 from resil.core.storage.stores.requests import StoreError
 from resil.core.system import proc
 from resil.core.system.environment import LAUNCH_VARIABLE, RUN_DIR_VARIABLE
-from resil.core.system.logs import unless_stalled
 from resil.core.text import short_path
-from resil.launch._agent import checks, last_save, supervision
+from resil.launch._agent import checks, supervision
 from resil.launch._agent.agent import Agent
 from resil.launch._agent.auto_resume import ResumableRun
 from resil.launch._agent.coordinator import coordinator_for
 from resil.launch._agent.resume_args import ResumePoint
+from resil.launch._controllers.attempts import AttemptLoop
 from resil.launch._monitoring.usage import Watcher
 from resil.launch._output.run_folder import RunFolder
 from resil.launch._policy.outcome import JobOver, Outcome, given_up
-from resil.launch._probes import compile_cache
 from resil.launch._process.placement import Placement, place_workers
 from resil.launch._process.workers import check_descriptor_limit
 from resil.launch._rendezvous.master import Master
@@ -39,7 +36,6 @@ from resil.launch._rendezvous.node import LocalNode
 from resil.launch._spec.entrypoint import Entrypoint, check_runnable, command_line
 from resil.launch._spec.job import Container, Job, Pod, PodInfo
 from resil.launch._spec.options import LaunchOptions
-from resil.launch._spec.status import ContainerStatus
 
 _log = logging.getLogger("resil.launch")
 
@@ -64,8 +60,6 @@ class Controller(ABC):
         self._resume: ResumePoint | None = None
         self._resumable: ResumableRun | None = None
         self._checkpoint: str | None = None
-        self._furthest: Sequence[ContainerStatus] = ()  # These are of the last attempt with steps.
-        self._is_broken = False  # A GPU of this node has failed.
         self._resources = ExitStack()
 
     @property
@@ -211,13 +205,20 @@ class Controller(ABC):
             try:
                 agent.reach_out()
                 self._prepare()
-                outcome = self._connect() or self._run_to_the_end()
+                if outcome := self._connect():
+                    has_lost_a_node = outcome.blames_a_node
+                else:
+                    attempts = AttemptLoop(
+                        self, agent, self._rebuild_pod, self._resume, self._resumable
+                    )
+                    outcome = attempts.run()
+                    has_lost_a_node = attempts.has_lost_a_node(outcome)
             except ResilError as error:
                 status = ExitStatus.USAGE if isinstance(error, UsageError) else 1
                 agent.sinks.on_end(status, str(error))
                 raise
             status, failure = int(outcome.exit_status), outcome.failure
-            if status == ExitStatus.STOPPED or self._has_lost_a_node(outcome):
+            if status == ExitStatus.STOPPED or has_lost_a_node:
                 status = self.options.stopped_exit_code or status
             agent.sinks.on_end(status, failure.summary if failure else None, outcome.remark)
             return status
@@ -295,7 +296,8 @@ class Controller(ABC):
         if pattern := self.options.resume_if:
             self._resume = ResumePoint(self._substitute(pattern, {}, glob.escape))
 
-    def _rebuild_pod(self) -> None:
+    def _rebuild_pod(self) -> str | None:
+        """Return the file that --resume-if has chosen for it."""
         self._checkpoint = self._resume.choose() if self._resume else None
         self.pod = Pod(name=self.job.pods[self.job.pod_rank].name)
         for command in self.options.init:
@@ -303,120 +305,11 @@ class Controller(ABC):
         self.build_pod()
         if not self.pod.containers:
             raise UsageError("the pod has no container; call add_container in build_pod")
-
-    def _run_to_the_end(self) -> Outcome:
-        outcome = self._run_job()
-        if outcome.exit_status == ExitStatus.FINISHED:
-            cache = self.run_dir / compile_cache.FILE
-            unless_stalled(cache.unlink, cache)
-            if self._resumable and self.job.pod_rank == 0 and not self.job.provisional:
-                self._resumable.finish([slot.status for slot in self._agent.workers.active])
-        end = events.End(int(outcome.exit_status), self._has_lost_a_node(outcome))
-        if self._is_broken:
-            end.broken_host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-        self._agent.recorder.write(end)
-        return outcome
-
-    def _has_lost_a_node(self, outcome: Outcome) -> bool:
-        return bool(outcome.failure and not outcome.failure.cause) or self._is_broken
-
-    def _run_job(self) -> Outcome:
-        agent, self._began_at = self._agent, time.monotonic()
-        try:
-            self._rebuild_pod()  # The run folder may have other names now, or not be writable.
-            checks.run_init_commands(agent, self.pod)
-            self._enter_attempt(is_first=True)
-            while (outcome := self._run_attempt()).again:
-                # Nodes that change may take their memory along, and a roll-back frees it.
-                if not outcome.failure or (outcome.roll_back and outcome.roll_back.past_snapshots):
-                    last_save.save_snapshots(agent, self.job, outcome)
-                self._roll_back(outcome)
-                agent.loop.wait_for(lambda: agent.notices.request, outcome.delay_s)
-                self._enter_attempt(is_first=False)
-        except JobOver as over:
-            outcome = over.outcome
-            self._announce(outcome)
-        except ResilError as error:
-            last_save.save_snapshots(agent, self.job, given_up(str(error)))
-            raise
-        last_save.save_snapshots(agent, self.job, outcome)
-        if outcome.exit_status != ExitStatus.FINISHED:
-            last_save.report_loss(agent, self._furthest, was_stopped=not outcome.failure)
-        if outcome.remark and not outcome.failure:
-            _log.info("%s", outcome.remark)
-        return outcome
-
-    def _enter_attempt(self, is_first: bool) -> None:
-        self._agent.workers.renew_store()
-        self._coordinator.prepare_attempt()
-        if self.job.provisional or not is_first:
-            self.build_job()
-        self._rebuild_pod()  # An init command may have fetched a checkpoint.
+        return self._checkpoint
 
     def _warm_up(self) -> None:
         if self.job.provisional:  # A node that has run before has its templates already.
             checks.warm_up(self._agent, self.pod)
-
-    def _run_attempt(self) -> Outcome:
-        job, agent = self.job, self._agent
-        agent.recorder.write(
-            events.Attempt(job.attempt, self._checkpoint, len(job.pods), job.pod_rank)
-        )
-        if self._checkpoint:
-            _log.info("resuming from %s", self._checkpoint)
-        directives = agent.workers.directives
-        directives.attempt, directives.address = job.attempt, None
-        directives.running_s = time.monotonic() - self._began_at
-        if len(job.pods) > 1:
-            directives.address = self._coordinator.address
-        self.deploy_pod()
-        self.watch()
-        self.stop()
-        ours = agent.clean_up()
-        if not self._furthest or any(s.steps or s.snapshot_step is not None for s in ours):
-            self._furthest = ours
-        ours[0].saved_more = bool(self._resume and self._resume.has_moved_on())
-        outcome = self._coordinator.conclude(self.master.share(job, ours))
-        self._announce(outcome)
-        seen_at = (status.went_wrong_at or status.ended_at for status in ours)
-        agent.recorder.failed_at = min(filter(None, seen_at)) if outcome.failure else None
-        failure = outcome.failure
-        cause = failure and failure.cause
-        self._is_broken = bool(failure) and any(status.gpu_fault for status in ours)
-        if outcome.node_leaves and cause and any(status.name == cause.name for status in ours):
-            outcome = replace(outcome, again=False)
-            self._coordinator.withdraw(outcome)
-        if failure and not outcome.again:
-            if self._resume and failure.before_progress:
-                self._resume.suggest_rolling_back()
-            if cause:
-                agent.workers.pass_on_error_file(cause.name)
-        return outcome
-
-    def _roll_back(self, outcome: Outcome) -> None:
-        workers = self._agent.workers
-        workers.directives.faults += bool(outcome.failure)
-        workers.directives.skips = outcome.history.skips
-        if retry := outcome.retry:
-            self._agent.recorder.write_in_attempt(events.Rollback(retry.step, retry.skip))
-        if outcome.roll_back and outcome.roll_back.past_checkpoint and self._resume:
-            self._resume.roll_back()
-        if outcome.roll_back and outcome.roll_back.past_snapshots:
-            workers.directives.distrust = True
-            for memory in workers.memories:
-                memory.free()
-            _log.warning(
-                "the same exception came again after step %d, so the snapshot may hold its "
-                "cause; going back to the disk, or to step 0 if nothing is saved",
-                outcome.history.snapshot_step,
-            )
-
-    def _announce(self, outcome: Outcome) -> None:
-        if failure := outcome.failure:
-            _log.error("%s", failure.summary)
-            self._agent.recorder.write(failure.as_event(outcome, self.job.attempt))
-            if outcome.remark:
-                _log.log(logging.INFO if outcome.again else logging.ERROR, "%s", outcome.remark)
 
     def _substitute(
         self, text: str, values: Mapping[str, str], quote: Callable[[str], str] = str

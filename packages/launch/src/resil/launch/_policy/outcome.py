@@ -71,6 +71,10 @@ class Outcome:
     remark: str = ""  # This tells the user what happens next.
     history: FailureHistory = field(default_factory=FailureHistory)
 
+    @property
+    def blames_a_node(self) -> bool:
+        return self.failure is not None and self.failure.cause is None
+
 
 class JobOver(Exception):
     """There is no next attempt for this node."""
