@@ -36,9 +36,7 @@ def pytest_configure(config):
 @pytest.fixture
 def work(tmp_path, request):
     """Every test that uses this also checks that no process is left at its end."""
-    folder = request.path.relative_to(request.config.rootpath).parts[1]
-    is_cold = folder not in ("checkpoint", "exactness", "resume", "signals")
-    workspace = Workspace(tmp_path, cold=is_cold or bool(request.node.get_closest_marker("cold")))
+    workspace = Workspace(tmp_path, cold=bool(request.node.get_closest_marker("cold")))
     yield workspace
     leftovers = workspace.close()
     assert not leftovers, f"processes were left behind: {leftovers}"

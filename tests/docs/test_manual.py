@@ -88,14 +88,13 @@ def test_links_lead_somewhere_and_python_parses(page):
         ]
 
 
-def test_the_reference_is_current():
+def test_the_reference_is_current(work):
     """After a change of an option, run this with UPDATE_DOCS=1."""
-    env = os.environ | {"COLUMNS": "102"}
+    env = {"COLUMNS": "102"}
     helps = {
-        c: subprocess.check_output([BIN / "resil", c, "--help"], env=env, text=True)
-        for c in COMMANDS
+        name: work.start(BIN / "resil", name, "--help", env=env).expect(0) for name in COMMANDS
     }
-    listed = subprocess.check_output([BIN / "resil", "--help"], text=True).partition("Commands:")[2]
+    listed = work.start(BIN / "resil", "--help").expect(0).partition("Commands:")[2]
     assert re.findall(r"^  (\S+)", listed, re.MULTILINE) == COMMANDS
     page = ROOT / "docs/reference/commands.md"
     head = page.read_text().partition("\n## ")[0]

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from harness import BIN, EXAMPLES, OnTerminal
-from resil.drill._drill import Drill
 
 SCRIPTS = runpy.run_path(Path(__file__).with_name("scripts.py"))
 RIGHT, MISTAKES = SCRIPTS["RIGHT"], SCRIPTS["MISTAKES"]
@@ -40,25 +39,36 @@ def test_a_right_script_passes_every_fault(work):
 
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_each_classic_mistake_is_named(tmp_path, monkeypatch):
+def test_each_classic_mistake_is_named(work):
     """They differ only once they resume, so they share their unbroken runs."""
-    monkeypatch.chdir(tmp_path)
-    script = tmp_path / "train.py"
-    script.write_text(RIGHT)
-    job = Drill(command=["train.py", "{run_dir}"], faults=["kill"])
-    job.measure_baseline()
-    home = job.folder
-    for name, (old, new, fault, cause) in MISTAKES.items():
-        assert old in RIGHT
-        script.write_text(RIGHT.replace(old, new))
-        job.folder = home / name
-        result = job.run_fault(fault)
-        assert not result.passed, name
-        assert result.finding.cause.startswith(cause), name
-        if name == "scheduler":
-            assert result.finding.first_different_step in (17, 25)
-        if name == "optimizer":
-            assert result.finding.first_different_step == (result.plan.step - 1) // 3 * 3 + 1
+    work.write("train.py", RIGHT)
+    work.write("mistakes.json", json.dumps(MISTAKES))
+    work.write(
+        "drill.py",
+        """
+        import json
+        from pathlib import Path
+        from resil.drill._drill import Drill
+
+        script = Path("train.py")
+        right = script.read_text()
+        job = Drill(command=["train.py", "{run_dir}"], faults=["kill"])
+        job.measure_baseline()
+        home = job.folder
+        for name, (old, new, fault, cause) in json.loads(Path("mistakes.json").read_text()).items():
+            assert old in right
+            script.write_text(right.replace(old, new))
+            job.folder = home / name
+            result = job.run_fault(fault)
+            assert not result.passed, name
+            assert result.finding.cause.startswith(cause), (name, result)
+            if name == "scheduler":
+                assert result.finding.first_different_step in (17, 25)
+            if name == "optimizer":
+                assert result.finding.first_different_step == (result.plan.step - 1) // 3 * 3 + 1
+        """,
+    )
+    work.python("drill.py").expect(0)
 
 
 @pytest.mark.thorough
@@ -229,19 +239,29 @@ for step in range(start, 30):
 
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_two_optimizers_at_two_paces_with_clamped_weights_in_bfloat16(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "train.py").write_text(GAN)
-    job = Drill(command=["train.py", "{run_dir}"])
-    job.measure_baseline()
-    home, found = job.folder, []
-    for old, new in [
-        ("", ""),
-        ("1 + step", "1 + step / 10 - start"),
-        ("zip(parts, states)", "list(zip(parts, states))[1::2]"),
-    ]:
-        (tmp_path / "train.py").write_text(GAN.replace(old, new))
-        job.folder = home / str(len(found))
-        found.append(job.run_fault("kill").finding)
-    assert [finding.result for finding in found] == ["identical", "diverged", "diverged"]
-    assert "optimizer 1 of 2" in found[2].cause
+def test_two_optimizers_at_two_paces_with_clamped_weights_in_bfloat16(work):
+    work.write("train.py", GAN)
+    work.write(
+        "drill.py",
+        """
+        from pathlib import Path
+        from resil.drill._drill import Drill
+
+        script = Path("train.py")
+        right = script.read_text()
+        job = Drill(command=["train.py", "{run_dir}"])
+        job.measure_baseline()
+        home, found = job.folder, []
+        for old, new in [
+            ("", ""),
+            ("1 + step", "1 + step / 10 - start"),
+            ("zip(parts, states)", "list(zip(parts, states))[1::2]"),
+        ]:
+            script.write_text(right.replace(old, new))
+            job.folder = home / str(len(found))
+            found.append(job.run_fault("kill").finding)
+        assert [finding.result for finding in found] == ["identical", "diverged", "diverged"], found
+        assert "optimizer 1 of 2" in found[2].cause, found
+        """,
+    )
+    work.python("drill.py").expect(0)

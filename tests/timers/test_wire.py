@@ -71,6 +71,7 @@ def test_an_endless_line_takes_no_memory():
     assert len(parser._pending) <= LONGEST_LINE
 
 
+@pytest.mark.cold
 def test_torch_takes_our_client_and_request_for_its_own(work):
     work.script("""
         import copy, dataclasses, pickle

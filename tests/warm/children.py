@@ -5,6 +5,7 @@ The launcher starts its helpers with `subprocess.Popen`, and one of those starts
 
 A helper must not inherit the launcher's threads and state. So spare children are forked before the
 command begins, and `Popen` hands its work to one of them. With none left, it works as usual.
+`resil drill` and `resil doctor` have no such state, so they simply fork when they start a launcher.
 """
 
 import inspect
@@ -25,14 +26,12 @@ _spares = []  # Each is a pid, and the socket on which that process awaits its r
 
 
 def become(request):
-    """Turn this fork, which leads a session, into the process that was asked for."""
+    """Turn this fork into the process that was asked for."""
     try:
         request.apply()
         if not interpreter.can_imitate(request.argv, request.env):
             interpreter.execute_for_real(request.argv, request.env)
-        for _ in range(_spares_needed(request.argv)):
-            _fork_spare()
-        _install_stand_ins(has_spares=bool(_spares), starts_workers=_is_reaper(request.argv))
+        _install_stand_ins(request.argv)
         interpreter.imitate(request.argv, request.env, keep_fds=[s.fileno() for _, s in _spares])
     except BaseException:
         traceback.print_exc()
@@ -40,20 +39,18 @@ def become(request):
         os._exit(127)
 
 
-def _spares_needed(argv):
-    if "launch" not in argv[:4]:
-        return 0
-    has_rendezvous = any(word.startswith(("--rdzv", "--nnodes")) for word in argv)
-    return 2 if has_rendezvous else 1  # One is the reaper, and one speaks to a c10d store.
-
-
-def _is_reaper(argv):
-    return "-S" in argv[:2]  # No other helper can do without the installed packages.
-
-
-def _install_stand_ins(has_spares, starts_workers):
-    subprocess.Popen._execute_child = _execute_child if has_spares else _real_execute_child
-    os.execvpe = _execvpe if starts_workers else _real_execvpe
+def _install_stand_ins(argv):
+    subprocess.Popen._execute_child, os.execvpe = _real_execute_child, _real_execvpe
+    command = argv[:4]  # It is `resil COMMAND` or `python -m resil.cli COMMAND`.
+    if {"drill", "doctor", "drill.py"} & set(command):  # The last is a script that drills.
+        subprocess.Popen._execute_child = _popen_stand_in(_start_a_copy)
+    elif "launch" in command:
+        _fork_spare()  # For the reaper.
+        if any(word.startswith(("--rdzv", "--nnodes")) for word in argv):
+            _fork_spare()  # For the process that speaks to a c10d store.
+        subprocess.Popen._execute_child = _popen_stand_in(_start_a_spare)
+    elif "-S" in command:  # This is the reaper. No other helper can do without site-packages.
+        os.execvpe = _execvpe
 
 
 def _fork_spare():
@@ -76,31 +73,63 @@ def _fork_spare():
         os._exit(0)
 
 
-def _execute_child(popen, *args, **kwargs):
-    given = _SIGNATURE.bind(popen, *args, **kwargs).arguments
-    is_plain = given["start_new_session"] and not (given["shell"] or given["preexec_fn"])
-    if not (_spares and is_plain and interpreter.is_ours(given["args"][0])):
-        _real_execute_child(popen, *args, **kwargs)
-        return
+def _popen_stand_in(start):
+    """Make a stand-in for `Popen._execute_child`. `start` returns a pid, or None to decline."""
+
+    def execute_child(popen, *args, **kwargs):
+        given = _SIGNATURE.bind(popen, *args, **kwargs).arguments
+        is_ours = not given["shell"] and interpreter.is_ours(given["args"][0])
+        pid = start(_request_from(given), given) if is_ours else None
+        if pid is None:
+            _real_execute_child(popen, *args, **kwargs)
+            return
+        popen.pid, popen._child_created = pid, True
+        pipes = ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite")
+        popen._close_pipe_fds(*(given[name] for name in pipes))
+
+    return execute_child
+
+
+def _request_from(given):
     streams = enumerate([given["p2cread"], given["c2pwrite"], given["errwrite"]])
     fds = {number: number if fd == -1 else fd for number, fd in streams}
-    request = Request(
+    return Request(
         argv=[os.fspath(word) for word in given["args"]],
         env=dict(os.environ if given["env"] is None else given["env"]),
         cwd=os.path.abspath(given["cwd"] or "."),
         fds=fds | {fd: fd for fd in given["pass_fds"]},
     )
-    popen.pid, connection = _spares.pop()
-    popen._child_created = True
+
+
+def _start_a_spare(request, given):
+    if not _spares or not given["start_new_session"] or given["preexec_fn"]:
+        return None
+    pid, connection = _spares.pop()
     with connection:
         request.send(connection)
         connection.recv(1)
-    pipes = ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite")
-    popen._close_pipe_fds(*(given[name] for name in pipes))
+    return pid
+
+
+def _start_a_copy(request, given):
+    ours, theirs = socket.socketpair()
+    if pid := os.fork():
+        theirs.close()
+        with ours:
+            ours.recv(1)  # `become` closes the other end.
+        return pid
+    try:
+        if given["start_new_session"]:
+            os.setsid()
+        if given["preexec_fn"]:
+            given["preexec_fn"]()
+        become(request)
+    finally:
+        os._exit(127)
 
 
 def _execvpe(file, argv, env):
     if not interpreter.can_imitate(argv, env):
         _real_execvpe(file, argv, env)
-    _install_stand_ins(has_spares=False, starts_workers=False)
+    os.execvpe = _real_execvpe
     interpreter.imitate(argv, env)

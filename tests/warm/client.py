@@ -17,7 +17,17 @@ from warm.server import IMPORTS
 
 _FOLDER_VARIABLE = "TEST_WARM_SERVERS"  # Through it, all of pytest's processes share the servers.
 
-_NEEDS_TORCH = r"torch\b|resil\.(checkpoint|signals|resume)|checkpoints|--(rdzv|nnodes|auto-resume)"
+# A fork writes its own variables and arguments over the server's, which are padded to these sizes.
+_ROOM_FOR_VARIABLES, _ROOM_FOR_ARGUMENTS = 32_000, 2_000
+
+_NEEDS_TORCH = "|".join(
+    [
+        r"torch\b",
+        r"resil\.(checkpoint|signals|resume)",
+        "checkpoints|drill|doctor",
+        "--(rdzv|nnodes|auto-resume)",
+    ]
+)
 
 
 @contextmanager
@@ -25,8 +35,7 @@ def servers(settings):
     """Run a server of each kind. One imports nothing until it is first asked for a process."""
     env = os.environ | settings | {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
     env.pop("PYTHONPATH", None)
-    # A fork writes its own variables and arguments over the server's, so those need some room.
-    env["PADDING"], padding = " " * 32_000, " " * 2_000
+    env["PADDING"], padding = " " * _ROOM_FOR_VARIABLES, " " * _ROOM_FOR_ARGUMENTS
     python = [sys.executable, "-u", "-m", "warm.server"]
     with tempfile.TemporaryDirectory(prefix="warm-") as folder, ExitStack() as stack:
         for kind in IMPORTS:
@@ -48,7 +57,8 @@ def servers(settings):
 
 
 def can_fork(argv):
-    return _FOLDER_VARIABLE in os.environ and is_ours(argv[0])
+    fits = len(" ".join(argv).encode()) < _ROOM_FOR_ARGUMENTS
+    return _FOLDER_VARIABLE in os.environ and is_ours(argv[0]) and fits
 
 
 def _choose_server(argv, cwd, env):
@@ -81,10 +91,12 @@ class Fork:
         self.args, self.returncode = argv, None
         self._connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         kind = _choose_server(argv, cwd, env)
-        self._connection.connect(f"{os.environ[_FOLDER_VARIABLE]}/{kind}")
-        with open(os.devnull, "r+b") as nothing:
+        with open(os.devnull, "r+b") as nothing, ExitStack() as on_failure:
+            on_failure.callback(self._connection.close)  # Or the server would wait for ever.
+            self._connection.connect(f"{os.environ[_FOLDER_VARIABLE]}/{kind}")
             fds = {0: nothing.fileno(), 1: log.fileno(), 2: log.fileno()}
             Request(argv, env, str(cwd), fds).send(self._connection)
+            on_failure.pop_all()
         self.pid = self._receive(timeout_s)
         assert self.pid, f"the {kind} server did not answer within {timeout_s} s"
 

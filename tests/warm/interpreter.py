@@ -31,6 +31,7 @@ _FOLLOWED = {"PYTHONPATH", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE", "PYTHO
 _FOLLOWED.add("PYTHONHASHSEED")
 # torch reads this at each use. It also sets it, in any process of pytest's that imports it.
 _FOLLOWED.add("TORCHINDUCTOR_CACHE_DIR")
+_FOLLOWED.add("HF_TOKEN")  # This too is read at each use.
 _OUR_MODULES = {"__main__", "warm"}
 _PR_SET_NAME = 15
 _CMDLINE_FIELD, _ENVIRON_FIELD = 48, 50  # See proc_pid_stat(5).

@@ -16,7 +16,7 @@ from warm.requests import Request
 # What each kind of server imports. "NAME.*" is a package with all of its modules.
 _PLAIN = [
     *("resil.core.*", "resil.timers.*", "resil.launch.*", "resil.slurm.*", "resil.report.*"),
-    *("resil.drill.*", "resil.cli.*"),
+    *("resil.drill._drill", "resil.doctor.internal", "resil.cli.*"),
     *("typer._adapters", "typer._click.decorators", "pydantic.plugin._loader"),
 ]
 _TORCH = [
@@ -46,6 +46,7 @@ def main(kind, listening_fd):
     gc.disable()
     for name in IMPORTS[kind]:
         _import(name)
+    assert kind != "plain" or "torch" not in sys.modules, "a module in _PLAIN has imported torch"
     # At exit torch would unregister each of its operators, in every fork.
     for finalizer in weakref.finalize._registry:
         finalizer.atexit = False

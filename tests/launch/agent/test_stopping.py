@@ -71,6 +71,7 @@ def test_a_worker_with_no_handler_is_stopped_not_failed(work):
     assert "Root cause" not in job.expect(75)
 
 
+@pytest.mark.cold
 def test_a_notice_while_the_devices_are_being_counted(work):
     work.script("idle()")
     job = work.launch("--nproc-per-node=auto", "train.py")

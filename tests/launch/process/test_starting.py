@@ -62,6 +62,7 @@ def test_busy_port(work):
 
 
 @pytest.mark.thorough
+@pytest.mark.cold
 def test_the_store_works_when_torch_is_imported_late_and_is_fresh_after_a_restart(work):
     work.script(ALL_REDUCE + "    sys.exit(not attempt())")
     output = work.launch(TWO, "--max-restarts=1", "train.py", 3).expect(0)

@@ -272,6 +272,7 @@ def test_an_expired_timer_waits_for_a_slow_leader(work, on_etcd):
     assert "Root cause: rank 1" in expect_all(nodes, 137)[0]
 
 
+@pytest.mark.cold
 def test_a_spare_ends_with_the_job_even_amid_its_imports(work, on_etcd):
     work.write(
         "slow.py", "from kit import *\nif os.environ.get('SPARE'): mark('importing'), idle()"

@@ -7,6 +7,8 @@ import zipapp
 
 import pytest
 
+pytestmark = pytest.mark.cold
+
 # Attempt 0 leaves its template and dies, so that the rest of the script runs in a fork.
 DIE_ONCE = """
 def die_once():

@@ -5,6 +5,8 @@ import signal
 import psutil
 import pytest
 
+pytestmark = pytest.mark.cold
+
 # Slow enough to be worth a template of its own.
 SLOW = "import time\nopen('slow-ran', 'a').write('x')\ntime.sleep(0.1)"
 
