@@ -24,7 +24,7 @@ _TORCH = [
     *("torch.distributed.fsdp", "torch.distributed.tensor", "torch.profiler._cupti_monitor"),
     *("torch.utils.serialization", "torchdata.stateful_dataloader", "multiprocessing.popen_fork"),
     *_PLAIN,
-    *("resil.checkpoint.*", "resil.signals", "resil.resume.*"),
+    *("resil.checkpoint.*", "resil.training.*", "resil.signals", "resil.resume.*"),
 ]
 IMPORTS = {
     "plain": _PLAIN,
