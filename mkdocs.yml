@@ -79,6 +79,7 @@ nav:
       - design/architecture.md
       - design/warm-restart.md
       - design/agreed-stop.md
+      - design/session.md
       - design/snapshots.md
       - design/data.md
       - design/auto-resume.md

@@ -139,7 +139,7 @@ def measure(side, model, loop):
 
 
 def kill_a_few_times(work, command, step_s):
-    """The steps just after a recovery may be slow too, so the time is up to the end of the third."""
+    """The steps just after a recovery may be slow too, so three of them are timed."""
     dice, recoveries = random.Random(0), []
     for number in range(KILLS):
         time.sleep(dice.random() * step_s)

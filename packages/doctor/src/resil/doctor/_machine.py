@@ -21,7 +21,7 @@ from resil.core.system.memory import tightest_memory
 from resil.core.text import format_duration, format_size, short_path
 from resil.doctor._finding import Finding
 
-_COPIES = 3  # A rank keeps two snapshots, and a third copy while it saves.
+_COPIES = 3  # A node keeps two snapshots, and a third copy while it saves.
 _LITTLE_MEMORY = 2 * 10**9
 _CHUNK_BYTES, _MOST_CHUNKS, _WRITING_S = 1 << 24, 16, 3.0
 _SLOW_BYTES_A_SECOND = 50 * 10**6

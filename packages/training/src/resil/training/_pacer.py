@@ -119,13 +119,12 @@ class Pacer:
         if self._has_forecast or not (is_known and self._costs and facts.overhead and link):
             return
         self._has_forecast = True
-        if self._directives.attempt:
-            return
         interval_s = policy.snapshot_interval(facts)
         pace = f"every {format_duration(interval_s)}" if interval_s > facts.step_s else "each step"
         restart_s = self._began_at - link.script_began_at  # A warm restart skips the imports.
         share = policy.share_lost_to_hourly_faults(facts, restart_s)
         log_once(
             f"a snapshot takes {facts.snapshot_cost_s * 1000:.0f} ms, and will be taken {pace}. "
-            f"With a fault an hour, snapshots and recovery would cost {share:.1%} of the time"
+            f"With a fault an hour, snapshots and recovery would cost {share:.1%} of the time",
+            topic="the cost of snapshots",
         )

@@ -15,9 +15,10 @@ _LONGEST_TRACEBACK = 6000  # A report to the launcher is one packet.
 _reported_losses: set[str] = set()
 
 
-def log_once(text: str) -> None:
+def log_once(text: str, topic: str | None = None) -> None:
+    """Of the texts with one `topic`, the launcher shows only the first."""
     if link := launcher_link():
-        link.send("remark", text=text)
+        link.send("remark", text=text, topic=topic)
     else:
         _log.warning("%s", text)
 

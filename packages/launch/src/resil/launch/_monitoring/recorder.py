@@ -62,7 +62,7 @@ class Recorder(EventWriter):
     def record_report(self, slot: Slot, report: Message, active: Sequence[Slot]) -> None:
         match report["kind"]:
             case "remark":
-                self._log_once(report["text"])
+                self._log_once(report["text"], report.get("topic"))
             case "event" if report["fields"]["event"] == "unprotected":
                 self._record_lapse(report["fields"])
             case "event":
@@ -107,9 +107,9 @@ class Recorder(EventWriter):
             if traceback:
                 self._folder.log(traceback)
 
-    def _log_once(self, text: str) -> None:
-        if text not in self._logged:
-            self._logged.add(text)
+    def _log_once(self, text: str, topic: str | None = None) -> None:
+        if (topic or text) not in self._logged:
+            self._logged.add(topic or text)
             _log.info("%s", text)
 
 
