@@ -16,6 +16,8 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 # The tests spend about half their time waiting for deadlines, so two share each core.
 TEST_PROCESSES = str(min(2 * len(os.sched_getaffinity(0)), 16))
+# A few tests take far longer than the rest, so an idle process takes over what waits behind one.
+STEAL_WORK = "--dist=worksteal"
 
 PRODUCT = ["torch==2.13.0", "--editable", "."]
 TORCHDATA = "torchdata>=0.11,<0.12"  # resil supports its loader, but does not need it.
@@ -156,14 +158,15 @@ def docs(session):
 def tests(session):
     """Run the tests. Arguments after `--` go to pytest."""
     prepare(session)
-    session.run(*loopback_only(), PYTHON, "-m", "pytest", "-n", TEST_PROCESSES, *session.posargs)
+    chosen = ["-n", TEST_PROCESSES, STEAL_WORK, *session.posargs]
+    session.run(*loopback_only(), PYTHON, "-m", "pytest", *chosen)
 
 
 @nox.session
 def thorough(session):
     """Run the costly variations that `tests` leaves out. CI runs them too."""
     prepare(session)
-    chosen = ["-n", TEST_PROCESSES, "-m", "thorough and not system", *session.posargs]
+    chosen = ["-n", TEST_PROCESSES, STEAL_WORK, "-m", "thorough and not system", *session.posargs]
     session.run(*loopback_only(), PYTHON, "-m", "pytest", *chosen)
 
 
@@ -173,9 +176,8 @@ def system(session):
     prepare(session)
     install_servers(session)
     # They mostly wait, for heartbeats and for the scheduler.
-    session.run(
-        *loopback_only(), PYTHON, "-m", "pytest", "-n", "4", "-m", "system", *session.posargs
-    )
+    chosen = ["-n", "4", STEAL_WORK, "-m", "system", *session.posargs]
+    session.run(*loopback_only(), PYTHON, "-m", "pytest", *chosen)
 
 
 @nox.session(venv_backend="micromamba|mamba|conda", reuse_venv=True)

@@ -9,6 +9,7 @@ all the same, with its own signals, descriptors, environment, children and exit 
 | `server` | Import the libraries once, and fork for each request. |
 | `children` | Let a forked launcher's own children be forks too. |
 | `interpreter` | Make a fork behave as a new `python ARGS` would. |
+| `import_hooks` | Let resil patch a library that is imported already. |
 | `requests` | Describe a process to start, and send that over a socket. |
 
 A fork differs from a new interpreter in these ways. A test that is about one of them takes the
@@ -19,4 +20,5 @@ mark `cold`, and gets real commands.
 - torch uses one thread, unless OMP_NUM_THREADS asks for more.
 - At exit, handlers run and files are flushed, but no object is finalized.
 - The server's frames lie at the bottom of the stack.
+- A launcher has its helpers as children from its first moment.
 """

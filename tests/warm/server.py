@@ -10,7 +10,7 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
-from warm import children, interpreter
+from warm import children, import_hooks, interpreter
 from warm.requests import Request
 
 # What each kind of server imports. "NAME.*" is a package with all of its modules.
@@ -44,6 +44,7 @@ def main(kind, listening_fd):
     if sys.stdin in select.select([listener, sys.stdin], [], [])[0]:
         return  # No test has needed this kind.
     gc.disable()
+    import_hooks.install()
     for name in IMPORTS[kind]:
         _import(name)
     assert kind != "plain" or "torch" not in sys.modules, "a module in _PLAIN has imported torch"

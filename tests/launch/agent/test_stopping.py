@@ -71,7 +71,7 @@ def test_a_worker_with_no_handler_is_stopped_not_failed(work):
     assert "Root cause" not in job.expect(75)
 
 
-@pytest.mark.cold
+@pytest.mark.cold  # A forked launcher has a child before it asks torch.
 def test_a_notice_while_the_devices_are_being_counted(work):
     work.script("idle()")
     job = work.launch("--nproc-per-node=auto", "train.py")

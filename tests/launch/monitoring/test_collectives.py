@@ -13,7 +13,6 @@ READY = """
 """
 
 
-@pytest.mark.cold  # torch sizes its record of collectives when it is imported.
 def test_the_rank_that_is_behind_is_named_though_all_stacks_are_alike(work):
     work.script(f"""{READY}
     if rank() != 1:
@@ -27,7 +26,6 @@ def test_the_rank_that_is_behind_is_named_though_all_stacks_are_alike(work):
 
 
 @pytest.mark.thorough
-@pytest.mark.cold  # torch sizes its record of collectives when it is imported.
 def test_so_is_a_rank_that_calls_another_collective(work):
     work.script(f"""{READY}
     dist.broadcast(torch.ones(5), 0) if rank() == 2 else dist.all_reduce(torch.ones(5))

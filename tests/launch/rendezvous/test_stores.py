@@ -13,6 +13,7 @@ from harness import is_alive
 WAITING = "ready()\nawait_mark('finish')"
 
 
+@pytest.mark.cold
 def test_torchruns_static_form_listens_on_loopback_alone_and_without_torch(work):
     work.script("mark(f'world-{rank()}', os.environ['WORLD_SIZE'])\n" + WAITING)
     rendezvous = ["--nnodes=2", "--master_addr=localhost", f"--master_port={free_port()}"]
