@@ -25,16 +25,16 @@ def test_a_script_ends_with_the_same_bits(work, name):
     dice, share = random.Random(name), len(unbroken["steps-0"]) // 5
     kinds = dice.choice(["kill", "raise"]), "kill", "notice", "kill"
     faults = " ".join(f"{kind}:{dice.randint(share - 1, share + 2)}" for kind in kinds)
-    output = resumable(work, *words, faults=faults).expect(75)
-    output += resumable(work, *words, faults=faults).expect(0)
+    # With a snapshot at every step, a resume can begin at any place in the script's loops.
+    first, second = dice.sample(["--overhead=1", "--overhead=0.05"], 2)
+    output = resumable(work, first, *words, faults=faults).expect(75)
+    output += resumable(work, second, *words, faults=faults).expect(0)
 
     assert results(output) == results(plain) != [], output
     for rank, steps in take_steps(work).items():
         assert set(steps) == set(unbroken[rank]), output
-        # A pass may have several optimizer steps, and each of the four faults may cost two.
-        assert len(steps) <= len(unbroken[rank]) + 4 * (
-            4 if name in ("gan", "slow_optimizer") else 2
-        ), output
+        # A fault costs at most half of its attempt's steps, and a pass may have two of them.
+        assert len(steps) <= len(unbroken[rank]) + 4 * (share // 2 + 3), output
     assert (work / "fired-3").exists()
     assert "cannot save" not in output
     if name not in FRAMEWORKS:

@@ -117,14 +117,14 @@ def outcome(source, *, is_marked):
 
 @pytest.fixture(scope="module", autouse=True)
 def _no_follower_is_left():
-    before = loops.STACK.get_follower
+    before = loops.RUNNING.get_tracker
     yield
-    loops.STACK.get_follower = before
+    loops.RUNNING.get_tracker = before
 
 
 def follow(source):
     follower = Spoiler(Liveness(ast.parse(source)))
-    loops.STACK.get_follower = lambda: follower
+    loops.RUNNING.get_tracker = lambda: follower
     return follower
 
 

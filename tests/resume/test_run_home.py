@@ -257,10 +257,22 @@ def test_a_damaged_run_folder_is_named(work):
     assert "run.json is damaged" in work.launch("train.py").expect(0)
 
 
-@pytest.mark.parametrize(
-    ("given", "kills", "nonfinite"),
-    [({}, True, "stop"), ({"hang_timeout": "warn", "nonfinite": "warn"}, False, "warn")],
-)
-def test_hangs_and_nan_are_acted_on_unless_the_user_says_otherwise(given, kills, nonfinite):
+@pytest.mark.parametrize(("given", "kills"), [({}, True), ({"hang_timeout": "warn"}, False)])
+def test_hangs_are_acted_on_unless_the_user_says_otherwise(given, kills):
     options = launch_options({"auto_resume": True, **given}, "train.py", [])
-    assert (HangLimit(options).kills, options.nonfinite) == (kills, nonfinite)
+    assert HangLimit(options).kills == kills
+
+
+@pytest.mark.parametrize(("given", "status"), [([], 1), (["--nonfinite=warn"], 0)])
+def test_one_nan_in_any_weight_stops_the_run_unless_the_user_says_otherwise(work, given, status):
+    work.script("""
+        import torch
+        weights = torch.nn.ParameterList([torch.zeros(9000), torch.zeros(2)])
+        optimizer = torch.optim.SGD(weights.parameters())
+        for step in range(300):
+            weights[1].sum().backward()
+            optimizer.step()
+            weights[0].data[8000] = float("nan") if step == 299 else 0
+    """)
+    output = work.launch("--auto-resume", *given, "train.py").expect(status)
+    assert "weights.0 is not finite after step 300" in output

@@ -143,7 +143,7 @@ def test_saves_on_a_timer_are_staged_beside_their_target(work):
     """
     )
     output = work.launch("--nproc-per-node=2", "--max-restarts=1", "train.py").expect(0)
-    assert "(step 8)" in output
+    assert "resuming after step 8, from .resil/lightning/" in output
     assert "finished with weight -12.0" in output
     assert len(list((work / ".resil").rglob("*step-*"))) == 1
 

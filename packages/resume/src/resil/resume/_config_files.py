@@ -13,13 +13,15 @@ _CONFIG = re.compile(r"\.(ya?ml|jsonc?|json5|jsonnet|toml|ini|cfg|conf|gin|py)$"
 # These differ between machines. A project may well lie in /usr/src/app, and its config in /etc.
 _NOT_THE_USERS = re.compile(
     r"^/(proc|sys|usr/(local/)?(lib\w*|share|cuda[^/]*))/|/\.(cache|resil)/"
+    r"|/(checkpoint|fit|step)-\d+/"  # A callback may keep its state outside the run's folder.
     r"|^/etc/([^/]*\.conf$|.*\.d/|(fonts|slurm|ssl|python[^/]*)/)"
 )
 _LARGEST = 1 << 20  # A larger file is data.
 
 
 class ConfigFiles:
-    def __init__(self) -> None:
+    def __init__(self, state_folder: str) -> None:
+        self._state_folder = os.path.join(os.path.abspath(state_folder), "")
         self.digests: dict[str, int] = {}
         self._written: set[str] = set()
         self._is_reading = False
@@ -33,6 +35,8 @@ class ConfigFiles:
         if not isinstance(given, str | os.PathLike) or not _CONFIG.search(path := str(given)):
             return
         path = os.path.abspath(path)
+        if path.startswith(self._state_folder):
+            return
         name = path.removeprefix(self._start_folder + os.sep)
         if event == "os.rename" or args[2] & (os.O_WRONLY | os.O_RDWR):
             self._written.add(path)

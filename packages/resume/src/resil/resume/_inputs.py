@@ -15,8 +15,8 @@ _CHANGED = "has changed since the run began"
 
 
 class Inputs:
-    def __init__(self) -> None:
-        self._files, self._variables = ConfigFiles(), Variables()
+    def __init__(self, plan: resumable.ResumePlan) -> None:
+        self._files, self._variables = ConfigFiles(plan.folder), Variables()
 
     def record(self) -> dict[str, Any]:
         """Return digests of all that the script has read so far."""

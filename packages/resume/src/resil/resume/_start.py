@@ -42,7 +42,7 @@ class AutoResume:
         self._plan = ResumePlan(*json.loads(plan))
         self._plan.adopt()
         self._place = [os.environ.get(name) for name in ("GROUP_RANK", "LOCAL_RANK")]
-        self._inputs, self._ending = Inputs(), Ending()
+        self._inputs, self._ending = Inputs(self._plan), Ending()
         self._tracker: LoopTracker | None = None
         self._steps, self._has_pointed_out = 0, False
         HINTS.are_heard, HINTS.on_mark = True, self._on_mark

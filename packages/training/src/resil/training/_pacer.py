@@ -109,6 +109,7 @@ class Pacer:
             spent_on_snapshots_s=self._spent_s,
             last_snapshot=self._snapshot_step,
             since_snapshot_s=now - self._snapshot_at,
+            save_every_s=self._save_every_s,
             save_due_in_s=self._save_due_at - now,
         )
 

@@ -34,7 +34,8 @@ class Facts(NamedTuple):
     spent_on_snapshots_s: float
     last_snapshot: int  # It came at this count of steps, or 0 if there has been none.
     since_snapshot_s: float
-    save_due_in_s: float = math.inf
+    save_every_s: float
+    save_due_in_s: float
     steps_left_in_pass: int | None = None  # The loop that trains ends after so many more,
     steps_in_a_pass: int = 0  # out of so many.
 
@@ -78,8 +79,7 @@ def plan_boundary(facts: Facts) -> Pace:
         return Pace(Actions(snapshot=bool(facts.overhead), save=save), 1)
     # The gap at most doubles, so that an early guess of a step's time cannot be far off.
     waits = [facts.steps, _MOST_SECONDS_BETWEEN_PLANS / facts.step_s]
-    if not save:
-        waits.append(facts.save_due_in_s / facts.step_s)
+    waits.append((facts.save_every_s if save else facts.save_due_in_s) / facts.step_s)
     snapshot = bool(facts.overhead) and _steps_to_snapshot(facts) <= 0
     if snapshot:
         facts = facts._replace(last_snapshot=facts.steps, since_snapshot_s=0.0)
