@@ -10,6 +10,7 @@ all the same, with its own signals, descriptors, environment, children and exit 
 | `children` | Let a forked launcher's own children be forks too. |
 | `interpreter` | Make a fork behave as a new `python ARGS` would. |
 | `import_hooks` | Let resil patch a library that is imported already. |
+| `variables` | Tell whether a fork can follow a command's environment. |
 | `requests` | Describe a process to start, and send that over a socket. |
 
 A fork differs from a new interpreter in these ways. A test that is about one of them takes the

@@ -18,34 +18,16 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from warm.requests import open_fds
+from warm.variables import can_follow
 
 RESIL = str(Path(sys.executable).with_name("resil"))
 
-# Python, the loader or a library reads these only as it starts, so a fork cannot follow a change.
-_READ_AT_START = (
-    *("PYTHON", "LD_", "MALLOC_", "LANG", "LC_", "TZ", "COVERAGE_", "HF_", "TRANSFORMERS_"),
-    *("FSSPEC_", "TORCH_LOGS", "TORCH_COMPILE", "TORCHDYNAMO", "TORCHINDUCTOR"),
-)
-_FOLLOWED = {"PYTHONPATH", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE", "PYTHONFAULTHANDLER"}
-# The launcher sets this so that all starts of a run have one seed, as a server's forks do anyway.
-_FOLLOWED.add("PYTHONHASHSEED")
-# torch reads this at each use. It also sets it, in any process of pytest's that imports it.
-_FOLLOWED.add("TORCHINDUCTOR_CACHE_DIR")
-_FOLLOWED.add("HF_TOKEN")  # This too is read at each use.
+_LIBRARY_PATH = sys.path[1:]  # The first is the folder of the tests, for this package.
 _OUR_MODULES = {"__main__", "warm"}
 _PR_SET_NAME = 15
 _CMDLINE_FIELD, _ENVIRON_FIELD = 48, 50  # See proc_pid_stat(5).
 
 _libc = ctypes.CDLL(None)
-
-
-def _settings(env):
-    names = (name for name in env if name.startswith(_READ_AT_START) and name not in _FOLLOWED)
-    return {name: env[name] for name in names}
-
-
-_SERVERS_SETTINGS = _settings(os.environ)
-_LIBRARY_PATH = sys.path[1:]  # The first is the folder of the tests, for this package.
 
 
 def is_ours(program):
@@ -80,7 +62,7 @@ def _split_flags(argv):
 
 def can_imitate(argv, env):
     _, words = _split_flags(argv)
-    if not is_ours(argv[0]) or not words or _settings(env) != _SERVERS_SETTINGS:
+    if not is_ours(argv[0]) or not words or not can_follow(env):
         return False
     is_script = os.path.isfile(words[0]) and (words[0].endswith(".py") or words[0] == RESIL)
     if not is_script and words[0] not in ("-m", "-c"):
