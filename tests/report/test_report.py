@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import BIN
+from harness import BIN, wait_until
 from resil.launch._monitoring.usage import event_gap_s
 from resil.report import _words
 from resil.report._account import account_for
@@ -90,6 +90,7 @@ def test_every_second_is_accounted_for_whatever_the_clocks_say(tmp_path, skew):
         "queueing": 190,
         "start_up": 20,
         "redone_steps": 20,
+        "snapshots": 0,
         "saving": 12,
         "hanging": 30,
         "restarting": 10,
@@ -104,9 +105,9 @@ def test_every_second_is_accounted_for_whatever_the_clocks_say(tmp_path, skew):
 
 
 FIELDS = "attempt steps step from_step status returncode ago_s silent_s blocked_s write_s"
-FIELDS += " cause reason pod workers submitted_at"
+FIELDS += " cause reason pod workers submitted_at count source"
 KINDS = "launch attempt first_step restore steps usage save hang notice exit failure end"
-KINDS += " job_start requeue new"
+KINDS += " job_start requeue snapshots snapshot_saved new"
 VALUES = st.one_of(st.integers(-1, 5), st.floats(), st.sampled_from([None, "x", [], {}]))
 
 
@@ -306,4 +307,89 @@ def test_advice_comes_only_where_it_would_save_time(tmp_path, resumed_at, saves,
         ]
     write(tmp_path, "launcher", events)
     remarks = _words.remarks(account_for(read_run(tmp_path)))
-    assert [" ".join(each.split()[:3]) for each in remarks] == advice
+    assert [" ".join(remark.split()[:3]) for remark in remarks] == advice
+
+
+def crash_with_snapshots(folder, source="memory", snapshots_s=10, save_s=0.01, is_saved=False):
+    """Each of two nodes makes 101 steps of a second, crashes, and goes back to step 61."""
+    for node in range(2):
+        events = [(0, "launch", {"pod": "a", "meeting": "m"})]
+        for attempt, step in enumerate([0, 61]):
+            at = attempt * (101 + snapshots_s)
+            end = at + 101 + snapshots_s
+            restore = {"step": step, "source": source if attempt else "nothing"}
+            events += [
+                (at, "attempt", {"attempt": attempt, "node_rank": node}),
+                *[(at, "restore", restore)] * (node == 0),
+                (at + 1, "first_step", {"from_step": step}),
+                (at + 9, "snapshots", {"count": 1, "blocked_s": 1}),
+                *[(at + 50, "save", {"blocked_s": save_s, "write_s": 0})] * (node == 0),
+                (end, "steps", {"steps": 101}),
+                (end, "snapshots", {"count": 5, "blocked_s": snapshots_s - node}),
+                (end, "exit", {"returncode": 1 - attempt}),
+                *[(end, "failure", {"cause": "a crash"})] * (1 - attempt),
+                *[(end, "snapshot_saved", {"step": 61})] * (is_saved and not attempt),
+            ]
+        write(folder, f"node-{node}", events)
+    return account_for(read_run(folder))
+
+
+def test_snapshots_are_neither_training_nor_redone_steps(tmp_path):
+    report = _words.as_json(crash_with_snapshots(tmp_path, save_s=2))
+    seconds = {part: seconds for part, seconds in report["seconds"].items() if seconds}
+    costs = {"redone_steps": 40, "snapshots": 20, "saving": 4, "restarting": 1}
+    assert seconds == {"training": 156, "start_up": 1, **costs}
+    assert (report["snapshots"], report["mean_snapshot_s"], report["saves"]) == (10, 2, 2)
+    assert report["cost"] == {"protection_s": 24, "faults_s": 41, "share": 65 / 222}
+    assert report["suggested_interval_s"] is None
+    html = page(load_run(tmp_path, "run"))
+    assert "Protection and faults cost 29.3% of the run" in html
+    assert "10 snapshots of 2 s on average" in html
+
+
+@pytest.mark.parametrize(
+    ("run", "advice"),
+    [
+        ({}, []),
+        ({"source": "disk", "is_saved": True}, []),
+        ({"source": "disk"}, ["40 steps were", "Save about every"]),
+        ({"save_s": 5}, ["You could save"]),
+        ({"snapshots_s": 50}, ["Snapshots took more"]),
+    ],
+)
+def test_advice_to_save_more_often_comes_only_where_no_snapshot_was_left(tmp_path, run, advice):
+    remarks = _words.remarks(crash_with_snapshots(tmp_path, **run))
+    assert [" ".join(remark.split()[:3]) for remark in remarks] == advice
+    assert "--auto-resume" not in "".join(remarks)
+
+
+def test_snapshots_are_counted_live_after_a_kill_and_after_the_launcher_has_vanished(work):
+    work.script("""
+        import torch
+        from resil.checkpoint import Checkpointer
+        optimizer = torch.optim.SGD([torch.zeros(1)])
+        with Checkpointer("ckpt", {"optimizer": optimizer}, overhead=1) as checkpoints:
+            for step in range(checkpoints.restore() + 1, 10):
+                optimizer.step()
+                if (attempt(), step) == (0, 6):
+                    os.kill(os.getpid(), signal.SIGKILL)
+                checkpoints.snapshot(step)
+            idle()
+    """)
+
+    def report():
+        return json.loads(work.start(BIN / "resil", "report", "run", "--json").expect(0))
+
+    def counts_by_attempt():
+        latest = {event["attempt"]: event["count"] for event in work.events("snapshots")}
+        return list(latest.values())
+
+    job = work.launch("--max-restarts=1", "train.py")
+    wait_until(lambda: (work / "run/events").exists() and counts_by_attempt() == [5, 4], "counts")
+    assert report()["snapshots"] == 9
+    job.signal(signal.SIGKILL)
+    job.wait()
+    work.await_no_process()
+    figures = report()
+    assert figures["seconds"]["snapshots"] == pytest.approx(9 * figures["mean_snapshot_s"])
+    assert figures["interruptions"][0]["has_snapshot"]

@@ -79,6 +79,7 @@ def _print_one(run: "ReportedRun") -> None:
         lines += [*words.failure_story(account.fatal).splitlines(), ""]
     print(*map(printable, lines), sep="\n")
     print_table(["PART", "TIME", "SHARE"], words.time_rows(account))
+    print("", *words.costs(account), sep="\n")
     if rows := words.interruption_rows(account):
         print()
         print_table(["INTERRUPTED", "AFTER STEP", "COST", "STEPS REDONE", "CAUSE"], rows)

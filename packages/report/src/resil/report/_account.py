@@ -14,10 +14,11 @@ from resil.report._reading import Attempt, EventLog, Launcher, launches
 
 TRAINING, QUEUEING, START_UP = "training", "queueing", "start-up"
 REDONE = "redone steps"
+SNAPSHOTS = "snapshots"
 SAVING = "saving"
 HANGING = "hanging"
 RESTARTING = "restarting"
-PARTS = (TRAINING, QUEUEING, START_UP, REDONE, SAVING, HANGING, RESTARTING)
+PARTS = (TRAINING, QUEUEING, START_UP, REDONE, SNAPSHOTS, SAVING, HANGING, RESTARTING)
 
 _ORDERLY = (ExitStatus.FINISHED, ExitStatus.STOPPED, ExitStatus.INTERRUPTED)
 _VANISHED = "the launcher vanished: its node was lost, or it got SIGKILL"
@@ -36,6 +37,8 @@ class Interruption:
     is_failure: bool
     cost_s: float = 0.0
     steps_redone: int | None = None  # This is None if no event shows where the script resumed.
+    redone_s: float = 0.0
+    has_snapshot: bool = False  # The run went on from a snapshot, or has one to go on from.
     step: int | None = None  # This many steps had been made, if that is known.
     failure: events.Failure | None = None
     command: str = ""
@@ -56,6 +59,8 @@ class Account:
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
     interruptions: list[Interruption] = field(default_factory=list)
     saves: list[tuple[float, float]] = field(default_factory=list)  # (blocked_s, write_s)
+    snapshots: int = 0
+    snapshot_cost_s: float | None = None  # This is the mean.
     step: int = 0
     status: int | None = None
     sees_steps: bool = True
@@ -81,9 +86,40 @@ class Account:
         return self.seconds[TRAINING] / self.wall_s if self.wall_s else 0.0
 
     @property
+    def protection_s(self) -> float:
+        return self.seconds[SNAPSHOTS] + self.seconds[SAVING]
+
+    @property
+    def faults_s(self) -> float:
+        return self.seconds[REDONE] + self.seconds[HANGING] + self.seconds[RESTARTING]
+
+    @property
+    def cost_share(self) -> float:
+        """The share of the run that protection and faults have cost together."""
+        return (self.protection_s + self.faults_s) / self.wall_s if self.wall_s else 0.0
+
+    @property
+    def stepping_s(self) -> float:
+        return self.seconds[TRAINING] + self.seconds[REDONE]
+
+    @property
+    def setbacks(self) -> list[Interruption]:
+        """The interruptions with no snapshot to go on from. Saves make only these cheaper."""
+        return [
+            interruption for interruption in self.interruptions if not interruption.has_snapshot
+        ]
+
+    @property
     def failure_gap_s(self) -> float | None:
-        failures = sum(interruption.is_failure for interruption in self.interruptions)
-        return (self.seconds[TRAINING] + self.seconds[REDONE]) / failures if failures else None
+        return self._gap_between_failures(self.interruptions)
+
+    @property
+    def setback_gap_s(self) -> float | None:
+        return self._gap_between_failures(self.setbacks)
+
+    def _gap_between_failures(self, interruptions: Iterable[Interruption]) -> float | None:
+        failures = sum(interruption.is_failure for interruption in interruptions)
+        return self.stepping_s / failures if failures else None
 
     @property
     def save_cost_s(self) -> float | None:
@@ -92,25 +128,22 @@ class Account:
     @property
     def best_interval_s(self) -> float | None:
         """The best time between saves by Young's formula, but no less than one save takes."""
-        if not self.failure_gap_s or self.save_cost_s is None:
+        if not self.setback_gap_s or self.save_cost_s is None:
             return None
         writing_s = fmean(sum(save) for save in self.saves)
-        return max(math.sqrt(2 * self.save_cost_s * self.failure_gap_s), writing_s)
+        return max(math.sqrt(2 * self.save_cost_s * self.setback_gap_s), writing_s)
 
     @property
     def gain_s(self) -> float:
-        """How much saving at the best interval would have gained, if every failure had redone half
+        """How much saving at the best interval would have gained, if every setback had redone half
         of that interval."""
         if not (interval_s := self.best_interval_s):
             return 0.0
-        cost_s, trained_s = self.save_cost_s or 0.0, self.seconds[TRAINING] + self.seconds[REDONE]
-        redone_s = (
-            sum(bool(interruption.steps_redone) for interruption in self.interruptions)
-            * interval_s
-            / 2
-        )
-        best_s = trained_s / interval_s * cost_s + min(redone_s, self.seconds[REDONE])
-        return self.seconds[REDONE] + cost_s * len(self.saves) - best_s
+        cost_s = self.save_cost_s or 0.0
+        losses = [setback.redone_s for setback in self.setbacks if setback.steps_redone]
+        redone_s = min(len(losses) * interval_s / 2, sum(losses))
+        best_s = self.stepping_s / interval_s * cost_s + redone_s
+        return sum(losses) + cost_s * len(self.saves) - best_s
 
     def give(self, part: str, until: float) -> None:
         """Assign to `part` the time from the end of the last span up to `until`."""
@@ -153,8 +186,13 @@ def account_for(record: EventLog) -> Account | None:
         phases={name: median(seconds) for name, seconds in record.phases.items()},
         stragglers=_stragglers(groups),
     )
+    account.snapshots = sum(attempt.snapshots for attempt in attempts)
+    if account.snapshots:
+        waited_s = sum(attempt.snapshots_s for attempt in attempts)
+        account.snapshot_cost_s = waited_s / account.snapshots
     _find_interruptions(stretches, sorted(record.requeues), account)
     _find_redone_steps(stretches, account)
+    _find_resumes_from_snapshots(stretches, record.saved_snapshots, account)
     account.legs = [
         _leg(stretch) for stretch in stretches if stretch.attempt.first_step and stretch.first
     ]
@@ -246,7 +284,10 @@ def _merged(views: Sequence[tuple[Attempt, float]]) -> Attempt:
         closed=any(view.closed for view in attempts),
         first_step=min(times("first_step"), default=None),
         from_step=max((v.from_step for v in attempts if v.from_step is not None), default=None),
+        restore=next(filter(None, (view.restore for view in attempts)), None),
         steps=max(view.steps for view in attempts),
+        snapshots=max(view.snapshots for view in attempts),
+        snapshots_s=max(view.snapshots_s for view in attempts),
         trouble=min(times("trouble"), default=None),
         hung_from=min(times("hung_from"), default=None),
         hung_until=min(times("hung_until"), default=None),
@@ -304,9 +345,10 @@ def _find_redone_steps(stretches: Sequence[_Stretch], account: Account) -> None:
                 lost_s = _undo(standing, attempt.from_step)
                 if blamed:
                     blamed.steps_redone = max(account.step - attempt.from_step, 0)
+                    blamed.redone_s = lost_s
                     blamed.cost_s += lost_s
                 account.step = attempt.from_step
-            trained_s = max(stretch.trained_until - attempt.first_step, 0)
+            trained_s = max(stretch.trained_until - attempt.first_step - attempt.snapshots_s, 0)
             stretch.step_s = trained_s / max(attempt.steps - 1, 1)  # Step 1 counts as start-up.
             stretch.first, stretch.last = account.step + 1, account.step + attempt.steps
             standing.append(stretch)
@@ -317,6 +359,20 @@ def _find_redone_steps(stretches: Sequence[_Stretch], account: Account) -> None:
         if stretch.interruption and is_step_known:
             stretch.interruption.step = account.step
         blamed = blamed or stretch.interruption
+
+
+def _find_resumes_from_snapshots(
+    stretches: Sequence[_Stretch], saved_snapshots: set[int], account: Account
+) -> None:
+    """Go backwards, since what counts for an interruption is the next attempt that trained."""
+    has_snapshot = account.snapshots > 0  # Nothing has resumed from the last interruption yet.
+    for stretch in reversed(stretches):
+        if stretch.interruption:
+            stretch.interruption.has_snapshot = has_snapshot
+        if restore := stretch.attempt.restore:
+            has_snapshot = restore.source == "memory" or restore.step in saved_snapshots
+        elif stretch.attempt.first_step is not None:
+            has_snapshot = False
 
 
 def _undo(standing: list[_Stretch], step: int) -> float:
@@ -346,12 +402,17 @@ def _give_out_time(
         account.give(starting, attempt.first_step or stretch.trained_until)
         if waiting:
             waiting.cost_s += account.ended - before
+        trained_before_s = account.seconds[TRAINING]
         for at, blocked_s, write_s in attempt.saves:
             account.saves.append((blocked_s, write_s))
             if at < stretch.trained_until:
                 _train(account, stretch, at)
                 account.give(SAVING, min(at + blocked_s, stretch.trained_until))
         _train(account, stretch, stretch.trained_until)
+        # Only the total of the snapshots is recorded, so they get no spans of their own.
+        snapshots_s = min(attempt.snapshots_s, account.seconds[TRAINING] - trained_before_s)
+        account.seconds[TRAINING] -= snapshots_s
+        account.seconds[SNAPSHOTS] += snapshots_s
         before, waiting = account.ended, stretch.interruption
         account.give(HANGING, attempt.hung_until or 0.0)
         account.give(RESTARTING if attempt.cause else SAVING, attempt.ended)

@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 
 from resil.core.text import format_duration, format_size
 from resil.report import _words
-from resil.report._account import PARTS, REDONE, TRAINING, Account, Leg, Span
+from resil.report._account import PARTS, REDONE, SNAPSHOTS, TRAINING, Account, Leg, Span
 from resil.report._charts import COLOURS, PLOT, Axis, Line, chart, label, styled, svg
 from resil.report._reading import Launcher
 from resil.report._run import ReportedRun
@@ -18,6 +18,9 @@ _MOST_NODES = 64
 _MOST_ROWS = 1000
 _MOST_STORIES = 50
 _MOST_CHARTS = 40
+# The timeline cannot place snapshots, and draws them as a part of training.
+_COLOUR = dict(zip((part for part in PARTS if part != SNAPSHOTS), COLOURS, strict=True))
+_COLOUR[SNAPSHOTS] = _COLOUR[TRAINING]
 _CLASS = {part: f"p{index}" for index, part in enumerate(PARTS)}
 _STYLE = """
 :root { color-scheme: light dark }
@@ -34,8 +37,8 @@ span { margin-right: 1.2em; display: inline-block }
 .mark { fill: #d55e00; opacity: .5 }
 i { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
 """ + "".join(
-    f".{name} {{ fill: {colour}; background: {colour} }}\n"
-    for name, colour in zip(_CLASS.values(), COLOURS, strict=True)
+    f".{_CLASS[part]} {{ fill: {colour}; background: {colour} }}\n"
+    for part, colour in _COLOUR.items()
 )
 
 
@@ -60,8 +63,10 @@ def page(run: ReportedRun) -> str:
         f"<p>{escape(' '.join([f'{_words.headline(account)}.', began, *_words.facts(run)]))}</p>",
         f"<pre>{escape(_words.failure_story(account.fatal))}</pre>" if account.fatal else "",
         _table(["Part", "Time", "Share"], parts),
+        *(f"<p>{escape(cost)}</p>" for cost in _words.costs(account)),
         *(f"<p>{escape(remark)}</p>" for remark in _words.remarks(account)),
         f"<h2>Timeline</h2>{_timeline(account, axis, nodes)}",
+        "<p>Snapshots are drawn as a part of training.</p>" if account.snapshots else "",
         "<p>In the charts, an upright line marks an interruption.</p>" if marks else "",
         chart("Steps", axis, _step_lines(account.legs), "{:,.0f}".format, marks),
     ]
@@ -143,7 +148,7 @@ def _left_out(names: Sequence[str]) -> str:
 
 
 def _step_lines(legs: Sequence[Leg]) -> list[Line]:
-    colours, lines = dict(zip(PARTS, COLOURS, strict=True)), []
+    lines = []
     for points, kept_until in legs[-_MOST_SPANS:]:
         turn = [
             (t0 + (t1 - t0) * (kept_until - s0) / (s1 - s0), kept_until)
@@ -151,9 +156,9 @@ def _step_lines(legs: Sequence[Leg]) -> list[Line]:
             if s0 <= kept_until < s1
         ][:1]
         kept = [point for point in points if point[1] <= kept_until]
-        lines.append(Line("steps that stand", [*kept, *turn], colours[TRAINING]))
+        lines.append(Line("steps that stand", [*kept, *turn], _COLOUR[TRAINING]))
         if redone := [point for point in points if point[1] > kept_until]:
-            lines.append(Line("steps that were redone", [*turn, *redone], colours[REDONE]))
+            lines.append(Line("steps that were redone", [*turn, *redone], _COLOUR[REDONE]))
     return lines
 
 

@@ -26,7 +26,10 @@ class Attempt:
     closed: bool = False  # This is True once the exit of a worker is on record.
     first_step: float | None = None
     from_step: int | None = None
+    restore: events.Restore | None = None
     steps: int = 0
+    snapshots: int = 0
+    snapshots_s: float = 0.0  # Training waited this long for all of them together.
     trouble: float | None = None  # The first worker to exit with an error did so at this time.
     hung_from: float | None = None
     hung_until: float | None = None
@@ -69,6 +72,7 @@ class EventLog:
     commands: dict[str, str] = field(default_factory=dict)  # The keys are containers.
     # These hold (at, step, path).
     checkpoints: list[tuple[float, int | None, str]] = field(default_factory=list)
+    saved_snapshots: set[int] = field(default_factory=set)  # A launcher wrote these steps to disk.
     provenance: list[events.Provenance] = field(default_factory=list)
     job_ends: list[tuple[float, str]] = field(default_factory=list)  # (at, note)
     lapses: list[str] = field(default_factory=list)  # These left the run unprotected.
@@ -181,6 +185,10 @@ class _Reader:
             self._counted = at, now.steps
             if event.is_last is not True:
                 now.counts.append(self._counted)
+        elif type(event) is events.Snapshots:
+            now.snapshots, now.snapshots_s = max(event.count, 0), event.blocked_s
+        elif type(event) is events.SnapshotSaved:
+            self._record.saved_snapshots.add(event.step)
         elif type(event) is events.Usage:
             launcher.memory.append((at, sum(worker.memory for worker in event.workers.values())))
             for name, worker in event.workers.items():
@@ -193,7 +201,7 @@ class _Reader:
             if isinstance(event.from_step, int):
                 now.from_step = resumed_from(now.from_step, event.from_step)
         elif type(event) is events.Restore and now.first_step is None:
-            now.from_step = event.step
+            now.from_step, now.restore = event.step, event
         elif type(event) is events.Save:
             blocked_s, write_s = event.blocked_s, event.write_s
             now.saves.append((at - write_s - blocked_s, blocked_s, write_s))

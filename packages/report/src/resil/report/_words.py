@@ -10,13 +10,15 @@ import msgspec
 
 from resil.core import ExitStatus
 from resil.core.text import format_duration, short_path
-from resil.report._account import REDONE, Account, Interruption
+from resil.report._account import SNAPSHOTS, Account, Interruption
 from resil.report._run import ReportedRun
 
 JSON_VERSION = 1
 
 _WORTH_A_HINT_S, _WORTHWHILE_SHARE = 1.0, 0.01
-_UNAVOIDABLE_STEPS = 2
+_UNAVOIDABLE_STEPS = 2  # Even a script that saves after every step can lose so many.
+# This is twice the default overhead, and more than the first few snapshots of a short run take.
+_COSTLY_SNAPSHOTS_SHARE, _COSTLY_SNAPSHOTS_S = 0.1, 30.0
 _MOST_METRICS = 6
 _HINTS = {
     "stop": "Exit handlers, a SIGTERM handler and a large process's memory all make it longer.",
@@ -26,7 +28,7 @@ _HINTS = {
     "process group": "It waits for the slowest rank, so look at what comes before it on that one.",
     "DDP": "Its constructor sends every weight to all ranks. If they all use one seed, "
     "init_sync=False leaves that out.",
-    "restore": "A disk is far slower than a snapshot, so call snapshot() in each step.",
+    "restore": "A disk is far slower than a snapshot, so call snapshot() after each step.",
     "first step": "It includes the start of the loader's workers, and torch.compile's tracing. "
     "Compiling each repeated block, and not the whole model, traces only one of them.",
 }
@@ -60,6 +62,29 @@ def _has_blind_restart(account: Account) -> bool:
 def time_rows(account: Account) -> list[list[str]]:
     wall_s = account.wall_s or 1
     return [[part, format_duration(s), f"{s / wall_s:.1%}"] for part, s in account.seconds.items()]
+
+
+def costs(account: Account) -> list[str]:
+    """Sum up the table of the parts."""
+    protection_s, faults_s = account.protection_s, account.faults_s
+    said = [
+        f"Protection and faults cost {account.cost_share:.1%} of the run: "
+        f"{format_duration(protection_s)} for snapshots and saving, and "
+        f"{format_duration(faults_s)} for redone steps, hanging and restarting."
+    ]
+    waits = []
+    if account.snapshot_cost_s is not None:
+        waits.append(_count_and_mean(account.snapshots, "snapshot", account.snapshot_cost_s))
+    if account.save_cost_s is not None:
+        waits.append(_count_and_mean(len(account.saves), "save", account.save_cost_s))
+    if waits:
+        said.append(f"Training waited for {', and for '.join(waits)}.")
+    return said
+
+
+def _count_and_mean(count: int, noun: str, mean_s: float) -> str:
+    mean = f"{mean_s * 1000:.3g} ms" if mean_s < 0.1 else format_duration(mean_s)
+    return f"1 {noun} of {mean}" if count == 1 else f"{count:,} {noun}s of {mean} on average"
 
 
 def interruption_rows(account: Account) -> list[list[str]]:
@@ -171,28 +196,44 @@ def remarks(account: Account) -> list[str]:
 
 
 def _advice(account: Account) -> list[str]:
-    """There is advice only where it would have saved a share of the time that is worth having."""
-    worthwhile_s, redone_s = account.wall_s * _WORTHWHILE_SHARE, account.seconds[REDONE]
-    redone = [
-        interruption.steps_redone
-        for interruption in account.interruptions
-        if interruption.steps_redone
-    ]
+    """There is advice only where it would have saved a share of the time that is worth having.
+
+    Steps that were redone from a snapshot get none, as the pace has already weighed their cost.
+    """
+    worthwhile_s = account.wall_s * _WORTHWHILE_SHARE
+    redone = [setback.steps_redone or 0 for setback in account.setbacks]
+    redone_s = sum(setback.redone_s for setback in account.setbacks)
     has_lost_work = max(redone, default=0) > _UNAVOIDABLE_STEPS
-    saved_s = sum(blocked_s for blocked_s, _ in account.saves)
     said = []
     if has_lost_work and redone_s >= worthwhile_s * account.goodput:
+        loss = f"{sum(redone):,} steps were redone, which took {format_duration(redone_s)}"
+        if account.snapshots:
+            said.append(f"{loss}, where there was no snapshot to go on from.")
+        else:
+            said.append(
+                f"{loss}. With --auto-resume, or a Checkpointer's snapshot() after each step, a "
+                "crash goes back only to a recent snapshot in memory."
+            )
+    saved_s = sum(blocked_s for blocked_s, _ in account.saves)
+    are_saves_costly = saved_s >= max(worthwhile_s, _WORTH_A_HINT_S)
+    if (has_lost_work or are_saves_costly) and account.gain_s >= worthwhile_s:
+        failure = "a failure that left no snapshot" if account.snapshots else "a failure"
         said.append(
-            f"{sum(redone):,} steps were redone, which took {format_duration(redone_s)}. With "
-            "--auto-resume, or a Checkpointer's snapshot() in each step, a crash redoes "
-            "two at most."
-        )
-    is_costly = has_lost_work or saved_s >= max(worthwhile_s, _WORTH_A_HINT_S)
-    if is_costly and account.gain_s >= worthwhile_s:
-        said.append(
-            f"Save about every {format_duration(account.best_interval_s or 0)}: a failure came "
-            f"every {format_duration(account.failure_gap_s or 0)} of training, and a save holds it "
+            f"Save about every {format_duration(account.best_interval_s or 0)}: {failure} came "
+            f"every {format_duration(account.setback_gap_s or 0)} of training, and a save holds it "
             f"up for {format_duration(account.save_cost_s or 0)}."
+        )
+    elif are_saves_costly and account.failure_gap_s and not account.setback_gap_s:
+        said.append(
+            f"You could save less often: saves held training up for {format_duration(saved_s)}, "
+            "and every failure left a snapshot to go on from."
+        )
+    if account.seconds[SNAPSHOTS] >= max(
+        account.wall_s * _COSTLY_SNAPSHOTS_SHARE, _COSTLY_SNAPSHOTS_S
+    ):
+        said.append(
+            "Snapshots took more time than their default pace allows. If you have raised "
+            "--overhead or overhead=, lower it."
         )
     return said
 
@@ -225,6 +266,7 @@ def _interruption_as_json(interruption: Interruption) -> dict[str, object]:
         "cost_s": interruption.cost_s,
         "step": interruption.step,
         "steps_redone": interruption.steps_redone,
+        "has_snapshot": interruption.has_snapshot,
         "command": interruption.command,
     }
     if interruption.failure:
@@ -242,6 +284,11 @@ def as_json(account: Account) -> dict[str, object]:
         "goodput": account.goodput,
         "step": account.step,
         "seconds": {re.sub("[- ]", "_", part): s for part, s in account.seconds.items()},
+        "cost": {
+            "protection_s": account.protection_s,
+            "faults_s": account.faults_s,
+            "share": account.cost_share,
+        },
         "interruptions": list(map(_interruption_as_json, account.interruptions)),
         "failure": account.fatal and _interruption_as_json(account.fatal),
         "rollbacks": [{"step": step, "skipped": skip} for step, skip in account.rollbacks],
@@ -249,6 +296,9 @@ def as_json(account: Account) -> dict[str, object]:
         "recovery_phases_s": account.phases,
         "stragglers": [straggler._asdict() for straggler in account.stragglers],
         "mean_time_to_failure_s": account.failure_gap_s,
+        "snapshots": account.snapshots,
+        "mean_snapshot_s": account.snapshot_cost_s,
+        "saves": len(account.saves),
         "mean_save_s": account.save_cost_s,
         "suggested_interval_s": account.best_interval_s,
         "skipped_lines": account.skipped,

@@ -60,6 +60,13 @@ class Steps(AttemptEvent):
     is_last: bool | UnsetType = UNSET
 
 
+class Snapshots(AttemptEvent):
+    """The totals of the attempt so far, on the worker of this node that has waited longest."""
+
+    count: int = 0
+    blocked_s: Seconds = 0.0
+
+
 class WorkerUsage(Struct, gc=False):
     memory: int
     cpu: float = 0.0

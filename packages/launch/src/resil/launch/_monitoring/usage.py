@@ -89,6 +89,7 @@ class UsageMonitor(Watcher):
         self._memory: Memory | None = None
         self._oom_kills = oom_kill_count()
         self._steps, self._recorded_at = 0, time.monotonic()
+        self._snapshots = 0
         self._has_recorded = False
         self._gpu_errors: list[GpuError] = []
 
@@ -97,6 +98,7 @@ class UsageMonitor(Watcher):
         if not self._slots:
             return
         self._record_steps(is_last=True)
+        self._record_snapshots()  # The counters outlive a worker, even one that was killed.
         if any(slot.status.went_wrong_at is not None for slot in self._slots):
             self._gpus.catch_up()
         self._record_gpu_errors()
@@ -140,6 +142,7 @@ class UsageMonitor(Watcher):
         gap_s = event_gap_s(now - self._born_at)
         if now - self._recorded_at >= (gap_s if self._has_recorded else _SAMPLE_S):
             self._record_steps()
+            self._record_snapshots()
             self._record_usage(now, self._memory)
 
     def _record_steps(self, is_last: bool | UnsetType = UNSET) -> None:
@@ -147,6 +150,15 @@ class UsageMonitor(Watcher):
         if steps != self._steps:
             self._steps = steps
             self._write(events.Steps(steps, is_last))
+
+    def _record_snapshots(self) -> None:
+        # The ranks take each snapshot together, so their waits overlap and must not be added up.
+        totals = [slot.counters.snapshots for slot in self._slots]
+        count = max(count for count, _ in totals)
+        if count != self._snapshots:
+            self._snapshots = count
+            blocked_s = max(blocked_s for _, blocked_s in totals)
+            self._write(events.Snapshots(count, round(blocked_s, 6)))
 
     def _record_usage(self, now: float, memory: Memory) -> None:
         workers = {}
