@@ -140,7 +140,29 @@ def test_bad_numbers_a_notice_during_a_restart_and_a_lost_node(work):
     faults, script = "--faults=nan,notice-during-restart,node-lost", EXAMPLES / "gpt.py"
     report = verdict(work, "--nproc-per-node=2", faults, script, "--steps=24", "--save-every=20")
     assert results(report) == ["identical"] * 3
-    assert max(fault["steps_redone"] for fault in report["faults"]) <= 2
+    # Nothing is on disk before step 20, so each has resumed from a snapshot.
+    nan, notice, lost_node = report["faults"]
+    assert nan["steps_redone"] <= 1
+    assert notice["steps_redone"] == 1
+    # The newest snapshot may still have been on its way to the other node.
+    assert lost_node["steps_redone"] < lost_node["step"]
+
+
+def test_a_fault_comes_just_after_a_snapshot_however_slow_the_pace(work):
+    work.script("""
+        import torch
+        from resil.checkpoint import Checkpointer
+        weight = torch.zeros(1, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 0.1)
+        state = {"weight": weight, "optimizer": optimizer}
+        with Checkpointer("ckpt", state, overhead=1e-9) as checkpoints:
+            for step in range(checkpoints.restore() + 1, 31):
+                weight.grad = torch.ones(1)
+                optimizer.step()
+                checkpoints.snapshot(step)
+    """)
+    (fault,) = verdict(work, "--faults=kill", "train.py")["faults"]
+    assert (fault["result"], fault["steps_redone"]) == ("identical", 1)
 
 
 @pytest.mark.slow

@@ -28,6 +28,7 @@ from resil.drill._trace import FaultPlan
 
 SAVES = "saves"
 
+_SNAPSHOT_AT_VARIABLE = "RESIL_SNAPSHOT_AT"
 _POLL_S = 0.05
 _EXIT_WAIT_S = 90.0
 _STATUS_TO_RUN_AGAIN = {
@@ -62,7 +63,8 @@ def run_trial(
     began = time.monotonic()
     # With several ranks, the loss of a node is survived by another, which has half of them.
     is_split = plan.fault == "node-lost" and plan.rank and not _has_devices(launch_words)
-    *others, struck = _two_nodes(plan.rank + 1) if is_split else [_Node()]
+    nodes = _two_nodes(plan.rank + 1) if is_split else [_Node()]
+    *others, struck = (node._replace(env={**node.env, **_ask_for_snapshot(plan)}) for node in nodes)
     with ExitStack() as undo:
         places = _make_places(folder, undo)
         survivors = [_start(node, argv, rest, places, undo) for node in others]
@@ -105,6 +107,18 @@ def _make_places(folder: Path, undo: ExitStack) -> _Places:
     # The trial's own folder would do, but the path of a socket in it would be too long.
     temporary = undo.enter_context(tempfile.TemporaryDirectory(prefix="resil-drill-"))
     return _Places(folder, project, Path(temporary))
+
+
+def _ask_for_snapshot(plan: FaultPlan) -> dict[str, str]:
+    """Return the variable that brings a snapshot after the step before the fault.
+
+    At the usual pace, the last one of a short trial may be that of its first step. A resume from
+    there would hide most mistakes, since the data and the schedule have hardly moved by then.
+    """
+    if not plan.fault:
+        return {}
+    chosen_by_user = os.environ.get(_SNAPSHOT_AT_VARIABLE, "")
+    return {_SNAPSHOT_AT_VARIABLE: f"{chosen_by_user},{plan.step - 1}".lstrip(",")}
 
 
 def _has_devices(launch_words: Sequence[str]) -> bool:
