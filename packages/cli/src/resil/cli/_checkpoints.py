@@ -1,21 +1,26 @@
 """`resil checkpoints`."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from resil.cli._output import print_table
+from resil import slurm
+from resil.cli._output import print_table, warn
+from resil.cli._state_folders import StateFolder, find_states
+from resil.cli._trainer_checkpoints import TrainerCheckpoint
 from resil.core import ResilError, UsageError
 from resil.core.records.checks import DamagedRecordError
 from resil.core.storage import resumable
-from resil.core.storage.run_home import RunHome
 from resil.core.storage.stores import Location, Url, location, names_in
 from resil.core.text import format_duration, format_size, short_path
 
 if TYPE_CHECKING:
     from resil.checkpoint import StoredCheckpoint
+
+    Checkpoint = StoredCheckpoint | TrainerCheckpoint
 
 
 def checkpoints(
@@ -36,122 +41,157 @@ def checkpoints(
     step: Annotated[int | None, typer.Option(metavar="N", help="Use only this step.")] = None,
 ) -> int:
     """List, verify or export checkpoints. The exit status is 1 if one is damaged or has NaN."""
-    folder = location(directory or resumable.DEFAULT_PARENT)
-    loops = _loops_in(folder)
-    if not loops and folder == resumable.DEFAULT_PARENT:
-        raise UsageError(
-            "no run of --auto-resume has trained in this folder; name a Checkpointer's"
-        )
-    if not loops:
-        return _show(folder, verify, export, step)
+    if directory:
+        states = find_states(location(directory), other_levels=2)
+    else:
+        states = _states_of_this_project()
+    if directory and not states:
+        folder = location(directory)
+        return _show(_checkpoints_in(folder), folder, verify, export, step)
     if export:
-        return _show(_loop_to_export(loops).folder, verify, export, step)
-    return max(_show_loop(loop, verify, step) for loop in loops)
+        state = _state_to_export(states)
+        if not state.checkpoints:
+            raise UsageError(f"{short_path(state.folder)} has no checkpoints yet")
+        return _show(state.checkpoints, state.folder, verify, export, step)
+    return max(_show_state(state, verify, step) for state in states)
 
 
-class _Loop(NamedTuple):
-    run: RunHome
-    folder: Location
-    saved_at: float  # It is 0 if there is no checkpoint.
+def _states_of_this_project() -> list[StateFolder]:
+    experiments = slurm.Shepherd(None, warn).tracker.root.path / "experiments"
+    states = [
+        *find_states(resumable.DEFAULT_PARENT, other_levels=0),
+        *find_states(experiments, other_levels=0),
+    ]
+    if not states:
+        raise UsageError(
+            "no run of --auto-resume has trained in this folder; name its --checkpoint-dir, or a "
+            "Checkpointer's folder"
+        )
+    return sorted(states, key=lambda state: state.saved_at)
 
 
-def _loops_in(directory: Location) -> list[_Loop]:
-    """Return the training loops of --auto-resume in or below a folder, the newest last."""
+def _checkpoints_in(directory: Location) -> "list[StoredCheckpoint]":
     from resil.checkpoint import list_checkpoints
 
-    if isinstance(directory, Url):
-        folders: list[Location] = [file.parent for file in directory.find(resumable.OBJECTS, 3)]
-    else:
-        patterns = (f"{'*/' * depth}{resumable.LOOP}{'[0-9a-f]' * 8}" for depth in range(3))
-        folders = [folder.absolute() for pattern in patterns for folder in directory.glob(pattern)]
-    loops = []
-    for folder in folders:
-        home = folder.parent.parent if folder.parent.name.startswith("rank-") else folder.parent
-        saved_at = max((each.saved_at for each in list_checkpoints(folder)), default=0)
-        loops.append(_Loop(RunHome(home), folder, saved_at))
-    return sorted(loops, key=lambda loop: loop.saved_at)
+    if found := list_checkpoints(directory):
+        return found
+    is_absent = isinstance(directory, Url) and not names_in(directory)
+    absent = ", or does not exist" if is_absent else ""
+    raise UsageError(f"{directory} has no checkpoints{absent}; name the folder that holds step-...")
 
 
-def _loop_to_export(loops: list[_Loop]) -> _Loop:
+def _state_to_export(states: list[StateFolder]) -> StateFolder:
     """A run that is set aside counts only if no other has a checkpoint."""
-    loops = [loop for loop in loops if loop.saved_at] or loops
-    loops = [loop for loop in loops if not loop.run.is_set_aside()] or loops
-    if len(runs := {short_path(loop.run.folder) for loop in loops}) > 1:
+    states = [state for state in states if state.saved_at] or states
+    states = [state for state in states if not state.run.is_set_aside()] or states
+    if len(runs := {short_path(state.run.folder) for state in states}) > 1:
         names = ", ".join(sorted(runs))
         raise UsageError(f"there are several runs; name the one to export, of {names}")
-    if loops[-1].run.is_set_aside():
+    if states[-1].run.is_set_aside():
         print(f"this is from the run that is set aside in {runs.pop()}")
-    return loops[-1]
+    return states[-1]
 
 
-def _show_loop(loop: _Loop, verify: bool, step: int | None) -> int:
-    from resil.checkpoint import list_checkpoints
-
-    record, damage = loop.run.read()
+def _show_state(state: StateFolder, verify: bool, step: int | None) -> int:
+    record, damage = state.run.read()
     title = f"{record.command}{' (finished)' * record.is_finished}" if record else "A run"
-    print(f"{title}{' (set aside)' * loop.run.is_set_aside()}")
-    found = None
-    try:
-        found = resumable.read_record(loop.folder / resumable.OBJECTS, "loop", "weights", "values")
-    except DamagedRecordError as error:
-        damage.append(f"{error}, which no resume needs")
-    for problem in damage:
+    print(f"{title}{' (set aside)' * state.run.is_set_aside()}")
+    # Lightning's callback has such a folder without --auto-resume too, and then no record.
+    if record or state.kind == "loop":
+        for problem in damage:
+            print(problem)
+    for problem in state.damage:
         print(problem)
-    place = f" at {found['loop']}" if found else ""
-    print(f"The loop{place} has its state in {short_path(loop.folder)}\n")
-    if found:
-        sizes = [[name, format_size(size)] for name, size in found["weights"].items()]
-        print_table(["OBJECT", "SIZE"], [*sizes, *([name, ""] for name in found["values"])])
-        print()
-    if not list_checkpoints(loop.folder):
-        print("Nothing is on disk yet.\n")
-        return 0
-    status = _show(loop.folder, verify, None, step)
+    if state.kind == "loop":
+        _describe_loop(state.folder)
+    else:
+        name = "Lightning" if state.kind == "lightning" else "transformers"
+        print(f"The {name} Trainer has its state in {short_path(state.folder)}\n")
+    status = 1 if state.damage else 0
+    if state.checkpoints:
+        status |= _show(state.checkpoints, state.folder, verify, None, step)
+    elif not state.damage:
+        print("Nothing is on disk yet.")
     print()
     return status
 
 
-def _show(directory: Location, verify: bool, export: Path | None, step: int | None) -> int:
-    from resil import checkpoint
+def _describe_loop(folder: Location) -> None:
+    found = None
+    try:
+        found = resumable.read_record(folder / resumable.OBJECTS, "loop", "weights", "values")
+    except DamagedRecordError as error:
+        print(f"{error}, which no resume needs")
+    place = f" at {found['loop']}" if found else ""
+    print(f"The loop{place} has its state in {short_path(folder)}\n")
+    if found:
+        sizes = [[name, format_size(size)] for name, size in found["weights"].items()]
+        print_table(["OBJECT", "SIZE"], [*sizes, *([name, ""] for name in found["values"])])
+        print()
 
-    found = checkpoint.list_checkpoints(directory)
-    if not found:
-        absent = ", or does not exist" * (isinstance(directory, Url) and not names_in(directory))
-        raise UsageError(
-            f"{directory} has no checkpoints{absent}; name the folder that holds step-..."
-        )
-    chosen = [each for each in found if step in (None, each.step)]
+
+def _show(
+    found: "Sequence[Checkpoint]",
+    directory: Location,
+    verify: bool,
+    export: Path | None,
+    step: int | None,
+) -> int:
+    chosen = [checkpoint for checkpoint in found if step in (None, checkpoint.step)]
     if not chosen:
-        steps = ", ".join(str(each.step) for each in found[-10:])
-        raise UsageError(f"{directory} has no step {step}; choose from {steps}")
+        steps = ", ".join(str(checkpoint.step) for checkpoint in found[-10:])
+        raise UsageError(f"{short_path(directory)} has no step {step}; choose from {steps}")
     if export:
-        for each in reversed(chosen):
-            if damage := each.damage(verify=True) or (step is None and _bad_numbers(each)):
-                print(f"passing over step {each.step}: {damage}")
-                continue
-            checkpoint.export_checkpoint(each, export)
-            print(f"wrote step {each.step} to {export}")
-            return 0
-        raise ResilError("there is no whole checkpoint to export")
-    damages = [each.damage(verify=verify) for each in chosen]
-    rows = [
-        [
-            str(each.step),
-            format_size(each.size) if each.saved_at else "",
-            format_duration(max(0, round(time.time() - each.saved_at))) if each.saved_at else "",
-            str(each.world_size or ""),
-            f"damaged: {damage}" if damage else _bad_numbers(each) or _health(each, verify),
+        _export_newest(chosen, export, must_be_finite=step is None)
+        return 0
+    return _list(chosen, verify)
+
+
+def _export_newest(chosen: "Sequence[Checkpoint]", file: Path, *, must_be_finite: bool) -> None:
+    from resil.checkpoint import export_checkpoint
+
+    for checkpoint in reversed(chosen):
+        step = checkpoint.step
+        if flaw := checkpoint.damage(verify=True) or (must_be_finite and _bad_numbers(checkpoint)):
+            print(f"passing over step {step}: {flaw}")
+            continue
+        if isinstance(checkpoint, TrainerCheckpoint):
+            raise UsageError(
+                f"step {step} is the Trainer's own checkpoint, and needs no export; load it from "
+                f"{short_path(checkpoint.path)}"
+            )
+        export_checkpoint(checkpoint, file)
+        print(f"wrote step {step} to {file}")
+        return
+    raise ResilError("there is no whole checkpoint to export")
+
+
+def _list(chosen: "Sequence[Checkpoint]", verify: bool) -> int:
+    # A Trainer's checkpoints are not all in one folder, so each needs its path.
+    has_paths = any(isinstance(checkpoint, TrainerCheckpoint) for checkpoint in chosen)
+    rows, status = [], 0
+    for checkpoint in chosen:
+        damage = checkpoint.damage(verify=verify)
+        flaw = f"damaged: {damage}" if damage else _bad_numbers(checkpoint)
+        age_s = max(0, round(time.time() - checkpoint.saved_at))
+        row = [
+            str(checkpoint.step),
+            format_size(checkpoint.size) if checkpoint.saved_at else "",
+            format_duration(age_s) if checkpoint.saved_at else "",
+            str(checkpoint.world_size or ""),
+            flaw or _health(checkpoint, verify),
         ]
-        for each, damage in zip(chosen, damages, strict=True)
-    ]
-    print_table(["STEP", "SIZE", "AGE", "RANKS", "HEALTH"], rows)
-    return int(any(damages) or any(map(_bad_numbers, chosen)))
+        rows.append([*row, short_path(checkpoint.path)] if has_paths else row)
+        status = 1 if flaw else status
+    header = ["STEP", "SIZE", "AGE", "RANKS", "HEALTH"]
+    print_table([*header, "PATH"] if has_paths else header, rows)
+    return status
 
 
-def _bad_numbers(checkpoint: "StoredCheckpoint") -> str | None:
+def _bad_numbers(checkpoint: "Checkpoint") -> str | None:
     return checkpoint.nonfinite and f"not finite: {checkpoint.nonfinite}"
 
 
-def _health(checkpoint: "StoredCheckpoint", verify: bool) -> str:
+def _health(checkpoint: "Checkpoint", verify: bool) -> str:
     doubt = "; it was saved after an exception" if checkpoint.is_suspect else ""
     return ("verified" if verify else "complete") + doubt

@@ -46,6 +46,14 @@ class ResumePlan(NamedTuple):
 _adopted: list[ResumePlan] = []
 
 
+def output_record(train_folder: Path) -> Path:
+    """The file that says where a transformers Trainer writes its own checkpoints.
+
+    It is beside the folder, since anything in there would count as a state to resume from.
+    """
+    return train_folder.with_name(f"{train_folder.name}.json")
+
+
 def read_record(file: Location, *required: str) -> dict[str, Any] | None:
     """Return None if there is no such file. Raises DamagedRecordError, which names the file."""
     try:

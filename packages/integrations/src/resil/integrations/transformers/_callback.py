@@ -99,6 +99,8 @@ class PreemptionCallback(TrainerCallback):
             task = task_suffix(is_one_node=os.environ.get("GROUP_WORLD_SIZE", "1") == "1")
             folder = self._home / f"train-{next(_trains[self._home])}{task}"
             self._run = self._named_run(folder)
+        if self._run and args.process_index == 0:
+            self._run.record_output_folder(args.output_dir)
         if call := _call_of_train():
             given = call.get("resume_from_checkpoint")
             resumes = bool(self._run) or is_newest(given, args.output_dir)

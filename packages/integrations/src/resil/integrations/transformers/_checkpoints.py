@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from resil.checkpoint.internal import Source
-from resil.core.storage.stores import Location
+from resil.core.storage.resumable import output_record, record_text
+from resil.core.storage.stores import Location, write_whole
+from resil.core.system.files import make_private_folder
 from resil.core.text import short_path
 from resil.integrations.transformers._damage import damage_in
 
@@ -39,6 +41,23 @@ class TrainRun(NamedTuple):
     def own_folder(self, output_dir: str | Path) -> Path:
         """Its checkpoints go here if another run has the output folder itself."""
         return Path(output_dir, f"_run-{zlib.crc32(self.name.encode()):08x}")
+
+    def record_output_folder(self, output_dir: str) -> None:
+        """Tell `resil checkpoints` where the Trainer's own are, if a resume depends on them."""
+        if self.outlives_output or not isinstance(self.snapshots, Path):
+            return
+        # Relative paths stay right when the project is moved.
+        folders = [
+            os.path.relpath(folder.resolve(), self.snapshots.resolve())
+            for folder in (Path(output_dir), self.own_folder(output_dir))
+        ]
+        file = output_record(self.snapshots)
+        try:
+            make_private_folder(self.snapshots)
+            write_whole(file, record_text({"name": self.name, "folders": folders}))
+        except OSError as error:
+            problem = f"cannot write {short_path(file)} ({error.strerror})"
+            _log.warning("%s, so resil checkpoints may not list this run's", problem)
 
     def owns(self, checkpoint: str | Path) -> bool:
         return _signer(Path(checkpoint)) == self.name.encode()
