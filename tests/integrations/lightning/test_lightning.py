@@ -87,7 +87,7 @@ def test_stopped_is_not_done_and_the_same_command_continues(work):
     work.script(FIT + "    fit(notice_at(4))")
     assert "stopped on a notice after step 5" in work.python("train.py", "--lr", 1).expect(75)
     output = work.python("./train.py", "--lr=1").expect(0)
-    assert "(step 5); to start afresh, delete .resil/lightning/" in output
+    assert ".ckpt; to start afresh, delete .resil/lightning/" in output
     assert "repeated" not in output
     assert "finished with weight -12" in output
     assert "finished with weight -12" in work.python("train.py", "--lr=1").expect(0)

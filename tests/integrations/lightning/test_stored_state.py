@@ -140,7 +140,7 @@ def test_a_damaged_checkpoint_is_not_trained_on_or_over(fit):
     fit(notice_at=2)
     (checkpoint,) = Path("state").rglob("*.ckpt")
     flip_a_bit(checkpoint, torch.full([9], -2.0).numpy().tobytes())
-    with pytest.raises(ResilError, match="ckpt is damaged.*; put a good copy back"):
+    with pytest.raises(ResilError, match=r"ckpt is damaged.*; put a good copy back"):
         fit()
     assert checkpoint.exists()
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 from contextlib import suppress
 from importlib.metadata import version
@@ -18,6 +19,7 @@ needs_snapshots = pytest.mark.skipif(
     Version(version("transformers")) < Version("5.25"), reason="it has only its own checkpoints"
 )
 
+SAMPLE = Path(__file__).parents[2] / "samples" / "transformers-manifest-v1"
 HOLD_THE_FOLDER = """
     from resil.core.storage.claims import Claim
     os.mkdir("out")
@@ -32,7 +34,7 @@ def train(tmp_path, monkeypatch):
     """Each call is a new start. With a `name`, it is set up as --auto-resume does it."""
     import transformers as hf
 
-    from resil.integrations.transformers._checkpoints import Run
+    from resil.integrations.transformers._checkpoints import TrainRun
     from resil.signals.transformers import PreemptionCallback, last_checkpoint
 
     def start(name=None, notice_at=None, callback=None, **options):
@@ -49,7 +51,7 @@ def train(tmp_path, monkeypatch):
         options = {"max_steps": 6, "save_steps": 2, "save_total_limit": 1, **options}
         args = hf.TrainingArguments("out", use_cpu=True, report_to=[], **options)
         trainer = hf.Trainer(model, args, train_dataset=data, callbacks=[callback, Steps()])
-        callback._run = name and Run(name, tmp_path / name, 600, outlives_output=False)
+        callback._run = name and TrainRun(name, tmp_path / name, outlives_output=False)
         try:
             with suppress(SystemExit):
                 trainer.train((callback._run.last_checkpoint if name else last_checkpoint)("out"))
@@ -93,7 +95,19 @@ def test_a_trainer_that_lacks_the_newer_methods_resumes_from_its_checkpoints(tra
         "resil.integrations.transformers._epochs._WRAPPED", ["_came_in_a_later_one"]
     )
     train("a", notice_at=2)
+    with pytest.raises(ResilError, match=r"lr was 5e-05 and is 0\.2 now"):
+        train("a", learning_rate=0.2)
     assert train("a") == [3, 4, 5]
+
+
+def test_a_stored_manifest_of_version_1_shows_damage(tmp_path):
+    from resil.integrations.transformers._damage import damage_in, read_manifest
+
+    shutil.copytree(SAMPLE, checkpoint := tmp_path / "checkpoint-1")
+    assert (damage_in(checkpoint), read_manifest(checkpoint)["settings"]["ranks"]) == (None, 1)
+    weights = checkpoint / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1] + b"\1")
+    assert damage_in(checkpoint) == "model.safetensors fails its checksum"
 
 
 def test_an_older_checkpoint_stays_if_the_newer_is_cut_off(train, monkeypatch):

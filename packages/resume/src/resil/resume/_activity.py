@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from resil.core.hooks.after_import import after_import
 from resil.core.hooks.steps import after_each_step
 from resil.resume._source.loops import RUNNING
-from resil.resume._torch import never_compile
+from resil.resume._torch import is_under_compile, never_compile
 
 _LOADERS = {
     "torch.utils.data.dataloader": ["DataLoader"],
@@ -46,7 +46,9 @@ def _hear_backward(torch: Any, listener: Listener) -> None:
     def heard(plain: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(plain)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling():
+            if not is_under_compile():  # Turning the compiler off and on again takes long.
+                listener.on_backward(args[0] if args else None)
+            elif not torch.compiler.is_compiling():
                 callbacks[-1](args[0] if args else None)
             return plain(*args, **kwargs)
 

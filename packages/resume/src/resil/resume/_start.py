@@ -108,15 +108,17 @@ class AutoResume:
             self._tracker.on_optimizer()
 
     def on_backward(self, loss: Any) -> None:
-        if self._tracker and RUNNING.is_here():
-            self._tracker.on_backward(loss)
-        if not _activity.first_settings:
+        tracker = self._tracker
+        if tracker and RUNNING.is_here():
+            tracker.on_backward(loss)
+        if not (tracker and tracker.has_found_a_loop) and not _activity.first_settings:
             self._count_step()
 
     def after_step(self, optimizer: Any) -> None:
-        if self._tracker and RUNNING.is_here():
-            self._tracker.after_step(optimizer)
-        if not (self._tracker and self._tracker.has_found_a_loop):
+        tracker = self._tracker
+        if tracker and RUNNING.is_here():
+            tracker.after_step(optimizer)
+        if not (tracker and tracker.has_found_a_loop):
             self._count_step()
 
     def _count_step(self) -> None:

@@ -15,7 +15,8 @@ def is_under_compile() -> bool:
         return False
     torch = sys.modules["torch"]
     return bool(
-        torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback()
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._dynamo.eval_frame.get_eval_frame_callback()
     )
 
 

@@ -17,7 +17,7 @@ from resil.core._errors import exit_details
 from resil.core.hooks.finite import Action
 from resil.core.storage.resumable import ResumePlan
 from resil.core.storage.stores import Location, Named, Url, for_saving, location
-from resil.core.text import Duration
+from resil.core.text import Duration, short_path
 from resil.signals import DistributedSignalHandler
 from resil.signals.internal import entered_handlers, guard_children, has_unanswered_notice
 from resil.training._protection import Protection
@@ -130,7 +130,8 @@ class Checkpointer:
     def _open(self) -> Session:
         if self._session:
             return self._session
-        session = Session(self.directory, self._protection, way_to_start="move them away")
+        way_to_start = f"move {short_path(self.directory)} away and run the command again"
+        session = Session(self.directory, self._protection, way_to_start=way_to_start)
         try:
             session.bind(self._state)
         except BaseException as error:

@@ -129,8 +129,8 @@ def choose_source(
     if trusted:
         newest = sorted(trusted, key=_recency)[-1]
         return Refuse(
-            f"no checkpoint of the run in {folder} can be read and is finite (the newest, of step "
-            f"{newest.step}: {newest.flaw})"
+            "no checkpoint of this run can be read and is finite "
+            f"(the newest, of step {newest.step}: {newest.flaw})"
         )
     if saved_step > 0 and not sources:
         return Refuse(f"{folder} had step {saved_step} earlier in this job, and has none now")

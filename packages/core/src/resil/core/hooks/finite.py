@@ -79,7 +79,7 @@ def infinite_now(tensors: Mapping[Key, Any]) -> set[Key]:
 def _total(tensors: Iterable[Any]) -> Any:
     """Return one number, on the tensors' device, that is finite only if they all are."""
     if len(tensors := list(tensors)) == 1:
-        return tensors[0].sum()
+        return tensors[0].detach().sum()
     return sys.modules["torch"].nn.utils.get_total_norm(tensors)
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 from resil.core.ipc.link import launcher_link
 from resil.core.system.gpu import is_capturing
@@ -23,6 +23,7 @@ class _StepHook:
         self.before_update: list[Callback] = []
         self.after_step: list[Callback] = []
         self._seen = WeakSet[Any]()
+        self._latest: Callable[[], object] = lambda: None  # This one was seen last.
         self._is_installed = self._is_stepping = self.has_hidden_steps = False
 
     def add(self, callbacks: list[Callback], callback: Callback) -> Callable[[], None]:
@@ -37,6 +38,16 @@ class _StepHook:
 
     def meet_all_again(self) -> None:
         self._seen.clear()
+        self._latest = lambda: None
+
+    def _meet(self, optimizer: Any) -> None:
+        if is_capturing():
+            return
+        self._latest = ref(optimizer)
+        if optimizer not in self._seen:
+            self._seen.add(optimizer)
+            for callback in self.before_first_step:
+                callback(optimizer)
 
     def _before(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if self._torch.compiler.is_dynamo_compiling():
@@ -44,10 +55,8 @@ class _StepHook:
         if not optimizer.state and _is_filling_empty_state(optimizer):
             return None
         self._is_stepping = True
-        if optimizer not in self._seen and not is_capturing():
-            self._seen.add(optimizer)
-            for callback in self.before_first_step:
-                callback(optimizer)
+        if optimizer is not self._latest():
+            self._meet(optimizer)
         for callback in self.before_step:
             callback(optimizer)
         return self._announce_update(optimizer, args, kwargs) if self.before_update else None

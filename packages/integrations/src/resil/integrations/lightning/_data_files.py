@@ -14,7 +14,9 @@ import xxhash
 
 from resil.core.text import is_library
 
-_NOT_DATA = re.compile(r"^/(proc|sys|dev|etc|run)/|/\.(resil|git)/|\.(pyc?|ckpt)$|\.partial$")
+_NOT_DATA = re.compile(
+    r"^/(proc|sys|dev|etc|run)/|/(\.resil|\.git|__pycache__|fit-\d+)/|\.(pyc?|ckpt|partial)$"
+)
 _MOST_FILES = 200  # A data set of many small files is known by the first that were read.
 _BYTES_AT_EACH_END = 16 << 20  # A larger file is known by its size and its two ends.
 
@@ -45,13 +47,18 @@ class DataFiles:
         ]
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event != "open" or not isinstance(args[0], str | os.PathLike):
+        if event not in ("open", "os.rename"):
             return
-        path = os.path.abspath(os.fsdecode(args[0]))
-        if args[2] & (os.O_WRONLY | os.O_RDWR):
+        given = args[1] if event == "os.rename" else args[0]
+        if not isinstance(given, str | os.PathLike):
+            return
+        path = os.path.abspath(os.fsdecode(given))
+        if _NOT_DATA.search(path) or is_library(path):
+            return
+        if event == "os.rename" or args[2] & (os.O_WRONLY | os.O_RDWR):
             if len(self._written) < _MOST_FILES or path in self._digests:
                 self._written.add(path)
-        elif len(self._digests) < _MOST_FILES and not (_NOT_DATA.search(path) or is_library(path)):
+        elif len(self._digests) < _MOST_FILES:
             self._digests.setdefault(path, None)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections import Counter, deque
+from collections import deque
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -36,7 +36,7 @@ class LoopFrame:
     is_marked: bool = False
     made_before: set[int] | None = None  # Of what only the script can make, these came first,
     made_inside: set[int] = field(default_factory=set)  # and these in passes that are over.
-    _batches: Counter[TrackedLoader] = field(default_factory=Counter)
+    _batches: dict[TrackedLoader, int] = field(default_factory=dict)
     _first_passes: dict[TrackedLoader, int] = field(default_factory=dict)
     _routes: deque[SkipPlan] = field(default_factory=deque)
     is_taking: bool = True  # The loop is evaluating its iterable, or taking an item.
@@ -45,9 +45,11 @@ class LoopFrame:
         if feed not in self._first_passes:
             self._first_passes[feed] = feed.passes + (feed.current is None)
             feed.route = self._routes.popleft() if self._routes else None
-        if has_given and not self._batches[feed] and feed.current:
-            self._first_passes[feed] = feed.current.number
-        self._batches[feed] += has_given
+            self._batches[feed] = 0
+        if has_given:
+            if not self._batches[feed] and feed.current:
+                self._first_passes[feed] = feed.current.number
+            self._batches[feed] += 1
 
     def driven(self) -> set[int]:
         """Return the ids of what `go_to` restores."""

@@ -180,6 +180,7 @@ class LoopTracker:
         return goes_on
 
     def _can_keep(self, level: LoopFrame) -> bool:
+        self._steady = None
         if open_joins:
             say_what_a_join_means()
             return False

@@ -149,7 +149,10 @@ class Pass:
         if TrackedLoader.on_use:
             TrackedLoader.on_use(feed, False)
         try:
-            batch = self._stand_in(feed.route) if feed.route else next(self.source or iter(()))
+            if feed.route:
+                batch = self._stand_in(feed.route)
+            else:
+                batch = next(iter(()) if self.source is None else self.source)
         except StopIteration:
             self.is_over, self.source, feed.length = True, None, self.batches
             raise
