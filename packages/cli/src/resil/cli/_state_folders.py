@@ -62,7 +62,7 @@ def _search(folder: Location, other_levels: int) -> Iterator[StateFolder]:
     for child in _subfolders(folder):
         if _ON_THE_WAY.fullmatch(child.name) or _identify(child):
             yield from _search(child, other_levels)
-        elif other_levels and "." not in child.name and not child.name.startswith("step-"):
+        elif other_levels and not child.name.startswith("step-"):
             yield from _search(child, other_levels - 1)
 
 

@@ -101,15 +101,6 @@ class Url:
         # A library reports a stray 404 as an empty folder, so that answer must come twice.
         return self._start("list", lambda system: ls(system) or ls(system)).result()
 
-    def find(self, name: str, depth: int) -> list[Url]:
-        """The files of that name, down to `depth` folders below this one."""
-        inside = self.listing()
-        below = (
-            self / child for child in inside if depth and not inside[child] and "." not in child
-        )
-        found = [file for folder in below for file in folder.find(name, depth - 1)]
-        return [self / name, *found] if name in inside else found
-
     def total_size(self) -> int:
         def du(system: AbstractFileSystem) -> int:
             system.invalidate_cache()
