@@ -32,7 +32,7 @@ TOOLS = [
     "hydra-optuna-sweeper",
     "hypothesis",
     "import-linter~=2.18",
-    "jsonargparse[signatures]",
+    "jsonargparse[signatures]<5",  # LightningCLI does not work with 5.
     "kubeflow-trainer-api",
     "kubernetes-validate",
     "mkdocs>=1.6,<2",
@@ -244,4 +244,9 @@ def bench(session):
     prepare(session)
     if not session.posargs or {"nodes", "slurm", "stores"} & set(session.posargs):
         install_servers(session)
+    if not session.posargs or "cost" in session.posargs:
+        # A peer gets a folder of its own, so that no test can come to depend on it.
+        folder = session.env["RAVEX_FOLDER"] = str(ROOT / ".nox" / "ravex")
+        pip = [PYTHON, "-m", "pip", "install", "--quiet", "--upgrade", f"--target={folder}"]
+        session.run(*pip, "ravex[moonclip]==0.10.1")
     session.run(*loopback_only(), PYTHON, "tests/benchmarks/run.py", *session.posargs)

@@ -91,9 +91,7 @@ def measure(size, with_adam):
             note("async_save", time.perf_counter() - began)
             future.result()
             shutil.rmtree("async")
-            while not (began := time.perf_counter(), checkpoints.snapshot(step))[1]:
-                time.sleep(0.1)
-            note("snapshot", time.perf_counter() - began)
+            note("snapshot", timed(lambda step=step: checkpoints.snapshot(step)))
     elif attempt % 2:
         note("restore", timed(checkpoints.restore))
     else:
@@ -125,7 +123,10 @@ def train(steps):
     from resil.checkpoint import Checkpointer
 
     run, rank = Run(), int(os.environ["RANK"])
-    with Checkpointer("ckpt", run.state) as checkpoints, open(f"steps-{rank}", "a") as log:
+    with (
+        Checkpointer("ckpt", run.state, overhead=1) as checkpoints,
+        open(f"steps-{rank}", "a") as log,
+    ):
         step = checkpoints.restore()
         while step != steps:
             run.step()

@@ -1,4 +1,4 @@
-"""What tracking a DataLoader costs, and what a snapshot of many or of frozen tensors costs."""
+"""What tracking a DataLoader costs, and what a snapshot of many tensors costs."""
 
 import json
 import subprocess
@@ -69,24 +69,15 @@ def bare_copy_s(model):
 
 
 def measure():
-    """Each model has 400 MB, but for the adapter, which has the 4 MB that "lora" trains."""
+    """Each model has 400 MB."""
     torch.set_num_threads(1)
     figures = {}
-    for name, count, size in [
-        ("many", 20_000, 5000),
-        ("few", 200, 500_000),
-        ("lora", 200, 500_000),
-        ("adapter", 2, 500_000),
-    ]:
+    for name, count, size in [("many", 20_000, 5000), ("few", 200, 500_000)]:
         model = torch.nn.ParameterList(torch.ones(size) for _ in range(count))
-        for each in list(model)[2:] if name == "lora" else ():
-            each.requires_grad_(False)
         with Checkpointer(name, {"model": model}, overhead=1, keep=1) as checkpoints:
             snapshots, saves, wholes = [], [], []
             for step in range(1, ROUNDS + 5):
-                while not (began := time.perf_counter(), checkpoints.snapshot(step))[1]:
-                    time.sleep(0.2)
-                snapshots.append(time.perf_counter() - began)
+                snapshots.append(timed(lambda step=step: checkpoints.snapshot(step)))
             for step in range(20, 24):
                 saves.append(timed(lambda step=step: checkpoints.save(step)))
                 wholes.append(saves[-1] + timed(checkpoints.wait))
@@ -110,8 +101,6 @@ def rows():
         ("`save` of the same", "many", "few", 1),
         ("The same until it is on disk", "many", "few", 2),
         ("A bare `state_dict` and copy of the same", "many", "few", 3),
-        ("`snapshot` with 99% frozen, beside none frozen", "lora", "few", 0),
-        ("The same, beside its 1% alone", "lora", "adapter", 0),
     ]:
         a, b = figures[ours][call], figures[beside][call]
         yield title, f"{1000 * a:.0f} ms", f"{1000 * b:.0f} ms", f"{a / b:.2f}"

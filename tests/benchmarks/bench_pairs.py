@@ -9,8 +9,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from harness import Workspace
+from harness import QUIET_TORCH, Workspace
 from trainees import suffer_pair, unbroken
+from warm.client import servers
 
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0 300").split()))
 
@@ -30,7 +31,7 @@ def outcome(seed):
 
 def rows():
     yield "Result", "Seeds"
-    unbroken("--steps=16")
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with servers(QUIET_TORCH), ThreadPoolExecutor(2 * len(os.sched_getaffinity(0))) as pool:
+        unbroken("--steps=16")
         for result, count in sorted(Counter(pool.map(outcome, SEEDS)).items()):
             yield result, str(count)

@@ -1,18 +1,13 @@
 """What --auto-resume costs a step, a loop of pure Python and a recovery."""
 
-import os
-import signal
 import sys
 import tempfile
-import time
 from contextlib import contextmanager
-from itertools import pairwise
 from pathlib import Path
-from statistics import median
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from harness import BIN, EXAMPLES, Workspace, wait_until
+from harness import BIN, EXAMPLES, Workspace
 
 ROUNDS, STEPS, KILLS = 3, 150, 12
 AUTO = BIN / "resil", "launch", "--auto-resume", "--max-restarts=99"
@@ -79,37 +74,6 @@ def started(launcher, script, *args, ranks=2):
             work.close()
 
 
-def steps_in(work):
-    lines = (work / "steps").read_text().split("\n")[:-1] if (work / "steps").exists() else []
-    return [(int(pid), int(count), float(at)) for pid, count, at in map(str.split, lines)]
-
-
-def step_s(launcher, example):
-    with started(launcher, TIMED.format(example=example), f"--steps={STEPS}") as (work, job):
-        job.expect(0)
-        return median(b[2] - a[2] for a, b in pairwise(steps_in(work)[20:]))
-
-
-def recovery_s(launcher, example):
-    """Return the time from a kill to the first step that had not been made before it."""
-    with started(launcher, TIMED.format(example=example), "--steps=99999") as (work, job):
-        times = []
-        for _ in range(KILLS):
-            count = len(steps_in(work))
-            wait_until(lambda: len(steps_in(work)) > count + 10, "steps", lambda: job.output)  # noqa: B023
-            pid, last, _ = steps_in(work)[-1]
-            os.kill(pid, signal.SIGKILL)
-            killed_at = time.monotonic()
-
-            def new_step(pid=pid, last=last):
-                return next((at for p, n, at in steps_in(work) if p != pid and n > last), None)
-
-            times.append(wait_until(new_step, "a new step", lambda: job.output) - killed_at)
-        job.signal(signal.SIGTERM)
-        job.wait()
-        return median(times)
-
-
 def tokenizer_s():
     with started(AUTO, TOKENIZER, ranks=1) as (_, job):
         return [float(each) for each in job.expect(0).partition("seconds")[2].split()[:4]]
@@ -117,17 +81,8 @@ def tokenizer_s():
 
 def rows():
     yield "Measure", "`--auto-resume`", "Beside", "Difference"
-    jobs = (AUTO, "gpt_plain"), (TORCHRUN, "gpt_plain"), (EXPLICIT, "gpt")
-    rounds = [[step_s(*each) for each in jobs] for _ in range(ROUNDS)]
-    ours, *others = map(median, zip(*rounds, strict=True))
-    for name, theirs in zip(("under torchrun", "with a Checkpointer"), others, strict=True):
-        cells = f"{ours * 1e3:.1f} ms", f"{theirs * 1e3:.1f} ms {name}", f"{ours / theirs - 1:+.1%}"
-        yield "A step of the example GPT", *cells
     times = tokenizer_s()
     for index, name in enumerate(("calls only built-ins", "calls a method of another object")):
         ours, theirs = times[2 * index : 2 * index + 2]
         cells = f"{ours * 1e3:.1f} ms", f"{theirs * 1e3:.1f} ms unmarked"
         yield f"A tokenizer that {name}", *cells, f"{ours / theirs - 1:+.1%}"
-    ours, theirs = recovery_s(AUTO, "gpt_plain"), recovery_s(EXPLICIT, "gpt")
-    cells = f"{ours:.2f} s", f"{theirs:.2f} s with a Checkpointer", f"{ours - theirs:+.2f} s"
-    yield "From a kill to the next new step", *cells
