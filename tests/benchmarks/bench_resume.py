@@ -1,4 +1,4 @@
-"""What --auto-resume costs a step, a loop of pure Python and a recovery."""
+"""What --auto-resume costs a loop of pure Python."""
 
 import sys
 import tempfile
@@ -9,23 +9,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from harness import BIN, EXAMPLES, Workspace
 
-ROUNDS, STEPS, KILLS = 3, 150, 12
 AUTO = BIN / "resil", "launch", "--auto-resume", "--max-restarts=99"
-EXPLICIT = BIN / "resil", "launch", "--max-restarts=99"
-TORCHRUN = BIN / "torchrun", "--master-addr=127.0.0.1"
-# It runs an example as its own main script would, and logs when rank 0 ends each step.
-TIMED = """
-import os, time, torch
-import {example} as example
-from torch.optim.optimizer import register_optimizer_step_post_hook
-def note(optimizer, args, kwargs):
-    if os.environ["RANK"] == "0":
-        count = int(next(iter(optimizer.state.values()))["step"])
-        with open("steps", "a") as file:
-            print(os.getpid(), count, time.monotonic(), file=file)
-register_optimizer_step_post_hook(note)
-example.main()
-"""
 FUNCTIONS = """
 def only_builtins(text, vocabulary):
     numbers, found = vocabulary.numbers, []
