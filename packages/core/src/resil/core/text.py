@@ -82,6 +82,11 @@ def format_size(count: float) -> str:
     return f"{count:.3g} TB"
 
 
+def counted(count: int, noun: str) -> str:
+    """Spell a count with its noun, as in `1 step` and `2 steps`."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def is_url(place: object) -> bool:
     """Whether the text of a folder, as in an event or a variable, names one in an object store."""
     text = str(place)

@@ -117,7 +117,7 @@ class FiniteWatch:
 
     def skip(self, positions: Iterable[Iterable[int]]) -> None:
         """Leave out the updates of these steps, which have gone bad twice."""
-        skips = {Position(*each) for each in positions}
+        skips = {Position(*position) for position in positions}
         if skips and not self._skips:
             before_each_update(self._drop_gradients)
         self._skips |= skips
@@ -144,7 +144,7 @@ class FiniteWatch:
         with_state = self.action == "rollback" or checks % _STEPS_BETWEEN_STATE_CHECKS == 0
         tensors = self._watched(optimizer, with_state=with_state).items()
         # Clamping hides what is infinite in a mask, and keeps NaN.
-        total = _total(each.clamp(-1, 1) if key in masks else each for key, each in tensors)
+        total = _total(tensor.clamp(-1, 1) if key in masks else tensor for key, tensor in tensors)
         if not total.is_cuda:
             self._judge(total, optimizer, position)
             return
@@ -202,7 +202,7 @@ class FiniteWatch:
                 state = optimizer.state.get(parameter, {}).items()
                 # A scalar in the state is a count, or a best loss that starts out infinite.
                 found |= {(index, k): _local(v) for k, v in state if getattr(v, "ndim", 0)}
-        return {key: each for key, each in found.items() if can_be_nonfinite(each)}
+        return {key: tensor for key, tensor in found.items() if can_be_nonfinite(tensor)}
 
 
 @cache
@@ -215,7 +215,7 @@ def finite_watch() -> FiniteWatch:
 
 
 def _parameters(optimizer: Any) -> list[Any]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _local(tensor: Any) -> Any:
@@ -237,7 +237,7 @@ def _sample_of(parameter: Any) -> Any:
 def _name_of(parameter: Any) -> str | None:
     """An optimizer does not know its model, so search. The longest name is the outermost one."""
     kind = sys.modules["torch"].nn.Module
-    modules = [each for each in gc.get_objects() if issubclass(type(each), kind)]
-    named = (each.named_parameters() for each in modules if "_modules" in vars(each))
-    names = (name for pairs in named for name, each in pairs if each is parameter)
+    modules = [value for value in gc.get_objects() if issubclass(type(value), kind)]
+    named = (module.named_parameters() for module in modules if "_modules" in vars(module))
+    names = (name for pairs in named for name, candidate in pairs if candidate is parameter)
     return max(names, key=len, default="").removeprefix("module.") or None

@@ -30,7 +30,8 @@ def stored_field(folder: Path, name: str) -> str | None:
     """Read a field of the folder's `run.json`."""
     file = folder / "run.json"
     try:
-        verify(data := file.read_bytes(), must_have_check=False)
+        data = file.read_bytes()
+        verify(data, must_have_check=False)
         value = json.loads(data).get(name)
     except OSError:
         return None

@@ -92,4 +92,4 @@ def write_in_passing(file: Url, data: bytes, *, is_last: bool = False) -> None:
 
     thread = threading.Thread(target=write, name="resil-store", daemon=True)
     thread.start()
-    thread.join(_NOTE_LIMIT_S * is_last)
+    thread.join(_NOTE_LIMIT_S if is_last else 0)
