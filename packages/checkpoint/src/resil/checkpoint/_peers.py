@@ -111,8 +111,10 @@ class Peers:
             self.send_bytes(rank, memoryview(part))
 
     def receive(self, rank: int) -> dict[str, Any]:
-        self.receive_bytes(rank, memoryview(length := bytearray(8)))
-        self.receive_bytes(rank, memoryview(data := bytearray(int.from_bytes(length, "big"))))
+        length = bytearray(8)
+        self.receive_bytes(rank, memoryview(length))
+        data = bytearray(int.from_bytes(length, "big"))
+        self.receive_bytes(rank, memoryview(data))
         return dict(json.loads(data))
 
     def send_bytes(self, rank: int, data: memoryview) -> None:

@@ -74,12 +74,13 @@ def write_buffers(
 
     def offer() -> Json:
         buffers, remark = gather()
-        files.update({rank: _file_of(rank, each) for rank, each in buffers.items()})
+        files.update({rank: _file_of(rank, buffer) for rank, buffer in buffers.items()})
         return remark, [(rank, file.pieces, file.nonfinite) for rank, file in files.items()]
 
     def plan(offers: list[Json]) -> list[Json]:
         check([remark for remark, _ in offers])
-        by_rank = sorted((each for _, ranks in offers for each in ranks), key=lambda each: each[0])
+        offered = (share for _, ranks in offers for share in ranks)
+        by_rank = sorted(offered, key=lambda share: share[0])
         chosen = writing.choose_writers([[Piece(*p) for p in pieces] for _, pieces, _ in by_rank])
         bad = next((bad for _, _, bad in by_rank if bad), None)
         drafts.append(directory.new_draft(step))
@@ -93,7 +94,7 @@ def write_buffers(
         return reports
 
     def commit(all_reports: list[Json]) -> Json:
-        reports = [report for each in all_reports for report in each]
+        reports = [report for of_process in all_reports for report in of_process]
         checksums = writing.write_metadata(directory, draft, reports)
         manifest = stored.manifest_text(step, checksums, nonfinite, terms.is_suspect)
         path = directory.commit(draft, step, manifest)
@@ -121,8 +122,8 @@ def write_buffers(
         name, replaces_older = peers.agree(write, commit)
         peers.agree(read_back, prune)
     except CheckpointError as error:
-        for each in drafts:
-            directory.discard(each)
+        for unfinished in drafts:
+            directory.discard(unfinished)
         kind = type(error) if isinstance(error, OutageError | TakenOverError) else CheckpointError
         raise kind(f"could not save step {step}: {error}") from error.__cause__
     return str(nonfinite) if nonfinite else None
@@ -149,6 +150,6 @@ def _file_of(rank: int, buffers: Sequence[SnapshotBuffer]) -> _File:
             if must_be == "no NaN":
                 masks.add(key_of(where))
     if rank == 0:
-        shared = {name: each for name, each in structure.items() if name not in per_rank}
+        shared = {name: layout for name, layout in structure.items() if name not in per_rank}
         pairs += writing.plain_pieces(shared, set(keys.values()))
     return _File([p for p, _ in pairs], [v for _, v in pairs], first_nonfinite(checked, masks))

@@ -64,15 +64,17 @@ class Directory(ABC):
 
     def newest_good_step(self, before: float = math.inf) -> int:
         """Return -1 if no checkpoint is finite and looks whole."""
-        found = (each for each in reversed(self.checkpoints()) if each.step < before)
-        return next((each.step for each in found if not (each.nonfinite or each.damage())), -1)
+        for checkpoint in reversed(self.checkpoints()):
+            if checkpoint.step < before and not (checkpoint.nonfinite or checkpoint.damage()):
+                return checkpoint.step
+        return -1
 
     def would_prune(self, newest: StoredCheckpoint, keep: int) -> bool:
         return any(self._outdated(self.checkpoints(), newest, keep))
 
     def set_aside_after(self, step: int) -> None:
         """The run goes on from an older step, and a later restore must not undo that."""
-        for later in (each for each in self.checkpoints() if each.step > step):
+        for later in (checkpoint for checkpoint in self.checkpoints() if checkpoint.step > step):
             name, now = later.path.name, self._set_aside(later)
             _log.warning("training goes on from step %d, so %s is now %s", step, name, now)
 

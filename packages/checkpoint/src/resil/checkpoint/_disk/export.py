@@ -26,8 +26,11 @@ def export_checkpoint(checkpoint: StoredCheckpoint, file: str | os.PathLike[str]
         targets[where] = torch.empty(spec.shape, dtype=dtype_named(spec.dtype))
         return targets[where]
 
-    structures = {name: each for name, each in reader.structure().items() if not is_ours(name)}
-    state = {name: join(each, (name,), target, portable=True) for name, each in structures.items()}
+    state = {
+        name: join(structure, (name,), target, portable=True)
+        for name, structure in reader.structure().items()
+        if not is_ours(name)
+    }
     reader.fill(targets)
     try:
         with replacing(Path(file)) as draft, draft.open("wb") as stream:

@@ -89,8 +89,9 @@ class StoreDirectory(Directory):
     def prune(self, newest: StoredCheckpoint, keep: int) -> None:
         names = self._names()
         checkpoints = stored.open_checkpoints(self.path, names)
-        outdated = [each.name for each in self._outdated(checkpoints, newest, keep)]
-        drafts = set(filter(stored.is_upload, names)) - {each.path.name for each in checkpoints}
+        outdated = [checkpoint.name for checkpoint in self._outdated(checkpoints, newest, keep)]
+        committed = {checkpoint.path.name for checkpoint in checkpoints}
+        drafts = set(filter(stored.is_upload, names)) - committed
         debris = [name for name in drafts if stored.are_all_ours(names_in(self.path / name))]
         meetings = [n for n in names if n.startswith(MEETING) and self.fence.job not in n]
         self.fence.check()  # So nothing that was listed before is a successor's.

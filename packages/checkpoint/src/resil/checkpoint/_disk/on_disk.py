@@ -103,7 +103,8 @@ class DiskDirectory(Directory):
             (self.path / draft).rmdir()
 
     def prune(self, newest: StoredCheckpoint, keep: int) -> None:
-        for name in (each.name for each in self._outdated(self.checkpoints(), newest, keep)):
+        for outdated in self._outdated(self.checkpoints(), newest, keep):
+            name = outdated.name
             if not (self.path / name).is_symlink():
                 self.discard((self.path / name).rename(self.path / _debris_name(name)).name)
 

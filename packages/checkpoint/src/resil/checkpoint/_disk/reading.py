@@ -54,14 +54,16 @@ class Reader:
             key = structure_key(self._rank)
             text = bytearray(self._metadata.state_dict_metadata[key].size.numel())
             self._load({key: torch.frombuffer(text, dtype=torch.uint8)})
-            self._keys = unique_keys(specs_in(structure := dict(json.loads(text))))
+            structure = dict(json.loads(text))
+            self._keys = unique_keys(specs_in(structure))
             return structure
 
     def fill(self, targets: Mapping[Where, torch.Tensor]) -> None:
         """Call this after `structure`."""
         stored, wanted = self._metadata.state_dict_metadata, {}
         for where, target in targets.items():
-            own = rank_key(self._rank, key := self._keys[where])
+            key = self._keys[where]
+            own = rank_key(self._rank, key)
             wanted[own if own in stored else key] = target.detach()
         with self._as_damage():
             self._load(wanted)

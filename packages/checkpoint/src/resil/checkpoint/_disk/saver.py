@@ -151,7 +151,8 @@ class Saver:
         return header.step, shapes, values
 
     def _run(self, header: Header, remark: Json | Exception, blocked_s: float) -> None:
-        began, step, buffers = time.monotonic(), header.step, self._memory.slot(SAVE_SLOT)
+        began = time.monotonic()
+        step, buffers = header.step, self._memory.slot(SAVE_SLOT)
 
         def gather() -> tuple[dict[int, list[SnapshotBuffer]], Json]:
             self._peers.agree(lambda: None)

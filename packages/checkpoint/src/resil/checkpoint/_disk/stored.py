@@ -93,7 +93,11 @@ def open_checkpoints(folder: Location, names: Iterable[str]) -> list[StoredCheck
     """An upload is a checkpoint only once it has its manifest."""
     ordered = sorted(filter(_NAME.fullmatch, names), key=lambda n: (_step_and_repeat(n), n))
     found = (open_checkpoint(folder / name) for name in ordered)
-    return [each for each in found if not (each._lacks_manifest and is_upload(each.path.name))]
+    return [
+        checkpoint
+        for checkpoint in found
+        if not (checkpoint._lacks_manifest and is_upload(checkpoint.path.name))
+    ]
 
 
 def are_all_ours(names: list[str]) -> bool:
@@ -107,7 +111,8 @@ def is_upload(name: str) -> bool:
 def open_checkpoint(path: Location) -> StoredCheckpoint:
     step, manifest = _step_and_repeat(path.name)[0], path / MANIFEST
     try:
-        checks.verify(data := manifest.read_bytes(), must_have_check=False)
+        data = manifest.read_bytes()
+        checks.verify(data, must_have_check=False)
         stored = json.loads(data)
         if stored["version"] > FORMAT_VERSION:  # Skipping this checkpoint would lose its work.
             raise CheckpointError(f"{short_path(path)} was written by a newer resil; upgrade")

@@ -77,8 +77,8 @@ def plain_pieces(structure: Mapping[str, Json], taken: set[str]) -> Iterator[tup
             yield Piece(key, where), value
 
     placeholder: Any = _TENSOR
-    for name, each in structure.items():
-        yield from walk(join(each, (name,), lambda *_: placeholder, portable=True), (name,))
+    for name, layout in structure.items():
+        yield from walk(join(layout, (name,), lambda *_: placeholder, portable=True), (name,))
 
 
 def choose_writers(offers: Sequence[Sequence[Piece]]) -> list[list[int]]:
@@ -142,7 +142,8 @@ def write_metadata(
     whole.planner_data, whole.storage_data = places, stored_at
     whole.storage_meta, whole.version = metadata.StorageMeta(), _DCP_VERSION
     with directory.writing_into(draft) as create, create(".metadata") as file:
-        file.write(data := pickle.dumps(whole))
+        data = pickle.dumps(whole)
+        file.write(data)
     files = {report["file"]: Checksum(*report["checksum"]) for report in reports}
     return {".metadata": Checksum.of(data), **files}
 
@@ -167,7 +168,7 @@ def _in_files(pairs: list[tuple[Piece, Any]], most_bytes: float) -> list[list[tu
     sized = [(value.nbytes if piece.dtype else 0, (piece, value)) for piece, value in parts]
     for is_small in (True, False):
         room = -1.0
-        for size, part in (each for each in sized if (each[0] < _SMALL_BYTES) == is_small):
+        for size, part in (pair for pair in sized if (pair[0] < _SMALL_BYTES) == is_small):
             if size > room:
                 files.append([])
                 room = most_bytes
@@ -184,7 +185,8 @@ def _divided(piece: Piece, value: Any, most_bytes: float) -> Iterator[tuple[Piec
     dim = next(dim for dim, size in enumerate(piece.sizes) if size > 1)
     rows = max(int(piece.sizes[dim] * most_bytes / value.nbytes), 1)
     for index, shard in enumerate(value.split(rows, dim)):
-        offsets = [each + index * rows * (at == dim) for at, each in enumerate(piece.offsets)]
+        offsets = list(piece.offsets)
+        offsets[dim] += index * rows
         shard_piece = piece._replace(offsets=offsets, sizes=list(shard.shape))
         yield from _divided(shard_piece, shard, most_bytes)
 

@@ -185,7 +185,8 @@ class SnapshotBuffer:
     def receive(self, header: Header, read_into: Callable[[memoryview], None]) -> None:
         self.clear()
         read_into(self.span(HEADER_BYTES, header.size))
-        read_into(memoryview(text := bytearray(header.text_size)))
+        text = bytearray(header.text_size)
+        read_into(memoryview(text))
         self._finish(header, bytes(text))
 
     def clear(self) -> None:

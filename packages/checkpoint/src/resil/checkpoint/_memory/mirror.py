@@ -105,7 +105,8 @@ class Mirror:
         connection = listener.accept()[0]
         connection.settimeout(_SILENCE_S)
         with suppress(OSError, EOFError):
-            _read_into(connection, memoryview(given := bytearray(_TOKEN_BYTES)))
+            given = bytearray(_TOKEN_BYTES)
+            _read_into(connection, memoryview(given))
             if compare_digest(given, token.encode()):
                 connection.settimeout(None)  # The next buffer comes when it comes.
                 self._start(partial(self._receive, connection, copy_slot(len(self._incoming))))
@@ -143,8 +144,10 @@ class Mirror:
         read_into = partial(_read_into, connection)
         with suppress(OSError, EOFError, NoRoomError):
             while True:
-                read_into(memoryview(length := bytearray(_LENGTH.size)))
-                read_into(memoryview(label := bytearray(*_LENGTH.unpack(length))))
+                length = bytearray(_LENGTH.size)
+                read_into(memoryview(length))
+                label = bytearray(*_LENGTH.unpack(length))
+                read_into(memoryview(label))
                 header = Header(*json.loads(label))._replace(is_copy=True)
                 self._memory.slot(slot)[0].receive(header, read_into)
 
@@ -161,8 +164,12 @@ def _pair_up(places: list[Any]) -> list[tuple[Any, int]]:
     nodes: dict[object, list[int]] = defaultdict(list)
     for rank, (node, *_) in enumerate(places):
         nodes[node].append(rank)
-    ring, targets, counts = list(nodes.values()), [[None] * 4] * len(places), [0] * len(places)
-    for ranks, next_ranks in zip(ring, ring[1:] + ring[:1], strict=True) if ring[1:] else ():
+    ring = list(nodes.values())
+    targets = [[None] * 4] * len(places)
+    counts = [0] * len(places)
+    if len(ring) < 2:  # A lone node has nowhere to send a copy.
+        return list(zip(targets, counts, strict=True))
+    for ranks, next_ranks in zip(ring, ring[1:] + ring[:1], strict=True):
         for index, rank in enumerate(ranks):
             target = next_ranks[index % len(next_ranks)]
             targets[rank] = places[target]

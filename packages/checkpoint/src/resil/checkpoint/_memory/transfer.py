@@ -47,7 +47,9 @@ class Transfers:
 
     def start(self, at_once: Copies, weights: Copies, finish: Callable[[], None]) -> None:
         """Make the copies, and then call `finish` if they are right."""
-        stream, later, self.took_s = None if self._is_off else self._stream, [], 0.0
+        stream = None if self._is_off else self._stream
+        later = []
+        self.took_s = 0.0
         with torch.no_grad():
             for target, source in at_once:
                 target.copy_(source)

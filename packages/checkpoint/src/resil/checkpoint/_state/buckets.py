@@ -26,23 +26,25 @@ def wrappers_around(modules: Mapping[str, nn.Module]) -> dict[str, DistributedDa
         return {}
     names = {id(p): f"{n}.{key}" for n, m in modules.items() for key, p in m.named_parameters()}
     wrappers = (
-        each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)
+        value for value in gc.get_objects() if issubclass(type(value), DistributedDataParallel)
     )
-    found = {names.get(id(next(each.parameters(), None))): each for each in wrappers}
+    found = {names.get(id(next(wrapper.parameters(), None))): wrapper for wrapper in wrappers}
     return {name: found[name] for name in sorted(filter(None, found))}
 
 
 class Buckets:
     def __init__(self, wrapper: DistributedDataParallel) -> None:
         self._wrapper = wrapper
-        self._parameters = [each for each in wrapper.parameters() if each.requires_grad]
+        self._parameters = [
+            parameter for parameter in wrapper.parameters() if parameter.requires_grad
+        ]
         self.order: list[int] = []
         self.restored: list[int] = []
         self._hooks = {
-            index: each.register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
+            index: parameter.register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
                 unserializable_hook(partial(self._note, index))  # type: ignore[no-untyped-call]
             )
-            for index, each in enumerate(self._parameters)
+            for index, parameter in enumerate(self._parameters)
         }
 
     def regroup(self) -> None:
@@ -51,7 +53,9 @@ class Buckets:
         is_whole = sorted(order) == list(range(len(self._parameters)))
         # Such a hook would count the pass as a step. torch has no public list of them.
         states = (state for _, state in getattr(wrapper, "_comm_hooks", ()))
-        has_hook = not all(each is None or isinstance(each, dist.ProcessGroup) for each in states)
+        has_hook = not all(
+            state is None or isinstance(state, dist.ProcessGroup) for state in states
+        )
         obstacle = "static_graph=True" if wrapper.static_graph else has_hook and "a stateful hook"
         if order and obstacle and dist.get_rank() == 0:
             warn_once(f"DDP with {obstacle} may round differently after this resume")
@@ -59,7 +63,7 @@ class Buckets:
             return
         # autograd works backwards through what the forward pass did.
         parameters = [self._parameters[index] for index in reversed(order)]
-        if not all(each.requires_grad for each in parameters):
+        if not all(parameter.requires_grad for parameter in parameters):
             return
         module, shares_buffers = wrapper.module, wrapper.require_forward_param_sync
         wrapper.module, wrapper.require_forward_param_sync = _Touch(parameters), False
@@ -68,8 +72,8 @@ class Buckets:
                 wrapper.forward(None).backward()  # type: ignore[no-untyped-call]
         finally:
             wrapper.module, wrapper.require_forward_param_sync = module, shares_buffers
-        for each in parameters:
-            each.grad = None
+        for parameter in parameters:
+            parameter.grad = None
 
     def _note(self, index: int, parameter: torch.Tensor) -> None:
         self.order.append(index)
@@ -82,4 +86,4 @@ class _Touch(nn.Module):
         self._touched = parameters
 
     def forward(self, nothing: None) -> torch.Tensor:
-        return torch.stack([each.sum().real.float() for each in self._touched]).sum() * 0
+        return torch.stack([tensor.sum().real.float() for tensor in self._touched]).sum() * 0

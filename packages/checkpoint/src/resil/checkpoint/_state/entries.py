@@ -61,12 +61,12 @@ class ModuleEntry(Entry):
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self._wrappers: list[str] = []
-        for name, each in module.named_modules():
-            if any(kind.__name__ == "FullyShardedDataParallel" for kind in type(each).__mro__):
+        for name, submodule in module.named_modules():
+            if any(kind.__name__ == "FullyShardedDataParallel" for kind in type(submodule).__mro__):
                 raise UsageError(
                     "FullyShardedDataParallel cannot be saved; use fully_shard (FSDP2)"
                 )
-            if isinstance(each, DistributedDataParallel):
+            if isinstance(submodule, DistributedDataParallel):
                 self._wrappers.insert(0, f"{name}." if name else "")
         self._bare_keys: dict[str, str] = {}
         self._parameter_keys = set(self.parameters())
@@ -165,14 +165,14 @@ class ValuesEntry(Entry):
     def _merged(self, current: Any, stored: Any) -> Any:
         """Restore in place where possible, as a model or optimizer may refer to the old object."""
         if isinstance(current, dict) and isinstance(stored, Mapping):
-            merged = {key: self._merged(current.get(key), each) for key, each in stored.items()}
+            merged = {key: self._merged(current.get(key), value) for key, value in stored.items()}
             current.clear()
-            for key, each in merged.items():
-                current[key] = each
+            for key, value in merged.items():
+                current[key] = value
             return current
         if isinstance(current, list) and isinstance(stored, list):
             olds = itertools.chain(current, itertools.repeat(None))
-            current[:] = [self._merged(old, each) for old, each in zip(olds, stored, strict=False)]
+            current[:] = [self._merged(old, new) for old, new in zip(olds, stored, strict=False)]
             return current
         if not (isinstance(current, torch.Tensor) and isinstance(stored, torch.Tensor)):
             return stored
@@ -225,7 +225,7 @@ class LoaderEntry(Entry):
     @property
     def _is_cut_short(self) -> bool:
         """`zip` drops its other loaders when the first one runs out."""
-        has_ended = any(each._is_between_passes for each in self._beside)
+        has_ended = any(loader._is_between_passes for loader in self._beside)
         return has_ended and not self._position.is_in_a_pass
 
     def check(self, state: Any) -> None:

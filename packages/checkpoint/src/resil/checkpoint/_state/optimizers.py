@@ -58,7 +58,7 @@ class OptimizerEntry(Entry):
             if any((key in here) != (key in there) for key in ("betas", "momentum")):
                 raise MisfitError("what was saved is another kind of optimizer")
             saved = (ours.get(id(known.get(label)), label) for label in there["params"])
-            require_same_names((ours[id(each)] for each in here["params"]), saved)
+            require_same_names((ours[id(parameter)] for parameter in here["params"]), saved)
         for there in stored[len(current) :]:
             if any(label not in known or id(known[label]) in ours for label in there["params"]):
                 raise MisfitError(
@@ -72,7 +72,7 @@ class OptimizerEntry(Entry):
             self._add_group([known[label] for label in group["params"]])
         labelled = self._labelled()
         ours = {id(parameter): label for label, parameter in labelled.items()}
-        values = {ours[id(known[label])]: each for label, each in state["state"].items()}
+        values = {ours[id(known[label])]: saved for label, saved in state["state"].items()}
         pairs = zip(groups, self._optimizer.param_groups, strict=True)
         groups = [
             {**there, "params": [ours[id(p)] for p in here["params"]]} for there, here in pairs
@@ -103,7 +103,7 @@ class OptimizerEntry(Entry):
         def add_unless_restored(group: dict[str, Any]) -> None:
             given = group["params"]
             given = [given] if isinstance(given, torch.Tensor) else list(given)
-            if {id(each[1] if isinstance(each, tuple) else each) for each in given} != restored:
+            if {id(item[1] if isinstance(item, tuple) else item) for item in given} != restored:
                 group["params"] = given
                 add(group)
 
@@ -115,25 +115,35 @@ class OptimizerEntry(Entry):
             for owner, module in self._modules.items()
             for name, parameter in module.parameters().items()
         }
-        self._names = {id(each): names for names, each in reversed(self._parameters.items())}
+        self._names = {
+            id(parameter): names for names, parameter in reversed(self._parameters.items())
+        }
 
     def _labelled(self) -> dict[str, torch.Tensor]:
         parameters = self.trained()
-        names = [self._names.get(id(each), ("", str(i))) for i, each in enumerate(parameters)]
-        labelled = {name: each for (_, name), each in zip(names, parameters, strict=True)}
+        names = [
+            self._names.get(id(parameter), ("", str(i))) for i, parameter in enumerate(parameters)
+        ]
+        labelled = {name: parameter for (_, name), parameter in zip(names, parameters, strict=True)}
         if len(labelled) < len(parameters):  # Two modules use the same name.
-            return {":".join(name): each for name, each in zip(names, parameters, strict=True)}
+            return {
+                ":".join(name): parameter for name, parameter in zip(names, parameters, strict=True)
+            }
         return labelled
 
     def _by_any_label(self) -> dict[str, torch.Tensor]:
         """Where a name is in several modules, as in an average's, ours are meant before others."""
         self._look_up_names()
         trained = self.trained()
-        owners = {self._names[id(each)][0] for each in trained if id(each) in self._names}
+        owners = {
+            self._names[id(parameter)][0] for parameter in trained if id(parameter) in self._names
+        }
         known: dict[str, torch.Tensor] = {}
         for owner, name in sorted(self._parameters, key=lambda names: names[0] in owners):
             known[name] = known[f"{owner}:{name}"] = self._parameters[owner, name]
-        for index, each in enumerate(trained):  # Version 1 went by index if names were not unique.
-            known.setdefault(str(index), each)
-            known[f":{index}"] = known[self._names.get(id(each), ("", str(index)))[1]] = each
+        # Version 1 went by index if names were not unique.
+        for index, parameter in enumerate(trained):
+            known.setdefault(str(index), parameter)
+            _, name = self._names.get(id(parameter), ("", str(index)))
+            known[f":{index}"] = known[name] = parameter
         return known

@@ -50,7 +50,10 @@ class _Switches:
     def __init__(self, module: nn.Module) -> None:
         entry = ModuleEntry(module)
         # Wrappers come and go between runs, and the innermost module has the name last.
-        named = {entry.bare(f"{name}.".lstrip(".")): each for name, each in module.named_modules()}
+        named = {
+            entry.bare(f"{name}.".lstrip(".")): submodule
+            for name, submodule in module.named_modules()
+        }
         self._modes = _Flags("training", named)
         self._gradients = _Flags("requires_grad", entry.parameters())
         self._modes_at_update = ""
@@ -82,7 +85,7 @@ class ModuleSettings(Entry):
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self._modules = modules
-        self._switches = {name: _Switches(each) for name, each in modules.items()}
+        self._switches = {name: _Switches(module) for name, module in modules.items()}
         self._buckets: dict[str, Buckets] = {}
 
     def watch(self, *, follows_modes: bool = True) -> Callable[[], None]:
@@ -107,8 +110,8 @@ class ModuleSettings(Entry):
 
     def read(self) -> dict[str, Any]:
         return {
-            "switches": {name: each.read() for name, each in self._switches.items()},
-            "gradient_order": {name: each.order for name, each in self._buckets.items()},
+            "switches": {name: switches.read() for name, switches in self._switches.items()},
+            "gradient_order": {name: buckets.order for name, buckets in self._buckets.items()},
         }
 
     def write(self, state: Any, same_world: bool) -> None:
@@ -119,5 +122,5 @@ class ModuleSettings(Entry):
 
     def finish_restore(self) -> None:
         """All ranks call this together, once `write` has succeeded on each."""
-        for each in self._buckets.values():
-            each.regroup()
+        for buckets in self._buckets.values():
+            buckets.regroup()

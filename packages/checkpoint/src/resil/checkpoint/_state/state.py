@@ -64,7 +64,7 @@ class State:
             entry = modules.get(name) or _entry_for(name, value, modules, epochs)
             entry.per_rank |= top in per_rank
             self.entries[name] = entry
-        given = (each for each in self.entries.values() if isinstance(each, ModuleSettings))
+        given = (entry for entry in self.entries.values() if isinstance(entry, ModuleSettings))
         self.settings = next(given, None) or ModuleSettings(
             {n: e.module for n, e in modules.items()}
         )
@@ -72,8 +72,10 @@ class State:
             self.entries[MODULES] = self.settings
         # The global generators are restored last, as restoring the others may draw from them.
         self.entries[GENERATORS] = entries.GeneratorEntry(None)
-        loaders = (each for each in self.entries.values() if isinstance(each, entries.LoaderEntry))
-        self.loader_checkers = [each.checker for each in loaders]
+        loaders = (
+            entry for entry in self.entries.values() if isinstance(entry, entries.LoaderEntry)
+        )
+        self.loader_checkers = [loader.checker for loader in loaders]
 
     def watch(self) -> Callable[[], None]:
         """Begin to follow what the loop does, and return a function that ends that."""
@@ -150,7 +152,7 @@ class State:
             if name not in structure and entry.is_optional:
                 continue
             if name not in structure:
-                known = ", ".join(each for each in structure if not is_ours(each))
+                known = ", ".join(name for name in structure if not is_ours(name))
                 raise MisfitError(f"it has no {name!r}, only {known}")
             try:
                 restoration.values[name] = value = tree.join(structure[name], (name,), target)
@@ -181,8 +183,8 @@ def _members(name: object, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list | tuple | dict) and value:
         inner = value if isinstance(value, dict) else dict(enumerate(value))
         if all(_is_stateful(v) or isinstance(v, Epochs) or is_loader(v) for v in inner.values()):
-            for key, each in inner.items():
-                yield f"{name}.{key}", each
+            for key, child in inner.items():
+                yield f"{name}.{key}", child
             return
     yield name, value
 

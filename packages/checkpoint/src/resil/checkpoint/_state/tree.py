@@ -103,8 +103,8 @@ def bytes_of(tensor: torch.Tensor) -> bytes:
 
 def specs_in(structure: Mapping[str, Json]) -> dict[Where, TensorSpec]:
     specs: dict[Where, TensorSpec] = {}
-    for name, each in structure.items():
-        join(each, (name,), specs.setdefault, portable=True)  # type: ignore[arg-type]
+    for name, layout in structure.items():
+        join(layout, (name,), specs.setdefault, portable=True)  # type: ignore[arg-type]
     return specs
 
 

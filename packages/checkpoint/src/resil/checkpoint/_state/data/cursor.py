@@ -85,7 +85,7 @@ class Cursor:
     @property
     def is_left(self) -> bool:
         """Whether nothing refers to the latest pass's iterator any more."""
-        return all(each is not self._progress for each in self._open_passes())
+        return all(progress is not self._progress for progress in self._open_passes())
 
     @property
     def is_in_a_pass(self) -> bool:
@@ -122,7 +122,7 @@ class Cursor:
         """Return whether an iterator from before is still in use."""
         if self._tracker:
             self._tracker.end_workers(self._base)
-        is_in_use = any(each() for each in self._live)
+        is_in_use = any(reference() for reference in self._live)
         self._progress, self._live = None, []
         self._members.generators.search()
         if isinstance(state["generators"], dict):
@@ -185,7 +185,7 @@ class Cursor:
         )
         progress.base = self._tracker.newest if self._tracker and not is_lazy else None
         self._progress = progress
-        self._live = [each for each in self._live if each()] + [weakref.ref(batches)]
+        self._live = [reference for reference in self._live if reference()] + [weakref.ref(batches)]
         return batches
 
     def before_batch(self, progress: _Progress) -> None:
@@ -221,8 +221,10 @@ class Cursor:
         return self._progress
 
     def _open_passes(self) -> Iterator[_Progress]:
-        live = (each() for each in reversed(self._live))
-        return (each.progress for each in live if each and not each.progress.is_over)
+        live = (reference() for reference in reversed(self._live))
+        return (
+            live_pass.progress for live_pass in live if live_pass and not live_pass.progress.is_over
+        )
 
     def _replay(self, saved: dict[str, Any]) -> Iterator[Any]:
         assert self._progress
@@ -239,7 +241,8 @@ class Cursor:
                 after_first = generators.global_states()
             if progress.done == wanted - 1 and saved["before_last"]:
                 before_last = generators.global_states()
-                generators.set_global_states(now := saved["before_last"])
+                now = saved["before_last"]
+                generators.set_global_states(now)
         if progress.done < wanted:
             raise CheckpointError(passes.FEWER_BATCHES)
         if progress.first_digest != saved["first_digest"]:

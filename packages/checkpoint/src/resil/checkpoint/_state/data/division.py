@@ -55,7 +55,7 @@ class EpochResharder:
             base = state["loader"].get("base")
             if not (moment := base and passes.decompressed(base["start"]).get("first")):
                 return None
-            own = (each for path, each in moment["own"].items() if "sampler.generator" in path)
+            own = (state for path, state in moment["own"].items() if "sampler.generator" in path)
             rest["generator"] = next(own) if order["is_own"] else moment["global"]["torch"]
         return rest
 

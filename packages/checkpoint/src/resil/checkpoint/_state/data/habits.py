@@ -55,7 +55,8 @@ class LoaderUsageChecker:
         now, done = self._position.passes, self._position.batches_done
         if now != self._pass:
             is_whole = self._updates > 1 or not self._is_restored
-            self._first_take, self._take = done * is_whole, 0
+            self._first_take = done if is_whole else 0
+            self._take = 0
         elif done <= self._done:
             return
         elif self._updates - self._moved_at <= _MOST_UPDATES_FOR_A_BATCH:
@@ -76,7 +77,7 @@ class LoaderUsageChecker:
 
     @cached_property
     def _has_a_scaler(self) -> bool:
-        return any(each.is_enabled() for each in _instances_of(torch.amp.GradScaler))
+        return any(scaler.is_enabled() for scaler in _instances_of(torch.amp.GradScaler))
 
     def _note_unfinished_pass(self) -> None:
         if self._pass == self._position.passes and self._updates:
@@ -94,8 +95,8 @@ class LoaderUsageChecker:
 
 
 def _point_out_unsaved_workers() -> None:
-    for each in map(wrappers.base_of, _instances_of(DataLoader)):
-        if each.persistent_workers and each.generator is None and not is_overridden(each):
+    for loader in map(wrappers.base_of, _instances_of(DataLoader)):
+        if loader.persistent_workers and loader.generator is None and not is_overridden(loader):
             warn_once(
                 "a loader with persistent workers is not in the Checkpointer's state, so it draws "
                 "another seed after a resume, which shifts all later random numbers; put it there"
@@ -105,6 +106,6 @@ def _point_out_unsaved_workers() -> None:
 def _instances_of(kind: type) -> list[Any]:
     """`isinstance` would run the code of every proxy in the process."""
     kinds = [kind]
-    for each in kinds:
-        kinds += each.__subclasses__()
-    return [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+    for known in kinds:
+        kinds += known.__subclasses__()
+    return [value for value in gc.get_referrers(*kinds) if type(value) in kinds]

@@ -33,7 +33,7 @@ def override(loader: Any, method: str, replacement: Callable[..., Any]) -> None:
         return vars(self).get(attribute, getattr(kind, method))(self)
 
     def reduce(self: Any, protocol: int) -> Any:
-        kept = {name: each for name, each in vars(self).items() if not name.startswith(_PREFIX)}
+        kept = {name: value for name, value in vars(self).items() if not name.startswith(_PREFIX)}
         return object.__new__, (plain,), {**kept, "_iterator": None}
 
     vars(loader)[attribute] = replacement

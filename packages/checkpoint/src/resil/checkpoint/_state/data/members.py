@@ -56,7 +56,11 @@ class SamplerState:
 
     def array_outlines(self) -> Outlines:
         """A loop may change a sampler's weights in the middle of a pass."""
-        return {where: each for where, each in self.outlines(_ARRAYS).items() if where[0] in _ROOTS}
+        return {
+            where: outline
+            for where, outline in self.outlines(_ARRAYS).items()
+            if where[0] in _ROOTS
+        }
 
     def changes(self, since: Outlines | None = None, *, only_those: bool = False) -> list[Any]:
         """A seed always counts, because a script that sets none gets another at each start."""

@@ -116,7 +116,7 @@ class Pass:
             "done": done,
             "start": self._packed[1],
             "digest": mark.digest if mark.digest is not None else digest_of(mark.indices),
-            "workers": [each and _tensor_of(each) for each in mark.workers],
+            "workers": [state and _tensor_of(state) for state in mark.workers],
             "generators": mark.generators,
         }
 
@@ -140,7 +140,7 @@ class Pass:
 
 
 def workers_in(state: dict[str, Any]) -> tuple[bytes | None, ...]:
-    return tuple(None if each is None else as_bytes(each) for each in state["workers"])
+    return tuple(None if worker is None else as_bytes(worker) for worker in state["workers"])
 
 
 def compressed(value: Any) -> torch.Tensor:

@@ -83,9 +83,9 @@ class Position:
         return self._cursor.expect_unused_batch()
 
     def set_epoch(self, epoch: int) -> None:
-        for each in self._parts():
-            if hasattr(each, "set_epoch"):
-                each.set_epoch(epoch)
+        for part in self._parts():
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
 
     def state_dict(self, *, end_the_pass: bool = False, unused: int = 0) -> dict[str, Any]:
         if self._pending:
@@ -223,7 +223,7 @@ class Position:
 
         An unchanged epoch number shows that only if the loop ever calls `set_epoch`.
         """
-        shuffles = any(getattr(each, "shuffle", False) is True for each in self._parts())
+        shuffles = any(getattr(part, "shuffle", False) is True for part in self._parts())
         first_of_many = saved["epoch"] == 0 and saved["passes"] == 1 and shuffles
         return bool(self.loop_resumes_its_epoch or saved["epoch"] or first_of_many)
 

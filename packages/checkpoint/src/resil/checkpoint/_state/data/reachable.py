@@ -29,7 +29,7 @@ class Generators:
         self.search()
 
     def search(self) -> None:
-        queue, seen = deque((name, each, 0) for name, each in self._roots.items()), set[int]()
+        queue, seen = deque((name, root, 0) for name, root in self._roots.items()), set[int]()
         self.own = {}
         while queue and len(seen) < _MOST_OBJECTS:
             path, value, depth = queue.popleft()
@@ -39,10 +39,10 @@ class Generators:
             if generators.is_generator(value):
                 self.own[path] = value
             elif (below := depth + (type(value) not in (list, tuple))) <= _DEEPEST:
-                queue.extend((f"{path}.{key}", each, below) for key, each in _inside(value))
+                queue.extend((f"{path}.{key}", child, below) for key, child in _inside(value))
 
     def own_states(self) -> dict[str, Any]:
-        return {path: generators.state_of(each) for path, each in self.own.items()}
+        return {path: generators.state_of(generator) for path, generator in self.own.items()}
 
     def set_own_states(self, states: Mapping[str, Any]) -> None:
         for path in states.keys() & self.own.keys():
@@ -100,5 +100,5 @@ def _used_by(function: object, owner: type) -> Iterator[tuple[str, object]]:
 
 
 def _names_in(code: CodeType) -> list[str]:
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return [*code.co_names, *(name for nested in inner for name in _names_in(nested))]

@@ -131,9 +131,10 @@ class StatefulCursor:
     def _own_generators(self) -> list[Any]:
         """Version 1 saved only those at hand, so they come first."""
         owners = (self._loader, *parts_of(self._loader))
-        found = (getattr(each, "generator", None) for each in owners)
+        found = (getattr(owner, "generator", None) for owner in owners)
         at_hand = list(filter(generators.is_generator, found))
-        return at_hand + [each for each in self._reachable.own.values() if each not in at_hand]
+        reachable = self._reachable.own.values()
+        return at_hand + [generator for generator in reachable if generator not in at_hand]
 
     def _own_generator_states(self) -> list[Any]:
         return list(map(generators.state_of, self._own_generators()))

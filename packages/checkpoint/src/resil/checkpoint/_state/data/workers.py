@@ -34,7 +34,8 @@ class InWorker:
         self._numbers: dict[str, object] = {}
         if packed := self._states[worker]:
             self._numbers = {} if worker else _numbers_of(info.dataset)
-            self._generators.set_states(states := unpack(packed))
+            states = unpack(packed)
+            self._generators.set_states(states)
             if not worker and (late := states["own"].keys() - self._generators.own.keys()):
                 warn_once(
                     f"{min(late)} is made only at a loader process's first batch, so its random "
@@ -68,7 +69,8 @@ class DrawsInWorker(InWorker):
         self._at_start = digest_of(self._generators.states())
 
     def collate(self, samples: Any) -> Any:
-        batch, is_first, self._is_first_batch = self._collate(samples), self._is_first_batch, False
+        batch = self._collate(samples)
+        is_first, self._is_first_batch = self._is_first_batch, False
         if is_first and not self._worker and digest_of(self._generators.states()) != self._at_start:
             warn_once(
                 "a StatefulDataLoader does not save its workers' generators, so their random "

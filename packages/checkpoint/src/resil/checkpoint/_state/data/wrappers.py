@@ -67,7 +67,7 @@ def has_shuffle_buffer(stream: Any) -> bool:
         return True
     found = getattr(stream, "__dict__", {})
     inner = [found.get("_ex_iterable"), found.get("ex_iterable"), *found.get("ex_iterables", ())]
-    return any(has_shuffle_buffer(each) for each in inner if each is not None)
+    return any(has_shuffle_buffer(source) for source in inner if source is not None)
 
 
 def has_own_state(loader: Any) -> bool:
