@@ -58,7 +58,8 @@ def _adapt_transformers(module: Any, plan: ResumePlan, supervised: Supervised) -
             callbacks = trainer.callback_handler.callbacks
             callback = next((one for one in callbacks if isinstance(one, PreemptionCallback)), None)
             if not callback:
-                trainer.add_callback(callback := PreemptionCallback())
+                callback = PreemptionCallback()
+                trainer.add_callback(callback)
                 undo.callback(trainer.remove_callback, callback)
                 log_once("auto-resume has added resil's callback to transformers' Trainer")
             output_dir, given = trainer.args.output_dir, resume_from_checkpoint

@@ -60,7 +60,7 @@ class Liveness:
                 swallows = "suppress" in "".join(map(ast.unparse, node.items))
                 inner = jumps._replace(on_raise=jumps.on_raise | after) if swallows else jumps
                 live = self._block(node.body, after, inner)
-                live -= _assigned(*(each.optional_vars for each in node.items))
+                live -= _assigned(*(item.optional_vars for item in node.items))
                 return self._header(node, [*node.items], live, jumps)
             case ast.Break():
                 return jumps.on_break
@@ -77,14 +77,14 @@ class Liveness:
             case _ if hasattr(node, "handlers"):
                 return self._try(node, after, jumps)  # type: ignore[arg-type]
             case ast.Match():
-                cases = (self._block(each.body, after, jumps) for each in node.cases)
-                parts = [part for each in node.cases for part in (each.pattern, each.guard) if part]
+                cases = (self._block(case.body, after, jumps) for case in node.cases)
+                parts = [part for case in node.cases for part in (case.pattern, case.guard) if part]
                 return self._header(node, [node.subject, *parts], after.union(*cases), jumps)
         return self._header(node, [node], after, jumps)
 
     def _header(self, node: ast.stmt, parts: list[ast.AST], live: Names, jumps: _Jumps) -> Names:
         live = live.union(*map(_read, parts))
-        ends = [getattr(getattr(each, "context_expr", each), "end_lineno") for each in parts]  # noqa: B009
+        ends = [getattr(getattr(part, "context_expr", part), "end_lineno") for part in parts]  # noqa: B009
         for line in range(node.lineno, max(ends) + 1):
             self._note(line, "during", live | jumps.on_raise)
         return live
@@ -110,7 +110,7 @@ class Liveness:
         if node.finalbody:
             self._block(node.finalbody, after.union(*jumps), jumps)
             read = self._block(node.finalbody, _NONE, jumps)
-            after, jumps = after | read, _Jumps(*(each | read for each in jumps))
+            after, jumps = after | read, _Jumps(*(live | read for live in jumps))
         caught = jumps.on_raise
         for handler in node.handlers:
             caught |= self._block(handler.body, after, jumps)
@@ -120,7 +120,7 @@ class Liveness:
 
 
 def _assigned(*targets: ast.expr | None) -> Names:
-    names = (each for target in targets if target for each in ast.walk(target))
+    names = (child for target in targets if target for child in ast.walk(target))
     return frozenset(n.id for n in names if isinstance(n, ast.Name) and type(n.ctx) is ast.Store)
 
 
@@ -137,7 +137,7 @@ def _read(node: ast.AST) -> Names:
         return _read(node.args).union(*map(_read, getattr(node, "decorator_list", ())))
     names = names.union(*map(_read, ast.iter_child_nodes(node)))
     if loops := getattr(node, "generators", None):
-        names = names - _assigned(*(each.target for each in loops)) | _read(loops[0].iter)
+        names = names - _assigned(*(loop.target for loop in loops)) | _read(loops[0].iter)
     return frozenset(names)
 
 

@@ -77,7 +77,9 @@ class Loop:
         tracker = RUNNING.get_tracker()
         assert tracker
         self._sites, self._number, self._tracker = sites, number, tracker
-        self.site, self.frame, self.parent = sites.by_number[number], frame, RUNNING.top
+        self.site = sites.by_number[number]
+        self.frame = frame
+        self.parent = RUNNING.top
         siblings = self.parent.children if self.parent else RUNNING.roots
         self.occurrence = siblings[self.site]  # It counts from the top of the parent's pass.
         siblings[self.site] += 1
@@ -161,8 +163,8 @@ class Sites:
     def __init__(self, module: str, file: str, marked: Iterable[Marked]) -> None:
         self.module = module
         self.by_number = [
-            Site(f"{module}:{each.name}", file, each.line, not each.looks_like_training)
-            for each in marked
+            Site(f"{module}:{loop.name}", file, loop.line, not loop.looks_like_training)
+            for loop in marked
         ]
         for number in range(len(self.by_number)):
             setattr(self, f"loop_{number}", True)

@@ -61,7 +61,7 @@ def _keys_in(tree: ast.Module) -> set[str]:
 
 def any_marks_a_loop() -> bool:
     calls = (n.func for tree in _trees.values() for n in ast.walk(tree) if isinstance(n, ast.Call))
-    return any(ast.unparse(each).endswith("mark_loop") for each in calls)
+    return any(ast.unparse(call).endswith("mark_loop") for call in calls)
 
 
 def mark_script(module: ast.Module, file: str) -> list[ast.stmt]:
@@ -97,7 +97,8 @@ def _recompiled(plain: CodeType, loader: Any, name: str) -> CodeType:
     file = plain.co_filename
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Compiling the plain code has shown them already.
-        body = _marked(name, module := ast.parse(loader.get_data(loader.path)), file)
+        module = ast.parse(loader.get_data(loader.path))
+        body = _marked(name, module, file)
         if not _sites[file].by_number:
             return plain
         start = 0 if ast.get_docstring(module) is None else 1

@@ -75,18 +75,18 @@ class _Rewriter:
             if isinstance(node, ast.FunctionDef):
                 self._functions.setdefault(node.name, []).append(node)
             elif isinstance(node, ast.Import):
-                known = (each for each in node.names if each.name in _HARMLESS_MODULES)
-                self._harmless_modules |= {each.asname or each.name for each in known}
+                known = (alias for alias in node.names if alias.name in _HARMLESS_MODULES)
+                self._harmless_modules |= {alias.asname or alias.name for alias in known}
 
     def block(self, statements: list[ast.stmt], place: str) -> list[ast.stmt]:
-        return [self._statement(each, place) for each in statements]
+        return [self._statement(statement, place) for statement in statements]
 
     def _statement(self, node: ast.stmt, place: str) -> ast.stmt:
         if isinstance(node, ast.AsyncFunctionDef) or _is_left_alone(node):
             return node
         if isinstance(node, ast.ClassDef):
             place = f"{place}{node.name}."
-            return _with_blocks(node, lambda body: [self._member(each, place) for each in body])
+            return _with_blocks(node, lambda body: [self._member(member, place) for member in body])
         if isinstance(node, ast.FunctionDef):
             place = f"{place}{node.name}."
         elif isinstance(node, _Loop):
@@ -104,7 +104,7 @@ class _Rewriter:
 
     def _may_train(self, node: ast.AST, seen: set[str]) -> bool:
         """Most loops call nothing that could, and so cost nothing."""
-        for callee in (each.func for each in ast.walk(node) if isinstance(each, ast.Call)):
+        for callee in (child.func for child in ast.walk(node) if isinstance(child, ast.Call)):
             name = getattr(callee, "id", None) or getattr(callee, "attr", "")
             owner = ast.unparse(callee).partition(".")[0]
             is_method = isinstance(callee, ast.Attribute)
@@ -114,28 +114,31 @@ class _Rewriter:
             if is_local and name in self._functions and not _TRAINING_WORDS.search(name):
                 if name not in seen:
                     seen.add(name)
-                    if any(self._may_train(each, seen) for each in self._functions[name]):
+                    if any(self._may_train(function, seen) for function in self._functions[name]):
                         return True
             elif name not in (_HARMLESS_METHODS if is_method else _HARMLESS_NAMES):
                 return True
         return False
 
     def _loop(self, plain: _Loop, place: str) -> ast.stmt:
-        calls = (ast.unparse(each.func) for each in ast.walk(plain) if isinstance(each, ast.Call))
+        calls = (
+            ast.unparse(child.func) for child in ast.walk(plain) if isinstance(child, ast.Call)
+        )
         looks_like_training = any(map(_TRAINING_WORDS.search, calls))
         head = f"for {ast.unparse(plain.target)}" if isinstance(plain, ast.For) else "while"
         name = f"{place}{head}{'' if looks_like_training else '?'}"
         self._names[name] += 1
-        name += f"#{self._names[name]}" * (self._names[name] > 1)
+        if self._names[name] > 1:
+            name += f"#{self._names[name]}"
         number = len(self.marked)
         self.marked.append(Marked(name, plain.lineno, looks_like_training))
 
         def parse(text: str) -> ast.stmt:
             (statement,) = ast.parse(text.format(R=RUNTIME, n=number)).body
-            for each in ast.walk(statement):
-                ast.copy_location(each, plain)
-                if isinstance(each, ast.Attribute):  # Python gives a method call its last line.
-                    each.end_lineno, each.end_col_offset = plain.lineno, plain.col_offset + 99
+            for child in ast.walk(statement):
+                ast.copy_location(child, plain)
+                if isinstance(child, ast.Attribute):  # Python gives a method call its last line.
+                    child.end_lineno, child.end_col_offset = plain.lineno, plain.col_offset + 99
             return statement
 
         def expression(text: str) -> ast.expr:
@@ -163,8 +166,8 @@ class _Rewriter:
 def _is_left_alone(node: ast.stmt) -> bool:
     if not isinstance(node, ast.FunctionDef):
         return False
-    is_generator = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in own_nodes(node))
-    is_compiled = any(_COMPILER.search(ast.unparse(each)) for each in node.decorator_list)
+    is_generator = any(isinstance(child, ast.Yield | ast.YieldFrom) for child in own_nodes(node))
+    is_compiled = any(_COMPILER.search(ast.unparse(decorator)) for decorator in node.decorator_list)
     return is_generator or is_compiled or node.name == "forward"
 
 
@@ -202,5 +205,5 @@ def _with_blocks(node: ast.stmt, change: Callable[[list[ast.stmt]], list[ast.stm
         if field in ("body", "orelse", "finalbody"):
             setattr(node, field, change(value))
         elif field in ("handlers", "cases"):
-            setattr(node, field, [_with_blocks(each, change) for each in value])
+            setattr(node, field, [_with_blocks(item, change) for item in value])
     return node

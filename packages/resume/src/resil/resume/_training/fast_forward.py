@@ -92,7 +92,7 @@ class FastForward:
     def _load_weights_early(self) -> None:
         """The code between the loops runs again, and may validate the model or save it."""
         levels = self.saved["levels"][:-1]
-        if all(each["at_top"] is not None and not each["builds_a_model"] for each in levels):
+        if all(level["at_top"] is not None and not level["builds_a_model"] for level in levels):
             with suppress(MisfitError), Generators({}).preserved():
                 weights = Weights.named(
                     self.saved["weights"], self._stack.scopes(), self._stack.baseline
@@ -105,7 +105,8 @@ class FastForward:
         saved, stack = self.saved, self._stack
         scopes = stack.scopes("top" if saved["place"] else "after")
         self._go_to(level, saved["place"], saved["changes"], scopes)
-        self._hold(weights := Weights.named(saved["weights"], scopes, stack.baseline))
+        weights = Weights.named(saved["weights"], scopes, stack.baseline)
+        self._hold(weights)
         self._adapter.load(is_final=True)
         weights.set_gradients(saved["gradients"])
         weights.set_trained(saved["trained"])

@@ -81,7 +81,7 @@ class LoopFrame:
 
     def prepare_for(self, place: Json, is_same_world: bool) -> None:
         self._routes.extend(
-            SkipPlan(**each, is_same_world=is_same_world) for each in place["routes"]
+            SkipPlan(**plan, is_same_world=is_same_world) for plan in place["routes"]
         )
 
     def go_to(self, place: Json) -> None:

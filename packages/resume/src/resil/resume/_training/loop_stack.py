@@ -33,7 +33,7 @@ class LoopStack:
         self.baseline = Baseline()
         self.changes = Changes(self.baseline)
         self.uncapturable: list[str] = []  # These were found at the top of an outer loop.
-        self.limits = 0  # This is a digest of the whole numbers that the nest began with.
+        self.limits = 0  # This is a digest of the whole numbers that the loops began with.
 
     def note_limits(self, scopes: list[Scope]) -> None:
         """A loop's limit may come from anywhere, as a text file. A needless change costs a step."""
@@ -54,7 +54,8 @@ class LoopStack:
         if is_known:
             training_sites.add(loop.site)
         parent = self.levels[-1] if self.levels else None
-        self.levels.append(level := LoopFrame(loop))
+        level = LoopFrame(loop)
+        self.levels.append(level)
         if parent is None or parent.may_add_to_baseline:
             self._add_to_baseline(loop.site, parent)
         if parent is None:
@@ -78,7 +79,7 @@ class LoopStack:
         """Call this at a top, before any pass that may build a model."""
         level = self.levels[-1]
         live = Scope("", level.loop.frame, "top").live_variables()
-        level.carried = {name: id(each) for name, each in live.items()}
+        level.carried = {name: id(value) for name, value in live.items()}
 
     def note_training(self) -> bool:
         """Return whether a resume could get here without training the earlier passes again."""
@@ -110,7 +111,8 @@ class LoopStack:
 
     def _capture(self, moment: Moment, *, most_bytes: float) -> Captured:
         level = self.levels[-1]
-        driven = set().union(*(each.driven() for each in self.levels)) if moment == "top" else set()
+        running = self.levels if moment == "top" else []
+        driven = set[int]().union(*(loop_frame.driven() for loop_frame in running))
         scopes = self.scopes(moment)
         captured = self.changes.capture(scopes, driven, most_bytes=most_bytes)
         if level.made_before is None:
@@ -135,7 +137,7 @@ def _assigned_in_this_pass(parent: LoopFrame, scopes: list[Scope]) -> dict[str, 
     start = next(i for i, scope in enumerate(scopes) if scope.frame is parent.loop.frame)
     own, *inner = scopes[start:]
     found = own.live_variables().items()
-    assigned = {own.path_of(n): each for n, each in found if parent.carried.get(n) != id(each)}
+    assigned = {own.path_of(n): value for n, value in found if parent.carried.get(n) != id(value)}
     return assigned | variables_in(inner)
 
 

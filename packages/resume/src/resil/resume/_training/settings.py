@@ -73,9 +73,10 @@ def _apply_to_own_rates(was: float, now: float, baseline: Baseline, scopes: list
             if began_as_the_rate(name, node.attributes.get(name)):
                 set_attribute(node.value, name, moved(getattr(node.value, name), was, now))
         is_group = isinstance(node.items, dict) and "params" in node.items
-        for key in () if is_group else node.changed_keys:
-            if began_as_the_rate(key, node.items.get(key)):
-                node.value[key] = moved(node.value[key], was, now)
+        if not is_group:
+            for key in node.changed_keys:
+                if began_as_the_rate(key, node.items.get(key)):
+                    node.value[key] = moved(node.value[key], was, now)
 
 
 def _apply_to_group(edit: Edit) -> None:

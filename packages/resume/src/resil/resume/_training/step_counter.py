@@ -66,7 +66,7 @@ class StepCounter:
         return optimizers
 
     def is_new_model(self, optimizer: Any) -> bool:
-        return not any(id(each) in self._trained for each in parameters_of(optimizer))
+        return not any(id(parameter) in self._trained for parameter in parameters_of(optimizer))
 
     def is_safe(self, level: LoopFrame, baseline: Baseline) -> bool:
         """Whether the loop's last pass has made a whole step, which no loop inside it has had."""
@@ -85,16 +85,18 @@ class StepCounter:
     def _look_for_hidden_steps(self) -> None:
         """A compiled step calls no hook, but it changes the parameters."""
         for optimizer in list(first_settings):
-            last = [each for each in parameters_of(optimizer) if each.requires_grad][-1:]
-            if (version := sum(map(version_of, last))) != self._versions.get(optimizer):
+            trained = [tensor for tensor in parameters_of(optimizer) if tensor.requires_grad]
+            version = version_of(trained[-1]) if trained else 0
+            if version != self._versions.get(optimizer):
                 self._versions[optimizer] = version
                 self.count_step(optimizer)
 
     def _look_for_a_step_by_hand(self, baseline: Baseline) -> None:
         """A script with no optimizer may change its parameters itself, even through `.data`."""
         tensors = (n.value for n in reversed(baseline.nodes.values()) if n.kind == "tensor")
-        trained = list(islice((each for each in tensors if each.requires_grad and each.is_leaf), 2))
-        sample = [(version_of(each), _first_values(each)) for each in trained]
+        leaves = (tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf)
+        trained = list(islice(leaves, 2))
+        sample = [(version_of(parameter), _first_values(parameter)) for parameter in trained]
         self.steps += bool(sample) and sample != self._sample
         self._sample = sample
 

@@ -70,13 +70,13 @@ class Trace:
                 os.fsync(self._fd)
 
     def newest_with_loss(self) -> int:
-        return max((each["step"] for _, each in self._stored() if "loss" in each), default=-1)
+        return max((record["step"] for _, record in self._stored() if "loss" in record), default=-1)
 
     def expect(self, step: int, *, anyway: bool) -> None:
         """The step will be replayed. Later records are of a past that the run has left."""
         self._anyway, stored = anyway, self._stored()
-        for slot, each in stored:
-            if each["step"] > step:
+        for slot, written in stored:
+            if written["step"] > step:
                 os.pwrite(self._fd, bytes(_SLOT_BYTES), slot * _SLOT_BYTES)
         for ring in self._counts:  # The oldest record of each ring is replaced first.
             steps = {slot: record["step"] for slot, record in stored if slot in ring}
@@ -110,7 +110,7 @@ class Trace:
         tensors: dict[str, torch.Tensor] = {}
         for name, value in inputs.items():
             _gather(name, value, tensors)
-        samples = {name: _sample(each) for name, each in tensors.items()}
+        samples = {name: _sample(tensor) for name, tensor in tensors.items()}
         is_loss = isinstance(loss, torch.Tensor) and loss.is_floating_point() and loss.numel()
         self._note(
             inputs=samples, loss=_sample(loss) if is_loss else None, is_half=_has_halves(loss)
@@ -120,8 +120,10 @@ class Trace:
         groups = optimizer.param_groups
         rates = (group.get("lr") for group in groups[:_MOST_RATES])
         self._note(
-            rates=[_sample(each) if torch.is_tensor(each) else _number(each) for each in rates],
-            trained=sum(each.requires_grad for group in groups for each in group["params"]),
+            rates=[_sample(rate) if torch.is_tensor(rate) else _number(rate) for rate in rates],
+            trained=sum(
+                parameter.requires_grad for group in groups for parameter in group["params"]
+            ),
         )
 
     def _note(self, **fields: Any) -> None:
@@ -242,12 +244,12 @@ def _gather(name: str, value: Any, tensors: dict[str, torch.Tensor], depth: int 
         return
     if type(value) is torch.Tensor:
         is_plain = value.layout == torch.strided and not (value.is_complex() or value.is_quantized)
-        is_new = all(value is not each for each in tensors.values())
+        is_new = all(value is not tensor for tensor in tensors.values())
         if is_plain and is_new and value.ndim and not (value.requires_grad or value.is_meta):
             tensors[name] = value
     elif depth and isinstance(value, tuple | list | Mapping) and len(value) <= _MOST_INPUTS:
-        for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
-            _gather(f"{name}[{key!r}]"[:80], each, tensors, depth - 1)
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            _gather(f"{name}[{key!r}]"[:80], item, tensors, depth - 1)
 
 
 def _sample(tensor: torch.Tensor) -> Sample:

@@ -1,4 +1,4 @@
-"""Follow the running loops, and give each nest that trains a `Training`."""
+"""Follow the running loops, and give each stack of loops that trains a `Training`."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class LoopTracker:
         self._is_resuming = False
         homes = location(plan.folder), _home_when_apart(plan)
         inside = (home / name for home in homes for name in names_in(home))
-        self._saved = {each for each in inside if each.name.startswith(resumable.LOOP)}
+        self._saved = {path for path in inside if path.name.startswith(resumable.LOOP)}
         self.has_found_a_loop = False
         self._stack_trains = False
         self._is_followed = False  # An earlier start has got to a later loop than this one.
@@ -129,8 +129,9 @@ class LoopTracker:
         self._counter.backwards += 1
         if self._is_resuming:
             return
-        for level in () if self._steady else self._stack.levels:
-            level.may_add_to_baseline = False
+        if not self._steady:
+            for level in self._stack.levels:
+                level.may_add_to_baseline = False
         if self._training and self._training.wants_backward:
             with self._guarded():
                 self._training.on_backward(loss)
@@ -262,7 +263,8 @@ class LoopTracker:
         return self._training
 
     def _end_stack(self, error: BaseException | None) -> None:
-        training, self._training, self._stack = self._training, None, LoopStack()
+        training, self._training = self._training, None
+        self._stack = LoopStack()
         self._is_resuming, self._steady = False, None
         self._counter.begin_step()
         try:
@@ -289,10 +291,12 @@ class LoopTracker:
 
     def _has_later_state_than(self, folder: Location) -> bool:
         """A script with resume code of its own may also have skipped an earlier loop."""
-        others = [each.saved_at for other in self._saved for each in list_checkpoints(other)]
+        others = [
+            checkpoint.saved_at for other in self._saved for checkpoint in list_checkpoints(other)
+        ]
         if not others:
             return False
-        return any(each.saved_at < max(others) for each in list_checkpoints(folder))
+        return any(checkpoint.saved_at < max(others) for checkpoint in list_checkpoints(folder))
 
     def _level_of(self, loop: Loop) -> LoopFrame | None:
         levels = self._stack.levels

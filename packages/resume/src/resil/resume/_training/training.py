@@ -17,7 +17,7 @@ from resil.core.ipc.remarks import log_once, report_unprotected
 from resil.core.storage import resumable
 from resil.core.storage.stores import Location, Url, write_whole
 from resil.core.storage.stores.fence import write_in_passing
-from resil.core.text import format_size, short_path
+from resil.core.text import counted, format_size, short_path
 from resil.resume._inputs import Inputs
 from resil.resume._report import OVERRIDE, WAYS_ON, refuse, refuse_change
 from resil.resume._source.liveness import Moment
@@ -85,8 +85,9 @@ class Training:
             restored, saved = adapter.look()
             if not saved:
                 return False
-            for change in self._inputs.changes_since(saved) if adapter.rank == 0 else ():
-                self._refuse_change(change)
+            if adapter.rank == 0:
+                for change in self._inputs.changes_since(saved):
+                    self._refuse_change(change)
             if saved["place"] is None and self._may_be_longer_now(saved):
                 self._must_end_at = restored.step if is_followed else None
                 restored, saved = self._look_before_the_end(restored.step)
@@ -138,13 +139,15 @@ class Training:
             self.fast_forward.entered(level)
 
     def go_back(self, level: LoopFrame) -> bool:
-        """Call this at each top while there is a way back. It returns whether the loop goes on."""
+        """Call this at each top during a fast-forward. It returns whether the loop goes on."""
         assert self.fast_forward
         if not self.fast_forward.at_top(level):
             return True
-        saved, self.fast_forward, self._site = self.fast_forward.saved, None, level.loop.site
+        saved = self.fast_forward.saved
+        self.fast_forward = None
+        self._site = level.loop.site
         assert self._adapter.weights
-        if saved["were_built_before"] or any(each["builds_a_model"] for each in saved["levels"]):
+        if saved["were_built_before"] or any(level["builds_a_model"] for level in saved["levels"]):
             edits = find_edits(self._adapter.weights.optimizers, saved["settings"])
             for edit in edits:
                 self._refuse_change(edit.describe())
@@ -279,7 +282,7 @@ class Training:
         trace, self.wants_backward = self.trace, False
         if trace.lacks("loss") and self._stack.levels:
             batches = enumerate(TrackedLoader.latest_batches or ())
-            inputs = {"the batch" + " of another loader" * i: each for i, each in batches}
+            inputs = {"the batch" + " of another loader" * i: batch for i, batch in batches}
             for scope in self._stack.scopes()[::-1]:
                 found = scope.variables().items()
                 fresh = ((n, v) for n, v in found if type(v) is torch.Tensor and n != "_")
@@ -344,7 +347,9 @@ class Training:
         assert self._site
         changes, sizes = state["changes"], weights.sizes()
         objects = (
-            path for path, each in changes["objects"].items() if each.get("contents", 1) is not None
+            path
+            for path, change in changes["objects"].items()
+            if change.get("contents", 1) is not None
         )
         others = [*objects, *changes["variables"]]
         place = _place_of(self._site)
@@ -355,8 +360,11 @@ class Training:
             with suppress(OSError):
                 write_whole(file, text)
         if is_first:
-            named = [name + f" ({format_size(size)})" * (size > 0) for name, size in sizes.items()]
-            rest = f"{len(others)} other value{'s' * (len(others) != 1)}" * bool(others)
+            named = [
+                f"{name} ({format_size(size)})" if size > 0 else name
+                for name, size in sizes.items()
+            ]
+            rest = counted(len(others), "other value") if others else ""
             saved = " and ".join(filter(None, [_listed(named), rest]))
             log_once(f"auto-resume found the loop at {place}, and saves {saved}")
 

@@ -25,33 +25,36 @@ _LOOSE = ".parameter "  # An optimizer's parameter that is in no module is named
 class Weights:
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self.objects = dict(objects)
-        self.optimizers = {n: each for n, each in objects.items() if isinstance(each, Optimizer)}
+        self.optimizers = {n: value for n, value in objects.items() if isinstance(value, Optimizer)}
         self.carry_gradients: set[str] = set()  # These optimizers' gradients outlast a step.
-        self._modules = {n: each for n, each in objects.items() if isinstance(each, nn.Module)}
-        self._parameters = [p for each in self._modules.values() for p in each.parameters()]
-        self.module_ids = {id(m) for each in self._modules.values() for m in each.modules()}
+        self._modules = {n: value for n, value in objects.items() if isinstance(value, nn.Module)}
+        self._parameters = [p for module in self._modules.values() for p in module.parameters()]
+        self.module_ids = {id(m) for module in self._modules.values() for m in module.modules()}
         self._gradient_signs: dict[str, object] = {}
         self._probes = ExitStack()
 
     @classmethod
     def find(cls, scopes: list[Scope], baseline: Baseline) -> Weights:
         found = _trainables(scopes, baseline)
-        unique = {id(each): name for name, each in reversed(found.items())}
-        found = {name: each for name, each in found.items() if unique[id(each)] == name}
-        optimizers = {n: each for n, each in found.items() if isinstance(each, Optimizer)}
-        trained = {id(p) for each in optimizers.values() for p in parameters_of(each)}
+        unique = {id(value): name for name, value in reversed(found.items())}
+        found = {name: value for name, value in found.items() if unique[id(value)] == name}
+        optimizers = {n: value for n, value in found.items() if isinstance(value, Optimizer)}
+        trained = {id(p) for optimizer in optimizers.values() for p in parameters_of(optimizer)}
 
         def changes(parameter: torch.Tensor) -> bool:
             if node := baseline.by_id.get(id(parameter)):
                 node.review()
             return id(parameter) in trained or bool(node and node.has_changed)
 
-        modules = {n: each for n, each in found.items() if isinstance(each, nn.Module)}
-        inner = {id(m) for each in modules.values() for m in each.modules() if m is not each}
-        outer = {name: each for name, each in modules.items() if id(each) not in inner}
+        modules = {n: value for n, value in found.items() if isinstance(value, nn.Module)}
+        inner = {id(m) for module in modules.values() for m in module.modules() if m is not module}
+        outer = {name: module for name, module in modules.items() if id(module) not in inner}
         objects, held = dict[str, Any](), set[int]()
         for name, module in outer.items():
-            if any(id(each) not in held and changes(each) for each in module.parameters()):
+            if any(
+                id(parameter) not in held and changes(parameter)
+                for parameter in module.parameters()
+            ):
                 objects[name] = module
                 held.update(map(id, module.parameters()))
         for name, optimizer in optimizers.items():
@@ -74,21 +77,24 @@ class Weights:
     def has(self, optimizer: object) -> bool:
         """One optimizer may step another, which shares its groups."""
         groups = getattr(optimizer, "param_groups", None)
-        return any(each.param_groups is groups for each in self.optimizers.values())
+        return any(ours.param_groups is groups for ours in self.optimizers.values())
 
     def is_same_as(self, other: Weights | None) -> bool:
-        ids = ({name: id(v) for name, v in each.objects.items()} for each in (self, other or self))
+        ids = (
+            {name: id(v) for name, v in weights.objects.items()}
+            for weights in (self, other or self)
+        )
         return other is not None and next(ids) == next(ids)
 
     def contents(self) -> list[object]:
         """Return all that a restore of these objects fills."""
         found: list[object] = list(self.objects.values())
-        for each in self.objects.values():
-            if isinstance(each, nn.Module):
-                found += [*each.parameters(), *(vars(m).get("_parameters") for m in each.modules())]
-                found += each.state_dict(keep_vars=True).values()
-            elif isinstance(each, Optimizer):
-                groups = each.param_groups
+        for held in self.objects.values():
+            if isinstance(held, nn.Module):
+                found += [*held.parameters(), *(vars(m).get("_parameters") for m in held.modules())]
+                found += held.state_dict(keep_vars=True).values()
+            elif isinstance(held, Optimizer):
+                groups = held.param_groups
                 found += [groups, *groups, *(value for g in groups for value in g.values())]
         return found
 
@@ -100,13 +106,13 @@ class Weights:
 
         def digest(value: Any) -> int:
             tensors = value.parameters() if isinstance(value, nn.Module) else _tensors_of(value)
-            plain = (each for each in tensors if not hasattr(each, "device_mesh"))
+            plain = (tensor for tensor in tensors if not hasattr(tensor, "device_mesh"))
             return checksum(plain)
 
-        return {name: digest(each) for name, each in self.objects.items()}
+        return {name: digest(value) for name, value in self.objects.items()}
 
     def trained(self) -> str:
-        return "".join("1" if each.requires_grad else "0" for each in self._parameters)
+        return "".join("1" if parameter.requires_grad else "0" for parameter in self._parameters)
 
     def set_trained(self, flags: str) -> None:
         for parameter, flag in zip(self._parameters, flags, strict=False):
@@ -115,24 +121,26 @@ class Weights:
     def copy(self) -> torch.Tensor | None:
         """Return the modules' tensors, or None if they are too large to add to each snapshot."""
         tensors = {name: _tensors_of(module) for name, module in self._modules.items()}
-        every = [each for found in tensors.values() for each in found]
-        is_sharded = any(hasattr(each, "device_mesh") for each in every)
+        every = [tensor for found in tensors.values() for tensor in found]
+        is_sharded = any(hasattr(tensor, "device_mesh") for tensor in every)
         if is_sharded or sum(map(_size_of, every)) > _MOST_BYTES_TWICE:
             return None
         return as_tensor(pack(tensors))
 
     def load_copy(self, copy: torch.Tensor) -> None:
         for name, saved in unpack(as_bytes(copy)).items():
-            for live, each in zip(_tensors_of(self._modules[name]), saved, strict=True):
-                fill(live, each)
+            for live, tensor in zip(_tensors_of(self._modules[name]), saved, strict=True):
+                fill(live, tensor)
 
     def note_accumulation(self, stepped: list[Any]) -> None:
         """An optimizer that has got gradients and has not stepped may use them later."""
-        for name, optimizer in self.optimizers.items() if len(self.optimizers) > 1 else ():
-            gradients = (each.grad for each in reversed(parameters_of(optimizer)))
-            last = next((each for each in gradients if type(each) is torch.Tensor), None)
+        if len(self.optimizers) < 2:
+            return
+        for name, optimizer in self.optimizers.items():
+            gradients = (parameter.grad for parameter in reversed(parameters_of(optimizer)))
+            last = next((grad for grad in gradients if type(grad) is torch.Tensor), None)
             sign = None if last is None else (last.data_ptr(), version_of(last))
-            has_stepped = any(each.param_groups is optimizer.param_groups for each in stepped)
+            has_stepped = any(other.param_groups is optimizer.param_groups for other in stepped)
             if sign and sign != self._gradient_signs.get(name, sign) and not has_stepped:
                 self.carry_gradients.add(name)
             self._gradient_signs[name] = sign
@@ -141,23 +149,23 @@ class Weights:
         """See whether the next backward pass adds to gradients that are there now."""
         self.end_probes()
         for name, optimizer in self.optimizers.items():
-            for last in [each for each in parameters_of(optimizer) if each.grad is not None][-1:]:
-                self._probe(name, last)
+            with_gradient = [p for p in parameters_of(optimizer) if p.grad is not None]
+            if with_gradient:
+                self._probe(name, with_gradient[-1])
 
     def end_probes(self) -> None:
         self._probes.close()
 
     def gradients(self) -> dict[str, list[torch.Tensor | None]]:
         carried = ((name, self.optimizers[name]) for name in sorted(self.carry_gradients))
-        return {name: [each.grad for each in parameters_of(o)] for name, o in carried}
+        return {name: [parameter.grad for parameter in parameters_of(o)] for name, o in carried}
 
     def set_gradients(self, saved: Mapping[str, list[torch.Tensor | None]]) -> None:
         self.carry_gradients |= saved.keys()
         for name, gradients in saved.items():
-            for each, gradient in zip(
-                parameters_of(self.optimizers[name]), gradients, strict=False
-            ):
-                each.grad = None if gradient is None else gradient.to(each.device, copy=True)
+            parameters = parameters_of(self.optimizers[name])
+            for parameter, grad in zip(parameters, gradients, strict=False):
+                parameter.grad = None if grad is None else grad.to(parameter.device, copy=True)
 
     def _probe(self, name: str, parameter: Any) -> None:
         has_come = False
@@ -178,7 +186,7 @@ class Weights:
 
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _size_of(tensor: torch.Tensor) -> int:
@@ -189,8 +197,8 @@ def _tensors_of(value: Any) -> list[torch.Tensor]:
     if isinstance(value, nn.Module):
         return [*value.parameters(), *value.buffers()]
     if isinstance(value, Optimizer):
-        states = (each for each in value.state.values() if isinstance(each, dict))
-        return [each for state in states for each in state.values() if torch.is_tensor(each)]
+        states = (state for state in value.state.values() if isinstance(state, dict))
+        return [item for state in states for item in state.values() if torch.is_tensor(item)]
     return [value]
 
 
@@ -202,6 +210,6 @@ def _trainables(scopes: list[Scope], baseline: Baseline) -> dict[str, Any]:
         for name, value in scope.variables().items():
             if name in live or is_same(value, baseline.variables.get(scope.path_of(name))):
                 roots[scope.path_of(name)] = value
-    found = {path: each for path, each in roots.items() if is_trainable(each)}
+    found = {path: value for path, value in roots.items() if is_trainable(value)}
     reached = walk([*roots.items(), *other_roots(scopes).items()], {})
     return found | {node.path: node.value for node in reached if is_trainable(node.value)}

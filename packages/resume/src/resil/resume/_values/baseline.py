@@ -67,16 +67,16 @@ class Node:
         self._first_sign = self._sign()
 
     def children(self) -> Iterator[tuple[str, Any]]:
-        yield from ((f"{self.path}.{name}", each) for name, each in self.attributes.items())
+        yield from ((f"{self.path}.{name}", value) for name, value in self.attributes.items())
         items = self.value if self.kind == "tuple" else self.items or ()
         if isinstance(self.value, set | frozenset):
             return
         values = items.values() if isinstance(items, dict) else items
         is_data = len(items) > LONG and not isinstance(next(iter(values)), Module)
         pairs = items.items() if isinstance(items, dict) else enumerate(items)
-        for index, (key, each) in enumerate(islice(pairs, _SAMPLED_ITEMS if is_data else None)):
-            if type(each) not in SCALARS:
-                yield f"{self.path}.{key if type(key) in SCALARS else index}", each
+        for index, (key, item) in enumerate(islice(pairs, _SAMPLED_ITEMS if is_data else None)):
+            if type(item) not in SCALARS:
+                yield f"{self.path}.{key if type(key) in SCALARS else index}", item
 
     def review(self) -> None:
         if self._has_attributes and not (self._is_all_in_dict and self._has_the_same_dict()):
@@ -167,8 +167,8 @@ class Baseline:
         return bool(node and node.depth == 0)
 
     def drop_from(self, depth: int) -> None:
-        for each in [each for each in self._layers if each >= depth]:
-            nodes, variables = self._layers.pop(each)
+        for layer in [number for number in self._layers if number >= depth]:
+            nodes, variables = self._layers.pop(layer)
             for node in nodes:
                 del self.nodes[node.path], self.by_id[id(node.value)]
             for path in variables:
@@ -177,7 +177,7 @@ class Baseline:
 
 
 def variables_in(scopes: Iterable[Scope]) -> dict[str, Any]:
-    return {s.path_of(name): each for s in scopes for name, each in s.variables().items()}
+    return {s.path_of(name): value for s in scopes for name, value in s.variables().items()}
 
 
 def other_roots(scopes: Iterable[Scope]) -> dict[str, Any]:
@@ -188,7 +188,7 @@ def other_roots(scopes: Iterable[Scope]) -> dict[str, Any]:
 
 def walk(roots: Iterable[tuple[str, Any]], known: Mapping[int, object]) -> Iterator[Node]:
     """Yield each object that is not known, nearest first and under its shortest path."""
-    queue, seen = deque((path, each, path, None) for path, each in roots), set[int]()
+    queue, seen = deque((path, root, path, None) for path, root in roots), set[int]()
     while queue and len(seen) < _MOST_OBJECTS:
         path, value, variable, owner = queue.popleft()
         if id(value) in seen or id(value) in known or (kind := kind_of(value)) == "scalar":

@@ -166,7 +166,7 @@ class Changes:
         """A dict may hold settings beside its counters."""
         now, then = dict(dict.items(node.value)), node.items
         node.changed_keys.update(k for k in now if not is_same(now[k], then.get(k, UNBOUND)))
-        changed = {key: each for key, each in now.items() if key in node.changed_keys}
+        changed = {key: item for key, item in now.items() if key in node.changed_keys}
         return encoder.items(changed), encoder.items([key for key in then if key not in now])
 
     def _order_of(self, node: Node) -> Any:
@@ -176,8 +176,8 @@ class Changes:
             return None
         last, order = self._orders.get(node.path, ([], None))
         if len(last) != len(now) or not all(map(is_, last, now)):
-            places = {id(each): index for index, each in enumerate(node.items)}
-            indices = array.array("q", (places.get(id(each), -1) for each in now))
+            places = {id(item): index for index, item in enumerate(node.items)}
+            indices = array.array("q", (places.get(id(item), -1) for item in now))
             is_whole = len(set(indices)) == len(places) and -1 not in indices
             is_shuffled = is_whole and not all(map(is_, now, node.items))
             order = torch.frombuffer(indices, dtype=torch.int64) if is_shuffled else None
@@ -200,8 +200,8 @@ class Changes:
             node.changed_keys.update(changed)
             for key in dict.keys(value) & gone:
                 del value[key]
-            for key, each in changed.items():
-                value[key] = each
+            for key, item in changed.items():
+                value[key] = item
         elif "order" in saved:
             if len(saved["order"]) != len(node.items):
                 raise MisfitError(f"{node.path} had {len(saved['order'])} items")

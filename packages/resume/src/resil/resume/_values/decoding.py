@@ -93,7 +93,7 @@ class Decoder:
             if isinstance(container, array.array):
                 container[:] = array.array(container.typecode, items)
                 return
-            base: Any = next(each for each in kinds.SEQUENCES if isinstance(container, each))
+            base: Any = next(kind for kind in kinds.SEQUENCES if isinstance(container, kind))
             base.clear(container)
             (set.update if base is set else base.extend)(container, items)
             return
@@ -106,8 +106,9 @@ class Decoder:
 
     def fill_attributes(self, owner: Any, saved: dict[str, Any]) -> None:
         present = attributes_of(owner)
-        for name, each in saved.items():
-            value = self.decode(each, now := present.get(name, UNBOUND))
+        for name, encoded in saved.items():
+            now = present.get(name, UNBOUND)
+            value = self.decode(encoded, now)
             if value is not now and value is not UNBOUND:
                 set_attribute(owner, name, value)
 
@@ -121,9 +122,9 @@ class Decoder:
         if saved[0] == "numbers":
             return list(saved[1].tolist())
         if saved[0] == "scalars":
-            return [each.clone() for each in saved[1].to(saved[2])]
+            return [tensor.clone() for tensor in saved[1].to(saved[2])]
         values = map(self.decode, saved[1], chain(present, repeat(UNBOUND)))
-        return [None if each is UNBOUND else each for each in values]
+        return [None if value is UNBOUND else value for value in values]
 
     def _new(self, label: int, name: list[str], kind: Any, contents: Any, present: Any) -> Any:
         if kind == "view":
@@ -191,7 +192,7 @@ class Decoder:
             n.value if isinstance(n.value, type) else type(n.value)
             for n in self._baseline.nodes.values()
         )
-        if not (found := next((each for each in classes if qualified(each) == name), None)):
+        if not (found := next((kind for kind in classes if qualified(kind) == name), None)):
             raise MisfitError(f"{self.path} has a {name[1]} that only skipped code would make")
         return found
 

@@ -153,7 +153,8 @@ class Encoder:
             attributes |= {"state": value.state} if kinds.is_trainable(value) else {}
         attributes |= {name: getattr(value, name) for name in _arguments_of(value)}
         items = self.items(value) if isinstance(value, (dict, *SEQUENCES)) else None
-        return [kind, [{name: self.encode(each) for name, each in attributes.items()}, items]]
+        encoded = {name: self.encode(attribute) for name, attribute in attributes.items()}
+        return [kind, [encoded, items]]
 
     def _view(self, tensor: torch.Tensor) -> list[Any] | None:
         """`best = model.state_dict()` is no copy, and must not become one."""
@@ -172,7 +173,8 @@ class Encoder:
 
     def _has_room(self, size: int) -> bool:
         has_room = size <= self._bytes_left
-        self._bytes_left -= size * has_room
+        if has_room:
+            self._bytes_left -= size
         return has_room
 
     def _note_unmakeable(self, value: object) -> None:

@@ -2,6 +2,8 @@
 
 What wraps the iterator, such as `enumerate`, tqdm or a generator of the script's, is fast-forwarded
 with a stand-in for each batch. The loader's own `Position` then takes over.
+
+Checkpoints name `Pass` together with this module, so neither can be renamed.
 """
 
 from __future__ import annotations
@@ -37,9 +39,8 @@ class SkipPlan:
 
 
 class TrackedLoader:
-    on_use: Callable[[TrackedLoader, bool], None] | None = (
-        None  # It is told whether a batch was taken.
-    )
+    # It is told whether a batch was taken.
+    on_use: Callable[[TrackedLoader, bool], None] | None = None
     latest_batches: list[Any] | None = None
 
     def __init__(self, loader: Any) -> None:
@@ -69,11 +70,10 @@ class TrackedLoader:
     def parts(self) -> list[object]:
         """The position holds the state of these."""
         base = base_of(self.loader)
-        return [
-            base.sampler,
-            base.batch_sampler,
-            *[base.dataset] * hasattr(base.dataset, "__iter__"),
-        ]
+        parts = [base.sampler, base.batch_sampler]
+        if hasattr(base.dataset, "__iter__"):
+            parts.append(base.dataset)
+        return parts
 
     def begin_pass(self, loader: Any) -> Pass:
         if TrackedLoader.on_use:
@@ -116,7 +116,9 @@ class TrackedLoader:
         route, current = self.route, self.current
         if not (route and current and self.has_arrived):
             raise MisfitError("a loader did not get to its place, so the loop takes other batches")
-        self.route, self.stand_in, self.length, current.source = None, [], route.length, None
+        self.route, self.stand_in = None, []
+        self.length = route.length
+        current.source = None
         self.position.load_state_dict(route.position, same_world=route.is_same_world)
         current.source = self.position.iterate(self.loader)
         self._at_rest = None
@@ -154,7 +156,8 @@ class Pass:
             else:
                 batch = next(iter(()) if self.source is None else self.source)
         except StopIteration:
-            self.is_over, self.source, feed.length = True, None, self.batches
+            self.is_over, self.source = True, None
+            feed.length = self.batches
             raise
         self.batches += 1
         if TrackedLoader.on_use:
@@ -179,26 +182,26 @@ def inside(iterator: object) -> list[Any]:
     while waiting:
         if isinstance(outer := waiting.pop(), Pass):
             continue
-        for each in gc.get_referents(outer):
-            is_link = type(each) is tuple and type(outer) is zip
-            is_link |= type(each) is types.FrameType and type(outer) is types.GeneratorType
-            if (is_link or hasattr(type(each), "__next__")) and id(each) not in found:
-                found[id(each)] = each
-                waiting.append(each)
-    return [each for each in found.values() if hasattr(type(each), "__next__")]
+        for inner in gc.get_referents(outer):
+            is_link = type(inner) is tuple and type(outer) is zip
+            is_link |= type(inner) is types.FrameType and type(outer) is types.GeneratorType
+            if (is_link or hasattr(type(inner), "__next__")) and id(inner) not in found:
+                found[id(inner)] = inner
+                waiting.append(inner)
+    return [value for value in found.values() if hasattr(type(value), "__next__")]
 
 
 def keeps_batches(iterators: list[Any]) -> bool:
     """It would hand the stand-ins out again."""
-    return any(isinstance(each, _HOARDING) for each in iterators)
+    return any(isinstance(iterator, _HOARDING) for iterator in iterators)
 
 
 def are_blind(iterators: list[Any]) -> bool:
-    def is_bar(each: Any) -> bool:
-        frame = getattr(each, "gi_frame", None)
+    def is_bar(iterator: Any) -> bool:
+        frame = getattr(iterator, "gi_frame", None)
         return bool(frame and frame.f_globals.get("__name__", "").startswith("tqdm."))
 
     return all(
-        isinstance(each, (Pass, *_BLIND)) or is_bar(each) or hasattr(each, "write")
-        for each in iterators
+        isinstance(iterator, (Pass, *_BLIND)) or is_bar(iterator) or hasattr(iterator, "write")
+        for iterator in iterators
     )

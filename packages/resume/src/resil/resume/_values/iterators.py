@@ -105,9 +105,9 @@ def _fast_forward(iterator: Any, loader: Any, route: SkipPlan) -> Any:
         iterator = feeds[0].begin_pass(loader)
     if iterator is None:
         raise MisfitError("an iterator was made by code that does not run again")
-    for pass_ in _passes_in(inside(iterator))[:1]:
-        adopt(pass_.feed)
-        pass_.feed.make_current(pass_)
+    if passes := _passes_in(inside(iterator)):
+        adopt(passes[0].feed)
+        passes[0].feed.make_current(passes[0])
     TrackedLoader.on_use = adopt
     try:
         while not (feeds and feeds[0].has_arrived):
@@ -128,11 +128,11 @@ def _generator_state(
     frame = generator.gi_frame
     with locals_of(frame) as found:
         variables = dict(found)
-    if not frame.f_code.co_name.isidentifier() or any(type(each) is not _RANGE for each in parts):
+    if not frame.f_code.co_name.isidentifier() or any(type(part) is not _RANGE for part in parts):
         return None
     lefts = list(map(operator.length_hint, parts))
     line = frame.f_lineno - frame.f_code.co_firstlineno
-    return ["frame", line, {name: encode(each) for name, each in variables.items()}, lefts]
+    return ["frame", line, {name: encode(value) for name, value in variables.items()}, lefts]
 
 
 def _resume_generator(
@@ -142,8 +142,8 @@ def _resume_generator(
         frame = generator.gi_frame
         if _is_suspended(generator) and frame.f_lineno - frame.f_code.co_firstlineno == line:
             assign(frame, variables)
-            for each, left in zip(inside(generator)[1:], lefts, strict=False):
-                _skip(each, left)
+            for iterator, left in zip(inside(generator)[1:], lefts, strict=False):
+                _skip(iterator, left)
             return
         next(generator, None)
     raise MisfitError(f"the generator {generator.__name__} does not get to where it was")
@@ -162,7 +162,7 @@ def _is_suspended(generator: Any) -> bool:
 
 
 def _passes_in(iterators: list[Any]) -> list[Pass]:
-    return [each for each in iterators if type(each) is Pass]
+    return [iterator for iterator in iterators if type(iterator) is Pass]
 
 
 def _count_of(counter: Any) -> int | None:

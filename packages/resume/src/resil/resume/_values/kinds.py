@@ -88,7 +88,7 @@ def kind_of(value: object) -> Kind:
         return "object" if _is_own_definition(value) else kind
     if isinstance(value, io.IOBase):
         return "opaque" if not value.closed and not value.writable() else "outside"
-    is_tracked = HINTS.tracked and any(value is each for each in HINTS.tracked.values())
+    is_tracked = HINTS.tracked and any(value is tracked for tracked in HINTS.tracked.values())
     return "stateful" if is_tracked and _has_state(value) and not is_trainable(value) else kind
 
 
@@ -101,7 +101,7 @@ def is_trainable(value: object) -> bool:
 
 def is_config(value: object) -> bool:
     """Hydra's configs are trees of these."""
-    return any(each.__module__ == "omegaconf.base" for each in type(value).__mro__)
+    return any(kind.__module__ == "omegaconf.base" for kind in type(value).__mro__)
 
 
 def hooks_of(value: Any) -> list[Any]:
@@ -111,7 +111,7 @@ def hooks_of(value: Any) -> list[Any]:
         vars(value).get if isinstance(value, nn.Module) else {names[2]: value._backward_hooks}.get
     )
     hooks = (hook for name in names for hook in (found(name) or {}).values())
-    return [each for each in hooks if not str(getattr(each, "__module__", "")).startswith("resil.")]
+    return [hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith("resil.")]
 
 
 def is_own_class(kind: type) -> bool:
@@ -128,7 +128,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
         return {k: v for k, v in vars(value).items() if k not in hidden and "_optimizer_" not in k}
     if kind is types.FunctionType:
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        filled = {name: each.cell_contents for name, each in cells if _is_filled(each)}
+        filled = {name: cell.cell_contents for name, cell in cells if _is_filled(cell)}
         return {**filled, **vars(value)}
     if kind is types.MethodType:
         return {"__self__": value.__self__}
@@ -137,7 +137,11 @@ def attributes_of(value: Any) -> dict[str, Any]:
     if kind is types.ModuleType or issubclass(kind, type):
         return {k: v for k, v in vars(value).items() if not k.startswith(("__", "_abc"))}
     if kind.__module__.startswith("omegaconf."):
-        return {name: each for name, each in vars(value).items() if name in ("_content", "_val")}
+        return {
+            name: attribute
+            for name, attribute in vars(value).items()
+            if name in ("_content", "_val")
+        }
     if is_loader(value):
         names = ("dataset", "sampler", "batch_sampler", "generator", "collate_fn")
         return {name: getattr(base_of(value), name) for name in names}
@@ -197,7 +201,7 @@ def _kind_of_class(value: Any) -> Kind:
         return "random"
     if is_loader(value):
         return "loader"
-    is_scheduler = any("Scheduler" in each.__name__ for each in kind.__mro__)
+    is_scheduler = any("Scheduler" in base.__name__ for base in kind.__mro__)
     containers = (dict, *SEQUENCES, types.SimpleNamespace, argparse.Namespace, *_CALLABLES)
     data = (torch.utils.data.Dataset, torch.utils.data.Sampler)
     if issubclass(kind, (nn.Module, Optimizer, *containers, *data)) or is_scheduler:
@@ -254,9 +258,9 @@ def _module_attributes(module: Any) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _slots_of(kind: Any) -> tuple[str, ...]:
-    classes = (vars(each) for each in kind.__mro__ if "__slots__" in vars(each))
-    members = itertools.chain.from_iterable(each.items() for each in classes)
-    return tuple(name for name, each in members if isinstance(each, types.MemberDescriptorType))
+    classes = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    members = itertools.chain.from_iterable(namespace.items() for namespace in classes)
+    return tuple(name for name, member in members if isinstance(member, types.MemberDescriptorType))
 
 
 def _is_filled(cell: types.CellType) -> bool:

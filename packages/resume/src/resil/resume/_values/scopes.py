@@ -31,7 +31,7 @@ class Scope(NamedTuple):
 
     def variables(self) -> dict[str, Any]:
         with locals_of(self.frame) as found:
-            return {name: each for name, each in found.items() if not name.startswith("__")}
+            return {name: value for name, value in found.items() if not name.startswith("__")}
 
     def live_variables(self) -> dict[str, Any]:
         live = self.live_at(self.frame.f_lineno, self.moment)
