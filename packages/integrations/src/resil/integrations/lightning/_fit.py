@@ -101,10 +101,11 @@ class Fit:
     def begin(self, ordinal: int) -> None:
         trainer, newest, native = self._trainer, None, []
         home = self._run_home / f"fit-{ordinal}"
-        if trainer.is_global_zero:
-            for each in trainer.callbacks if names_in(home) else ():
-                if any(kind.__name__ == "SaveConfigCallback" for kind in type(each).__mro__):
-                    each.overwrite = True  # LightningCLI would refuse this run's own config.yaml.
+        if trainer.is_global_zero and names_in(home):
+            for callback in trainer.callbacks:
+                if any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__):
+                    # LightningCLI would refuse this run's own config.yaml.
+                    callback.overwrite = True
         if trainer.is_global_zero and isinstance(home, Path):
             self._index = RunIndex(home)
             self._index.lock()
@@ -323,7 +324,8 @@ class Fit:
         if self._resumed and ours.get("stopped_early"):
             self._trainer.should_stop = True
         # Each saver keeps its old folder. In a new one, it would forget its best checkpoints.
-        for saver in self._trainer.checkpoint_callbacks if self._resumed else ():
+        savers = self._trainer.checkpoint_callbacks if self._resumed else []
+        for saver in savers:
             state = checkpoint.get("callbacks", {}).get(saver.state_key, {})
             if state.get("dirpath"):
                 follow_move(state, ours.get("project"), self._project)

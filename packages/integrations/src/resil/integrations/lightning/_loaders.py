@@ -13,11 +13,11 @@ class Loaders:
         """Without a length, Lightning takes each batch one step ahead of its turn."""
         self._loaders = loaders
         self._positions = [
-            Position.of(each) if is_loader(each) and not has_own_state(each) else None
-            for each in loaders
+            Position.of(loader) if is_loader(loader) and not has_own_state(loader) else None
+            for loader in loaders
         ]
         self.can_go_back = not has_length and all(
-            [each and each.expect_unused_batch() for each in self._positions]  # noqa: C419
+            [position and position.expect_unused_batch() for position in self._positions]  # noqa: C419
         )
 
     @property
@@ -37,10 +37,10 @@ class Loaders:
 
     def load(self, states: list[Any]) -> bool:
         """Return whether each loader is back in its place."""
-        are_ours = any(isinstance(each, dict) and "is_a_rest" in each for each in states)
+        are_ours = any(isinstance(state, dict) and "is_a_rest" in state for state in states)
         # Version 1, and Lightning without resil, save only the loaders that have a state_dict.
         pairs = zip(self._loaders, self._positions, strict=True)
-        saved = [(each, at) for each, at in pairs if (at and are_ours) or _is_stateful(each)]
+        saved = [(loader, at) for loader, at in pairs if (at and are_ours) or _is_stateful(loader)]
         if states and len(saved) != len(states):
             raise RuntimeError(
                 f"the checkpoint has the state of {len(states)} training loaders, and there are "
@@ -51,12 +51,12 @@ class Loaders:
         return len(states) == len(self._loaders)
 
     def end_restored_passes(self) -> None:
-        for each in filter(None, self._positions):
-            each.end_restored_pass()
+        for position in filter(None, self._positions):
+            position.end_restored_pass()
 
     def hold(self, is_held: bool) -> None:
-        for each in filter(None, self._positions):
-            each.is_held = is_held
+        for position in filter(None, self._positions):
+            position.is_held = is_held
 
 
 def _is_stateful(loader: object) -> bool:

@@ -202,7 +202,9 @@ class Loops:
         if (in_batch_hooks or validating) and (self.is_last_batch or self.is_finishing):
             # After a resume, the hooks that end this epoch see no batch, but need its averages.
             metrics |= self._epoch._results.metrics(on_step=False)["callback"]
-        tensors = {name: each for name, each in metrics.items() if isinstance(each, torch.Tensor)}
+        tensors = {
+            name: value for name, value in metrics.items() if isinstance(value, torch.Tensor)
+        }
         return {
             "iteration_is_open": in_batch_hooks or validating,
             "validation_was_cut": validating and redo_validation,
@@ -211,7 +213,9 @@ class Loops:
             or (validating and not redo_validation),
             "loaders_made_in": max(self._fit._last_train_dl_reload_epoch, -1),
             "lacks_gradients": (in_batch_hooks or validating) and self.is_accumulating,
-            "metrics": {name: float(each) for name, each in tensors.items() if each.numel() == 1},
+            "metrics": {
+                name: float(tensor) for name, tensor in tensors.items() if tensor.numel() == 1
+            },
         }
 
     def carry_on_from(self, position: dict[str, Any], on_arrival: Callable[[], None]) -> None:
@@ -397,7 +401,7 @@ class Loops:
             # It installs its scheduler, which sets a rate, and in the last epoch resets BatchNorm.
             (optimizer,) = trainer.optimizers
             rates = [group["lr"] for group in optimizer.param_groups]
-            weights = {key: each.clone() for key, each in module.state_dict().items()}
+            weights = {key: tensor.clone() for key, tensor in module.state_dict().items()}
             callback.on_train_epoch_start(trainer, module)
             module.load_state_dict(weights)
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
@@ -411,7 +415,11 @@ class Loops:
     def _callbacks_of(self, kind: str) -> list[Any]:
         """It goes by name, as Lightning has each class in two packages."""
         callbacks = self._trainer.callbacks
-        return [each for each in callbacks if kind in (k.__name__ for k in type(each).__mro__)]
+        return [
+            callback
+            for callback in callbacks
+            if kind in (k.__name__ for k in type(callback).__mro__)
+        ]
 
 
 def _has_length(loader: Any) -> bool:

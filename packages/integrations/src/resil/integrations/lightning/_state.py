@@ -24,9 +24,9 @@ class FitState:
         self._loop = Held(self._dump)
         self._loaders = Held(lambda: self.loader_states or loops.loader_states())
         owners = (
-            each for each in (trainer.lightning_module, *trainer.callbacks) if each is not ours
+            owner for owner in (trainer.lightning_module, *trainer.callbacks) if owner is not ours
         )
-        modules = (type(each).on_save_checkpoint.__module__ for each in owners)
+        modules = (type(owner).on_save_checkpoint.__module__ for owner in owners)
         self._hooks_need_weights = any(not m.endswith((".hooks", ".callback")) for m in modules)
 
     @staticmethod
@@ -34,11 +34,15 @@ class FitState:
         """The other strategies keep the weights and the optimizer's state in ways of their own."""
         kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
         has_replicas = kinds & {"SingleDeviceStrategy", "DDPStrategy"}
-        is_sharded = any(hasattr(each, "consolidate_state_dict") for each in trainer.optimizers)
+        is_sharded = any(
+            hasattr(optimizer, "consolidate_state_dict") for optimizer in trainer.optimizers
+        )
         return bool(has_replicas) and "DeepSpeedStrategy" not in kinds and not is_sharded
 
     def entries(self) -> dict[str, Any]:
-        optimizers = {f"optimizer{i}": each for i, each in enumerate(self._trainer.optimizers)}
+        optimizers = {
+            f"optimizer{i}": optimizer for i, optimizer in enumerate(self._trainer.optimizers)
+        }
         model = self._trainer.lightning_module
         return {"model": model, **optimizers, "loop": self._loop, "loaders": self._loaders}
 
@@ -64,7 +68,8 @@ class FitState:
         for key in ("optimizer_states", *NOT_FOR_RESUMING):
             checkpoint.pop(key, None)
         fit_loop_state(checkpoint).pop("combined_loader", None)
-        torch.save(checkpoint, buffer := io.BytesIO())
+        buffer = io.BytesIO()
+        torch.save(checkpoint, buffer)
         data = buffer.getvalue()
         if not self._is_checked and self._trainer.is_global_zero:
             self._is_checked = True

@@ -126,7 +126,7 @@ def is_newest(checkpoint: str | None, output_dir: str) -> bool:
     """Whether a `train` that resumes from `checkpoint` means to go on from the newest state."""
     if checkpoint is None and Path(output_dir).resolve() not in asked_about:
         return False
-    newest = next((each for each in _newest_first(output_dir) if not _flaw(each)), None)
+    newest = next((folder for folder in _newest_first(output_dir) if not _flaw(folder)), None)
     return (checkpoint and Path(checkpoint).resolve()) == (newest and newest.resolve())
 
 

@@ -37,7 +37,8 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
     """It is empty for a checkpoint that has none. Raises DamagedRecordError."""
     if not (file := checkpoint / MANIFEST).exists():
         return {}
-    verify(data := file.read_bytes(), must_have_check=True)
+    data = file.read_bytes()
+    verify(data, must_have_check=True)
     manifest: dict[str, Any] = json.loads(data)
     if manifest["version"] > FORMAT_VERSION:
         raise ResilError(f"{file} was written by a newer resil; upgrade to resume")

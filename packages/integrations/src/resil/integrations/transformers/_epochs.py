@@ -331,8 +331,10 @@ class TrainerEpochs:
         # The limits and intervals are those of the arguments, which the user may have changed.
         fields = {name: getattr(trainer.state, name) for name in _PROGRESS}
         callbacks = trainer.callback_handler.callbacks
-        stateful = (each for each in callbacks if isinstance(each, ExportableState))
-        fields["stateful_callbacks"] = {type(each).__name__: each.state() for each in stateful}
+        stateful = (callback for callback in callbacks if isinstance(callback, ExportableState))
+        fields["stateful_callbacks"] = {
+            type(callback).__name__: callback.state() for callback in stateful
+        }
         fields["settings"] = settings_of(self._trainer)
         return json.dumps(
             {**fields, "evaluated": self._evaluated_sets(), "put_off": self._deferred}
