@@ -46,7 +46,8 @@ class Pacer:
     def start_again(self, directives: RestoreDirectives) -> None:
         """There is a new state, whose steps and snapshots may take any time."""
         self._directives = directives
-        self.steps, self.next_plan, self._planned_step, self._snapshot_step = 0, 1, 0, 0
+        self.steps = self._planned_step = self._snapshot_step = 0
+        self.next_plan = 1
         self._costs.clear()
         self._is_cost_new = False
 
