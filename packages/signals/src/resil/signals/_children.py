@@ -33,7 +33,7 @@ def guard(displaced: dict[signal.Signals, Any]) -> Iterator[None]:
     try:
         yield
     finally:
-        _displaced[:] = [each for each in _displaced if each is not displaced]
+        _displaced[:] = [other for other in _displaced if other is not displaced]
 
 
 def _signals() -> set[signal.Signals]:

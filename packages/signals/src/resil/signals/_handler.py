@@ -179,5 +179,5 @@ def has_unanswered_notice(handler: DistributedSignalHandler) -> bool:
 
 def _report_handlers() -> None:
     if link := launcher_link():
-        signals = [signum for each in entered_handlers for signum in each._signals]
+        signals = [signum for handler in entered_handlers for signum in handler._signals]
         link.send("handler", signals=signals, pid=os.getpid())
