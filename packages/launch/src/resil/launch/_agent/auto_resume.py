@@ -113,7 +113,8 @@ class ResumableRun:
 
         def lock_of(home: RunHome) -> Claim:
             if home not in locks:
-                make_private_folder(folder := parent / home.folder.name)
+                folder = parent / home.folder.name
+                make_private_folder(folder)
                 locks[home] = undo.enter_context(closing(Claim(folder / LOCK)))
             return locks[home]
 

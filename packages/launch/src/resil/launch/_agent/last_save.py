@@ -11,7 +11,7 @@ from contextlib import closing
 from resil.core import ExitStatus
 from resil.core.ipc.channel import Channel
 from resil.core.records import events
-from resil.core.text import format_duration, short_path
+from resil.core.text import counted, format_duration, short_path
 from resil.launch._agent.agent import Agent
 from resil.launch._policy.outcome import Outcome
 from resil.launch._process.spawners import Spawner, SpawnError
@@ -63,20 +63,19 @@ def report_loss(agent: Agent, statuses: Sequence[ContainerStatus], *, was_stoppe
         lost = made - max(ledger.steps_saved for ledger in ledgers)
     else:
         fine = (0, ExitStatus.STOPPED)
-        was_ended = (each.returncode not in fine and not each.was_heard_below for each in statuses)
+        was_ended = (
+            status.returncode not in fine and not status.was_heard_below for status in statuses
+        )
         if was_stopped and any(was_ended):
-            work = f"up to {_steps(made)}" if made else "all work since its last save"
+            work = f"up to {counted(made, 'step')}" if made else "all work since its last save"
             _log.warning(
                 "the script was ended before it could stop by itself; %s may be lost", work
             )
         return
     if lost > 0:
         start = f"the checkpoint of step {kept}" if kept else "the start"
-        _log.warning("%s since %s could not be saved, and will be made again", _steps(lost), start)
-
-
-def _steps(count: int) -> str:
-    return f"{count} step{'s' * (count != 1)}"
+        work = counted(lost, "step")
+        _log.warning("%s since %s could not be saved, and will be made again", work, start)
 
 
 def _save(agent: Agent, writer: Spawner, folder: str, job: Job, outcome: Outcome) -> None:
@@ -108,6 +107,8 @@ def _save(agent: Agent, writer: Spawner, folder: str, job: Job, outcome: Outcome
     if (step := writer.reply()["step"]) is not None:
         seconds = time.monotonic() - began
         agent.recorder.write(events.SnapshotSaved(step, seconds, folder, attempt=job.attempt))
-        doubt = "; it may hold the exception's cause, so all earlier ones stay" * is_suspect
+        doubt = (
+            "; it may hold the exception's cause, so all earlier ones stay" if is_suspect else ""
+        )
         where = short_path(folder)
         _log.info("saved the snapshot of step %d as a checkpoint in %s%s", step, where, doubt)

@@ -88,7 +88,9 @@ class _Aws(Cloud):
 
 
 class _Gcp(Cloud):
-    name, period_s, firmware = "GCP", 30.0, ("product_name", r"Google( Compute Engine)?")
+    name = "GCP"
+    period_s = 30.0
+    firmware = ("product_name", r"Google( Compute Engine)?")
     _MAINTENANCE_S = 3600.0
 
     def warning(self) -> CloudWarning | None:

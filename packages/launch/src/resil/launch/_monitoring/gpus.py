@@ -55,7 +55,8 @@ class GpuWatch:
     def catch_up(self) -> None:
         """A worker can die of an error before the next look would have found that."""
         if self.uuids:
-            self._questions.put(answered := threading.Event())
+            answered = threading.Event()
+            self._questions.put(answered)
             answered.wait(_CATCH_UP_S)
 
     def take_errors(self) -> list[GpuError]:

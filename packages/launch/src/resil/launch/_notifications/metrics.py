@@ -90,4 +90,6 @@ class Metrics:
             now = time.monotonic()
             self._training_s += now - self._stepped_at
             self._step_s, self._stepped_at = (now - self._stepped_at) / new, now
-            self._in_attempt, self._step, self._made = steps, self._step + new, self._made + new
+            self._in_attempt = steps
+            self._step += new
+            self._made += new

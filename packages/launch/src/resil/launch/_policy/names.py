@@ -13,4 +13,5 @@ def name_list(names: list[str]) -> str:
     for _, pairs in groupby(enumerate(ranks), key=lambda pair: pair[1] - pair[0]):
         run = [str(rank) for _, rank in pairs]
         parts += run if len(run) < _SHORTEST_RANGE else [f"{run[0]}-{run[-1]}"]
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(parts)}"
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {', '.join(parts)}"

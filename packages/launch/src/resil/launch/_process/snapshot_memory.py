@@ -20,10 +20,12 @@ class SnapshotMemory:
 
     def open(self, folder: str) -> dict[str, int]:
         if folder not in self.files:  # A script that trains one model after another is at work.
-            unsaved = [each for each in self._closed if self.has_unsaved(each)]
-            for each in {*unsaved[:-_MOST_UNSAVED], *self._closed[:-_MOST_CLOSED]}:
-                self._free(each)
-        self._closed = [each for each in self._closed if each != folder and each in self.files]
+            unsaved = [closed for closed in self._closed if self.has_unsaved(closed)]
+            for old in {*unsaved[:-_MOST_UNSAVED], *self._closed[:-_MOST_CLOSED]}:
+                self._free(old)
+        self._closed = [
+            closed for closed in self._closed if closed != folder and closed in self.files
+        ]
         return self.files.setdefault(folder, {})
 
     def keep(self, folder: str, name: str, fd: int) -> None:

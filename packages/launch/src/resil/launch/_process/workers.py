@@ -146,7 +146,8 @@ class Workers:
 
     def start_standby(self) -> None:
         assert self._standby
-        following = {"TORCHELASTIC_RESTART_COUNT": str(attempt := self._attempt + 1)}
+        attempt = self._attempt + 1
+        following = {"TORCHELASTIC_RESTART_COUNT": str(attempt)}
         containers = [
             replace(s.container, env={**s.container.env, **following}) for s in self.active
         ]

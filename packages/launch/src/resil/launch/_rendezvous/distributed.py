@@ -64,7 +64,8 @@ class DistributedCoordinator(Master):
         self.meeting: str | None = None
         self.stop: Stop | None = None
         # The session's thread must not touch the loop or the reaper once they are closed.
-        self._connected, self._attached, self._lock = False, False, threading.Lock()
+        self._connected = self._attached = False
+        self._lock = threading.Lock()
         self._decisions: deque[tuple[Decision, Roster]] = deque()
         self._decision: Decision
         self._roster: Roster = ()

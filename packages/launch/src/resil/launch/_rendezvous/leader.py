@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from resil.core import ExitStatus
 from resil.core.stragglers import find_straggler
-from resil.core.text import format_duration
+from resil.core.text import counted, format_duration
 from resil.launch._policy.diagnosis import diagnose
 from resil.launch._policy.outcome import (
     CULPRIT_WAIT_S,
@@ -227,7 +227,7 @@ class Leader:
         if roster == self._roster:
             return decision
         names = membership.some_of([member.name for member in roster])
-        nodes = f"{len(roster)} node{'s' * (len(roster) > 1)}"
+        nodes = counted(len(roster), "node")
         message = f"attempt {decision.attempt} runs on {nodes}: {names}"
         wishes = [self._reports[member.node].rank for member in roster]
         if not self._roster and any(wish not in (None, rank) for rank, wish in enumerate(wishes)):

@@ -242,7 +242,8 @@ class SetUpInputs(Inputs):
     def __init__(self) -> None:
         super().__init__(False, lambda: None)
         for name in ("stat", "lstat", "access"):
-            self._undo.callback(setattr, os, name, original := getattr(os, name))
+            original = getattr(os, name)
+            self._undo.callback(setattr, os, name, original)
             setattr(os, name, self._recording(original))
 
     def _recording(self, look: Callable[..., Any]) -> Callable[..., Any]:
