@@ -94,8 +94,12 @@ def _state_to_export(states: list[StateFolder]) -> StateFolder:
 
 def _show_state(state: StateFolder, verify: bool, step: int | None) -> int:
     record, damage = state.run.read()
-    title = f"{record.command}{' (finished)' * record.is_finished}" if record else "A run"
-    print(f"{title}{' (set aside)' * state.run.is_set_aside()}")
+    title = record.command if record else "A run"
+    if record and record.is_finished:
+        title += " (finished)"
+    if state.run.is_set_aside():
+        title += " (set aside)"
+    print(title)
     # Lightning's callback has such a folder without --auto-resume too, and then no record.
     if record or state.kind == "loop":
         for problem in damage:

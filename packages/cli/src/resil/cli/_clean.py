@@ -61,7 +61,8 @@ def clean(
         print()
     for kind in _KINDS:
         if sizes := [item.size for item in items if item.kind == kind]:
-            total = f"{format_size(sum(sizes))} in {len(sizes):,} folder{'s' * (len(sizes) > 1)}"
+            noun = "folders" if len(sizes) > 1 else "folder"
+            total = f"{format_size(sum(sizes))} in {len(sizes):,} {noun}"
             print(f"removed {kind}: {total}" if kinds else f"--remove {kind} would free {total}")
     for reason, folders in leftovers.kept.items():
         which = short_path(folders[0]) if len(folders) == 1 else f"{len(folders):,} runs"

@@ -13,7 +13,7 @@ from resil.cli._output import show_messages, warn
 from resil.core import UsageError
 from resil.core.masking import mask_command, mask_text
 from resil.core.options import Given, fields_from, option, options_of, over_stored
-from resil.core.text import short_path
+from resil.core.text import counted, short_path
 from resil.launch.internal import LAUNCH_OPTIONS, launch_words
 from resil.slurm import SlurmConfig, SubmitRules
 from resil.slurm.internal import SubmitFlags
@@ -86,7 +86,7 @@ def submit(script: str, args: list[str], given: Given, launch: Given) -> int:
     request_retries(shepherd, again, config, rules)
     flock = list({sheep.sig: sheep for sheep in flock}.values())
     if len(flock) < len(rows):
-        count = f"{len(flock)} experiment{'s' * (len(flock) > 1)}"
+        count = counted(len(flock), "experiment")
         warn(f"{len(rows)} commands are {count}: they repeat, or --ignore merges them")
     if flags.dry_run:
         _show_drafts(shepherd)

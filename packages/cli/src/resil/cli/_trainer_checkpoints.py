@@ -100,7 +100,8 @@ def _open_transformers_checkpoint(path: Path, step: int) -> TrainerCheckpoint:
     if not (manifest := path / "resil-manifest.json").exists():
         return TrainerCheckpoint(path, step, saved_at, size)
     try:
-        checks.verify(data := manifest.read_bytes(), must_have_check=True)
+        data = manifest.read_bytes()
+        checks.verify(data, must_have_check=True)
     except DamagedRecordError:
         return TrainerCheckpoint(path, step, saved_at, size, f"{manifest.name} is damaged")
     return TrainerCheckpoint(path, step, saved_at, size, None, json.loads(data)["checksums"])
@@ -109,7 +110,8 @@ def _open_transformers_checkpoint(path: Path, step: int) -> TrainerCheckpoint:
 def _sizes_in_index(index: Path) -> dict[str, int]:
     """Return the sizes of the checkpoints that were once whole, by name, the newest last."""
     try:
-        checks.verify(data := index.read_bytes(), must_have_check=False)
+        data = index.read_bytes()
+        checks.verify(data, must_have_check=False)
         entries = json.loads(data)["checkpoints"]
         whole = (entry for entry in entries if entry.get("size"))
         return {os.path.basename(entry["path"]): entry["size"] for entry in whole}

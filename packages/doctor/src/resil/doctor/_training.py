@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from resil.core.text import format_duration
+from resil.core.text import counted, format_duration
 from resil.doctor._finding import Finding
 
 _SCRIPT = Path(__file__).with_name("_script.py")
@@ -41,7 +41,7 @@ def _drill_in(home: Path) -> Iterator[Finding]:
     except RuntimeError as error:
         yield Finding("training", str(error), "problem", f"If torch itself works here: {report}")
         return
-    place = f"{ranks} rank{'s' * (ranks > 1)} on {'NCCL' if gpus else 'gloo'}"
+    place = f"{counted(ranks, 'rank')} on {'NCCL' if gpus else 'gloo'}"
     for result in results["faults"]:
         fault = _FAULTS[result["fault"]]
         if result["passed"] and result["recovered"]:

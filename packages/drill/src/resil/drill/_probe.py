@@ -97,7 +97,8 @@ class Probe:
             earlier = _trace.read_attempts(_trace.trace_file(self._folder, track))
             unbroken_file = plan.unbroken and _trace.trace_file(Path(plan.unbroken), track)
             unbroken = _trace.read_attempts(unbroken_file) if unbroken_file else []
-            self._write(track, "start", located := _trace.locate(start, earlier, unbroken))
+            located = _trace.locate(start, earlier, unbroken)
+            self._write(track, "start", located)
             if earlier or not plan.fault:
                 # Nothing resumes from this worker, so it may skip the slow cleanup at its exit.
                 atexit.unregister(gc.unfreeze)

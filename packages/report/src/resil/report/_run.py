@@ -55,7 +55,8 @@ def runs_among(folders: Iterable[Path]) -> list[list[Path]]:
         record = read_run(folder)
         run, earlier = latest.get(command, ([], EventLog()))
         if stored_field(folder, "fresh") or not _goes_on(record, earlier):
-            runs.append(run := [])
+            run = []
+            runs.append(run)
         run.append(folder)
         latest[command] = run, record
     return runs

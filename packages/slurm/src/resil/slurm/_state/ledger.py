@@ -141,7 +141,8 @@ class Root:
                 make_private_folder(self.path)
             with ExitStack() as undo:
                 if is_shared(self.path):  # The jobs inherit this mask too.
-                    undo.callback(os.umask, mask := os.umask(0o077))
+                    mask = os.umask(0o077)
+                    undo.callback(os.umask, mask)
                     os.umask(mask & ~0o070)
                 if self.path.name == ".resil" or not any(self.path.iterdir()):
                     hide_from_git(self.path)

@@ -176,7 +176,8 @@ class Executor(concurrent.futures.Executor):
                     self._poller = None
                     return
             if self._has_news.wait(next(gaps)):
-                time.sleep(next(gaps := gaps_s()))  # More calls may be coming.
+                gaps = gaps_s()
+                time.sleep(next(gaps))  # More calls may be coming.
 
     def _settle_those_that_are_over(self) -> None:
         try:
