@@ -110,6 +110,7 @@ class Workspace:
 
     def start(self, *argv, env=None, kind=None, **popen):
         inherited = {k: v for k, v in os.environ.items() if k != "PYTHONUNBUFFERED"}
+        inherited["RESIL_STRICT"] = "1"  # Work that resil may skip after an error raises instead.
         env = {**inherited, **QUIET_TORCH, **(env or {}), "TEST_TAG": self._tag}
         command = (kind or Command)(self, [str(word) for word in argv], env, popen)
         self._commands.append(command)

@@ -99,7 +99,7 @@ def test_the_steps_of_a_cuda_graph_count_at_each_replay(work):
         install.is_capturing = lambda: is_capturing[0]
         class Graph:
             capture_end = replay = lambda graph: None
-        (counter, *_) = sys.modules["resil.core.hooks.steps"]._HOOK.listeners
+        counter = sys.modules["resil.core.hooks.steps"]._HOOK.after_step[0].__self__
         counter.hook_into_graphs(type("module", (), {"CUDAGraph": Graph}))
         with_step, without = Graph(), Graph()
         is_capturing[0] = True

@@ -112,7 +112,7 @@ def test_a_retry_of_an_older_release_asks_for_the_options(work, local):
 def test_a_stored_root_with_choices_and_a_chain(work, local):
     shutil.copytree(SAMPLES / "root-v1-chain", work / ".resil")
     first, then = Shepherd(work / ".resil").flock()
-    assert (first._submission.choices.config, then._submission.after) == ({"time": 7}, [first.sig])
+    assert (first.submission.choices.config, then.submission.after) == ({"time": 7}, [first.sig])
 
 
 def test_cancel_takes_filters(work, local):

@@ -19,8 +19,7 @@ LIKELY_OURS = {"--auto-resume", "--nproc-per-node", "--max-restarts", "--hang-ti
 def launch(script: str, args: list[str], given: Given, _: Given) -> int:
     """Run a training script, and restart it when it fails.
 
-    Everything after SCRIPT goes to the script. Every option of torchrun is accepted, including
-    those that are not listed here. An option whose value ends in ... can be repeated.
+    What follows SCRIPT goes to it. All options of torchrun work too. Repeat those that have "...".
     """
     from resil.launch.internal import controller_for
 

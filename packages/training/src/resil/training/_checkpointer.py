@@ -15,8 +15,8 @@ from resil.checkpoint.internal import State
 from resil.core import ExitStatus, UsageError, parse_duration
 from resil.core._errors import exit_details
 from resil.core.hooks.finite import Action
-from resil.core.storage.resumable import ResumePlan
-from resil.core.storage.stores import Location, Named, Url, for_saving, location
+from resil.core.storage.stores import Location, Named, Url, for_saving, is_url, location
+from resil.core.system.environment import STATE_DIR_VARIABLE
 from resil.core.text import Duration, short_path
 from resil.signals import DistributedSignalHandler
 from resil.signals.internal import entered_handlers, guard_children, has_unanswered_notice
@@ -139,9 +139,8 @@ class Checkpointer:
             raise
         if self._owns_folder:
             session.take_ownership()
-        plan = ResumePlan.of_this_worker()
         is_on_disk = not isinstance(self.directory, Url)
-        if plan and is_on_disk and isinstance(plan.home, Url) and session.rank == 0:
+        if is_on_disk and is_url(os.environ.get(STATE_DIR_VARIABLE, "")) and session.rank == 0:
             problem = f"the script saves in {self.directory}, and not at --checkpoint-dir"
             _log.warning("%s; give the script a URL, or that state goes with this disk", problem)
         if session.engine and session.engine.takes_snapshots and _is_sigterm_free():

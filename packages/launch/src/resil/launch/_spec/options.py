@@ -146,7 +146,7 @@ class LaunchOptions:
     save_every_s: float | None = option(RESTART, "--save-every 10m",
         "Have --auto-resume write a checkpoint this often.", parse_duration)
     overhead: float | None = option(RESTART, "--overhead 0.05",
-        "Largest share of the time for snapshots. 1 takes one at every step.", float)
+        "Limit on the snapshots' share of time. 1 means every step.", float)
     checkpoint_dir: Path | str | None = option(RESTART, "--checkpoint-dir DIR|URL",
         "Folder or URL for the checkpoints of --auto-resume.", values.folder_or_url)
     fresh: bool = option(RESTART, "--fresh",
