@@ -38,26 +38,26 @@ class LoopFrame:
     made_inside: set[int] = field(default_factory=set)  # and these in passes that are over.
     _batches: dict[TrackedLoader, int] = field(default_factory=dict)
     _first_passes: dict[TrackedLoader, int] = field(default_factory=dict)
-    _routes: deque[SkipPlan] = field(default_factory=deque)
+    _skip_plans: deque[SkipPlan] = field(default_factory=deque)
     is_taking: bool = True  # The loop is evaluating its iterable, or taking an item.
 
-    def note_use(self, feed: TrackedLoader, has_given: bool) -> None:
-        if feed not in self._first_passes:
-            self._first_passes[feed] = feed.passes + (feed.current is None)
-            feed.route = self._routes.popleft() if self._routes else None
-            self._batches[feed] = 0
+    def note_use(self, tracked: TrackedLoader, has_given: bool) -> None:
+        if tracked not in self._first_passes:
+            self._first_passes[tracked] = tracked.passes + (tracked.current is None)
+            tracked.skip_plan = self._skip_plans.popleft() if self._skip_plans else None
+            self._batches[tracked] = 0
         if has_given:
-            if not self._batches[feed] and feed.current:
-                self._first_passes[feed] = feed.current.number
-            self._batches[feed] += 1
+            if not self._batches[tracked] and tracked.current:
+                self._first_passes[tracked] = tracked.current.number
+            self._batches[tracked] += 1
 
     def driven(self) -> set[int]:
         """Return the ids of what `go_to` restores."""
         if self.loop.iterator is None:
             return set()
         ours = (self.loop.iterable, *inside(self.loop.iterator))
-        feeds = (feed for feed, batches in self._batches.items() if batches)
-        return set(map(id, (*ours, *feeds)))
+        loaders = (tracked for tracked, batches in self._batches.items() if batches)
+        return set(map(id, (*ours, *loaders)))
 
     def numbers(self) -> list[int] | None:
         """Return the start and the step of the range that the loop goes through, if it does."""
@@ -77,10 +77,10 @@ class LoopFrame:
     def place(self) -> Json:
         loop, numbers = self.loop, _range_of(self.loop.iterable)
         value = None if numbers is None else numbers.start + loop.index * numbers.step
-        return {"index": loop.index, "value": value, "routes": self._saved_routes()}
+        return {"index": loop.index, "value": value, "routes": self._saved_skip_plans()}
 
     def prepare_for(self, place: Json, is_same_world: bool) -> None:
-        self._routes.extend(
+        self._skip_plans.extend(
             SkipPlan(**plan, is_same_world=is_same_world) for plan in place["routes"]
         )
 
@@ -94,10 +94,10 @@ class LoopFrame:
         if loop.iterator is not None and count > 0:
             self._skip(count, must_have_all=numbers is None)
         loop.index = place["index"] if numbers is None else count
-        for feed in self._first_passes:
-            if feed.route:
-                feed.take_over()
-        if self._routes:
+        for tracked in self._first_passes:
+            if tracked.skip_plan:
+                tracked.take_over()
+        if self._skip_plans:
             raise MisfitError(f"the loop at line {loop.site.line} took its batches from a loader")
 
     def _skip(self, count: int, *, must_have_all: bool) -> None:
@@ -115,18 +115,20 @@ class LoopFrame:
             line = self.loop.site.line
             raise MisfitError(f"the loop at line {line} had done {count} items, and has {done} now")
 
-    def _saved_routes(self) -> list[Json]:
+    def _saved_skip_plans(self) -> list[Json]:
         """There are none unless each item is one batch of each loader. Then all are replayed."""
-        loop, routes = self.loop, []
+        loop, skip_plans = self.loop, []
         if not (self._first_passes and loop.index and loop.iterator is not None):
             return []
         parts = inside(loop.iterator)
-        for feed, first in self._first_passes.items():
-            if self._batches[feed] != loop.index or not feed.current or keeps_batches(parts):
+        for tracked, first in self._first_passes.items():
+            if self._batches[tracked] != loop.index or not tracked.current or keeps_batches(parts):
                 return []
             is_blind = are_blind(parts)
-            routes.append(feed.state(feed.current, feed.current.number - first, is_blind))
-        return routes
+            skip_plans.append(
+                tracked.state(tracked.current, tracked.current.number - first, is_blind)
+            )
+        return skip_plans
 
 
 def _range_of(iterable: Any) -> range | None:

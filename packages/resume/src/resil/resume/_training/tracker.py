@@ -302,10 +302,10 @@ class LoopTracker:
         levels = self._stack.levels
         return levels[-1] if levels and levels[-1].loop is loop else None
 
-    def _on_use(self, feed: TrackedLoader, has_given: bool) -> None:
+    def _on_use(self, tracked: TrackedLoader, has_given: bool) -> None:
         for level in self._stack.levels:
             if level.is_taking:
-                level.note_use(feed, has_given)
+                level.note_use(tracked, has_given)
 
 
 def _report_that_it_is_off(error: Exception) -> None:

@@ -51,7 +51,7 @@ class Changes:
         *,
         most_bytes: float = math.inf,
     ) -> Captured:
-        """The iterators and feeds whose ids are `driven` are restored by their loops."""
+        """The iterators and tracked loaders whose ids are `driven` are restored by their loops."""
         baseline = self._baseline
         self._review()
         encoder = Encoder(baseline, self._weights, self._saved_elsewhere | driven, most_bytes)
@@ -135,8 +135,8 @@ class Changes:
             or node.kind in _ALWAYS_SAVED
             or (node.is_unreadable and not isinstance(node.owner, Dataset))
         ]
-        feeds = (TrackedLoader.of(node.value) for node in changed if node.kind == "loader")
-        in_positions = {id(part) for feed in feeds if feed for part in feed.parts()}
+        loaders = (TrackedLoader.of(node.value) for node in changed if node.kind == "loader")
+        in_positions = {id(part) for tracked in loaders if tracked for part in tracked.parts()}
         ours = (
             n
             for n in changed

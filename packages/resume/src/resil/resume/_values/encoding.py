@@ -75,8 +75,10 @@ class Encoder:
         if kind == "stateful":
             return self.encode(value.state_dict())
         if kind == "loader":
-            feed = TrackedLoader.of(value)
-            return feed.state_at_rest() if feed and id(feed) not in self._elsewhere else None
+            tracked = TrackedLoader.of(value)
+            return (
+                tracked.state_at_rest() if tracked and id(tracked) not in self._elsewhere else None
+            )
         if kind == "iterator" and id(value) not in self._elsewhere:
             if (state := iterators.state_of(value, self.encode)) is None:
                 what = "generator" if type(value) is types.GeneratorType else type(value).__name__
@@ -137,7 +139,7 @@ class Encoder:
             or is_odd
             or kinds.is_config(value)
         ):
-            self._note_unmakeable(value)
+            self._record_not_reconstructible(value)
             return ["opaque", None]
         is_named = kinds.definition_named(*qualified(type(value))) is type(value)
         if (
@@ -145,7 +147,7 @@ class Encoder:
             or (kind == "object" and not is_named)
             or (type(value) is types.GeneratorType and value.gi_frame)
         ):
-            self._note_unmakeable(value)
+            self._record_not_reconstructible(value)
         if kind != "object":
             return [kind, self.contents(value, kind)]
         attributes = attributes_of(value)
@@ -177,7 +179,7 @@ class Encoder:
             self._bytes_left -= size
         return has_room
 
-    def _note_unmakeable(self, value: object) -> None:
+    def _record_not_reconstructible(self, value: object) -> None:
         if id(value) not in self._elsewhere or kind_of(value) != "iterator":
             self.not_reconstructible[id(value)] = f"{self.path} (a {type(value).__name__})"
 

@@ -48,7 +48,7 @@ class TrackedLoader:
         self.position = Position.of(loader)
         self.position.loop_resumes_its_epoch = True
         self.passes = self.length = 0
-        self.route: SkipPlan | None = None
+        self.skip_plan: SkipPlan | None = None
         self.stand_in: list[Any] = []
         self._current: Callable[[], Pass | None] = lambda: None
         self._at_rest: tuple[object, Json] | None = None
@@ -79,7 +79,7 @@ class TrackedLoader:
         if TrackedLoader.on_use:
             TrackedLoader.on_use(self, False)
         self.passes += 1
-        if self.route:
+        if self.skip_plan:
             return self.make_current(Pass(self, None))
         self.position.end_restored_pass()  # The loop may have left it untouched.
         return self.make_current(Pass(self, self.position.iterate(loader)))
@@ -103,23 +103,25 @@ class TrackedLoader:
         self._at_rest = None
 
     def state(self, pass_: Pass, passes: int, is_blind: bool) -> Json:
-        route = {"passes": passes, "length": self.length, "batches": pass_.batches}
-        return {**route, "position": self.position.state_dict(), "is_blind": is_blind}
+        skip_plan = {"passes": passes, "length": self.length, "batches": pass_.batches}
+        return {**skip_plan, "position": self.position.state_dict(), "is_blind": is_blind}
 
     @property
     def has_arrived(self) -> bool:
-        route, current = self.route, self.current
-        return bool(route and current and not route.passes and current.batches >= route.batches)
+        skip_plan, current = self.skip_plan, self.current
+        return bool(
+            skip_plan and current and not skip_plan.passes and current.batches >= skip_plan.batches
+        )
 
     def take_over(self) -> None:
         """The stand-ins have all been given, and the real batches follow."""
-        route, current = self.route, self.current
-        if not (route and current and self.has_arrived):
+        skip_plan, current = self.skip_plan, self.current
+        if not (skip_plan and current and self.has_arrived):
             raise MisfitError("a loader did not get to its place, so the loop takes other batches")
-        self.route, self.stand_in = None, []
-        self.length = route.length
+        self.skip_plan, self.stand_in = None, []
+        self.length = skip_plan.length
         current.source = None
-        self.position.load_state_dict(route.position, same_world=route.is_same_world)
+        self.position.load_state_dict(skip_plan.position, same_world=skip_plan.is_same_world)
         current.source = self.position.iterate(self.loader)
         self._at_rest = None
 
@@ -127,9 +129,11 @@ class TrackedLoader:
 class Pass:
     """What `iter(loader)` returns."""
 
-    def __init__(self, feed: TrackedLoader, source: Iterator[Any] | None) -> None:
-        self.feed, self.source, self.number = feed, source, feed.passes
-        self._loader = feed.loader  # A loader that was made in the `for` line lives only by this.
+    def __init__(self, tracked: TrackedLoader, source: Iterator[Any] | None) -> None:
+        self.tracked, self.source, self.number = tracked, source, tracked.passes
+        self._loader = (
+            tracked.loader
+        )  # A loader that was made in the `for` line lives only by this.
         self.batches = 0
         self.is_over = False
 
@@ -147,33 +151,33 @@ class Pass:
         return True
 
     def __next__(self) -> Any:
-        feed = self.feed
+        tracked = self.tracked
         if TrackedLoader.on_use:
-            TrackedLoader.on_use(feed, False)
+            TrackedLoader.on_use(tracked, False)
         try:
-            if feed.route:
-                batch = self._stand_in(feed.route)
+            if tracked.skip_plan:
+                batch = self._stand_in(tracked.skip_plan)
             else:
                 batch = next(iter(()) if self.source is None else self.source)
         except StopIteration:
             self.is_over, self.source = True, None
-            feed.length = self.batches
+            tracked.length = self.batches
             raise
         self.batches += 1
         if TrackedLoader.on_use:
-            TrackedLoader.on_use(feed, True)
+            TrackedLoader.on_use(tracked, True)
         if TrackedLoader.latest_batches is not None and len(TrackedLoader.latest_batches) < 2:
             TrackedLoader.latest_batches.append(batch)
         return batch
 
-    def _stand_in(self, route: SkipPlan) -> Any:
-        feed = self.feed
-        if route.passes and self.batches >= route.length:
-            route.passes -= 1
+    def _stand_in(self, skip_plan: SkipPlan) -> Any:
+        tracked = self.tracked
+        if skip_plan.passes and self.batches >= skip_plan.length:
+            skip_plan.passes -= 1
             raise StopIteration
-        if not (route.is_blind or feed.stand_in):
-            feed.stand_in = list(itertools.islice(feed.position.iterate(self._loader), 1))
-        return next(iter(feed.stand_in), None)
+        if not (skip_plan.is_blind or tracked.stand_in):
+            tracked.stand_in = list(itertools.islice(tracked.position.iterate(self._loader), 1))
+        return next(iter(tracked.stand_in), None)
 
 
 def inside(iterator: object) -> list[Any]:

@@ -41,18 +41,18 @@ def state_of(iterator: Any, encode: Callable[[Any], Any]) -> list[Any] | None:
     if type(iterator) is types.GeneratorType and not _is_suspended(iterator):
         return ["new" if iterator.gi_frame else "over"]
     if passes := _passes_in(parts):
-        (pass_, *others), feed = passes, passes[0].feed
-        if pass_ is not feed.current and type(iterator) is Pass:
+        (pass_, *others), tracked = passes, passes[0].tracked
+        if pass_ is not tracked.current and type(iterator) is Pass:
             return ["over"]
-        if others or keeps_batches(parts) or pass_ is not feed.current:
+        if others or keeps_batches(parts) or pass_ is not tracked.current:
             return None
         whole = 0
         if type(iterator) is types.GeneratorType:
             if _first_passes.get(iterator, -1) < 0:
                 _first_passes[iterator] = pass_.number
             whole = pass_.number - _first_passes[iterator]
-        loader = encode(feed.loader) if type(iterator) is Pass else None
-        return ["loader", loader, feed.state(pass_, whole, are_blind(parts))]
+        loader = encode(tracked.loader) if type(iterator) is Pass else None
+        return ["loader", loader, tracked.state(pass_, whole, are_blind(parts))]
     if type(iterator) is itertools.count and (now := _count_of(iterator)) is not None:
         return ["count", now]
     if type(iterator) is types.GeneratorType:
@@ -72,9 +72,9 @@ def restore(state: list[Any], iterator: Any, decode: Callable[[Any], Any], same_
         case ["over"]:
             getattr(iterator, "close", int)()
             return iter(()) if iterator is None else iterator
-        case ["loader", loader, route]:
+        case ["loader", loader, skip_plan]:
             return _fast_forward(
-                iterator, decode(loader), SkipPlan(**route, is_same_world=same_world)
+                iterator, decode(loader), SkipPlan(**skip_plan, is_same_world=same_world)
             )
         case ["count", now] if iterator is not None:
             while (at := _count_of(iterator)) is not None and at < now:
@@ -90,34 +90,34 @@ def restore(state: list[Any], iterator: Any, decode: Callable[[Any], Any], same_
     return iterator
 
 
-def _fast_forward(iterator: Any, loader: Any, route: SkipPlan) -> Any:
+def _fast_forward(iterator: Any, loader: Any, skip_plan: SkipPlan) -> Any:
     """A generator that has not begun shows its loader only when it first asks for a batch."""
-    feeds: list[TrackedLoader] = []
-    whole, on_use = route.passes, TrackedLoader.on_use
+    adopted: list[TrackedLoader] = []
+    whole, on_use = skip_plan.passes, TrackedLoader.on_use
 
-    def adopt(feed: TrackedLoader, has_given: bool = False) -> None:
-        if not feeds:
-            feeds.append(feed)
-            feed.route = route
+    def adopt(tracked: TrackedLoader, has_given: bool = False) -> None:
+        if not adopted:
+            adopted.append(tracked)
+            tracked.skip_plan = skip_plan
 
     if loader is not None and (iterator is None or iterator.is_over):
         adopt(TrackedLoader.of(loader) or TrackedLoader(loader))
-        iterator = feeds[0].begin_pass(loader)
+        iterator = adopted[0].begin_pass(loader)
     if iterator is None:
         raise MisfitError("an iterator was made by code that does not run again")
     if passes := _passes_in(inside(iterator)):
-        adopt(passes[0].feed)
-        passes[0].feed.make_current(passes[0])
+        adopt(passes[0].tracked)
+        passes[0].tracked.make_current(passes[0])
     TrackedLoader.on_use = adopt
     try:
-        while not (feeds and feeds[0].has_arrived):
-            if next(iterator, feeds) is feeds or not feeds:
+        while not (adopted and adopted[0].has_arrived):
+            if next(iterator, adopted) is adopted or not adopted:
                 raise MisfitError("an iterator does not get to its place in its loader")
     finally:
         TrackedLoader.on_use = on_use
-    feeds[0].take_over()
-    if type(iterator) is types.GeneratorType and feeds[0].current:
-        _first_passes[iterator] = feeds[0].current.number - whole
+    adopted[0].take_over()
+    if type(iterator) is types.GeneratorType and adopted[0].current:
+        _first_passes[iterator] = adopted[0].current.number - whole
     return iterator
 
 

@@ -45,15 +45,15 @@ class Cursor:
         self._plain_iter = plain_iter
         self._wrapper = wrappers.kind_of(loader)
         base = wrappers.base_of(loader)
-        self._members = SamplerState(base)
-        self._tracker = Tracker(base, self._members) if Tracker.can_track(base) else None
+        self._sampler_state = SamplerState(base)
+        self._tracker = Tracker(base, self._sampler_state) if Tracker.can_track(base) else None
         self._is_stream = isinstance(base.dataset, IterableDataset)
         is_plain = plain_iter is DataLoader.__iter__ or wrappers.keeps_batches(loader)
         self._can_skip = bool(self._tracker and is_plain and not self._is_stream)
         self._is_persistent = bool(base.persistent_workers and self._tracker)
         self._progress: _Progress | None = None
         self._live: list[weakref.ref[_Batches]] = []
-        self._outlines = self._members.outlines()
+        self._outlines = self._sampler_state.outlines()
         self._is_first_pass, self._replays_ahead = True, False
         if self._wrapper and self._wrapper.loads_ahead:
             self.expect_unused_batch()
@@ -96,7 +96,7 @@ class Cursor:
         return progress.done if (progress := self._current()) else 0
 
     def state(self, *, is_ending: bool, unused: int) -> dict[str, Any]:
-        state = {"loader": None, "generators": self._members.generators.own_states()}
+        state = {"loader": None, "generators": self._sampler_state.generators.own_states()}
         if not (progress := self._current()):
             return state
         base, done = progress.base, progress.done - unused
@@ -113,8 +113,8 @@ class Cursor:
             "before_last": progress.before_last,
             "first_digest": progress.first_digest,
             "base": base and base.state(at or 0),
-            "attributes": as_tensor(pack(self._members.changes())) if is_spent else None,
-            "fingerprints": self._members.fingerprints(thoroughly=False) if is_spent else {},
+            "attributes": as_tensor(pack(self._sampler_state.changes())) if is_spent else None,
+            "fingerprints": self._sampler_state.fingerprints(thoroughly=False) if is_spent else {},
         }
         return {**state, "loader": loader, "is_over": is_over}
 
@@ -124,15 +124,15 @@ class Cursor:
             self._tracker.end_workers(self._base)
         is_in_use = any(reference() for reference in self._live)
         self._progress, self._live = None, []
-        self._members.generators.search()
+        self._sampler_state.generators.search()
         if isinstance(state["generators"], dict):
-            self._members.generators.set_own_states(state["generators"])
+            self._sampler_state.generators.set_own_states(state["generators"])
         if saved := state["loader"]:
             wrappers.set_count(self._loader, saved["counts"][1])
             if saved["attributes"] is not None:
-                self._members.set_attributes(unpack(as_bytes(saved["attributes"])))
-                self._members.compare(saved.get("fingerprints", {}), thoroughly=False)
-        self._outlines = self._members.outlines()
+                self._sampler_state.set_attributes(unpack(as_bytes(saved["attributes"])))
+                self._sampler_state.compare(saved.get("fingerprints", {}), thoroughly=False)
+        self._outlines = self._sampler_state.outlines()
         return is_in_use
 
     def begin(self, loader: Any) -> Iterator[Any]:
@@ -141,7 +141,7 @@ class Cursor:
 
     def rebuild(self, loader: Any, state: dict[str, Any]) -> Iterator[Any]:
         """Return the rest of the saved pass. The generators are left as they were."""
-        saved, members = state["loader"], self._members
+        saved, sampler_state = state["loader"], self._sampler_state
         is_spent, count = saved["attributes"] is not None, saved["counts"][0]
         self._is_first_pass = saved["is_first_pass"]
         if is_spent or not self._is_first_pass:
@@ -149,11 +149,14 @@ class Cursor:
         self._progress = progress = _Progress(count, start=saved["start"], is_over=is_spent)
         if is_spent and not self._is_persistent:
             return iter(())
-        set_by_script, loops_count = members.changes(self._outlines), wrappers.count_of(loader)
+        set_by_script, loops_count = (
+            sampler_state.changes(self._outlines),
+            wrappers.count_of(loader),
+        )
         if self._tracker and saved["base"]:
             self._tracker.resume_next(saved["base"], is_spent=is_spent)
             self._check_workers(saved)
-        with members.generators.preserved():
+        with sampler_state.generators.preserved():
             if state["is_over"] and (is_spent or self._can_skip):
                 DataLoader.__iter__(self._base)  # Persistent workers go on into the next pass.
                 rest: Iterator[Any] = iter(())
@@ -164,16 +167,16 @@ class Cursor:
             progress.done = saved["done"]
         if state["is_over"]:
             wrappers.set_count(loader, loops_count)
-        members.set_attributes(set_by_script)
+        sampler_state.set_attributes(set_by_script)
         return rest
 
     def _iterate(self, loader: Any, progress: _Progress) -> Iterator[Any]:
         def before_loading() -> None:
             if progress.start is not None:
-                self._members.go_back_to(passes.decompressed(progress.start))
+                self._sampler_state.go_back_to(passes.decompressed(progress.start))
             elif not self._can_skip:
-                self._members.generators.search()
-                progress.start = passes.compressed(self._members.moment())
+                self._sampler_state.generators.search()
+                progress.start = passes.compressed(self._sampler_state.moment())
             if self._tracker:
                 self._tracker.newest = None
 

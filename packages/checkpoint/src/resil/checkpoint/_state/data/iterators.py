@@ -49,8 +49,8 @@ def is_overridden(loader: Any) -> bool:
 class Tracker:
     """It holds no reference to the loader: with a cycle, the workers would be stopped late."""
 
-    def __init__(self, loader: Any, members: SamplerState) -> None:
-        self.members = members
+    def __init__(self, loader: Any, sampler_state: SamplerState) -> None:
+        self.sampler_state = sampler_state
         self.newest: Pass | None = None
         self.loads_ahead = False  # Someone between the loader and the loop holds a batch back.
         self._next: tuple[dict[str, Any], bool] | None = None
@@ -75,8 +75,8 @@ class Tracker:
         self._next = state, is_spent
 
     def new_pass(self, loader: Any, workers: tuple[bytes | None, ...]) -> Pass:
-        self.members.generators.search()
-        self.newest = Pass(loader._index_sampler, self.members, workers)
+        self.sampler_state.generators.search()
+        self.newest = Pass(loader._index_sampler, self.sampler_state, workers)
         return self.newest
 
     def _make_iterator(self, loader: Any) -> Iterator[Any]:
@@ -92,7 +92,7 @@ class Tracker:
         kind = _WithWorkers if loader.num_workers else _InProcess
         # A pass that is replayed from its start must draw on from the generators of that start.
         skips = pass_.latest.done or pass_.is_closed
-        with self.members.generators.preserved() if skips else nullcontext():
+        with self.sampler_state.generators.preserved() if skips else nullcontext():
             iterator = kind(twin, self, pass_)
             if skips:
                 pass_.begin()
@@ -104,7 +104,7 @@ class _Recording(dataloader._BaseDataLoaderIter):
     _pass: Pass
 
     def __next__(self) -> Any:
-        generators = self._tracker.members.generators
+        generators = self._tracker.sampler_state.generators
         if earlier := self._pass.latest.generators:  # This load was first made before the save.
             with generators.preserved():
                 generators.set_states(earlier)
@@ -138,7 +138,9 @@ class _WithWorkers(_Recording, dataloader._MultiProcessingDataLoaderIter):
         self._tracker, self._pass = tracker, pass_
         self._turns_to_skip = pass_.latest.done % loader.num_workers
         super().__init__(loader)
-        self._seen_by_workers = tracker.members.outlines() if loader.persistent_workers else {}
+        self._seen_by_workers = (
+            tracker.sampler_state.outlines() if loader.persistent_workers else {}
+        )
 
     def _next_index(self) -> Any:
         """The workers take turns, and each batch must go to the one that had it before."""
@@ -149,7 +151,7 @@ class _WithWorkers(_Recording, dataloader._MultiProcessingDataLoaderIter):
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         if not first_iter:
-            if name := self._tracker.members.changed_in_the_data_set(self._seen_by_workers):
+            if name := self._tracker.sampler_state.changed_in_the_data_set(self._seen_by_workers):
                 warn_once(
                     f"persistent workers do not see the change to {name}, but new ones will after "
                     "a resume; leave persistent_workers out"

@@ -36,9 +36,9 @@ class Pass:
     """It stands in for the loader's sampler, so as to see when that is drawn from."""
 
     def __init__(
-        self, sampler: Any, members: SamplerState, workers: tuple[bytes | None, ...]
+        self, sampler: Any, sampler_state: SamplerState, workers: tuple[bytes | None, ...]
     ) -> None:
-        self._sampler, self._members = sampler, members
+        self._sampler, self._sampler_state = sampler, sampler_state
         self.first = self.previous = self.latest = Mark(0, workers)
         self.moments: dict[str, Any] = {}
         self.in_flight: deque[Any] = deque()
@@ -78,14 +78,14 @@ class Pass:
         self._has_begun = True
         self._meet("first")
         if "fingerprints" in self._saved_moments:
-            self._members.compare(self._saved_moments["fingerprints"], thoroughly=True)
+            self._sampler_state.compare(self._saved_moments["fingerprints"], thoroughly=True)
         else:
-            self.moments["fingerprints"] = self._members.fingerprints(thoroughly=True)
-        self._arrays_at_start = self._members.array_outlines()
+            self.moments["fingerprints"] = self._sampler_state.fingerprints(thoroughly=True)
+        self._arrays_at_start = self._sampler_state.array_outlines()
         if done := self.latest.done:
             if not (last := list(islice(self._source, done - 1, done))):
                 raise CheckpointError(FEWER_BATCHES)
-            self._members.set_attributes(self._saved_changes)
+            self._sampler_state.set_attributes(self._saved_changes)
             if digest_of(last[0]) != self.latest.digest:
                 warn_once(
                     "the loader's sampler gives another order than before the resume, so this "
@@ -110,7 +110,7 @@ class Pass:
             self._packed = len(self.moments), compressed({**self._saved_moments, **self.moments})
         changes = self._saved_changes
         if self._arrays_at_start:
-            changes = self._members.changes(self._arrays_at_start, only_those=True)
+            changes = self._sampler_state.changes(self._arrays_at_start, only_those=True)
         return {
             "changes": as_tensor(pack(changes)) if changes else None,
             "done": done,
@@ -133,10 +133,10 @@ class Pass:
     def _meet(self, name: str) -> None:
         if name in self._saved_moments:
             self.moments[name] = self._saved_moments[name]
-            self._members.go_back_to(self.moments[name])
+            self._sampler_state.go_back_to(self.moments[name])
         else:
             # Later passes inherit the seed's moment, and must not take attributes from it.
-            self.moments[name] = self._members.moment(with_attributes=name != "seed")
+            self.moments[name] = self._sampler_state.moment(with_attributes=name != "seed")
 
 
 def workers_in(state: dict[str, Any]) -> tuple[bytes | None, ...]:
