@@ -16,7 +16,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from resil.checkpoint import Checkpointer, CheckpointError
 from resil.checkpoint._state.data import cursor, workers
-from resil.checkpoint._state.data.members import warn_once
+from resil.checkpoint._state.data.sampler_state import warn_once
 
 ITEMS = list(range(40))
 

@@ -15,7 +15,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from resil.checkpoint import Checkpointer, Epochs
-from resil.checkpoint._state.data.members import warn_once
+from resil.checkpoint._state.data.sampler_state import warn_once
 from resil.checkpoint._state.state import State
 from resil.checkpoint._state.tree import key_of
 from resil.core import UsageError

@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import unserializable_hook
 
-from resil.checkpoint._state.data.members import warn_once
+from resil.checkpoint._state.data.sampler_state import warn_once
 from resil.core.distributed import has_process_group
 
 

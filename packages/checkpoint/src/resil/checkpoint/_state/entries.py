@@ -14,8 +14,8 @@ from torch.nn.parameter import is_lazy
 
 from resil.checkpoint._state import generators
 from resil.checkpoint._state.data.epochs import Epochs
-from resil.checkpoint._state.data.habits import LoaderUsageChecker
 from resil.checkpoint._state.data.position import Position
+from resil.checkpoint._state.data.usage_checker import LoaderUsageChecker
 from resil.checkpoint._state.tree import Where, fill, is_odd, local_part
 from resil.core import UsageError
 

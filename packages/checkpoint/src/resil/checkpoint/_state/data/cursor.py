@@ -18,7 +18,7 @@ from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._state import generators
 from resil.checkpoint._state.data import passes, wrappers
 from resil.checkpoint._state.data.iterators import Tracker
-from resil.checkpoint._state.data.members import SamplerState, digest_of, warn_once
+from resil.checkpoint._state.data.sampler_state import SamplerState, digest_of, warn_once
 from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
 from resil.core.distributed import has_process_group
 from resil.timers import heartbeat

@@ -2,8 +2,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from resil.checkpoint._state.data.members import warn_once
 from resil.checkpoint._state.data.position import Position
+from resil.checkpoint._state.data.sampler_state import warn_once
 from resil.checkpoint._state.data.wrappers import is_loader
 from resil.core import UsageError
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, dataloader
 
-from resil.checkpoint._state.data.members import SamplerState, warn_once
 from resil.checkpoint._state.data.passes import Pass
 from resil.checkpoint._state.data.reachable import Generators
+from resil.checkpoint._state.data.sampler_state import SamplerState, warn_once
 from resil.checkpoint._state.data.workers import InWorker
 
 _PREFIX = "_resil_"

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from resil.checkpoint._errors import CheckpointError
-from resil.checkpoint._state.data.members import Outlines, SamplerState, digest_of, warn_once
+from resil.checkpoint._state.data.sampler_state import Outlines, SamplerState, digest_of, warn_once
 from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
 
 FEWER_BATCHES = "the loader has fewer batches than were saved as done; undo the change to its data"

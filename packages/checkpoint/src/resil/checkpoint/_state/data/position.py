@@ -17,10 +17,10 @@ import torch.distributed as dist
 from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._state.data import wrappers
 from resil.checkpoint._state.data.cursor import Cursor
-from resil.checkpoint._state.data.division import EpochResharder
 from resil.checkpoint._state.data.iterators import override
-from resil.checkpoint._state.data.members import warn_once
 from resil.checkpoint._state.data.reachable import Generators
+from resil.checkpoint._state.data.resharder import EpochResharder
+from resil.checkpoint._state.data.sampler_state import warn_once
 from resil.checkpoint._state.data.stateful import StatefulCursor, parts_of
 from resil.core.distributed import has_process_group
 

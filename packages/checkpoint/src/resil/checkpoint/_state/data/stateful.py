@@ -17,8 +17,8 @@ from torch.utils.data import IterableDataset
 
 from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._state import generators
-from resil.checkpoint._state.data.members import SamplerState, digest_of
 from resil.checkpoint._state.data.passes import FEWER_BATCHES
+from resil.checkpoint._state.data.sampler_state import SamplerState, digest_of
 from resil.checkpoint._state.data.workers import DrawsInWorker
 
 

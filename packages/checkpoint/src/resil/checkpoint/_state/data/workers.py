@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from resil.checkpoint._state.data.members import digest_of, warn_once
 from resil.checkpoint._state.data.reachable import Generators
+from resil.checkpoint._state.data.sampler_state import digest_of, warn_once
 from resil.checkpoint._state.packing import pack, unpack
 
 

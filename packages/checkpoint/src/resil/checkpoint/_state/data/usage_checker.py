@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 from resil.checkpoint._state.data import wrappers
 from resil.checkpoint._state.data.iterators import is_overridden
-from resil.checkpoint._state.data.members import warn_once
 from resil.checkpoint._state.data.position import Position
+from resil.checkpoint._state.data.sampler_state import warn_once
 from resil.core.hooks.steps import before_each_update
 
 _MOST_UPDATES_FOR_A_BATCH = 8  # A loader that moves more rarely than this is not trained on.

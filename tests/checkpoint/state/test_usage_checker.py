@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from resil.checkpoint import Checkpointer, Epochs
-from resil.checkpoint._state.data.members import warn_once
+from resil.checkpoint._state.data.sampler_state import warn_once
 
 
 @pytest.fixture
