@@ -170,14 +170,14 @@ class DistributedSignalHandler:
 
 def has_had_notice(handler: DistributedSignalHandler) -> bool:
     """Whether this rank has had one itself. Unlike `signals_received`, it is no collective."""
-    return handler._noticed
+    return handler._noticed  # noqa: SLF001 - hidden from users
 
 
 def has_unanswered_notice(handler: DistributedSignalHandler) -> bool:
-    return handler._noticed and not handler._stopped
+    return handler._noticed and not handler._stopped  # noqa: SLF001 - hidden from users
 
 
 def _report_handlers() -> None:
     if link := launcher_link():
-        signals = [signum for handler in entered_handlers for signum in handler._signals]
+        signals = [signum for handler in entered_handlers for signum in handler._signals]  # noqa: SLF001 - hidden from users
         link.send("handler", signals=signals, pid=os.getpid())

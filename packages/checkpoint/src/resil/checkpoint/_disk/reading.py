@@ -85,7 +85,7 @@ class Reader:
 
     def _checked(self, name: str, data: bytes) -> bytes:
         """A store's files are checked as they arrive, so that each is downloaded only once."""
-        if Checksum.of(data) != self._checkpoint._files[name]:
+        if Checksum.of(data) != self._checkpoint._files[name]:  # noqa: SLF001 - hidden from users
             raise DamageError(f"{short_path(self._path / name)} fails its checksum")
         return data
 

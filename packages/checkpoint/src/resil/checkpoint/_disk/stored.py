@@ -96,7 +96,7 @@ def open_checkpoints(folder: Location, names: Iterable[str]) -> list[StoredCheck
     return [
         checkpoint
         for checkpoint in found
-        if not (checkpoint._lacks_manifest and is_upload(checkpoint.path.name))
+        if not (checkpoint._lacks_manifest and is_upload(checkpoint.path.name))  # noqa: SLF001 - hidden from users
     ]
 
 
@@ -139,11 +139,11 @@ def open_checkpoint(path: Location) -> StoredCheckpoint:
 
 def damage_in_share(stored: StoredCheckpoint, rank: int, ranks: int, *, verify: bool) -> str | None:
     """Check one rank's share of the files, so that the ranks can divide the reading."""
-    names, path = sorted(stored._files)[rank::ranks], stored.path
+    names, path = sorted(stored._files)[rank::ranks], stored.path  # noqa: SLF001 - hidden from users
     try:
         sizes = sizes_in(stored.path, names)
         for name in names:
-            path, expected = stored.path / name, stored._files[name]
+            path, expected = stored.path / name, stored._files[name]  # noqa: SLF001 - hidden from users
             if name not in sizes:
                 return f"cannot read {short_path(path)} ({os.strerror(errno.ENOENT)})"
             if sizes[name] != expected.size:
@@ -152,7 +152,7 @@ def damage_in_share(stored: StoredCheckpoint, rank: int, ranks: int, *, verify: 
                 return f"{short_path(path)} fails its checksum"
     except OSError as error:
         return f"cannot read {short_path(error.filename or path)} ({error.strerror})"
-    return stored._unreadable
+    return stored._unreadable  # noqa: SLF001 - hidden from users
 
 
 def manifest_text(

@@ -95,7 +95,7 @@ class ModuleEntry(Entry):
     def write(self, state: Any, same_world: bool) -> None:
         current = self.module.state_dict()
         ours: Any = OrderedDict((key, state[self.bare(key)]) for key in current)
-        ours._metadata = getattr(current, "_metadata", None)  # BatchNorm reads its version here.
+        ours._metadata = getattr(current, "_metadata", None)  # noqa: SLF001 - BatchNorm reads its version here
         odd = {key: live for key, live in current.items() if is_odd(live)}
         for key, live in odd.items():
             fill(live, ours.pop(key))
@@ -219,13 +219,13 @@ class LoaderEntry(Entry):
 
     def read(self) -> dict[str, Any]:
         if self._epochs:
-            return self._epochs._state_dict()
+            return self._epochs._state_dict()  # noqa: SLF001 - hidden from users
         return self._position.state_dict(end_the_pass=self._is_cut_short)
 
     @property
     def _is_cut_short(self) -> bool:
         """`zip` drops its other loaders when the first one runs out."""
-        has_ended = any(loader._is_between_passes for loader in self._beside)
+        has_ended = any(loader._is_between_passes for loader in self._beside)  # noqa: SLF001 - hidden from users
         return has_ended and not self._position.is_in_a_pass
 
     def check(self, state: Any) -> None:
@@ -236,7 +236,7 @@ class LoaderEntry(Entry):
     def write(self, state: Any, same_world: bool) -> None:
         self.checker.note_restore()
         if self._epochs:
-            self._epochs._load_state_dict(state, same_world=same_world)
+            self._epochs._load_state_dict(state, same_world=same_world)  # noqa: SLF001 - hidden from users
         else:
             self._position.load_state_dict(state, same_world=same_world)
 

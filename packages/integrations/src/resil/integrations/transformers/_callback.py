@@ -148,7 +148,7 @@ class PreemptionCallback(TrainerCallback):
         self._stop_if_kept_elsewhere(args, state, trainer.model)
         if state.global_step > self._first_step and not has_nan_weights(trainer.model):
             # This method is private, but `control.should_save` is read only after the evaluation.
-            trainer._save_checkpoint(trainer.model_wrapped, None)
+            trainer._save_checkpoint(trainer.model_wrapped, None)  # noqa: SLF001
         self.on_save(args, state, control)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -215,20 +215,20 @@ def join_the_run(
     callback: PreemptionCallback, plan: ResumePlan, call: int, output_dir: str, given: Any
 ) -> Any:
     """Make this call of `train` a part of an `--auto-resume` run. Return what to resume from."""
-    callback._call = call
-    if callback._home:
+    callback._call = call  # noqa: SLF001 - hidden from users
+    if callback._home:  # noqa: SLF001 - hidden from users
         return _unless_replaced(given, plan, output_dir)
     folder = plan.home / "transformers" / f"train-{call}"
     is_in_store = isinstance(folder, Url)
     if is_in_store and names_in(own := folder.parent / f"own-{call}"):
-        callback._run = TrainRun(str(own), own, outlives_output=True)
+        callback._run = TrainRun(str(own), own, outlives_output=True)  # noqa: SLF001 - hidden from users
         return given
     snapshots = Path(output_dir, FOLDER)
     has_begun_without_flag = snapshots.is_dir() and list_checkpoints(snapshots)
     if has_begun_without_flag and not (plan.began_anew or names_in(folder)):
         return given
     name = f"{folder.name} of {plan.began_at} {plan.seed}"
-    callback._run = run = TrainRun(name, folder, outlives_output=is_in_store)
+    callback._run = run = TrainRun(name, folder, outlives_output=is_in_store)  # noqa: SLF001 - hidden from users
     return run.last_checkpoint(output_dir) or _unless_replaced(given, plan, output_dir)
 
 

@@ -252,7 +252,7 @@ class TrainerEpochs:
         if place["put_off"]:
             vars(trainer.control).update(place["put_off"])
             names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
-            self._plain["_maybe_log_save_evaluate"](trainer._tr_loss, None, *map(call.get, names))
+            self._plain["_maybe_log_save_evaluate"](trainer._tr_loss, None, *map(call.get, names))  # noqa: SLF001 - the Trainer has no public way
         self._generators = global_states()
 
     def _is_ours(self, checkpoint: str) -> bool:
@@ -323,8 +323,8 @@ class TrainerEpochs:
             trainer.state.best_model_checkpoint = trainer.state.best_global_step = None
             if trainer.args.process_index == 0:
                 _log.warning("%s, the best checkpoint so far, has gone with its machine", best)
-        trainer._load_callback_state()
-        self.first_step = trainer._globalstep_last_logged = trainer.state.global_step
+        trainer._load_callback_state()  # noqa: SLF001 - the Trainer has no public way
+        self.first_step = trainer._globalstep_last_logged = trainer.state.global_step  # noqa: SLF001 - the Trainer has no public way
 
     def _read_progress(self) -> str:
         trainer = self._trainer

@@ -35,9 +35,9 @@ class CheckpointFolder:
         is_free = is_rank_0 and self._claim(undo)
         if not all_gather_item(int(is_free), torch.int32)[0]:
             self._move_aside()
-            trainer._get_output_dir = lambda trial: str(self.path)
+            trainer._get_output_dir = lambda trial: str(self.path)  # noqa: SLF001 - the Trainer has no public way
             undo.callback(delattr, trainer, "_get_output_dir")
-        self._plain_save, trainer._save_checkpoint = trainer._save_checkpoint, self._save
+        self._plain_save, trainer._save_checkpoint = trainer._save_checkpoint, self._save  # noqa: SLF001 - the Trainer has no public way
         undo.callback(delattr, trainer, "_save_checkpoint")
 
     def _claim(self, undo: ExitStack) -> bool:

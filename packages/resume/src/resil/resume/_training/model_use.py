@@ -20,13 +20,13 @@ class ModelUse:
     def __init__(self, modules: set[int], on_use: Callable[[], None]) -> None:
         self._modules, self._on_use, self._events = modules, on_use, 0
         if sys.getprofile() is None:
-            sys.setprofile(self._look)
+            sys.setprofile(self.on_event)
 
     def end(self) -> None:
-        if sys.getprofile() == self._look:
+        if sys.getprofile() == self.on_event:
             sys.setprofile(None)
 
-    def _look(self, frame: FrameType, event: str, argument: object) -> None:
+    def on_event(self, frame: FrameType, event: str, argument: object) -> None:
         self._events += 1
         code = frame.f_code
         is_call = event == "call" and code.co_name in _USES and code.co_argcount
@@ -37,4 +37,4 @@ class ModelUse:
             self._on_use()
 
 
-never_compile(ModelUse._look)
+never_compile(ModelUse.on_event)

@@ -149,7 +149,7 @@ def _outline(value: Any) -> object:
         if isinstance(some, np.ndarray):
             return value.shape, zlib.crc32(some.tobytes())
         if some.is_cpu and some.layout == torch.strided and not some.is_inference():
-            return value.shape, zlib.crc32(bytes_of(some)), len(some) < len(value) and some._version
+            return value.shape, zlib.crc32(bytes_of(some)), len(some) < len(value) and some._version  # noqa: SLF001 - torch has no public count of changes
     if isinstance(value, list | tuple) and len(value) <= _MOST_COMPARED:
         with suppress(TypeError):
             return hash(tuple(value))
