@@ -15,9 +15,9 @@ from resil.checkpoint.internal import State
 from resil.core import ExitStatus, UsageError, parse_duration
 from resil.core._errors import exit_details
 from resil.core.hooks.finite import Action
-from resil.core.storage.stores import Location, Named, Url, for_saving, is_url, location
+from resil.core.storage.stores import Location, Named, Url, for_saving, location
 from resil.core.system.environment import STATE_DIR_VARIABLE
-from resil.core.text import Duration, short_path
+from resil.core.text import Duration, is_url, short_path
 from resil.signals import DistributedSignalHandler
 from resil.signals.internal import entered_handlers, guard_children, has_unanswered_notice
 from resil.training._protection import Protection
