@@ -257,3 +257,61 @@ def test_a_chosen_step_is_restored_and_later_ones_go_aside_only_when_training_go
     """
     )
     assert "so step-000003 is now set-aside-step-000003" in work.python("train.py").expect(0)
+
+
+NOTICE_AT_STEP_11 = """
+    import torch.distributed as dist
+    from resil.checkpoint import Checkpointer
+    dist.init_process_group("gloo")
+    heard = []
+    if rank() in {with_handler}:
+        signal.signal(signal.SIGTERM, lambda *_: heard.append(1))
+    both = [Checkpointer(name, dict(values=dict())) for name in "ab"]
+    for step in range(1, 10**9):
+        dist.barrier()
+        for checkpoints in both:
+            if step == 11 and checkpoints is both[{between}]:
+                os.kill(os.getpid(), signal.SIGTERM)
+            checkpoints.snapshot(step)
+        if heard and step == 12:
+            break
+"""
+
+
+@pytest.mark.parametrize(("with_handler", "between"), [((), 0), ((), 1), ((0, 1), 0), ((0,), 0)])
+def test_a_notice_keeps_one_step_of_two_checkpointers_with_any_handler(work, with_handler, between):
+    work.script(NOTICE_AT_STEP_11.format(with_handler=with_handler, between=between))
+    work.launch(TWO, "train.py").expect(75)
+    assert saved_steps(work, "a") == saved_steps(work, "b") in ([11], [12])
+
+
+def test_a_script_that_trains_on_after_a_notice_leaves_time_for_the_save(work):
+    work.script("""
+        import torch
+        from resil.checkpoint import Checkpointer
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        optimizer = torch.optim.SGD([torch.zeros(1)])
+        with Checkpointer("ckpt", {"optimizer": optimizer}) as checkpoints:
+            for step in range(1, 10**9):
+                optimizer.step()
+                checkpoints.snapshot(step)
+                ready()
+                time.sleep(0.05)
+    """)
+    job = work.launch("--grace=9s", "train.py")
+    job.await_ready(1)
+    job.signal(signal.SIGTERM)
+    assert "the rest of --grace is for saving a snapshot" in job.expect(75)
+    assert saved_steps(work)[0] > 10
+
+
+def test_ranks_must_give_a_snapshot_the_same_step(work):
+    work.script(
+        VALUES
+        + """
+    import torch.distributed as dist
+    dist.init_process_group("gloo")
+    Checkpointer("ckpt", {"values": values}).snapshot(5 + rank())
+    """
+    )
+    assert "rank 0 is at step 5 and rank 1 at step 6" in work.launch(TWO, "train.py").expect(1)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 
 import pytest
 
@@ -152,6 +153,15 @@ def test_a_run_of_the_callback_goes_on_with_a_run_folder_in_an_argument_or_the_f
     output = job.run(arguments=arguments).expect(0)
     assert "resuming after step 10" in output
     assert results(output) == unbroken(adapter)[0]
+
+
+def test_a_run_that_fresh_has_replaced_in_the_scripts_own_folder_stays_replaced(work):
+    job, own = Job(work, "lightning-callback"), {"with_flag": False, "env": {"OWN_FOLDER": "own"}}
+    job.stop_after(15, "--auto-resume", **own)
+    job.stop_after(3, "--auto-resume", "--fresh", **own)
+    shutil.rmtree(work / ".resil/resume")
+    assert "resuming after step 3," in job.stop_after(2, **own)
+    assert "resuming after step 5," in job.run(env=own["env"]).expect(0)
 
 
 def test_a_finished_run_of_the_callback_names_a_data_file_that_has_changed(work):

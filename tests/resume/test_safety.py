@@ -312,6 +312,7 @@ def test_globals_are_restored_from_inside_a_comprehension(work):
     assert results(output) == results(start(work, "train.py").expect(0))
 
 
+@pytest.mark.cold
 def test_resil_may_be_installed_into_any_folder(work):
     """It is laid out as `pip install --target` leaves it, beside another package."""
     for source in Path(__file__).parents[2].glob("packages/*/src/resil"):

@@ -71,7 +71,7 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(tmp_path, caplog, file, d
 def test_with_none_readable_it_never_starts_from_zero(tmp_path):
     save(tmp_path, 1)
     flip_a_bit(tmp_path / "step-000001" / ".metadata")
-    with pytest.raises(CheckpointError, match=r"no checkpoint .* can be read.*move them away"):
+    with pytest.raises(CheckpointError, match=r"no checkpoint .* can be read.*move .* away"):
         restore(tmp_path)
 
 

@@ -1,3 +1,4 @@
+import os
 import sys
 
 import common
@@ -24,7 +25,9 @@ rate, loader = common.rate(), DataLoader(common.rows(), common.BATCH, shuffle=Tr
 model = Model()
 trainer = lightning.Trainer(
     max_epochs=common.STEPS // len(loader),
-    callbacks=[PreemptionCallback()] if "callback" in sys.argv else [],
+    callbacks=[PreemptionCallback(dirpath=os.environ.get("OWN_FOLDER"))]
+    if "callback" in sys.argv
+    else [],
     accelerator="cpu",
     logger=False,
     enable_checkpointing=False,

@@ -261,6 +261,7 @@ def test_it_wins_over_lightnings_slurm_handlers(work):
 
 
 @pytest.mark.parametrize("name", ["lightning", "transformers"])
+@pytest.mark.cold
 def test_without_the_framework_the_import_names_the_extra(work, name):
     job = work.python(
         "-c", f"import sys; sys.modules['{name}'] = None; import resil.signals.{name}"

@@ -11,6 +11,7 @@ from harness import BIN
 from resil.core.stragglers import Pace, find_straggler
 
 
+@pytest.mark.cold
 def test_use_is_recorded_and_growth_explains_a_kill_and_no_gpu_is_silent(work):
     work.script("""
         await_mark("grow")

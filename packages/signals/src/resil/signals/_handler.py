@@ -168,13 +168,28 @@ class DistributedSignalHandler:
             record_event(event)
 
 
+class ChainingHandler(DistributedSignalHandler):
+    """It hears SIGTERM for a script that knows nothing of it, and calls that one's own handler."""
+
+    @property
+    def replaces_the_default(self) -> bool:
+        return not callable(self.original_handler)
+
+    @property
+    def has_unanswered_notice(self) -> bool:
+        return self._noticed and not self._stopped
+
+    def _on_signal(self, signum: int, frame: object) -> None:
+        # Slurm and the launcher may both send it, and many a script quits at once on a second one.
+        is_first = not self._noticed
+        super()._on_signal(signum, frame)
+        if is_first and not self.replaces_the_default:
+            self.original_handler(signum, frame)
+
+
 def has_had_notice(handler: DistributedSignalHandler) -> bool:
     """Whether this rank has had one itself. Unlike `signals_received`, it is no collective."""
     return handler._noticed  # noqa: SLF001 - hidden from users
-
-
-def has_unanswered_notice(handler: DistributedSignalHandler) -> bool:
-    return handler._noticed and not handler._stopped  # noqa: SLF001 - hidden from users
 
 
 def _report_handlers() -> None:

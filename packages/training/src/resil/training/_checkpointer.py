@@ -3,23 +3,20 @@
 import logging
 import operator
 import os
-import signal
-import sys
-import threading
 from collections.abc import Collection, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
-from weakref import WeakSet
 
 from resil.checkpoint.internal import State
-from resil.core import ExitStatus, UsageError, parse_duration
+from resil.core import UsageError, parse_duration
 from resil.core._errors import exit_details
 from resil.core.hooks.finite import Action
+from resil.core.ipc.remarks import log_once
+from resil.core.storage.resumable import ResumePlan
 from resil.core.storage.stores import Location, Named, Url, for_saving, location
 from resil.core.system.environment import STATE_DIR_VARIABLE
 from resil.core.text import Duration, is_url, short_path
-from resil.signals import DistributedSignalHandler
-from resil.signals.internal import entered_handlers, guard_children, has_unanswered_notice
+from resil.training._notices import NoticeListener
 from resil.training._protection import Protection
 from resil.training._session import NOTHING, Session
 
@@ -27,8 +24,6 @@ _log = logging.getLogger("resil.checkpoint")
 
 
 _folders_in_use: set[Location] = set()
-# A Checkpointer has entered these, for a script that has no handler of its own.
-_our_handlers = WeakSet[DistributedSignalHandler]()
 
 
 class Checkpointer:
@@ -64,11 +59,13 @@ class Checkpointer:
             raise UsageError("directory must be a folder or a URL, not ''")
         timeout_s = parse_duration(timeout)
         self._protection = Protection(overhead, nonfinite, None, keep, timeout_s).checked()
+        if (plan := ResumePlan.of_this_worker()) and plan.overhead is not None:
+            self._protection = self._protection._replace(overhead=plan.overhead)
         self.directory = for_saving(location(directory))
         self._state = State(state, per_rank)
         self._session: Session | None = None
         self._owns_folder = False
-        self._listening = ExitStack()
+        self._notices = NoticeListener()
         _folders_in_use.add(self.directory)
 
     def __enter__(self) -> "Checkpointer":
@@ -88,6 +85,12 @@ class Checkpointer:
             step = session.step_to_go_back_to()
         restored = session.resume() if step is None else session.go_back_to(_checked(step))
         session.announce(restored)
+        plan = ResumePlan.of_this_worker()
+        if plan and plan.began_anew and restored.source and restored.source.kind == "disk":
+            folder = short_path(self.directory)
+            log_once(
+                f"--fresh does not reach the script's own Checkpointer; for that, move {folder}"
+            )
         if restored.lacks_its_save:
             self.save(restored.step)
         return restored.step
@@ -109,14 +112,13 @@ class Checkpointer:
         """
         session = self._session or self._open()
         if session.engine and session.engine.takes_snapshots:
-            # The ranks agree on one last snapshot, whichever handler hears the notice.
-            session.handler = entered_handlers[-1] if entered_handlers else self._enter_a_handler()
+            session.handler = self._notices.handler()
         actions = session.boundary(step := _checked(step))
         if actions is NOTHING:
             return False
         is_taken = session.keep(step, actions)
-        if actions.stop and session.handler in _our_handlers:
-            raise SystemExit(ExitStatus.STOPPED.value)  # The launcher writes the snapshot.
+        if actions.stop:
+            self._notices.exit_if_all_is_kept(session.handler, step)
         return is_taken
 
     def wait(self) -> None:
@@ -143,19 +145,10 @@ class Checkpointer:
         if is_on_disk and is_url(os.environ.get(STATE_DIR_VARIABLE, "")) and session.rank == 0:
             problem = f"the script saves in {self.directory}, and not at --checkpoint-dir"
             _log.warning("%s; give the script a URL, or that state goes with this disk", problem)
-        if session.engine and session.engine.takes_snapshots and _is_sigterm_free():
-            # A loader starts its processes before the first `snapshot`, and they must be shielded.
-            self._listening.enter_context(guard_children({signal.SIGTERM: signal.SIG_DFL}))
+        if session.engine and session.engine.takes_snapshots:
+            self._notices.open()
         self._session = session
         return session
-
-    def _enter_a_handler(self) -> DistributedSignalHandler | None:
-        if not _is_sigterm_free():
-            return None
-        handler = DistributedSignalHandler()
-        self._listening.callback(_raise_unanswered_notice, handler)
-        _our_handlers.add(self._listening.enter_context(handler))
-        return handler
 
     def _close(self, error: BaseException | None) -> None:
         if not (session := self._session):
@@ -166,23 +159,12 @@ class Checkpointer:
         finally:
             if not session.engine:
                 self._session, self._owns_folder = None, session.owns_folder
-            self._listening.__exit__(*exit_details(error))
+            self._notices.undo.__exit__(*exit_details(error))
 
 
 def is_any_in_use() -> bool:
     """--auto-resume leaves a script with a Checkpointer alone."""
     return bool(_folders_in_use)
-
-
-def _is_sigterm_free() -> bool:
-    is_main = threading.current_thread() is threading.main_thread()
-    return is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-
-
-def _raise_unanswered_notice(handler: DistributedSignalHandler) -> None:
-    """No `snapshot` has come after it, and without our handler it would have ended the script."""
-    if has_unanswered_notice(handler) and not sys.exc_info()[1]:
-        os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _checked(step: Any) -> int:

@@ -6,10 +6,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from resil.core.ipc.remarks import log_once
 from resil.core.storage.resumable import ResumePlan
-from resil.core.storage.stores import Location, names_in
+from resil.core.storage.stores import Location, names_in, write_whole
 from resil.core.system.environment import RUN_DIR_VARIABLE
 from resil.core.text import short_path
+
+_REPLACED = "-replaced-by.txt"
 
 
 def home_for(own: Location, name: str, *, is_named: bool) -> Location:
@@ -18,13 +21,22 @@ def home_for(own: Location, name: str, *, is_named: bool) -> Location:
     Its own `is_named` if the script has chosen it. The command line counts before the script, but
     a run that has begun in one place is not left behind.
     """
-    if not (plan := ResumePlan.of_this_worker()):
+    plan = ResumePlan.of_this_worker()
+    # The note is beside the state, as that may outlast the folder of --auto-resume.
+    note = own.parent / f"{own.name}{_REPLACED}"
+    if plan and plan.began_anew and is_named and not plan.has_checkpoint_dir:
+        if isinstance(note, Path):
+            note.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(note, f"{own.name}-{plan.seed:08x}".encode())
+    if note.name in names_in(own.parent):
+        own = own.parent / os.path.basename(note.read_bytes().decode().strip())
+    if not plan or (is_named and not plan.has_checkpoint_dir):
         return own
     flags = plan.home / name
-    if is_named and not plan.has_checkpoint_dir:
-        return own.parent / f"{own.name}-{plan.seed:08x}" if plan.began_anew else own
-    has_begun_there = not plan.began_anew and names_in(own) and not names_in(flags)
-    return own if has_begun_there else flags
+    if plan.began_anew or names_in(flags) or not names_in(own):
+        return flags
+    log_once(f"this run has begun in {short_path(own)}, and so keeps its state there")
+    return own
 
 
 def stable_arguments(arguments: Sequence[str]) -> list[str]:

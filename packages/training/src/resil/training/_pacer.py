@@ -121,6 +121,7 @@ class Pacer:
         if self._has_forecast or not (is_known and self._costs and facts.overhead and link):
             return
         self._has_forecast = True
+        facts = facts._replace(fault_gap_s=policy.HOUR_S)
         interval_s = policy.snapshot_interval(facts)
         pace = f"every {format_duration(interval_s)}" if interval_s > facts.step_s else "each step"
         restart_s = self._began_at - link.script_began_at  # A warm restart skips the imports.

@@ -82,6 +82,7 @@ class Session:
         self._watch, self._buffers = finite_watch(), BufferGuard()
         self._has_trained = self._owes_a_snapshot = False
         self._went_back_to: int | None = None
+        self.is_primary_storage = True  # It is not if a framework has lasting checkpoints too.
         self.owns_folder = False  # This is set as it closes.
         self._undo = ExitStack()
         if protection.nonfinite:
@@ -235,7 +236,8 @@ class Session:
                 is_timed = bool(self._protection.save_every_s)
                 self._settle_last_save(was_asked_for=was_asked_for and not is_timed)
                 self._reach(step)
-                self.engine.save(step, began)
+                # A script may call its own save at another moment on each rank.
+                self.engine.save(step, began, ranks_are_together=is_timed)
         except CheckpointError as error:
             if on_save_error(error, was_asked_for=was_asked_for) == "raise":
                 raise
@@ -286,10 +288,11 @@ class Session:
         self.owns_folder = bool(self.engine and self.engine.memory.ledger.owns_folder)
         self.engine = None
         self._undo.__exit__(*details)
-        if failure and (error is None or isinstance(error, SystemExit)):
+        if not failure or on_save_error(failure, was_asked_for=self.is_primary_storage) == "retry":
+            return  # The writer has reported it.
+        if error is None or isinstance(error, SystemExit):
             raise failure
-        if failure:
-            _log.warning("%s", failure)
+        _log.warning("%s", failure)
 
     def _settle_last_save(self, *, was_asked_for: bool) -> None:
         """Wait for the save that is being written, unless an outage holds it up."""

@@ -54,16 +54,16 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._is_stuck = False
         self._failure: CheckpointError | None = None
-        self._is_first = True
+        self._said_to_differ: set[str] = set()
         self._steps_made = 0
         self._joined, self._is_outdated = threading.Event(), threading.Event()
 
-    def start(self, header: Header, began: float) -> None:
+    def start(self, header: Header, began: float, *, is_compared: bool) -> None:
         """Copy the state and start the writer. The caller must `wait` for the last save first."""
         remark: Json | Exception
         try:
             with no_collections():
-                remark = self._copy(header)
+                remark = self._copy(header, is_compared)
         except NonFiniteError:
             raise
         except Exception as error:
@@ -126,7 +126,7 @@ class Saver:
             if self._is_stuck and not was_stuck:  # Any other failure has been told already.
                 _log.error("%s", error)
 
-    def _copy(self, header: Header) -> Json:
+    def _copy(self, header: Header, is_compared: bool) -> Json:
         """Return hashes of the tensors that should be the same on every rank, by entry."""
         state, watch = self.state, finite_watch()
         structure, tensors = state.capture()
@@ -141,13 +141,9 @@ class Saver:
             for _, target, source in buffer.copies_for(layout, state):
                 target.copy_(source)
         buffer.describe(header._replace(kind="save"), layout, SnapshotBuffer.text_of(structure))
-        entries = _by_entry(replicated) if self._peers.size > 1 else {}
+        entries = _by_entry(replicated) if self._peers.size > 1 and not is_compared else {}
         shapes = {name: checksum((), _shapes_of(found)) for name, found in entries.items()}
-        # Snapshots compare the replicas each time. Without those, the first save shows a mistake.
-        values = {
-            name: checksum(found.values()) for name, found in entries.items() if self._is_first
-        }
-        self._is_first = False
+        values = {name: checksum(found.values()) for name, found in entries.items()}
         return header.step, shapes, values
 
     def _run(self, header: Header, remark: Json | Exception, blocked_s: float) -> None:
@@ -198,7 +194,8 @@ class Saver:
                     f"{name!r} has other tensors on rank {rank} than on rank 0; name it in per_rank"
                 )
         differing = (_first_difference(values, theirs) for _, _, theirs in remarks)
-        if name := next(filter(None, differing), None):
+        for name in set(filter(None, differing)) - self._said_to_differ:
+            self._said_to_differ.add(name)
             problem = f"{name!r} differs between ranks, but only one copy of each tensor is saved"
             _log.warning("%s; name it in per_rank", problem)
         refuse_another_runs_folder(self._terms.directory, self._memory.ledger.owns_folder)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._memory.buffer import Header, Layout, NoRoomError, SnapshotBuffer
 from resil.checkpoint._memory.mirror import Mirror, copy_slot
 from resil.checkpoint._memory.sharing import share_of
@@ -41,6 +42,7 @@ class _Capture(NamedTuple):
 class _Report(NamedTuple):
     """What each rank knows before the copy. Merged, it is what all of them know."""
 
+    step: int
     replicas: int | None  # This is their checksum, or None if the ranks' checksums differ.
     nonfinite: str | None
     trouble: str | None
@@ -103,7 +105,7 @@ class Snapshots:
             step_done.synchronize()  # Otherwise the queued steps count as the snapshot's cost.
         began, self._mirror_cost_s = time.monotonic(), self._mirror.cost_s
         with no_collections():
-            capture, report = self._capture_together()
+            capture, report = self._capture_together(header.step)
             allocating_s = 0.0
             if not (report.trouble or report.nonfinite):
                 if not report.last_is_whole:
@@ -125,13 +127,24 @@ class Snapshots:
             finite_watch().found(report.nonfinite, Position(header.step, 0))
         return not (self._trouble or report.nonfinite)
 
-    def _capture_together(self) -> tuple[_Capture, _Report]:
+    def compare_replicas(self) -> None:
+        """Do for a save what each snapshot does for itself."""
+        replicated: Tensors = {}
+
+        def checksum_of_ours() -> int:
+            replicated.update(self.state.replicated(self.state.capture().tensors))
+            return _checksum_with_names(replicated)
+
+        if self._peers.size > 1 and self._peers.agree(checksum_of_ours, _differ):
+            self._set_apart_what_differs(replicated)
+
+    def _capture_together(self, step: int) -> tuple[_Capture, _Report]:
         """A rank copies its share on behalf of all, so first they make sure that they agree."""
         captures: list[_Capture] = []
 
         def capture_and_check() -> _Report:
             captures.append(self._capture())
-            return self._check(captures[-1])
+            return self._check(captures[-1], step)
 
         report = _Report(*self._peers.agree(capture_and_check, _merged))
         if report.replicas is None:
@@ -150,7 +163,7 @@ class Snapshots:
         share = share_of(replicated, self._node.index(self._peers.rank), len(self._node))
         return _Capture(structure, own, Layout(share), replicated)
 
-    def _check(self, capture: _Capture) -> _Report:
+    def _check(self, capture: _Capture, step: int) -> _Report:
         own, share = capture.own, capture.share
         if not self._trouble:  # Check before any rank allocates, or that would count twice.
             try:
@@ -158,6 +171,7 @@ class Snapshots:
             except NoRoomError as error:
                 self._trouble = str(error)
         return _Report(
+            step=step,
             replicas=_checksum_with_names(capture.replicated),
             nonfinite=self.state.first_nonfinite(own.tensors | (share.tensors if share else {})),
             trouble=self._trouble,
@@ -251,10 +265,21 @@ def _checksum_with_names(tensors: Tensors) -> int:
     return checksum(tensors.values(), [(where, tensor.shape) for where, tensor in tensors.items()])
 
 
+def _differ(checksums: list[int]) -> bool:
+    return len(set(checksums)) > 1
+
+
 def _merged(fields: list[Json]) -> _Report:
     reports = [_Report(*rank) for rank in fields]
     checksums = {report.replicas for report in reports}
+    for rank, report in enumerate(reports):
+        if report.step != reports[0].step:
+            raise CheckpointError(
+                f"rank 0 is at step {reports[0].step} and rank {rank} at step {report.step}; all "
+                "ranks must give snapshot() the same number"
+            )
     return _Report(
+        step=reports[0].step,
         replicas=checksums.pop() if len(checksums) == 1 else None,
         nonfinite=next((report.nonfinite for report in reports if report.nonfinite), None),
         trouble=next((report.trouble for report in reports if report.trouble), None),

@@ -5,12 +5,14 @@ never come to one of resil's, and the other ranks would wait for it for ever.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from resil.core.hooks.after_import import after_import
 from resil.core.ipc.remarks import log_once
 
 open_joins: list[object] = []
+after_each_join: list[Callable[[], None]] = []  # All ranks are together again for these.
 
 
 @functools.cache
@@ -42,5 +44,7 @@ def _patch(module: Any) -> None:
         finally:
             if join in open_joins:
                 open_joins.remove(join)
+                for callback in after_each_join:
+                    callback()
 
     module.Join.__enter__, module.Join.__exit__ = entering, leaving

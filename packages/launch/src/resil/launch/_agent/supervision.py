@@ -201,7 +201,7 @@ def _can_save_for_them(agent: Agent) -> bool:
     running = [slot for slot in agent.workers.running if not slot.status.raised]
     sections = (slot.counters.read().section for slot in running)
     is_saving = any(section and section.name == "save" for section in sections)
-    if is_saving or any(slot.status.agreed_stop for slot in running):
+    if is_saving or any(slot.is_stopping for slot in running):
         return False
     return any(
         memory.has_unsaved(folder) for memory in agent.workers.memories for folder in memory.files

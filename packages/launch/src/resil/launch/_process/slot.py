@@ -59,6 +59,7 @@ class Slot:
         self._directives = directives
         self.flight_recorder: Channel | None = None
         self.is_shown, self.was_on_standby = True, False
+        self._steps_at_stop = 0
         self.template: Template | None = None
         self.status = ContainerStatus(name=name, returncode=0)
         loop.on_readable(self._channel.fileno(), self.read_reports)
@@ -127,6 +128,11 @@ class Slot:
     @property
     def is_python(self) -> bool:
         return self.container.entrypoint.kind != "command"
+
+    @property
+    def is_stopping(self) -> bool:
+        """It has agreed to a stop, and has not trained on, but for a step or two to finish."""
+        return self.status.agreed_stop and self.counters.steps <= self._steps_at_stop + 2
 
     def send_signal(self, signum: int, *, whole_group: bool) -> None:
         self.record_signal(signum)
@@ -219,6 +225,8 @@ class Slot:
             case "event":
                 event = report["fields"]
                 status.heard_notice |= event["event"] == "worker_notice"
+                if event["event"] == "worker_agreed_stop":
+                    self._steps_at_stop = self.counters.steps
                 status.agreed_stop |= event["event"] == "worker_agreed_stop"
                 status.keeps_state |= event["event"] in ("restore", "save", "trainer_saved")
                 if event["event"] == "restore":

@@ -18,7 +18,7 @@ from resil.checkpoint.internal import (
 )
 from resil.core import NonFiniteError
 from resil.core.distributed import has_process_group
-from resil.core.hooks.joins import open_joins, say_what_a_join_means
+from resil.core.hooks.joins import after_each_join, open_joins, say_what_a_join_means
 from resil.core.hooks.steps import has_hidden_steps
 from resil.core.ipc.remarks import log_once, report_unprotected
 from resil.core.records.checks import DamagedRecordError
@@ -58,6 +58,7 @@ class LoopTracker:
         self._lost_peer: tuple[int, PeerError] | None = None  # It has the count of steps then.
         # This loop has had a safe point, and nothing unusual has happened since.
         self._steady: LoopFrame | None = None
+        after_each_join[:] = [self._after_join]
         TrackedLoader.on_use = self._on_use
 
     def entered(self, loop: Loop) -> None:
@@ -143,6 +144,12 @@ class LoopTracker:
         if self._lost_peer and self._counter.steps > self._lost_peer[0] + 1:
             (_, error), self._lost_peer = self._lost_peer, None
             _report_that_it_is_off(error)
+
+    def _after_join(self) -> None:
+        """A rank that had no batch at all must come to the next safe point with the others."""
+        if first_settings and self._stack.levels and RUNNING.is_here():
+            self._counter.backwards += 1
+            self._counter.steps += 1
 
     def on_mark(self) -> None:
         self._counter.is_marked, self._steady = True, None
