@@ -18,7 +18,7 @@ from resil.checkpoint.internal import (
 HOUR_S = 3600.0
 _CHEAP_SHARE = 0.002  # A snapshot that takes less of a step than this is taken at every step.
 # A plan is a collective, but steps can turn slow, and only a plan would show that.
-_MOST_SECONDS_BETWEEN_PLANS = 2.0
+_MOST_SECONDS_BETWEEN_PLANS = 5.0
 _EARLY_BUDGET_S = 60.0  # The doubling snapshots may use the overhead of this much time in advance.
 
 

@@ -25,8 +25,10 @@ def checksum(tensors: Iterable[torch.Tensor], labels: object = None) -> int:
         tensor = whole if type(whole) is torch.Tensor else local_part(whole.detach())
         if tensor.is_cuda and has_plain_bits(tensor):
             sums_on_gpu.append(bit_sums(tensor))
-        elif tensor.is_cpu and has_plain_bits(tensor) and tensor.is_contiguous():
-            digest.update((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+        elif tensor.is_cpu and has_plain_bits(tensor):
+            for piece in [tensor] if tensor.is_contiguous() else _pieces(tensor.detach()):
+                dense = piece.contiguous()
+                digest.update((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
         else:
             for piece in _pieces(tensor):
                 digest.update(bytes_of(piece))
