@@ -24,10 +24,16 @@ from harness import BIN, Workspace
 HERE = Path(__file__).parent
 GAPS = {"10 minutes": 600, "hour": 3600, "day": 86_400}
 JOBS = os.environ.get("JOBS", "gpt2 small lightning transformers").split()
-KILLS, RESILS_SAVE_GAP_S, RAVEXS_STEPS = 3, 600, 100
+KILLS, RESILS_SAVE_GAP_S = 3, 600
 # To be measured in a short run, saves come more often than they would. The sums undo that.
 SECONDS = {"gpt2": 75, "small": 30}
 STEPS_BETWEEN_SAVES = {"gpt2": 6, "small": 200}
+# One script serves all jobs, so it imports in functions what a job's own would import at its top.
+IMPORTED_LATE = {
+    "gpt2": "transformers.models.gpt2.modeling_gpt2",
+    "lightning": "lightning",
+    "transformers": "transformers.trainer",
+}
 
 
 class Step(NamedTuple):
@@ -99,6 +105,8 @@ def measure(side, model, loop):
     words = [HERE / "cost_job.py", model, loop]
     if side == "resil":
         words.insert(0, f"--save-every={seconds / 3.5}s")
+        if module := IMPORTED_LATE.get(model) or IMPORTED_LATE.get(loop):
+            words.insert(0, f"--preload={module}")
     elif side != "none":
         words, seconds = [*words, side, every], seconds / 2.5
     with workspace() as work:
@@ -122,13 +130,20 @@ def measure(side, model, loop):
     counts = enumerate(pairwise(step.snapshots for step in steps), 3)
     with_snapshot = [number for number, (count, later) in counts if later > count]
     with_save = [event["step"] for event in saves if event["step"] in gaps]
-    if side in ("torch.save", "ravex"):
+    if side == "torch.save":
         with_save = [number for number in gaps if number % every == 0]
-    usual_s = mean(gap for n, gap in gaps.items() if n not in {*with_snapshot, *with_save})
+    # A write in the background also holds up the gaps beside it, which is a cost of that save.
+    beside_a_write = {
+        event["step"] + later
+        for event in saves
+        for later in range(1, math.ceil(event["write_s"] / step_s) + 1)
+    }
+    slowed = {*with_save, *(beside_a_write & gaps.keys()).difference(with_snapshot)}
+    usual_s = mean(gap for n, gap in gaps.items() if n not in {*with_snapshot, *slowed})
     figures = Figures(step_s, usual_s, median(recoveries or [0]))
     if with_save:
-        blocked_s = mean(gaps[number] for number in with_save) - usual_s
-        figures = figures._replace(save_s=blocked_s + max(writing_s, 0) / len(with_save))
+        blocked_s = sum(gaps[number] - usual_s for number in slowed)
+        figures = figures._replace(save_s=(blocked_s + max(writing_s, 0)) / len(with_save))
     if side == "resil":
         # The first two have allocated their memory, which a recovery's time has in it.
         snapshot_s = median(gaps[number] for number in with_snapshot[1:]) - usual_s
@@ -156,14 +171,15 @@ def share_lost(side, ours, plain, hooks_s, fault_gap_s):
     """A fault costs the recovery and, on average, half of the time between two kept states."""
     share = max(ours.between_steps_s - plain.between_steps_s, 0) / ours.step_s
     per_fault_s = ours.recovery_s
-    if side == "resil":
+    if side == "ravex":  # By default it saves a delta after every step, so its steps are longer.
+        share, interval_s = 1 - plain.step_s / ours.step_s, ours.step_s
+    elif side == "resil":
         interval_s = ours.snapshot_gap_s * math.sqrt(min(fault_gap_s / 3600, 1))
         share += ours.snapshot_s / interval_s + ours.save_s / RESILS_SAVE_GAP_S
         share += hooks_s / ours.step_s
         per_fault_s += ours.snapshot_s * math.log2(interval_s / ours.step_s)  # the doubling ones
     else:
-        best_s = math.sqrt(2 * ours.save_s * fault_gap_s)
-        interval_s = best_s if side == "torch.save" else RAVEXS_STEPS * ours.step_s
+        interval_s = math.sqrt(2 * ours.save_s * fault_gap_s)
         share += ours.save_s / interval_s
     return share + (per_fault_s + interval_s / 2) / fault_gap_s
 
@@ -190,7 +206,7 @@ def rows():
         plain = measured.pop("none", None) or measured["torch.save"]
         for side, ours in measured.items():
             snapshot = f"{ours.snapshot_s * 1000:.0f} ms every {ours.snapshot_gap_s:.0f} s"
-            times = (f"{seconds:.3g} s" for seconds in (ours.save_s, ours.recovery_s))
+            times = (f"{s:.3g} s" * bool(s) for s in (ours.save_s, ours.recovery_s))
             shares = (f"{share_lost(side, ours, plain, hooks_s, gap):.2%}" for gap in GAPS.values())
             step = f"{ours.step_s * 1000:.0f} ms"
             yield job, side, step, snapshot * (side == "resil"), *times, *shares

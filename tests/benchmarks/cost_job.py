@@ -149,7 +149,7 @@ elif SAVING[:1] == ["ravex"]:
     import ravex
 
     join_ranks()
-    ravex.train_loop(checkpoint_every=int(SAVING[1]))(train_plainly)()
+    ravex.train_loop()(train_plainly)()
 else:
     join_ranks()
     train_plainly()

@@ -19,18 +19,29 @@ def is_generator(value: object) -> bool:
 
 def state_of(generator: Any) -> Any:
     """Return a generator's state. The modules `random` and `numpy.random` count as generators."""
+    return storable(native_state_of(generator))
+
+
+def native_state_of(generator: Any) -> Any:
+    """Return it in the generator's own form, which is several times quicker to get."""
     if isinstance(generator, torch.Generator):
         return generator.get_state()
-    if hasattr(generator, "bit_generator") and not hasattr(generator, "get_state"):
-        return generator.bit_generator.state
     if hasattr(generator, "getstate"):
-        version, words, gauss = generator.getstate()
+        return generator.getstate()
+    if hasattr(generator, "get_state"):
+        return generator.get_state(legacy=False)
+    return generator.bit_generator.state
+
+
+def storable(state: Any) -> Any:
+    """Put a Mersenne Twister's 624 words into a tensor. Any other state is returned as it is."""
+    if isinstance(state, tuple) and isinstance(state[1], tuple):
+        version, words, gauss = state
         return [version, torch.frombuffer(array("q", words), dtype=torch.int64), gauss]
-    state = generator.get_state(legacy=False)
-    if state["bit_generator"] != "MT19937":
-        return state
-    words, position = torch.from_numpy(state["state"]["key"].astype("int64")), state["state"]["pos"]
-    return ["MT19937", words, position, state["has_gauss"], state["gauss"]]
+    if isinstance(state, dict) and "gauss" in state and state["bit_generator"] == "MT19937":
+        words = torch.from_numpy(state["state"]["key"].astype("int64"))
+        return ["MT19937", words, state["state"]["pos"], state["has_gauss"], state["gauss"]]
+    return state
 
 
 def set_state(generator: Any, state: Any) -> None:
@@ -47,9 +58,13 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def global_states() -> dict[str, Any]:
-    states = {"python": state_of(random), "torch": torch.get_rng_state()}
+    return {name: storable(state) for name, state in native_global_states().items()}
+
+
+def native_global_states() -> dict[str, Any]:
+    states = {"python": random.getstate(), "torch": torch.get_rng_state()}
     if numpy_random := sys.modules.get("numpy.random"):
-        states["numpy"] = state_of(numpy_random)
+        states["numpy"] = native_state_of(numpy_random)
     if (gpu := own_gpu()) is not None:
         states["cuda"] = torch.cuda.get_rng_state(gpu)
     return states

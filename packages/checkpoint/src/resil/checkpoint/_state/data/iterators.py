@@ -14,7 +14,7 @@ from typing import Any
 from torch.utils.data import DataLoader, dataloader
 
 from resil.checkpoint._state.data.passes import Pass
-from resil.checkpoint._state.data.reachable import Generators
+from resil.checkpoint._state.data.reachable import Generators, storable_states
 from resil.checkpoint._state.data.sampler_state import SamplerState, warn_once
 from resil.checkpoint._state.data.workers import InWorker
 
@@ -107,9 +107,9 @@ class _Recording(dataloader._BaseDataLoaderIter):
         generators = self._tracker.sampler_state.generators
         if earlier := self._pass.latest.generators:  # This load was first made before the save.
             with generators.preserved():
-                generators.set_states(earlier)
+                generators.set_states(storable_states(earlier))
                 return self._load(earlier)
-        return self._load(generators.states() if self._tracker.loads_ahead else None)
+        return self._load(generators.native_states() if self._tracker.loads_ahead else None)
 
     def _load(self, generators: Any) -> Any:
         workers = list(self._pass.latest.workers)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from resil.checkpoint._errors import CheckpointError
+from resil.checkpoint._state.data.reachable import storable_states
 from resil.checkpoint._state.data.sampler_state import Outlines, SamplerState, digest_of, warn_once
 from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
 
@@ -117,7 +118,7 @@ class Pass:
             "start": self._packed[1],
             "digest": mark.digest if mark.digest is not None else digest_of(mark.indices),
             "workers": [state and _tensor_of(state) for state in mark.workers],
-            "generators": mark.generators,
+            "generators": mark.generators and storable_states(mark.generators),
         }
 
     def restore(self, state: dict[str, Any]) -> None:

@@ -49,7 +49,12 @@ class Generators:
             generators.set_state(self.own[path], states[path])
 
     def states(self) -> dict[str, Any]:
-        return {"global": generators.global_states(), "own": self.own_states()}
+        return storable_states(self.native_states())
+
+    def native_states(self) -> dict[str, Any]:
+        """These are quick enough to read before every batch, but need `storable_states` later."""
+        own = {path: generators.native_state_of(generator) for path, generator in self.own.items()}
+        return {"global": generators.native_global_states(), "own": own}
 
     def set_states(self, states: Mapping[str, Any]) -> None:
         generators.set_global_states(states["global"])
@@ -62,6 +67,13 @@ class Generators:
             yield
         finally:
             self.set_states(before)
+
+
+def storable_states(states: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        group: {name: generators.storable(state) for name, state in members.items()}
+        for group, members in states.items()
+    }
 
 
 def _inside(value: object) -> list[tuple[object, object]]:
