@@ -4,7 +4,6 @@ import functools
 import os
 import select
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from typing import Any
 
 import torch
 
+from resil.core.hooks.audit import on_audit_events
 from resil.drill._trace import FIRED, LAUNCHER
 
 _NOTICE_WAIT_S = 10.0
@@ -90,11 +90,11 @@ def watch_saves(on_save: Callable[[], bool]) -> None:
                 os.kill(os.getpid(), signal.SIGKILL)
 
     def before_rename(event: str, details: tuple[Any, ...]) -> None:
-        if event == "os.rename" and _may_be_a_save(os.fsdecode(details[0])) and on_save():
+        if _may_be_a_save(os.fsdecode(details[0])) and on_save():
             os.kill(os.getpid(), signal.SIGKILL)
 
     torch.save = saving
-    sys.addaudithook(before_rename)
+    on_audit_events(["os.rename"], before_rename)
 
 
 def _may_be_a_save(path: str) -> bool:

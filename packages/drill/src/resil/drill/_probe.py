@@ -5,7 +5,6 @@ import functools
 import gc
 import json
 import os
-import sys
 import time
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from resil.core.hooks.audit import on_audit_events
 from resil.core.hooks.steps import after_each_step, before_each_step, before_each_update
 from resil.core.ipc.link import launcher_link
 from resil.drill import _digests, _faults, _trace
@@ -160,11 +160,11 @@ def _let_large_files_be_replaced(drill_folder: Path) -> None:
         save(obj, f, *args, **kwargs)
 
     def before_open(event: str, details: tuple[Any, ...]) -> None:
-        if event == "open" and details[2] & os.O_TRUNC and not isinstance(details[0], int):
+        if details[2] & os.O_TRUNC and not isinstance(details[0], int):
             unlink_if_linked(os.fsdecode(details[0]), drill_folder)
 
     torch.save = saving
-    sys.addaudithook(before_open)
+    on_audit_events(["open"], before_open)
 
 
 def _weights(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

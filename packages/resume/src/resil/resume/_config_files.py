@@ -2,11 +2,11 @@
 
 import os
 import re
-import sys
 import zlib
 from contextlib import suppress
 from typing import Any
 
+from resil.core.hooks.audit import audited_frame, on_audit_events
 from resil.core.text import is_library
 
 _CONFIG = re.compile(r"\.(ya?ml|jsonc?|json5|jsonnet|toml|ini|cfg|conf|gin|py)$", re.IGNORECASE)
@@ -26,10 +26,10 @@ class ConfigFiles:
         self._written: set[str] = set()
         self._is_reading = False
         self._start_folder = os.getcwd()
-        sys.addaudithook(self._audit)
+        on_audit_events(("open", "os.rename"), self._audit)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event not in ("open", "os.rename") or self._is_reading:
+        if self._is_reading:
             return
         given = args[event == "os.rename"]
         if not isinstance(given, str | os.PathLike) or not _CONFIG.search(path := str(given)):
@@ -51,7 +51,7 @@ class ConfigFiles:
 
 def _is_no_setting(path: str) -> bool:
     """Python code counts only if the script opens it itself, as for `exec`."""
-    is_code = path.endswith(".py") and is_library(sys._getframe(2).f_code.co_filename)
+    is_code = path.endswith(".py") and is_library(audited_frame().f_code.co_filename)
     return is_code or is_library(path) or bool(_NOT_THE_USERS.search(path))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from resil.core.hooks.audit import on_audit_events
 from resil.core.text import is_library
 
 _NOT_DATA = re.compile(
@@ -26,7 +26,7 @@ class DataFiles:
         self._project = project
         self._digests: dict[str, str | None] = {}
         self._written: set[str] = set()
-        sys.addaudithook(self._audit)
+        on_audit_events(("open", "os.rename"), self._audit)
 
     def record(self) -> dict[str, str]:
         """Return the digest of each file that has been read so far, as it was when first asked."""
@@ -47,8 +47,6 @@ class DataFiles:
         ]
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event not in ("open", "os.rename"):
-            return
         given = args[1] if event == "os.rename" else args[0]
         if not isinstance(given, str | os.PathLike):
             return

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from resil.core.hooks import audit
 from resil.core.text import is_library
 from resil.launch._warm.nondeterministic_imports import is_nondeterministic
 
@@ -24,6 +25,7 @@ PLACE_VARIABLES |= {"RESIL_ENDPOINT", "RESIL_SERVER_ENDPOINTS", "RESIL_TRAINER_E
 _CHANGING_VARIABLES = {*PER_ATTEMPT_VARIABLES, *PLACE_VARIABLES}
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib", "/usr/share/")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
+_GO_BETWEENS = (__file__, audit.__file__, "<", _STANDARD_LIBRARY)
 _EXISTENCE_TESTS = {"exists", "isfile", "isdir", "is_file", "is_dir", "resolve"}
 _AUDITED = {"open", "exec", "import", "os.listdir", "os.scandir", "tempfile.mkdtemp"}
 _USES_ARGV = "uses sys.argv, which --resume-args changes"
@@ -48,7 +50,7 @@ def _inode(path: str) -> int | None:
 def _caller() -> str | None:
     """Return the file whose code asked, directly or through the standard library."""
     frame: Any = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith((__file__, "<", _STANDARD_LIBRARY)):
+    while frame.f_back and frame.f_code.co_filename.startswith(_GO_BETWEENS):
         if "importlib" in frame.f_code.co_filename:  # It searches folders for every import.
             return None
         frame = frame.f_back
@@ -79,14 +81,14 @@ class Inputs:
         self._undo = ExitStack()
         self._argv = sys.argv
         self._arguments_change = arguments_change
-        sys.addaudithook(self._audit)
+        self._undo.callback(audit.on_audit_events(_AUDITED, self._audit))
         self._watch_environment()
         self._watch_stat()
         if arguments_change:
             self._watch_arguments()
 
     def close(self) -> None:
-        self._watching = False  # An audit hook cannot be removed.
+        self._watching = False
         self._undo.close()
 
     def hazard(self, unseeded_draws: bool) -> str | None:
@@ -121,7 +123,7 @@ class Inputs:
             argv[1:] = arguments
 
     def _audit(self, event: str, details: tuple[Any, ...]) -> None:
-        if not self._watching or event not in _AUDITED:
+        if not self._watching:
             return
         subject = details[0]
         if event == "open":

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from resil.core.hooks.after_import import after_import
+from resil.core.hooks.audit import audited_frame, on_audit_events
 from resil.core.ipc.channel import Channel
 from resil.core.ipc.link import TURN_EVENT, Link, wait_for_turn
 from resil.core.system.gpu import mark_stream
@@ -30,6 +31,7 @@ _ACTIONS = {
     **dict.fromkeys(("os.kill", "os.killpg"), "sends a signal"),
     "builtins.input": "asks for input",
 }
+_EVENTS = {*_WRITES, *_ACTIONS, "os.putenv", TURN_EVENT}
 # Python writes its bytecode in the first, and tries out the temporary folder in the second.
 _HARMLESS_WRITERS = ("_write_atomic", "_get_default_tempdir")
 
@@ -50,7 +52,7 @@ class Standby:
         self._inputs = SetUpInputs()
         self._undo.callback(self._inputs.close)
         after_import("torch", self._guard_save)
-        sys.addaudithook(self._audit)
+        self._stop_listening = on_audit_events(_EVENTS, self._audit)
 
     def _guard_save(self, torch: Any) -> None:
         """It writes from C++, where Python's audit events do not reach."""
@@ -99,6 +101,7 @@ class Standby:
             os._exit(1)
         self._undo.close()
         self._has_turn.set()
+        self._stop_listening()
 
 
 def _action(event: str, details: tuple[Any, ...]) -> str | None:
@@ -112,7 +115,7 @@ def _action(event: str, details: tuple[Any, ...]) -> str | None:
     path = os.path.abspath(os.fsdecode(details[0]))
     if path == os.devnull or (event == "os.mkdir" and os.path.isdir(path)):
         return None
-    is_harmless = sys._getframe(2).f_code.co_name in _HARMLESS_WRITERS
+    is_harmless = audited_frame().f_code.co_name in _HARMLESS_WRITERS
     return None if is_harmless else f"changes {short_path(path)}"
 
 

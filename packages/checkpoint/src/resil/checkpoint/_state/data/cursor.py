@@ -196,7 +196,8 @@ class Cursor:
             progress.before_last = generators.global_states()
 
     def note_batch(self, progress: _Progress, batch: object) -> None:
-        self._find_base(progress)
+        if progress.base is None:
+            self._find_base(progress)
         if not (progress.done or self._can_skip):
             progress.first_digest = digest_of(batch)
             if progress.base is None and self._base.num_workers and self._tracker:

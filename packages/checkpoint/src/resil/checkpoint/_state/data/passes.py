@@ -66,7 +66,8 @@ class Pass:
         return self
 
     def __next__(self) -> Any:
-        self.begin()
+        if not self._has_begun:
+            self.begin()
         if self.is_closed:
             raise StopIteration
         self.in_flight.append(indices := next(self._source))
