@@ -26,7 +26,7 @@ GAPS = {"10 minutes": 600, "hour": 3600, "day": 86_400}
 JOBS = os.environ.get("JOBS", "gpt2 small lightning transformers").split()
 KILLS, RESILS_SAVE_GAP_S = 3, 600
 # To be measured in a short run, saves come more often than they would. The sums undo that.
-SECONDS = {"gpt2": 75, "small": 30}
+SECONDS = {"gpt2": 75, "small": 45}
 STEPS_BETWEEN_SAVES = {"gpt2": 6, "small": 200}
 # One script serves all jobs, so it imports in functions what a job's own would import at its top.
 IMPORTED_LATE = {
@@ -47,6 +47,7 @@ class Figures(NamedTuple):
     step_s: float
     between_steps_s: float  # This is the mean of the gaps that have no snapshot or save in them.
     recovery_s: float  # This is from a kill to the end of the next step, less one step.
+    settling_s: float  # The first third of those gaps takes so much longer, after each start.
     save_s: float = 0.0  # It includes the processor time of threads that write in the background.
     snapshot_s: float = 0.0
     snapshot_gap_s: float = 0.0
@@ -139,8 +140,10 @@ def measure(side, model, loop):
         for later in range(1, math.ceil(event["write_s"] / step_s) + 1)
     }
     slowed = {*with_save, *(beside_a_write & gaps.keys()).difference(with_snapshot)}
-    usual_s = mean(gap for n, gap in gaps.items() if n not in {*with_snapshot, *slowed})
-    figures = Figures(step_s, usual_s, median(recoveries or [0]))
+    usual = [gap for n, gap in gaps.items() if n not in {*with_snapshot, *slowed}]
+    usual_s = mean(usual[len(usual) // 3 :])
+    settling_s = max(sum(usual) - len(usual) * usual_s, 0)
+    figures = Figures(step_s, usual_s, median(recoveries or [0]), settling_s)
     if with_save:
         blocked_s = sum(gaps[number] - usual_s for number in slowed)
         figures = figures._replace(save_s=(blocked_s + max(writing_s, 0)) / len(with_save))
@@ -170,7 +173,7 @@ def kill_a_few_times(work, command, step_s):
 def share_lost(side, ours, plain, hooks_s, fault_gap_s):
     """A fault costs the recovery and, on average, half of the time between two kept states."""
     share = max(ours.between_steps_s - plain.between_steps_s, 0) / ours.step_s
-    per_fault_s = ours.recovery_s
+    per_fault_s = ours.recovery_s + ours.settling_s
     if side == "ravex":  # By default it saves a delta after every step, so its steps are longer.
         share, interval_s = 1 - plain.step_s / ours.step_s, ours.step_s
     elif side == "resil":

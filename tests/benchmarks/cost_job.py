@@ -1,6 +1,6 @@
 """Train a model for ever, and log when each step's own work begins and ends.
 
-Usage: cost_job.py small|gpt2 plain|lightning|transformers [torch.save|ravex STEPS_BETWEEN_SAVES]
+Usage: cost_job.py small|gpt2 plain|lightning|transformers [ravex | torch.save STEPS_BETWEEN_SAVES]
 """
 
 import itertools

@@ -100,7 +100,7 @@ class TrainerEpochs:
             for name in _WRAPPED:
                 setattr(trainer, name, getattr(self, name))
                 self._undo.callback(delattr, trainer, name)
-            self._undo.callback(self._modules.watch())
+            self._undo.callback(self._modules.watch(follows_modes=False))
             return
         self.session.announce(self._resume(given))
         if given and self._is_ours(given):
