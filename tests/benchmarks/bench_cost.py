@@ -47,7 +47,7 @@ class Figures(NamedTuple):
     step_s: float
     between_steps_s: float  # This is the mean of the gaps that have no snapshot or save in them.
     recovery_s: float  # This is from a kill to the end of the next step, less one step.
-    settling_s: float  # The first third of those gaps takes so much longer, after each start.
+    settling_s: float  # After each start, the early ones of those gaps take so much longer in all.
     save_s: float = 0.0  # It includes the processor time of threads that write in the background.
     snapshot_s: float = 0.0
     snapshot_gap_s: float = 0.0
@@ -145,7 +145,10 @@ def measure(side, model, loop):
     settling_s = max(sum(usual) - len(usual) * usual_s, 0)
     figures = Figures(step_s, usual_s, median(recoveries or [0]), settling_s)
     if with_save:
-        blocked_s = sum(gaps[number] - usual_s for number in slowed)
+        # resil allocates the memory for its first save, which is a cost of that start.
+        once_s = gaps[with_save[0]] - gaps[with_save[-1]] if side == "resil" else 0
+        blocked_s = sum(gaps[number] - usual_s for number in slowed) - once_s
+        figures = figures._replace(settling_s=settling_s + once_s)
         figures = figures._replace(save_s=(blocked_s + max(writing_s, 0)) / len(with_save))
     if side == "resil":
         # The first two have allocated their memory, which a recovery's time has in it.

@@ -366,3 +366,16 @@ def test_a_manifest_whose_version_has_a_flipped_bit_is_only_damaged(tmp_path):
     manifest = tmp_path / "step-000002/resil.json"
     manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 3'))
     assert restore(tmp_path) == 1
+
+
+def test_a_large_save_lets_go_of_the_page_cache_as_it_is_written(tmp_path, monkeypatch):
+    advised = []
+    monkeypatch.setattr(os, "posix_fadvise", lambda fd, *_: advised.append(os.fstat(fd).st_size))
+    value = torch.arange(20 << 20, dtype=torch.int32)
+    with Checkpointer(tmp_path, {"value": value}) as checkpoints:
+        checkpoints.save(1)
+    assert [size >> 20 for size in advised] == [32, 64]
+    restored = torch.zeros_like(value)
+    with Checkpointer(tmp_path, {"value": restored}) as checkpoints:
+        checkpoints.restore()
+    assert restored.equal(value)

@@ -1,5 +1,6 @@
 """A directory on a file system: a lock keeps other jobs out, and a rename commits."""
 
+import io
 import logging
 import os
 import re
@@ -8,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from resil.checkpoint._disk import stored
 from resil.checkpoint._disk.directory import MEETING, Create, Directory
@@ -22,6 +23,25 @@ from resil.core.text import short_path
 _log = logging.getLogger("resil.checkpoint")
 
 _DEBRIS = re.compile(r"\.step-[0-9.]+(upload-[0-9a-f]{8})?\.[0-9a-f]{8}\.partial")
+_MOST_CACHED_BYTES = 1 << 25
+
+
+class _PassingFile(io.FileIO):
+    """A file that only passes through the page cache.
+
+    Filling new pages takes longer than the rest of a save, and pushes the script's data out.
+    """
+
+    _cached = 0
+
+    def write(self, data: Any) -> int:
+        written = super().write(memoryview(data)[:_MOST_CACHED_BYTES])
+        self._cached += written
+        if self._cached >= _MOST_CACHED_BYTES:
+            self._cached = 0
+            # Linux starts to write the new pages, and frees those that are on the disk already.
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return written
 
 
 class DiskDirectory(Directory):
@@ -74,7 +94,7 @@ class DiskDirectory(Directory):
     def writing_into(self, draft: str) -> Iterator[Create]:
         @contextmanager
         def create(name: str) -> Iterator[BinaryIO]:
-            with (self.path / draft / name).open("wb") as file:
+            with io.BufferedWriter(_PassingFile(self.path / draft / name, "w")) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

@@ -26,7 +26,7 @@ from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.allocation import no_collections
 from resil.checkpoint._state.checksums import checksum
 from resil.checkpoint._state.state import State, Tensors
-from resil.checkpoint._state.tree import Json, Where, key_of
+from resil.checkpoint._state.tree import Json, Where, key_of, without_aliases
 from resil.core.hooks.finite import Position, finite_watch
 from resil.core.ipc.remarks import log_once, report_unprotected
 from resil.core.system.gpu import mark_stream
@@ -262,7 +262,8 @@ class Snapshots:
 
 
 def _checksum_with_names(tensors: Tensors) -> int:
-    return checksum(tensors.values(), [(where, tensor.shape) for where, tensor in tensors.items()])
+    shapes = [(where, tensor.shape) for where, tensor in tensors.items()]
+    return checksum(without_aliases(tensors).values(), shapes)
 
 
 def _differ(checksums: list[int]) -> bool:

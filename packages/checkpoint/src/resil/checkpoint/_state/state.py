@@ -126,7 +126,7 @@ class State:
             self.masks = infinite_now(self._weights(self.capture().tensors))
 
     def first_nonfinite(self, tensors: Tensors) -> str | None:
-        where = first_nonfinite(self._weights(tensors), self.masks)
+        where = first_nonfinite(tree.without_aliases(self._weights(tensors)), self.masks)
         return (where and tree.key_of(where)) or None
 
     def _weights(self, tensors: Tensors) -> Tensors:

@@ -67,6 +67,15 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def without_aliases(tensors: dict[Where, torch.Tensor]) -> dict[Where, torch.Tensor]:
+    """Keep only the first name of tied weights, so that their bytes are read once."""
+    firsts: dict[object, Where] = {}
+    for where, tensor in tensors.items():
+        memory = tensor.data_ptr() or id(tensor)
+        firsts.setdefault((memory, tensor.stride(), tensor.dtype, tensor.shape), where)
+    return {where: tensors[where] for where in firsts.values()}
+
+
 def is_odd(value: object) -> bool:
     """Return whether it is a tensor that a plain `copy_` would refuse to fill."""
     if type(value) is not torch.Tensor or value.layout != torch.strided:
