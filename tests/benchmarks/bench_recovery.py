@@ -1,6 +1,5 @@
 """A GPT-2 of 82 million parameters loses one of its two ranks, under resil and under torchrun."""
 
-import math
 import os
 import random
 import time
@@ -14,7 +13,6 @@ from resil.core import read_events
 KILLS = int(os.environ.get("KILLS", 5))
 MODES = os.environ.get("MODES", "eager compiled").split()
 PEERS = os.environ.get("PEERS", "torchrun").split()  # A path to ft_launcher can be added.
-FAULT_GAP_S = 3600  # The best interval between saves depends on how often faults come.
 PATIENCE_S = 600
 STANDBY, LATEST = "--restart-mode=standby", ".resil/runs/latest"
 
@@ -49,20 +47,13 @@ def measure(launcher, mode, *options):
     return figures | {name: median(each.get(name, 0) for each in kills) for name in kills[-1]}
 
 
-def time_lost(figures):
-    """With torch.save, half an interval is redone, and the saves cost as much again."""
-    if "save" in figures:
-        return figures["recovery"] - figures["step"] + math.sqrt(2 * figures["save"] * FAULT_GAP_S)
-    return figures["recovery"] + (figures["redone"] - 0.5) * figures["step"]
-
-
 def rows():
     yield "Measure", "resil", "resil with standby", *(Path(each).name for each in PEERS)
     for mode in MODES:
         columns = [measure("resil", mode), measure("resil", mode, STANDBY)]
         columns += [measure(each, mode) for each in PEERS]
         for each in columns:
-            each |= {"less one step": each["recovery"] - each["step"], "time lost": time_lost(each)}
+            each["less one step"] = each["recovery"] - each["step"]
         for name in {name: None for each in columns for name in each}:
             cells = (f"{each[name]:.2f}" if name in each else "" for each in columns)
             yield f"{mode}: {name}", *cells

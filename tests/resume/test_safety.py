@@ -232,16 +232,22 @@ def test_a_damaged_record_of_a_step_is_named(work):
     assert "steps-0 is damaged" in resumable(work, "train.py").expect(0)
 
 
-def test_weights_that_turn_nan_stop_the_job(work):
+@pytest.mark.parametrize(
+    ("options", "bad", "named"),
+    [([], 6, range(6, 13)), ([], 12, [12]), (["--nonfinite=stop"], 6, [6])],
+)
+def test_weights_that_turn_nan_stop_the_job(work, options, bad, named):
+    """By default most steps have no check, so it may be a later one that finds them."""
     script(
         work,
-        """
-        for step in range(12):
-            toy.update(model, optimizer, torch.randn(2, 4), 1 if step < 5 else torch.nan)
+        f"""
+        for step in range(1, 13):
+            toy.update(model, optimizer, torch.randn(2, 4), 1 if step < {bad} else torch.nan)
         mark("saved")
         """,
     )
-    assert "is not finite after step 6" in resumable(work, "train.py").expect(1)
+    output = resumable(work, *options, "train.py").expect(1)
+    assert int(re.search(r"is not finite after step (\d+)", output)[1]) in named
     assert not (work / "saved").exists()
 
 
