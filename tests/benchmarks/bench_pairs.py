@@ -24,7 +24,7 @@ def outcome(seed):
         except AssertionError as error:
             result = "FAILED"
             print(error, file=sys.stderr)
-        result = "left a process" if work.close() else result
+        result += ", and left a process" if work.close() else ""
     print(f"seed {seed}: {result}", file=sys.stderr)
     return result
 

@@ -70,6 +70,44 @@ def test_the_store_works_when_torch_is_imported_late_and_is_fresh_after_a_restar
     assert "add --preload torch" in output
 
 
+# With no torch in the worker yet, a host has to import it, which leaves time to kill it.
+KILL_STARTING_HOSTS = """
+    import socket, psutil
+
+    def await_host():
+        launcher = next(each for each in psutil.Process().parents() if "launch" in each.cmdline())
+        while True:
+            for each in launcher.children(recursive=True):
+                try:
+                    if each.name() == "resil-store" and each not in killed:
+                        return each
+                except psutil.NoSuchProcess:
+                    pass
+            time.sleep(0.005)
+
+    killed = []
+    if not attempt():
+        with socket.create_connection(("127.0.0.1", int(os.environ["MASTER_PORT"]))):
+            for _ in range(int(sys.argv[1])):
+                killed.append(await_host())
+                killed[-1].kill()
+    import torch.distributed as dist
+    dist.init_process_group("gloo")
+    print("joined in attempt", attempt())
+"""
+
+
+@pytest.mark.thorough
+@pytest.mark.cold
+@pytest.mark.parametrize(("deaths", "attempt"), [(1, 0), (3, 1)])
+def test_no_worker_waits_for_a_store_whose_host_died_before_serving(work, deaths, attempt):
+    work.script(KILL_STARTING_HOSTS)
+    output = work.launch("--max-restarts=1", "train.py", deaths).expect(0)
+    assert f"joined in attempt {attempt}" in output
+    is_the_cause = "died because the process that serves the workers' store" in output
+    assert is_the_cause == bool(attempt)
+
+
 def test_the_store_outlives_rank_0(work):
     work.script(
         """

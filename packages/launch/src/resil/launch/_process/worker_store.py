@@ -17,6 +17,9 @@ from resil.launch._process.loop import Loop
 _log = logging.getLogger("resil.launch")
 
 _RESET_TIMEOUT_S = 10.0
+_MAX_FAILED_STARTS = 3
+
+HOST = "the process that serves the workers' store"
 
 
 def listening_socket(address: str, port: int) -> socket.socket:
@@ -40,16 +43,27 @@ class Listener:
 
 
 class WorkerStore:
-    def __init__(self, listener: Listener, loop: Loop, start_host: Callable[[int], None]) -> None:
-        """`start_host` runs `store_host.main` somewhere, on the descriptor that it is given."""
+    def __init__(
+        self,
+        listener: Listener,
+        loop: Loop,
+        start_host: Callable[[int], None],
+        on_unserved: Callable[["WorkerStore"], None],
+    ) -> None:
+        """`start_host` runs `store_host.main` somewhere, on the descriptor that it is given.
+
+        `on_unserved` is called when a worker connects, and no host can be started.
+        """
         self._listener, self.port = listener, listener.port
         self._loop = loop
-        self._start_host = start_host
+        self._start_host, self._on_unserved = start_host, on_unserved
+        self._failed_starts = 0
         self._host: Channel | None = None
         self.host_pid: int | None = None  # It is set while the host is serving.
 
     def renew(self) -> None:
         """Have an empty store ready for the next attempt."""
+        self._failed_starts = 0
         if self._host and self.host_pid:
             self._ask_for_store(self._host)
             if self._loop.wait_for(lambda: self.host_pid or not self._host, _RESET_TIMEOUT_S):
@@ -73,6 +87,11 @@ class WorkerStore:
             self._on_first_connection()
 
     def _on_first_connection(self) -> None:
+        if self._failed_starts >= _MAX_FAILED_STARTS:
+            # Refusing is not enough, as torch's client would try again for half an hour.
+            self._refuse_backlog()
+            self._on_unserved(self)
+            return
         self._loop.forget(self._listener.socket.fileno())
         self._host, theirs = Channel.pair()
         self._loop.on_readable(self._host.fileno(), self._read)
@@ -94,14 +113,13 @@ class WorkerStore:
             if self._host and (message := self._host.receive(0)):
                 self.host_pid = message["pid"]
         except EOFError:
-            _log.warning("the process that serves the workers' store has died")
-            # If it could not even start, another would do no better.
-            answer = self._on_first_connection if self.host_pid else self._refuse_backlog
+            _log.warning("%s has died%s", HOST, "" if self.host_pid else " while it was starting")
+            self._failed_starts = 0 if self.host_pid else self._failed_starts + 1
             self.close()
-            self._loop.on_readable(self._listener.socket.fileno(), answer)
+            self._loop.on_readable(self._listener.socket.fileno(), self._on_first_connection)
 
     def _refuse_backlog(self) -> None:
-        """Make a worker that waits for a store that is not coming fail now."""
+        """Close the connections that wait for a store that is not coming."""
         self._listener.socket.setblocking(False)
         try:
             while True:

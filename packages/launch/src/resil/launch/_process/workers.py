@@ -25,7 +25,7 @@ from resil.launch._process.slot import Slot
 from resil.launch._process.snapshot_memory import SnapshotMemory
 from resil.launch._process.spawners import BOOT_FILE, Reaper, Template, boot_environment
 from resil.launch._process.standby import Launch, Standby
-from resil.launch._process.worker_store import Listener, WorkerStore
+from resil.launch._process.worker_store import HOST, Listener, WorkerStore
 from resil.launch._spec.entrypoint import python_with_torch
 from resil.launch._spec.job import Container
 from resil.launch._spec.options import LaunchOptions
@@ -61,12 +61,13 @@ class Workers:
         undo.callback(self._relay.close)
         self.reaper = Reaper(loop, self._on_exit)
         start_host = partial(self.start_helper, "store_host")
-        self._store = WorkerStore(listener, loop, start_host)
+        self._store = WorkerStore(listener, loop, start_host, self._end_for_lack_of)
         self._usual_port = listener.port
         self._standby: Standby | None = None
         if options.restart_mode == "standby" and options.may_start_again:
             undo.callback((second := Listener(listener.address, 0)).socket.close)
-            self._standby = Standby(loop, WorkerStore(second, loop, start_host))
+            second_store = WorkerStore(second, loop, start_host, self._end_for_lack_of)
+            self._standby = Standby(loop, second_store)
         self._attempt = 0
         undo.callback(self._shut_down)
         loop.on_signal(signal.SIGWINCH, self._on_resize, undo)
@@ -245,6 +246,13 @@ class Workers:
     def _on_exit(self, pid: int, returncode: int) -> None:
         for slot in self.active:
             slot.record_exit(pid, returncode)
+
+    def _end_for_lack_of(self, store: WorkerStore) -> None:
+        """This is one more failure to restart from. Standby workers meet it in their turn."""
+        if store is self._store:
+            for slot in self.running:
+                slot.status.died_with = HOST
+                slot.signal_quietly(signal.SIGKILL, whole_group=True)
 
     def _template_with_torch(self) -> Template | None:
         for slot in self._slots.values():
