@@ -1,5 +1,6 @@
 """The adapter for a script that names its state and its steps itself."""
 
+import itertools
 import logging
 import operator
 import os
@@ -24,6 +25,7 @@ _log = logging.getLogger("resil.checkpoint")
 
 
 _folders_in_use: set[Location] = set()
+_snapshot_calls = itertools.count()  # All Checkpointers draw from it.
 
 
 class Checkpointer:
@@ -65,6 +67,7 @@ class Checkpointer:
         self._state = State(state, per_rank)
         self._session: Session | None = None
         self._owns_folder = False
+        self._last_call: int | None = None  # This is the number of its last call of `snapshot`.
         self._notices = NoticeListener()
         _folders_in_use.add(self.directory)
 
@@ -113,6 +116,9 @@ class Checkpointer:
         session = self._session or self._open()
         if session.engine and session.engine.takes_snapshots:
             session.handler = self._notices.handler()
+            last_call, self._last_call = self._last_call, next(_snapshot_calls)
+            if last_call is not None and self._last_call > last_call + 1:
+                self._keep_up_with_the_others(session)
         actions = session.boundary(step := _checked(step))
         if actions is NOTHING:
             return False
@@ -128,6 +134,14 @@ class Checkpointer:
     def close(self) -> None:
         """Wait for the last save and release the directory, as leaving the `with` block does."""
         self._close(None)
+
+    def _keep_up_with_the_others(self, session: Session) -> None:
+        """Checkpointers that take turns would, at paces of their own, resume many steps apart."""
+        if session.pacer.snapshot_at_every_step() and session.rank == 0:
+            log_once(
+                "several Checkpointers take turns, so every call of snapshot takes one. "
+                "Put all the state into one Checkpointer, which costs far less"
+            )
 
     def _open(self) -> Session:
         if self._session:
