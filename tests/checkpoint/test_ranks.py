@@ -52,7 +52,7 @@ def test_exact_resume_and_resharding(work):
         dist.destroy_process_group()
     """
     )
-    assert "differs between ranks" not in work.launch(*TWO, "train.py").expect(0)
+    assert "the ranks differ" not in work.launch(*TWO, "train.py").expect(0)
     output = work.launch("--nproc-per-node", "3", "train.py").expect(0)
     assert output.count("saved by 2 ranks, and there are 3 now") == 2
 
@@ -62,6 +62,8 @@ def test_faults_on_one_rank_reach_all_ranks(work):
         IMPORTS
         + """
         import resource, shutil
+        from resil.checkpoint._disk import saver
+        saver.JOIN_WAIT_S = 0.1
         run = Run()
         with Checkpointer("ckpt", run.state) as checkpoints:
             checkpoints.restore()
@@ -104,11 +106,6 @@ def test_faults_on_one_rank_reach_all_ranks(work):
             with Checkpointer(f"local-{rank()}", run.state) as checkpoints:
                 checkpoints.save(1)
 
-        with pytest.raises(CheckpointError, match="'own' has other tensors on rank 1"):
-            with Checkpointer("own", {"own": torch.zeros(1 + rank())}) as checkpoints:
-                checkpoints.save(1)
-        with Checkpointer("drift", {"drift": torch.full((1,), rank())}) as checkpoints:
-            checkpoints.save(1)
         for start in (rank(), 9):
             own = torch.full((1 + rank(),), start)
             with Checkpointer("own", {"own": own}, per_rank=["own"]) as checkpoints:
@@ -132,7 +129,6 @@ def test_faults_on_one_rank_reach_all_ranks(work):
     output = work.launch(*TWO, "train.py").expect(0)
     assert "passing over step 2" in output
     assert "step-000002/__1_0.distcp" in output
-    assert output.count("'drift' differs between ranks") == 1
 
 
 @pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.thorough)])

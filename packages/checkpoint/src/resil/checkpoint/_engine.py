@@ -138,12 +138,10 @@ class Engine:
     def save(self, step: int, began: float, *, ranks_are_together: bool) -> None:
         """Copy the state, and write the copy in the background. The last save must have ended.
 
-        Only if the `ranks_are_together` can they compare their replicas before they divide them.
+        Unless the `ranks_are_together`, a rank waits for the others only briefly.
         """
         with section("save", self._timeout_s):
-            if ranks_are_together:
-                self._snapshots.compare_replicas()
-            self.saver.start(self._next_header(step), began, is_compared=ranks_are_together)
+            self.saver.start(self._next_header(step), began, ranks_are_together=ranks_are_together)
 
     def save_snapshot_before(self, step: int) -> None:
         """Write the newest snapshot of an earlier step, unless the disk has one as new."""

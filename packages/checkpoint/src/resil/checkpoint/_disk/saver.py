@@ -13,6 +13,7 @@ import torch
 
 from resil.checkpoint._disk.committing import Terms, write_buffers
 from resil.checkpoint._disk.directory import Directory
+from resil.checkpoint._disk.meeting import Meeting
 from resil.checkpoint._errors import CheckpointError, OutageError, PeerError, StuckError
 from resil.checkpoint._memory.buffer import Header, Layout, SnapshotBuffer
 from resil.checkpoint._memory.sharing import share_of
@@ -20,7 +21,12 @@ from resil.checkpoint._memory.snapshot_memory import SAVE_SLOT, SnapshotMemory
 from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.allocation import no_collections
 from resil.checkpoint._state.checksums import checksum
-from resil.checkpoint._state.state import State, Tensors
+from resil.checkpoint._state.replicas import (
+    checksum_with_names,
+    checksums_by_entry,
+    set_apart_what_differs,
+)
+from resil.checkpoint._state.state import Capture, State
 from resil.checkpoint._state.tree import Json
 from resil.core import NonFiniteError
 from resil.core.hooks.finite import Position, finite_watch
@@ -33,7 +39,7 @@ _log = logging.getLogger("resil.checkpoint")
 
 # The writer starts after this pause, or it would hold the GIL while training waits to go on.
 _HEAD_START_S = 0.002
-_JOIN_WAIT_S = 5.0
+JOIN_WAIT_S = 5.0
 _REPORT_MARGIN_S = 2.0  # This lets a writer time out first, and say which rank it waited for.
 OUTAGE_SHARE = 0.9  # A rank gives up on a store before the others give up on that rank.
 
@@ -54,16 +60,17 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._is_stuck = False
         self._failure: CheckpointError | None = None
-        self._said_to_differ: set[str] = set()
+        self._meeting: Meeting | None = None
         self._steps_made = 0
         self._joined, self._is_outdated = threading.Event(), threading.Event()
 
-    def start(self, header: Header, began: float, *, is_compared: bool) -> None:
+    def start(self, header: Header, began: float, *, ranks_are_together: bool) -> None:
         """Copy the state and start the writer. The caller must `wait` for the last save first."""
+        can_compare = self._peers.size > 1 and (ranks_are_together or self._meet())
         remark: Json | Exception
         try:
             with no_collections():
-                remark = self._copy(header, is_compared)
+                remark = self._copy(header, can_compare)
         except NonFiniteError:
             raise
         except Exception as error:
@@ -81,13 +88,13 @@ class Saver:
 
     def has_all_ranks(self) -> bool:
         """Return whether all ranks have joined the save. One stuck in a collective never does."""
-        return not self._thread or self._joined.wait(_JOIN_WAIT_S)
+        return not self._thread or self._joined.wait(JOIN_WAIT_S)
 
     def ends_soon(self) -> bool:
         """Have the last save give up if there is an outage, and wait for it only briefly."""
         self._is_outdated.set()
         if self._thread:
-            self._thread.join(_JOIN_WAIT_S)
+            self._thread.join(JOIN_WAIT_S)
         return not (self._thread and self._thread.is_alive())
 
     def make_way(self) -> None:
@@ -126,10 +133,31 @@ class Saver:
             if self._is_stuck and not was_stuck:  # Any other failure has been told already.
                 _log.error("%s", error)
 
-    def _copy(self, header: Header, is_compared: bool) -> Json:
-        """Return hashes of the tensors that should be the same on every rank, by entry."""
+    def _meet(self) -> bool:
+        self._wait_for_the_meeting()  # An exception may have kept the last save from its writer.
+        self._meeting = Meeting(self._peers)
+        return self._meeting.wait_for_all(JOIN_WAIT_S)
+
+    def _wait_for_the_meeting(self) -> None:
+        if self._meeting:
+            self._meeting.wait_for_its_end()
+
+    def _capture_together(self) -> Capture:
+        """Each rank copies its share on behalf of all, so first they compare their replicas."""
+        state, captures = self.state, list[Capture]()
+
+        def capture_and_sum() -> int:
+            captures.append(state.capture())
+            return checksum_with_names(state.replicated(captures[0].tensors))
+
+        if self._peers.agree(capture_and_sum, lambda checksums: len(set(checksums)) > 1):
+            set_apart_what_differs(state, state.replicated(captures[0].tensors), self._peers)
+        return captures[0]
+
+    def _copy(self, header: Header, can_compare: bool) -> Json:
+        """Return the step, and the checksums of the replicas that are still to be compared."""
         state, watch = self.state, finite_watch()
-        structure, tensors = state.capture()
+        structure, tensors = self._capture_together() if can_compare else state.capture()
         if watch.action != "warn" and (bad := state.first_nonfinite(tensors)):
             watch.found(bad, Position(header.step, 0))
         replicated = state.replicated(tensors)
@@ -140,17 +168,18 @@ class Saver:
         with torch.no_grad():
             for _, target, source in buffer.copies_for(layout, state):
                 target.copy_(source)
-        buffer.describe(header._replace(kind="save"), layout, SnapshotBuffer.text_of(structure))
-        entries = _by_entry(replicated) if self._peers.size > 1 and not is_compared else {}
-        shapes = {name: checksum((), _shapes_of(found)) for name, found in entries.items()}
-        values = {name: checksum(found.values()) for name, found in entries.items()}
-        return header.step, shapes, values
+        is_checked_later = self._peers.size > 1 and not can_compare
+        checksums = checksums_by_entry(replicated) if is_checked_later else {}
+        header = header._replace(kind="save", replicas=checksum((), checksums))
+        buffer.describe(header, layout, SnapshotBuffer.text_of(structure))
+        return header.step, checksums
 
     def _run(self, header: Header, remark: Json | Exception, blocked_s: float) -> None:
         began = time.monotonic()
         step, buffers = header.step, self._memory.slot(SAVE_SLOT)
 
         def gather() -> tuple[dict[int, list[SnapshotBuffer]], Json]:
+            self._wait_for_the_meeting()
             self._peers.agree(lambda: None)
             self._joined.set()
             if isinstance(remark, Exception):
@@ -185,19 +214,16 @@ class Saver:
             record_event("save", step=step, blocked_s=blocked_s, write_s=write_s, path=path)
 
     def _check(self, remarks: list[Json]) -> None:
-        step, shapes, values = remarks[0]
-        for rank, (their_step, their_shapes, _) in enumerate(remarks):
+        step, checksums = remarks[0]
+        for rank, (their_step, theirs) in enumerate(remarks):
             if their_step != step:
                 raise CheckpointError(f"rank {rank} is saving step {their_step} instead")
-            if name := _first_difference(shapes, their_shapes):
+            if name := _first_difference(checksums, theirs):
                 raise CheckpointError(
-                    f"{name!r} has other tensors on rank {rank} than on rank 0; name it in per_rank"
+                    f"{name!r} differs between ranks, which came to save() more than "
+                    f"{format_duration(JOIN_WAIT_S)} apart and so copied only one of each tensor; "
+                    "name it in per_rank, or call dist.barrier() before save()"
                 )
-        differing = (_first_difference(values, theirs) for _, _, theirs in remarks)
-        for name in set(filter(None, differing)) - self._said_to_differ:
-            self._said_to_differ.add(name)
-            problem = f"{name!r} differs between ranks, but only one copy of each tensor is saved"
-            _log.warning("%s; name it in per_rank", problem)
         refuse_another_runs_folder(self._terms.directory, self._memory.ledger.owns_folder)
 
 
@@ -218,17 +244,6 @@ def refuse_another_runs_folder(directory: Directory, is_ours: bool) -> None:
             f"{short_path(there[-1].path)} is from an earlier run; call restore() first "
             "to carry on from it, or use another directory"
         )
-
-
-def _by_entry(tensors: Tensors) -> dict[str, Tensors]:
-    entries: dict[str, Tensors] = {}
-    for where in sorted(tensors, key=str):
-        entries.setdefault(str(where[0]), {})[where] = tensors[where]
-    return entries
-
-
-def _shapes_of(tensors: Tensors) -> object:
-    return [(where, tensor.dtype, tensor.shape) for where, tensor in tensors.items()]
 
 
 def _first_difference(ours: Mapping[str, int], theirs: Mapping[str, int]) -> str | None:

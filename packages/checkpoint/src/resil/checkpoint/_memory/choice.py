@@ -40,6 +40,8 @@ def whole_snapshots(held: Sequence[Held]) -> Iterator[Whole]:
         own = {buffer.header.rank: buffer for buffer in ranked if buffer.header.kind != "shared"}
         if len(own) < buffers[0].header.world_size:
             continue
+        if len({buffer.header.replicas for buffer in own.values()}) > 1:
+            continue  # The ranks have copied shares of tensors that were not the same.
         # A share is written to disk along with some rank's own buffer, by the holder of that.
         writers = {buffer.holder for buffer in own.values()}
         shares = _all_shares([buffer for buffer in buffers if buffer.holder in writers])

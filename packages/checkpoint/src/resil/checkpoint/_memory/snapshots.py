@@ -24,11 +24,11 @@ from resil.checkpoint._memory.snapshot_memory import (
 from resil.checkpoint._memory.transfer import Transfers
 from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.allocation import no_collections
-from resil.checkpoint._state.checksums import checksum
+from resil.checkpoint._state.replicas import checksum_with_names, set_apart_what_differs
 from resil.checkpoint._state.state import State, Tensors
-from resil.checkpoint._state.tree import Json, Where, key_of, without_aliases
+from resil.checkpoint._state.tree import Json
 from resil.core.hooks.finite import Position, finite_watch
-from resil.core.ipc.remarks import log_once, report_unprotected
+from resil.core.ipc.remarks import report_unprotected
 from resil.core.system.gpu import mark_stream
 
 
@@ -127,17 +127,6 @@ class Snapshots:
             finite_watch().found(report.nonfinite, Position(header.step, 0))
         return not (self._trouble or report.nonfinite)
 
-    def compare_replicas(self) -> None:
-        """Do for a save what each snapshot does for itself."""
-        replicated: Tensors = {}
-
-        def checksum_of_ours() -> int:
-            replicated.update(self.state.replicated(self.state.capture().tensors))
-            return _checksum_with_names(replicated)
-
-        if self._peers.size > 1 and self._peers.agree(checksum_of_ours, _differ):
-            self._set_apart_what_differs(replicated)
-
     def _capture_together(self, step: int) -> tuple[_Capture, _Report]:
         """A rank copies its share on behalf of all, so first they make sure that they agree."""
         captures: list[_Capture] = []
@@ -148,7 +137,7 @@ class Snapshots:
 
         report = _Report(*self._peers.agree(capture_and_check, _merged))
         if report.replicas is None:
-            self._set_apart_what_differs(captures[-1].replicated)
+            set_apart_what_differs(self.state, captures[-1].replicated, self._peers)
             report = _Report(*self._peers.agree(capture_and_check, _merged))
         return captures[-1], report
 
@@ -172,7 +161,7 @@ class Snapshots:
                 self._trouble = str(error)
         return _Report(
             step=step,
-            replicas=_checksum_with_names(capture.replicated),
+            replicas=checksum_with_names(capture.replicated),
             nonfinite=self.state.first_nonfinite(own.tensors | (share.tensors if share else {})),
             trouble=self._trouble,
             last_is_whole=self._last_is_whole,
@@ -184,27 +173,6 @@ class Snapshots:
         sizes = {OWN_SLOT: own, SHARED_SLOT: share, SAVE_SLOT: own + share_to_save}
         sizes |= {copy_slot(sender): own for sender in range(self._mirror.senders)}
         self._memory.require_room(sizes, "the snapshots and the next save")
-
-    def _set_apart_what_differs(self, replicated: Tensors) -> None:
-        """From now on each rank keeps its own copy of those tensors, on disk too."""
-
-        def checksums() -> Json:
-            return [(w, _checksum_with_names({w: tensor})) for w, tensor in replicated.items()]
-
-        def differing(ranks: list[Json]) -> list[Where]:
-            found = [{(tuple(where), digest) for where, digest in pairs} for pairs in ranks]
-            return sorted({w for w, _ in set.union(*found) - set.intersection(*found)}, key=str)
-
-        wheres = [tuple(where) for where in self._peers.agree(checksums, differing)]
-        self.state.differing.update(wheres)
-        ours = (where for where in wheres if where in replicated)
-        weights = [where for where in ours if self.state.must_be_finite(where, replicated[where])]
-        if weights and self._peers.rank == 0:
-            more = f" and {len(weights) - 1} more tensors" if weights[1:] else ""
-            log_once(
-                f"the ranks differ in {key_of(weights[0])}{more}, so each rank's own is kept. If "
-                "they should be replicas, that is a bug in the script or a faulty GPU"
-            )
 
     def _drop_the_last(self) -> None:
         """Some rank lacks its part of it, so the snapshot before it is the one to keep."""
@@ -259,15 +227,6 @@ class Snapshots:
         self._trouble = self._trouble or trouble
         self.close()
         self._memory.free_snapshots()
-
-
-def _checksum_with_names(tensors: Tensors) -> int:
-    shapes = [(where, tensor.shape) for where, tensor in tensors.items()]
-    return checksum(without_aliases(tensors).values(), shapes)
-
-
-def _differ(checksums: list[int]) -> bool:
-    return len(set(checksums)) > 1
 
 
 def _merged(fields: list[Json]) -> _Report:
