@@ -54,3 +54,88 @@ def test_checkpointers_that_are_used_one_after_the_other_keep_their_pace(work):
             assert sum(each.snapshot(step) for step in range(1, 201)) < 50
     """)
     work.launch("train.py").expect(0)
+
+
+CRASH_BETWEEN_THE_CALLS = """
+    import torch.distributed as dist
+    from resil.checkpoint import Checkpointer
+    dist.init_process_group("gloo")
+    states = {{name: {{"steps": 0}} for name in "abc"}}
+    all_three = {{name: Checkpointer(name, {{"state": states[name]}}) for name in "abc"}}
+    starts = [checkpoints.restore() for checkpoints in all_three.values()]
+    mark(f"starts-{{attempt()}}", starts)
+    for step in range(starts[0] + 1, 13):
+        for name, checkpoints in all_three.items():
+            states[name]["steps"] += 1
+            if (attempt(), rank(), step, name) == (0, 1, {step}, "{before}"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            checkpoints.snapshot(step)
+    assert [state["steps"] for state in states.values()] == [12] * 3
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(("step", "before"), [(1, "b"), (2, "c"), (7, "b")])
+def test_a_crash_between_their_calls_takes_all_back_to_one_step(work, step, before):
+    work.script(CRASH_BETWEEN_THE_CALLS.format(step=step, before=before))
+    work.launch(TWO, "--max-restarts=1", "train.py").expect(0)
+    assert (work / "starts-1").read_text() == str([step - 1] * 3)
+
+
+def test_the_last_save_after_such_a_crash_has_one_step_too(work):
+    work.script(CRASH_BETWEEN_THE_CALLS.format(step=7, before="c"))
+    work.launch(TWO, "--max-restarts=0", "train.py").expect(137)
+    assert [saved_steps(work, name) for name in "abc"] == [[6]] * 3
+
+
+def test_one_that_only_saves_holds_no_snapshot_back(work):
+    work.script("""
+        from resil.checkpoint import Checkpointer
+        latest = Checkpointer("latest", {"values": {}}, overhead=1)
+        best = Checkpointer("best", {"values": {}})
+        print("restored", latest.restore(), best.restore(), flush=True)
+        if not attempt():
+            for step in range(1, 6):
+                latest.snapshot(step)
+                if step == 4:
+                    best.save(step)
+                    best.wait()
+            os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    assert "restored 5 4" in work.launch("--max-restarts=1", "train.py").expect(0)
+
+
+NEWEST = "a.restore(), b.restore()"
+SAVED_APART = """
+    from resil.checkpoint import Checkpointer
+    a, b = (Checkpointer(name, dict(values=dict())) for name in "ab")
+    start, _ = {restore}
+    if not start:
+        a.save(10), b.save(10), {later}
+        sys.exit()
+    for step in range(start + 1, 40):
+        a.snapshot(step)
+        if step % {b_every} == 0:
+            b.snapshot(step)
+"""
+
+
+@pytest.mark.parametrize(
+    ("later", "steps"),
+    [("a.save(19)", "step 19, and b from step 10"), ("b.save(11)", "step 10, and b from step 11")],
+)
+def test_checkpoints_of_two_steps_are_refused_until_the_script_chooses_one(work, later, steps):
+    work.script(SAVED_APART.format(restore=NEWEST, later=later, b_every=1))
+    work.launch("train.py").expect(0)
+    output = work.launch("--max-restarts=0", "train.py").expect(1)
+    assert f"a went on from {steps}" in output
+    assert "but they take turns" in work.launch("--max-restarts=1", "train.py").expect(1)
+    chosen = "a.restore(step=10), b.restore(step=10)"
+    work.script(SAVED_APART.format(restore=chosen, later=later, b_every=1))
+    work.launch("train.py").expect(0)
+
+
+def test_one_that_is_called_less_often_may_resume_from_an_earlier_step(work):
+    work.script(SAVED_APART.format(restore=NEWEST, later="a.save(19)", b_every=10))
+    work.launch("train.py").expect(0)
+    work.launch("train.py").expect(0)

@@ -1,6 +1,5 @@
 """The adapter for a script that names its state and its steps itself."""
 
-import itertools
 import logging
 import operator
 import os
@@ -20,12 +19,12 @@ from resil.core.text import Duration, is_url, short_path
 from resil.training._notices import NoticeListener
 from resil.training._protection import Protection
 from resil.training._session import NOTHING, Session
+from resil.training._turns import Turns
 
 _log = logging.getLogger("resil.checkpoint")
 
 
 _folders_in_use: set[Location] = set()
-_snapshot_calls = itertools.count()  # All Checkpointers draw from it.
 
 
 class Checkpointer:
@@ -67,7 +66,7 @@ class Checkpointer:
         self._state = State(state, per_rank)
         self._session: Session | None = None
         self._owns_folder = False
-        self._last_call: int | None = None  # This is the number of its last call of `snapshot`.
+        self._turns = Turns()
         self._notices = NoticeListener()
         _folders_in_use.add(self.directory)
 
@@ -88,6 +87,7 @@ class Checkpointer:
             step = session.step_to_go_back_to()
         restored = session.resume() if step is None else session.go_back_to(_checked(step))
         session.announce(restored)
+        self._turns.restored(restored, was_chosen=step is not None)
         plan = ResumePlan.of_this_worker()
         if plan and plan.began_anew and restored.source and restored.source.kind == "disk":
             folder = short_path(self.directory)
@@ -114,12 +114,11 @@ class Checkpointer:
         Without `resil launch`, which holds that memory, every snapshot is skipped.
         """
         session = self._session or self._open()
+        step, can_snapshot = _checked(step), True
         if session.engine and session.engine.takes_snapshots:
             session.handler = self._notices.handler()
-            last_call, self._last_call = self._last_call, next(_snapshot_calls)
-            if last_call is not None and self._last_call > last_call + 1:
-                self._keep_up_with_the_others(session)
-        actions = session.boundary(step := _checked(step))
+            can_snapshot = self._turns.take(session, step)
+        actions = session.boundary(step, can_snapshot=can_snapshot)
         if actions is NOTHING:
             return False
         is_taken = session.keep(step, actions)
@@ -134,14 +133,6 @@ class Checkpointer:
     def close(self) -> None:
         """Wait for the last save and release the directory, as leaving the `with` block does."""
         self._close(None)
-
-    def _keep_up_with_the_others(self, session: Session) -> None:
-        """Checkpointers that take turns would, at paces of their own, resume many steps apart."""
-        if session.pacer.snapshot_at_every_step() and session.rank == 0:
-            log_once(
-                "several Checkpointers take turns, so every call of snapshot takes one. "
-                "Put all the state into one Checkpointer, which costs far less"
-            )
 
     def _open(self) -> Session:
         if self._session:
@@ -161,6 +152,7 @@ class Checkpointer:
             _log.warning("%s; give the script a URL, or that state goes with this disk", problem)
         if session.engine and session.engine.takes_snapshots:
             self._notices.open()
+            self._notices.undo.enter_context(self._turns.joining(session))
         self._session = session
         return session
 

@@ -98,6 +98,8 @@ class Agent:
     def clean_up(self) -> list[ContainerStatus]:
         """Call this once the containers have ended. It returns their final statuses."""
         self.workers.sweep()
+        for memory in self.workers.memories:
+            memory.drop_unfinished_turns()
         self.watcher.end()
         self.recorder.record_exits(self.workers.active)
         return [slot.status for slot in self.workers.active]

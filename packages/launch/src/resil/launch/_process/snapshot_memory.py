@@ -6,8 +6,9 @@ The files have no name and reach a worker only over its own link, so no other jo
 from __future__ import annotations
 
 import os
+from typing import Any
 
-from resil.core.ipc.headers import LEDGER, SnapshotLedger, read_header
+from resil.core.ipc.headers import LEDGER, SnapshotLedger, read_header, write_header
 
 # These limit the closed Checkpointers. One with nothing unsaved holds only its descriptors.
 _MOST_UNSAVED, _MOST_CLOSED = 2, 4
@@ -44,6 +45,34 @@ class SnapshotMemory:
     def has_unsaved(self, folder: str) -> bool:
         steps = (read_header(fd).get("step", -1) for fd in self.files.get(folder, {}).values())
         return (self.ledger(folder) or SnapshotLedger()).has_unsaved(steps)
+
+    def drop_unfinished_turns(self) -> None:
+        """Drop a snapshot that only some of the Checkpointers in one loop had taken at the end.
+
+        Each holder looks only at its own buffers. Then a snapshot is whole for all or for none.
+        """
+        ahead = [
+            fd
+            for folder, files in self.files.items()
+            if (ledger := self.ledger(folder)) and ledger.joint_folders
+            for fd in files.values()
+            if (header := read_header(fd)).get("step", -1) == ledger.joint_step
+            and not all(self._has_kept(other, header) for other in ledger.joint_folders)
+        ]
+        for fd in ahead:
+            write_header(fd, {})
+
+    def _has_kept(self, folder: str, wanted: dict[str, Any]) -> bool:
+        """Whether the folder has come as far as the `wanted` header's step, for that one's rank."""
+        ledger = self.ledger(folder)
+        if not ledger or ledger.saved_step >= wanted["step"]:
+            return True
+        return any(
+            header.get("rank") == wanted["rank"]
+            and header["kind"] != "shared"  # A rank's own buffer is written after its share.
+            and header["step"] >= wanted["step"]
+            for header in map(read_header, self.files[folder].values())
+        )
 
     def free(self) -> None:
         self._closed.clear()
