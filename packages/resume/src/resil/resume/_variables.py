@@ -5,6 +5,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator, Mapping
+from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -52,10 +53,7 @@ class Variables:
         return zlib.crc32(os.fsencode(value))
 
     def _note(self, name: str) -> None:
-        if name in self.digests or name in self._set_by_script:
-            return
-        is_secret = mask_environment({name: ""})[name] != ""  # A token may be renewed.
-        if not (is_secret or _OF_THE_MACHINE.fullmatch(name)):
+        if _may_be_a_setting(name) and not (name in self.digests or name in self._set_by_script):
             self.digests[name] = self._digest_of(name)
 
     def _note_read(self, name: str, caller: FrameType) -> None:
@@ -88,7 +86,8 @@ class Variables:
                 return names
 
             def __getitem__(self, name: str) -> Any:
-                if isinstance(name, str):
+                # Lightning asks for the rank several times in every step.
+                if isinstance(name, str) and _may_be_a_setting(name):
                     variables._note_read(name, sys._getframe(1))
                 return super().__getitem__(name)
 
@@ -97,6 +96,12 @@ class Variables:
                 super().__setitem__(name, value)
 
         os.environ.__class__ = Watched
+
+
+@cache
+def _may_be_a_setting(name: str) -> bool:
+    is_secret = mask_environment({name: ""})[name] != ""  # A token may be renewed.
+    return not (is_secret or _OF_THE_MACHINE.fullmatch(name))
 
 
 def _frame_behind(go_betweens: set[str], frame: FrameType) -> FrameType:

@@ -64,7 +64,7 @@ def global_states() -> dict[str, Any]:
 def native_global_states() -> dict[str, Any]:
     states = {"python": random.getstate(), "torch": torch.get_rng_state()}
     if numpy_random := sys.modules.get("numpy.random"):
-        states["numpy"] = native_state_of(numpy_random)
+        states["numpy"] = numpy_random.get_state(legacy=False)
     if (gpu := own_gpu()) is not None:
         states["cuda"] = torch.cuda.get_rng_state(gpu)
     return states

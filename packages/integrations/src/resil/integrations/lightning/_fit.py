@@ -132,10 +132,10 @@ class Fit:
         self._loops.after_each_iteration(self._at_iteration_end)
         self._loops.before_each_epoch(self._at_epoch_start)
         self._loops.wrap(trainer, "save_checkpoint", self._save_and_list)
-        self._loops.before_each_validation(self._note_generators)
+        self._loops.before_each_validation(self._before_validation)
         if (writer := plain_writer(trainer.strategy.checkpoint_io)) is not None:
             self._loops.wrap(writer, "save_checkpoint", save_atomically)
-        self._loops.on_metrics(lambda logged: log_what_is_numeric(trainer.global_step, logged))
+        self._loops.on_metrics(log_what_is_numeric)
 
     def end(self, error: BaseException | None) -> None:
         try:
@@ -174,7 +174,7 @@ class Fit:
         trainer, state, session = self._trainer, self._state, self.session
         self._settings, self._scheduler_settings = settings_of(trainer), scheduler_settings(trainer)
         self._modules = modules = ModuleSettings({"model": trainer.lightning_module})
-        self._end_watch = modules.watch()
+        self._end_watch = modules.watch(follows_modes=False)
         if "modules" in self._adopted:
             modules.write(self._adopted["modules"], True)
             modules.finish_restore()
@@ -339,7 +339,9 @@ class Fit:
         dist.all_gather_object(gathered, value)
         return gathered
 
-    def _note_generators(self) -> None:
+    def _before_validation(self) -> None:
+        if self._modules:
+            self._modules.note_modes()
         self._generators_before_validation = global_states()
         self._weights_before_validation = self._checksum_of_weights()
 
@@ -370,22 +372,23 @@ class Fit:
 
     def _at_iteration_end(self) -> None:
         self.has_advanced = True
-        at = self._loops
-        # An epoch's last hooks should still see its metrics, so they come before the stop.
-        at_boundary = not (at.is_accumulating or at.is_last_batch or at.is_finishing)
-        if not self._handler.should_stop():
-            state = self._state
-            if at_boundary:
-                # Mid-epoch, only a loader that knows its place can resume with the same bits.
-                knows_its_place = state.loader_states or not at.loader_runs_ahead
-                self._at_boundary(can_snapshot=at.loaders_are_resumable and bool(knows_its_place))
-            is_needed = self._owes_a_save or self.session.may_snapshot_next
-            state.loader_states = at.loader_states() if is_needed and at.loader_runs_ahead else None
+        at, state, session = self._loops, self._state, self.session
+        if self._handler.should_stop():
+            if at.can_stop_here and (self._earlier_loader_states or not at.loader_runs_ahead):
+                self._stop()
+            # A loader that runs a batch ahead is now where the next iteration's save needs it.
+            self._earlier_loader_states = at.loader_states() if at.loader_runs_ahead else None
             return
-        if at_boundary and (self._earlier_loader_states or not at.loader_runs_ahead):
-            self._stop()
-        # A loader that runs a batch ahead is now where the next iteration's checkpoint needs it.
-        self._earlier_loader_states = at.loader_states() if at.loader_runs_ahead else None
+        if not (self._owes_a_save or session.may_snapshot_next):
+            # Nothing can be due, and Lightning takes long to say where its loops are.
+            if not at.seems_to_accumulate:
+                session.boundary(at.last_step, may_stop=False)
+        elif at.can_stop_here:
+            # Mid-epoch, only a loader that knows its place can resume with the same bits.
+            knows_its_place = state.loader_states or not at.loader_runs_ahead
+            self._at_boundary(can_snapshot=at.loaders_are_resumable and bool(knows_its_place))
+        is_needed = self._owes_a_save or session.may_snapshot_next
+        state.loader_states = at.loader_states() if is_needed and at.loader_runs_ahead else None
 
     def _save_and_list(self, save: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
         self._saving_to, began = os.fspath(filepath), time.monotonic()

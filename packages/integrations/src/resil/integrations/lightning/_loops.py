@@ -9,6 +9,7 @@ import logging
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ class Loops:
         self._fit = trainer.fit_loop
         self._epoch = trainer.fit_loop.epoch_loop
         self._undo = ExitStack()
-        self._last_step = 0
+        self.last_step = 0
         self._batches_since_a_step = 0
         self._loaders = Loaders([], has_length=True)
         self._has_loaded = self._had_validation_workers = False
@@ -49,7 +50,7 @@ class Loops:
             self._undo.callback(setattr, owner, name, original)
         else:
             self._undo.callback(delattr, owner, name)
-        setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+        setattr(owner, name, partial(wrapper, original))
 
     def _wrap_once(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         def once(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -61,12 +62,13 @@ class Loops:
     def keep_lightnings_handlers_out(self) -> None:
         self.wrap(self._trainer._signal_connector, "register_signal_handlers", lambda _: None)
 
-    def on_metrics(self, callback: Callable[[dict[str, Any]], None]) -> None:
+    def on_metrics(self, callback: Callable[[int, dict[str, Any]], None]) -> None:
         """Call back with what goes to the loggers. One of our own would change the log folders."""
 
         def log_metrics(original: Any, metrics: dict[str, Any], step: int | None = None) -> None:
             original(metrics, step=step)
-            callback(metrics)
+            if metrics:
+                callback(self._trainer.global_step, metrics)
 
         self.wrap(self._trainer._logger_connector, "log_metrics", log_metrics)
 
@@ -269,8 +271,7 @@ class Loops:
     def is_accumulating(self) -> bool:
         if self._trainer.lightning_module.automatic_optimization:
             return bool(self._fit._should_accumulate())
-        # A module that steps by itself has no schedule to read.
-        return 0 < self._batches_since_a_step < _LONGEST_ACCUMULATION
+        return self.seems_to_accumulate  # A module that steps by itself has no schedule to read.
 
     @property
     def is_finishing(self) -> bool:
@@ -284,9 +285,19 @@ class Loops:
         return bool(batches.ready > batches.processed)
 
     def note_batch(self) -> None:
-        has_stepped = self._last_step != self._trainer.global_step
-        self._last_step = self._trainer.global_step
+        step = self._epoch.global_step
+        has_stepped, self.last_step = step != self.last_step, step
         self._batches_since_a_step = 0 if has_stepped else self._batches_since_a_step + 1
+
+    @property
+    def seems_to_accumulate(self) -> bool:
+        """Whether the last batch has made no optimizer step, in a fit that does make them."""
+        return 0 < self._batches_since_a_step < _LONGEST_ACCUMULATION
+
+    @property
+    def can_stop_here(self) -> bool:
+        """An epoch's last hooks should still see its metrics, so they come before a stop."""
+        return not (self.is_accumulating or self.is_last_batch or self.is_finishing)
 
     @property
     def is_last_batch(self) -> bool:
@@ -348,13 +359,13 @@ class Loops:
         fit, epoch = self._fit, self._epoch
         for loop in (fit, epoch, epoch.val_loop):
             loop.on_iteration_done()  # This clears Lightning's own marks of a restart.
-        self._last_step = self._trainer.global_step
+        self.last_step = self._trainer.global_step
         if position.get("loaders_made_in", -1) >= 0:
             fit._last_train_dl_reload_epoch = position["loaders_made_in"]
         for saver in self._trainer.checkpoint_callbacks:
             interval = getattr(saver, "_every_n_train_steps", 0)
-            if interval and self._last_step % interval == 0:
-                saver._last_global_step_saved = self._last_step  # It would save at the next batch.
+            if interval and self.last_step % interval == 0:
+                saver._last_global_step_saved = self.last_step  # It would save at the next batch.
         epochs = fit.epoch_progress.total
         mid_epoch = epochs.started > epochs.processed
         if epochs.processed > epochs.completed and self.is_last_batch:

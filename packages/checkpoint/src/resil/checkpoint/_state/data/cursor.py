@@ -54,7 +54,7 @@ class Cursor:
         self._progress: _Progress | None = None
         self._live: list[weakref.ref[_Batches]] = []
         self._outlines = self._sampler_state.outlines()
-        self._is_first_pass, self._replays_ahead = True, False
+        self._is_first_pass, self.replays_ahead = True, False
         if self._wrapper and self._wrapper.loads_ahead:
             self.expect_unused_batch()
         if base.num_workers and not getattr(base, "in_order", True):
@@ -73,7 +73,7 @@ class Cursor:
 
     def expect_unused_batch(self) -> bool:
         """Prepare for `state(unused=1)`, and return whether that can be done."""
-        self._replays_ahead = not (self._can_skip or self._base.num_workers)
+        self.replays_ahead = not (self._can_skip or self._base.num_workers)
         if self._tracker:
             self._tracker.loads_ahead = self._can_skip
         return True
@@ -191,10 +191,6 @@ class Cursor:
         self._live = [reference for reference in self._live if reference()] + [weakref.ref(batches)]
         return batches
 
-    def before_batch(self, progress: _Progress) -> None:
-        if self._replays_ahead:
-            progress.before_last = generators.global_states()
-
     def note_batch(self, progress: _Progress, batch: object) -> None:
         if progress.base is None:
             self._find_base(progress)
@@ -288,7 +284,8 @@ class _Batches:
         if prepare := self._prepare:
             self._prepare = None
             prepare()
-        self._cursor.before_batch(self.progress)
+        if self._cursor.replays_ahead:
+            self.progress.before_last = generators.global_states()
         try:
             batch = next(self._source)
         except StopIteration:

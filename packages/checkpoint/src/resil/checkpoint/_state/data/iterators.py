@@ -112,18 +112,19 @@ class _Recording(dataloader._BaseDataLoaderIter):
         return self._load(generators.native_states() if self._tracker.loads_ahead else None)
 
     def _load(self, generators: Any) -> Any:
-        workers = list(self._pass.latest.workers)
+        workers = self._pass.latest.workers
         try:
             batch = super().__next__()
         except StopIteration:
             self._pass.note_end(generators)
             raise
         except Exception:  # A loop may catch this, and go on with the next batch.
-            self._pass.note_batch(tuple(workers), generators)
+            self._pass.note_batch(workers, generators)
             raise
         if workers:
-            batch, worker, workers[worker] = batch
-        self._pass.note_batch(tuple(workers), generators)
+            batch, worker, its_generators = batch
+            workers = (*workers[:worker], its_generators, *workers[worker + 1 :])
+        self._pass.note_batch(workers, generators)
         return batch
 
 

@@ -9,9 +9,10 @@ from __future__ import annotations
 import zlib
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -23,7 +24,8 @@ from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
 FEWER_BATCHES = "the loader has fewer batches than were saved as done; undo the change to its data"
 
 
-class Mark(NamedTuple):
+@dataclass(slots=True)
+class Mark:
     """The state between two batches."""
 
     done: int
@@ -96,14 +98,15 @@ class Pass:
                 )
 
     def note_batch(self, workers: tuple[bytes | None, ...], generators: Any) -> None:
-        self.previous = self.latest._replace(generators=generators) if generators else self.latest
+        self.previous = previous = self.latest
+        previous.generators = generators or previous.generators
         indices = self.in_flight.popleft() if self.in_flight else None
-        self.latest = Mark(self.latest.done + 1, workers, indices)
+        self.latest = Mark(previous.done + 1, workers, indices)
 
     def note_end(self, generators: Any) -> None:
         """A sampler may draw as it runs out, and a resume must not have it draw twice."""
         self.in_flight.clear()
-        self.latest = self.latest._replace(generators=generators)
+        self.latest = replace(self.latest, generators=generators)
 
     def state(self, done: int) -> dict[str, Any]:
         """`done` is 0, or the number of batches that have been loaded, or one less."""
