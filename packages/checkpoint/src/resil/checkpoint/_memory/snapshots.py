@@ -9,12 +9,10 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
 from resil.checkpoint._errors import CheckpointError
-from resil.checkpoint._memory.buffer import Header, Layout, NoRoomError, SnapshotBuffer
+from resil.checkpoint._memory.buffer import Header, NoRoomError, SnapshotBuffer
+from resil.checkpoint._memory.draft import Draft
 from resil.checkpoint._memory.mirror import Mirror, copy_slot
-from resil.checkpoint._memory.sharing import share_of
 from resil.checkpoint._memory.snapshot_memory import (
     OWN_SLOT,
     SAVE_SLOT,
@@ -24,29 +22,28 @@ from resil.checkpoint._memory.snapshot_memory import (
 from resil.checkpoint._memory.transfer import Transfers
 from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.allocation import no_collections
-from resil.checkpoint._state.replicas import checksum_with_names, set_apart_what_differs
-from resil.checkpoint._state.state import State, Tensors
+from resil.checkpoint._state.replicas import set_apart_what_differs
+from resil.checkpoint._state.state import State
 from resil.checkpoint._state.tree import Json
 from resil.core.hooks.finite import Position, finite_watch
 from resil.core.ipc.remarks import report_unprotected
 from resil.core.system.gpu import mark_stream
 
 
-class _Capture(NamedTuple):
-    structure: Json
-    own: Layout
-    share: Layout | None  # This is this rank's share of the tensors that all ranks have.
-    replicated: Tensors
-
-
-class _Report(NamedTuple):
+class _Readiness(NamedTuple):
     """What each rank knows before the copy. Merged, it is what all of them know."""
 
     step: int
-    replicas: int | None  # This is their checksum, or None if the ranks' checksums differ.
-    nonfinite: str | None
     trouble: str | None
     last_is_whole: bool
+
+
+class _Findings(NamedTuple):
+    """What each rank has found in its state. Merged, it is what all of them have."""
+
+    replicas: int | None = 0  # This is their checksum, or None if the ranks' checksums differ.
+    nonfinite: str | None = None
+    trouble: str | None = None
 
 
 class Snapshots:
@@ -66,6 +63,7 @@ class Snapshots:
         self._last: tuple[str, int] | None = None  # This snapshot was begun last,
         self._last_is_whole = True  # and this rank's part of it has arrived.
         self._blocked_s = self._mirror_cost_s = 0.0
+        self._allocating_s = 0.0  # This happens once, and so is no cost of a snapshot.
         self.have_ended = False  # Some rank has run out of memory, and all know it.
 
     def close(self) -> None:
@@ -104,68 +102,70 @@ class Snapshots:
         if step_done := mark_stream():
             step_done.synchronize()  # Otherwise the queued steps count as the snapshot's cost.
         began, self._mirror_cost_s = time.monotonic(), self._mirror.cost_s
+        self._allocating_s = 0.0
         with no_collections():
-            capture, report = self._capture_together(header.step)
-            allocating_s = 0.0
-            if not (report.trouble or report.nonfinite):
-                if not report.last_is_whole:
-                    self._drop_the_last()
-                try:
-                    allocating_s = self._copy(header, capture)
-                except (NoRoomError, OSError) as error:
-                    self._give_up(str(error))
-        self._blocked_s = time.monotonic() - began - allocating_s
-        if report.trouble:
-            self._give_up(report.trouble)
+            findings = self._try(header)
+            if findings.replicas is None:
+                findings = self._try(header)  # What differs is now each rank's own.
+        self._blocked_s = time.monotonic() - began - self._allocating_s
+        if findings.trouble:
+            self._give_up(findings.trouble)
             self.have_ended = True
             if self._peers.rank == 0:
-                problem = f"{report.trouble}; carrying on with the checkpoints on disk alone"
+                problem = f"{findings.trouble}; carrying on with the checkpoints on disk alone"
                 report_unprotected(problem)
-        elif report.nonfinite:
+        elif findings.nonfinite:
             with self._memory.recording() as ledger:
                 ledger.save_at_end = True
-            finite_watch().found(report.nonfinite, Position(header.step, 0))
-        return not (self._trouble or report.nonfinite)
+            finite_watch().found(findings.nonfinite, Position(header.step, 0))
+        return not (self._trouble or findings.nonfinite or findings.replicas is None)
 
-    def _capture_together(self, step: int) -> tuple[_Capture, _Report]:
-        """A rank copies its share on behalf of all, so first they make sure that they agree."""
-        captures: list[_Capture] = []
+    def _try(self, header: Header) -> _Findings:
+        """A rank copies its share on behalf of all, so the copy counts only if they all agree."""
+        draft, readiness = self._draft_together(header)
+        if readiness.trouble:
+            return _Findings(trouble=readiness.trouble)
+        if not readiness.last_is_whole:
+            self._drop_the_last()
+        self._last, self._last_is_whole = header.name, False
 
-        def capture_and_check() -> _Report:
-            captures.append(self._capture())
-            return self._check(captures[-1], step)
-
-        report = _Report(*self._peers.agree(capture_and_check, _merged))
-        if report.replicas is None:
-            set_apart_what_differs(self.state, captures[-1].replicated, self._peers)
-            report = _Report(*self._peers.agree(capture_and_check, _merged))
-        return captures[-1], report
-
-    def _capture(self) -> _Capture:
-        structure, tensors = self.state.capture()
-        replicated = self.state.replicated(tensors) if self._peers.size > 1 else {}
-        own = Layout(
-            {where: tensor for where, tensor in tensors.items() if where not in replicated}
-        )
-        if not replicated:
-            return _Capture(structure, own, None, {})
-        share = share_of(replicated, self._node.index(self._peers.rank), len(self._node))
-        return _Capture(structure, own, Layout(share), replicated)
-
-    def _check(self, capture: _Capture, step: int) -> _Report:
-        own, share = capture.own, capture.share
-        if not self._trouble:  # Check before any rank allocates, or that would count twice.
+        def check_and_copy() -> _Findings:
             try:
-                self._require_room(own.size, share.size if share else 0)
-            except NoRoomError as error:
-                self._trouble = str(error)
-        return _Report(
-            step=step,
-            replicas=checksum_with_names(capture.replicated),
-            nonfinite=self.state.first_nonfinite(own.tensors | (share.tensors if share else {})),
-            trouble=self._trouble,
-            last_is_whole=self._last_is_whole,
-        )
+                buffers = {slot: self._prepare(slot, draft.size_in(slot)) for slot in draft.layouts}
+            except (NoRoomError, OSError) as error:
+                return _Findings(trouble=str(error))
+            return _Findings(*draft.check_and_copy(buffers))
+
+        def finish() -> None:
+            draft.describe()
+            self._last_is_whole = True
+            self._send_own_buffer()
+
+        findings = _Findings(*self._peers.agree(check_and_copy, _merged_findings))
+        if findings.replicas is None:
+            set_apart_what_differs(self.state, draft.replicated, self._peers)
+        elif not (findings.trouble or findings.nonfinite):
+            try:
+                self._transfers.start(*draft.copies_left(), finish)
+            except (NoRoomError, OSError) as error:
+                self._give_up(str(error))
+        return findings
+
+    def _draft_together(self, header: Header) -> tuple[Draft, _Readiness]:
+        drafts: list[Draft] = []
+
+        def capture() -> _Readiness:
+            share = self._node.index(self._peers.rank)
+            drafts.append(draft := Draft(self.state, header, share, len(self._node)))
+            if not self._trouble:  # Check before any rank allocates, or that would count twice.
+                try:
+                    self._require_room(draft.size_in(OWN_SLOT), draft.size_in(SHARED_SLOT))
+                except NoRoomError as error:
+                    self._trouble = str(error)
+            return _Readiness(header.step, self._trouble, self._last_is_whole)
+
+        readiness = _Readiness(*self._peers.agree(capture, _merged_readiness))
+        return drafts[0], readiness
 
     def _require_room(self, own: int, share: int) -> None:
         """One budget covers this rank's snapshots, the copies that it keeps, and its next save."""
@@ -180,44 +180,16 @@ class Snapshots:
             if buffer.is_part_of(self._last):
                 buffer.clear()
 
-    def _copy(self, header: Header, capture: _Capture) -> float:
-        """Return the time spent on allocating, which happens once and so is not a cost."""
-        self._last, self._last_is_whole = header.name, False
-        layouts = {OWN_SLOT: capture.own}
-        if capture.share:
-            layouts[SHARED_SLOT] = capture.share
-            share = self._node.index(self._peers.rank)
-            header = header._replace(share=share, share_count=len(self._node))
-        began = time.monotonic()
-        buffers = {slot: self._prepare(slot, layout.size) for slot, layout in layouts.items()}
-        allocating_s = time.monotonic() - began
-        now: list[tuple[torch.Tensor, torch.Tensor]] = []
-        later: list[tuple[torch.Tensor, torch.Tensor]] = []
-        for slot, layout in layouts.items():
-            for where, target, source in buffers[slot].copies_for(layout, self.state):
-                # Only an optimizer's step changes a weight, so its copy may overlap the next pass.
-                is_weight = self.state.entry_at(where).is_weight(where, source)
-                (later if is_weight else now).append((target, source))
-        text = SnapshotBuffer.text_of(capture.structure)
-
-        def finish() -> None:
-            if capture.share:
-                buffers[SHARED_SLOT].describe(header._replace(kind="shared"), capture.share, "{}")
-            buffers[OWN_SLOT].describe(header, capture.own, text)
-            self._last_is_whole = True
-            self._send_own_buffer()
-
-        self._transfers.start(now, later, finish)
-        return allocating_s
-
     def _prepare(self, slot: str, size: int) -> SnapshotBuffer:
         """Return the buffer to fill. An empty one gets its pages now, while there is room."""
+        began = time.monotonic()
         spare, other = self._memory.slot(slot)
         spare.clear()
         for buffer in (spare, other):
             if not buffer.header:
                 buffer.reserve(size)
         self._transfers.prepare(spare)
+        self._allocating_s += time.monotonic() - began
         return spare
 
     def _send_own_buffer(self) -> None:
@@ -229,19 +201,22 @@ class Snapshots:
         self._memory.free_snapshots()
 
 
-def _merged(fields: list[Json]) -> _Report:
-    reports = [_Report(*rank) for rank in fields]
-    checksums = {report.replicas for report in reports}
-    for rank, report in enumerate(reports):
-        if report.step != reports[0].step:
+def _merged_readiness(fields: list[Json]) -> _Readiness:
+    ranks = [_Readiness(*rank) for rank in fields]
+    for rank, readiness in enumerate(ranks):
+        if readiness.step != ranks[0].step:
             raise CheckpointError(
-                f"rank 0 is at step {reports[0].step} and rank {rank} at step {report.step}; all "
+                f"rank 0 is at step {ranks[0].step} and rank {rank} at step {readiness.step}; all "
                 "ranks must give snapshot() the same number"
             )
-    return _Report(
-        step=reports[0].step,
-        replicas=checksums.pop() if len(checksums) == 1 else None,
-        nonfinite=next((report.nonfinite for report in reports if report.nonfinite), None),
-        trouble=next((report.trouble for report in reports if report.trouble), None),
-        last_is_whole=all(report.last_is_whole for report in reports),
-    )
+    trouble = next((rank.trouble for rank in ranks if rank.trouble), None)
+    return _Readiness(ranks[0].step, trouble, all(rank.last_is_whole for rank in ranks))
+
+
+def _merged_findings(fields: list[Json]) -> _Findings:
+    ranks = [_Findings(*rank) for rank in fields]
+    if trouble := next((rank.trouble for rank in ranks if rank.trouble), None):
+        return _Findings(trouble=trouble)
+    checksums = {rank.replicas for rank in ranks}
+    nonfinite = next((rank.nonfinite for rank in ranks if rank.nonfinite), None)
+    return _Findings(checksums.pop() if len(checksums) == 1 else None, nonfinite)

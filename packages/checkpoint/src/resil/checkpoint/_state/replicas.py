@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+
+import torch
+
 from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.checksums import checksum
 from resil.checkpoint._state.state import State, Tensors
@@ -9,9 +13,12 @@ from resil.checkpoint._state.tree import Json, Where, key_of, without_aliases
 from resil.core.ipc.remarks import log_once
 
 
-def checksum_with_names(tensors: Tensors) -> int:
+def checksum_with_names(
+    tensors: Tensors, read: Callable[[Tensors], Iterable[torch.Tensor]] = dict.values
+) -> int:
+    """`read` may give a tensor on the CPU in pieces, which changes nothing."""
     shapes = [(where, tensor.shape) for where, tensor in tensors.items()]
-    return checksum(without_aliases(tensors).values(), shapes)
+    return checksum(read(without_aliases(tensors)), shapes)
 
 
 def set_apart_what_differs(state: State, replicated: Tensors, peers: Peers) -> None:
