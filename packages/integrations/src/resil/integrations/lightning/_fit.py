@@ -6,7 +6,6 @@ import math
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,7 +14,6 @@ import torch
 import torch.distributed as dist
 
 from resil.checkpoint.internal import (
-    CheckpointError,
     ModuleSettings,
     Source,
     checksum,
@@ -23,39 +21,28 @@ from resil.checkpoint.internal import (
     set_global_states,
 )
 from resil.core import ExitStatus, all_gather_item
-from resil.core._errors import SettingsChangedError, exit_details
+from resil.core._errors import exit_details
 from resil.core.distributed import has_process_group
-from resil.core.ipc.link import record_event
-from resil.core.ipc.remarks import log_once, report_unprotected
 from resil.core.metrics import log_what_is_numeric
 from resil.core.storage.stores import Location, Url, names_in
 from resil.core.text import short_path
-from resil.integrations import _settings
 from resil.integrations._trainer_session import TrainerSession, has_nan_weights
 from resil.integrations.lightning import _loops as loops
 from resil.integrations.lightning._data_files import DataFiles
+from resil.integrations.lightning._edits import FitEdits
+from resil.integrations.lightning._listed_saves import ListedSaves
 from resil.integrations.lightning._moves import follow_move
-from resil.integrations.lightning._run_index import FORMAT_VERSION, RunIndex
+from resil.integrations.lightning._run_index import FORMAT_VERSION
 from resil.integrations.lightning._saves import plain_writer, save_atomically
-from resil.integrations.lightning._settings import (
-    apply_scheduler_edits,
-    groups_of,
-    scheduler_settings,
-    settings_of,
-)
 from resil.integrations.lightning._state import FitState
 from resil.signals import DistributedSignalHandler
-from resil.timers import heartbeat, section
+from resil.timers import heartbeat
 from resil.training.internal import NOTHING, Actions, Protection, way_to_start
 
 _log = logging.getLogger("resil.signals")
 
 _CHECKPOINT_KEY = "resil"
 _CHILD_EXIT_S = 30.0
-
-
-class _SaveError(CheckpointError):
-    """A save of the callback's own has failed. Every rank raises this at the same call."""
 
 
 class Fit:
@@ -72,7 +59,7 @@ class Fit:
         project: Path,
         data_files: DataFiles,
     ) -> None:
-        self._trainer, self._project, self._data_files = trainer, project, data_files
+        self._trainer, self._project = trainer, project
         self._handler, self._protection = handler, protection
         self._loops = loops.Loops(trainer)
         self._state = FitState(trainer, self._loops, callback)
@@ -81,25 +68,19 @@ class Fit:
         self._session: TrainerSession | None = None
         self._native: list[Source] = []  # These are the checkpoints that the index offers.
         self._adopted: loops.Checkpoint = {}
-        self._index: RunIndex | None = None
+        self._saves, self._edits = ListedSaves(trainer), FitEdits(trainer, run_home, data_files)
         self._resumed = False
-        self._saving_to: str | None = None
-        self._last_own_path: Path | None = None
-        self._save_error: Exception | None = None
         self._validation_polls = 0.0
         self._earlier_loader_states: Any = None
         self._generators_before_validation: Any = None
         self._weights_before_validation: object = None
-        self._settings: dict[str, float] = {}
-        self._edits: list[_settings.Edit] = []
-        self._scheduler_settings: list[dict[str, int]] = []
         self._modules: ModuleSettings | None = None
         self._end_watch: Callable[[], None] = lambda: None
         self.has_advanced = False
         self.interrupted = self.saves_last = self._owes_a_save = False
 
     def begin(self, ordinal: int) -> None:
-        trainer, newest, native = self._trainer, None, []
+        trainer, newest, native = self._trainer, None, list[Source]()
         home = self._run_home / f"fit-{ordinal}"
         if trainer.is_global_zero and names_in(home):
             for callback in trainer.callbacks:
@@ -107,14 +88,7 @@ class Fit:
                     # LightningCLI would refuse this run's own config.yaml.
                     callback.overwrite = True
         if trainer.is_global_zero and isinstance(home, Path):
-            self._index = RunIndex(home)
-            self._index.lock()
-            if entry := self._index.newest_whole():
-                newest = entry.path
-                native = [Source("native", entry.step, short_path(entry.path))]
-            else:
-                lost = self._index.lost
-                native = [Source("native", one.step, one.path, flaw) for one, flaw in lost]
+            newest, native = self._saves.open(home)
         # Rank 0 decides, because the other ranks' arguments and view of the disk can differ.
         self._home, newest, self._native = trainer.strategy.broadcast((home, newest, native))
         self._session = TrainerSession(
@@ -131,7 +105,7 @@ class Fit:
         self._loops.once_all_is_built(self._finish_resuming)
         self._loops.after_each_iteration(self._at_iteration_end)
         self._loops.before_each_epoch(self._at_epoch_start)
-        self._loops.wrap(trainer, "save_checkpoint", self._save_and_list)
+        self._loops.wrap(trainer, "save_checkpoint", self._saves.around_each_save)
         self._loops.before_each_validation(self._before_validation)
         if (writer := plain_writer(trainer.strategy.checkpoint_io)) is not None:
             self._loops.wrap(writer, "save_checkpoint", save_atomically)
@@ -146,8 +120,7 @@ class Fit:
         finally:
             self._end_watch()
             self._loops.restore()
-            if self._index:
-                self._index.close()
+            self._saves.close()
             self._handler.__exit__(*exit_details(error))
 
     @property
@@ -172,7 +145,7 @@ class Fit:
     def _finish_resuming(self) -> None:
         """Go on from a snapshot, if there is one that is newer than what Lightning has loaded."""
         trainer, state, session = self._trainer, self._state, self.session
-        self._settings, self._scheduler_settings = settings_of(trainer), scheduler_settings(trainer)
+        self._edits.read_settings()
         self._modules = modules = ModuleSettings({"model": trainer.lightning_module})
         self._end_watch = modules.watch(follows_modes=False)
         if "modules" in self._adopted:
@@ -192,39 +165,14 @@ class Fit:
             self._loops.load_instead(checkpoint)
         ours = self._adopted
         if self._resumed:
-            self._take_up_edits(ours)
+            self._edits.take_up(ours, self._loops)
             session.announce(restored, f"; to start afresh, {way_to_start(self._run_home)}")
         if "position" in ours:
             self._loops.carry_on_from(ours["position"], lambda: self._set_generators(ours))
 
-    def _take_up_edits(self, ours: loops.Checkpoint) -> None:
-        is_done = bool(ours.get("stopped_early")) or self._loops.loaded_is_finished
-        saved = ours.get("settings", {})
-        self._edits = _settings.compare(saved, self._settings, self._run_home, is_done=is_done)
-        self._apply_scheduler_edits(ours)
-        is_rank_0 = self._trainer.is_global_zero
-        changed = self._data_files.changed_since(ours.get("data_files", {})) if is_rank_0 else []
-        if changed := self._trainer.strategy.broadcast(changed):
-            if is_done:
-                raise SettingsChangedError(
-                    f"{changed[0]} has changed since this run finished; "
-                    f"undo that, or to start afresh, {way_to_start(self._run_home)}"
-                )
-            log_once(f"{changed[0]} has changed since the run began; it goes on with the new one")
-
     def at_train_start(self) -> None:
-        """Lightning has restored the optimizers by now."""
-        for name, group in groups_of(self._trainer).items():
-            _settings.apply_edits(self._edits, name, group)
+        self._edits.apply_to_optimizers()
         self._warn_of_repeated_data()
-
-    def _apply_scheduler_edits(self, ours: loops.Checkpoint) -> None:
-        trainer, states = self._trainer, self._loops.loaded_scheduler_states
-        if ours.get("settings", {}).get("ranks") != trainer.world_size:
-            return  # Its rates may be scaled by the number of ranks, and the optimizer's are old.
-        edited = apply_scheduler_edits(trainer, ours.get("schedulers", []), states)
-        if edited and trainer.is_global_zero:
-            _log.warning("the scheduler goes on with its new %s", ", ".join(edited))
 
     def _at_boundary(self, *, can_snapshot: bool) -> None:
         session, step = self.session, self._trainer.global_step
@@ -270,8 +218,7 @@ class Fit:
     def save_the_end(self) -> None:
         """Save when training ends, or running the same command again would redo the last steps."""
         trainer = self._trainer
-        last_step = self._index.last_own_step if self._index else None
-        outdated = last_step != trainer.global_step or trainer.should_stop
+        outdated = self._saves.last_own_step != trainer.global_step or trainer.should_stop
         if trainer.strategy.broadcast(outdated) and self.has_advanced:
             step = trainer.global_step
             if not (self._is_in_store and has_nan_weights(trainer.lightning_module)):
@@ -284,10 +231,8 @@ class Fit:
         ours = {"version": FORMAT_VERSION, "token": token, "stopped_early": trainer.should_stop}
         checkpoint[_CHECKPOINT_KEY] = ours
         ours["position"] = self._loops.position(redo_validation=self.interrupted)
-        ours["settings"], ours["schedulers"] = self._settings, self._scheduler_settings
         ours["project"] = str(self._project)
-        if trainer.is_global_zero:
-            ours["data_files"] = self._data_files.record()
+        ours.update(self._edits.record())
         if self._state.is_dumping:  # In a snapshot, each rank has its own loaders and generators.
             return
         if self._modules:
@@ -305,14 +250,8 @@ class Fit:
         ours["generators"] = self._gather(generators) if has_process_group() else [generators]
         # A save in the middle of a batch has a loader that is already past that batch.
         is_unfit = self._loops.is_mid_batch or self._are_weights_swapped()
-        can_resume = not (has_nan_weights(trainer.lightning_module) or is_unfit)
-        if self._index and self._saving_to and can_resume:
-            try:
-                self._index.add(self._saving_to, token, trainer.global_step)
-            except OSError as error:
-                if self.interrupted:
-                    raise
-                report_unprotected(f"cannot list {self._saving_to} for resuming: {error}", error)
+        if not (has_nan_weights(trainer.lightning_module) or is_unfit):
+            self._saves.list_this_save(token, is_for_a_stop=self.interrupted)
 
     def adopt(self, checkpoint: loops.Checkpoint) -> None:
         """Restore what `annotate` added to the checkpoint."""
@@ -390,31 +329,10 @@ class Fit:
         is_needed = self._owes_a_save or session.may_snapshot_next
         state.loader_states = at.loader_states() if is_needed and at.loader_runs_ahead else None
 
-    def _save_and_list(self, save: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        self._saving_to, began = os.fspath(filepath), time.monotonic()
-        try:
-            with section("save", "30m"):
-                save(filepath, *args, **kwargs)
-        finally:
-            self._saving_to = None
-        if self._index and not self._save_error:
-            try:
-                self._index.link_last(os.fspath(filepath))
-            except OSError as error:
-                report_unprotected(f"cannot keep a link to {filepath}: {error}", error)
-        if self._trainer.is_global_zero and not self._save_error:
-            blocked_s, step = time.monotonic() - began, self._trainer.global_step
-            record_event("save", step=step, blocked_s=blocked_s, write_s=0, path=str(filepath))
-
     def _save_natively(self) -> None:
-        trainer = self._trainer
-        if has_nan_weights(trainer.lightning_module):
-            return
-        self._last_own_path = path = trainer.strategy.broadcast(
-            self._index and self._index.own_path(trainer.global_step)
-        )
-        self._write(path)
-        self.session.native_saved(trainer.global_step)
+        if not has_nan_weights(self._trainer.lightning_module):
+            self._saves.save_own()
+            self.session.native_saved(self._trainer.global_step)
 
     def _save_for_a_stop(self) -> str:
         """Return what has been done, in words."""
@@ -430,47 +348,13 @@ class Fit:
         trainer.strategy.barrier()  # torchrun kills all ranks as soon as one of them exits 75.
         if self._is_in_store:
             return f"saved it in {self._home}"
-        return f"saved {short_path(self._last_own_path)}"
-
-    def _write(self, path: Path) -> None:
-        strategy, patches = self._trainer.strategy, loops.Loops(self._trainer)
-
-        def hold_error(action: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            """One rank writes, and the others would wait for ever at the barrier after that."""
-            try:
-                action(*args, **kwargs)
-            except (OSError, RuntimeError) as error:  # torch.save raises either on a full disk.
-                self._save_error = self._save_error or error
-
-        def confirm(index: RunIndex) -> None:
-            if not index.confirm(path):
-                raise OSError("it was not whole when it was read back")
-
-        patches.wrap(strategy.checkpoint_io, "save_checkpoint", hold_error)
-        try:
-            self._trainer.save_checkpoint(path, weights_only=False)
-        finally:
-            patches.restore()
-        hold_error(strategy.checkpoint_io.teardown)  # This waits for asynchronous saves.
-        strategy.barrier()
-        if self._index and not self._save_error:
-            hold_error(confirm, self._index)
-        error, self._save_error = self._save_error, None
-        if problem := strategy.broadcast(error and f"cannot save {short_path(path)}: {error}"):
-            raise _SaveError(problem) from error
-
-    def _save_as_last(self) -> None:
-        """It comes first, so that resil's own checkpoint is the newest in the index."""
-        saver = self._trainer.checkpoint_callback
-        name = saver.CHECKPOINT_NAME_LAST + saver.FILE_EXTENSION
-        saver.last_model_path = os.path.join(saver.dirpath, name)
-        self._trainer.save_checkpoint(saver.last_model_path, weights_only=False)
+        return f"saved {short_path(self._saves.last_own_path)}"
 
     def _stop(self) -> NoReturn:
         trainer = self._trainer
         self.interrupted = True
         if self.saves_last and self.has_advanced and not has_nan_weights(trainer.lightning_module):
-            self._save_as_last()
+            self._saves.save_as_last()  # It comes first, so that resil's own is the newest listed.
         saved = self._save_for_a_stop() if self.has_advanced else "nothing new to save"
         if trainer.is_global_zero:
             _log.warning("stopped on a notice after step %d; %s", trainer.global_step, saved)
