@@ -1,5 +1,6 @@
 """Import the libraries once, and fork for each request: `python -m warm.server KIND FD`."""
 
+import ctypes
 import gc
 import importlib
 import os
@@ -13,6 +14,7 @@ from pathlib import Path
 from warm import children, import_hooks, interpreter
 from warm.requests import Request
 
+_PIDFD_OPEN = 434  # conda-forge's Python is built without `os.pidfd_open`.
 # What each kind of server imports. "NAME.*" is a package with all of its modules.
 _PLAIN = [
     *("resil.core.*", "resil.timers.*", "resil.launch.*", "resil.slurm.*", "resil.report.*"),
@@ -80,7 +82,7 @@ def _serve(listener):
             client, _ = listener.accept()
             if request := Request.receive(client):
                 pid = _fork(request, client)
-                running[os.pidfd_open(pid)] = pid, client
+                running[ctypes.CDLL(None).syscall(_PIDFD_OPEN, pid, 0)] = pid, client
 
 
 def _fork(request, client):

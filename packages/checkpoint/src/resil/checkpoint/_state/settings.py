@@ -56,28 +56,26 @@ class _Switches:
         }
         self._modes = _Flags("training", named)
         self._gradients = _Flags("requires_grad", entry.parameters())
-        self._modes_in_training = ""
+        self._modes_at_update = ""
 
-    def note_modes(self) -> None:
-        self._modes_in_training = self._modes.now()
-
-    def note_first_update(self) -> None:
-        self._modes_in_training = ""
-        self._modes.first = self._modes.first or self._modes.now()
+    def note_update(self, follows_modes: bool) -> None:
+        modes = self._modes.now()
+        self._modes_at_update = modes if follows_modes else ""
+        self._modes.first = self._modes.first or modes
         self._gradients.first = self._gradients.first or self._gradients.now()
 
     def read(self) -> dict[str, Any]:
         modes = self._modes.now()
         if "1" not in modes:
             # After a validation, the `train()` may come only after the save, and so never run.
-            modes = self._modes_in_training or modes
+            modes = self._modes_at_update or modes
         gradients = self._gradients.read(self._gradients.now())
         return {"modes": self._modes.read(modes), "requires_grad": gradients}
 
     def write(self, state: dict[str, Any]) -> None:
         self._modes.write(state["modes"])
         self._gradients.write(state["requires_grad"])
-        self._modes_in_training = state["modes"]["now"]
+        self._modes_at_update = state["modes"]["now"]
 
 
 class ModuleSettings(Entry):
@@ -94,28 +92,21 @@ class ModuleSettings(Entry):
         """Call this before training. It returns a function that ends the watch.
 
         Following the modes costs each step a look at every module. There is no need for it if a
-        resume runs all the code that follows the point of the save, or if `note_modes` comes
-        before each validation.
+        resume runs all the code that follows the point of the save.
         """
         for name, wrapper in wrappers_around(self._modules).items():
             if name not in self._buckets:
                 self._buckets[name] = Buckets(wrapper)
-        undo, first_update = ExitStack(), ExitStack()
+        undo = ExitStack()
 
-        def note_first_update(optimizer: object) -> None:
-            first_update.close()
+        def note_update(optimizer: object) -> None:
             for switches in self._switches.values():
-                switches.note_first_update()
+                switches.note_update(follows_modes)
+            if not follows_modes:
+                undo.close()
 
-        undo.enter_context(first_update).callback(before_each_update(note_first_update))
-        if follows_modes:
-            undo.callback(before_each_update(lambda optimizer: self.note_modes()))
+        undo.callback(before_each_update(note_update))
         return undo.close
-
-    def note_modes(self) -> None:
-        """The modules are as training has them."""
-        for switches in self._switches.values():
-            switches.note_modes()
 
     def read(self) -> dict[str, Any]:
         return {
