@@ -48,6 +48,10 @@ def first_process(started):
     return psutil.Process(started.pid).children()[0]
 
 
+def hosts_the_store(started):
+    return any(child.name() == "resil-c10d" for child in first_process(started).children(True))
+
+
 def termination_log(work, name):
     return (work / f"dev-{name}" / "termination-log").read_text()
 
@@ -140,7 +144,10 @@ def test_the_pods_of_each_manifest_find_each_other_and_stop_together(work, kind,
     pods[0].await_ready(2)
     found = [(work / f"rank-{rank}").read_text() for rank in range(2)]
     assert (sorted(found) if kind == "elastic" else found) == [f"{name} 2" for name in names]
-    first_process(pods[kind == "elastic"]).terminate()
+    # An elastic job would go on without any pod but the store's host. These share one network, so
+    # that is whichever came first.
+    hosts = (started for started in pods if hosts_the_store(started))
+    first_process(next(hosts) if kind == "elastic" else pods[0]).terminate()
     assert "no effect" not in "".join(expect_all(pods, status))
     assert len(list((work / "bucket" / "run-7").iterdir())) == 1
 
