@@ -95,6 +95,23 @@ def test_stopped_is_not_done_and_the_same_command_continues(work):
     assert len(list(work.path.glob(".resil/lightning/*/*/*.ckpt"))) == 1
 
 
+def test_a_model_that_trains_in_eval_mode_after_a_validation_resumes_so(work):
+    work.script(
+        FIT
+        + """
+    def each(model):
+        if model.global_step == 4:
+            model.eval()
+        assert model.training == (model.global_step < 4)
+        notice_at(5)(model)
+    mark("validating")
+    fit(each, validation=torch.utils.data.DataLoader(range(1)), val_check_interval=4)
+    """
+    )
+    work.python("train.py").expect(75)
+    assert "finished with weight -12" in work.python("train.py").expect(0)
+
+
 @pytest.mark.thorough
 def test_ddp_started_by_lightning_itself(work):
     work.script(

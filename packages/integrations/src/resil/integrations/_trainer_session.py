@@ -56,6 +56,7 @@ class TrainerSession(Session):
         if all_gather_item(int(will_save or bool(names_in(self.folder))), torch.int32)[0]:
             self._held = [entry for entry in entries.values() if isinstance(entry, Held)]
             try:
+                # Each adapter follows the modules' modes itself, if its framework needs that.
                 self.bind(State(entries, (), resumes_in_place=True))
             except CheckpointError as error:
                 self._do_without_snapshots(error)

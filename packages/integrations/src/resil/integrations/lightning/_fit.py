@@ -147,7 +147,7 @@ class Fit:
         trainer, state, session = self._trainer, self._state, self.session
         self._edits.read_settings()
         self._modules = modules = ModuleSettings({"model": trainer.lightning_module})
-        self._end_watch = modules.watch(follows_modes=False)
+        self._end_watch = modules.watch()
         if "modules" in self._adopted:
             modules.write(self._adopted["modules"], True)
             modules.finish_restore()
@@ -279,8 +279,6 @@ class Fit:
         return gathered
 
     def _before_validation(self) -> None:
-        if self._modules:
-            self._modules.note_modes()
         self._generators_before_validation = global_states()
         self._weights_before_validation = self._checksum_of_weights()
 
@@ -321,7 +319,8 @@ class Fit:
         if not (self._owes_a_save or session.may_snapshot_next):
             # Nothing can be due, and Lightning takes long to say where its loops are.
             if not at.seems_to_accumulate:
-                session.boundary(at.last_step, may_stop=False)
+                actions = session.boundary(at.last_step, may_stop=False)
+                assert actions is NOTHING
         elif at.can_stop_here:
             # Mid-epoch, only a loader that knows its place can resume with the same bits.
             knows_its_place = state.loader_states or not at.loader_runs_ahead
