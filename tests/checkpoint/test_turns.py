@@ -129,7 +129,9 @@ def test_checkpoints_of_two_steps_are_refused_until_the_script_chooses_one(work,
     work.launch("train.py").expect(0)
     output = work.launch("--max-restarts=0", "train.py").expect(1)
     assert f"a went on from {steps}" in output
-    assert "but they take turns" in work.launch("--max-restarts=1", "train.py").expect(1)
+    output = work.launch("--max-restarts=5", "train.py").expect(1)
+    assert "but they take turns" in output
+    assert "not restarting: the state is kept as it was" in output
     chosen = "a.restore(step=10), b.restore(step=10)"
     work.script(SAVED_APART.format(restore=chosen, later=later, b_every=1))
     work.launch("train.py").expect(0)
@@ -139,3 +141,66 @@ def test_one_that_is_called_less_often_may_resume_from_an_earlier_step(work):
     work.script(SAVED_APART.format(restore=NEWEST, later="a.save(19)", b_every=10))
     work.launch("train.py").expect(0)
     work.launch("train.py").expect(0)
+
+
+@pytest.mark.parametrize("first", ["a.save(10), b.save(5)", "a.save(10)"])
+def test_ones_that_only_save_are_warned_of_if_they_resume_apart(work, first):
+    work.script(f"""
+        from resil.checkpoint import Checkpointer
+        a, b = (Checkpointer(name, dict(values=dict())) for name in "ab")
+        start, _ = a.restore(), b.restore()
+        (a.save(15), b.save(15)) if start else ({first})
+    """)
+    assert "not exact" not in work.python("train.py").expect(0)
+    assert "a went on from step 10, and b from step" in work.python("train.py").expect(0)
+    assert "not exact" not in work.python("train.py").expect(0)
+
+
+def test_a_nan_in_one_holds_the_other_back(work):
+    work.script("""
+        import torch
+        from resil.checkpoint import Checkpointer
+        model = torch.nn.Linear(1, 1)
+        a, b = Checkpointer("a", {"model": model}), Checkpointer("b", {"values": {}})
+        print("restored", a.restore(), b.restore(), flush=True)
+        if not attempt():
+            for step in range(1, 12):
+                model.bias.data += torch.nan if step == 8 else 0
+                a.snapshot(step), b.snapshot(step)
+            os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    assert "restored 7 7" in work.launch("--max-restarts=1", "train.py").expect(0)
+
+
+ONCE_AN_EPOCH = """
+    from resil.checkpoint import Checkpointer
+    from resil.signals import DistributedSignalHandler
+    steps, epochs = (Checkpointer(name, dict(values=dict())) for name in ("steps", "epochs"))
+    with DistributedSignalHandler() as handler, steps, epochs:
+        steps.restore(), epochs.restore()
+        taken = 0
+        for step in range(1, 1000):
+            if step == {step}:
+                os.kill(os.getpid(), signal.{signal})
+            taken += steps.snapshot(step)
+            if step % 100 == 0:
+                epochs.snapshot(step)
+            assert taken < 50
+            if handler.should_stop():
+                sys.exit(75)
+"""
+
+
+@pytest.mark.parametrize(("step", "epochs"), [(1, []), (301, [300])])
+def test_one_for_epochs_leaves_the_other_its_pace_and_its_last_step(work, step, epochs):
+    work.script(ONCE_AN_EPOCH.format(step=step, signal="SIGTERM"))
+    work.launch("train.py").expect(75)
+    assert (saved_steps(work, "steps"), saved_steps(work, "epochs")) == ([step], epochs)
+
+
+@pytest.mark.parametrize("step", [301, 302])
+def test_one_for_epochs_never_comes_back_ahead_of_the_other(work, step):
+    work.script(ONCE_AN_EPOCH.format(step=step, signal="SIGKILL"))
+    work.launch("--max-restarts=0", "train.py").expect(137)
+    (kept,) = saved_steps(work, "steps")
+    assert saved_steps(work, "epochs") == [kept // 100 * 100]

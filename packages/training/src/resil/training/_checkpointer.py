@@ -64,9 +64,8 @@ class Checkpointer:
             self._protection = self._protection._replace(overhead=plan.overhead)
         self.directory = for_saving(location(directory))
         self._state = State(state, per_rank)
-        self._session: Session | None = None
+        self._turns: Turns | None = None  # It has the session, while that is open.
         self._owns_folder = False
-        self._turns = Turns()
         self._notices = NoticeListener()
         _folders_in_use.add(self.directory)
 
@@ -82,12 +81,13 @@ class Checkpointer:
 
         A new run gets 0. With `step`, this loads that checkpoint, even if it is not finite.
         """
-        session = self._open()
+        turns = self._open()
+        session = turns.session
         if step is None:
             step = session.step_to_go_back_to()
         restored = session.resume() if step is None else session.go_back_to(_checked(step))
         session.announce(restored)
-        self._turns.restored(restored, was_chosen=step is not None)
+        turns.note_restore(restored, was_chosen=step is not None)
         plan = ResumePlan.of_this_worker()
         if plan and plan.began_anew and restored.source and restored.source.kind == "disk":
             folder = short_path(self.directory)
@@ -104,7 +104,9 @@ class Checkpointer:
         This first waits for the previous save, and raises CheckpointError if that one failed. If an
         outage of an object store holds that one up, this one takes its place.
         """
-        self._open().save(_checked(step), was_asked_for=True)
+        turns, step = self._open(), _checked(step)
+        turns.before_save(step)
+        turns.session.save(step, was_asked_for=True)
 
     def snapshot(self, step: int) -> bool:
         """Offer to keep the state in memory that outlives this process. Call it after every step.
@@ -113,30 +115,31 @@ class Checkpointer:
         after a notice. If the script has no handler for the notice, this then exits with status 75.
         Without `resil launch`, which holds that memory, every snapshot is skipped.
         """
-        session = self._session or self._open()
-        step, can_snapshot = _checked(step), True
-        if session.engine and session.engine.takes_snapshots:
+        turns, step = self._turns or self._open(), _checked(step)
+        session = turns.session
+        if session.takes_snapshots:
             session.handler = self._notices.handler()
-            can_snapshot = self._turns.take(session, step)
-        actions = session.boundary(step, can_snapshot=can_snapshot)
+        actions = turns.boundary(step)
         if actions is NOTHING:
             return False
         is_taken = session.keep(step, actions)
+        if actions.snapshot:
+            turns.has_failed = session.takes_snapshots and not is_taken
         if actions.stop:
             self._notices.exit_if_all_is_kept(session.handler, step)
         return is_taken
 
     def wait(self) -> None:
         """Wait until the last save is stored. Raises CheckpointError if it failed."""
-        self._open().wait()
+        self._open().session.wait()
 
     def close(self) -> None:
         """Wait for the last save and release the directory, as leaving the `with` block does."""
         self._close(None)
 
-    def _open(self) -> Session:
-        if self._session:
-            return self._session
+    def _open(self) -> Turns:
+        if self._turns:
+            return self._turns
         way_to_start = f"move {short_path(self.directory)} away and run the command again"
         session = Session(self.directory, self._protection, way_to_start=way_to_start)
         try:
@@ -150,21 +153,22 @@ class Checkpointer:
         if is_on_disk and is_url(os.environ.get(STATE_DIR_VARIABLE, "")) and session.rank == 0:
             problem = f"the script saves in {self.directory}, and not at --checkpoint-dir"
             _log.warning("%s; give the script a URL, or that state goes with this disk", problem)
-        if session.engine and session.engine.takes_snapshots:
+        if session.takes_snapshots:
             self._notices.open()
-            self._notices.undo.enter_context(self._turns.joining(session))
-        self._session = session
-        return session
+        self._turns = Turns(session)
+        return self._turns
 
     def _close(self, error: BaseException | None) -> None:
-        if not (session := self._session):
+        if not (turns := self._turns):
             return
+        session = turns.session
         session.handler = None
+        turns.close(is_orderly=not isinstance(error, Exception))
         try:
             session.close(error)
         finally:
             if not session.engine:
-                self._session, self._owns_folder = None, session.owns_folder
+                self._turns, self._owns_folder = None, session.owns_folder
             self._notices.undo.__exit__(*exit_details(error))
 
 

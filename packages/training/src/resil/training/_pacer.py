@@ -51,12 +51,6 @@ class Pacer:
         self._costs.clear()
         self._is_cost_new = False
 
-    def snapshot_at_every_step(self) -> bool:
-        """Give up the pace, from the next boundary on. Return whether there was one."""
-        was_paced, self._overhead = self._overhead < 1, 1.0
-        self.next_plan = self.steps + 1
-        return was_paced
-
     def plan(self, peers: Peers, cost_s: float | None, *, has_failed_save: bool) -> Actions:
         """`cost_s` is this rank's for its last snapshot, or None if it cannot take one."""
         if cost_s is None and math.isinf(self._save_every_s):

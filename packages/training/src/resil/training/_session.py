@@ -92,6 +92,10 @@ class Session:
     def rank(self) -> int:
         return dist.get_rank() if has_process_group() else 0
 
+    @property
+    def takes_snapshots(self) -> bool:
+        return bool(self.engine and self.engine.takes_snapshots)
+
     @cached_property
     def peers(self) -> Peers:
         peers = Peers(self._protection.timeout_s)
@@ -188,10 +192,18 @@ class Session:
             source = restored.source.description
             _log.warning("resuming after step %d, from %s%s", restored.step, source, remark)
 
-    def boundary(self, step: int, *, can_snapshot: bool = True, may_stop: bool = True) -> Actions:
+    def boundary(
+        self,
+        step: int,
+        *,
+        can_snapshot: bool = True,
+        may_stop: bool = True,
+        is_wanted: bool = False,
+    ) -> Actions:
         """The loop is between two steps. Return what is due, to be passed to `keep`.
 
-        This runs at every step, and mostly only counts.
+        This runs at every step, and mostly only counts. If a snapshot `is_wanted`, it is due
+        whatever the pace.
         """
         if open_joins:
             say_what_a_join_means()
@@ -203,7 +215,7 @@ class Session:
         self._reach(step)
         if may_stop and self.handler and self.handler.should_stop():
             return Actions(can_snapshot, save=bool(self._protection.save_every_s), stop=True)
-        is_chosen = step in self._chosen_steps
+        is_chosen = is_wanted or step in self._chosen_steps
         if pacer.steps < pacer.next_plan and not (is_chosen or self._owes_a_snapshot):
             return NOTHING
         return self._plan(is_chosen, can_snapshot)
@@ -307,7 +319,7 @@ class Session:
     def _plan(self, is_chosen: bool, can_snapshot: bool) -> Actions:
         engine, actions = self.engine, NOTHING
         if self.pacer.steps >= self.pacer.next_plan:
-            is_wanted = engine and engine.takes_snapshots and not self._owes_a_snapshot
+            is_wanted = self.takes_snapshots and not self._owes_a_snapshot
             cost_s = engine.snapshot_cost_s if engine and is_wanted else None
             has_failed = bool(engine and engine.saver.has_failed)
             actions = self.pacer.plan(self.peers, cost_s, has_failed_save=has_failed)

@@ -7,7 +7,8 @@ cannot be cut short without breaking the connection, so a thread does the waitin
 from __future__ import annotations
 
 import threading
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import suppress
 
 from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._peers import Peers
@@ -18,7 +19,7 @@ class Meeting:
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._all_are_here = Future[bool]()  # A rank that leaves cancels it.
+        self._all_are_here = Future[bool]()  # A rank that stops waiting cancels it.
         self._thread = threading.Thread(target=self._run, name="resil-meeting", daemon=True)
         self._thread.start()
 
@@ -35,12 +36,12 @@ class Meeting:
         self._thread.join()
 
     def _run(self) -> None:
-        outcome = self._all_are_here
+        outcome, are_here = self._all_are_here, False
         try:
-            self._peers.agree(lambda: None)
-            # Once it is running it cannot be cancelled, so the ranks that say yes here will stay.
-            are_here = self._peers.agree(outcome.set_running_or_notify_cancel, all)
-        except CheckpointError:
-            are_here = False  # The peers keep the failure, and the save raises it.
-        if outcome.running() or (not outcome.done() and outcome.set_running_or_notify_cancel()):
-            outcome.set_result(are_here)
+            with suppress(CheckpointError):  # The peers keep the failure, and the save raises it.
+                self._peers.agree(lambda: None)
+                # Once it is running it cannot be cancelled, so a rank that says yes here will stay.
+                are_here = self._peers.agree(outcome.set_running_or_notify_cancel, all)
+        finally:
+            with suppress(InvalidStateError):  # It was cancelled.
+                outcome.set_result(are_here)

@@ -61,11 +61,12 @@ class Saver:
         self._is_stuck = False
         self._failure: CheckpointError | None = None
         self._meeting: Meeting | None = None
-        self._steps_made = 0
+        self._steps_made, self._join_by = 0, 0.0
         self._joined, self._is_outdated = threading.Event(), threading.Event()
 
     def start(self, header: Header, began: float, *, ranks_are_together: bool) -> None:
         """Copy the state and start the writer. The caller must `wait` for the last save first."""
+        self._join_by = time.monotonic() + JOIN_WAIT_S
         can_compare = self._peers.size > 1 and (ranks_are_together or self._meet())
         remark: Json | Exception
         try:
@@ -88,7 +89,7 @@ class Saver:
 
     def has_all_ranks(self) -> bool:
         """Return whether all ranks have joined the save. One stuck in a collective never does."""
-        return not self._thread or self._joined.wait(JOIN_WAIT_S)
+        return not self._thread or self._joined.wait(self._join_by - time.monotonic())
 
     def ends_soon(self) -> bool:
         """Have the last save give up if there is an outage, and wait for it only briefly."""

@@ -44,7 +44,7 @@ class Header(NamedTuple):
     share: int = 0  # The rank has copied this share of the replicated state,
     share_count: int = 0  # which its node has divided into so many.
     is_copy: bool = False  # It is kept for a rank on another node.
-    replicas: int = 0  # A save has their checksum here, if the ranks could not compare them.
+    replicas: int = 0  # If the ranks could not compare a save's replicas, this is their checksum.
     size: int = 0  # The tensors end here, and the text begins.
     text_size: int = 0
 

@@ -15,7 +15,7 @@ from resil.checkpoint._state.state import Tensors
 from resil.checkpoint._state.tree import Where, local_part
 from resil.core.hooks.finite import can_be_nonfinite
 
-Copy = tuple[Where, torch.Tensor, torch.Tensor]  # It has a target and a source.
+Copy = tuple[Where, torch.Tensor, torch.Tensor]  # After the place come the target and the source.
 
 _PIECE_BYTES = 1 << 21
 

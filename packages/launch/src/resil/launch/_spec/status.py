@@ -125,7 +125,7 @@ class ContainerStatus:
 
     @property
     def has_refused(self) -> bool:
-        """Whether --auto-resume has found that it would resume wrongly."""
+        """Whether the worker has found that it would resume wrongly."""
         return bool(self.raised and self.raised.type == "ResumeError")
 
     @property
