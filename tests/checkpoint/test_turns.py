@@ -204,3 +204,20 @@ def test_one_for_epochs_never_comes_back_ahead_of_the_other(work, step):
     work.launch("--max-restarts=0", "train.py").expect(137)
     (kept,) = saved_steps(work, "steps")
     assert saved_steps(work, "epochs") == [kept // 100 * 100]
+
+
+@pytest.mark.parametrize(("with_optimizer", "status"), [("{}", 1), ("{'model': model}", 0)])
+def test_an_optimizer_must_resume_at_the_step_of_its_weights(work, with_optimizer, status):
+    work.script(f"""
+        import torch
+        from resil.checkpoint import Checkpointer
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.Adam(model.parameters())
+        a = Checkpointer("a", dict(model=model))
+        b = Checkpointer("b", dict(optimizer=optimizer, **{with_optimizer}))
+        start, _ = a.restore(), b.restore()
+        (a.save(15), b.save(15)) if start else (a.save(10), b.save(5))
+    """)
+    work.python("train.py").expect(0)
+    output = work.python("train.py").expect(status)
+    assert ("one has the other's optimizer" in output) == bool(status)

@@ -155,7 +155,7 @@ class Checkpointer:
             _log.warning("%s; give the script a URL, or that state goes with this disk", problem)
         if session.takes_snapshots:
             self._notices.open()
-        self._turns = Turns(session)
+        self._turns = Turns(session, self._state)
         return self._turns
 
     def _close(self, error: BaseException | None) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from weakref import WeakSet
 
-from resil.checkpoint.internal import CheckpointError
+from resil.checkpoint.internal import CheckpointError, State
 from resil.core.hooks.joins import open_joins
 from resil.core.ipc.remarks import log_once
 from resil.core.text import short_path
@@ -28,8 +28,8 @@ class ResumeError(CheckpointError):
 class Turns:
     """Where one open Checkpointer stands among the others."""
 
-    def __init__(self, session: Session) -> None:
-        self.session, self.name = session, short_path(session.folder)
+    def __init__(self, session: Session, state: State) -> None:
+        self.session, self.state, self.name = session, state, short_path(session.folder)
         self.recent: list[int] = []  # These are the last two steps of `restore` and `snapshot`.
         self.resumed_at: int | None = None  # It is None if the script chose the step itself.
         self.had_a_state = False
@@ -109,11 +109,16 @@ class Turns:
         )
 
     def _note_first_step(self, step: int) -> None:
-        """To have resumed elsewhere is right for one that keeps the best model, so only warn."""
+        """To have resumed elsewhere is right for one that keeps the best model, but never for an
+        optimizer and its weights."""
         self.first_step = step
         for other in self._resumed_elsewhere():
-            if other.first_step == step and self.session.rank == 0:
-                difference = self._difference_from(other)
+            if other.first_step != step:
+                continue
+            difference, ours, theirs = self._difference_from(other), self.state, other.state
+            if ours.needs_the_weights_of(theirs) or theirs.needs_the_weights_of(ours):
+                raise ResumeError(f"{difference}, but one has the other's optimizer; {_WAY_ON}")
+            if self.session.rank == 0:
                 log_once(f"{difference}. If they belong together, this run is not exact; {_WAY_ON}")
 
     def _may_be_apart(self) -> bool:

@@ -26,6 +26,9 @@ class OptimizerEntry(Entry):
         self._look_up_names()
         self._restoring: dict[str, torch.Tensor] = {}
 
+    def parameters(self) -> list[torch.Tensor]:
+        return [tensor for group in self._optimizer.param_groups for tensor in group["params"]]
+
     def read(self) -> dict[str, Any]:
         state, labels = self._optimizer.state_dict(), list(self._labelled())
         groups = [

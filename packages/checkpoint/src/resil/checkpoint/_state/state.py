@@ -114,6 +114,16 @@ class State:
             for key, buffer in entry.module.named_buffers()
         }
 
+    def needs_the_weights_of(self, other: "State") -> bool:
+        """Whether an optimizer in this state trains parameters that only the other one has."""
+        optimizers = (entry for entry in self.entries.values() if isinstance(entry, OptimizerEntry))
+        trained = {id(parameter) for entry in optimizers for parameter in entry.parameters()}
+        return bool((trained - self.parameter_ids()) & other.parameter_ids())
+
+    def parameter_ids(self) -> set[int]:
+        modules = (e.module for e in self.entries.values() if isinstance(e, entries.ModuleEntry))
+        return {id(parameter) for module in modules for parameter in module.parameters()}
+
     def must_be_finite(self, where: Where, tensor: torch.Tensor) -> bool:
         entry = self.entry_at(where)
         # An optimizer's scalar is a count, or a best loss that starts out infinite.
