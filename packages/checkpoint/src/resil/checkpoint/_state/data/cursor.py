@@ -191,6 +191,14 @@ class Cursor:
         self._live = [reference for reference in self._live if reference()] + [weakref.ref(batches)]
         return batches
 
+    def end_if_empty(self, progress: _Progress) -> None:
+        """An older accelerate gives None for a pass with no batch, as the rest of one may be."""
+        self._find_base(progress)
+        base, is_shard = progress.base, self._wrapper == wrappers.ACCELERATE_SHARD
+        if is_shard and base and base.latest.done == base.first.done:
+            self._loader.end()
+            raise StopIteration
+
     def note_batch(self, progress: _Progress, batch: object) -> None:
         if progress.base is None:
             self._find_base(progress)
@@ -288,6 +296,8 @@ class _Batches:
             self.progress.before_last = generators.global_states()
         try:
             batch = next(self._source)
+            if batch is None:
+                self._cursor.end_if_empty(self.progress)
         except StopIteration:
             self._cursor.note_end(self.progress)
             raise

@@ -15,8 +15,9 @@ class Wrapper(NamedTuple):
     loads_ahead: bool
 
 
+ACCELERATE_SHARD = Wrapper("base_dataloader", "iteration", True, True)
 _WRAPPERS = {
-    "DataLoaderShard": Wrapper("base_dataloader", "iteration", True, True),  # accelerate
+    "DataLoaderShard": ACCELERATE_SHARD,
     "DataLoaderDispatcher": Wrapper("base_dataloader", "iteration", False, True),
     "_FabricDataLoader": Wrapper("_dataloader", "_num_iter_calls", True, False),
 }
