@@ -151,7 +151,7 @@ class Inputs:
 
     def _record_file(self, path: str) -> bool:
         path = os.path.abspath(path)
-        if users := _is_users(path) and not path.startswith(tuple(self.temporary_folders)):
+        if users := _is_users(path) and not f"{path}/".startswith(tuple(self.temporary_folders)):
             self.files.setdefault(path, _stamp(path))
         return users
 
