@@ -2,8 +2,10 @@
 
 import random
 import shutil
+from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
 
 from resume.running import CORPUS, results, resumable, start, take_steps
 
@@ -15,6 +17,8 @@ NAMES = sorted({each.stem for each in CORPUS.iterdir()} - {"toy", "__pycache__"}
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", NAMES)
 def test_a_script_ends_with_the_same_bits(work, name):
+    if name == "with_transformers" and Version(version("transformers")) < Version("5.25"):
+        pytest.skip("resil warns that it cannot resume this version exactly")
     script = ["-m", name] if name == "project" else [CORPUS / f"{name}.py"]
     words = [f"--nproc-per-node={RANKS.get(name, 1)}", *script]
     plain = start(work, *words).expect(0)

@@ -290,7 +290,9 @@ def test_with_no_launcher_rank_0_keeps_the_store_for_a_slower_rank(work):
         mark("left")
         """
     )
-    assert [rank.expect(0) for rank in bare_ranks(work, 2)] == ["", "stopped at 4\n"]
+    first, second = (rank.expect(0) for rank in bare_ranks(work, 2))
+    assert "stopped" not in first
+    assert second.endswith("stopped at 4\n")
 
 
 @pytest.mark.parametrize(

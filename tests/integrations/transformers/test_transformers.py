@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from importlib.metadata import version
 
 import pytest
 from safetensors.torch import load_file
@@ -47,6 +48,8 @@ TRAIN = """
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.thorough
 def test_stops_in_a_step_and_in_an_evaluation_and_ends_with_the_same_weights(work, ranks):
+    if ranks > 1 and version("transformers").startswith("5.0."):
+        pytest.skip("this Trainer cannot load its own optimizer on several ranks with no GPU")
     work.script(TRAIN)
 
     def start(*args):

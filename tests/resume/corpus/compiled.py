@@ -24,7 +24,7 @@ def train_step(x, y):
 
 toy.seed()
 model, layer = toy.network(), torch.nn.Linear(4, 4)
-scripted = torch.jit.script(torch.nn.Tanh())
+scripted = getattr(torch.jit, "script", lambda module: module)(torch.nn.Tanh())  # It is going.
 optimizer = torch.optim.Adam([*model.parameters(), *layer.parameters()], 0.01)
 for _ in range(5):
     for x, y in DataLoader(toy.Noisy(), 8, shuffle=True):
