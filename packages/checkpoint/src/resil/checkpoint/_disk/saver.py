@@ -16,16 +16,16 @@ from resil.checkpoint._disk.directory import Directory
 from resil.checkpoint._disk.meeting import Meeting
 from resil.checkpoint._errors import CheckpointError, OutageError, PeerError, StuckError
 from resil.checkpoint._memory.buffer import Header, Layout, SnapshotBuffer
+from resil.checkpoint._memory.replicas import (
+    checksum_with_names,
+    checksums_by_entry,
+    set_apart_what_differs,
+)
 from resil.checkpoint._memory.sharing import share_of
 from resil.checkpoint._memory.snapshot_memory import SAVE_SLOT, SnapshotMemory
 from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.allocation import no_collections
 from resil.checkpoint._state.checksums import checksum
-from resil.checkpoint._state.replicas import (
-    checksum_with_names,
-    checksums_by_entry,
-    set_apart_what_differs,
-)
 from resil.checkpoint._state.state import Capture, State
 from resil.checkpoint._state.tree import Json
 from resil.core import NonFiniteError

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 
 from resil.checkpoint._memory.buffer import Header, Layout, SnapshotBuffer
+from resil.checkpoint._memory.replicas import checksum_with_names
 from resil.checkpoint._memory.sharing import share_of
 from resil.checkpoint._memory.side_stream import Copies
 from resil.checkpoint._memory.snapshot_memory import OWN_SLOT, SHARED_SLOT
 from resil.checkpoint._memory.sweep import Sweep
-from resil.checkpoint._state.replicas import checksum_with_names
 from resil.checkpoint._state.state import State
 
 

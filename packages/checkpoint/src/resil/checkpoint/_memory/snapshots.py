@@ -13,6 +13,7 @@ from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._memory.buffer import Header, NoRoomError, SnapshotBuffer
 from resil.checkpoint._memory.draft import Draft
 from resil.checkpoint._memory.mirror import Mirror, copy_slot
+from resil.checkpoint._memory.replicas import set_apart_what_differs
 from resil.checkpoint._memory.snapshot_memory import (
     OWN_SLOT,
     SAVE_SLOT,
@@ -22,7 +23,6 @@ from resil.checkpoint._memory.snapshot_memory import (
 from resil.checkpoint._memory.transfer import Transfers
 from resil.checkpoint._peers import Peers
 from resil.checkpoint._state.allocation import no_collections
-from resil.checkpoint._state.replicas import set_apart_what_differs
 from resil.checkpoint._state.state import State
 from resil.checkpoint._state.tree import Json
 from resil.core.hooks.finite import Position, finite_watch
