@@ -25,7 +25,8 @@ def outcome(folder):
         "transformers-adapter",
         "loader loader-workers loader-stream datasets-torchdata",
         "accelerate-workers accelerate-stream accelerate-stateful fabric",
-        "lightning lightning-workers lightning-stream lightning-torchdata lightning-average",
+        "lightning lightning-workers lightning-average",
+        "lightning-stream lightning-torchdata",
         "lightning-swa lightning-reload",
         "pytorch_lightning",
         "transformers transformers-workers transformers-weights-only transformers-trl",
@@ -42,7 +43,8 @@ def test_notices_and_kills_change_nothing(work, names):
     [
         "lightning-fine-tuning",
         "transformers",
-        "lightning-swap lightning-workers lightning-stream lightning-torchdata",
+        "lightning-swap lightning-workers",
+        "lightning-stream lightning-torchdata",
         "transformers-workers transformers-adapter",
     ],
 )

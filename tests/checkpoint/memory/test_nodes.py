@@ -116,9 +116,10 @@ def test_a_job_that_shrinks_goes_on_from_the_survivors_memory(work):
 def test_the_nodes_write_their_snapshots_together_or_one_for_both(work, fault, statuses):
     _, nodes = two_nodes(work, fault, "--no-handler")
     assert [node.wait() for node in nodes] == statuses
-    step = 8 if fault.startswith("notice") else 7
+    step = saved_steps(work)[-1]
+    # The other node may end step 8 before it hears of the notice, and both then agree on the next.
+    assert step in ((8, 9) if fault.startswith("notice") else (7,))
     assert f"saved the snapshot of step {step}" in nodes[1].output
-    assert saved_steps(work)[-1] == step
     assert [path.name for path in (work / "ckpt").glob(".*")] == [".lock"]
     work.launch(TWO, "train.py").expect(0)
     assert results(work) == unbroken()

@@ -48,10 +48,6 @@ def first_process(started):
     return psutil.Process(started.pid).children()[0]
 
 
-def hosts_the_store(started):
-    return any(child.name() == "resil-c10d" for child in first_process(started).children(True))
-
-
 def termination_log(work, name):
     return (work / f"dev-{name}" / "termination-log").read_text()
 
@@ -102,6 +98,8 @@ def variables(kind, index, port):
     if kind == "elastic":
         env |= {"PET_NNODES": "1:2", "PET_RDZV_BACKEND": "c10d", "PET_RDZV_ID": "run-7"}
         env |= {"PET_RDZV_ENDPOINT": f"run-7-worker-0:{port}", "PET_MAX_RESTARTS": "3"}
+        # These pods share one network, so each would take the endpoint for its own.
+        env["PET_RDZV_CONF"] = f"is_host={int(index == 0)}"
         return f"run-7-worker-{index}", env
     first = f"run-7-0.{DOMAIN}" if kind == "trainjob" else "run-7-master-0"
     env |= {"PET_MASTER_ADDR": first, "PET_MASTER_PORT": str(port), "PET_NODE_RANK": str(index)}
@@ -144,10 +142,7 @@ def test_the_pods_of_each_manifest_find_each_other_and_stop_together(work, kind,
     pods[0].await_ready(2)
     found = [(work / f"rank-{rank}").read_text() for rank in range(2)]
     assert (sorted(found) if kind == "elastic" else found) == [f"{name} 2" for name in names]
-    # An elastic job would go on without any pod but the store's host. These share one network, so
-    # that is whichever came first.
-    hosts = (started for started in pods if hosts_the_store(started))
-    first_process(next(hosts) if kind == "elastic" else pods[0]).terminate()
+    first_process(pods[kind == "elastic"]).terminate()
     assert "no effect" not in "".join(expect_all(pods, status))
     assert len(list((work / "bucket" / "run-7").iterdir())) == 1
 
