@@ -66,7 +66,6 @@ class Saver:
 
     def start(self, header: Header, began: float, *, ranks_are_together: bool) -> None:
         """Copy the state and start the writer. The caller must `wait` for the last save first."""
-        self._join_by = time.monotonic() + JOIN_WAIT_S
         can_compare = self._peers.size > 1 and (ranks_are_together or self._meet())
         remark: Json | Exception
         try:
@@ -77,6 +76,9 @@ class Saver:
         except Exception as error:
             remark = error  # The other ranks must hear of it, or they would wait for this one.
         blocked_s = time.monotonic() - began
+        # Ranks that have met still need time to copy. One that did not come has had its time.
+        has_waited_in_vain = self._peers.size > 1 and not can_compare
+        self._join_by = time.monotonic() + (0 if has_waited_in_vain else JOIN_WAIT_S)
         self._steps_made = link.counters.steps if (link := launcher_link()) else 0
         with self._memory.recording() as ledger:
             ledger.steps_copied = self._steps_made
