@@ -95,6 +95,34 @@ def test_a_worker_that_does_not_react_leaves_time_for_the_save_or_the_loss_is_to
     assert "7 steps since the checkpoint of step 7 could not be saved" in output
 
 
+def test_an_exception_waits_for_a_save_whose_copy_took_long(work):
+    work.script(
+        VALUES
+        + """
+    from resil.checkpoint._disk import saver
+    saver.JOIN_WAIT_S = 2
+
+    class SlowToCopy:
+        delay_s = 0
+
+        def state_dict(self):
+            time.sleep(self.delay_s)
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    with Checkpointer("ckpt", {"slow": (slow := SlowToCopy())}) as checkpoints:
+        checkpoints.restore()
+        slow.delay_s = saver.JOIN_WAIT_S
+        checkpoints.save(1)
+        raise ValueError("a bug just after the save")
+    """
+    )
+    assert "have not joined" not in work.launch("train.py").expect(1)
+    assert saved_steps(work) == [1]
+
+
 def pids(work):
     return [process.pid for process in work.processes()]
 
