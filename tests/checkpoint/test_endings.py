@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from harness import BIN
 from resil.checkpoint import list_checkpoints
 from trainees import TWO, install, restores, results, saved_steps, steps_redone, unbroken
 
@@ -317,3 +318,29 @@ def test_ranks_must_give_a_snapshot_the_same_step(work):
     """
     )
     assert "rank 0 is at step 5 and rank 1 at step 6" in work.launch(TWO, "train.py").expect(1)
+
+
+@pytest.mark.parametrize("closing", ["with checkpoints", "if True"])
+def test_an_exception_with_no_launcher_does_not_wait_for_a_save_that_others_never_join(
+    work, closing
+):
+    work.script(
+        VALUES
+        + f"""
+    import torch.distributed as dist
+    from resil.checkpoint._disk import saver
+    saver.JOIN_WAIT_S = 0.1
+    dist.init_process_group("gloo")
+    checkpoints = Checkpointer("ckpt", dict(values=values), timeout="1h")
+    {closing}:
+        checkpoints.restore()
+        if rank() == 1:
+            idle()
+        try:
+            raise ValueError("a bug on one rank")
+        finally:
+            checkpoints.save(1)
+    """
+    )
+    job = work.start(BIN / "torchrun", "--standalone", TWO, "train.py")
+    assert "a bug on one rank" in job.expect(1)

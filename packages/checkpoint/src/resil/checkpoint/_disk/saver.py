@@ -3,6 +3,7 @@
 import atexit
 import concurrent.futures.thread  # noqa: F401 - its exit hook must be older than ours
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -58,7 +59,7 @@ class Saver:
         self.state, self._memory, self._peers, self._terms = state, memory, peers, terms
         self._make_room = make_room
         self._thread: threading.Thread | None = None
-        self._is_stuck = False
+        self._is_stuck = self._was_left_alone = False
         self._failure: CheckpointError | None = None
         self._meeting: Meeting | None = None
         self._steps_made, self._join_by = 0, 0.0
@@ -82,6 +83,7 @@ class Saver:
         self._steps_made = link.counters.steps if (link := launcher_link()) else 0
         with self._memory.recording() as ledger:
             ledger.steps_copied = self._steps_made
+        self._was_left_alone = False
         self._joined.clear()
         self._is_outdated.clear()
         self._thread = threading.Timer(_HEAD_START_S, self._run, (header, remark, blocked_s))
@@ -91,7 +93,9 @@ class Saver:
 
     def has_all_ranks(self) -> bool:
         """Return whether all ranks have joined the save. One stuck in a collective never does."""
-        return not self._thread or self._joined.wait(self._join_by - time.monotonic())
+        have_joined = not self._thread or self._joined.wait(self._join_by - time.monotonic())
+        self._was_left_alone = not have_joined
+        return have_joined
 
     def ends_soon(self) -> bool:
         """Have the last save give up if there is an outage, and wait for it only briefly."""
@@ -129,6 +133,9 @@ class Saver:
 
     def wait_at_exit(self) -> None:
         """A script that never calls `close` still gets its last save, unless that is stuck."""
+        is_failing = self._was_left_alone or hasattr(sys, "last_value")  # An uncaught exception.
+        if is_failing and not self.has_all_ranks():
+            return  # The others may wait in a collective, which only this rank's exit will end.
         was_stuck = self._is_stuck
         try:
             self.wait()
