@@ -270,6 +270,35 @@ def test_the_same_command_after_a_notice_is_one_run(work):
         assert (len(figures["folders"]), causes) == (launches, ["got SIGTERM"] * (launches - 1))
 
 
+def test_a_launch_that_vanished_before_any_checkpoint_belongs_to_the_run(work):
+    work.script("""
+        import torch
+        weight = torch.ones(1, requires_grad=True)
+        optimizer = torch.optim.Adam([weight])
+        for step in range(1, 21):
+            weight.sum().backward()
+            optimizer.step()
+            if step == 9 and not os.path.exists("go"):
+                ready(), idle()
+    """)
+    command = BIN / "resil", "launch", "--auto-resume", "train.py"
+    job = work.start(*command)
+    job.await_ready(ranks=1)
+    events = ".resil/runs/latest/events/*"
+    job.until(
+        lambda: any("first_step" in file.read_text() for file in Path(work / ".").glob(events)),
+        "the event of the first step",
+    )
+    job.signal(signal.SIGKILL)
+    job.wait()
+    work.await_no_process()
+    work.write("go", "")
+    assert "left no checkpoint, so it begins again" in work.start(*command).expect(0)
+    report = work.start(BIN / "resil", "report").expect(0)
+    assert "It took 2 launches" in report
+    assert re.search(r"at least \d .* at least \d +the launcher vanished", report)
+
+
 def test_a_failure_is_told_in_full_and_a_named_folder_is_found(work):
     work.script("""
         def inner():

@@ -40,6 +40,7 @@ class Interruption:
     redone_s: float = 0.0
     has_snapshot: bool = False  # The run went on from a snapshot, or has one to go on from.
     step: int | None = None  # This many steps had been made, if that is known.
+    has_all_steps: bool = True  # A launcher that vanishes has not recorded its last ones.
     failure: events.Failure | None = None
     command: str = ""
 
@@ -316,6 +317,7 @@ def _find_interruptions(
         elif following and not attempt.closed:
             cause = attempt.stop_reason or _VANISHED
             stretch.interruption = Interruption(at, cause, is_failure=not attempt.stop)
+            stretch.interruption.has_all_steps = False
         elif attempt.stop or (following and (attempt.trouble or following.launched is None)):
             until = following.attempt.began if following else math.inf
             index = bisect_left(requeues, (attempt.began, ""))

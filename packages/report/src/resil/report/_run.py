@@ -43,8 +43,8 @@ def load_run(folder: Path, title: str) -> ReportedRun:
 def runs_among(folders: Iterable[Path]) -> list[list[Path]]:
     """Each launch gets a new folder by default. Group them into runs, each with its first first.
 
-    A launch goes on from the last of the same command if that one had been stopped by a notice, or
-    if it resumed where that one had not finished.
+    A launch goes on from the last of the same command if that one had been stopped by a notice, if
+    it resumed where that one had not finished, or if that one was auto-resumed and has vanished.
     """
     runs: list[list[Path]] = []
     latest: dict[str, tuple[list[Path], EventLog]] = {}
@@ -54,7 +54,8 @@ def runs_among(folders: Iterable[Path]) -> list[list[Path]]:
             continue
         record = read_run(folder)
         run, earlier = latest.get(command, ([], EventLog()))
-        if stored_field(folder, "fresh") or not _goes_on(record, earlier):
+        is_auto_resumed = bool(stored_field(folder, "state"))
+        if stored_field(folder, "fresh") or not _goes_on(record, earlier, is_auto_resumed):
             run = []
             runs.append(run)
         run.append(folder)
@@ -81,7 +82,7 @@ def _began(folder: Path) -> float:
     return (file if file.exists() else folder).stat().st_mtime
 
 
-def _goes_on(later: EventLog, earlier: EventLog) -> bool:
+def _goes_on(later: EventLog, earlier: EventLog, is_auto_resumed: bool) -> bool:
     if not (later.launchers and earlier.launchers):
         return False
     if max(launcher.ended for launcher in earlier.launchers) > min(
@@ -93,4 +94,6 @@ def _goes_on(later: EventLog, earlier: EventLog) -> bool:
     first = min(attempts, key=lambda launcher: launcher.began, default=None)
     if ExitStatus.FINISHED in statuses:
         return False
+    if is_auto_resumed and statuses == {None}:
+        return True
     return ExitStatus.STOPPED in statuses or bool(first and first.from_step)

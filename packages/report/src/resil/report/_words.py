@@ -90,8 +90,9 @@ def _count_and_mean(count: int, noun: str, mean_s: float) -> str:
 def interruption_rows(account: Account) -> list[list[str]]:
     rows = []
     for interruption in account.interruptions:
-        redone = "?" if interruption.steps_redone is None else str(interruption.steps_redone)
-        step = "?" if interruption.step is None else str(interruption.step)
+        bound = "" if interruption.has_all_steps else "at least "
+        redone = "?" if interruption.steps_redone is None else f"{bound}{interruption.steps_redone}"
+        step = "?" if interruption.step is None else f"{bound}{interruption.step}"
         rows.append(
             [
                 clock(interruption.at),
