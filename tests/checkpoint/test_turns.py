@@ -137,6 +137,17 @@ def test_checkpoints_of_two_steps_are_refused_until_the_script_chooses_one(work,
     work.launch("train.py").expect(0)
 
 
+@pytest.mark.parametrize("signal", ["SIGKILL", "SIGTERM"])
+def test_a_fault_in_the_first_step_does_not_hide_that_they_resumed_apart(work, signal):
+    script = SAVED_APART.format(restore=NEWEST, later="a.save(19)", b_every=1)
+    work.script(script)
+    work.launch("train.py").expect(0)
+    work.script(script + f"        os.kill(os.getpid(), signal.{signal})\n")
+    work.launch("--max-restarts=0", "train.py").wait()
+    work.script(script)
+    assert "but they take turns" in work.launch("train.py").expect(1)
+
+
 def test_one_that_is_called_less_often_may_resume_from_an_earlier_step(work):
     work.script(SAVED_APART.format(restore=NEWEST, later="a.save(19)", b_every=10))
     work.launch("train.py").expect(0)
@@ -221,3 +232,106 @@ def test_an_optimizer_must_resume_at_the_step_of_its_weights(work, with_optimize
     work.python("train.py").expect(0)
     output = work.python("train.py").expect(status)
     assert ("one has the other's optimizer" in output) == bool(status)
+
+
+EPOCHS_APART = """
+    from resil.checkpoint import Checkpointer
+    counts = dict(epochs=0)
+    steps = Checkpointer("steps", dict(values=dict()))
+    epochs = Checkpointer("epochs", dict(counts=counts))
+
+    def fault(place):
+        if (place, step) == {fault} and not os.path.exists("struck"):
+            mark("struck")
+            os.kill(os.getpid(), signal.{signal})
+
+    with steps, epochs:
+        epochs.restore()
+        for step in range(steps.restore() + 1, 301):
+            fault("step")
+            if ends_an_epoch := step % 100 == 0:
+                counts["epochs"] += 1
+                {before}
+                fault("between")
+            steps.snapshot(step)
+            if ends_an_epoch:
+                {after}
+            fault("end")
+    assert counts["epochs"] == 3
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "fault"),
+    [
+        ("epochs.snapshot(step)", "pass", ("between", 200)),
+        ("pass", "epochs.snapshot(step // 100)", ("end", 200)),
+        ("pass", "epochs.save(step), epochs.wait()", ("step", 205)),
+    ],
+)
+def test_one_for_epochs_fits_the_other_after_a_crash_however_it_is_called(
+    work, before, after, fault
+):
+    work.script(EPOCHS_APART.format(before=before, after=after, fault=fault, signal="SIGKILL"))
+    output = work.launch("--max-restarts=1", "train.py").expect(0)
+    assert output.count("steps and epochs are not given the same steps") == 1
+    assert "from a snapshot in memory, for steps" in output
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "resumed_at", "fault"),
+    [
+        ("epochs.snapshot(step)", "pass", 198, ("between", 200)),
+        ("epochs.snapshot(step)", "pass", 199, ("between", 200)),
+        ("epochs.snapshot(step)", "pass", 199, ("step", 250)),
+        ("pass", "epochs.snapshot(step)", 199, ("step", 250)),
+        ("pass", "epochs.snapshot(step // 100)", 199, ("end", 200)),
+    ],
+)
+def test_one_for_epochs_fits_the_other_if_its_call_comes_just_after_a_resume(
+    work, before, after, resumed_at, fault
+):
+    env = {"RESIL_SNAPSHOT_AT": str(resumed_at)}
+    for place in ("end", resumed_at), fault:
+        work.script(EPOCHS_APART.format(before=before, after=after, fault=place, signal="SIGKILL"))
+        (work / "struck").unlink(missing_ok=True)
+        work.launch("--max-restarts=0", "train.py", env=env).expect(137)
+    work.launch("train.py").expect(0)
+
+
+@pytest.mark.parametrize("after", ["epochs.snapshot(step)", "epochs.save(step // 100)"])
+@pytest.mark.parametrize("step", [100, 198, 199, 200])
+def test_a_notice_leaves_one_for_epochs_its_call(work, after, step):
+    fault = "step", step
+    work.script(EPOCHS_APART.format(before="pass", after=after, fault=fault, signal="SIGTERM"))
+    work.launch("train.py").expect(75)
+    assert saved_steps(work, "steps")[-1] >= step
+    work.launch("train.py").expect(0)
+
+
+def test_one_for_the_best_model_is_not_warned_of(work):
+    work.script("""
+        import torch
+        from resil.checkpoint import Checkpointer
+        model = torch.nn.Linear(1, 1)
+        latest = Checkpointer("latest", {"model": model, "values": {}})
+        best = Checkpointer("best", {"model": model})
+        best.restore(), latest.restore()
+        for step in range(1, 9):
+            latest.snapshot(step)
+    """)
+    assert "one Checkpointer" not in work.launch("train.py").expect(0)
+
+
+def test_what_turns_cost_is_said_once_and_only_where_snapshots_are_taken(work):
+    work.script("""
+        from resil.checkpoint import Checkpointer
+        a, b = (Checkpointer(name, {"values": {}}) for name in "ab")
+        a.restore(), b.restore()
+        for step in range(1, 20):
+            a.snapshot(step), b.snapshot(step)
+    """)
+    assert "take turns" not in work.python("train.py").expect(0)
+    output = work.launch("train.py").expect(0)
+    assert output.count("take turns") == 1
+    assert "will be taken every" not in output

@@ -63,7 +63,7 @@ class Checkpointer:
         if (plan := ResumePlan.of_this_worker()) and plan.overhead is not None:
             self._protection = self._protection._replace(overhead=plan.overhead)
         self.directory = for_saving(location(directory))
-        self._state = State(state, per_rank)
+        self._state, self._objects = State(state, per_rank), list(state.values())
         self._turns: Turns | None = None  # It has the session, while that is open.
         self._owns_folder = False
         self._notices = NoticeListener()
@@ -86,7 +86,9 @@ class Checkpointer:
         if step is None:
             step = session.step_to_go_back_to()
         restored = session.resume() if step is None else session.go_back_to(_checked(step))
-        session.announce(restored)
+        is_in_memory = restored.source and restored.source.kind == "memory"
+        needs_a_name = is_in_memory and len(_folders_in_use) > 1
+        session.announce(restored, f", for {turns.name}" if needs_a_name else "")
         turns.note_restore(restored, was_chosen=step is not None)
         plan = ResumePlan.of_this_worker()
         if plan and plan.began_anew and restored.source and restored.source.kind == "disk":
@@ -119,6 +121,8 @@ class Checkpointer:
         session = turns.session
         if session.takes_snapshots:
             session.handler = self._notices.handler()
+        if self._notices.last_step is not None and not turns.called_since:
+            self._notices.exit_unless_the_script_will(session.handler)  # That step was whole.
         actions = turns.boundary(step)
         if actions is NOTHING:
             return False
@@ -155,7 +159,7 @@ class Checkpointer:
             _log.warning("%s; give the script a URL, or that state goes with this disk", problem)
         if session.takes_snapshots:
             self._notices.open()
-        self._turns = Turns(session, self._state)
+        self._turns = Turns(session, self._state, self._objects)
         return self._turns
 
     def _close(self, error: BaseException | None) -> None:

@@ -12,7 +12,7 @@ from resil.core import ExitStatus
 from resil.signals import DistributedSignalHandler
 from resil.signals.internal import ChainingHandler, entered_handlers, guard_children
 
-_MOST_STEPS_TO_WAIT = 2  # One that is not at the same step by then is not called at each step.
+_MOST_STEPS_TO_WAIT = 2  # Ones that are not at the same step by then number their steps apart.
 
 _listeners: list[NoticeListener] = []  # These belong to open Checkpointers that take snapshots.
 
@@ -27,14 +27,14 @@ class NoticeListener:
 
     def open(self) -> None:
         """A loader starts its processes before the first `snapshot`, and they must be shielded."""
+        self.last_step, self._steps_since_notice = None, 0
+        _listeners.append(self)
+        self.undo.callback(_listeners.remove, self)
         if _is_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             self.undo.enter_context(guard_children({signal.SIGTERM: signal.SIG_DFL}))
 
     def handler(self) -> DistributedSignalHandler | None:
         """Return the script's own if it has one of resil's, and otherwise enter one."""
-        if self not in _listeners:
-            _listeners.append(self)
-            self.undo.callback(_listeners.remove, self)
         if entered_handlers:
             return entered_handlers[-1]
         if not _is_main_thread() or signal.getsignal(signal.SIGTERM) in (signal.SIG_IGN, None):
@@ -44,13 +44,16 @@ class NoticeListener:
         return self.undo.enter_context(handler)
 
     def exit_if_all_is_kept(self, handler: DistributedSignalHandler | None, step: int) -> None:
-        """A script with a handler stops by itself. The launcher then writes the snapshots."""
+        """Otherwise the loop goes on, since another Checkpointer may be called for this step."""
         self.last_step = step
         self._steps_since_notice += 1
-        if not (isinstance(handler, ChainingHandler) and handler.replaces_the_default):
-            return
         are_in_step = all(listener.last_step == step for listener in _listeners)
         if are_in_step or self._steps_since_notice > _MOST_STEPS_TO_WAIT:
+            self.exit_unless_the_script_will(handler)
+
+    def exit_unless_the_script_will(self, handler: DistributedSignalHandler | None) -> None:
+        """A script with a handler stops by itself. The launcher then writes the snapshots."""
+        if isinstance(handler, ChainingHandler) and handler.replaces_the_default:
             raise SystemExit(ExitStatus.STOPPED.value)
 
 

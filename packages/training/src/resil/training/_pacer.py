@@ -20,6 +20,7 @@ from resil.training._policy import Actions, Facts
 # It returns the steps that are left in the loop's pass and those in a whole one, if it knows.
 PassLength = Callable[[], tuple[int, int] | None]
 
+FORECAST_TOPIC = "the cost of snapshots"
 _RETRY_S = 30.0  # A save that has failed is tried again this soon.
 _COSTS_KEPT = 3  # One slow snapshot, as on a busy machine, does not set the pace.
 _LATEST_FORECAST_S = 30.0
@@ -129,5 +130,5 @@ class Pacer:
         log_once(
             f"a snapshot takes {facts.snapshot_cost_s * 1000:.0f} ms, and will be taken {pace}. "
             f"With a fault an hour, snapshots and recovery would cost {share:.1%} of the time",
-            topic="the cost of snapshots",
+            topic=FORECAST_TOPIC,
         )

@@ -1,22 +1,25 @@
-"""Keep several Checkpointers at one step. See docs/design/snapshots.md.
+"""Keep several Checkpointers at one step. See docs/guides/snapshots.md.
 
 Two take turns if they are given the same steps, one after the other.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from weakref import WeakSet
 
 from resil.checkpoint.internal import CheckpointError, State
 from resil.core.hooks.joins import open_joins
 from resil.core.ipc.remarks import log_once
 from resil.core.text import short_path
+from resil.training._pacer import FORECAST_TOPIC
 from resil.training._policy import Actions
 from resil.training._session import Restored, Session
 
 _WAY_ON = (
     "give each restore(step=N) once, with the same step if `resil checkpoints` lists one for both"
 )
+_CALLS_TO_TELL = 3  # By this call of `snapshot`, it is plain whether another one takes turns.
 
 _open: WeakSet[Turns] = WeakSet()  # A script need not close its Checkpointers.
 
@@ -28,21 +31,25 @@ class ResumeError(CheckpointError):
 class Turns:
     """Where one open Checkpointer stands among the others."""
 
-    def __init__(self, session: Session, state: State) -> None:
+    def __init__(self, session: Session, state: State, objects: Iterable[object]) -> None:
         self.session, self.state, self.name = session, state, short_path(session.folder)
+        self.object_ids = set(map(id, objects))
         self.recent: list[int] = []  # These are the last two steps of `restore` and `snapshot`.
         self.resumed_at: int | None = None  # It is None if the script chose the step itself.
         self.had_a_state = False
         self.first_step: int | None = None  # The first `snapshot` or `save` had this step.
         self.calls = 0  # So many calls of `snapshot` have come since the restore.
         self.has_failed = False  # Its last snapshot was not taken, as the state was not finite.
-        self.is_awaited = False  # Another has been given a step since this one was.
+        self._was_in_doubt = False
+        # These others have been called since this one's last call of `snapshot`.
+        self.called_since = WeakSet[Turns]()
         _open.add(self)
 
     def close(self, *, is_orderly: bool) -> None:
         _open.discard(self)
-        if is_orderly and self.calls == 1:  # It was only a guess that the others take turns.
-            self._keep_only_with([], None)
+        # It was only a guess that the others take turns.
+        if is_orderly and self.calls == 1 and not self._was_in_doubt:
+            self._keep_only_with({}, None)
 
     def note_restore(self, restored: Restored, *, was_chosen: bool) -> None:
         self.resumed_at = None if was_chosen else restored.step
@@ -53,7 +60,8 @@ class Turns:
         if self.first_step is None:
             self._note_first_step(step)
         if step not in self.recent and (partners := self._partners(self.recent)) and self.calls:
-            self._keep_only_with(partners, step)
+            self._keep_only_with(dict.fromkeys(partners, step), step)
+        self._tell_the_others()
 
     def boundary(self, step: int) -> Actions:
         """Do the session's `boundary` in step with the others. It may raise ResumeError."""
@@ -66,20 +74,55 @@ class Turns:
         if len(_open) == 1:
             return self.session.boundary(step)
         partners = self._partners(earlier, self.recent)
-        if partners and self.calls > 1 and self.session.rank == 0:
+        if self.calls == _CALLS_TO_TELL and self.session.rank == 0:
+            self._advise(partners)
+        self._refuse_turns_from_different_steps()
+        in_doubt = self._in_doubt()
+        self._was_in_doubt = bool(in_doubt)
+        is_held_back = any(partner.has_failed for partner in partners)
+        is_held_back |= self._was_in_doubt and self.calls == 2
+        called, self.called_since = list(self.called_since), WeakSet()
+        self._tell_the_others()
+        actions = self.session.boundary(step, can_snapshot=not is_held_back, is_wanted=bool(called))
+        if actions.snapshot:
+            others = called if self.calls > 1 else self._others()
+            in_use = (other for other in others if other.calls or other.had_a_state)
+            needed = {other: other.step_that_goes_with(self) for other in in_use}
+            needed |= dict.fromkeys(partners, step)
+            needed |= {
+                other: max(needed[other], other.first_step or step) + 1 for other in in_doubt
+            }
+            self._keep_only_with(needed, step)
+        return actions
+
+    def step_that_goes_with(self, other: Turns) -> int:
+        """Without this one's snapshot of that step, the other's latest would be ahead of it."""
+        ours, theirs = self.recent[-1], other.recent[-1]
+        # Just after a resume, the counts do not show yet which of the two is called in each step.
+        may_be_called_more = self.calls > other.calls or (self.had_a_state and other.calls == 1)
+        is_still_to_come = may_be_called_more and theirs == ours + 1
+        return theirs if is_still_to_come else ours
+
+    def _tell_the_others(self) -> None:
+        for other in self._others():
+            other.called_since.add(self)
+
+    def _advise(self, partners: list[Turns]) -> None:
+        if partners and self.session.takes_snapshots:
             log_once(
                 "several Checkpointers take turns, so every call of snapshot takes one. "
-                "Put all the state into one Checkpointer, which costs far less"
+                "Put all the state into one Checkpointer, which costs far less",
+                topic=FORECAST_TOPIC,  # The pace that the forecast gives would not be kept.
             )
-        is_held_back = self._may_be_apart() or any(partner.has_failed for partner in partners)
-        is_wanted, self.is_awaited = self.is_awaited, False
         for other in self._others():
-            other.is_awaited = True
-        actions = self.session.boundary(step, can_snapshot=not is_held_back, is_wanted=is_wanted)
-        if actions.snapshot:
-            ahead = [other for other in self._others() if other.calls and step in other.recent]
-            self._keep_only_with([*partners, *ahead], step)
-        return actions
+            # One that has had more calls is of an earlier phase, or has said this itself.
+            is_rarer = other not in partners and other.calls < self.calls
+            if is_rarer and not other.object_ids <= self.object_ids:
+                log_once(
+                    f"{self.name} and {other.name} are not given the same steps, so a fault can "
+                    "leave them at different moments. If they belong together, put all their "
+                    "state into one Checkpointer"
+                )
 
     def _others(self) -> list[Turns]:
         return [other for other in _open if other is not self]
@@ -88,12 +131,16 @@ class Turns:
         """Before the first step, every other one that has restored the same step may be one."""
         return [other for other in self._others() if other.recent in histories]
 
-    def _keep_only_with(self, others: list[Turns], step: int | None) -> None:
-        """The launcher drops this step's copy if the worker ends before those have theirs."""
-        folders = {str(other.session.folder) for other in others if other.session.takes_snapshots}
+    def _keep_only_with(self, needed: dict[Turns, int], step: int | None) -> None:
+        """The launcher drops this step's copy if the worker ends before those have those steps."""
+        steps = {
+            str(other.session.folder): their_step
+            for other, their_step in needed.items()
+            if other.session.takes_snapshots
+        }
         if engine := self.session.engine:
             with engine.memory.recording() as ledger:
-                ledger.joint_step, ledger.joint_folders = step, sorted(folders)
+                ledger.joint_step, ledger.needed_steps = step, steps
 
     def _resumed_elsewhere(self) -> list[Turns]:
         if self.resumed_at is None:
@@ -121,19 +168,25 @@ class Turns:
             if self.session.rank == 0:
                 log_once(f"{difference}. If they belong together, this run is not exact; {_WAY_ON}")
 
-    def _may_be_apart(self) -> bool:
-        """Only the second step tells one that takes turns from one that is called less often.
+    def _in_doubt(self) -> list[Turns]:
+        """Return the others that have resumed elsewhere, and may yet turn out to take turns.
 
-        Until then no snapshot is taken, as a restart from it would hide the difference.
+        Only the second step tells that. A restart from a snapshot before it would hide the
+        difference, so the first counts only once they are past it, and the second is not taken.
         """
-        if self.calls > 2 or not self.had_a_state:  # One with no state may be for a later phase.
-            return False
-        others = [other for other in self._resumed_elsewhere() if other.had_a_state]
-        for other in others:
+        return [
+            other
+            for other in self._resumed_from_other_states()
+            if other.first_step in (None, self.first_step) and self.calls - other.calls in (0, 1)
+        ]
+
+    def _refuse_turns_from_different_steps(self) -> None:
+        for other in self._resumed_from_other_states():
             if other.calls == self.calls == 2 and other.recent == self.recent:
                 difference = self._difference_from(other)
                 raise ResumeError(f"{difference}, but they take turns in one loop; {_WAY_ON}")
-        return any(
-            other.first_step in (None, self.first_step) and self.calls - other.calls in (0, 1)
-            for other in others
-        )
+
+    def _resumed_from_other_states(self) -> list[Turns]:
+        if self.calls > 2 or not self.had_a_state:  # One with no state may be for a later phase.
+            return []
+        return [other for other in self._resumed_elsewhere() if other.had_a_state]

@@ -32,9 +32,9 @@ class SnapshotLedger:
     save_at_end: bool = False  # The newest snapshot is to be written even if the job finishes.
     chosen_step: int | None = None  # The script began by going back to this step,
     chosen_in_attempt: int | None = None  # in this attempt, and has not trained since.
-    # The snapshot of this step counts only if the Checkpointers of these folders have kept it too.
+    # The snapshot of this step counts only if the Checkpointers of these folders have those steps.
     joint_step: int | None = None
-    joint_folders: list[str] = field(default_factory=list)
+    needed_steps: dict[str, int] = field(default_factory=dict)
     # These count this attempt's optimizer steps, for a script that takes no snapshots.
     steps_copied: int = 0
     steps_saved: int = 0

@@ -13,13 +13,15 @@ _log = logging.getLogger("resil.core")
 
 _LONGEST_TRACEBACK = 6000  # A report to the launcher is one packet.
 _reported_losses: set[str] = set()
+_topics_logged: set[str] = set()  # With no launcher, this process leaves out the repeats itself.
 
 
 def log_once(text: str, topic: str | None = None) -> None:
-    """Of the texts with one `topic`, the launcher shows only the first."""
+    """Of the texts with one `topic`, only the first is shown."""
     if link := launcher_link():
         link.send("remark", text=text, topic=topic)
-    else:
+    elif (topic or text) not in _topics_logged:
+        _topics_logged.add(topic or text)
         _log.warning("%s", text)
 
 

@@ -6,7 +6,6 @@ The files have no name and reach a worker only over its own link, so no other jo
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from resil.core.ipc.headers import LEDGER, SnapshotLedger, read_header, write_header
 
@@ -51,26 +50,32 @@ class SnapshotMemory:
 
         Each holder looks only at its own buffers. Then a snapshot is whole for all or for none.
         """
-        ahead = [
+        while ahead := self._buffers_ahead():  # One may have counted on what has been dropped.
+            for fd in ahead:
+                write_header(fd, {})
+
+    def _buffers_ahead(self) -> list[int]:
+        return [
             fd
             for folder, files in self.files.items()
-            if (ledger := self.ledger(folder)) and ledger.joint_folders
+            if (ledger := self.ledger(folder)) and ledger.needed_steps
             for fd in files.values()
             if (header := read_header(fd)).get("step", -1) == ledger.joint_step
-            and not all(self._has_kept(other, header) for other in ledger.joint_folders)
+            and not all(
+                self._has_kept(other, step, header["rank"])
+                for other, step in ledger.needed_steps.items()
+            )
         ]
-        for fd in ahead:
-            write_header(fd, {})
 
-    def _has_kept(self, folder: str, wanted: dict[str, Any]) -> bool:
-        """Whether the folder has come as far as the `wanted` header's step, for that one's rank."""
+    def _has_kept(self, folder: str, step: int, rank: int) -> bool:
+        """Whether the folder has come as far as that step, for that rank."""
         ledger = self.ledger(folder)
-        if not ledger or ledger.saved_step >= wanted["step"]:
+        if not ledger or ledger.saved_step >= step:
             return True
         return any(
-            header.get("rank") == wanted["rank"]
+            header.get("rank") == rank
             and header["kind"] != "shared"  # A rank's own buffer is written after its share.
-            and header["step"] >= wanted["step"]
+            and header["step"] >= step
             for header in map(read_header, self.files[folder].values())
         )
 
