@@ -343,4 +343,6 @@ def test_an_exception_with_no_launcher_does_not_wait_for_a_save_that_others_neve
     """
     )
     job = work.start(BIN / "torchrun", "--standalone", TWO, "train.py")
-    assert "a bug on one rank" in job.expect(1)
+    output = job.expect(1)
+    assert "a bug on one rank" in output
+    assert output.count("have not joined the last save") == 1

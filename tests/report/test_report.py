@@ -293,7 +293,7 @@ def test_a_launch_that_vanished_before_any_checkpoint_belongs_to_the_run(work):
     job.wait()
     work.await_no_process()
     work.write("go", "")
-    assert "left no checkpoint, so it begins again" in work.start(*command).expect(0)
+    assert "no state to go on from, so it begins again" in work.start(*command).expect(0)
     report = work.start(BIN / "resil", "report").expect(0)
     assert "It took 2 launches" in report
     assert re.search(r"at least \d .* at least \d +the launcher vanished", report)

@@ -5,7 +5,6 @@ It decides nothing. When to take a snapshot or save, and what to resume from, is
 
 from __future__ import annotations
 
-import logging
 import os
 import time
 from collections.abc import Callable
@@ -29,8 +28,6 @@ from resil.core.ipc.link import launcher_link
 from resil.core.storage.stores import Location, Url
 from resil.core.storage.stores.requests import waiting_out_outages
 from resil.timers import section
-
-_log = logging.getLogger("resil.checkpoint")
 
 
 class Engine:
@@ -166,10 +163,7 @@ class Engine:
         is_uploading = isinstance(self._terms.directory.path, Url) and launcher_link()
         if is_uploading and not self.saver.ends_soon():
             return False  # The launcher has the copy, and should hear of the exception now.
-        if not self.saver.has_all_ranks():
-            _log.warning("the other ranks have not joined the last save; not waiting for it")
-            return False
-        return True
+        return self.saver.has_all_ranks()
 
     def close(self) -> None:
         """Call this only when no save is being written, as that needs the memory and the lock."""

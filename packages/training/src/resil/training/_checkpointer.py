@@ -121,8 +121,9 @@ class Checkpointer:
         session = turns.session
         if session.takes_snapshots:
             session.handler = self._notices.handler()
+        # After a notice, the last step was whole if no other Checkpointer has been called since.
         if self._notices.last_step is not None and not turns.called_since:
-            self._notices.exit_unless_the_script_will(session.handler)  # That step was whole.
+            self._notices.exit_unless_the_script_will(session.handler)
         actions = turns.boundary(step)
         if actions is NOTHING:
             return False

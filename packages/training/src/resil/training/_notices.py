@@ -44,7 +44,7 @@ class NoticeListener:
         return self.undo.enter_context(handler)
 
     def exit_if_all_is_kept(self, handler: DistributedSignalHandler | None, step: int) -> None:
-        """Otherwise the loop goes on, since another Checkpointer may be called for this step."""
+        """Until all have this step the loop goes on, as another one's call may be yet to come."""
         self.last_step = step
         self._steps_since_notice += 1
         are_in_step = all(listener.last_step == step for listener in _listeners)

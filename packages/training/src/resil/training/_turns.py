@@ -81,19 +81,28 @@ class Turns:
         self._was_in_doubt = bool(in_doubt)
         is_held_back = any(partner.has_failed for partner in partners)
         is_held_back |= self._was_in_doubt and self.calls == 2
-        called, self.called_since = list(self.called_since), WeakSet()
+        called = list(self.called_since)
+        self.called_since.clear()
         self._tell_the_others()
         actions = self.session.boundary(step, can_snapshot=not is_held_back, is_wanted=bool(called))
         if actions.snapshot:
-            others = called if self.calls > 1 else self._others()
-            in_use = (other for other in others if other.calls or other.had_a_state)
-            needed = {other: other.step_that_goes_with(self) for other in in_use}
-            needed |= dict.fromkeys(partners, step)
-            needed |= {
-                other: max(needed[other], other.first_step or step) + 1 for other in in_doubt
-            }
-            self._keep_only_with(needed, step)
+            self._keep_only_with(self._steps_needed(step, called, partners, in_doubt), step)
         return actions
+
+    def _steps_needed(
+        self, step: int, called: list[Turns], partners: list[Turns], in_doubt: list[Turns]
+    ) -> dict[Turns, int]:
+        """Return the step that each other one must have kept, for this step's snapshot to count."""
+        needed = {
+            other: other.step_that_goes_with(self)
+            for other in (called if self.calls > 1 else self._others())
+            if other.calls or other.had_a_state
+        }
+        for partner in partners:
+            needed[partner] = step
+        for other in in_doubt:  # It must get past its first step.
+            needed[other] = max(needed[other], other.first_step or step) + 1
+        return needed
 
     def step_that_goes_with(self, other: Turns) -> int:
         """Without this one's snapshot of that step, the other's latest would be ahead of it."""

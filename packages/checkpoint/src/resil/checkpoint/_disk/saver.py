@@ -94,6 +94,8 @@ class Saver:
     def has_all_ranks(self) -> bool:
         """Return whether all ranks have joined the save. One stuck in a collective never does."""
         have_joined = not self._thread or self._joined.wait(self._join_by - time.monotonic())
+        if not (have_joined or self._was_left_alone):
+            _log.warning("the other ranks have not joined the last save; not waiting for it")
         self._was_left_alone = not have_joined
         return have_joined
 
@@ -133,8 +135,8 @@ class Saver:
 
     def wait_at_exit(self) -> None:
         """A script that never calls `close` still gets its last save, unless that is stuck."""
-        is_failing = self._was_left_alone or hasattr(sys, "last_value")  # An uncaught exception.
-        if is_failing and not self.has_all_ranks():
+        has_uncaught_exception = hasattr(sys, "last_value")
+        if (has_uncaught_exception or self._was_left_alone) and not self.has_all_ranks():
             return  # The others may wait in a collective, which only this rank's exit will end.
         was_stuck = self._is_stuck
         try:

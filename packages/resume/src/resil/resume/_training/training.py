@@ -84,7 +84,9 @@ class Training:
         with Generators({}).preserved():
             restored, saved = adapter.look()
             if not saved:
-                log_once("a loop had trained before but left no checkpoint, so it begins again")
+                log_once(
+                    "a loop has trained before and has no state to go on from, so it begins again"
+                )
                 return False
             if adapter.rank == 0:
                 for change in self._inputs.changes_since(saved):
