@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from harness import BIN, wait_until
 from resil.launch._monitoring.usage import event_gap_s
 from resil.report import _words
-from resil.report._account import account_for
+from resil.report._accounting import account_for
 from resil.report._page import page
 from resil.report._reading import read_run
 from resil.report._run import load_run

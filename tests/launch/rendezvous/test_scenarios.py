@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from cluster import expect_all
-from resil.report._account import account_for
+from resil.report._accounting import account_for
 from resil.report._reading import read_run
 
 HOST = socket.gethostname()

@@ -8,7 +8,8 @@ from resil.core import ExitStatus
 from resil.core.metrics import Point, read_metrics
 from resil.core.records.events import Provenance
 from resil.core.storage.runs import stored_field
-from resil.report._account import Account, account_for
+from resil.report._account import Account
+from resil.report._accounting import account_for
 from resil.report._reading import EventLog, read_run
 
 
