@@ -401,8 +401,9 @@ def test_a_notice_cuts_a_long_validation_short(work):
 @pytest.mark.thorough
 def test_a_reboot_goes_back_to_the_last_timed_save(work):
     work.write("config.json", '{"scale": 1}')
-    pause = "        if epoch == 2 and not os.path.exists('rebooted'): ready(); idle()\n"
-    work.script(SCRIPT.replace("        for x, y", pause + "        for x, y"))
+    # It pauses after an update, so that the step which follows the newest save is on record.
+    pause = "            if epoch == 2 and not os.path.exists('rebooted'): ready(); idle()\n"
+    work.script(SCRIPT.replace("\ntrain()\n", f"\n{pause}train()\n"))
     job = resumable(work, "--save-every=0.001", "train.py")
     job.await_ready(ranks=1)
     job.signal(signal.SIGKILL)
