@@ -282,7 +282,7 @@ def test_an_error_of_resils_own_is_loud(work):
     script(
         work,
         """
-        from resil.resume._training.trace import Trace
+        from resil.resume._checks.trace import Trace
         for step in range(9):
             if step == 4:
                 Trace.begin = None

@@ -8,8 +8,8 @@ from typing import Any
 from resil.checkpoint.internal import Entry, State
 from resil.core.storage.resumable import ResumePlan
 from resil.core.storage.stores import Location
+from resil.resume._checks.trace import Trace
 from resil.resume._report import MisfitError
-from resil.resume._training.trace import Trace
 from resil.resume._training.weights import Weights
 from resil.signals.internal import has_had_notice
 from resil.training.internal import Actions, Protection, Restored, Session
