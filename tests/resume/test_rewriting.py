@@ -1,6 +1,7 @@
 """A rewritten program does what the original does, and a dead variable makes no difference."""
 
 import ast
+import textwrap
 
 import cloudpickle
 import pytest
@@ -95,7 +96,7 @@ class Spoiler:
 def loaded(source, *, is_marked):
     module, namespace = ast.parse(source), {"__name__": "__main__"}
     if is_marked:
-        body, marked = rewrite(module)
+        body, marked, _ = rewrite(module)
         module, namespace[RUNTIME] = ast.Module(body, []), loops.Sites("", "<program>", marked)
     exec(compile(module, "<program>", "exec"), namespace)
     return namespace
@@ -172,3 +173,46 @@ def test_a_function_that_is_pickled_by_value_needs_no_resil():
     cloudpickle.loads(pickled)((seen := []).append)
     assert seen == [0, 1]
     assert b"resil.resume" not in pickled
+
+
+@pytest.mark.parametrize(
+    ("decorator", "is_marked"),
+    [
+        ("numba.njit(cache=True)", False),
+        ("torch.jit.script", False),
+        ("partial(jax.jit, static_argnums=0)", False),
+        ("eqx.filter_jit", False),
+        ("wp.kernel", False),
+        ("guvectorize(['void(f8[:])'], '(n)')", False),
+        ("click.option('--jit', help='Training script')", True),
+        ("script_app.command()", True),
+        ("with_jitter", True),
+        ("description(kernel)", True),
+    ],
+)
+def test_a_function_that_is_compiled_is_left_alone(decorator, is_marked):
+    source = f"@{decorator}\ndef run():\n    for x in xs:\n        step(x)"
+    assert bool(rewrite(ast.parse(source))[1]) == is_marked
+
+
+@settings(max_examples=100)
+@given(
+    st.lists(
+        st.sampled_from(["for", "for", "for", "with", "try", "except"]), min_size=8, max_size=18
+    )
+)
+def test_whatever_python_compiles_has_room_for_its_marks(kinds):
+    source = "step()"
+    for kind in kinds:
+        inner = textwrap.indent(source, " ")
+        source = {
+            "for": f"for x in xs:\n{inner}",
+            "with": f"with a, b:\n{inner}",
+            "try": f"try:\n{inner}\nexcept E:\n pass\nfinally:\n pass",
+            "except": f"try:\n pass\nexcept E:\n{inner}",
+        }[kind]
+    try:
+        compile(source, "<plain>", "exec")
+    except SyntaxError:  # It is too deep even without marks.
+        return
+    compile(ast.Module(rewrite(ast.parse(source))[0], []), "<marked>", "exec")

@@ -24,7 +24,8 @@ def setting_still_to_come(source_files: Iterable[str]) -> str | None:
     """Return a setting that the user's code mentions and that has not been set yet."""
     for path in source_files:
         with suppress(OSError), open(path, errors="replace") as file:
-            for name in _SETTING.findall(file.read()):
+            text = file.read()
+            for name in _SETTING.findall(text) if "TORCH" in text else ():  # The search is slow.
                 if name not in os.environ:
                     return str(name)
     return None

@@ -29,13 +29,18 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from resil.resume._source.nesting import loops_without_room, statements_in
+
 RUNTIME = "__resil__"
 
 _CHOICE = "if {R}.loop_{n} and {R}.is_heard():\n with {R}.enter({n}): {R}.end({n}, True)"
 _Loop = ast.For | ast.While
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
-# Numba and its kin read a function's bytecode.
-_COMPILER = re.compile(r"jit|script|vectorize|cfunc|kernel")
+# Numba and its kin read a function's bytecode. This matches the names of their decorators.
+_COMPILER = re.compile(
+    r"(\b|_)([np]?jit|autojit|jitable|(gu)?vectorize|cfunc)(\b|_)"
+    r"|\b(script|script_method|script_if_tracing|kernel)$"
+)
 _TRAINING_WORDS = re.compile(r"backward|step|train|optim|learn|fit|mark_loop")
 _TRAINS = re.compile(r"backward|train|learn|fit")
 _ANY_FAILURE = re.compile(r"\b((Base)?Exception|RuntimeError|OutOfMemoryError)\b")
@@ -51,10 +56,16 @@ class Marked(NamedTuple):
     looks_like_training: bool
 
 
-def rewrite(module: ast.Module) -> tuple[list[ast.stmt], list[Marked]]:
-    """Return one statement for each of the module's, and its loops. The module is not changed."""
+class Rewritten(NamedTuple):
+    body: list[ast.stmt]  # It has one statement for each of the module's.
+    marked: list[Marked]
+    too_deep: list[int]  # The loops on these lines have no room for a mark.
+
+
+def rewrite(module: ast.Module) -> Rewritten:
+    """The module is not changed."""
     rewriter = _Rewriter(module)
-    return rewriter.block(module.body, ""), rewriter.marked
+    return Rewritten(rewriter.block(module.body, ""), rewriter.marked, rewriter.too_deep)
 
 
 def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
@@ -68,20 +79,26 @@ def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
 class _Rewriter:
     def __init__(self, module: ast.Module) -> None:
         self.marked: list[Marked] = []
+        self.too_deep: list[int] = []
+        self._wishes: dict[ast.stmt, bool] = {}
         self._names: Counter[str] = Counter()
         self._functions: dict[str, list[ast.AST]] = {}
         self._harmless_modules: set[str] = set()
-        for node in ast.walk(module):
+        for node in statements_in(module.body):
             if isinstance(node, ast.FunctionDef):
                 self._functions.setdefault(node.name, []).append(node)
             elif isinstance(node, ast.Import):
                 known = (alias for alias in node.names if alias.name in _HARMLESS_MODULES)
                 self._harmless_modules |= {alias.asname or alias.name for alias in known}
+        self._without_room = loops_without_room(module.body, self._wants_mark)
 
     def block(self, statements: list[ast.stmt], place: str) -> list[ast.stmt]:
         return [self._statement(statement, place) for statement in statements]
 
     def _statement(self, node: ast.stmt, place: str) -> ast.stmt:
+        is_in_marked_loop = place.endswith("/")
+        if not (is_in_marked_loop or any(map(self._wants_mark, statements_in([node])))):
+            return node
         if isinstance(node, ast.AsyncFunctionDef) or _is_left_alone(node):
             return node
         if isinstance(node, ast.ClassDef):
@@ -89,10 +106,11 @@ class _Rewriter:
             return _with_blocks(node, lambda body: [self._member(member, place) for member in body])
         if isinstance(node, ast.FunctionDef):
             place = f"{place}{node.name}."
+        elif node in self._without_room:
+            self.too_deep.append(node.lineno)
         elif isinstance(node, _Loop):
-            return self._loop(node, place) if self._may_train(node, set()) else node
+            return self._loop(node, place) if self._wants_mark(node) else node
         rewritten = _with_blocks(node, lambda body: self.block(body, place))
-        is_in_marked_loop = place.endswith("/")
         if is_in_marked_loop and isinstance(node, ast.Try) and isinstance(rewritten, ast.Try):
             for plain, handler in zip(node.handlers, rewritten.handlers, strict=True):
                 if _may_swallow_a_failure(node, plain):
@@ -101,6 +119,13 @@ class _Rewriter:
 
     def _member(self, node: ast.stmt, place: str) -> ast.stmt:
         return self._statement(node, place) if isinstance(node, _SCOPES) else node
+
+    def _wants_mark(self, node: ast.stmt) -> bool:
+        if not isinstance(node, _Loop):
+            return False
+        if node not in self._wishes:
+            self._wishes[node] = self._may_train(node, set())
+        return self._wishes[node]
 
     def _may_train(self, node: ast.AST, seen: set[str]) -> bool:
         """Most loops call nothing that could, and so cost nothing."""
@@ -167,8 +192,16 @@ def _is_left_alone(node: ast.stmt) -> bool:
     if not isinstance(node, ast.FunctionDef):
         return False
     is_generator = any(isinstance(child, ast.Yield | ast.YieldFrom) for child in own_nodes(node))
-    is_compiled = any(_COMPILER.search(ast.unparse(decorator)) for decorator in node.decorator_list)
+    is_compiled = any(map(_compiles, node.decorator_list))
     return is_generator or is_compiled or node.name == "forward"
+
+
+def _compiles(decorator: ast.expr) -> bool:
+    """Only its name counts. Its arguments may have any word in them, as in "--kernel-size"."""
+    if not isinstance(decorator, ast.Call):
+        return bool(_COMPILER.search(ast.unparse(decorator)))
+    is_partial = ast.unparse(decorator.func).endswith("partial")
+    return _compiles(decorator.args[0] if is_partial and decorator.args else decorator.func)
 
 
 def _may_swallow_a_failure(block: ast.Try, handler: ast.ExceptHandler) -> bool:
