@@ -3,6 +3,7 @@
 import re
 
 import pytest
+
 from resume.running import results, resumable, start
 
 TRAINER = """

@@ -23,14 +23,17 @@ from resil.checkpoint.internal import (
 from resil.core import ExitStatus, all_gather_item
 from resil.core._errors import exit_details
 from resil.core.distributed import has_process_group
+from resil.core.ipc.remarks import log_once
 from resil.core.metrics import log_what_is_numeric
 from resil.core.storage.stores import Location, Url, names_in
 from resil.core.text import short_path
 from resil.integrations._trainer_session import TrainerSession, has_nan_weights
 from resil.integrations.lightning import _loops as loops
 from resil.integrations.lightning._data_files import DataFiles
+from resil.integrations.lightning._early_loaders import restart_early_loaders
 from resil.integrations.lightning._edits import FitEdits
 from resil.integrations.lightning._listed_saves import ListedSaves
+from resil.integrations.lightning._metrics import Metrics, has_sums
 from resil.integrations.lightning._moves import follow_move
 from resil.integrations.lightning._run_index import FORMAT_VERSION
 from resil.integrations.lightning._saves import plain_writer, save_atomically
@@ -69,7 +72,8 @@ class Fit:
         self._native: list[Source] = []  # These are the checkpoints that the index offers.
         self._adopted: loops.Checkpoint = {}
         self._saves, self._edits = ListedSaves(trainer), FitEdits(trainer, run_home, data_files)
-        self._resumed = False
+        self._metrics = Metrics(trainer)
+        self._resumed = self._last_save_was_early = False
         self._validation_polls = 0.0
         self._earlier_loader_states: Any = None
         self._generators_before_validation: Any = None
@@ -102,6 +106,7 @@ class Fit:
         self._loops.resume_from(newest)
         self._loops.keep_lightnings_handlers_out()
         self._loops.track_loaders()
+        restart_early_loaders(trainer.fit_loop)
         self._loops.once_all_is_built(self._finish_resuming)
         self._loops.after_each_iteration(self._at_iteration_end)
         self._loops.before_each_epoch(self._at_epoch_start)
@@ -168,7 +173,12 @@ class Fit:
             self._edits.take_up(ours, self._loops)
             session.announce(restored, f"; to start afresh, {way_to_start(self._run_home)}")
         if "position" in ours:
-            self._loops.carry_on_from(ours["position"], lambda: self._set_generators(ours))
+            self._loops.carry_on_from(ours["position"], lambda: self._write_rank_state(ours))
+        if "rank_states" in ours:
+            self._loops.wrap(self._metrics.training_results, "log", self._metrics.log_despite_edits)
+            has_other_ranks = ours["settings"]["ranks"] != trainer.world_size
+            if has_other_ranks and has_sums(ours["rank_states"][0]["metrics"]):
+                log_once("the number of ranks has changed, so this epoch's metrics are inexact")
 
     def at_train_start(self) -> None:
         self._edits.apply_to_optimizers()
@@ -219,6 +229,7 @@ class Fit:
         """Save when training ends, or running the same command again would redo the last steps."""
         trainer = self._trainer
         outdated = self._saves.last_own_step != trainer.global_step or trainer.should_stop
+        outdated |= self._last_save_was_early
         if trainer.strategy.broadcast(outdated) and self.has_advanced:
             step = trainer.global_step
             if not (self._is_in_store and has_nan_weights(trainer.lightning_module)):
@@ -233,8 +244,12 @@ class Fit:
         ours["position"] = self._loops.position(redo_validation=self.interrupted)
         ours["project"] = str(self._project)
         ours.update(self._edits.record())
+        rank_state = self._read_rank_state()
         if self._state.is_dumping:  # In a snapshot, each rank has its own loaders and generators.
+            ours["rank_states"] = [rank_state]
             return
+        ours["rank_states"] = self._gather(rank_state) if has_process_group() else [rank_state]
+        self._last_save_was_early = ours["position"]["iteration_is_open"]
         if self._modules:
             ours["modules"] = self._modules.read()
         if self.interrupted and self._earlier_loader_states:
@@ -281,6 +296,7 @@ class Fit:
     def _before_validation(self) -> None:
         self._generators_before_validation = global_states()
         self._weights_before_validation = self._checksum_of_weights()
+        self._metrics.note_validation_start()
 
     def _checksum_of_weights(self) -> int:
         return checksum(self._trainer.lightning_module.parameters())
@@ -291,6 +307,18 @@ class Fit:
             return False
         differ = self._weights_before_validation != self._checksum_of_weights()
         return any(all_gather_item(int(differ), torch.int32))
+
+    def _read_rank_state(self) -> dict[str, Any]:
+        """Return plain data that this rank needs back, from a snapshot or from a checkpoint."""
+        return {"metrics": self._metrics.read(redo_validation=self.interrupted)}
+
+    def _write_rank_state(self, ours: loops.Checkpoint) -> None:
+        """This comes several times, last after the hooks that a resume calls again."""
+        if states := ours.get("rank_states"):
+            # A rank that is new takes another's, as all must have the same metrics to reduce.
+            state = states[self._trainer.global_rank % len(states)]
+            self._metrics.write(state["metrics"])
+        self._set_generators(ours)
 
     def _set_generators(self, ours: loops.Checkpoint) -> None:
         """Restore this rank's random generators. A rank that is new keeps its own."""

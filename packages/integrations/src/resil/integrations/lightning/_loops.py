@@ -200,13 +200,6 @@ class Loops:
         batches = self._epoch.batch_progress.total
         in_batch_hooks = batches.completed < batches.processed
         validating = self._trainer.validating
-        metrics = dict(self._trainer.callback_metrics)
-        if (in_batch_hooks or validating) and (self.is_last_batch or self.is_finishing):
-            # After a resume, the hooks that end this epoch see no batch, but need its averages.
-            metrics |= self._epoch._results.metrics(on_step=False)["callback"]
-        tensors = {
-            name: value for name, value in metrics.items() if isinstance(value, torch.Tensor)
-        }
         return {
             "iteration_is_open": in_batch_hooks or validating,
             "validation_was_cut": validating and redo_validation,
@@ -214,14 +207,12 @@ class Loops:
             "had_validation_workers": self._had_validation_workers
             or (validating and not redo_validation),
             "loaders_made_in": max(self._fit._last_train_dl_reload_epoch, -1),
+            "metrics": {},  # Earlier releases need this key.
             "lacks_gradients": (in_batch_hooks or validating) and self.is_accumulating,
-            "metrics": {
-                name: float(tensor) for name, tensor in tensors.items() if tensor.numel() == 1
-            },
         }
 
     def carry_on_from(self, position: dict[str, Any], on_arrival: Callable[[], None]) -> None:
-        """Put the loops back where they were, and then call `on_arrival`.
+        """Put the loops back where they were. Call `on_arrival` after each stage of that.
 
         This replaces Lightning's own restart logic, which can skip an epoch, a validation or a
         plateau scheduler, or shuffle as for epoch 0.
@@ -247,8 +238,9 @@ class Loops:
             self._load_loaders(original)
 
         def run(original: Any) -> None:
-            if position["validation_was_cut"] and 0 <= max_steps <= self._trainer.global_step:
-                # Lightning would skip the loop and its last validation. Entering it undoes this.
+            on_arrival()  # A fit that has finished comes no further than this.
+            if position["iteration_is_open"] and 0 <= max_steps <= self._trainer.global_step:
+                # Lightning would skip the loop, and so the epoch's end. Entering it undoes this.
                 self._epoch.max_steps = self._trainer.global_step + 1
             if self._fit._combined_loader is not None and not self._fit._should_reload_train_dl:
                 # `estimated_stepping_batches` has set the loaders up before their states were read.
@@ -259,7 +251,8 @@ class Loops:
 
         def reset(original: Any) -> None:
             torch.set_grad_enabled(True)
-            metrics = {name: torch.tensor(value) for name, value in position["metrics"].items()}
+            saved = position["metrics"]  # Earlier releases saved no other metrics.
+            metrics = {name: torch.tensor(value) for name, value in saved.items()}
             self._trainer.callback_metrics.update(metrics)  # A scheduler may watch one of these.
             self._place_loops(position, max_steps, on_arrival)
 

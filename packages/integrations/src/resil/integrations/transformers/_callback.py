@@ -7,6 +7,7 @@ import signal
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -112,6 +113,7 @@ class PreemptionCallback(TrainerCallback):
                 given=given if isinstance(given, str | os.PathLike) else None,  # type: ignore[arg-type]
                 resumes=resumes,
                 is_trial=bool(call.get("trial")),
+                ignore_keys_for_eval=call.get("ignore_keys_for_eval"),
             )
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -127,9 +129,11 @@ class PreemptionCallback(TrainerCallback):
             control.should_evaluate = False  # An evaluation would delay the save.
             args.save_only_model = False
         self._refuse_to_save_nan(args, state, control, kwargs["model"])
-        if self._interrupted:
-            self._stop_if_kept_elsewhere(args, state, kwargs["model"])
-        if self._interrupted and not control.should_save:
+        if self._interrupted and self._epochs and self._run and self._run.outlives_output:
+            # Only there does the Trainer show the values of this step's log entry.
+            stop = partial(self._stop_if_kept_elsewhere, args, state, kwargs["model"])
+            self._epochs.before_next_log = stop
+        elif self._interrupted and not control.should_save:
             self.on_save(args, state, control)
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -173,7 +177,9 @@ class PreemptionCallback(TrainerCallback):
             self._epochs.close()
             checkpoints, self._epochs = self._epochs.checkpoints, None
             if args.should_save and self._run:
-                self._run.mark_as_finished(checkpoints)
+                # A restart loads the best checkpoint again, so no later `train` may replace it.
+                if not args.load_best_model_at_end:
+                    self._run.mark_as_finished(checkpoints)
             elif args.should_save:
                 last = checkpoints / f"checkpoint-{state.global_step}"
                 _retire_snapshots(checkpoints / FOLDER, last)

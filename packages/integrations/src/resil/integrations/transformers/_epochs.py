@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -27,21 +28,24 @@ from resil.checkpoint.internal import (
 )
 from resil.core import all_gather_item
 from resil.core._errors import exit_details
+from resil.core.ipc.remarks import log_once
 from resil.core.storage.stores import Location
 from resil.core.text import short_path
 from resil.integrations import _settings
 from resil.integrations._trainer_session import Held, TrainerSession, as_tensor
+from resil.integrations.transformers._callback_states import CallbackStates
 from resil.integrations.transformers._checkpoints import TrainRun, damaged_checkpoints
 from resil.integrations.transformers._damage import read_manifest
 from resil.integrations.transformers._folder import CheckpointFolder, barrier, settings_of
 from resil.integrations.transformers._place import load_place, save_place
+from resil.integrations.transformers._totals import Totals
 from resil.training.internal import NOTHING, Actions, Protection, Restored, moved, way_to_start
 
 _log = logging.getLogger("resil.signals")
 
 FOLDER = "resil-snapshots"
 _WRAPPED: tuple[str, ...] = ("_run_epoch", "_maybe_log_save_evaluate", "get_resumed_dataloader")
-_WRAPPED += ("_load_rng_state", "_save_rng_state")
+_WRAPPED += ("_load_rng_state", "_save_rng_state", "_finalize_training")
 _PROGRESS: tuple[str, ...] = ("epoch", "global_step", "total_flos", "num_input_tokens_seen")
 _PROGRESS += ("best_metric", "best_global_step", "best_model_checkpoint")
 
@@ -56,6 +60,7 @@ class TrainerEpochs:
         given: str | None,
         resumes: bool,
         is_trial: bool,
+        ignore_keys_for_eval: list[str] | None,
     ) -> None:
         """With `resumes`, this `train` goes on from the newest state, and so takes snapshots.
 
@@ -76,10 +81,16 @@ class TrainerEpochs:
         self._progress = Held(self._read_progress)
         self._history, self._data = Held(self._read_history), Held(self._read_position)
         self._modules = ModuleSettings({"model": trainer.model})
+        self._totals, self._callbacks = Totals(trainer), CallbackStates(trainer)
+        self._given, self._ignored_keys = given, ignore_keys_for_eval
+        # A log entry has these values of its step, which the Trainer does not keep.
+        self._last_step: dict[str, Any] = {"grad_norm": None, "learning_rate": None}
+        self.before_next_log: Callable[[], None] | None = None
         self._position: Position | None = None
         self._generators: Any = None  # These are set only if resil has restored them.
         self._generators_before_evaluation: Any = None
         self._has_begun = self._is_in_place = self._owes_a_save = False
+        self._owes_an_epochs_end = False
         self._undo = ExitStack()
         self._undo.push(lambda kind, error, traceback: self.session.close(error))
         is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
@@ -105,6 +116,7 @@ class TrainerEpochs:
         self.session.announce(self._resume(given))
         if given and self._is_ours(given):
             self._take_up_edits(read_manifest(Path(given)))
+            self._callbacks.write(None)
         if trainer.args.process_index == 0:
             _log.warning(
                 "snapshots and an exact resume need transformers 5.25 or later, so a crash goes "
@@ -130,10 +142,12 @@ class TrainerEpochs:
     def _due_at_the_epochs_end(self) -> dict[str, bool]:
         """After a resume from an epoch's last step, the Trainer begins the next epoch at once."""
         args, control = self._trainer.args, self._trainer.control
-        is_to_come = self._is_at_an_epochs_end and not self.epoch_has_ended
-        if is_to_come and args.eval_strategy == "epoch" and not control.should_training_stop:
-            return {"should_evaluate": True, "should_save": args.save_strategy == "epoch"}
-        return {}
+        if not self._is_at_an_epochs_end or self.epoch_has_ended or control.should_training_stop:
+            return {}
+        due = {"should_log": True} if args.logging_strategy == "epoch" else {}
+        if args.eval_strategy == "epoch":
+            due |= {"should_evaluate": True, "should_save": args.save_strategy == "epoch"}
+        return due
 
     def _evaluated_sets(self) -> list[str]:
         """An evaluation that a notice cuts off does not count, as it will be made again."""
@@ -147,9 +161,9 @@ class TrainerEpochs:
             if not self._has_begun:
                 self._has_begun = True
                 self._restore(call)
-            if trainer.state.global_step >= trainer.state.max_steps:
-                trainer.control.should_training_stop = True  # The Trainer would make one more step.
-                return
+                if self._has_finished:
+                    self._end_the_last_epoch(call)
+                    return
             if self._generators:
                 epoch, steps = divmod(self.first_step, call["num_update_steps_per_epoch"])
                 if call["epoch"] < epoch:
@@ -162,6 +176,37 @@ class TrainerEpochs:
         except BaseException as error:
             self.close(error)
             raise
+
+    @property
+    def _has_finished(self) -> bool:
+        state, control = self._trainer.state, self._trainer.control
+        has_stopped_early = self.first_step > 0 and control.should_training_stop
+        return bool(has_stopped_early or state.global_step >= state.max_steps)
+
+    def _end_the_last_epoch(self, call: dict[str, Any]) -> None:
+        """The last save may have come before the epoch's evaluation, which the script may read."""
+        trainer = self._trainer
+        trainer.control.should_training_stop = True  # The Trainer would make one more step.
+        if self._owes_an_epochs_end:
+            handler = trainer.callback_handler
+            trainer.control = handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+            self._do_what_is_due(call)
+
+    def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
+        # A checkpoint of the last epoch's end leaves the Trainer no epoch to run.
+        if self._given and self._has_finished and not self._has_begun:
+            trainer = self._trainer
+            self._run_epoch(
+                model=trainer.model_wrapped,
+                train_dataloader=trainer.callback_handler.train_dataloader,
+                epoch=trainer.state.num_train_epochs - 1,
+                trial=trial,
+                ignore_keys_for_eval=self._ignored_keys,
+                start_time=start_time,
+                resume_from_checkpoint=self._given,
+            )
+        start_time -= self._totals.earlier_s  # The speeds count the steps of earlier starts too.
+        return self._plain["_finalize_training"](trial, num_train_samples, start_time)
 
     def get_resumed_dataloader(self, loader: Any, batches: int) -> Any:
         if self._is_in_place:
@@ -183,13 +228,19 @@ class TrainerEpochs:
         place |= {"generators": generators or global_states(), "evaluated": self._evaluated_sets()}
         place |= {"put_off": self._due_at_the_epochs_end() | self._deferred}
         place |= {"step": self._trainer.state.global_step, "ranks": args.world_size}
+        place["rank_state"] = self._read_rank_state()
         save_place(folder, args.process_index, place | {"settings": settings_of(self._trainer)})
         self._plain["_save_rng_state"](folder)
         barrier()  # Rank 0 goes on to delete the older checkpoints.
 
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+    def _maybe_log_save_evaluate(
+        self, loss: Any, grad_norm: Any, *args: Any, **kwargs: Any
+    ) -> None:
         """An evaluation draws random numbers, so it belongs to the step before the snapshot."""
         control = self._trainer.control
+        self._last_step = {"grad_norm": grad_norm, "learning_rate": kwargs.get("learning_rate")}
+        if self.before_next_log:
+            self.before_next_log()
         comes_first = not (control.should_evaluate or control.should_save)
         # Without the optimizer, the Trainer's checkpoint is of no use for a resume.
         is_of_no_use = self._trainer.args.save_only_model or self.session.is_primary_storage
@@ -199,7 +250,7 @@ class TrainerEpochs:
         if control.should_evaluate:
             self._evaluated_sets()
             self._generators_before_evaluation = global_states()
-        self._plain["_maybe_log_save_evaluate"](*args, **kwargs)
+        self._plain["_maybe_log_save_evaluate"](loss, grad_norm, *args, **kwargs)
         self._generators_before_evaluation = None
         if not comes_first:
             self._at_boundary()
@@ -241,19 +292,84 @@ class TrainerEpochs:
         if place and is_ours:
             self._take_up_edits(place)
         self.session.announce(restored)
+        rank_state = place.get("rank_state", {}) if place else {}
+        if is_ours:
+            self._write_rank_state(rank_state)
         if not place:
             return
-        if self._position and place["data"] and place["data"]["ranks"] == trainer.args.world_size:
+        is_same_world = place["data"] and place["data"]["ranks"] == trainer.args.world_size
+        if self._has_the_same_batches(rank_state) and self._position and is_same_world:
             self._position.load_state_dict(place["data"])
             self._is_in_place = True
         for name in place["evaluated"]:
             start_workers(base_of(trainer.get_eval_dataloader(None if name == "eval" else name)))
         set_global_states(place["generators"])
-        if place["put_off"]:
-            vars(trainer.control).update(place["put_off"])
-            names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
-            self._plain["_maybe_log_save_evaluate"](trainer._tr_loss, None, *map(call.get, names))  # noqa: SLF001 - the Trainer has no public way
+        if self._is_at_an_epochs_end and not self._has_finished:
+            # What that end brings is among the things put off, and must not be put off again.
+            self.epoch_has_ended, self._owes_an_epochs_end = True, False
+        vars(trainer.control).update(place["put_off"])
+        if place["put_off"] or trainer.control.should_log:
+            self._do_what_is_due(call)
         self._generators = global_states()
+
+    def _do_what_is_due(self, call: dict[str, Any]) -> None:
+        names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
+        self._plain["_maybe_log_save_evaluate"](
+            self._trainer._tr_loss,  # noqa: SLF001 - the Trainer has no public way
+            self._last_step["grad_norm"],
+            *map(call.get, names),
+            learning_rate=self._last_step["learning_rate"],
+        )
+
+    def _read_rank_state(self) -> dict[str, Any]:
+        """Return what this rank needs back, from a snapshot or a checkpoint. It must suit JSON."""
+        state, control = self._trainer.state, self._trainer.control
+        last_step = self._last_step.items()
+        return {
+            "totals": self._totals.read(),
+            "callbacks": self._callbacks.read(),
+            "last_step": {
+                name: None if value is None else float(value) for name, value in last_step
+            },
+            "is_log_due": control.should_log,
+            "epoch_has_ended": self.epoch_has_ended,
+            "stopped_early": control.should_training_stop and state.global_step < state.max_steps,
+            "batches": self._batches(),
+        }
+
+    def _write_rank_state(self, saved: dict[str, Any]) -> None:
+        """It is empty if an earlier release, or another number of ranks, has saved the state."""
+        control = self._trainer.control
+        self._callbacks.write(saved.get("callbacks"))
+        if not saved:
+            return
+        self._totals.write(saved["totals"])
+        self._last_step, control.should_log = saved["last_step"], saved["is_log_due"]
+        self.epoch_has_ended = saved["epoch_has_ended"]
+        self._owes_an_epochs_end = not self.epoch_has_ended
+        # A script that resumes by hand may have stopped for lack of time, and means to go on.
+        is_final = bool(self._run) or self._callbacks.has_early_stopping
+        control.should_training_stop = saved["stopped_early"] and is_final
+
+    def _batches(self) -> list[int]:
+        """Return the size of this rank's batches, and how many of them make a step."""
+        trainer = self._trainer
+        return [trainer._train_batch_size, trainer.args.gradient_accumulation_steps]  # noqa: SLF001 - the Trainer has no public way
+
+    def _has_the_same_batches(self, rank_state: dict[str, Any]) -> bool:
+        """A loader's position counts batches. With others, the Trainer must go by the step."""
+        size, count = self._batches()
+        # Of an older state only the size is known, and only if it is the Trainer's checkpoint.
+        old_size, old_count = rank_state.get(
+            "batches", [self._trainer.state.train_batch_size, None]
+        )
+        if old_count and old_size * old_count != size * count:
+            log_once(
+                f"a step had {old_size * old_count} samples on each rank and has {size * count} "
+                "now, so this epoch repeats or skips some; keep the product of the batch size and "
+                "the accumulation"
+            )
+        return old_size == size and old_count in (count, None)
 
     def _is_ours(self, checkpoint: str) -> bool:
         return self._run.owns(checkpoint) if self._run else self._resumes
@@ -336,6 +452,7 @@ class TrainerEpochs:
             type(callback).__name__: callback.state() for callback in stateful
         }
         fields["settings"] = settings_of(self._trainer)
+        fields["rank_state"] = self._read_rank_state()
         return json.dumps(
             {**fields, "evaluated": self._evaluated_sets(), "put_off": self._deferred}
         )
