@@ -11,6 +11,7 @@ from resil.core.ipc.remarks import log_once
 
 WAYS_ON = "Undo the change to go on, or add --fresh to start anew"
 OVERRIDE = "--resume-anyway goes on regardless"
+_MOST_LISTED = 5
 
 
 class MisfitError(Exception):
@@ -37,3 +38,8 @@ def refuse(reason: str) -> NoReturn:
         failure = {"type": "ResumeError", "message": reason, "place": None, "returncode": status}
         link.send("raised", (), at=time.monotonic(), before_script=False, traceback="", **failure)
     raise SystemExit(status)
+
+
+def listed(names: list[str]) -> str:
+    more = f", {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(names[:_MOST_LISTED]) + more

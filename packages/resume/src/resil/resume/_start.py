@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import json
 import os
-import random
 import sys
 import threading
 import zlib
@@ -14,10 +14,9 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from resil.core._errors import SettingsChangedError
-from resil.core.hooks.after_import import after_import
 from resil.core.ipc.remarks import report_unprotected
 from resil.core.storage.resumable import ResumePlan
-from resil.resume import _activity, _frameworks
+from resil.resume import _activity, _clock, _entropy, _frameworks
 from resil.resume._ending import Ending
 from resil.resume._hints import HINTS
 from resil.resume._inputs import Inputs
@@ -32,6 +31,11 @@ _NO_LOOP = (
     "auto-resume has found no training loop, so a restart begins again. It follows `for` and "
     "`while` loops in the script's own files and main thread; call resil.resume.mark_loop() in one"
 )
+_NO_LATER_LOOP = (
+    "auto-resume has found no loop for the steps that the script makes now, so a restart makes "
+    "them again. It follows `for` and `while` loops in the script's own files and main thread, "
+    "unless they lie in a loop that also runs a Trainer"
+)
 _MOST_STEPS_IN_A_PASS = 200
 
 
@@ -41,10 +45,12 @@ class AutoResume:
     def __init__(self, plan: str, package: str | None) -> None:
         self._plan = ResumePlan(*json.loads(plan))
         self._plan.adopt()
+        _clock.STARTED.update(_clock.readings())
         self._place = [os.environ.get(name) for name in ("GROUP_RANK", "LOCAL_RANK")]
         self._inputs, self._ending = Inputs(self._plan), Ending()
         self._tracker: LoopTracker | None = None
-        self._steps, self._has_pointed_out = 0, False
+        self._steps = self._later_steps = 0
+        self._has_pointed_out = False
         HINTS.are_heard, HINTS.on_mark = True, self._on_mark
         RUNNING.get_tracker = self._tracker_if_needed
         modules.mark_imports(package)
@@ -56,9 +62,7 @@ class AutoResume:
     def seed_generators(self) -> None:
         """A script that sets no seed must split and shuffle its data alike at each start."""
         seed = zlib.crc32(repr([self._plan.seed, self._place]).encode())
-        random.seed(seed)
-        after_import("numpy.random", lambda module: module.seed(seed))
-        after_import("torch", lambda torch: torch.manual_seed(seed))
+        _entropy.seed_generators(seed)
 
     def import_the_rest(self) -> None:
         importlib.import_module("resil.resume._training.tracker")
@@ -68,6 +72,7 @@ class AutoResume:
         """The imports are done, and this process may be a fork of the one that made them."""
         if RUNNING.thread is None:
             RUNNING.thread, self._tracker = threading.get_ident(), None
+        _entropy.adopt_this_process()
         try:
             yield
         except SystemExit as end:
@@ -84,8 +89,12 @@ class AutoResume:
 
     @contextmanager
     def _while_a_trainer_runs(self) -> Iterator[None]:
+        from resil.integrations.script_state import Follower
+        from resil.resume._trainer_state import TrainerState
         from resil.training.internal import NoUsableStateError
 
+        Follower.begin = functools.partial(TrainerState, self._plan)
+        was_muted = RUNNING.is_muted
         self._made_tracker().stand_down()
         if os.environ.get("RANK") == "0":
             self._inputs.require_the_same(self._plan)
@@ -97,6 +106,8 @@ class AutoResume:
         except BaseException as error:
             self._ending.note_end(error)
             raise
+        finally:
+            RUNNING.is_muted = was_muted  # A loop of the script's own may follow.
         self._ending.note_end(None)
 
     @property
@@ -120,6 +131,14 @@ class AutoResume:
             tracker.after_step(optimizer)
         if not (tracker and tracker.has_found_a_loop):
             self._count_step()
+        elif not tracker.is_protecting:
+            self._count_unprotected_step()
+
+    def _count_unprotected_step(self) -> None:
+        """An earlier loop was found, so the user takes this one for protected too."""
+        self._later_steps += 1
+        if self._later_steps == _MOST_STEPS_IN_A_PASS:
+            report_unprotected(_NO_LATER_LOOP)
 
     def _count_step(self) -> None:
         """Inside a marked loop, many steps may yet end in a safe point."""

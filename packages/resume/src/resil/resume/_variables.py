@@ -26,7 +26,10 @@ _OF_THE_MACHINE = re.compile(
 # Through these functions and packages, a script asks for a variable that it has named itself.
 _GETTERS = {"__getitem__", "__contains__", "get", "getenv", "setdefault", "pop", "expandvars"}
 _SETTINGS_PACKAGES = {"omegaconf", "click", "environs", "decouple"}
+_SETTERS = {"update", "setdefault"}
 _LISTERS = {"__iter__", "copy", "__or__", "__ror__"}
+
+assigned_by_the_script: dict[str, str] = {}  # It has neither secrets nor those of the machine.
 
 
 class Variables:
@@ -93,6 +96,10 @@ class Variables:
 
             def __setitem__(self, name: str, value: str) -> None:
                 variables._set_by_script.add(name)
+                if _may_be_a_setting(name) and _is_the_scripts(
+                    _frame_behind(_SETTERS, sys._getframe(1))
+                ):
+                    assigned_by_the_script[name] = value
                 super().__setitem__(name, value)
 
         os.environ.__class__ = Watched

@@ -3,6 +3,7 @@
 import random
 import sys
 from array import array
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -28,9 +29,9 @@ def native_state_of(generator: Any) -> Any:
         return generator.get_state()
     if hasattr(generator, "getstate"):
         return generator.getstate()
-    if hasattr(generator, "get_state"):
-        return generator.get_state(legacy=False)
-    return generator.bit_generator.state
+    if hasattr(generator, "bit_generator") and not isinstance(generator, ModuleType):
+        return generator.bit_generator.state  # A subclass may have a `get_state` of its own.
+    return generator.get_state(legacy=False)
 
 
 def storable(state: Any) -> Any:
@@ -47,10 +48,10 @@ def storable(state: Any) -> Any:
 def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(state.cpu())
-    elif isinstance(state, dict) and hasattr(generator, "set_state"):
-        generator.set_state(state)
-    elif isinstance(state, dict):
+    elif hasattr(generator, "bit_generator") and not isinstance(generator, ModuleType):
         generator.bit_generator.state = state
+    elif isinstance(state, dict):
+        generator.set_state(state)
     elif hasattr(generator, "setstate"):
         generator.setstate((state[0], tuple(state[1].tolist()), state[2]))
     else:

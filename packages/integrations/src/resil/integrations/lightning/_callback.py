@@ -180,10 +180,6 @@ class PreemptionCallback(Callback):
         if self._fit:
             self._fit.at_validation_batch()
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit:
-            self._fit.save_the_end()
-
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._fit:
             self._fit.annotate(checkpoint)

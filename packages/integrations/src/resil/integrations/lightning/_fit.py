@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -37,7 +38,9 @@ from resil.integrations.lightning._metrics import Metrics, has_sums
 from resil.integrations.lightning._moves import follow_move
 from resil.integrations.lightning._run_index import FORMAT_VERSION
 from resil.integrations.lightning._saves import plain_writer, save_atomically
+from resil.integrations.lightning._script import has_own_hook, misses_a_hook, parts_of
 from resil.integrations.lightning._state import FitState
+from resil.integrations.script_state import Follower, ScriptState
 from resil.signals import DistributedSignalHandler
 from resil.timers import heartbeat
 from resil.training.internal import NOTHING, Actions, Protection, way_to_start
@@ -73,6 +76,8 @@ class Fit:
         self._adopted: loops.Checkpoint = {}
         self._saves, self._edits = ListedSaves(trainer), FitEdits(trainer, run_home, data_files)
         self._metrics = Metrics(trainer)
+        self._script: ScriptState | None = None
+        self._script_before_validation: Any = None
         self._resumed = self._last_save_was_early = False
         self._validation_polls = 0.0
         self._earlier_loader_states: Any = None
@@ -114,6 +119,7 @@ class Fit:
         self._loops.before_each_validation(self._before_validation)
         if (writer := plain_writer(trainer.strategy.checkpoint_io)) is not None:
             self._loops.wrap(writer, "save_checkpoint", save_atomically)
+        self._loops.after_the_last_hooks(self._save_the_end)
         self._loops.on_metrics(log_what_is_numeric)
 
     def end(self, error: BaseException | None) -> None:
@@ -151,6 +157,7 @@ class Fit:
         """Go on from a snapshot, if there is one that is newer than what Lightning has loaded."""
         trainer, state, session = self._trainer, self._state, self.session
         self._edits.read_settings()
+        self._script = Follower.begin(parts_of(trainer))
         self._modules = modules = ModuleSettings({"model": trainer.lightning_module})
         self._end_watch = modules.watch()
         if "modules" in self._adopted:
@@ -173,7 +180,9 @@ class Fit:
             self._edits.take_up(ours, self._loops)
             session.announce(restored, f"; to start afresh, {way_to_start(self._run_home)}")
         if "position" in ours:
-            self._loops.carry_on_from(ours["position"], lambda: self._write_rank_state(ours))
+            self._loops.carry_on_from(ours["position"], partial(self._write_rank_state, ours))
+        else:
+            self._script.write(None, is_last=True)
         if "rank_states" in ours:
             self._loops.wrap(self._metrics.training_results, "log", self._metrics.log_despite_edits)
             has_other_ranks = ours["settings"]["ranks"] != trainer.world_size
@@ -225,11 +234,11 @@ class Fit:
         if self._validation_polls > 0:
             self._poll_in_validation()
 
-    def save_the_end(self) -> None:
+    def _save_the_end(self) -> None:
         """Save when training ends, or running the same command again would redo the last steps."""
         trainer = self._trainer
         outdated = self._saves.last_own_step != trainer.global_step or trainer.should_stop
-        outdated |= self._last_save_was_early
+        outdated |= self._last_save_was_early or has_own_hook(trainer, "on_train_end")
         if trainer.strategy.broadcast(outdated) and self.has_advanced:
             step = trainer.global_step
             if not (self._is_in_store and has_nan_weights(trainer.lightning_module)):
@@ -265,6 +274,11 @@ class Fit:
         ours["generators"] = self._gather(generators) if has_process_group() else [generators]
         # A save in the middle of a batch has a loader that is already past that batch.
         is_unfit = self._loops.is_mid_batch or self._are_weights_swapped()
+        is_unfit |= (
+            not self.interrupted
+            and rank_state["script"] is not None
+            and misses_a_hook(trainer, ours["position"])
+        )
         if not (has_nan_weights(trainer.lightning_module) or is_unfit):
             self._saves.list_this_save(token, is_for_a_stop=self.interrupted)
 
@@ -297,6 +311,8 @@ class Fit:
         self._generators_before_validation = global_states()
         self._weights_before_validation = self._checksum_of_weights()
         self._metrics.note_validation_start()
+        if self._script and not self._trainer.sanity_checking:
+            self._script_before_validation = self._script.read()
 
     def _checksum_of_weights(self) -> int:
         return checksum(self._trainer.lightning_module.parameters())
@@ -310,13 +326,21 @@ class Fit:
 
     def _read_rank_state(self) -> dict[str, Any]:
         """Return plain data that this rank needs back, from a snapshot or from a checkpoint."""
-        return {"metrics": self._metrics.read(redo_validation=self.interrupted)}
+        is_redone = self.interrupted and self._trainer.validating
+        script = (
+            self._script_before_validation if is_redone else self._script and self._script.read()
+        )
+        return {"metrics": self._metrics.read(redo_validation=self.interrupted), "script": script}
 
-    def _write_rank_state(self, ours: loops.Checkpoint) -> None:
+    def _write_rank_state(self, ours: loops.Checkpoint, is_last: bool) -> None:
         """This comes several times, last after the hooks that a resume calls again."""
-        if states := ours.get("rank_states"):
-            # A rank that is new takes another's, as all must have the same metrics to reduce.
-            state = states[self._trainer.global_rank % len(states)]
+        # A rank that is new takes another's, as all must have the same metrics to reduce.
+        states = ours.get("rank_states") or [{}]
+        state = states[self._trainer.global_rank % len(states)]
+        assert self._script
+        # A checkpoint that the script has given to `fit` is of another run.
+        self._script.write(state.get("script") if self._resumed else None, is_last=is_last)
+        if state:
             self._metrics.write(state["metrics"])
         self._set_generators(ours)
 

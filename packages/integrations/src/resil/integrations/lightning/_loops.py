@@ -21,6 +21,7 @@ from resil.integrations.lightning._saves import load_as_data, plain_writer
 _log = logging.getLogger("resil.signals")
 
 Checkpoint = dict[str, Any]
+OnArrival = Callable[[bool], None]  # It is told whether this stage is the last.
 
 _LONGEST_ACCUMULATION = 64  # After this many batches, assume an optimizer that Lightning can't see.
 
@@ -36,7 +37,7 @@ class Loops:
         self.last_step = 0
         self._batches_since_a_step = 0
         self._loaders = Loaders([], has_length=True)
-        self._has_loaded = self._had_validation_workers = False
+        self._has_loaded = self._had_validation_workers = self._is_placed = False
         self.loaders_are_back = True
         self.may_run_stored_code = False
 
@@ -164,6 +165,15 @@ class Loops:
 
         self.wrap(self._epoch, "on_advance_end", on_advance_end)
 
+    def after_the_last_hooks(self, callback: Callable[[], None]) -> None:
+        """Call back after the module's `on_train_end`, which comes after that of any callback."""
+
+        def on_run_end(original: Any) -> None:
+            original()
+            callback()
+
+        self.wrap(self._fit, "on_run_end", on_run_end)
+
     def before_each_epoch(self, callback: Callable[[], None]) -> None:
         """Call back before any `on_train_epoch_start` hook, so that a resume repeats none."""
 
@@ -211,7 +221,7 @@ class Loops:
             "lacks_gradients": (in_batch_hooks or validating) and self.is_accumulating,
         }
 
-    def carry_on_from(self, position: dict[str, Any], on_arrival: Callable[[], None]) -> None:
+    def carry_on_from(self, position: dict[str, Any], on_arrival: OnArrival) -> None:
         """Put the loops back where they were. Call `on_arrival` after each stage of that.
 
         This replaces Lightning's own restart logic, which can skip an epoch, a validation or a
@@ -234,11 +244,11 @@ class Loops:
 
         def load_loaders(original: Any) -> None:
             if not self._has_loaded:  # A replay of the data compares its generators with these.
-                on_arrival()
+                on_arrival(False)
             self._load_loaders(original)
 
         def run(original: Any) -> None:
-            on_arrival()  # A fit that has finished comes no further than this.
+            on_arrival(False)
             if position["iteration_is_open"] and 0 <= max_steps <= self._trainer.global_step:
                 # Lightning would skip the loop, and so the epoch's end. Entering it undoes this.
                 self._epoch.max_steps = self._trainer.global_step + 1
@@ -248,6 +258,8 @@ class Loops:
                 self._fit._load_combined_loader_states()
                 iter(self._fit._data_fetcher)
             original()
+            if not self._is_placed:  # The fit had finished.
+                on_arrival(True)
 
         def reset(original: Any) -> None:
             torch.set_grad_enabled(True)
@@ -346,10 +358,8 @@ class Loops:
         ):
             self._loaders.hold(True)  # The next pass must begin only once the generators are back.
 
-    def _place_loops(
-        self, position: dict[str, Any], max_steps: int, on_arrival: Callable[[], None]
-    ) -> None:
-        fit, epoch = self._fit, self._epoch
+    def _place_loops(self, position: dict[str, Any], max_steps: int, on_arrival: OnArrival) -> None:
+        fit, epoch, self._is_placed = self._fit, self._epoch, True
         for loop in (fit, epoch, epoch.val_loop):
             loop.on_iteration_done()  # This clears Lightning's own marks of a restart.
         self.last_step = self._trainer.global_step
@@ -370,7 +380,7 @@ class Loops:
             counts.ready = counts.started = counts.completed = counts.processed
 
         def on_advance_start(original: Any) -> None:
-            on_arrival()
+            on_arrival(True)
             original()
 
         if mid_epoch:
@@ -389,7 +399,7 @@ class Loops:
             epoch.max_steps = max_steps
             if mid_epoch:
                 self._restore_what_the_epochs_start_sets()
-                on_arrival()
+                on_arrival(True)
             if mid_epoch and position["iteration_is_open"]:
                 epoch._skip_next_val = position["validated"]
                 epoch.on_advance_end(fetcher)

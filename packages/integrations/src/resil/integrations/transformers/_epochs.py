@@ -33,11 +33,13 @@ from resil.core.storage.stores import Location
 from resil.core.text import short_path
 from resil.integrations import _settings
 from resil.integrations._trainer_session import Held, TrainerSession, as_tensor
+from resil.integrations.script_state import Follower, ScriptState
 from resil.integrations.transformers._callback_states import CallbackStates
 from resil.integrations.transformers._checkpoints import TrainRun, damaged_checkpoints
 from resil.integrations.transformers._damage import read_manifest
 from resil.integrations.transformers._folder import CheckpointFolder, barrier, settings_of
 from resil.integrations.transformers._place import load_place, save_place
+from resil.integrations.transformers._script import parts_of, restore_script
 from resil.integrations.transformers._totals import Totals
 from resil.training.internal import NOTHING, Actions, Protection, Restored, moved, way_to_start
 
@@ -79,6 +81,10 @@ class TrainerEpochs:
         self._deferred: dict[str, bool] = {}  # A notice has left these flags of `control` undone.
         self._evaluated: list[str] = []  # The loaders of these sets have persistent workers.
         self._progress = Held(self._read_progress)
+        self._script: ScriptState | None = None
+        self._script_before_evaluation: Any = None
+        self._held_script = Held(self._read_script)
+        self._held_script.is_optional = True
         self._history, self._data = Held(self._read_history), Held(self._read_position)
         self._modules = ModuleSettings({"model": trainer.model})
         self._totals, self._callbacks = Totals(trainer), CallbackStates(trainer)
@@ -228,7 +234,7 @@ class TrainerEpochs:
         place |= {"generators": generators or global_states(), "evaluated": self._evaluated_sets()}
         place |= {"put_off": self._due_at_the_epochs_end() | self._deferred}
         place |= {"step": self._trainer.state.global_step, "ranks": args.world_size}
-        place["rank_state"] = self._read_rank_state()
+        place |= {"rank_state": self._read_rank_state(), "script": self._read_script()}
         save_place(folder, args.process_index, place | {"settings": settings_of(self._trainer)})
         self._plain["_save_rng_state"](folder)
         barrier()  # Rank 0 goes on to delete the older checkpoints.
@@ -250,8 +256,9 @@ class TrainerEpochs:
         if control.should_evaluate:
             self._evaluated_sets()
             self._generators_before_evaluation = global_states()
+            self._script_before_evaluation = self._script and self._script.read()
         self._plain["_maybe_log_save_evaluate"](loss, grad_norm, *args, **kwargs)
-        self._generators_before_evaluation = None
+        self._generators_before_evaluation = self._script_before_evaluation = None
         if not comes_first:
             self._at_boundary()
 
@@ -280,6 +287,7 @@ class TrainerEpochs:
         if is_loader(loader) and not trainer.args.ignore_data_skip:
             self._position = Position.of(loader)
         checkpoint = call["resume_from_checkpoint"]
+        self._script = Follower.begin(parts_of(trainer))
         place = self._load_place(checkpoint)
         if self._takes_snapshots:
             self._bind()
@@ -288,6 +296,7 @@ class TrainerEpochs:
         if restored.source and restored.source.kind != "native":
             self._take_up_snapshot()
             place = {"generators": global_states(), "data": self._data.value, "put_off": {}}
+            place["script"] = self._held_script.value
             place, is_ours = place | json.loads(self._progress.value), True
         if place and is_ours:
             self._take_up_edits(place)
@@ -295,6 +304,9 @@ class TrainerEpochs:
         rank_state = place.get("rank_state", {}) if place else {}
         if is_ours:
             self._write_rank_state(rank_state)
+        is_mid_epoch = not (self._is_at_an_epochs_end or self._has_finished)
+        saved_script = place.get("script") if place and is_ours else None
+        restore_script(trainer, self._script, saved_script, is_mid_epoch=is_mid_epoch)
         if not place:
             return
         is_same_world = place["data"] and place["data"]["ranks"] == trainer.args.world_size
@@ -320,6 +332,11 @@ class TrainerEpochs:
             *map(call.get, names),
             learning_rate=self._last_step["learning_rate"],
         )
+
+    def _read_script(self) -> Any:
+        """An evaluation that a notice cuts off does not count, as it will be made again."""
+        before = self._script_before_evaluation if self._deferred else None
+        return before or (self._script and self._script.read())
 
     def _read_rank_state(self) -> dict[str, Any]:
         """Return what this rank needs back, from a snapshot or a checkpoint. It must suit JSON."""
@@ -421,7 +438,7 @@ class TrainerEpochs:
         trainer = self._trainer
         state = {"model": trainer.model, "optimizer": trainer.optimizer}
         state |= {"scheduler": trainer.lr_scheduler, "modules": self._modules, "data": self._data}
-        state |= {"progress": self._progress, "history": self._history}
+        state |= {"progress": self._progress, "history": self._history, "script": self._held_script}
         if scaler := trainer.accelerator.scaler:
             state["scaler"] = scaler
         self.session.bind_if_of_use(

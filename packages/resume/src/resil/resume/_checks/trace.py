@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import math
 import os
@@ -10,9 +11,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
-from resil.checkpoint.internal import local_part
+from resil.checkpoint.internal import checksum, local_part
 from resil.core.ipc.remarks import log_once
 from resil.core.records.checks import DamagedRecordError, verify, with_check
 from resil.core.storage.stores import Location, Url, local_companion
@@ -20,6 +23,7 @@ from resil.core.storage.stores.fence import write_in_passing
 from resil.core.system.files import anonymous_file
 from resil.core.system.gpu import mark_stream
 from resil.core.text import short_path
+from resil.resume._checks.machine import kind_of_machine
 from resil.resume._report import OVERRIDE, refuse
 
 _SLOT_BYTES, _SLOTS = 4096, 12
@@ -27,6 +31,10 @@ _AFTER_SNAPSHOTS, _AFTER_SAVES = range(8), range(8, _SLOTS)  # Each of these rin
 _MOST_INPUTS, _MOST_RATES, _SAMPLED_VALUES = 12, 16, 8
 _ROUNDING = 1e-4  # Two float32 losses that differ by less than this share differ by rounding.
 _HALF_ROUNDING = 1e-2
+_SAMPLED_WEIGHTS = 192
+# Two updates that differ by less than this share of their size differ by rounding. Adam makes a
+# whole step out of a gradient that is nothing but rounding, so these are far wider.
+_UPDATE_ROUNDING, _HALF_UPDATE_ROUNDING = 0.05, 0.5
 
 Record = dict[str, Any]
 
@@ -51,6 +59,8 @@ class Trace:
         self._expected: Record | None = None
         self._anyway = False
         self._remark = ""
+        self._checks_passed: list[str] | None = None
+        self._weights_before = np.zeros(0)
         self.is_recording = False
         self.verdict: str | None = None
         self.has_differed = False
@@ -69,11 +79,24 @@ class Trace:
             else:
                 os.fsync(self._fd)
 
-    def newest_with_loss(self) -> int:
-        return max((record["step"] for _, record in self._stored() if "loss" in record), default=-1)
+    def newest_whole_step(self) -> int:
+        records = [record for _, record in self._stored()]
+        last_field = "weights" if any("weights" in record for record in records) else "loss"
+        return max((record["step"] for record in records if last_field in record), default=-1)
 
-    def expect(self, step: int, *, anyway: bool) -> None:
-        """The step will be replayed. Later records are of a past that the run has left."""
+    def expect(
+        self,
+        step: int,
+        weights: list[torch.Tensor],
+        checks_passed: list[str] | None,
+        *,
+        anyway: bool,
+    ) -> None:
+        """The step will be replayed. Later records are of a past that the run has left.
+
+        `checks_passed` is None for a state of version 1, whose only check is the replay.
+        """
+        self._checks_passed, self._weights_before = checks_passed, _sample_of_weights(weights)
         self._anyway, stored = anyway, self._stored()
         for slot, written in stored:
             if written["step"] > step:
@@ -118,13 +141,30 @@ class Trace:
 
     def note_rates(self, optimizer: Any) -> None:
         groups = optimizer.param_groups
-        rates = (group.get("lr") for group in groups[:_MOST_RATES])
         self._note(
-            rates=[_sample(rate) if torch.is_tensor(rate) else _number(rate) for rate in rates],
+            rates=_rates_of(groups),
             trained=sum(
                 parameter.requires_grad for group in groups for parameter in group["params"]
             ),
         )
+
+    def note_update(self, weights: list[torch.Tensor], optimizers: list[Any]) -> None:
+        """Call this when the step is over."""
+        trained = [weight for weight in weights if weight.requires_grad]
+        sample = base64.b64encode(_sample_of_weights(weights).tobytes()).decode()
+        # With more threads, some of torch's sums on the CPU depend on which thread comes first.
+        is_exact = torch.get_num_threads() == 1 and all(weight.is_cpu for weight in trained)
+        self._note(
+            weights=[checksum(trained), sample],
+            machine=is_exact and kind_of_machine(),
+            next_rates=_rates_of([g for one in optimizers for g in one.param_groups]),
+        )
+
+    def last_verdict(self) -> str:
+        """Call this if the loop has ended before the verdict."""
+        if self._expected and len(self._record) > 1:
+            self._conclude()
+        return self.verdict or "not verified, as no step was left to replay"
 
     def _note(self, **fields: Any) -> None:
         self._record = self._record | fields
@@ -139,7 +179,8 @@ class Trace:
             elif arrived and not arrived.query():
                 return
             self._on_their_way.popleft()
-            text = with_check(json.dumps(record, default=torch.Tensor.tolist).encode())
+            if len(text := _text_of(record)) > _SLOT_BYTES:
+                text = _text_of(record | {"inputs": {}})
             if self._expected:
                 self._compare(_parsed(text), self._expected)
             if not self._expected and len(text) <= _SLOT_BYTES:
@@ -148,7 +189,7 @@ class Trace:
                         os.pwrite(self._fd, text.ljust(_SLOT_BYTES), slot * _SLOT_BYTES)
 
     def _compare(self, now: Record, then: Record) -> None:
-        if difference := _first_difference(now, then):
+        if difference := _first_difference(now, then) or self._other_update(now, then):
             problem = f"the replay of step {now['step']} differs from the first time: {difference}"
             if not self._anyway:
                 refuse(
@@ -164,14 +205,42 @@ class Trace:
         if now.keys() >= then.keys():
             self._conclude()
 
+    def _other_update(self, now: Record, then: Record) -> str | None:
+        if "weights" not in now or "weights" not in then or now["weights"] == then["weights"]:
+            return None
+        ours, theirs = (
+            np.frombuffer(base64.b64decode(r["weights"][1]), np.float32) for r in (now, then)
+        )
+        if not np.isfinite(theirs).all():  # That may have been the fault.
+            return None
+        may_round = not (now["machine"] and now["machine"] == then["machine"])
+        if may_round and len(ours) == len(theirs) == len(self._weights_before):
+            share = _HALF_UPDATE_ROUNDING if then.get("is_half") else _UPDATE_ROUNDING
+            gap = np.maximum(np.abs(ours - theirs) - np.spacing(np.abs(theirs)), 0)
+            if np.linalg.norm(gap) <= share * np.linalg.norm(theirs - self._weights_before):
+                self._remark = self._remark or ", but for rounding"
+                return None
+        return "the weights after it are others"
+
     def _conclude(self) -> None:
         assert self._expected
         both, step = {n for n in self._record if self._expected.get(n)}, self._expected["step"]
-        names = {"inputs": "inputs", "rates": "learning rates", "loss": "loss"}
-        *others, last = [name for field, name in names.items() if field in both] or [""]
+        names = {
+            "inputs": "inputs",
+            "rates": "learning rates",
+            "loss": "loss",
+            "weights": "weights",
+        }
+        replayed = [name for field, name in names.items() if field in both]
+        *others, last = [*(self._checks_passed or ()), *replayed] or [""]
         same = f"{', '.join(others)} and {last}" if others else last
-        self.verdict = f"verified by replaying step {step}: the same {same}{self._remark}"
-        self.verdict = self.verdict if same else f"not verified, as step {step} was not on record"
+        is_whole = self._checks_passed is None or (
+            len(self._checks_passed) == 2 and "weights" in both
+        )
+        word = "verified" if is_whole else "partly checked"
+        self.verdict = f"{word} by replaying step {step}: the same {same}{self._remark}"
+        if not replayed:
+            self.verdict = f"not verified, as step {step} was not on record"
         self._expected = None
 
     def _stored(self) -> list[tuple[int, Record]]:
@@ -183,6 +252,27 @@ class Trace:
             except (ValueError, OSError):
                 log_once(f"a record in {short_path(self._file)} is damaged, so it verifies no step")
         return found
+
+
+def _rates_of(groups: list[dict[str, Any]]) -> list[Any]:
+    rates = (group.get("lr") for group in groups[:_MOST_RATES])
+    return [_sample(rate) if isinstance(rate, torch.Tensor) else _number(rate) for rate in rates]
+
+
+def _text_of(record: Record) -> bytes:
+    return with_check(json.dumps(record, default=torch.Tensor.tolist).encode())
+
+
+def _sample_of_weights(weights: list[torch.Tensor]) -> Any:
+    """Return a few values of each, or of so many of them as fit."""
+    some = weights[:: len(weights) // _SAMPLED_WEIGHTS + 1]
+    count, parts = _SAMPLED_WEIGHTS // max(len(some), 1), [torch.zeros(0)]
+    with torch.no_grad():
+        for weight in some:
+            if not is_lazy(weight) and (local := local_part(weight)).is_floating_point():
+                flat = local.reshape(-1)
+                parts.append(flat[len(flat) // 17 :: len(flat) // count | 1][:count].float())
+        return torch.cat([part.to(parts[-1].device) for part in parts]).cpu().numpy()
 
 
 def _parsed(text: bytes) -> Record:
@@ -229,6 +319,9 @@ def _first_difference(now: Record, then: Record) -> str | None:
         ours, theirs = now["loss"][1], then["loss"][1]
         if _gap(ours, theirs) > tolerance:
             return f"the loss was {theirs[0]:.7g} and is {ours[0]:.7g}"
+    for ours, theirs in zip(now.get("next_rates", ()), then.get("next_rates", ()), strict=False):
+        if ours != theirs:
+            return f"the learning rate after it was {theirs} and is {ours}"
     return None
 
 

@@ -21,6 +21,7 @@ class _LoopEntry(Entry):
     """The loop's place and all that it has changed. It can be read only at a safe point."""
 
     per_rank = True
+    in_place = True  # A resume loads it several times, and so needs room for it only once.
 
     def __init__(self) -> None:
         self.capture: Callable[[], Any] | None = None
@@ -62,7 +63,7 @@ class LoopAdapter:
 
     def close(self, error: BaseException | None) -> None:
         if self.weights:
-            self.weights.end_probes()
+            self.weights.gradients.end_probes()
         if isinstance(error, SystemExit):  # A stop has made one more step, to put it on record.
             self.trace.sync(is_last=True)
         try:
@@ -77,22 +78,27 @@ class LoopAdapter:
         """
         self._before_step, self._entry.restored = before_step, None
         # The replay can verify a snapshot only if the step after it is on record.
-        recorded = self._peers.agree(self.trace.newest_with_loss, min)
+        recorded = self._peers.agree(self.trace.newest_whole_step, min)
         return self.load(is_final=False, prefer_step=recorded - 1), self._entry.restored
 
     def load(self, *, is_final: bool, prefer_step: int | None = None) -> Restored:
-        if not self._entry.capture or not is_final:
-            self._entry.offer(lambda: None)
+        self._entry.offer(lambda: self._entry.restored)
         return self.session.resume(
             before_step=self._before_step, prefer_step=prefer_step, is_final=is_final
         )
 
+    def forget_what_was_restored(self) -> None:
+        self._entry.restored = None
+        self._entry.offer(None)
+
     def hold(self, weights: Weights, per_rank: list[str] | None = None) -> None:
         """Without `per_rank`, the ranks compare their weights to find out."""
-        if weights.is_same_as(self.weights):
+        if self.weights and weights.is_same_as(self.weights):
+            self.weights.note_contents()
             return
         if self.weights:
-            self.weights.end_probes()
+            weights.gradients.carried = self.weights.gradients.carried & weights.optimizers.keys()
+            self.weights.gradients.end_probes()
         if per_rank is None:
             per_rank = self._peers.agree(weights.digests if self.ranks > 1 else dict, _differing)
         self.weights, self.per_rank = weights, [n for n in weights.objects if n in per_rank]

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from resil.resume._report import MisfitError
 from resil.resume._source.loops import Loop
 from resil.resume._values.feeds import SkipPlan, TrackedLoader, are_blind, inside, keeps_batches
+from resil.resume._values.records import Record
 from resil.timers import heartbeat
 
 Json = dict[str, Any]
@@ -27,8 +28,11 @@ class LoopFrame:
     loop: Loop
     counts: tuple[int, int] = (0, 0)  # So many backward passes and steps came before this pass.
     at_entry: torch.Tensor | None = None  # These are the generators.
-    at_top: torch.Tensor | None = None  # This is all that had changed before this pass.
-    weights_at_top: torch.Tensor | None = None  # They are kept if this pass has used them itself.
+    at_top: Record | None = None  # This is all that had changed before this pass,
+    uncapturable: list[str] = field(default_factory=list)  # but for these.
+    lacks_its_top: bool = False  # That record would have cost too much.
+    weights_at_top: Record | None = None  # They are kept if this pass has used them itself.
+    has_a_baseline: bool = True
     first_trained_pass: int | None = None
     builds_a_model: bool = False  # This pass has made an optimizer for parameters that are new.
     may_add_to_baseline: bool = False

@@ -7,21 +7,26 @@ import time
 import types
 import weakref
 import zlib
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-import torch
-
-from resil.checkpoint.internal import as_bytes, as_tensor, global_states, pack, unpack
+from resil.checkpoint.internal import as_tensor, global_states, pack
+from resil.resume._activity import first_settings
+from resil.resume._script_state import ScriptState, Taken
 from resil.resume._source.liveness import Moment
 from resil.resume._source.loops import Loop, Site
+from resil.resume._training import stored
 from resil.resume._training.loop_frames import Json, LoopFrame
-from resil.resume._values.baseline import LONG, Baseline, other_roots, variables_in
-from resil.resume._values.changes import Captured, Changes
+from resil.resume._training.top_budget import TopBudget
+from resil.resume._values.baseline import other_roots, variables_in
+from resil.resume._values.plain import LONG
 from resil.resume._values.scopes import Scope, scopes_around
+from resil.resume._values.walk import Elsewhere
 
-# The state at the top of an outer loop serves only to run the code between the loops again.
-_MOST_BYTES_AT_A_TOP = 4_000_000
-_SECONDS_FOR_BASELINES = 0.1
+_SECONDS_FOR_ONE_LOOP = 0.1
+_SECONDS_FOR_THE_SET_UP = 1.0
 
 training_sites: set[Site] = set()  # Each of these has had a safe point, or a loop that had.
 _seconds_on_baselines: weakref.WeakKeyDictionary[Site, list[float]] = weakref.WeakKeyDictionary()
@@ -30,10 +35,13 @@ _seconds_on_baselines: weakref.WeakKeyDictionary[Site, list[float]] = weakref.We
 class LoopStack:
     def __init__(self) -> None:
         self.levels: list[LoopFrame] = []
-        self.baseline = Baseline()
-        self.changes = Changes(self.baseline)
-        self.uncapturable: list[str] = []  # These were found at the top of an outer loop.
+        self.state = ScriptState()
+        self.state.elsewhere = self._elsewhere
+        self.baseline = self.state.baseline
+        self.held: Callable[[], Elsewhere] = Elsewhere  # It says what the Checkpointer has.
+        self.budgets: defaultdict[Site, TopBudget] = defaultdict(TopBudget)
         self.limits = 0  # This is a digest of the whole numbers that the loops began with.
+        self._has_ended = False
 
     def note_limits(self, scopes: list[Scope]) -> None:
         """A loop's limit may come from anywhere, as a text file. A needless change costs a step."""
@@ -48,19 +56,23 @@ class LoopStack:
         self.limits = zlib.crc32(repr(numbers).encode())
 
     def scopes(self, moment: Moment = "top") -> list[Scope]:
+        self._has_ended = moment == "after"
         return scopes_around(self.levels[-1].loop.frame, moment)
 
-    def enter(self, loop: Loop, *, is_known: bool = False) -> LoopFrame:
-        if is_known:
+    def enter(self, loop: Loop, *, had_a_baseline: bool | None = None) -> LoopFrame:
+        """A resume knows whether the loop `had_a_baseline`, and does as the first start did."""
+        if had_a_baseline is not None:
             training_sites.add(loop.site)
         parent = self.levels[-1] if self.levels else None
         level = LoopFrame(loop)
         self.levels.append(level)
         if parent is None or parent.may_add_to_baseline:
-            self._add_to_baseline(loop.site, parent)
+            level.has_a_baseline = _is_worth_a_baseline(loop.site) and had_a_baseline is not False
+            if level.has_a_baseline:
+                self._add_to_baseline(loop.site, parent)
         if parent is None:
             level.made_before = set()
-        elif loop.site in training_sites:
+        elif loop.site in training_sites and not parent.lacks_its_top:
             level.at_entry = as_tensor(pack(global_states()))
         return level
 
@@ -88,49 +100,78 @@ class LoopStack:
             training_sites.add(level.loop.site)
         for level in (outer := self.levels[:-1]):
             level.loop.site.has_inner_training = True
-        return all(o.at_top is not None or o.first_trained_pass == o.loop.index for o in outer)
+        return all(
+            o.at_top or o.lacks_its_top or o.first_trained_pass == o.loop.index for o in outer
+        )
 
-    def record_top(self) -> None:
-        """Keep what a resume needs to run this pass again, up to the loop inside it."""
+    @property
+    def has_all_tops(self) -> bool:
+        return not any(level.lacks_its_top for level in self.levels[:-1])
+
+    def record_top(self, *, is_needed: bool) -> bool:
+        """Keep what a resume needs to run this pass again, up to the loop inside it.
+
+        Return whether it was kept.
+        """
         level = self.levels[-1]
-        captured = self._capture("top", most_bytes=_MOST_BYTES_AT_A_TOP)
-        self.uncapturable = captured.uncapturable
-        top = {"changes": captured.changes, "place": level.place(), "generators": global_states()}
-        level.at_top = as_tensor(pack(top))
+        budget, earlier = self.budgets[level.loop.site], level.at_top
+        level.at_top, level.lacks_its_top = None, not (budget.allows_a_record() or is_needed)
+        if not level.lacks_its_top:
+            with budget.charged():
+                beside = {"place": level.place(), "generators": global_states()}
+                taken = self._take("top", with_checks=False, beside=beside)
+                level.uncapturable = taken.uncapturable
+                level.at_top = taken.record.copied(earlier.blobs if earlier else {})
+        return not level.lacks_its_top
 
-    def capture(self, moment: Moment) -> tuple[Json, list[str]]:
-        """Return the state, and the names of what it lacks."""
-        captured = self._capture(moment, most_bytes=float("inf"))
+    def capture(self, moment: Moment) -> tuple[Json, list[str], list[str]]:
+        """Return the state, the names of what it has, and the names of what it lacks."""
+        taken = self._take(moment, with_checks=True)
         stale = set().union(*(level.made_inside for level in self.levels))
-        lost = [
-            name for identity, name in captured.not_reconstructible.items() if identity in stale
-        ]
-        state: Json = {"changes": captured.changes, "levels": list(map(_saved, self.levels))}
-        state["place"] = self.levels[-1].place() if moment == "top" else None
-        return state, list(dict.fromkeys([*self.uncapturable, *captured.uncapturable, *lost]))
+        lost = [name for identity, name in taken.not_reconstructible.items() if identity in stale]
+        outer = self.levels[:-1]
+        records = [taken.record, *(r for o in outer for r in (o.at_top, o.weights_at_top))]
+        state: Json = {
+            "version": stored.VERSION,
+            "changes": stored.text_of(taken.record),
+            "levels": [_saved(level, is_outer=level in outer) for level in self.levels],
+            "place": self.levels[-1].place() if moment == "top" else None,
+            **stored.blobs_of(records),
+        }
+        at_tops = (name for level in outer for name in level.uncapturable)
+        return state, taken.names, list(dict.fromkeys([*at_tops, *taken.uncapturable, *lost]))
 
-    def _capture(self, moment: Moment, *, most_bytes: float) -> Captured:
+    def _take(self, moment: Moment, *, with_checks: bool, beside: Json | None = None) -> Taken:
         level = self.levels[-1]
-        running = self.levels if moment == "top" else []
-        driven = set[int]().union(*(loop_frame.driven() for loop_frame in running))
-        scopes = self.scopes(moment)
-        captured = self.changes.capture(scopes, driven, most_bytes=most_bytes)
+        taken = self.state.take(self.scopes(moment), with_checks=with_checks, beside=beside)
         if level.made_before is None:
-            level.made_before = set(captured.not_reconstructible)
-        level.made_inside = captured.not_reconstructible.keys() - level.made_before
-        return captured
+            level.made_before = set(taken.not_reconstructible)
+        level.made_inside = taken.not_reconstructible.keys() - level.made_before
+        return taken
+
+    def _elsewhere(self) -> Elsewhere:
+        running = [] if self._has_ended else self.levels
+        return replace(self.held(), driven=set[int]().union(*(level.driven() for level in running)))
 
     def _add_to_baseline(self, site: Site, parent: LoopFrame | None) -> None:
-        """A loop that is entered often and has never trained is not worth this."""
-        spent = _seconds_on_baselines.setdefault(site, [])
-        if site not in training_sites and len(spent) > 3 and sum(spent) > _SECONDS_FOR_BASELINES:
-            return
         began, scopes = time.monotonic(), self.scopes("during")
         if parent is None:
             self.baseline.add(0, variables_in(scopes), other_roots(scopes))
         else:
             self.baseline.add(len(self.levels) - 1, _assigned_in_this_pass(parent, scopes), {})
-        spent.append(time.monotonic() - began)
+        _seconds_on_baselines.setdefault(site, []).append(time.monotonic() - began)
+
+
+def _is_worth_a_baseline(site: Site) -> bool:
+    """Most loops never train. One that does so without a baseline has all its objects saved."""
+    if site in training_sites:
+        return True
+    spent = _seconds_on_baselines.get(site, [])
+    if len(spent) > 3 and sum(spent) > _SECONDS_FOR_ONE_LOOP:
+        return False
+    in_vain = (sum(s) for other, s in _seconds_on_baselines.items() if other not in training_sites)
+    is_of_the_set_up = site.may_be_let_go and not first_settings
+    return not (is_of_the_set_up and sum(in_vain) > _SECONDS_FOR_THE_SET_UP)
 
 
 def _assigned_in_this_pass(parent: LoopFrame, scopes: list[Scope]) -> dict[str, Any]:
@@ -141,20 +182,18 @@ def _assigned_in_this_pass(parent: LoopFrame, scopes: list[Scope]) -> dict[str, 
     return assigned | variables_in(inner)
 
 
-def _saved(level: LoopFrame) -> Json:
+def _saved(level: LoopFrame, *, is_outer: bool) -> Json:
     loop = level.loop
-    names = {"name": loop.site.name, "line": loop.site.line, "occurrence": loop.occurrence}
-    records = {"at_entry": level.at_entry, "at_top": level.at_top}
     return {
-        **names,
-        **records,
-        "weights_at_top": level.weights_at_top,
+        "name": loop.site.name,
+        "line": loop.site.line,
+        "occurrence": loop.occurrence,
+        "at_entry": level.at_entry,
+        "at_top": stored.text_of(level.at_top if is_outer else None),
+        "weights_at_top": stored.text_of(level.weights_at_top if is_outer else None),
         "numbers": level.numbers(),
         "has_inner_training": loop.site.has_inner_training,
+        "has_a_baseline": level.has_a_baseline,
         "passes": loop.index,
         "builds_a_model": level.builds_a_model,
     }
-
-
-def unpacked(record: torch.Tensor) -> Any:
-    return unpack(as_bytes(record))

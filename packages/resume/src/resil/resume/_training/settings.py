@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
+import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from resil.resume._activity import first_settings
+from resil.resume._values.attributes import set_attribute
 from resil.resume._values.baseline import Baseline
-from resil.resume._values.kinds import set_attribute
+from resil.resume._values.changes import COUNTERS
+from resil.resume._values.kinds import is_scheduler
+from resil.resume._values.nodes import Node
 from resil.resume._values.scopes import Scope, assign
 from resil.training.internal import move_setting, moved
 
 _RATE = re.compile("lr|rate", re.IGNORECASE)
+_OF_A_SCHEDULE = (list, dict, functools.partial, types.FunctionType)
 
 
 class Edit(NamedTuple):
@@ -35,6 +41,30 @@ def settings_of(optimizers: Mapping[str, Any]) -> dict[str, str]:
         for index, group in enumerate(first_settings.get(optimizer, ()))
         for key, value in group.items()
     }
+
+
+def schedules_in(baseline: Baseline) -> dict[str, str]:
+    """Return the numbers that the schedulers were made with, such as how many steps they span."""
+    found = {}
+    for scheduler in (node for node in baseline.nodes.values() if is_scheduler(node.type)):
+        parts = [scheduler]
+        for node in parts:
+            for name, held in node.children().items():
+                is_state = name in node.changed_attributes or name in node.changed_keys
+                if is_state or name in COUNTERS or "lr" in name.split("_") or name == "base_lrs":
+                    continue
+                if type(held) in (int, float) and not node.has_changed:
+                    found[f"{node.path}.{name}"] = repr(held)
+                elif type(held) is Node and held.type in _OF_A_SCHEDULE and held not in parts:
+                    parts.append(held)
+    return found
+
+
+def changed_schedules(baseline: Baseline, saved: Mapping[str, str]) -> list[str]:
+    changed = (
+        (name, now) for name, now in schedules_in(baseline).items() if saved.get(name, now) != now
+    )
+    return [f"{name} was {saved[name]} and is {now} now" for name, now in changed]
 
 
 def find_edits(optimizers: Mapping[str, Any], saved: Mapping[str, str]) -> list[Edit]:
@@ -69,14 +99,15 @@ def _apply_to_own_rates(was: float, now: float, baseline: Baseline, scopes: list
             if path in baseline.changed_variables and began_as_the_rate(name, first):
                 assign(scope.frame, {name: moved(value, was, now)})
     for node in baseline.nodes.values():
+        owner = baseline.value_of(node)
         for name in node.changed_attributes:
             if began_as_the_rate(name, node.attributes.get(name)):
-                set_attribute(node.value, name, moved(getattr(node.value, name), was, now))
-        is_group = isinstance(node.items, dict) and "params" in node.items
-        if not is_group:
+                set_attribute(owner, name, moved(getattr(owner, name), was, now))
+        first = dict(zip(node.keys, node.items or (), strict=False)) if node.changed_keys else {}
+        if "params" not in first:  # The optimizer's own groups have been seen to.
             for key in node.changed_keys:
-                if began_as_the_rate(key, node.items.get(key)):
-                    node.value[key] = moved(node.value[key], was, now)
+                if began_as_the_rate(key, first.get(key)) and key in owner:
+                    owner[key] = moved(owner[key], was, now)
 
 
 def _apply_to_group(edit: Edit) -> None:

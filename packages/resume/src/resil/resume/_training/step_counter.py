@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -12,8 +13,8 @@ from resil.core.hooks.steps import has_hidden_steps
 from resil.resume._activity import first_settings
 from resil.resume._source.modules import any_marks_a_loop
 from resil.resume._torch import version_of
+from resil.resume._training.gradients import parameters_of
 from resil.resume._training.loop_frames import LoopFrame
-from resil.resume._training.weights import parameters_of
 from resil.resume._values.baseline import Baseline
 
 
@@ -26,6 +27,8 @@ class StepCounter:
         self._trained = weakref.WeakValueDictionary[int, Any]()
         self._versions = weakref.WeakKeyDictionary[Any, int]()
         self._sample: object = None
+        self._by_hand = weakref.WeakValueDictionary[int, Any]()  # A loop may change these itself.
+        self.optimizers_have_stepped = False  # This is about the running stack of loops.
         self._latest: Callable[[], object] = lambda: None  # This optimizer has stepped last.
 
     @property
@@ -37,6 +40,7 @@ class StepCounter:
 
     def count_step(self, optimizer: Any) -> None:
         if optimizer not in self.stepped:
+            self.optimizers_have_stepped = True
             self.stepped.append(optimizer)
         if optimizer is not self._latest():
             self._meet(optimizer)
@@ -53,7 +57,7 @@ class StepCounter:
     @property
     def sees_plain_steps(self) -> bool:
         """Whether optimizers make the steps, and the hook hears of them."""
-        return bool(first_settings) and not (self.is_marked or has_hidden_steps())
+        return self.optimizers_have_stepped and not (self.is_marked or has_hidden_steps())
 
     def take_whole_step(self, level: LoopFrame) -> list[Any] | None:
         """It is `is_safe` and `begin_step` for plain steps. It returns a step's optimizers."""
@@ -68,12 +72,13 @@ class StepCounter:
     def is_new_model(self, optimizer: Any) -> bool:
         return not any(id(parameter) in self._trained for parameter in parameters_of(optimizer))
 
-    def is_safe(self, level: LoopFrame, baseline: Baseline) -> bool:
+    def is_safe(self, level: LoopFrame) -> bool:
         """Whether the loop's last pass has made a whole step, which no loop inside it has had."""
         if has_hidden_steps():
             self._look_for_hidden_steps()
-        elif not (first_settings or self.is_marked) and self.backwards > level.counts[0]:
-            self._look_for_a_step_by_hand(baseline)
+        is_by_hand = not (self.optimizers_have_stepped or self.is_marked)
+        if is_by_hand and self.backwards > level.counts[0]:
+            self._look_for_a_step_by_hand()
         if self.is_marked:
             is_marked, level.is_marked = level.is_marked, False
             return is_marked
@@ -91,14 +96,39 @@ class StepCounter:
                 self._versions[optimizer] = version
                 self.count_step(optimizer)
 
-    def _look_for_a_step_by_hand(self, baseline: Baseline) -> None:
+    def begin_stack(self) -> None:
+        self.begin_step()
+        self.optimizers_have_stepped = False
+        self._by_hand.clear()
+
+    def note_loss(self, loss: Any, baseline: Baseline) -> None:
+        """Choose two of the parameters that it depends on, and that are older than the loop."""
+        watched = list(self._by_hand.values())
+        if not watched or not all(map(baseline.node_of, watched)):
+            known = (leaf for leaf in _leaves_of(loss) if baseline.node_of(leaf))
+            self._by_hand = weakref.WeakValueDictionary({id(p): p for p in islice(known, 2)})
+            self._sample = self._sample_by_hand()
+
+    def _look_for_a_step_by_hand(self) -> None:
         """A script with no optimizer may change its parameters itself, even through `.data`."""
-        tensors = (n.value for n in reversed(baseline.nodes.values()) if n.kind == "tensor")
-        leaves = (tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf)
-        trained = list(islice(leaves, 2))
-        sample = [(version_of(parameter), _first_values(parameter)) for parameter in trained]
+        sample = self._sample_by_hand()
         self.steps += bool(sample) and sample != self._sample
         self._sample = sample
+
+    def _sample_by_hand(self) -> list[object]:
+        return [(version_of(p), _first_values(p)) for p in self._by_hand.values()]
+
+
+def _leaves_of(loss: Any) -> Iterator[Any]:
+    """Yield the tensors that get gradients, the nearest first."""
+    losses = loss if isinstance(loss, list | tuple) else [loss]
+    queue, seen = deque[Any](getattr(one, "grad_fn", None) for one in losses), {None}
+    while queue:
+        if (function := queue.popleft()) not in seen:
+            seen.add(function)
+            queue.extend(earlier for earlier, _ in function.next_functions)
+            if hasattr(function, "variable"):
+                yield function.variable
 
 
 def _first_values(parameter: Any) -> list[float]:

@@ -61,6 +61,11 @@ class LoopTracker:
         after_each_join[:] = [self._after_join]
         TrackedLoader.on_use = self._on_use
 
+    @property
+    def is_protecting(self) -> bool:
+        """Whether the steps that are made now are seen to, or are known not to be."""
+        return self._stack_trains or RUNNING.is_muted
+
     def entered(self, loop: Loop) -> None:
         with self._guarded():
             if loop.parent is None:
@@ -133,6 +138,8 @@ class LoopTracker:
         if not self._steady:
             for level in self._stack.levels:
                 level.may_add_to_baseline = False
+            if self._stack.levels and not self._counter.optimizers_have_stepped:
+                self._counter.note_loss(loss, self._stack.baseline)
         if self._training and self._training.wants_backward:
             with self._guarded():
                 self._training.on_backward(loss)
@@ -171,7 +178,7 @@ class LoopTracker:
             goes_on = training.go_back(level)
             self._is_resuming = bool(training.fast_forward)
             counter.begin_step()
-        elif counter.is_safe(level, stack.baseline) and self._can_keep(level):
+        elif counter.is_safe(level) and self._can_keep(level):
             self._keep_state()
             is_safe_point = True
         elif training:
@@ -247,12 +254,12 @@ class LoopTracker:
         self._end_stack(error)
 
     def _begin_stack(self, loop: Loop) -> None:
-        scopes = scopes_around(loop.frame, "during")
+        scopes, self._stack = scopes_around(loop.frame, "during"), LoopStack()
         self._stack.note_limits(scopes)
         callers = [scope.name for scope in scopes]
         name = f"{callers} {loop.site.name} {loop.occurrence}"
         self._root_name = f"{resumable.LOOP}{zlib.crc32(name.encode()):08x}"
-        self._counter.begin_step()
+        self._counter.begin_stack()
         self._unprotected_steps, self._is_followed = 0, False
         note_schedules()
         folder = self._home() / self._root_name

@@ -3,42 +3,41 @@
 from __future__ import annotations
 
 import time
-import weakref
-from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
 import torch
 
 from resil.checkpoint.internal import CheckpointError, Generators
 from resil.core import ExitStatus
-from resil.core.hooks.steps import before_each_step
 from resil.core.ipc.link import launcher_link
-from resil.core.ipc.remarks import log_once, report_unprotected
+from resil.core.ipc.remarks import log_once
 from resil.core.storage import resumable
-from resil.core.storage.stores import Location, Url, write_whole
-from resil.core.storage.stores.fence import write_in_passing
-from resil.core.text import counted, format_size, short_path
+from resil.core.storage.stores import Location
 from resil.resume._inputs import Inputs
-from resil.resume._report import OVERRIDE, WAYS_ON, refuse, refuse_change
+from resil.resume._report import WAYS_ON, refuse, refuse_change
+from resil.resume._script_state import require_a_whole_state
 from resil.resume._source.liveness import Moment
-from resil.resume._source.loops import RUNNING, Loop, Site, SkipLoop
+from resil.resume._source.loops import Loop, Site, SkipLoop
 from resil.resume._training.adapter import LoopAdapter
+from resil.resume._training.description import place_of, say_what_is_saved, write_description
 from resil.resume._training.fast_forward import FastForward
 from resil.resume._training.loop_frames import Json, LoopFrame
 from resil.resume._training.loop_stack import LoopStack, training_sites
 from resil.resume._training.model_use import ModelUse
-from resil.resume._training.settings import apply_edits, find_edits, settings_of
+from resil.resume._training.replay import StepWatch
+from resil.resume._training.settings import (
+    apply_edits,
+    changed_schedules,
+    find_edits,
+    schedules_in,
+    settings_of,
+)
 from resil.resume._training.weights import Weights
-from resil.resume._values.feeds import TrackedLoader
+from resil.resume._values.decoding import Terms
 from resil.training.internal import NOTHING, Actions, Restored
 
 _VALIDATION_PATIENCE_S = 1.0  # After a notice, a validation may be cut short after so long.
-_MOST_NAMED = 5
 _FIRST_STEPS_PROBED = 32  # These show how the gradients come and go, over a whole accumulation.
-_WAYS_TO_SAVE = (
-    "Make it before the loop, or give what holds it state_dict and load_state_dict and pass that "
-    "to resil.resume.track(). If it does not matter, pass it to resil.resume.ignore()"
-)
 
 
 class Training:
@@ -52,13 +51,11 @@ class Training:
         self.step = 0
         self.fast_forward: FastForward | None = None
         self._site: Site | None = None  # The first safe point was in this loop.
-        self._resuming = ""  # This line waits for the verdict on the replayed step.
+        self._watch = StepWatch(self.trace, stack, is_first_rank=self._adapter.rank == 0)
+        self._owed = NOTHING  # This is due, and waits for a pass whose top is on record.
         self._steps_with_weights = 0
         self._kept_step = -1  # The newest snapshot or save is of this step.
         self._known: list[Any] = []  # These optimizers made the last step, and are in the state.
-        self._earlier = weakref.WeakValueDictionary[int, Any]()
-        self._warned_of: set[str] = set()
-        self._step_hook = ExitStack()
         self.wants_backward = False  # A step is being recorded, or a model's use is watched for.
         self._model_use: ModelUse | None = None
         self._noticed_at: float | None = None
@@ -66,11 +63,10 @@ class Training:
         self._is_stopping = self._is_over = self._follows_save = self._is_probing = False
 
     def close(self, error: BaseException | None) -> None:
-        TrackedLoader.latest_batches = None
-        self._step_hook.close()
+        self._watch.close()
         self._stop_watching()
-        if self._resuming and not error:
-            self._say_resuming("not verified, as no step was left to replay")
+        if not error:
+            self._watch.say_resuming(self.trace.last_verdict())
         if not self._is_over:
             self._session.finish(save_last_snapshot=True)
         self._adapter.close(error)
@@ -95,14 +91,20 @@ class Training:
                 self._must_end_at = restored.step if is_followed else None
                 restored, saved = self._look_before_the_end(restored.step)
         assert restored.source
-        self.step, self.fast_forward = restored.step, FastForward(saved, self._stack, self._adapter)
-        self._resuming = f"resuming after step {self.step}, from {restored.source.description}"
+        is_same_code = "version" in saved and not self._inputs.may_have_been_edited(saved)
+        terms = Terms(saved["ranks"] == adapter.ranks, is_same_code)
+        self.step = restored.step
+        self.fast_forward = FastForward(
+            saved, self._stack, adapter, terms, anyway=self._plan.anyway
+        )
+        self._watch.resuming = (
+            f"resuming after step {self.step}, from {restored.source.description}"
+        )
         if saved["ranks"] != self._adapter.ranks and not self._plan.is_elastic:
             self._refuse_change(
                 f"the run had {saved['ranks']} ranks, and has {self._adapter.ranks} now"
             )
-        if (lacking := _listed(saved["uncaptured"])) and not self._plan.anyway:
-            refuse(f"the state lacks {lacking}. Add --fresh to start anew; {OVERRIDE}")
+        require_a_whole_state(saved["uncaptured"], anyway=self._plan.anyway)
         return True
 
     def _may_be_longer_now(self, saved: Json) -> bool:
@@ -127,7 +129,7 @@ class Training:
     def _require_the_same_end(self, *, has_ended: bool) -> None:
         end = self._must_end_at
         if end is not None and (self.step > end or (has_ended and self.step < end)):
-            place = _place_of(self._stack.levels[0].loop.site)
+            place = place_of(self._stack.levels[0].loop.site)
             refuse(
                 f"the loop at {place} had ended after step {end} and does not now, but a later "
                 f"loop has gone on from there. {WAYS_ON}"
@@ -136,9 +138,10 @@ class Training:
     def enter(self, loop: Loop) -> None:
         if loop.site in training_sites:
             self._stop_watching()
-        is_on_the_way = bool(self.fast_forward and self.fast_forward.leads_into(loop))
-        level = self._stack.enter(loop, is_known=is_on_the_way)
-        if self.fast_forward and is_on_the_way:
+        saved = self.fast_forward and self.fast_forward.saved_level_for(loop)
+        had_a_baseline = saved.get("has_a_baseline", True) if saved else None
+        level = self._stack.enter(loop, had_a_baseline=had_a_baseline)
+        if self.fast_forward and saved:
             self.fast_forward.entered(level)
 
     def go_back(self, level: LoopFrame) -> bool:
@@ -146,24 +149,32 @@ class Training:
         assert self.fast_forward
         if not self.fast_forward.at_top(level):
             return True
-        saved = self.fast_forward.saved
+        saved, checks_passed = self.fast_forward.saved, self.fast_forward.checks_passed
         self.fast_forward = None
         self._site = level.loop.site
-        assert self._adapter.weights
-        if saved["were_built_before"] or any(level["builds_a_model"] for level in saved["levels"]):
-            edits = find_edits(self._adapter.weights.optimizers, saved["settings"])
-            for edit in edits:
-                self._refuse_change(edit.describe())
-            apply_edits(edits, self._stack.baseline, self._stack.scopes())
+        weights, baseline = self._adapter.weights, self._stack.baseline
+        assert weights
+        # An optimizer that the restore has made says nothing about the script's settings.
+        built = {name: one for name, one in weights.optimizers.items() if baseline.node_of(one)}
+        edits = find_edits(built, saved["settings"])
+        for edit in edits:
+            self._refuse_change(edit.describe())
+        for change in changed_schedules(baseline, saved.get("schedules", {})):
+            self._refuse_change(change)
+        apply_edits(edits, baseline, self._stack.scopes())
+        baseline.unpin()
+        self._adapter.forget_what_was_restored()
         if saved["place"] is None:
             self._is_over = True
-            self._say_resuming("that loop had ended")
+            checked = f", and has the same {' and '.join(checks_passed)}" if checks_passed else ""
+            self._watch.say_resuming(f"that loop had ended{checked}")
             if saved["broke"]:
                 raise SkipLoop
             return False
         self._steps_with_weights, self._kept_step = 1, self.step
         self._session.listen()
-        self.trace.expect(self.step + 1, anyway=self._plan.anyway)
+        before = checks_passed if "version" in saved else None
+        self.trace.expect(self.step + 1, weights.parameters, before, anyway=self._plan.anyway)
         if saved["ranks"] != self._adapter.ranks:
             self.trace.excuse(f"the run had {saved['ranks']} ranks")
         self._begin_step(follows_snapshot=True, follows_save=True)
@@ -172,20 +183,17 @@ class Training:
     def record_top(self) -> None:
         """Call this at the top of a loop that has a training loop inside."""
         self._stop_watching()
-        self._stack.record_top()
+        is_needed = self._owed is not NOTHING or self._session.may_snapshot_next
+        is_recorded = self._stack.record_top(is_needed=is_needed)
         level, weights = self._stack.levels[-1], self._adapter.weights
-        if weights and self._were_built_before():
+        if is_recorded and weights and self._were_built_before():
             self._model_use = ModelUse(weights.module_ids, lambda: self._keep_weights(level))
             self.wants_backward = True
 
     def _keep_weights(self, level: LoopFrame) -> None:
         assert self._adapter.weights
-        level.weights_at_top = self._adapter.weights.copy()
-        if level.weights_at_top is None:
-            log_once(
-                f"the loop at {_place_of(level.loop.site)} uses the model before it trains it, and "
-                "that is too large to keep twice. After a resume, that code sees later weights once"
-            )
+        with self._stack.budgets[level.loop.site].charged():
+            level.weights_at_top = self._adapter.weights.copy()
 
     def _stop_watching(self) -> None:
         if self._model_use:
@@ -204,31 +212,38 @@ class Training:
         self._steps_with_weights += 1
         if self._must_end_at is not None:
             self._require_the_same_end(has_ended=False)
+        weights = self._adapter.weights
+        if self.trace.is_recording and weights:
+            self._watch.at_the_end_of_the_step(weights.parameters, optimizers)
         if self._is_stopping:
             self._exit()
         if not optimizers and (link := launcher_link()):
             link.counters.count_step()  # The launcher itself sees only an optimizer's steps.
-        weights = self._adapter.weights
         if not weights or optimizers != self._known:
             weights = self._weights_with(optimizers)
         if len(weights.optimizers) > 1:
-            weights.note_accumulation(optimizers)
+            weights.gradients.note_accumulation(optimizers)
 
         # The first step with new weights only shows how their gradients come and go.
         is_ready = self._steps_with_weights > 1 or (self.step > 2 and self._adapter.ranks <= 2)
         actions = self._session.boundary(self.step) if is_ready else NOTHING
-        if actions is not NOTHING or self.trace.is_recording:
-            self._keep(actions)
+        if actions is not NOTHING or self._owed is not NOTHING or self.trace.is_recording:
+            weights = self._keep(actions)
 
         if self._steps_with_weights <= _FIRST_STEPS_PROBED or self._session.may_snapshot_next:
             self._is_probing = True
-            weights.probe_gradients()
+            weights.gradients.probe()
         elif self._is_probing:
             self._is_probing = False
-            weights.end_probes()
+            weights.gradients.end_probes()
 
-    def _keep(self, actions: Actions) -> None:
+    def _keep(self, actions: Actions) -> Weights:
         """A stop comes one step after its save, so that this step is on record for the resume."""
+        actions, self._owed = Actions(*map(max, actions, self._owed)), NOTHING
+        if any(actions) and self._adapter.is_true_anywhere(not self._stack.has_all_tops):
+            actions, self._owed = NOTHING, actions
+        if any(actions):
+            self._bring_the_weights_up_to_date("top")
         self._is_stopping = actions.stop
         if self._follows_save:
             self.trace.sync()
@@ -236,6 +251,19 @@ class Training:
         if is_taken or actions.save:
             self._kept_step = self.step
         self._begin_step(follows_snapshot=is_taken, follows_save=actions.save)
+        assert self._adapter.weights
+        return self._adapter.weights
+
+    def _bring_the_weights_up_to_date(self, moment: Moment) -> None:
+        weights, stack = self._adapter.weights, self._stack
+        assert weights
+        if self._adapter.is_true_anywhere(
+            not weights.are_current(stack.scopes(moment), stack.baseline)
+        ):
+            self._hold(Weights.find(stack.scopes(moment), stack.baseline))
+            self._known = []
+        else:
+            weights.note_contents()
 
     def _weights_with(self, optimizers: list[Any]) -> Weights:
         weights = self._adapter.weights
@@ -265,10 +293,10 @@ class Training:
         # The script may have heard the notice in a way of its own, and cut its loop short.
         if self._adapter.is_true_anywhere(broke and self._adapter.has_had_notice):
             self._exit()
-        if not self._were_built_before():
+        if not self._adapter.weights:
             return
-        state = self._state("after", quietly=True) | {"broke": broke}
-        state |= {"limits": self._stack.limits, **self._inputs.record_of_code()}
+        self._bring_the_weights_up_to_date("after")
+        state = self._state("after", quietly=True) | {"broke": broke, "limits": self._stack.limits}
         if self._adapter.is_true_anywhere(bool(state["uncaptured"])):
             return
         self.step += has_stepped
@@ -282,109 +310,56 @@ class Training:
 
     def on_backward(self, loss: Any) -> None:
         self._stop_watching()
-        trace, self.wants_backward = self.trace, False
-        if trace.lacks("loss") and self._stack.levels:
-            batches = enumerate(TrackedLoader.latest_batches or ())
-            inputs = {"the batch" + " of another loader" * i: batch for i, batch in batches}
-            for scope in self._stack.scopes()[::-1]:
-                found = scope.variables().items()
-                fresh = ((n, v) for n, v in found if type(v) is torch.Tensor and n != "_")
-                inputs |= {scope.path_of(n): v for n, v in fresh if self._is_input(v)}
-            TrackedLoader.latest_batches = None
-            trace.note_backward(inputs, loss)
-            self._announce()
-
-    def _before_step(self, optimizer: Any) -> None:
-        if self.trace.lacks("rates") and RUNNING.is_here():
-            self.trace.note_rates(optimizer)
-            self._announce()
-
-    def _is_input(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) not in self._stack.baseline.by_id and id(tensor) not in self._earlier
+        self.wants_backward = False
+        self._watch.on_backward(loss)
 
     def _begin_step(self, *, follows_snapshot: bool, follows_save: bool) -> None:
-        """A dead tensor is left over from the last step, and is not there after a resume."""
-        self.trace.begin(
+        self._follows_save = follows_save
+        self.wants_backward |= follows_snapshot or follows_save
+        self._watch.begin(
             self.step + 1, follows_snapshot=follows_snapshot, follows_save=follows_save
         )
-        TrackedLoader.latest_batches, self._follows_save = None, follows_save
-        self._step_hook.close()
-        if follows_snapshot or follows_save:
-            self.wants_backward = True
-            self._step_hook.callback(before_each_step(self._before_step))
-            TrackedLoader.latest_batches = []
-            self._earlier = weakref.WeakValueDictionary[int, Any]()
-            for scope in self._stack.scopes():
-                live = scope.live_variables()
-                dead = (value for name, value in scope.variables().items() if name not in live)
-                self._earlier.update((id(v), v) for v in dead if type(v) is torch.Tensor)
-        self._announce()
-
-    def _announce(self) -> None:
-        if self._resuming and self.trace.verdict:
-            self._say_resuming(self.trace.verdict)
-
-    def _say_resuming(self, verdict: str) -> None:
-        if self._adapter.rank == 0 or self.trace.has_differed:
-            log_once(f"{self._resuming}; {verdict}")
-        self._resuming = ""
 
     def _take_up_weights(self, optimizers: list[Any]) -> None:
-        stack, adapter, is_first = self._stack, self._adapter, self._site is None
+        stack, is_first = self._stack, self._site is None
         self._site = self._site or stack.levels[-1].loop.site
         weights = Weights.find(stack.scopes(), stack.baseline)
         if not all(map(weights.has, optimizers)):
             raise CheckpointError(
                 "no variable leads to the optimizer; pass it to resil.resume.track()"
             )
-        adapter.hold(weights)
+        self._hold(weights)
         self._session.listen()  # It takes the place of the script's own handler.
-        stack.changes.leave_out(weights.contents())
         self._steps_with_weights = 1
-        state = self._state("top", quietly=is_first)
-        if adapter.rank == 0:
-            self._describe(state, weights, is_first)
-        self._warn_of(state["uncaptured"])
+        _, others, uncaptured = stack.capture("top")
+        if self._adapter.rank == 0:
+            write_description(self._adapter.folder, self._site, weights.sizes(), others)
+            if is_first:
+                say_what_is_saved(self._site, weights.sizes(), others)
+        stack.state.say_what_is_unsaved(uncaptured)
 
-    def _describe(self, state: Json, weights: Weights, is_first: bool) -> None:
-        assert self._site
-        changes, sizes = state["changes"], weights.sizes()
-        objects = (
-            path
-            for path, change in changes["objects"].items()
-            if change.get("contents", 1) is not None
-        )
-        others = [*objects, *changes["variables"]]
-        place = _place_of(self._site)
-        text = resumable.record_text({"loop": place, "weights": sizes, "values": others})
-        if isinstance(file := self._adapter.folder / resumable.OBJECTS, Url):
-            write_in_passing(file, text)
-        else:
-            with suppress(OSError):
-                write_whole(file, text)
-        if is_first:
-            named = [
-                f"{name} ({format_size(size)})" if size > 0 else name
-                for name, size in sizes.items()
-            ]
-            rest = counted(len(others), "other value") if others else ""
-            saved = " and ".join(filter(None, [_listed(named), rest]))
-            log_once(f"auto-resume found the loop at {place}, and saves {saved}")
+    def _hold(self, weights: Weights) -> None:
+        self._adapter.hold(weights)
+        assert self._adapter.weights
+        self._stack.held = self._adapter.weights.held
 
     def _state(self, moment: Moment, *, quietly: bool = False) -> Json:
-        adapter = self._adapter
-        assert adapter.weights
-        state, uncaptured = self._stack.capture(moment)
+        adapter, weights = self._adapter, self._adapter.weights
+        assert weights
+        state, _, uncaptured = self._stack.capture(moment)
         if not quietly:
-            self._warn_of(uncaptured)
+            self._stack.state.say_what_is_unsaved(uncaptured)
         return state | {
-            "weights": list(adapter.weights.objects),
+            "weights": list(weights.objects),
+            "optimizers": list(weights.optimizers),
             "per_rank": adapter.per_rank,
-            "were_built_before": self._were_built_before(),
-            "gradients": adapter.weights.gradients() if moment == "top" else {},
-            "trained": adapter.weights.trained(),
-            "settings": settings_of(adapter.weights.optimizers),
+            "gradients": {name: [] for name in sorted(weights.gradients.carried)},
+            "all_gradients": weights.gradients.state(is_at_the_end=moment == "after"),
+            "trained": weights.trained(),
+            "settings": settings_of(weights.optimizers),
+            "schedules": schedules_in(self._stack.baseline),
             **self._inputs.record(),
+            **self._inputs.record_of_code(),
             "ranks": adapter.ranks,
             "uncaptured": uncaptured,
         }
@@ -396,25 +371,9 @@ class Training:
             map(baseline.predates_the_stack, weights.objects.values())
         )
 
-    def _warn_of(self, uncaptured: list[str]) -> None:
-        for name in set(uncaptured) - self._warned_of:
-            self._warned_of.add(name)
-            if len(self._warned_of) <= _MOST_NAMED:
-                problem = f"auto-resume cannot save {name}, so this run will not resume"
-                report_unprotected(f"{problem}. {_WAYS_TO_SAVE}", is_lasting=True)
-
     def _refuse_change(self, change: str) -> None:
         refuse_change(change, anyway=self._plan.anyway)
 
     def _exit(self) -> NoReturn:
         self._is_stopping = True
         raise SystemExit(ExitStatus.STOPPED.value)
-
-
-def _place_of(site: Site) -> str:
-    return f"{short_path(site.file)}:{site.line}"
-
-
-def _listed(names: list[str]) -> str:
-    more = f", {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more

@@ -5,133 +5,22 @@ So data sets stay out of the state, and a setting that the user edits before a r
 
 from __future__ import annotations
 
-import io
-import marshal
-import os
-import pickle
 import sys
-import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from itertools import islice
-from operator import is_
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-import xxhash
-from torch.nn import Module
-from torch.nn.parameter import Parameter, is_lazy
 from torch.utils.data import Dataset, Sampler
 
-from resil.checkpoint.internal import checksum
+from resil.resume._clock import readings
 from resil.resume._hints import HINTS
 from resil.resume._source.modules import own_modules
-from resil.resume._torch import version_of
-from resil.resume._values import iterators, tables
-from resil.resume._values.kinds import SCALARS, SEQUENCES, Kind, attributes_of, hooks_of, kind_of
+from resil.resume._values import iterators, paths
+from resil.resume._values.attributes import items_of, keys_of
+from resil.resume._values.kinds import kind_of
+from resil.resume._values.nodes import Node
+from resil.resume._values.plain import SCALARS
 from resil.resume._values.scopes import UNBOUND, Scope
-
-LONG = 256  # A container of more items is taken for data, and only some of them are looked into.
-_SAMPLED_ITEMS, _MOST_OBJECTS = 8, 50_000
-_MOST_MARSHALLED_BYTES = 4_000_000
-_PIECE_BYTES = 1 << 20
-
-
-class Node:
-    """One object, and what it held. Once a part has changed, that part is always saved."""
-
-    def __init__(self, path: str, value: Any, kind: Kind, variable: str, owner: Any) -> None:
-        self.path, self.value, self.kind = path, value, kind
-        self.variable = variable  # The object was first reached from this one,
-        self.owner = owner  # by way of this data set or sampler, if any.
-        self.attributes = attributes_of(value) if kind in ("object", "loader") else {}
-        self.items: Any = None
-        if kind == "object" and isinstance(value, (dict, *SEQUENCES)):
-            self.items = dict(dict.items(value)) if isinstance(value, dict) else list(value)
-        self.changed_attributes: set[str] = set()
-        self.changed_keys: set[Any] = set()
-        self.has_changed = False  # This is about its items or its contents.
-        self.is_unreadable = False
-        self.depth = 0
-        self._has_attributes = kind == "object" and type(value) not in (dict, *SEQUENCES)
-        self.hooks = hooks_of(value) if issubclass(type(value), Module | Parameter) else None
-        self._dict = vars(value) if type(value).__dictoffset__ and kind == "object" else None
-        self._is_all_in_dict = (
-            self._dict is not None and self.attributes.keys() <= self._dict.keys()
-        )
-        self._dict_values = list((self._dict or {}).values())
-        self._first_sign: object = None
-
-    def take_sign(self) -> None:
-        self._first_sign = self._sign()
-
-    def children(self) -> Iterator[tuple[str, Any]]:
-        yield from ((f"{self.path}.{name}", value) for name, value in self.attributes.items())
-        items = self.value if self.kind == "tuple" else self.items or ()
-        if isinstance(self.value, set | frozenset):
-            return
-        values = items.values() if isinstance(items, dict) else items
-        is_data = len(items) > LONG and not isinstance(next(iter(values)), Module)
-        pairs = items.items() if isinstance(items, dict) else enumerate(items)
-        for index, (key, item) in enumerate(islice(pairs, _SAMPLED_ITEMS if is_data else None)):
-            if type(item) not in SCALARS:
-                yield f"{self.path}.{key if type(key) in SCALARS else index}", item
-
-    def review(self) -> None:
-        if self._has_attributes and not (self._is_all_in_dict and self._has_the_same_dict()):
-            now, then = attributes_of(self.value), self.attributes
-            names = now.keys() | then.keys()
-            changed = (n for n in names if not is_same(now.get(n, UNBOUND), then.get(n, UNBOUND)))
-            self.changed_attributes.update(changed)
-        if self.has_changed:
-            return
-        if self.items is not None and (self.items or type(self.value) is not dict or self.value):
-            self.has_changed = not self._has_the_same_items()
-        self.has_changed = self.has_changed or self._sign() != self._first_sign
-
-    def _has_the_same_dict(self) -> bool:
-        now = self._dict or {}
-        return len(now) == len(self._dict_values) and all(map(is_, now.values(), self._dict_values))
-
-    def _has_the_same_items(self) -> bool:
-        now, then = self.value, self.items
-        if isinstance(now, bytearray) or hasattr(now, "typecode"):
-            return bool(list(now) == then)
-        if (dict.__len__(now) if isinstance(now, dict) else len(now)) != len(then):
-            return False
-        if isinstance(now, dict):
-            same_keys = all(map(is_, dict.keys(now), then))
-            return same_keys and all(map(is_same, dict.values(now), then.values()))
-        return all(map(is_, now, then))
-
-    def _sign(self) -> object:
-        value = self.value
-        if self.kind == "tensor":
-            if is_lazy(value):
-                return None
-            return version_of(value), value.shape, value.requires_grad, checksum([value])
-        if self.kind == "table":
-            return tables.sign_of(value)
-        if self.kind == "array" and value.flags.writeable:
-            return value.shape, _checksum_of_array(value)
-        if self.kind == "opaque":
-            return self._opaque_sign()
-        if self.items is not None and len(self.items) > LONG:
-            first = next(iter(self.items.values() if isinstance(value, dict) else self.items))
-            with suppress(ValueError):  # This shows a change deep inside plain data.
-                if len(marshal.dumps(first)) * len(self.items) < _MOST_MARSHALLED_BYTES:
-                    return zlib.crc32(marshal.dumps(self.items, 2))
-        return None
-
-    def _opaque_sign(self) -> object:
-        try:
-            if isinstance(self.value, io.IOBase):
-                return os.lseek(self.value.fileno(), 0, os.SEEK_CUR)
-            return zlib.crc32(pickle.dumps(self.value))
-        except Exception:
-            self.is_unreadable = not getattr(self.value, "closed", False)
-            return None
 
 
 class Baseline:
@@ -140,77 +29,145 @@ class Baseline:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
         self.by_id: dict[int, Node] = {}
-        self.variables: dict[str, Any] = {}
+        self.variables: dict[str, Any] = {}  # Each has a Node, or its value if that is a scalar.
         self.changed_variables: set[str] = set()
-        self.edition = 0
+        self.modules: set[str] = set()  # A resume will have imported these when its loop begins.
+        # A restore needs the objects themselves. At other times the script may free them.
+        self.pinned: dict[Node, Any] | None = None
+        self.first_items: dict[Node, list[Any]] = {}
+        self.times = {0: readings()}  # Each layer was added at this time.
+        self._roots: dict[str, Any] = {}
         self._layers: dict[int, tuple[list[Node], list[str]]] = {}
 
     def add(self, depth: int, variables: Mapping[str, Any], others: Mapping[str, Any]) -> None:
         """`others` are starting points that are no variables."""
         self.drop_from(depth)
-        nodes = list(walk([*variables.items(), *others.items()], self.by_id))
-        for node in nodes:
-            while node.path in self.nodes:
-                node.path += "'"
-            self.nodes[node.path] = self.by_id[id(node.value)] = node
-            node.depth = depth
-            node.take_sign()
-            if node.kind == "iterator":
-                iterators.note_first_pass(node.value)
-        self._layers[depth] = nodes, list(variables)
-        self.variables |= variables
+        self._layers[depth], self.times[depth] = ([], list(variables)), readings()
+        found = self._walk(depth, {**others, **variables}, [*variables, *others])
+        self.variables |= {path: found[path] for path in variables}
+        self._roots |= found
         self.changed_variables -= variables.keys()
-        self.edition += 1
+        if not depth:
+            self.modules = set(sys.modules)
+
+    def add_late_module(self, name: str) -> None:
+        """Nobody knows what a module held when it was imported in a loop, so all of it is saved."""
+        module = sys.modules[name]
+        if self.node_of(module) is None:
+            node = self._register(0, name, module, None)
+            self._roots[name] = node
+            definitions = {n: v for n, v in vars(module).items() if callable(v)}
+            self._walk(0, {f"{name}.{n}": v for n, v in definitions.items()}, None)
+
+    def pin(self) -> None:
+        self.pinned = {}
+
+    def unpin(self) -> None:
+        self.pinned, self.first_items = None, {}
+
+    def node_of(self, value: object) -> Node | None:
+        node = self.by_id.get(id(value))
+        return node if node and node.holds(value) else None
+
+    def value_of(self, held: Any) -> Any:
+        """Return the object behind what a Node or `variables` holds."""
+        assert self.pinned is not None
+        return self.pinned[held] if type(held) is Node else held
+
+    def resolve(self, path: str) -> Node | None:
+        """Any path that led to an object will do, as an edit may have added a shorter one."""
+        if node := self.nodes.get(path):
+            return node
+        found = paths.follow(path.rstrip("'"), self._roots, self._children_of)
+        if found is UNBOUND or type(found) in SCALARS:
+            return None
+        if type(found) is not Node:  # It lies inside plain data, which has no nodes of its own.
+            found = self._walk(0, {path: found}, None)[path]
+        return found if type(found) is Node else None
+
+    def depth_of(self, variable: str) -> int:
+        return max(
+            (depth for depth, (_, names) in self._layers.items() if variable in names), default=0
+        )
 
     def predates_the_stack(self, value: object) -> bool:
-        node = self.by_id.get(id(value))
+        node = self.node_of(value)
         return bool(node and node.depth == 0)
 
     def drop_from(self, depth: int) -> None:
         for layer in [number for number in self._layers if number >= depth]:
             nodes, variables = self._layers.pop(layer)
             for node in nodes:
-                del self.nodes[node.path], self.by_id[id(node.value)]
+                del self.nodes[node.path]
+                if self.by_id.get(node.id) is node:
+                    del self.by_id[node.id]
             for path in variables:
                 self.variables.pop(path, None)
-            self.edition += 1
+                self._roots.pop(path, None)
+
+    def _children_of(self, held: Any) -> Mapping[str, Any]:
+        if type(held) is not Node:
+            return paths.children_of(held)
+        if held.is_plain_data:
+            return paths.children_of(self.value_of(held))
+        return held.children()
+
+    def _walk(
+        self, depth: int, roots: Mapping[str, Any], order: list[str] | None
+    ) -> dict[str, Any]:
+        """Note each object that is not known, nearest first and under its shortest path."""
+        # The order of a set's items differs between starts, so any other path to them comes first.
+        queue, sets = deque[tuple[Node, Any]](), deque[tuple[Node, Any]]()
+        alive: list[Any] = []  # These keep their ids in use until the walk is over.
+        parent: Node | None = None
+
+        def note(path: str, value: Any) -> Any:
+            if type(value) in SCALARS or paths.is_plain_value(value):
+                return value
+            node = self.by_id.get(id(value))
+            if not (node and node.stands_for(value)):
+                node = self._register(depth, path, value, parent)
+                alive.append(value)
+                (sets if isinstance(value, set | frozenset) else queue).append((node, value))
+            return node
+
+        found = {path: note(path, roots[path]) for path in order or roots}
+        while queue or sets:
+            parent, value = (queue or sets).popleft()
+            if value is not sys.modules["__main__"]:  # Its variables are those of a scope.
+                parent.fill_in(value, note)
+            if parent.kind == "iterator":
+                iterators.note_first_pass(value)
+            if self.pinned is not None and parent.is_plain_data and not keys_of(value):
+                self.first_items[parent] = items_of(value)
+        return found
+
+    def _register(self, depth: int, path: str, value: Any, parent: Node | None) -> Node:
+        while path in self.nodes:
+            path += "'"
+        node = self.nodes[path] = self.by_id[id(value)] = Node(path, value, kind_of(value), depth)
+        if issubclass(type(value), Dataset | Sampler):
+            node.owner = node
+        elif parent:
+            node.owner = parent.owner
+        self._layers.setdefault(depth, ([], []))[0].append(node)
+        if self.pinned is not None:
+            self.pinned[node] = value
+        return node
 
 
 def variables_in(scopes: Iterable[Scope]) -> dict[str, Any]:
     return {s.path_of(name): value for s in scopes for name, value in s.variables().items()}
 
 
+def live_variables_in(scopes: Iterable[Scope]) -> dict[str, Any]:
+    return {s.path_of(name): value for s in scopes for name, value in s.live_variables().items()}
+
+
 def other_roots(scopes: Iterable[Scope]) -> dict[str, Any]:
     """Return what the script has asked to track, and its modules that are not running."""
-    names = sorted(own_modules - {"__main__", *(scope.name for scope in scopes)})
-    return {**HINTS.tracked, **{name: sys.modules[name] for name in names if name in sys.modules}}
-
-
-def walk(roots: Iterable[tuple[str, Any]], known: Mapping[int, object]) -> Iterator[Node]:
-    """Yield each object that is not known, nearest first and under its shortest path."""
-    queue, seen = deque((path, root, path, None) for path, root in roots), set[int]()
-    while queue and len(seen) < _MOST_OBJECTS:
-        path, value, variable, owner = queue.popleft()
-        if id(value) in seen or id(value) in known or (kind := kind_of(value)) == "scalar":
-            continue
-        if value is sys.modules["__main__"]:
-            continue
-        seen.add(id(value))
-        owner = value if issubclass(type(value), Dataset | Sampler) else owner
-        yield (node := Node(path, value, kind, variable, owner))
-        queue.extend((*child, variable, owner) for child in node.children())
-
-
-def is_same(one: Any, other: Any) -> bool:
-    return one is other or (type(one) is type(other) and type(one) in SCALARS and one == other)
-
-
-def _checksum_of_array(array: Any) -> int:
-    """Of a map of a file only the two ends are read, as the whole may be larger than the memory."""
-    rows = np.atleast_1d(array)
-    step = max(len(rows) * _PIECE_BYTES // max(rows.nbytes, 1), 1)
-    starts = range(0, len(rows), step)
-    digest = xxhash.xxh3_64()
-    for start in [*starts[:1], *starts[-1:]] if isinstance(array, np.memmap) else starts:
-        digest.update(rows[start : start + step].tobytes())
-    return digest.intdigest()
+    running = {"__main__", *(scope.name for scope in scopes)}
+    modules = {
+        name: sys.modules[name] for name in sorted(own_modules - running) if name in sys.modules
+    }
+    return {**HINTS.tracked, **modules}

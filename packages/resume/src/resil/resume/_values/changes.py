@@ -1,217 +1,163 @@
-"""Capture all that differs from the baseline, and apply that to the script in a later run."""
+"""Capture all that the script can reach and that differs from the baseline."""
 
 from __future__ import annotations
 
-import array
-import math
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext, suppress
-from operator import is_
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from resil.resume._hints import HINTS
-from resil.resume._report import MisfitError
-from resil.resume._values.baseline import LONG, Baseline, Node, is_same
-from resil.resume._values.decoding import Decoder
-from resil.resume._values.encoding import PLAIN_TENSORS, Encoder
-from resil.resume._values.feeds import TrackedLoader
-from resil.resume._values.kinds import SCALARS, attributes_of, hooks_of
-from resil.resume._values.scopes import UNBOUND, Scope, assign
+from resil.resume._source.modules import own_modules
+from resil.resume._values import memory, opaque
+from resil.resume._values.attributes import attributes_of, has_items, items_of, keys_of
+from resil.resume._values.baseline import Baseline, live_variables_in, other_roots
+from resil.resume._values.encoding import Encoder
+from resil.resume._values.kinds import is_scheduler
+from resil.resume._values.nodes import Node, is_same
+from resil.resume._values.scopes import UNBOUND, Scope
+from resil.resume._values.walk import Elsewhere, Walk
 
-_ALWAYS_SAVED = ("random", "stateful", "loader", "iterator")
+ALWAYS_SAVED = ("random", "stateful", "loader", "iterator")
+# A script's own resume code may load these of a scheduler from a later step than the saved one.
+COUNTERS = {"last_epoch", "_step_count", "_last_lr", "best", "num_bad_epochs", "cooldown_counter"}
+COUNTERS |= {"T_cur", "T_i"}
 
 
 class Captured(NamedTuple):
-    changes: dict[str, Any]
+    changes: dict[str, Any]  # It has the script's own tensors and plain data, and not copies.
+    walk: Walk
     uncapturable: list[str]
     not_reconstructible: dict[int, str]
 
 
-class Changes:
-    def __init__(self, baseline: Baseline) -> None:
-        self._baseline = baseline
-        self._saved_elsewhere: set[int] = set()
-        self._weights: dict[int, Node | None] = {}
-        self._nodes: list[Node] = []
-        self._new_hooks: dict[int, str] = {}
-        self._edition = -1
-        self._orders: dict[str, tuple[list[Any], Any]] = {}
+def capture(
+    baseline: Baseline, scopes: Sequence[Scope], elsewhere: Elsewhere, roots: Mapping[str, Any]
+) -> Captured:
+    """`roots` are starting points beside the variables."""
+    late = sorted(name for name in own_modules - baseline.modules if name in sys.modules)
+    for name in late:
+        baseline.add_late_module(name)
+    walk = Walk(baseline, elsewhere)
+    encoder, objects = Encoder(walk), dict[str, Any]()
+    variables: dict[str, Any] = {}
+    try:
+        for path, value in live_variables_in(scopes).items():
+            if not is_same(value, baseline.variables.get(path, UNBOUND)):
+                baseline.changed_variables.add(path)
+            if path in baseline.changed_variables:
+                encoder.path = path
+                variables[path] = encoder.encode(value)
+            else:
+                walk.reach(value)
+        for value in (*roots.values(), *other_roots(scopes).values()):
+            walk.reach(value)
+        _add_objects(walk, encoder, objects)
+    except RecursionError:
+        encoder.uncapturable.append(f"{encoder.path} (too deeply nested)")
+    known = ((n.path, value) for n, value in walk.reached.items() if _has_its_first_memory(n, walk))
+    # A restore goes through these in this order, as a later part may refer to an earlier one.
+    changes = {"variables": variables, "objects": objects}
+    changes |= {"memory": encoder.memory.describe(known), "modules": late}  # type: ignore[dict-item]
+    return Captured(changes, walk, encoder.uncapturable, encoder.not_reconstructible)
 
-    def leave_out(self, objects: Iterable[object]) -> None:
-        """The Checkpointer has these in its state."""
-        self._saved_elsewhere, self._edition = set(map(id, objects)), -1
 
-    def capture(
-        self,
-        scopes: Sequence[Scope],
-        driven: set[int],
-        *,
-        most_bytes: float = math.inf,
-    ) -> Captured:
-        """The iterators and tracked loaders whose ids are `driven` are restored by their loops."""
-        baseline = self._baseline
-        self._review()
-        encoder = Encoder(baseline, self._weights, self._saved_elsewhere | driven, most_bytes)
-        live = {s.path_of(name): v for s in scopes for name, v in s.live_variables().items()}
-        objects, variables = {}, {}
-        try:
-            for node in self._changed_nodes():
-                encoder.path = node.path
-                if node.kind != "opaque":
-                    objects[node.path] = self._changes_of(node, encoder)
-                elif id(node.value) not in driven and (node.has_changed or node.variable in live):
-                    encoder.uncapturable.append(f"{node.path} (a {type(node.value).__name__})")
-            for path, value in live.items():
-                if not is_same(value, baseline.variables.get(path, UNBOUND)):
-                    baseline.changed_variables.add(path)
-                if path in baseline.changed_variables:
-                    encoder.path = path
-                    variables[path] = encoder.encode(value)
-        except RecursionError:
-            encoder.uncapturable.append(f"{encoder.path} (too deeply nested)")
-        changes = {"objects": objects, "variables": variables}
-        return Captured(
-            changes, encoder.uncapturable, encoder.not_reconstructible | self._new_hooks
-        )
+def _add_objects(walk: Walk, encoder: Encoder, objects: dict[str, Any]) -> None:
+    def add(node: Node, value: Any) -> None:
+        encoder.path = node.path
+        objects[node.path] = _changes_of(node, value, walk, encoder)
 
-    def apply(
-        self, changes: Any, scopes: Sequence[Scope], decoder: Decoder, *, is_lenient: bool
-    ) -> None:
-        """Raises MisfitError. If it `is_lenient`, a variable that cannot be made is left out."""
-        baseline = self._baseline
-        for path, saved in changes["objects"].items():
-            decoder.path = path
-            if node := baseline.nodes.get(path):
-                if node.kind != saved["kind"]:
-                    raise MisfitError(f"{node.path} was another kind of object")
-                self._apply_to(node, saved, decoder)
-            elif saved["kind"] not in _ALWAYS_SAVED:
-                raise MisfitError(f"it had {path}, which is gone")
-        by_name = {scope.name: (scope, scope.variables()) for scope in scopes}
-        for path, saved in changes["variables"].items():
-            decoder.path = path
-            owner, _, name = path.rpartition(".")
-            if owner not in by_name:
-                raise MisfitError(f"the loop was inside {owner}, and is not now")
-            scope, present = by_name[owner]
-            with suppress(MisfitError) if is_lenient else nullcontext():
-                if (value := decoder.decode(saved, present.get(name, UNBOUND))) is not UNBOUND:
-                    assign(scope.frame, {name: value})
-            baseline.changed_variables.add(path)
+    while True:
+        for node, value, difference in walk:
+            node.note(difference)
+            if is_scheduler(node.type):
+                node.changed_attributes = node.changed_attributes | (
+                    COUNTERS & node.attributes.keys()
+                )
+            if node.kind == "opaque" and node.owner and issubclass(node.owner.type, Dataset):
+                continue  # A data set reads each sample by its index, wherever its reader is.
+            is_unreadable = node.kind == "opaque" and node.sign == opaque.UNREADABLE
+            if (
+                node.has_changed
+                or node.changed_attributes
+                or is_unreadable
+                or node.kind in ALWAYS_SAVED
+            ):
+                add(node, value)
+        if not (shared := _data_with_a_saved_part(walk, encoder)):
+            return
+        for node in shared:
+            node.has_changed = True
+            add(node, walk.reached[node])
 
-    def _review(self) -> None:
-        if self._edition != self._baseline.edition:
-            self._choose_nodes()
-        for node in self._nodes:
-            node.review()
-        self._new_hooks = {
-            id(hook): f"{node.path} (a hook)"
-            for node in self._baseline.nodes.values()
-            for hook in (() if node.hooks is None else hooks_of(node.value))
-            if hook not in (node.hooks or ()) and id(hook) not in HINTS.ignored
-        }
 
-    def _choose_nodes(self) -> None:
-        self._edition, nodes = self._baseline.edition, self._baseline.nodes.values()
-        weights = (n for n in nodes if n.kind == "tensor" and id(n.value) in self._saved_elsewhere)
-        self._weights = {n.value.data_ptr(): n for n in weights if type(n.value) in PLAIN_TENSORS}
-        inert = ("constant", "outside", "tuple")
-        self._nodes = [
-            node
-            for node in nodes
-            if node.kind not in inert
-            and (id(node.value) not in self._saved_elsewhere or node.attributes)
-        ]
+def _data_with_a_saved_part(walk: Walk, encoder: Encoder) -> list[Node]:
+    """If a variable holds one of a list's dicts, both must come back as one object."""
+    data = [n for n in walk.reached if n.is_plain_data and not n.has_changed and len(n.inner_ids)]
+    saved = np.fromiter(encoder.saved_containers(), np.int64) if data else ()
+    return [node for node in data if len(saved) and np.isin(node.inner_ids, saved).any()]
 
-    def _changed_nodes(self) -> list[Node]:
-        changed = [
-            node
-            for node in self._nodes
-            if node.has_changed
-            or node.changed_attributes
-            or node.kind in _ALWAYS_SAVED
-            or (node.is_unreadable and not isinstance(node.owner, Dataset))
-        ]
-        loaders = (TrackedLoader.of(node.value) for node in changed if node.kind == "loader")
-        in_positions = {id(part) for tracked in loaders if tracked for part in tracked.parts()}
-        ours = (
-            n
-            for n in changed
-            if (id(n.owner) not in in_positions or n.kind == "tensor") and not _is_cache(n)
-        )
-        # An iterator's position must be restored after the state of its loader at rest.
-        return sorted(ours, key=lambda node: node.kind == "iterator")
 
-    def _changes_of(self, node: Node, encoder: Encoder) -> dict[str, Any]:
-        saved: dict[str, Any] = {"kind": node.kind, "has_changed": node.has_changed}
-        if node.kind != "object":
-            return saved | {"contents": encoder.contents(node.value, node.kind)}
-        if node.changed_attributes:
-            now = attributes_of(node.value)
-            names = sorted(node.changed_attributes)
-            saved["attributes"] = {name: encoder.encode(now[name]) for name in names if name in now}
-            saved["gone"] = [name for name in names if name not in now]
-        if node.has_changed and isinstance(node.value, dict) and len(node.items) <= LONG:
-            saved["keys"] = self._changed_keys(node, encoder)
-        elif node.has_changed and (order := self._order_of(node)) is not None:
-            saved["order"] = order
-        elif node.has_changed:
-            saved["items"] = encoder.items(node.value)
-        return saved
+def _changes_of(node: Node, value: Any, walk: Walk, encoder: Encoder) -> dict[str, Any]:
+    saved: dict[str, Any] = {"kind": node.kind, "has_changed": node.has_changed}
+    if node.changed_attributes:
+        now, names = attributes_of(value), sorted(node.changed_attributes)
+        saved["attributes"] = encoder.attributes(value, {n: now[n] for n in names if n in now})
+        saved["gone"] = [name for name in names if name not in now]
+    if node.kind in ALWAYS_SAVED:
+        saved["contents"] = encoder.contents(value, node.kind)
+    elif node.kind == "opaque":
+        is_restorable = node.sign != opaque.UNREADABLE and opaque.takes_state_in_place(value)
+        saved["contents"] = opaque.state_of(value, encoder.encode) if is_restorable else None
+        if saved["contents"] is None:
+            encoder.record_uncapturable(value)
+    elif node.has_changed and has_items(value):
+        saved |= _items_of(node, value, encoder)
+    elif node.has_changed and node.kind == "table":
+        saved["contents"] = encoder.contents(value, node.kind)
+    elif node.has_changed:
+        saved |= _memory_of(node, value, walk, encoder)
+    return saved
 
-    def _changed_keys(self, node: Node, encoder: Encoder) -> Any:
-        """A dict may hold settings beside its counters."""
-        now, then = dict(dict.items(node.value)), node.items
-        node.changed_keys.update(k for k in now if not is_same(now[k], then.get(k, UNBOUND)))
+
+def _items_of(node: Node, container: Any, encoder: Encoder) -> dict[str, Any]:
+    if node.is_keyed(container):
+        now = dict(zip(keys_of(container), items_of(container), strict=True))
         changed = {key: item for key, item in now.items() if key in node.changed_keys}
-        return encoder.items(changed), encoder.items([key for key in then if key not in now])
-
-    def _order_of(self, node: Node) -> Any:
-        """A list of samples that is shuffled in place is saved as its order alone."""
-        now = node.value
-        if type(now) is not list or len(now) != len(node.items) or len(now) <= 1:
-            return None
-        last, order = self._orders.get(node.path, ([], None))
-        if len(last) != len(now) or not all(map(is_, last, now)):
-            places = {id(item): index for index, item in enumerate(node.items)}
-            indices = array.array("q", (places.get(id(item), -1) for item in now))
-            is_whole = len(set(indices)) == len(places) and -1 not in indices
-            is_shuffled = is_whole and not all(map(is_, now, node.items))
-            order = torch.frombuffer(indices, dtype=torch.int64) if is_shuffled else None
-            self._orders[node.path] = now.copy(), order
-        return order
-
-    def _apply_to(self, node: Node, saved: dict[str, Any], decoder: Decoder) -> None:
-        value = node.value
-        node.has_changed |= saved["has_changed"]
-        decoder.fill(value, node.kind, saved.get("contents"))
-        if "attributes" in saved:
-            node.changed_attributes |= {*saved["attributes"], *saved["gone"]}
-            decoder.fill_attributes(value, saved["attributes"])
-            for name in saved["gone"]:
-                getattr(value, "__dict__", {}).pop(name, None)
-        if "keys" in saved:
-            changed, gone = dict(dict.items(value)), list[Any]()
-            decoder.fill_items(changed, saved["keys"][0])
-            decoder.fill_items(gone, saved["keys"][1])
-            node.changed_keys.update(changed)
-            for key in dict.keys(value) & gone:
-                del value[key]
-            for key, item in changed.items():
-                value[key] = item
-        elif "order" in saved:
-            if len(saved["order"]) != len(node.items):
-                raise MisfitError(f"{node.path} had {len(saved['order'])} items")
-            value[:] = [node.items[index] for index in saved["order"].tolist()]
-        elif "items" in saved:
-            decoder.fill_items(value, saved["items"])
+        gone = [key for key in node.keys if key not in now]
+        order = encoder.sequence(list(now))
+        return {"keys": (encoder.items(changed), encoder.sequence(gone)), "key_order": order}
+    if (order := node.order_of(container)) is not None:
+        return {"order": torch.from_numpy(order)}
+    return {"items": encoder.items(container)}
 
 
-def _is_cache(node: Node) -> bool:
-    """A data set's dict that has filled with samples is one. A dict of labels is not."""
-    if not (type(node.value) is dict and not node.items and isinstance(node.owner, Dataset)):
+def _memory_of(node: Node, value: Any, walk: Walk, encoder: Encoder) -> dict[str, Any]:
+    if walk.is_weight(node):
+        return {"form": memory.form_of(value)}
+    if node.changed_chunks:
+        chunks = memory.chunks_of(value)
+        changed = {index: chunks[index] for index in sorted(node.changed_chunks)}
+        return {"form": node.sign.form, "chunks": changed}
+    if node.kind == "array":
+        if memory.form_of(value) != node.sign.form:
+            encoder.record_uncapturable(value)  # It was resized in place.
+        flat = np.ascontiguousarray(np.asarray(value)).reshape(-1).view(np.uint8)
+        is_a_view = not value.flags.writeable  # What has changed it is saved.
+        return {} if is_a_view else {"form": node.sign.form, "bytes": torch.from_numpy(flat)}
+    if memory.is_strided(value) and memory.sign_of_place(value) == node.sign[:2]:
+        role = "leaf" if value.requires_grad and value.is_leaf else "plain"
+        return {"contents": [memory.local_values(value), value.device.type, role]}
+    return {"contents": encoder.contents(value, "tensor"), "has_moved": True}
+
+
+def _has_its_first_memory(node: Node, walk: Walk) -> bool:
+    """Whether a restore fills it in place, so that new views can refer to it."""
+    value = walk.reached[node]
+    if node.kind == "array":
+        return bool(node.sign and value.flags.writeable)
+    if node.kind != "tensor":
         return False
-    return type(next(iter(node.value.values()), None)) not in SCALARS
+    return walk.is_weight(node) or memory.sign_of_place(value) == node.sign[:2]

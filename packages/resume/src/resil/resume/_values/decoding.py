@@ -3,182 +3,312 @@
 from __future__ import annotations
 
 import array
-import random
-from collections import OrderedDict, deque
+import types
+import weakref
+from collections import deque
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import nn
 from torch.optim import Optimizer
 
-from resil.checkpoint.internal import fill, generators
-from resil.resume._report import MisfitError, refuse
-from resil.resume._values import iterators, kinds, tables
+from resil.checkpoint.internal import generators
+from resil.resume._report import MisfitError
+from resil.resume._values import (
+    constants,
+    definitions,
+    iterators,
+    kinds,
+    making,
+    opaque,
+    tables,
+    tensors,
+)
+from resil.resume._values.attributes import (
+    PARTS,
+    attributes_of,
+    dict_class,
+    remove_attribute,
+    set_attribute,
+)
 from resil.resume._values.baseline import Baseline
+from resil.resume._values.definitions import definition_named, qualified
 from resil.resume._values.feeds import TrackedLoader
-from resil.resume._values.kinds import attributes_of, definition_named, qualified, set_attribute
+from resil.resume._values.kinds import class_of
+from resil.resume._values.memory import RestoredMemory
+from resil.resume._values.nodes import Node
 from resil.resume._values.scopes import UNBOUND
 
 
+class Terms(NamedTuple):
+    """What a resume knows about the start whose state it restores."""
+
+    is_same_world: bool
+    is_same_code: bool  # If it is not, the script's objects may have gained attributes.
+
+
 class Decoder:
-    def __init__(self, baseline: Baseline, moves_iterators: bool, is_same_world: bool) -> None:
-        self._baseline, self._is_same_world = baseline, is_same_world
+    """One state is applied twice: before the loops' iterators are moved on, and after that."""
+
+    def __init__(self, baseline: Baseline, terms: Terms) -> None:
+        self._baseline, self.terms = baseline, terms
+        self._passes: dict[int, Any] = {}  # These iterators were made the first time.
+        self.path = ""
+        self.paths: dict[Node, str] = {}  # The saved state has these names for the nodes.
+        self.added: set[tuple[int, str]] = (
+            set()
+        )  # An edit has given these objects these attributes.
+        self.begin({}, moves_iterators=True)
+
+    def begin(self, changes: dict[str, Any], *, moves_iterators: bool) -> None:
         self._moves_iterators = moves_iterators
         self._made: dict[int, Any] = {}
-        self._reused: set[int] = set()
-        self.path = ""
+        self._reused: dict[int, Any] = {}
+        self._cells: dict[int, types.CellType] = {}
+        self.memory = RestoredMemory(
+            changes.get("memory", {"places": [], "regions": []}), self.known
+        )
+
+    def node_at(self, path: str) -> Node | None:
+        if node := self._baseline.resolve(path):
+            self.paths[node] = path
+        return node
+
+    def known(self, path: str) -> Any:
+        if not (node := self.node_at(path)):
+            raise MisfitError(f"it had {path}, which is gone")
+        return self._baseline.value_of(node)
 
     def decode(self, saved: Any, present: Any = UNBOUND) -> Any:
         """Return UNBOUND if the place is to be left as it is."""
+        if type(saved) is not list:
+            return saved
         match saved:
             case ["known", path]:
-                return self._known(path)
+                return self.known(path)
+            case ["new", label, name, kind, contents, *attributes]:
+                mine = self._reusable(present, name)
+                made = self._new(label, name, kind, contents, mine, *attributes)
+                return self._made.setdefault(label, made)
             case ["same", label]:
                 return self._made.get(label, present)
+            case ["id", path]:
+                return id(self.known(path))
             case ["kept"]:
                 return present
+            case ["present", name]:
+                return present if qualified(type(present)) == name else self._give_up_on(name)
             case ["plain", value]:
                 return value
             case ["named", module, name]:
                 return self._named(module, name)
-            case ["made", maker, arguments] if issubclass(
-                kind := self._named(*maker), kinds.REDUCIBLE
-            ):
+            case ["made", maker, arguments] if (kind := self._named(*maker)) in constants.REDUCIBLE:
                 return kind(*map(self.decode, arguments))
-            case ["new", label, name, kind, contents]:
-                is_stale = id(present) in self._baseline.by_id or id(present) in self._reused
-                fits = not is_stale and qualified(type(present)) == name
-                self._reused.add(id(present) if fits else 0)
-                self._made[label] = self._new(
-                    label, name, kind, contents, present if fits else None
+            case ["recipe", maker, arguments] if maker in constants.MAKERS:
+                is_a_lock = "lock" in maker and "lock" in type(present).__name__.lower()
+                return (
+                    present if is_a_lock else constants.MAKERS[maker](*map(self.decode, arguments))
                 )
-                return self._made[label]
-            case list():
-                raise MisfitError(f"{self.path} was saved as something unknown")
-        return saved
+        raise MisfitError(f"{self.path} was saved as something unknown")
 
     def fill(self, value: Any, kind: kinds.Kind, contents: Any) -> Any:
-        """Undo `Encoder.contents`, in place."""
+        """Undo `Encoder.contents` in place, for all but tensors and arrays."""
         if contents is None:
             return value
-        if kind == "tensor":
-            if value.shape != contents[0].shape:
-                value.data = torch.empty_like(contents[0], device=value.device)
-            if value.is_leaf and not value.is_inference():
-                value.requires_grad_(contents[2] == "leaf")
-            fill(value, contents[0])
-        elif kind == "array":
-            if value.shape != contents.shape:
-                raise MisfitError(f"{self.path} had the shape {contents.shape}")
-            value[...] = contents
-        elif kind == "table":
+        is_same_world = self.terms.is_same_world
+        if kind == "table":
             return tables.restored(self.decode(contents), value)
-        elif kind == "random":
+        if kind == "random":
             generators.set_state(value, contents)
         elif kind == "stateful":
             value.load_state_dict(self.decode(contents))
+        elif kind == "opaque":
+            opaque.restore(value, contents, self.decode)
         elif kind == "loader" and self._moves_iterators:
-            (TrackedLoader.of(value) or TrackedLoader(value)).load_state_at_rest(
-                contents, self._is_same_world
-            )
+            tracked = TrackedLoader.of(value) or TrackedLoader(value)
+            tracked.load_state_at_rest(contents, is_same_world)
         elif kind == "iterator" and (self._moves_iterators or contents[0] == "frame"):
-            return iterators.restore(contents, value, self._or_none, self._is_same_world)
+            return iterators.restore(contents, value, self._or_none, is_same_world)
+        elif kind == "iterator" and contents[0] == "loader":
+            self._or_none(contents[1])  # Later parts of the state may refer to the loader.
         return value
 
     def fill_items(self, container: Any, saved: Any) -> None:
-        if saved[0] != "pairs":
-            items = self._sequence(saved, [] if isinstance(container, set) else list(container))
-            if isinstance(container, array.array):
-                container[:] = array.array(container.typecode, items)
-                return
-            base: Any = next(kind for kind in kinds.SEQUENCES if isinstance(container, kind))
+        if saved[0] == "pairs":
+            keys, base = self.sequence(saved[1], []), dict_class(container)
+            values = self.sequence(saved[2], [dict.get(container, key, UNBOUND) for key in keys])
             base.clear(container)
-            (set.update if base is set else base.extend)(container, items)
-            return
-        keys, base = self._sequence(saved[1], []), dict
-        values = self._sequence(saved[2], [dict.get(container, key, UNBOUND) for key in keys])
-        base = OrderedDict if isinstance(container, OrderedDict) else dict
-        base.clear(container)
-        for key, value in zip(keys, values, strict=True):
-            base.__setitem__(container, key, value)
+            for key, value in zip(keys, values, strict=True):
+                base.__setitem__(container, key, value)
+        elif isinstance(container, set):  # What stays keeps its place, and so the order of `pop`.
+            items = self.sequence(saved, [])
+            set.difference_update(container, set(container).difference(items))
+            set.update(container, items)
+        elif isinstance(container, np.ndarray):
+            for index, item in enumerate(self.sequence(saved, list(container.flat))):
+                container[np.unravel_index(index, container.shape)] = item
+        elif isinstance(container, array.array):
+            container[:] = array.array(container.typecode, self.sequence(saved, []))
+        else:
+            bases: tuple[Any, ...] = kinds.SEQUENCES
+            base = next(kind for kind in bases if isinstance(container, kind))
+            items = self.sequence(saved, list(base.__iter__(container)))
+            base.clear(container)
+            base.extend(container, items)
 
     def fill_attributes(self, owner: Any, saved: dict[str, Any]) -> None:
-        present = attributes_of(owner)
+        present, path = attributes_of(owner), self.path
         for name, encoded in saved.items():
-            now = present.get(name, UNBOUND)
+            now, self.path = present.get(name, UNBOUND), f"{path}.{name}"
             value = self.decode(encoded, now)
             if value is not now and value is not UNBOUND:
                 set_attribute(owner, name, value)
+        self.path = path
+
+    def sequence(self, saved: Any, present: list[Any]) -> list[Any]:
+        match saved:
+            case ["each", items]:
+                values = map(self.decode, items, chain(present, repeat(UNBOUND)))
+                return [None if value is UNBOUND else value for value in values]
+            case ["data", items]:
+                return list(items)
+            case ["pieces", pieces]:
+                found: list[Any] = []
+                for piece in pieces:
+                    found += self.sequence(piece, present[len(found) : len(found) + len(piece[1])])
+                return found
+            case ["numbers", numbers]:  # This and the next are of version 1.
+                return list(numbers.tolist())
+            case ["scalars", numbers, device]:
+                return [tensor.clone() for tensor in numbers.to(device)]
+        raise MisfitError(f"{self.path} was saved as something unknown")
 
     def _or_none(self, saved: Any) -> Any:
-        """What the script cannot have made here is left out."""
-        is_made_elsewhere = type(saved) is list and saved[0] == "new" and saved[3] == "loader"
-        value = UNBOUND if is_made_elsewhere else self.decode(saved)
+        is_of_version_1 = (
+            type(saved) is list
+            and saved[0] == "new"
+            and saved[3:4] == ["loader"]
+            and len(saved) == 5
+        )
+        value = UNBOUND if is_of_version_1 else self.decode(saved)
         return None if value is UNBOUND else value
 
-    def _sequence(self, saved: Any, present: list[Any]) -> list[Any]:
-        if saved[0] == "numbers":
-            return list(saved[1].tolist())
-        if saved[0] == "scalars":
-            return [tensor.clone() for tensor in saved[1].to(saved[2])]
-        values = map(self.decode, saved[1], chain(present, repeat(UNBOUND)))
-        return [None if value is UNBOUND else value for value in values]
+    def _reusable(self, present: Any, name: list[str]) -> Any:
+        node = self._baseline.by_id.get(id(present))
+        is_taken = id(present) in self._reused or bool(node and node.holds(present))
+        if is_taken or qualified(class_of(present)) != name:
+            return None
+        self._reused[id(present)] = present
+        return present
 
-    def _new(self, label: int, name: list[str], kind: Any, contents: Any, present: Any) -> Any:
-        if kind == "view":
-            return self._known(contents).detach()
-        if kind == "tuple":
-            items, made = self._sequence(contents, list(present or ())), self._class(name)
-            return tuple.__new__(made, items) if hasattr(made, "_fields") else made(items)
-        if kind in ("tensor", "array") and contents is None:  # It was too large for this record.
-            return UNBOUND if present is None else present
-        if kind == "tensor" and (present is None or contents[2] != "leaf"):
-            return _tensor(
-                contents[0], contents[1], contents[2], is_parameter=name[1] == "Parameter"
-            )
-        if kind == "array":
-            return contents.copy()
+    def _new(
+        self,
+        label: int,
+        name: list[str],
+        kind: Any,
+        contents: Any,
+        present: Any,
+        attributes: Any = None,
+    ) -> Any:
         if kind == "object":
-            return self._object(label, name, contents[0], contents[1], present)
-        if present is None and kind == "random":
-            present = _generator(self._class(name), contents)
-        elif present is None and kind not in ("iterator", "table"):
-            raise MisfitError(f"{self.path} has a {name[1]} that only skipped code would make")
-        made = self.fill(present, kind, contents)
-        return UNBOUND if made is None else made
+            return self._object(label, name, present, *contents)
+        if kind == "iterator":
+            made = self.fill(self._passes.get(label, present), kind, contents)
+            return UNBOUND if made is None else self._passes.setdefault(label, made)
+        if kind == "loader":
+            if attributes is not None:
+                present = self._object(label, name, present, attributes, None)
+            return self.fill(present or self._give_up_on(name), kind, contents)
+        if kind == "random" and present is None:
+            attributes = dict(attributes or {})
+            seeds = self.decode(attributes.pop("seed_seq", None))
+            present = making.generator(self._class(name), contents, seeds)
+        if kind in ("tensor", "array", "random", "tuple") and attributes:
+            # The encoder has written the attributes first, and a later part may refer to them.
+            holder = types.SimpleNamespace(**({} if present is None else attributes_of(present)))
+            self.fill_attributes(holder, attributes)
+            made = self._with_contents(name, kind, contents, present)
+            for attribute in attributes.keys() & vars(holder).keys():
+                set_attribute(made, attribute, getattr(holder, attribute))
+            return made
+        return self._with_contents(name, kind, contents, present)
 
-    def _object(self, label: int, name: list[str], attributes: Any, items: Any, made: Any) -> Any:
-        attributes = dict(attributes)
-        maxlen, typecode = (
-            attributes.pop(n, None) if items else None for n in ("maxlen", "typecode")
-        )
-        factory = attributes.pop("default_factory", None) if items else None
-        if made is None:
+    def _with_contents(self, name: list[str], kind: Any, contents: Any, present: Any) -> Any:
+        if kind in ("tensor", "array") and contents is None:  # Version 1 left out large ones.
+            return UNBOUND if present is None else present
+        if kind == "tensor":
+            values = tensors.made_tensor(contents, self.memory, self.decode)
+            is_shared = contents[0] == "view" if type(contents[0]) is str else False
+            is_shared = is_shared and self.memory.is_shared(contents[1])
+            return tensors.new_tensor(self._class(name), values, contents[-1], present, is_shared)
+        if kind == "array":
+            made = tensors.made_array(contents, self.memory)
+            return made if type(made) is self._class(name) else made.view(self._class(name))
+        if kind == "objects":
+            self.fill_items(made := np.empty(contents[0], object), contents[1])
+            return made
+        if kind == "tuple":
+            return making.sequence(self._class(name), self.sequence(contents, list(present or ())))
+        if kind == "remade" and contents:
+            return iterators.remade(contents[0], *map(self.decode, contents[1:]))
+        if kind == "view":  # This is of version 1.
+            return self.known(contents).detach()
+        if kind == "opaque" and contents:
+            return self._opaque(name, present, *contents)
+        if present is None and kind != "table":
+            self._give_up_on(name)
+        return self.fill(present, kind, contents)
+
+    def _opaque(self, name: list[str], present: Any, state: Any, recipe: Any) -> Any:
+        if present is None or not opaque.takes_state_in_place(present):
             kind = self._class(name)
-            made = kind(typecode) if typecode else kind.__new__(kind)
-            if isinstance(made, deque):
-                deque.__init__(made, (), maxlen)
-            elif isinstance(made, nn.Module):
-                nn.Module.__init__(made)
-            elif isinstance(made, Optimizer) and "param_groups" in attributes:
-                groups, defaults = (
-                    self.decode(attributes.pop(n)) for n in ("param_groups", "defaults")
-                )
-                Optimizer.__init__(made, groups, defaults)
+            if recipe:
+                present = self.decode(recipe)
+            elif state and opaque.is_filled_in_c(kind):
+                present = kind.__new__(kind)
+            elif present is None:
+                self._give_up_on(name)
+        return self.fill(present, "opaque", state)
+
+    def _object(
+        self, label: int, name: list[str], made: Any, attributes: Any, items: Any, how: Any = None
+    ) -> Any:
+        attributes = dict(attributes)
+        maxlen, typecode, factory = (
+            attributes.pop(argument, None) if items else None
+            for argument in ("maxlen", "typecode", "default_factory")
+        )
+        if how and how[0] == "function":
+            if made is None or definitions.name_of_code(made.__code__) != how[2]:
+                cells = [self._cells.setdefault(number, types.CellType()) for number in how[3]]
+                made = making.function(how[1], how[2], cells)
+        elif how:
+            made = making.wrapped_value(self._class(name), how[1])
+        elif (parts := _parts_of(self._class(name) if made is None else type(made))) and (
+            attributes.keys() >= set(parts)
+        ):
+            present = {} if made is None else attributes_of(made)
+            found = {p: self.decode(attributes.pop(p), present.get(p, UNBOUND)) for p in parts}
+            made = making.from_parts(self._class(name), found)
+        elif made is None or (isinstance(made, deque) and made.maxlen != maxlen):
+            made = making.empty_object(self._class(name), maxlen=maxlen, typecode=typecode)
+            if isinstance(made, Optimizer) and "param_groups" in attributes:
+                making.begin_optimizer(made)
         self._made[label] = made
+        self._remove_the_others(made, attributes)
+        self.fill_attributes(made, attributes)
         if factory is not None:
             made.default_factory = self.decode(factory, made.default_factory)
-        self.fill_attributes(made, attributes)
         if items:
             self.fill_items(made, items)
         return made
 
-    def _known(self, path: str) -> Any:
-        if path not in self._baseline.nodes:
-            raise MisfitError(f"it had {path}, which is gone")
-        return self._baseline.nodes[path].value
+    def _remove_the_others(self, owner: Any, saved: dict[str, Any]) -> None:
+        for name in attributes_of(owner).keys() - saved.keys() - set(_parts_of(type(owner))):
+            if self.terms.is_same_code:
+                remove_attribute(owner, name)
+            else:
+                self.added.add((id(owner), name))
 
     def _named(self, module: str, name: str) -> Any:
         if (found := definition_named(module, name)) is None:
@@ -186,42 +316,18 @@ class Decoder:
         return found
 
     def _class(self, name: list[str]) -> Any:
-        if found := definition_named(*name):
+        found = definition_named(*name) or making.UNNAMED_CLASSES.get(name[1])
+        if isinstance(found, type):
             return found
-        classes = (
-            n.value if isinstance(n.value, type) else type(n.value)
-            for n in self._baseline.nodes.values()
-        )
-        if not (found := next((kind for kind in classes if qualified(kind) == name), None)):
-            raise MisfitError(f"{self.path} has a {name[1]} that only skipped code would make")
-        return found
+        values = map(self._baseline.value_of, self._baseline.nodes.values())
+        classes = (value if isinstance(value, type) else class_of(value) for value in values)
+        return next(
+            (kind for kind in classes if qualified(kind) == name), None
+        ) or self._give_up_on(name)
+
+    def _give_up_on(self, name: list[str]) -> Any:
+        raise MisfitError(f"{self.path} has a {name[1]} that only skipped code would make")
 
 
-class _LostGraph(torch.autograd.Function):
-    """A restored result has no graph, so a gradient through it would go missing in silence."""
-
-    @staticmethod
-    def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.clone()
-
-    @staticmethod
-    def backward(context: Any, *gradients: Any) -> None:
-        refuse(
-            "the loop sends gradients through a tensor of an earlier step, whose graph cannot be "
-            "saved. Call resil.resume.mark_loop() in the loop around it, and add --fresh"
-        )
-
-
-def _tensor(saved: torch.Tensor, device: str, role: str, is_parameter: bool) -> torch.Tensor:
-    tensor = saved.to(device, copy=True)
-    if is_parameter:
-        return nn.Parameter(tensor, requires_grad=role == "leaf")
-    tensor.requires_grad_(role != "plain")
-    with torch.enable_grad():
-        return _LostGraph.apply(tensor) if role == "result" else tensor  # type: ignore[no-untyped-call]
-
-
-def _generator(kind: Any, state: Any) -> Any:
-    if issubclass(kind, np.random.Generator | np.random.RandomState) and isinstance(state, dict):
-        return kind(getattr(np.random, state["bit_generator"])())
-    return kind(0) if issubclass(kind, random.Random) else kind()
+def _parts_of(kind: type) -> tuple[str, ...]:
+    return ("target",) if kind is weakref.ref else PARTS.get(kind, ())

@@ -9,65 +9,124 @@ import array
 import enum
 import types
 from collections import deque
-from collections.abc import Container, Mapping
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
-from torch.optim import Optimizer
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from resil.checkpoint.internal import generators
-from resil.resume._values import iterators, kinds, tables
-from resil.resume._values.baseline import Baseline, Node
+from resil.resume._source.modules import own_modules
+from resil.resume._values import (
+    constants,
+    definitions,
+    iterators,
+    kinds,
+    links,
+    memory,
+    opaque,
+    plain,
+    tables,
+)
+from resil.resume._values.attributes import (
+    TENSOR_HOOK,
+    attributes_of,
+    has_items,
+    is_object_array,
+    items_of,
+    keys_of,
+)
+from resil.resume._values.definitions import definition_named, qualified
 from resil.resume._values.feeds import TrackedLoader
-from resil.resume._values.kinds import SCALARS, SEQUENCES, attributes_of, kind_of, qualified
+from resil.resume._values.kinds import class_of, kind_of
+from resil.resume._values.paths import LEAST_ADDRESS
+from resil.resume._values.plain import LONG, MUTABLE, SCALARS
+from resil.resume._values.walk import Walk
 
-_PACKED_FROM = 32  # A longer list of numbers is quicker to store as a tensor.
-_PACKED = {float: ("d", torch.float64), int: ("q", torch.int64)}
-PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+KEPT = ["kept"]  # A resume leaves in this place what the script has put there.
+_COMPRESSED_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 
 
 class Encoder:
-    def __init__(
-        self,
-        baseline: Baseline,
-        weights: Mapping[int, Node | None],
-        elsewhere: Container[int],
-        most_bytes: float,
-    ) -> None:
-        """`weights` go by address. What is `elsewhere` is saved by other means, and goes by id."""
-        self._baseline, self._weights, self._elsewhere = baseline, weights, elsewhere
-        self._bytes_left = most_bytes
-        self._labels: dict[int, tuple[int, Any]] = {}  # The objects keep their ids in use.
+    def __init__(self, walk: Walk) -> None:
+        self._walk, self._baseline, self._elsewhere = walk, walk.baseline, walk.elsewhere
+        self._labels: dict[int, int] = {}
+        self._labelled: list[Any] = []  # These keep their ids in use.
+        self._embedded: set[int] = set()  # These containers are inside plain data that is saved.
+        self._cells: dict[int, int] = {}
+        self._is_inside = self._is_in_a_data_set = False
+        self.memory = memory.MemoryMap()
         self.path = ""
-        self.not_reconstructible: dict[
-            int, str
-        ] = {}  # A resume must find these made by the script itself.
+        # A resume must find these made by the script itself.
+        self.not_reconstructible: dict[int, str] = {}
         self.uncapturable: list[str] = []
+
+    def saved_containers(self) -> set[int]:
+        """Return the ids of the lists, dicts and sets that are saved as new ones."""
+        return self._embedded | {id(value) for value in self._labelled if type(value) in MUTABLE}
 
     def encode(self, value: Any) -> Any:
         if type(value) in SCALARS:
-            return value
-        node = self._baseline.by_id.get(id(value))
-        if node and (node.kind not in ("tuple", "constant") or self._constant(value) is None):
-            return ["known", node.path]
+            may_be_an_id = type(value) is int and value >= LEAST_ADDRESS
+            node = self._baseline.by_id.get(value) if may_be_an_id else None
+            return ["id", node.path] if node else value
         if id(value) in self._labels:
-            return ["same", self._labels[id(value)][0]]
-        kind = kind_of(value)
-        if kind == "outside":
-            return ["kept"]
-        if constant := self._constant(value):
-            return constant
-        self._labels[id(value)] = len(self._labels), value
-        return ["new", len(self._labels) - 1, qualified(type(value)), *self._new(value, kind)]
+            return ["same", self._labels[id(value)]]
+        if id(value) in self._embedded:
+            return ["plain", value]  # The record is one pickle, which keeps it one object.
+        if id(value) in self._elsewhere.states:
+            return KEPT
+        node, kind = self._walk.reach(value), kind_of(value)
+        if kind == "constant" and (name := self._name_of(value)):
+            return name
+        if node:
+            return ["known", node.path]
+        if self._is_left_to_the_loop(value, kind):
+            return KEPT
+        if kind in ("outside", "constant"):
+            return self._constant(value, kind)
+        if type(value) is tuple and SCALARS.issuperset(map(type, value)):
+            return ["plain", value]
+        if isinstance(value, type | types.ModuleType | types.FunctionType | kinds.CACHE) and (
+            name := self._name_of(value)
+        ):
+            return name
+        label = self._labels[id(value)] = len(self._labels)
+        self._labelled.append(value)
+        with self._inside(value):
+            return ["new", label, qualified(class_of(value)), *self._new(value, kind)]
+
+    def attributes(self, owner: Any, found: dict[str, Any]) -> dict[str, Any]:
+        path, encoded = self.path, {}
+        for name, value in found.items():
+            if type(value) not in SCALARS:
+                self.path = f"{path}.{name}"
+            if name.startswith(TENSOR_HOOK):
+                self._record_not_reconstructible(value, "hook", path)
+            elif not (name == "grad" and id(owner) in self._elsewhere.weights):
+                encoded[name] = self.encode(value)
+        self.path = path
+        return encoded
+
+    def items(self, container: Any) -> Any:
+        if isinstance(container, dict):
+            return ["pairs", self.sequence(keys_of(container)), self.sequence(items_of(container))]
+        with self._inside(container):
+            return self.sequence(items_of(container))
+
+    def sequence(self, items: Sequence[Any]) -> Any:
+        if len(items) <= LONG:
+            return ["each", list(map(self.encode, items))]
+        return ["pieces", list(map(self._piece, plain.pieces(items)))]
 
     def contents(self, value: Any, kind: kinds.Kind) -> Any:
-        """Describe what is in a value that is not made of attributes."""
+        """Describe what is in a value that is not made of attributes and items."""
         if kind == "tensor":
             return self._tensor(value)
         if kind == "array":
-            return value.view(type=np.ndarray) if self._has_room(value.nbytes) else None
+            form = constants.describe(value.dtype), value.shape, value.strides
+            return ["view", self.memory.add(value), *form]
         if kind == "table":
             return self.encode(tables.plain_form(value))
         if kind == "random":
@@ -76,124 +135,187 @@ class Encoder:
             return self.encode(value.state_dict())
         if kind == "loader":
             tracked = TrackedLoader.of(value)
-            return (
-                tracked.state_at_rest() if tracked and id(tracked) not in self._elsewhere else None
-            )
-        if kind == "iterator" and id(value) not in self._elsewhere:
+            is_elsewhere = id(tracked) in self._elsewhere.driven or self._elsewhere.has_a_trainer
+            return tracked.state_at_rest() if tracked and not is_elsewhere else None
+        if kind == "iterator" and id(value) not in self._elsewhere.driven:
             if (state := iterators.state_of(value, self.encode)) is None:
-                what = "generator" if type(value) is types.GeneratorType else type(value).__name__
-                self.uncapturable.append(f"{self.path} (an open {what})")
+                self.record_uncapturable(value, is_open=True)
             return state
         return None
 
-    def items(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return ["pairs", self._sequence(list(dict.keys(value))), self._values(value)]
-        return self._sequence(list(value))
+    def record_uncapturable(self, value: object, *, is_open: bool = False) -> None:
+        what = type(value).__name__
+        self.uncapturable.append(f"{self.path} ({'an open' if is_open else 'a'} {what})")
 
-    def _values(self, mapping: dict[Any, Any]) -> Any:
-        return self._sequence(list(dict.values(mapping)))
+    def _piece(self, items: Sequence[Any]) -> Any:
+        contents, by_id = plain.contents_of(items), self._baseline.by_id
+        has_ids = type(items[0]) is int and items[0] in by_id
+        if contents is None or has_ids or not self._labels.keys().isdisjoint(contents.mutable_ids):
+            return ["each", list(map(self.encode, items))]
+        # A node may be of a container that has gone. Then this way is only the slower one.
+        if not by_id.keys().isdisjoint(contents.mutable_ids):
+            return ["each", list(map(self.encode, items))]
+        self._embedded |= contents.mutable_ids
+        return ["data", items]
 
-    def _sequence(self, items: list[Any]) -> Any:
-        classes = set(map(type, items))
-        if len(items) > _PACKED_FROM and len(classes) == 1:
-            if (kind := classes.pop()) in _PACKED and _fits_64_bits(items, kind):
-                code, dtype = _PACKED[kind]
-                return ["numbers", torch.frombuffer(array.array(code, items), dtype=dtype)]
-            is_alike = kind is torch.Tensor and len(set(map(_make_of, items))) == 1
-            if is_alike and not (items[0].ndim or items[0].requires_grad):
-                return ["scalars", torch.stack(items), items[0].device.type]
-            classes = {kind}
-        return ["each", items if classes <= SCALARS else list(map(self.encode, items))]
+    def _is_left_to_the_loop(self, value: Any, kind: kinds.Kind) -> bool:
+        is_driven = kind in ("iterator", "remade") and id(value) in self._elsewhere.driven
+        return is_driven or id(value) in self._walk.driven_parts
 
-    def _constant(self, value: Any) -> list[Any] | None:
-        if isinstance(value, enum.Enum):
-            return ["named", type(value).__module__, f"{type(value).__qualname__}.{value.name}"]
-        if isinstance(value, kinds.PLAIN):
-            is_text = isinstance(value, np.generic) and value.dtype.kind not in "biuf"
-            return ["plain", str(value) if is_text else value]
-        if isinstance(value, kinds.REDUCIBLE):
-            reduced: Any = value.__reduce__()
-            maker, arguments = reduced[:2]
-            return ["made", qualified(maker), list(map(self.encode, arguments))]
-        if type(value) is tuple and SCALARS.issuperset(map(type, value)):
+    def _name_of(self, value: Any) -> list[Any] | None:
+        if name := constants.name_in_torch(value):
+            return ["named", "torch", name]
+        module, name = qualified(type(value) if isinstance(value, enum.Enum) else value)
+        name += f".{value.name}" if isinstance(value, enum.Enum) else ""
+        if type(value).__name__ == "builtin_function_or_method" and module == "torch":
+            name = value.__name__  # Its qualified name has that of a hidden class.
+        if definition_named(module, name) is not value:
+            return None
+        if not self._will_be_imported(module):
+            if isinstance(value, types.ModuleType):
+                return KEPT  # The `import` runs again before the module is used.
+            self._record_not_reconstructible(value)
+        return ["named", module, name]
+
+    def _constant(self, value: Any, kind: kinds.Kind) -> Any:
+        if isinstance(value, constants.PLAIN):
             return ["plain", value]
-        is_definition = isinstance(value, type | types.ModuleType | types.FunctionType)
-        is_definition |= kind_of(value) == "constant"
-        if is_definition and kinds.definition_named(*qualified(value)) is value:
-            return ["named", *qualified(value)]
-        return None
+        if type(value) in constants.REDUCIBLE:
+            maker, arguments = value.__reduce__()[:2]
+            return ["made", qualified(maker), list(map(self.encode, arguments))]
+        if shared := tables.arrow_memory(value):
+            for node in self._baseline.nodes.values():
+                if node.type is type(value) and tables.arrow_memory(node.value()) == shared:
+                    return ["known", node.path]
+        if recipe := constants.recipe_for(value):
+            return ["recipe", recipe[0], list(map(self.encode, recipe[1]))]
+        # A variable may well lack its link, as the script makes that again before it uses it.
+        if kind == "constant" or self._is_inside:
+            self._record_not_reconstructible(value)
+        return KEPT if kind == "outside" else ["present", qualified(type(value))]
 
     def _new(self, value: Any, kind: kinds.Kind) -> list[Any]:
-        if kind == "tuple":
-            return [kind, self.items(value)]
-        if kind == "tensor" and (view := self._view(value)):
-            return view
-        is_data = issubclass(type(value), Dataset)
-        is_weight = id(value) in self._elsewhere and kind == "tensor"
-        is_odd = kind == "tensor" and type(value) not in PLAIN_TENSORS
-        if (
-            kind in ("opaque", "constant")
-            or is_data
-            or is_weight
-            or is_odd
-            or kinds.is_config(value)
-        ):
+        """Return its kind, its contents and its attributes."""
+        if kind == "remade":
+            if (recipe := iterators.recipe_for(value)) is None:
+                self.record_uncapturable(value, is_open=True)
+            return [kind, recipe and [recipe[0], *map(self.encode, recipe[1:])]]
+        if kind == "opaque":
+            return [kind, self._opaque(value)]
+        if kind == "stateful" and kinds.is_all_in_python(type(value)):
+            kind = "object"  # Nothing else could make it.
+        if not self._can_be_made(value, kind):
             self._record_not_reconstructible(value)
-            return ["opaque", None]
-        is_named = kinds.definition_named(*qualified(type(value))) is type(value)
-        if (
-            kind in ("loader", "stateful")
-            or (kind == "object" and not is_named)
-            or (type(value) is types.GeneratorType and value.gi_frame)
-        ):
-            self._record_not_reconstructible(value)
-        if kind != "object":
+        if kind in ("iterator", "stateful", "table"):
             return [kind, self.contents(value, kind)]
-        attributes = attributes_of(value)
-        if isinstance(value, Optimizer) and id(value) not in self._elsewhere:
-            attributes |= {"state": value.state} if kinds.is_trainable(value) else {}
-        attributes |= {name: getattr(value, name) for name in _arguments_of(value)}
-        items = self.items(value) if isinstance(value, (dict, *SEQUENCES)) else None
-        encoded = {name: self.encode(attribute) for name, attribute in attributes.items()}
-        return [kind, [encoded, items]]
+        if isinstance(value, type | types.ModuleType):
+            return ["opaque", None]
+        found = attributes_of(value)
+        if kind == "object":
+            found |= {name: getattr(value, name) for name in _arguments_of(value)}
+            attributes = self.attributes(value, found)
+            return [
+                kind,
+                [attributes, self.items(value) if has_items(value) else None, *self._how(value)],
+            ]
+        if is_object_array(value):
+            return ["objects", [value.shape, self.items(value)]]
+        attributes = self.attributes(value, found)
+        return [
+            kind,
+            self.items(value) if kind == "tuple" else self.contents(value, kind),
+            attributes,
+        ]
 
-    def _view(self, tensor: torch.Tensor) -> list[Any] | None:
-        """`best = model.state_dict()` is no copy, and must not become one."""
-        node = self._weights.get(tensor.data_ptr()) if type(tensor) is torch.Tensor else None
-        is_whole = node and (node.value.shape, node.value.stride()) == (
-            tensor.shape,
-            tensor.stride(),
+    def _how(self, value: Any) -> list[Any]:
+        """Return what else it takes to make an object, if anything."""
+        if isinstance(value, types.FunctionType):
+            cells = [
+                self._cells.setdefault(id(c), len(self._cells)) for c in value.__closure__ or ()
+            ]
+            code = definitions.name_of_code(value.__code__)
+            return [["function", value.__globals__["__name__"], code, cells]]
+        for base in kinds.WRAPPED_VALUES:
+            if isinstance(value, base):
+                return [["value", base.__getnewargs__(value)[0]]]  # type: ignore[arg-type]
+        return []
+
+    def _can_be_made(self, value: Any, kind: kinds.Kind) -> bool:
+        made = class_of(value)
+        if made is types.FunctionType:
+            module, code = (
+                value.__globals__.get("__name__"),
+                definitions.name_of_code(value.__code__),
+            )
+            is_found = self._will_be_imported(module) and definitions.code_named(module, code)
+            is_whole = not links.is_machinery_module(module)
+            return bool(is_found and is_whole) and not definitions.shares_a_changing_variable(value)
+        if kind == "iterator":
+            return made is not types.GeneratorType or not value.gi_frame
+        if kind == "loader":
+            return made.__iter__ is DataLoader.__iter__ and not kinds.has_state(value)  # type: ignore[attr-defined]
+        if kind == "tensor":
+            return (
+                memory.is_strided(value)
+                or made is torch.Tensor
+                or id(value) in self._elsewhere.weights
+            )
+        if kind == "stateful" or isinstance(value, type | types.ModuleType | kinds.CACHE):
+            return False
+        if links.has_machinery(made):
+            return False
+        is_named = definition_named(*qualified(made)) is made or made.__module__ == "builtins"
+        return (is_named and self._will_be_imported(made.__module__)) or bool(
+            self._baseline.node_of(made)
         )
-        return ["view", node.path] if node and is_whole else None
 
-    def _tensor(self, tensor: torch.Tensor) -> Any:
-        if not self._has_room(tensor.nbytes):
-            return None
-        role = "leaf" if tensor.is_leaf else "result"
-        return [tensor.detach(), tensor.device.type, role if tensor.requires_grad else "plain"]
+    def _will_be_imported(self, module: str) -> bool:
+        return module in self._baseline.modules or module in own_modules
 
-    def _has_room(self, size: int) -> bool:
-        has_room = size <= self._bytes_left
-        if has_room:
-            self._bytes_left -= size
-        return has_room
+    def _tensor(self, tensor: Any) -> Any:
+        role = ("leaf" if tensor.is_leaf else "result") if tensor.requires_grad else "plain"
+        if memory.is_strided(tensor):
+            form = str(tensor.dtype), tuple(tensor.shape), tensor.stride()
+            return ["view", self.memory.add(tensor), *form, role]
+        if tensor.layout == torch.strided:
+            return [memory.local_values(tensor), tensor.device.type, role]
+        tensor = tensor.detach()
+        if tensor.layout == torch.sparse_coo:
+            parts = [tensor._indices(), tensor._values(), tensor.is_coalesced()]  # noqa: SLF001 - the public ones refuse an uncoalesced tensor
+        elif tensor.layout in _COMPRESSED_ROWS:
+            parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+        else:
+            parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+        return ["sparse", self.encode([tensor.layout, tuple(tensor.shape), *parts]), role]
 
-    def _record_not_reconstructible(self, value: object) -> None:
-        if id(value) not in self._elsewhere or kind_of(value) != "iterator":
-            self.not_reconstructible[id(value)] = f"{self.path} (a {type(value).__name__})"
+    def _opaque(self, value: Any) -> Any:
+        state = opaque.state_of(value, self.encode)
+        recipe = constants.recipe_for(value)
+        if not (recipe or (state and opaque.can_be_made(value))):
+            self._record_not_reconstructible(value)
+        is_unreadable = state is None and opaque.sign_of(value) == opaque.UNREADABLE
+        if (is_unreadable or (opaque.is_file(value) and not state)) and not self._is_in_a_data_set:
+            self.record_uncapturable(value)
+        return [state, recipe and ["recipe", recipe[0], list(map(self.encode, recipe[1]))]]
+
+    @contextmanager
+    def _inside(self, value: Any) -> Iterator[None]:
+        before = self._is_inside, self._is_in_a_data_set
+        self._is_inside = True
+        self._is_in_a_data_set |= issubclass(type(value), Dataset)
+        yield
+        self._is_inside, self._is_in_a_data_set = before
+
+    def _record_not_reconstructible(self, value: object, what: str = "", path: str = "") -> None:
+        self.not_reconstructible[id(value)] = (
+            f"{path or self.path} (a {what or type(value).__name__})"
+        )
 
 
 def _arguments_of(value: object) -> list[str]:
     """These belong to a container, but are neither among its items nor in its `__dict__`."""
-    if isinstance(value, deque | array.array):
+    if issubclass(type(value), deque | array.array):
         return ["maxlen" if isinstance(value, deque) else "typecode"]
-    return ["default_factory"] if hasattr(type(value), "default_factory") else []
-
-
-def _fits_64_bits(numbers: list[Any], kind: type) -> bool:
-    return kind is float or -(2**63) <= min(numbers) <= max(numbers) < 2**63
-
-
-def _make_of(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.dtype, tensor.device
+    return (
+        ["default_factory"] if hasattr(type(value), "default_factory") and has_items(value) else []
+    )

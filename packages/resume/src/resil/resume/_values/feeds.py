@@ -14,7 +14,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from resil.checkpoint.internal import Position, base_of, override
 from resil.resume._report import MisfitError
@@ -42,6 +42,7 @@ class TrackedLoader:
     # It is told whether a batch was taken.
     on_use: Callable[[TrackedLoader, bool], None] | None = None
     latest_batches: list[Any] | None = None
+    everyone: ClassVar[weakref.WeakSet[TrackedLoader]] = weakref.WeakSet()
 
     def __init__(self, loader: Any) -> None:
         self._loader = weakref.ref(loader)
@@ -53,6 +54,7 @@ class TrackedLoader:
         self._current: Callable[[], Pass | None] = lambda: None
         self._at_rest: tuple[object, Json] | None = None
         vars(loader)[_ATTRIBUTE] = self
+        self.everyone.add(self)
         override(loader, "__iter__", self.begin_pass)
 
     @staticmethod

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
 import operator
 import re
 import types
+import warnings
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from resil.resume._report import MisfitError
+from resil.resume._report import MisfitError, refuse
+from resil.resume._values.attributes import reduced
 from resil.resume._values.feeds import (
     Pass,
     SkipPlan,
@@ -24,6 +27,11 @@ from resil.resume._values.scopes import assign, locals_of
 
 _RANGE = type(iter(range(0)))
 _MOST_YIELDS = 8
+_MAKERS: dict[str, Any] = {
+    maker.__name__: maker
+    for maker in (iter, reversed, enumerate, zip, map, filter, *vars(itertools).values())
+    if callable(maker) and not maker.__name__.startswith(("_", "Builtin"))
+}
 
 # A generator was first seen in this pass of its loader.
 _first_passes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
@@ -43,7 +51,7 @@ def state_of(iterator: Any, encode: Callable[[Any], Any]) -> list[Any] | None:
     if passes := _passes_in(parts):
         (pass_, *others), tracked = passes, passes[0].tracked
         if pass_ is not tracked.current and type(iterator) is Pass:
-            return ["over"]
+            return ["over" if pass_.is_over else "replaced"]
         if others or keeps_batches(parts) or pass_ is not tracked.current:
             return None
         whole = 0
@@ -53,15 +61,33 @@ def state_of(iterator: Any, encode: Callable[[Any], Any]) -> list[Any] | None:
             whole = pass_.number - _first_passes[iterator]
         loader = encode(tracked.loader) if type(iterator) is Pass else None
         return ["loader", loader, tracked.state(pass_, whole, are_blind(parts))]
-    if type(iterator) is itertools.count and (now := _count_of(iterator)) is not None:
-        return ["count", now]
     if type(iterator) is types.GeneratorType:
         return _generator_state(iterator, parts[1:], encode)
-    if len(parts) == 1 and hasattr(iterator, "__length_hint__"):
-        maker, arguments = iterator.__reduce__()[:2]
-        if maker is iter:
-            return ["sequence", encode(arguments[0]), operator.length_hint(iterator)]
     return None
+
+
+def recipe_for(iterator: Any) -> tuple[str, tuple[Any, ...], Any] | None:
+    """Return the maker, the arguments and the state of one of Python's own iterators."""
+    if type(iterator) is itertools.count:  # From Python 3.14 on, itertools cannot be pickled.
+        numbers = re.fullmatch(r"count\(([-+\d.e, ]+)\)", repr(iterator))
+        return numbers and ("count", ast.literal_eval(f"{numbers[1]},"), None)
+    recipe = reduced(iterator)
+    is_listed = recipe and _MAKERS.get(recipe[0].__name__) is recipe[0]
+    return (recipe[0].__name__, recipe[1], recipe[2]) if recipe and is_listed else None
+
+
+def sources_of(iterator: Any) -> list[Any]:
+    recipe = recipe_for(iterator)
+    return [*recipe[1], recipe[2]] if recipe else []
+
+
+def remade(maker: str, arguments: tuple[Any, ...], state: Any) -> Any:
+    iterator = _MAKERS[maker](*arguments)
+    if state is not None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python 3.12 deprecates it for itertools.
+            iterator.__setstate__(state)
+    return iterator
 
 
 def restore(state: list[Any], iterator: Any, decode: Callable[[Any], Any], same_world: bool) -> Any:
@@ -69,6 +95,10 @@ def restore(state: list[Any], iterator: Any, decode: Callable[[Any], Any], same_
     match state:
         case ["over"] if type(iterator) is Pass:
             iterator.source, iterator.is_over = None, True
+        case ["replaced"] if type(iterator) is Pass:
+            iterator.source = iter(_refuse_a_second_pass, None)
+        case ["replaced"]:
+            return iter(_refuse_a_second_pass, None)
         case ["over"]:
             getattr(iterator, "close", int)()
             return iter(()) if iterator is None else iterator
@@ -76,7 +106,7 @@ def restore(state: list[Any], iterator: Any, decode: Callable[[Any], Any], same_
             return _fast_forward(
                 iterator, decode(loader), SkipPlan(**skip_plan, is_same_world=same_world)
             )
-        case ["count", now] if iterator is not None:
+        case ["count", now] if iterator is not None:  # This and the next are of version 1.
             while (at := _count_of(iterator)) is not None and at < now:
                 next(iterator)
         case ["sequence", sequence, left]:
@@ -88,6 +118,13 @@ def restore(state: list[Any], iterator: Any, decode: Callable[[Any], Any], same_
         case _ if iterator is None:
             raise MisfitError("an iterator was made by code that does not run again")
     return iterator
+
+
+def _refuse_a_second_pass() -> None:
+    refuse(
+        "the loop takes batches from two iterators over one loader, and only the newer one's place "
+        "is saved. Give each a loader of its own, and add --fresh"
+    )
 
 
 def _fast_forward(iterator: Any, loader: Any, skip_plan: SkipPlan) -> Any:

@@ -1,0 +1,117 @@
+"""The script's own state under a Trainer: all that it can reach and the Trainer leaves out."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from resil.core.distributed import has_process_group
+from resil.core.ipc.remarks import optional_work
+from resil.core.storage.resumable import ResumePlan
+from resil.integrations.script_state import Parts
+from resil.resume._report import WAYS_ON, MisfitError, refuse
+from resil.resume._script_state import Restoration, ScriptState, require_a_whole_state
+from resil.resume._source.modules import source_digests
+from resil.resume._values import memory
+from resil.resume._values.baseline import other_roots, variables_in
+from resil.resume._values.decoding import Terms
+from resil.resume._values.records import Record
+from resil.resume._values.scopes import scopes_around
+from resil.resume._values.walk import Elsewhere
+
+_VERSION = 1
+_FAILED = "the script's own objects, which resil has failed to read"
+
+
+class TrainerState:
+    def __init__(self, plan: ResumePlan, parts: Parts) -> None:
+        self._anyway, self._parts = plan.anyway, parts
+        self._scopes = scopes_around(sys._getframe(), "during")
+        self._state = ScriptState()
+        self._state.roots, self._state.elsewhere = dict(parts.roots), self._elsewhere
+        self._keys = _names_in(parts.model)
+        self._made_before: set[int] | None = None
+        self._restoration: Restoration | None = None
+        self._moves_iterators = True
+        self._state.baseline.pin()
+        roots = {**parts.roots, **other_roots(self._scopes)}
+        self._state.baseline.add(0, variables_in(self._scopes), roots)
+
+    def read(self) -> dict[str, Any]:
+        saved = {"version": _VERSION, "unsaved": [_FAILED], "ranks": _ranks()}
+        with optional_work("auto-resume cannot save the script's own objects"):
+            taken = self._state.take(self._scopes, with_checks=True)
+            # The hooks at the start of training run again, and make these anew.
+            if self._made_before is None:
+                self._made_before = set(taken.not_reconstructible)
+            made = taken.not_reconstructible.items()
+            unsaved = [*taken.uncapturable, *(n for i, n in made if i not in self._made_before)]
+            for key in sorted(self._keys ^ _names_in(self._parts.model))[:1]:
+                unsaved.append(f"{key} (a part that the model has gained or lost in training)")
+            self._state.say_what_is_unsaved(unsaved)
+            record = taken.record.copied({})
+            saved |= {"unsaved": unsaved, "text": record.text, "blobs": record.blobs}
+            saved["sources"] = source_digests()
+        return saved
+
+    def write(self, saved: dict[str, Any] | None, *, is_last: bool) -> None:
+        baseline = self._state.baseline
+        if baseline.pinned is None:
+            return
+        if saved:
+            if saved["version"] > _VERSION:
+                refuse("a newer resil has saved this run; upgrade to resume it")
+            require_a_whole_state(saved["unsaved"], anyway=self._anyway)
+        if saved and "text" in saved:
+            try:
+                self._restore(saved, is_last)
+            except MisfitError as error:
+                refuse(f"the saved state does not fit the script: {error}. {WAYS_ON}")
+        if is_last:
+            self._restoration = None
+            baseline.unpin()
+
+    def _restore(self, saved: dict[str, Any], is_last: bool) -> None:
+        if not self._restoration:
+            now = source_digests()
+            is_same_code = all(now.get(name, was) == was for name, was in saved["sources"].items())
+            # Lightning may have loaded its checkpoint onto a GPU.
+            record = Record(saved["text"].cpu(), {k: v.cpu() for k, v in saved["blobs"].items()})
+            terms = Terms(saved["ranks"] == _ranks(), is_same_code)
+            self._restoration = Restoration(self._state, record.read, terms)
+        moves_iterators, self._moves_iterators = self._moves_iterators, False
+        with suppress(*() if is_last else [MisfitError]):  # A hook may yet make what is missing.
+            self._restoration.apply(self._scopes, moves_iterators=moves_iterators, is_lenient=False)
+        if is_last:
+            self._restoration.check(self._scopes, anyway=self._anyway)
+
+    def _elsewhere(self) -> Elsewhere:
+        model = self._parts.model
+        weights = [*model.parameters(), *_persistent_buffers(model)]
+        return Elsewhere(
+            weights=set(map(id, weights)),
+            addresses=set(map(memory.address_of, weights)) - {0},
+            states=set(map(id, self._parts.saved_by_the_trainer())),
+            has_a_trainer=True,
+        )
+
+
+def _names_in(model: torch.nn.Module) -> set[str]:
+    return {name for name, _ in model.named_parameters()}
+
+
+def _persistent_buffers(model: torch.nn.Module) -> list[torch.Tensor]:
+    """`state_dict` would tell, but it is a collective for a model that is sharded."""
+    return [
+        buffer
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set  # noqa: SLF001 - torch has no public list
+    ]
+
+
+def _ranks() -> int:
+    return torch.distributed.get_world_size() if has_process_group() else 1

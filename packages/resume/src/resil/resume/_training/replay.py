@@ -1,0 +1,76 @@
+"""Watch the step that follows a snapshot or a save, for the trace to record or to compare."""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from resil.core.hooks.steps import before_each_step
+from resil.core.ipc.remarks import log_once
+from resil.resume._checks.trace import Trace
+from resil.resume._source.loops import RUNNING
+from resil.resume._training.loop_stack import LoopStack
+from resil.resume._values.feeds import TrackedLoader
+
+
+class StepWatch:
+    def __init__(self, trace: Trace, stack: LoopStack, *, is_first_rank: bool) -> None:
+        self._trace, self._stack, self._is_first_rank = trace, stack, is_first_rank
+        self.resuming = ""  # This line waits for the verdict on the replayed step.
+        self._earlier = weakref.WeakValueDictionary[int, Any]()
+        self._step_hook = ExitStack()
+
+    def close(self) -> None:
+        TrackedLoader.latest_batches = None
+        self._step_hook.close()
+
+    def begin(self, step: int, *, follows_snapshot: bool, follows_save: bool) -> None:
+        """A dead tensor is left over from the last step, and is not there after a resume."""
+        self._trace.begin(step, follows_snapshot=follows_snapshot, follows_save=follows_save)
+        self.close()
+        if follows_snapshot or follows_save:
+            self._step_hook.callback(before_each_step(self._before_step))
+            TrackedLoader.latest_batches = []
+            self._earlier = weakref.WeakValueDictionary[int, Any]()
+            for scope in self._stack.scopes():
+                live = scope.live_variables()
+                dead = (value for name, value in scope.variables().items() if name not in live)
+                self._earlier.update((id(v), v) for v in dead if type(v) is torch.Tensor)
+        self._announce()
+
+    def on_backward(self, loss: Any) -> None:
+        if self._trace.lacks("loss") and self._stack.levels:
+            batches = enumerate(TrackedLoader.latest_batches or ())
+            inputs = {"the batch" + " of another loader" * i: batch for i, batch in batches}
+            for scope in self._stack.scopes()[::-1]:
+                found = scope.variables().items()
+                fresh = ((n, v) for n, v in found if type(v) is torch.Tensor and n != "_")
+                inputs |= {scope.path_of(n): v for n, v in fresh if self._is_input(v)}
+            TrackedLoader.latest_batches = None
+            self._trace.note_backward(inputs, loss)
+            self._announce()
+
+    def at_the_end_of_the_step(self, weights: list[torch.Tensor], optimizers: list[Any]) -> None:
+        if self._trace.lacks("weights"):
+            self._trace.note_update(weights, optimizers)
+            self._announce()
+
+    def say_resuming(self, verdict: str) -> None:
+        if self.resuming and (self._is_first_rank or self._trace.has_differed):
+            log_once(f"{self.resuming}; {verdict}")
+        self.resuming = ""
+
+    def _before_step(self, optimizer: Any) -> None:
+        if self._trace.lacks("rates") and RUNNING.is_here():
+            self._trace.note_rates(optimizer)
+            self._announce()
+
+    def _is_input(self, tensor: torch.Tensor) -> bool:
+        return not self._stack.baseline.node_of(tensor) and id(tensor) not in self._earlier
+
+    def _announce(self) -> None:
+        if self._trace.verdict:
+            self.say_resuming(self._trace.verdict)

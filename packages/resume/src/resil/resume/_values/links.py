@@ -1,0 +1,152 @@
+"""The list of what is not the script's state: links to the outside, and libraries' machinery.
+
+A resume leaves these as the script has made them. All that is not listed here is saved or named.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import io
+import sys
+import threading
+import types
+from typing import Any
+
+import numpy as np
+from torch import nn
+from torch.optim import Optimizer
+
+from resil.checkpoint.internal import base_of
+from resil.resume._hints import HINTS
+from resil.resume._source.modules import own_modules
+
+# The classes of these modules are links, and so are the script's subclasses of them.
+_SERVICES = """
+    logging loguru rich tqdm progressbar fastprogress termcolor colorama
+    aim clearml comet_ml mlflow neptune swanlab tensorboard tensorboardX visdom wandb
+    torch.utils.tensorboard matplotlib seaborn plotly imageio PIL pygame _csv.writer csv.DictWriter
+    _thread.lock _thread.RLock threading asyncio _asyncio concurrent subprocess signal psutil
+    multiprocessing.context multiprocessing.managers multiprocessing.pool multiprocessing.process
+    multiprocessing.queues multiprocessing.synchronize multiprocessing.heap _multiprocessing
+    joblib filelock
+    socket _socket ssl select requests urllib3 httpx boto3 botocore fsspec huggingface_hub
+    sqlite3 h5py lmdb Environment zipfile tarfile tempfile mmap optuna
+    ctypes.CDLL ctypes.LibraryLoader _ctypes.CFuncPtr _ctypes._Pointer _cffi_backend numba triton
+    tokenizers sentencepiece tiktoken spacy transformers.tokenization_utils_base
+    transformers.processing_utils argparse.ArgumentParser argparse.Action argparse._ActionsContainer
+    builtins.BaseException
+"""
+# Of these, only the library's own classes are.
+_MACHINERY = """
+    resil abc _abc typing typing_extensions dataclasses importlib _frozen_importlib inspect
+    contextlib _contextvars warnings __future__ os posix operator jinja2 click typer absl hydra
+    weakref.finalize json _json yaml builtins.object builtins.PyCapsule builtins.mappingproxy
+    builtins.frame builtins.code builtins.traceback types.GenericAlias types.UnionType
+    torch._C torch._ops torch._dynamo torch._inductor torch._functorch torch.fx torch.jit
+    torch.cuda.streams torch.cuda.graphs torch.profiler torch.autograd.profiler
+    torch.Stream torch.Event torch.ScriptModule torch.ScriptFunction torch.ScriptMethod
+    torch.distributed.distributed_c10d torch.distributed.device_mesh torch.distributed.fsdp
+    torch.distributed.tensor torch.distributed._composable torch.distributed.checkpoint
+    torch.distributed.algorithms.join accelerate deepspeed lightning lightning_fabric
+    pytorch_lightning transformers.trainer transformers.trainer_callback transformers.training_args
+    transformers.integrations transformers.utils
+"""
+_SERVICE_NAMES, _MACHINERY_NAMES = (
+    tuple(f"{name}." for name in text.split()) for text in (_SERVICES, _MACHINERY)
+)
+# These modules wrap a model, and keep nothing but caches and connections beside it.
+_WRAPPERS = ("torch.nn.parallel", "torch._dynamo", "torch.jit", "torch.fx", "torch.distributed")
+_WRAPPERS += ("lightning.fabric", "lightning_fabric")  # type: ignore[assignment]
+_OF_A_WRAPPER = {"_modules", "_parameters", "_buffers", "training", "require_forward_param_sync"}
+_OF_A_TRAINER = {"_trainer", "_fabric", "_fabric_optimizers", "_current_fx_name"}
+_OF_A_TRAINER |= {"_metric_attributes", "_compiled_call_impl"}
+_OF_A_LOADER = {"dataset", "sampler", "batch_sampler", "generator", "collate_fn"}
+_OF_FSDP = ("_fsdp", "_composable", "__composable")
+
+
+def is_own_class(kind: type) -> bool:
+    return kind.__module__ in own_modules
+
+
+def is_link_class(kind: type) -> bool:
+    if any(_name_of(base).startswith(_SERVICE_NAMES) for base in kind.__mro__):
+        return not all(map(is_own_class, kind.__mro__[:-1]))  # A script may have a `logging.py`.
+    return not is_own_class(kind) and is_machinery_module(_name_of(kind))
+
+
+def is_machinery_module(name: str) -> bool:
+    return f"{name}.".startswith(_MACHINERY_NAMES) and name not in own_modules
+
+
+def is_link(value: Any) -> bool:
+    """Whether this one object is a link, although others of its class are not."""
+    if id(value) in HINTS.ignored:
+        return True
+    kind = type(value)
+    if issubclass(kind, np.memmap):  # With the other modes, the script makes the contents itself.
+        return value.mode in ("r", "r+")
+    if issubclass(kind, io.IOBase) and not issubclass(kind, io.StringIO | io.BytesIO):
+        return bool(value.closed or value.writable() or value is sys.stdin)
+    return kind.__module__ == "queue" and has_own_threads()
+
+
+def has_own_threads() -> bool:
+    """Whether another thread runs the script's code, and so may change its objects at any time."""
+    for thread, innermost in sys._current_frames().items():
+        frame: types.FrameType | None = innermost
+        while frame and thread != threading.get_ident():
+            if frame.f_globals.get("__name__") in own_modules:
+                return True
+            frame = frame.f_back
+    return False
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def is_machinery(kind: Any, attribute: str) -> bool:
+    """Whether a library keeps this attribute for itself, in the objects of this class."""
+    if attribute.startswith("_resil"):
+        return True
+    if issubclass(kind, nn.Module):
+        if kind.__module__.startswith(_WRAPPERS):
+            return attribute not in _OF_A_WRAPPER
+        return attribute in _OF_A_TRAINER or attribute.startswith(_OF_FSDP)
+    if issubclass(kind, Optimizer):
+        return attribute in ("step", "add_param_group")  # A scheduler and a restore wrap these.
+    if issubclass(kind, type | types.ModuleType):
+        return attribute.startswith(("__", "_abc"))
+    if kind.__module__.startswith("omegaconf."):
+        return attribute == "__flags_cache__" or attribute == "_flags_cache"
+    return any(attribute in _kept_by(base) for base in kind.__mro__)
+
+
+def has_machinery(kind: type) -> bool:
+    """Whether its objects need parts that are never saved, so that only the script can make one."""
+    is_a_wrapper = issubclass(kind, nn.Module) and kind.__module__.startswith(_WRAPPERS)
+    return is_a_wrapper or (not issubclass(kind, nn.Module) and is_link_class(kind))
+
+
+def loader_attributes(loader: Any) -> set[str]:
+    """Return those of its DataLoader that are not the state of a pass."""
+    is_plain = base_of(loader) is loader and not hasattr(loader, "state_dict")
+    return vars(loader).keys() - {"_iterator"} if is_plain else _OF_A_LOADER
+
+
+@functools.cache
+def _kept_by(kind: type) -> frozenset[str]:
+    """A script's subclass of a framework's class has state only in the attributes that it adds."""
+    is_a_frameworks = kind.__module__.startswith(
+        ("lightning.", "pytorch_lightning.", "transformers.")
+    )
+    if not (is_a_frameworks and is_link_class(kind)):
+        return frozenset()
+    methods = (inspect.unwrap(m) for m in vars(kind).values() if type(m) is types.FunctionType)
+    codes = (method.__code__ for method in methods if isinstance(method, types.FunctionType))
+    instructions = (step for code in codes for step in dis.get_instructions(code))
+    stored = (step.argval for step in instructions if step.opname == "STORE_ATTR")
+    return frozenset({*stored, "trainer"})
+
+
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}."

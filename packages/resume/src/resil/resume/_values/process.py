@@ -1,0 +1,58 @@
+"""The settings of the process itself that a loop may change, as by `torch.set_default_dtype`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from resil.resume import _entropy
+from resil.resume._variables import assigned_by_the_script
+
+Setting = tuple[Callable[[], Any], Callable[[Any], object]]
+
+
+def _attribute(owner: object, name: str) -> Setting:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+def _set_draws(counts: dict[str, int]) -> None:
+    dict.update(_entropy.draws, counts)
+
+
+_SETTINGS: dict[str, Setting] = {
+    "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "deterministic": (
+        torch.are_deterministic_algorithms_enabled,
+        torch.use_deterministic_algorithms,
+    ),
+    "cudnn benchmark": _attribute(torch.backends.cudnn, "benchmark"),
+    "cudnn deterministic": _attribute(torch.backends.cudnn, "deterministic"),
+    "seeds drawn": (lambda: dict(_entropy.draws), _set_draws),
+}
+
+
+class ProcessSettings:
+    def __init__(self) -> None:
+        self._first = {name: read() for name, (read, _) in _SETTINGS.items()}
+        self._first_variables = dict(assigned_by_the_script)
+        self._changed: set[str] = set()
+
+    def changes(self) -> dict[str, Any]:
+        now = {name: read() for name, (read, _) in _SETTINGS.items()}
+        self._changed.update(name for name in now if now[name] != self._first[name])
+        variables = assigned_by_the_script.items() - self._first_variables.items()
+        return {
+            "settings": {name: now[name] for name in self._changed},
+            "variables": dict(variables),
+        }
+
+    def apply(self, changes: dict[str, Any]) -> None:
+        for name, value in changes["settings"].items():
+            _SETTINGS[name][1](value)
+            self._changed.add(name)
+        os.environ.update(changes["variables"])
+        assigned_by_the_script.update(changes["variables"])
