@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -83,8 +82,10 @@ class TrainerState:
             terms = Terms(saved["ranks"] == _ranks(), is_same_code)
             self._restoration = Restoration(self._state, record.read, terms)
         moves_iterators, self._moves_iterators = self._moves_iterators, False
-        with suppress(*() if is_last else [MisfitError]):  # A hook may yet make what is missing.
-            self._restoration.apply(self._scopes, moves_iterators=moves_iterators, is_lenient=False)
+        # Until the last time, a hook may yet make what is missing.
+        self._restoration.apply(
+            self._scopes, moves_iterators=moves_iterators, is_lenient=not is_last
+        )
         if is_last:
             self._restoration.check(self._scopes, anyway=self._anyway)
 

@@ -44,6 +44,7 @@ class Fingerprinter:
     ) -> None:
         """`paths` has other names for some nodes. The attributes that are `added` do not count."""
         self._baseline, self._elsewhere = walk.baseline, walk.elsewhere
+        self._reached = walk.baseline.pinned or walk.reached
         self._paths, self._added = paths, added or set()
         self._numbers: dict[int, int] = {}  # They show which places hold one and the same object.
         self._seen: list[Any] = []
@@ -87,7 +88,8 @@ class Fingerprinter:
             return b"iterator"  # Only taking its items would show where it is, as the replay does.
         if category == "constant":
             return _text_of(value)
-        if node := self._baseline.node_of(value):
+        # A list that is made here may get the id of one that the script has freed.
+        if (node := self._baseline.node_of(value)) and self._reached.get(node) is value:
             return self._name_of(node) if category != "tuple" else _digest(self._contents(value))
         if category == "loader" or issubclass(kind, Sampler | IterableDataset):
             return class_of(value).__name__.encode()  # A loader's position has a check of its own.

@@ -73,6 +73,8 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
         setattr(owner, name, value)
     elif name in slots_of(kind) or (name == "grad" and issubclass(kind, torch.Tensor)):
         object.__setattr__(owner, name, value)
+    elif kind is CACHE and name == "cache":
+        _cache_of(owner)["cache"].update(value)
     elif is_loader(owner):
         vars(base_of(owner))[name] = value
     elif name not in ("__class__", "seed_seq", *PARTS.get(kind, ())):

@@ -21,18 +21,19 @@ from resil.resume._values import tables
 
 PLAIN = (torch.dtype, torch.device, pathlib.PurePath)  # A checkpoint holds these as they are.
 # Each of these is made by calling its class.
-REDUCIBLE: tuple[type, ...] = (range, slice, complex, decimal.Decimal, fractions.Fraction)
+REDUCIBLE: tuple[type, ...] = (range, slice, decimal.Decimal, fractions.Fraction)
 REDUCIBLE += (datetime.date, datetime.datetime, datetime.time, datetime.timedelta)
 REDUCIBLE += (datetime.timezone,)
 
 _OF_TORCH = (torch.layout, torch.memory_format, torch.qscheme)
 _OTHERS = (np.generic, np.dtype, np.ufunc, enum.Enum, re.Pattern, zoneinfo.ZoneInfo, type(...))
-_OTHERS += (type(NotImplemented), np.finfo, torch.finfo, torch.iinfo)  # type: ignore[assignment]
+_OTHERS += (complex, type(NotImplemented), np.finfo, torch.finfo, torch.iinfo)  # type: ignore[assignment]
 _LOCKS: dict[type, str] = {type(threading.Lock()): "lock", type(threading.RLock()): "rlock"}
 
 MAKERS: dict[str, Callable[..., Any]] = {
     "number": lambda dtype, data: np.frombuffer(data, _dtype(dtype))[0],
     "dtype": lambda description: _dtype(description),
+    "complex": complex,
     "pattern": re.compile,
     "zone": zoneinfo.ZoneInfo,
     "ellipsis": lambda: ...,
@@ -67,6 +68,8 @@ def recipe_for(value: Any) -> tuple[str, list[Any]] | None:
         return "number", [describe(value.dtype), value.tobytes()]
     if issubclass(kind, np.dtype):
         return "dtype", [describe(value)]
+    if kind is complex:
+        return "complex", [value.real, value.imag]
     if kind is re.Pattern:
         return "pattern", [value.pattern, value.flags]
     if kind is zoneinfo.ZoneInfo:

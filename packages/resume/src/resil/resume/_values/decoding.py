@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import functools
 import types
 import weakref
 from collections import deque
@@ -58,10 +59,11 @@ class Decoder:
         self.added: set[tuple[int, str]] = (
             set()
         )  # An edit has given these objects these attributes.
-        self.begin({}, moves_iterators=True)
+        self.begin({}, moves_iterators=True, is_lenient=False)
 
-    def begin(self, changes: dict[str, Any], *, moves_iterators: bool) -> None:
-        self._moves_iterators = moves_iterators
+    def begin(self, changes: dict[str, Any], *, moves_iterators: bool, is_lenient: bool) -> None:
+        """If it `is_lenient`, what cannot be made is left as it is."""
+        self._moves_iterators, self._is_lenient = moves_iterators, is_lenient
         self._made: dict[int, Any] = {}
         self._reused: dict[int, Any] = {}
         self._cells: dict[int, types.CellType] = {}
@@ -88,7 +90,12 @@ class Decoder:
                 return self.known(path)
             case ["new", label, name, kind, contents, *attributes]:
                 mine = self._reusable(present, name)
-                made = self._new(label, name, kind, contents, mine, *attributes)
+                try:
+                    made = self._new(label, name, kind, contents, mine, *attributes)
+                except MisfitError:
+                    if not self._is_lenient:
+                        raise
+                    made = self._made[label] = present
                 return self._made.setdefault(label, made)
             case ["same", label]:
                 return self._made.get(label, present)
@@ -218,7 +225,7 @@ class Decoder:
         if kind == "loader":
             if attributes is not None:
                 present = self._object(label, name, present, attributes, None)
-            return self.fill(present or self._give_up_on(name), kind, contents)
+            return self.fill(self._give_up_on(name) if present is None else present, kind, contents)
         if kind == "random" and present is None:
             attributes = dict(attributes or {})
             seeds = self.decode(attributes.pop("seed_seq", None))
@@ -282,6 +289,9 @@ class Decoder:
             if made is None or definitions.name_of_code(made.__code__) != how[2]:
                 cells = [self._cells.setdefault(number, types.CellType()) for number in how[3]]
                 made = making.function(how[1], how[2], cells)
+        elif how and how[0] == "cache":
+            made = made or functools.lru_cache(*how[1:])(self.decode(attributes.pop("__wrapped__")))
+            attributes.setdefault("__wrapped__", ["kept"])
         elif how:
             made = making.wrapped_value(self._class(name), how[1])
         elif (parts := _parts_of(self._class(name) if made is None else type(made))) and (

@@ -235,6 +235,8 @@ class Encoder:
             ]
             code = definitions.name_of_code(value.__code__)
             return [["function", value.__globals__["__name__"], code, cells]]
+        if isinstance(value, kinds.CACHE):
+            return [["cache", *value.cache_parameters().values()]]
         for base in kinds.WRAPPED_VALUES:
             if isinstance(value, base):
                 return [["value", base.__getnewargs__(value)[0]]]  # type: ignore[arg-type]
@@ -260,9 +262,9 @@ class Encoder:
                 or made is torch.Tensor
                 or id(value) in self._elsewhere.weights
             )
-        if kind == "stateful" or isinstance(value, type | types.ModuleType | kinds.CACHE):
+        if kind == "stateful" or isinstance(value, type | types.ModuleType):
             return False
-        if links.has_machinery(made):
+        if kind == "object" and links.has_machinery(made):
             return False
         is_named = definition_named(*qualified(made)) is made or made.__module__ == "builtins"
         return (is_named and self._will_be_imported(made.__module__)) or bool(

@@ -112,6 +112,8 @@ def is_machinery(kind: Any, attribute: str) -> bool:
         if kind.__module__.startswith(_WRAPPERS):
             return attribute not in _OF_A_WRAPPER
         return attribute in _OF_A_TRAINER or attribute.startswith(_OF_FSDP)
+    if attribute == "cache_parameters":  # `functools.cache` has it.
+        return True
     if issubclass(kind, Optimizer):
         return attribute in ("step", "add_param_group")  # A scheduler and a restore wrap these.
     if issubclass(kind, type | types.ModuleType):

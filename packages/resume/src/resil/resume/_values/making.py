@@ -6,6 +6,7 @@ import array
 import functools
 import random
 import sys
+import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -21,6 +22,7 @@ from resil.resume._report import MisfitError
 from resil.resume._values import definitions, kinds
 
 _BASES = (OrderedDict, defaultdict, dict, list, set, bytearray, types.SimpleNamespace)
+_BASES += (threading.local,)  # type: ignore[assignment]
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 # Python has no name for these in `builtins`.
 UNNAMED_CLASSES = {

@@ -42,7 +42,7 @@ class Restorer:
         self, changes: Json, scopes: Sequence[Scope], *, moves_iterators: bool, is_lenient: bool
     ) -> None:
         """If it `is_lenient`, a variable that cannot be made is left out."""
-        self.decoder.begin(changes, moves_iterators=moves_iterators)
+        self.decoder.begin(changes, moves_iterators=moves_iterators, is_lenient=is_lenient)
         for name in changes.get("modules", ()):
             self._import(name)
         objects = self._nodes_in(changes)
@@ -78,6 +78,8 @@ class Restorer:
             *other_roots(scopes).values(),
         ):
             walk.reach(value)
+        for node in self.decoder.paths:  # A new object may be all that leads to one of these.
+            walk.reach(baseline.value_of(node))
         for node, value, difference in walk:
             if node.id in walk.elsewhere.groups:
                 continue  # The script's own resume code may have begun them with other values.
