@@ -72,3 +72,35 @@ def test_the_launcher_does_not_finish_such_a_save(work):
     )
     work.launch(TWO, "--max-restarts=0", "train.py").expect(137)
     assert saved_steps(work, "ckpt") == []
+
+
+def test_whatever_differs_comes_back_from_a_snapshot_and_a_save_without_per_rank(work):
+    work.script("""
+        import torch, torch.distributed as dist
+        from resil.checkpoint import Checkpointer
+        dist.init_process_group("gloo")
+
+        class Memory:
+            def __init__(self, n):
+                self.kept = {"count": n, "same size": torch.full([2], n), "rows": torch.ones(n)}
+                self.kept |= {f"only {n}": torch.ones(1)}
+            def state_dict(self):
+                return self.kept
+            def load_state_dict(self, kept):
+                self.kept = kept
+
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        memory = Memory(0 if attempt or os.path.exists("saved") else rank() + 1)
+        with Checkpointer("ckpt", {"memory": memory}, overhead=1) as checkpoints:
+            if step := checkpoints.restore():
+                print("restored", step)
+            assert repr(memory.kept) == repr(Memory(rank() + 1).kept)
+            if not step:
+                checkpoints.snapshot(1)
+                dist.barrier()
+                os.kill(os.getpid(), signal.SIGKILL)
+            checkpoints.save(2)
+        mark("saved")
+    """)
+    assert "from a snapshot in memory" in work.launch(TWO, "--max-restarts=1", "train.py").expect(0)
+    assert "restored 2" in work.launch(TWO, "--max-restarts=0", "train.py").expect(0)

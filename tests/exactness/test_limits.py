@@ -5,21 +5,12 @@ import pytest
 pytestmark = pytest.mark.thorough
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        "static_graph=True)",
-        "); model.register_comm_hook({}, lambda state, bucket: allreduce_hook(None, bucket))",
-    ],
-    ids=["a static graph", "a communication hook with state"],
-)
-def test_what_keeps_ddp_from_its_bucket_order_on_three_ranks(work, change):
-    work.script(f"""
+def test_a_static_graph_keeps_ddp_from_its_bucket_order_on_three_ranks(work):
+    work.script("""
         import torch
-        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
         from resil.checkpoint import Checkpointer
         torch.distributed.init_process_group("gloo")
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2), {change}
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2), static_graph=True)
         with Checkpointer("ckpt", dict(model=model)) as checkpoints:
             step = checkpoints.restore()
             model(torch.ones(2)).sum().backward()

@@ -186,7 +186,10 @@ def _run(words):
         return 1
     except BaseException as error:
         error.__traceback__ = error.__traceback__.tb_next
-        sys.excepthook(type(error), error, error.__traceback__)
+        try:
+            sys.excepthook(type(error), error, error.__traceback__)
+        except SystemExit as end:  # Python lets a hook choose the status in this way.
+            return end.code
         return -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     return 0
 

@@ -1,11 +1,10 @@
-"""What a resume of a plain loader loads, and what it says where it cannot be exact."""
+"""What a resume of a plain loader loads, and how it is refused where it cannot be exact."""
 
 import copy
 import itertools
 import pickle
 import random
 from functools import partial
-from multiprocessing import get_context
 
 import numpy as np
 import pytest
@@ -15,15 +14,13 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from resil.checkpoint import Checkpointer, CheckpointError
-from resil.checkpoint._state.data import cursor, workers
-from resil.checkpoint._state.data.sampler_state import warn_once
+from resil.checkpoint._state.data import replay
 
 ITEMS = list(range(40))
 
 
 def resumed(folder, before, after=None, done=5, each_step=lambda: None):
     """Return the rest of the pass in which a run was saved, and that of its resume."""
-    warn_once.cache_clear()
     with Checkpointer(folder, {"data": (loader := before())}) as checkpoints:
         batches = iter(loader)
         for _ in itertools.islice(batches, done):
@@ -71,7 +68,7 @@ class Shuffling(data.IterableDataset):
 
 
 def test_a_long_replay_shows_its_progress(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(cursor, "_BAR_DELAY_S", 0)
+    monkeypatch.setattr(replay, "_BAR_DELAY_S", 0)
     expected, rest = resumed(tmp_path, lambda: DataLoader(Shuffling(), 2))
     assert rest == expected
     assert "replaying the data: 100%" in capsys.readouterr().err
@@ -80,14 +77,6 @@ def test_a_long_replay_shows_its_progress(tmp_path, capsys, monkeypatch):
 class Unseeded(data.Sampler):
     def __iter__(self):
         return iter(np.random.default_rng().permutation(ITEMS).tolist())
-
-
-class Late(data.Dataset):
-    def __len__(self):
-        return len(ITEMS)
-
-    def __getitem__(self, index):
-        return vars(self).setdefault("dice", random.Random(0)).random()
 
 
 class Endless(DataLoader):
@@ -99,41 +88,96 @@ class Endless(DataLoader):
         yield from self.batches
 
 
+class Curriculum:
+    """Its state lies in an object of its own."""
+
+    def __init__(self):
+        self.pace = type("Pace", (), {"level": random.SystemRandom().random()})()
+
+    def __iter__(self):
+        return iter(ITEMS)
+
+    def state_dict(self):
+        return {"level": self.pace.level}
+
+
+def with_files(folder="/data", odd_one="a.png"):
+    files = [f"{folder}/{index}.png" for index in range(1000)]
+    subset = data.Subset(range(1000), range(1000))
+    subset.files = [files[0], f"{folder}/{odd_one}", *files]
+    return DataLoader(subset, 100)
+
+
 @pytest.mark.parametrize(
     ("before", "after", "words"),
     [
-        (lambda: DataLoader(ITEMS, 2, sampler=Unseeded()), None, "sampler gives another order"),
-        (lambda: DataLoader(ITEMS, 2), lambda: DataLoader(ITEMS, 4), "keep the batch size"),
+        (lambda: DataLoader(ITEMS, 2, sampler=Unseeded()), None, "gives another order"),
         (lambda: DataLoader(Shuffling(random.SystemRandom()), 6), None, "gives other batches"),
-        (lambda: DataLoader(Shuffling(), 2), None, "both draw from python's global generator"),
-        (lambda: DataLoader(ITEMS, num_workers=1, in_order=False), None, "in_order=False"),
-        (lambda: DataLoader(ITEMS, num_workers=1), lambda: DataLoader(ITEMS), "had 1 workers"),
-        (lambda: Endless(ITEMS, num_workers=1), None, "keeps an iterator from one epoch"),
+        (lambda: DataLoader(Shuffling(), 2), None, "shuffles with python's global generator"),
+        (lambda: DataLoader(ITEMS, sampler=Curriculum()), None, r"sampler\.state_dict"),
+        (with_files, lambda: with_files(odd_one="b.png"), r"dataset\.files"),
     ],
 )
-def test_each_limit_gets_one_warning(tmp_path, caplog, before, after, words):
-    resumed(tmp_path, before, after, each_step=random.random)
-    assert caplog.text.count(words) == 1
+def test_what_shows_only_at_the_resume_is_refused_there(
+    tmp_path, monkeypatch, caplog, before, after, words
+):
+    with pytest.raises(CheckpointError, match=f"the loader 'data' .*{words}.* goes on regardless"):
+        resumed(tmp_path / "refused", before, after, each_step=random.random)
+    monkeypatch.setenv("RESIL_RESUME_ANYWAY", "1")
+    resumed(tmp_path / "allowed", before, after, each_step=random.random)
+    assert "Going on, as RESIL_RESUME_ANYWAY=1 says" in caplog.text
+
+
+def test_data_may_move_to_another_folder(tmp_path):
+    expected, rest = resumed(tmp_path, with_files, lambda: with_files("/scratch/job-7"))
+    assert rest == expected
+
+
+def test_a_loop_that_catches_a_refusal_cannot_go_on(tmp_path):
+    with pytest.raises(CheckpointError):
+        resumed(tmp_path, lambda: DataLoader(ITEMS, 2, sampler=Unseeded()))
+    loader = DataLoader(ITEMS, 2, sampler=Unseeded())
+    with Checkpointer(tmp_path, {"data": loader}) as checkpoints:
+        checkpoints.restore()
+        for attempt in (
+            lambda: next(iter(loader)),
+            partial(iter, loader),
+            partial(checkpoints.save, 6),
+        ):
+            with pytest.raises(CheckpointError, match="another order"):
+                attempt()
+
+
+def started_early():
+    next(iter(loader := DataLoader(ITEMS, num_workers=1, persistent_workers=True)))
+    return loader
 
 
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: DataLoader(Late(), 2, num_workers=1), "dataset.dice is made only at"),
-        (lambda: StatefulDataLoader(Shuffling(), 2, num_workers=1), "its workers' generators"),
+        (lambda: Endless(ITEMS, num_workers=1), "keeps one iterator for all its epochs"),
+        (lambda: StatefulDataLoader(Shuffling(), 2, num_workers=1), "whose workers draw"),
+        (started_early, "had started its persistent workers"),
     ],
 )
-def test_so_do_those_that_only_a_worker_can_see(tmp_path, monkeypatch, make, words):
-    monkeypatch.setattr(workers, "warn_once", (tmp_path / "said").write_text)
-    monkeypatch.setattr(torch.multiprocessing, "Process", get_context("fork").Process)
-    resumed(tmp_path / "ckpt", make)
-    assert words in (tmp_path / "said").read_text()
+def test_what_shows_in_the_first_steps_is_refused_then(tmp_path, make, words):
+    loader = make()
+    with Checkpointer(tmp_path, {"data": loader}) as checkpoints:
+        next(batches := iter(loader))
+        with pytest.raises(CheckpointError, match=words):
+            checkpoints.snapshot(1)
+    del batches
 
 
-def test_so_do_workers_that_were_started_too_early(tmp_path, caplog):
-    next(iter(loader := DataLoader(ITEMS, num_workers=1, persistent_workers=True)))
-    Checkpointer(tmp_path, {"data": loader})
-    assert caplog.text.count("make the Checkpointer first") == 1
+def test_a_flaw_of_the_middle_of_a_pass_leaves_saves_at_its_end_alone(tmp_path, caplog):
+    for _ in range(2):
+        loader = StatefulDataLoader(Shuffling(), 20, num_workers=1)
+        with Checkpointer(tmp_path, {"data": loader}) as checkpoints:
+            epoch = checkpoints.restore()
+            list(loader)
+            checkpoints.save(epoch + 1)
+    assert "refused" not in caplog.text
 
 
 def test_data_that_has_shrunk_is_an_error(tmp_path):

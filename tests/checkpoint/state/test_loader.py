@@ -14,18 +14,12 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
-from resil.checkpoint import Checkpointer, Epochs
-from resil.checkpoint._state.data.sampler_state import warn_once
+from resil.checkpoint import Checkpointer, CheckpointError, Epochs, list_checkpoints
 from resil.checkpoint._state.state import State
 from resil.checkpoint._state.tree import key_of
 from resil.core import UsageError
 
 ITEMS, PER_EPOCH, STEPS = list(range(6)), 3, 9
-
-
-@pytest.fixture(autouse=True)
-def _every_warning_is_new():
-    warn_once.cache_clear()
 
 
 class Noisy(data.Dataset):
@@ -333,15 +327,19 @@ def test_a_save_after_the_pass_resumes_in_the_next_epoch(tmp_path):
     assert [epoch for epoch, _ in unbroken] == [0, 1, 2]
 
 
-def test_an_iterator_from_before_the_restore_is_pointed_out(tmp_path, caplog):
-    for _ in range(2):
-        loader = LOADERS["in order"]()
-        batches = iter(loader)
-        with Checkpointer(tmp_path, {"data": loader}) as checkpoints:
-            step = checkpoints.restore()
-            assert ("call iter(loader) after restore()" in caplog.text) == bool(step)
+@pytest.mark.parametrize("kind", ["in order", "plain"])
+def test_an_iterator_from_before_the_restore_is_refused(tmp_path, kind):
+    def start():
+        loader = LOADERS[kind]()
+        checkpoints, batches = Checkpointer(tmp_path, {"data": loader}), iter(loader)
+        with checkpoints:
+            checkpoints.restore()
             next(batches)
             checkpoints.save(1)
+
+    start()
+    with pytest.raises(CheckpointError, match=r"Call iter\(loader\) after restore"):
+        start()
 
 
 def test_epochs_wants_a_loader():
@@ -472,20 +470,15 @@ def test_what_a_loop_does_with_its_loader_besides_is_resumed_too(loop, tmp_path,
     assert all("resuming after" in line for line in caplog.messages)
 
 
-def test_a_stop_in_an_epochs_second_pass_is_pointed_out(tmp_path, caplog):
+@pytest.mark.parametrize("stop", [4, 11], ids=["in the first steps", "later"])
+def test_a_stop_in_an_epochs_second_pass_is_refused(tmp_path, caplog, stop):
     def twice(epochs, other, work):
         for _ in epochs:
             list(epochs.loader)
             for batch in epochs.loader:
                 work(batch)
 
-    stop_and_go_on(twice, tmp_path, 4)
-    assert caplog.text.count("goes through its loader more than once") == 1
-
-
-def test_a_change_that_persistent_workers_do_not_see_is_pointed_out(caplog):
-    loader = DataLoader(Scaled(), 1000, num_workers=1, persistent_workers=True)
-    for epoch in Epochs(loader, 3):
-        loader.dataset.scale = epoch
-        list(loader)
-    assert caplog.text.count("persistent workers do not see the change to dataset.scale") == 1
+    with pytest.raises(CheckpointError, match="gone through more than once"):
+        stop_and_go_on(twice, tmp_path, stop)
+    is_late = stop == 11
+    assert ("will be refused" in caplog.text) == bool(list_checkpoints(tmp_path)) == is_late

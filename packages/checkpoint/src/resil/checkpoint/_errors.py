@@ -27,6 +27,10 @@ class UnfitError(CheckpointError):
     ADVICE = "Undo the change, or use another directory"
 
 
+class ResumeError(CheckpointError):
+    """The run would go on wrongly. The launcher knows this name, and does not restart."""
+
+
 class OutageError(CheckpointError):
     """The object store cannot be used for now."""
 

@@ -18,6 +18,7 @@ from resil.checkpoint._errors import (
     DamageError,
     OutageError,
     PeerError,
+    ResumeError,
     TakenOverError,
     UnfitError,
     UnsavableError,
@@ -28,7 +29,7 @@ from resil.core.storage.stores.fence import ReplacedError
 from resil.core.storage.stores.requests import StoreError
 from resil.core.text import format_duration, short_path
 
-_KEPT_KINDS = (DamageError, OutageError, PeerError, UnfitError, UnsavableError)
+_KEPT_KINDS = (DamageError, OutageError, PeerError, ResumeError, UnfitError, UnsavableError)
 _KINDS: dict[str, type[CheckpointError]] = {
     **{kind.__name__: kind for kind in _KEPT_KINDS},
     StoreError.__name__: OutageError,

@@ -7,6 +7,7 @@ from resil.checkpoint._errors import (
     DamageError,
     OutageError,
     PeerError,
+    ResumeError,
     StuckError,
     TakenOverError,
     UnfitError,
@@ -21,6 +22,7 @@ from resil.checkpoint._state.data.position import Position
 from resil.checkpoint._state.data.reachable import Generators
 from resil.checkpoint._state.data.wrappers import base_of, has_own_state, is_loader
 from resil.checkpoint._state.entries import Entry
+from resil.checkpoint._state.flaws import act_on_new_flaws
 from resil.checkpoint._state.generators import global_states, is_generator, set_global_states
 from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
 from resil.checkpoint._state.settings import ModuleSettings
@@ -40,12 +42,14 @@ __all__ = [
     "PeerError",
     "Peers",
     "Position",
+    "ResumeError",
     "Source",
     "State",
     "StuckError",
     "TakenOverError",
     "UnfitError",
     "UnsavableError",
+    "act_on_new_flaws",
     "as_bytes",
     "as_tensor",
     "base_of",

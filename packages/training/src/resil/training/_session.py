@@ -21,6 +21,7 @@ from resil.checkpoint.internal import (
     Peers,
     Source,
     State,
+    act_on_new_flaws,
 )
 from resil.core._errors import exit_details
 from resil.core.distributed import has_process_group
@@ -28,6 +29,7 @@ from resil.core.hooks.finite import finite_watch
 from resil.core.hooks.joins import open_joins, say_what_a_join_means, watch_joins
 from resil.core.ipc.link import launcher_link, record_event, start_up_phase, wait_for_turn
 from resil.core.ipc.remarks import report_unprotected
+from resil.core.storage.resumable import ResumePlan
 from resil.core.storage.stores import Location, Url
 from resil.core.text import short_path
 from resil.signals import DistributedSignalHandler
@@ -42,6 +44,8 @@ _log = logging.getLogger("resil.checkpoint")
 
 NOTHING = Actions()
 _FIRST_UPLOAD_S = 60.0  # This shows early whether a save to a store fits into a notice.
+# Until then a run has little to lose, and whoever started it is probably still watching.
+_FIRST_STEPS, _FIRST_STEPS_S = 10, 600.0
 
 watch_joins()
 
@@ -73,6 +77,7 @@ class Session:
         """`native_save` writes the framework's own checkpoint, which then serves for a save."""
         self.folder, self._protection, self._way_to_start = folder, protection, way_to_start
         self._native_save = native_save
+        self._opened_at = time.monotonic()
         self.engine: Engine | None = None
         self.handler: DistributedSignalHandler | None = None
         first_save_s = _FIRST_UPLOAD_S if isinstance(folder, Url) else math.inf
@@ -332,14 +337,21 @@ class Session:
     def _reach(self, step: int) -> None:
         """The script has come to the end of a step."""
         self._watch.mark(step)
-        if not (engine := self.engine):
+        if engine := self.engine:
+            for checker in engine.state.loader_checkers:
+                checker.check_end_of_step()
+        act_on_new_flaws(may_refuse=step <= _FIRST_STEPS and self._may_refuse_early())
+        if not engine:
             return
         if not self._has_trained:
             self._go_on(engine)
         if engine.directives.skips:
             self._buffers.after_step(step, engine.state)
-        for checker in engine.state.loader_checkers:
-            checker.check_end_of_step()
+
+    def _may_refuse_early(self) -> bool:
+        """Under --auto-resume a script knows nothing of resil, and must run as it does without."""
+        is_early = time.monotonic() - self._opened_at < _FIRST_STEPS_S
+        return is_early and not ResumePlan.of_this_worker()
 
     def _go_on(self, engine: Engine) -> None:
         """This is the first step since the restore."""

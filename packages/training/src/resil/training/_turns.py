@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from weakref import WeakSet
 
-from resil.checkpoint.internal import CheckpointError, State
+from resil.checkpoint.internal import ResumeError, State
 from resil.core.hooks.joins import open_joins
 from resil.core.ipc.remarks import log_once
 from resil.core.text import short_path
@@ -22,10 +22,6 @@ _WAY_ON = (
 _CALLS_TO_TELL = 3  # By this call of `snapshot`, it is plain whether another one takes turns.
 
 _open: WeakSet[Turns] = WeakSet()  # A script need not close its Checkpointers.
-
-
-class ResumeError(CheckpointError):
-    """The run would go on wrongly. The launcher knows this name, and does not restart."""
 
 
 class Turns:

@@ -2,11 +2,11 @@
 
 DDP regroups its gradients after its first backward pass, by the order in which they came. On
 three ranks or more, the grouping decides in which order they are added, and so how they round.
+A communication hook also keeps its state by bucket.
 """
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Mapping
 from functools import partial
 
@@ -16,25 +16,26 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import unserializable_hook
 
-from resil.checkpoint._state.data.sampler_state import warn_once
+from resil.checkpoint._state.comm_hooks import CommHooks
+from resil.checkpoint._state.data.instances import instances_of
 from resil.core.distributed import has_process_group
+from resil.core.ipc.remarks import log_once
 
 
 def wrappers_around(modules: Mapping[str, nn.Module]) -> dict[str, DistributedDataParallel]:
     """Scripts often save the bare model, so the wrappers are looked for among all objects."""
-    if not (modules and has_process_group() and dist.get_world_size() > 2):
+    if not (modules and has_process_group()):
         return {}
     names = {id(p): f"{n}.{key}" for n, m in modules.items() for key, p in m.named_parameters()}
-    wrappers = (
-        value for value in gc.get_objects() if issubclass(type(value), DistributedDataParallel)
-    )
+    wrappers = instances_of(DistributedDataParallel)
     found = {names.get(id(next(wrapper.parameters(), None))): wrapper for wrapper in wrappers}
     return {name: found[name] for name in sorted(filter(None, found))}
 
 
 class Buckets:
-    def __init__(self, wrapper: DistributedDataParallel) -> None:
+    def __init__(self, name: str, wrapper: DistributedDataParallel) -> None:
         self._wrapper = wrapper
+        self.comm_hooks = CommHooks(name.partition(".")[0], wrapper)
         self._parameters = [
             parameter for parameter in wrapper.parameters() if parameter.requires_grad
         ]
@@ -47,19 +48,27 @@ class Buckets:
             for index, parameter in enumerate(self._parameters)
         }
 
-    def regroup(self) -> None:
+    def finish_restore(self) -> None:
+        self._regroup()
+        self.comm_hooks.finish_restore()  # The hooks have counted that backward pass as a step.
+
+    def _regroup(self) -> None:
         """Make one backward pass that has the saved order, and changes nothing."""
         order, self.restored, wrapper = self.restored, [], self._wrapper
         is_whole = sorted(order) == list(range(len(self._parameters)))
-        # Such a hook would count the pass as a step. torch has no public list of them.
-        states = (state for _, state in getattr(wrapper, "_comm_hooks", ()))
-        has_hook = not all(
-            state is None or isinstance(state, dist.ProcessGroup) for state in states
-        )
-        obstacle = "static_graph=True" if wrapper.static_graph else has_hook and "a stateful hook"
-        if order and obstacle and dist.get_rank() == 0:
-            warn_once(f"DDP with {obstacle} may round differently after this resume")
-        if self.order or not is_whole or wrapper.find_unused_parameters or obstacle:
+        hooks = self.comm_hooks
+        if order and wrapper.static_graph and hooks.has_tensors:
+            hooks.flaws.refuse(
+                "has static_graph=True, so its buckets cannot be laid out as the tensors of its "
+                "communication hook are. Leave static_graph out"
+            )
+        if dist.get_world_size() <= 2 and not hooks.have_state:
+            return
+        if order and wrapper.static_graph and dist.get_rank() == 0:
+            log_once("DDP with static_graph=True may round differently after this resume")
+        if self.order or not is_whole or wrapper.find_unused_parameters or wrapper.static_graph:
+            return
+        if hooks.have_state and not hooks.is_restored:  # The user has added this hook.
             return
         # autograd works backwards through what the forward pass did.
         parameters = [self._parameters[index] for index in reversed(order)]

@@ -206,21 +206,23 @@ class GeneratorEntry(Entry):
 class LoaderEntry(Entry):
     per_rank = True
 
-    def __init__(self, source: Any, beside: Sequence[Epochs]) -> None:
+    def __init__(self, name: str, source: Any, beside: Sequence[Epochs]) -> None:
         self._epochs = source if isinstance(source, Epochs) else None
         self._loader = source.loader if self._epochs else source
         self._position = Position.of(self._loader)
         self._beside = beside
-        has_epochs = bool(self._epochs)
-        follows = bool(beside) and not has_epochs
+        self._position.flaws.name = f"the loader {name!r}"
         self.checker = LoaderUsageChecker(
-            self._position, has_epochs=has_epochs, follows_epochs=follows
+            self._position, self._epochs, follows_epochs=bool(beside) and not self._epochs
         )
 
     def read(self) -> dict[str, Any]:
         if self._epochs:
-            return self._epochs._state_dict()  # noqa: SLF001 - hidden from users
-        return self._position.state_dict(end_the_pass=self._is_cut_short)
+            state = self._epochs._state_dict()  # noqa: SLF001 - hidden from users
+        else:
+            usage_ends_it = self._is_cut_short or self.checker.has_abandoned_its_pass
+            state = self._position.state_dict(end_the_pass=usage_ends_it)
+        return {**state, "usage": self.checker.state()}
 
     @property
     def _is_cut_short(self) -> bool:
@@ -234,11 +236,11 @@ class LoaderEntry(Entry):
             raise MisfitError(f"what was saved is not {kind}")
 
     def write(self, state: Any, same_world: bool) -> None:
-        self.checker.note_restore()
         if self._epochs:
             self._epochs._load_state_dict(state, same_world=same_world)  # noqa: SLF001 - hidden from users
         else:
             self._position.load_state_dict(state, same_world=same_world)
+        self.checker.note_restore(state, same_world=same_world)
 
 
 def require_same_names(here: Iterable[str], there: Iterable[str]) -> None:

@@ -10,11 +10,15 @@ import torch
 from resil.core.system.gpu import own_gpu
 
 
-def is_generator(value: object) -> bool:
+def generator_classes() -> tuple[type, ...]:
     kinds: tuple[type, ...] = (torch.Generator, random.Random)
     if numpy_random := sys.modules.get("numpy.random"):
         kinds += (numpy_random.Generator, numpy_random.RandomState)
-    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+    return kinds
+
+
+def is_generator(value: object) -> bool:
+    return isinstance(value, generator_classes()) and not isinstance(value, random.SystemRandom)
 
 
 def state_of(generator: Any) -> Any:

@@ -12,9 +12,12 @@ from torch import nn
 
 from resil.checkpoint._state.buckets import Buckets, wrappers_around
 from resil.checkpoint._state.entries import Entry, ModuleEntry
+from resil.checkpoint._state.flaws import Flaws
+from resil.checkpoint._state.tree import Where
 from resil.core.hooks.steps import before_each_update
 
 _DIGITS = bytes.maketrans(b"\0\1", b"01")
+_HOOKS = "comm_hooks"
 
 
 class _Flags:
@@ -79,7 +82,7 @@ class _Switches:
 
 
 class ModuleSettings(Entry):
-    """Train and eval modes, `requires_grad`, and the order of DDP's buckets."""
+    """Train and eval modes, `requires_grad`, the order of DDP's buckets, and its hooks' state."""
 
     is_optional = True
 
@@ -96,7 +99,7 @@ class ModuleSettings(Entry):
         """
         for name, wrapper in wrappers_around(self._modules).items():
             if name not in self._buckets:
-                self._buckets[name] = Buckets(wrapper)
+                self._buckets[name] = Buckets(name, wrapper)
         undo = ExitStack()
 
         def note_update(optimizer: object) -> None:
@@ -105,22 +108,46 @@ class ModuleSettings(Entry):
             if not follows_modes:
                 undo.close()
 
+        def find_late_wrappers(optimizer: object) -> None:
+            end_search.close()
+            for name, wrapper in wrappers_around(self._modules).items():
+                late = Buckets(name, wrapper) if name not in self._buckets else None
+                if late and late.comm_hooks.have_state:
+                    self._buckets[name] = late
+                    late.comm_hooks.flaws.note(
+                        "has a communication hook with state, and was made too late for that to "
+                        "be restored. Make it before the Checkpointer"
+                    )
+
         undo.callback(before_each_update(note_update))
+        end_search = undo.enter_context(ExitStack())
+        if not self._buckets:
+            end_search.callback(before_each_update(find_late_wrappers))
         return undo.close
 
     def read(self) -> dict[str, Any]:
         return {
             "switches": {name: switches.read() for name, switches in self._switches.items()},
             "gradient_order": {name: buckets.order for name, buckets in self._buckets.items()},
+            _HOOKS: {name: buckets.comm_hooks.read() for name, buckets in self._buckets.items()},
         }
+
+    def is_per_rank(self, where: Where) -> bool:
+        return self.per_rank or where[1] == _HOOKS
 
     def write(self, state: Any, same_world: bool) -> None:
         for name in state["switches"].keys() & self._switches.keys():
             self._switches[name].write(state["switches"][name])
         for name in state["gradient_order"].keys() & self._buckets.keys():
             self._buckets[name].restored = state["gradient_order"][name]
+        hooks = state.get(_HOOKS, {})
+        for name, buckets in self._buckets.items():
+            if name in hooks or _HOOKS not in state:
+                buckets.comm_hooks.write(hooks.get(name), same_world=same_world)
+        for name in hooks.keys() - self._buckets.keys():
+            Flaws(f"the DDP around {name.partition('.')[0]!r}").refuse_saved(hooks[name]["flaws"])
 
     def finish_restore(self) -> None:
         """All ranks call this together, once `write` has succeeded on each."""
         for buckets in self._buckets.values():
-            buckets.regroup()
+            buckets.finish_restore()

@@ -9,6 +9,7 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils.data import DataLoader
 
+from resil.checkpoint._errors import ResumeError
 from resil.checkpoint._state import entries, tree
 from resil.checkpoint._state.allocation import FreshMemory
 from resil.checkpoint._state.data.epochs import Epochs
@@ -181,6 +182,8 @@ class State:
                 entry.filled = filled
             try:
                 entry.write(value, same_world)
+            except ResumeError:
+                raise
             except Exception as error:
                 raise MisfitError(f"{name!r} refused it: {error!r}") from error
 
@@ -209,7 +212,7 @@ def _entry_for(
     if isinstance(value, Entry):  # The framework callbacks bring their own.
         return value
     if isinstance(value, Epochs) or (is_loader(value) and not has_own_state(value)):
-        return entries.LoaderEntry(value, epochs)
+        return entries.LoaderEntry(name, value, epochs)
     if isinstance(value, torch.optim.Optimizer):
         return OptimizerEntry(value, modules)
     if _is_stateful(value):

@@ -15,6 +15,7 @@ STATE_DIR_VARIABLE = "RESIL_STATE_DIR"  # It lasts through all launches of one a
 LAUNCH_VARIABLE = "RESIL_LAUNCH_ID"  # All nodes and attempts of one launch have the same.
 NOTIFY_VARIABLE = "RESIL_NOTIFY"  # Unlike an option, it does not show in ps.
 STRICT_VARIABLE = "RESIL_STRICT"  # For tests: optional work raises its errors.
+RESUME_ANYWAY_VARIABLE = "RESIL_RESUME_ANYWAY"  # The launcher sets it for --resume-anyway.
 NONFINITE_VARIABLE = "RESIL_NONFINITE"
 EXPERIMENT_VARIABLE = "RESIL_EXPERIMENT"  # `resil submit` puts the signature here.
 

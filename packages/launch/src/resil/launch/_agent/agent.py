@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from resil.core.ipc.channel import Message
 from resil.core.records import events
-from resil.core.system.environment import NONFINITE_VARIABLE
+from resil.core.system.environment import NONFINITE_VARIABLE, RESUME_ANYWAY_VARIABLE
 from resil.core.system.processes import signal_name
 from resil.launch._agent.coordinator import Coordinator
 from resil.launch._agent.notices import Notices
@@ -75,6 +75,8 @@ class Agent:
         PromptWatch(loop, lambda: workers.running)
         if options.nonfinite:
             workers.environment[NONFINITE_VARIABLE] = options.nonfinite
+        if options.resume_anyway:
+            workers.environment[RESUME_ANYWAY_VARIABLE] = "1"
         timers = TimerService(loop, lambda: workers.running, self.hangs.timer_expired)
         undo.callback(timers.stop)
         workers.environment[TIMER_FILE_VARIABLE] = timers.path

@@ -6,6 +6,7 @@ import time
 import traceback
 from types import TracebackType
 
+from resil.core import ExitStatus
 from resil.core.ipc.link import Link
 from resil.core.system.gpu import own_gpu_uuid
 from resil.core.text import users_frame, without_our_frames
@@ -15,7 +16,7 @@ _LONGEST_MESSAGE, _LONGEST_TRACEBACK = 2000, 6000
 
 def report(link: Link, error: BaseException, *, before_script: bool) -> None:
     """Tell the launcher at once. Exit handlers may take long, and the victims will not wait."""
-    returncode = 1
+    returncode = ExitStatus.USAGE.value if is_a_refusal(error) else 1
     if isinstance(error, SystemExit):
         returncode = error.code & 0xFF if isinstance(error.code, int) else 1
         if error.code is None or returncode == 0:
@@ -42,6 +43,11 @@ def report(link: Link, error: BaseException, *, before_script: bool) -> None:
         before_script=before_script,
         gpu=own_gpu_uuid(),
     )
+
+
+def is_a_refusal(error: BaseException) -> bool:
+    """It goes by name, since the launcher does not import the package that raises it."""
+    return type(error).__name__ == "ResumeError"
 
 
 def hide_our_frames_when_printed() -> None:

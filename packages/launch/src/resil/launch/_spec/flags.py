@@ -93,7 +93,7 @@ def launch_options(
     if not fields.get("devices"):
         fields.setdefault("nproc_per_node", workers_under_slurm())
     if not given.get("auto_resume"):
-        idle = ("save_every", "overhead", "checkpoint_dir", "fresh", "resume_anyway")
+        idle = ("save_every", "overhead", "checkpoint_dir", "fresh")
         ignore("it is for --auto-resume", **{name: given.get(name) for name in idle})
     if not given.get("cloud_notices"):
         url = given.get("cloud_notices_url")

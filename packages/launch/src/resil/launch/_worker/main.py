@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from types import CodeType
 from typing import Any
 
-from resil.core import NonFiniteError
+from resil.core import ExitStatus, NonFiniteError
 from resil.core.hooks.after_import import after_import
 from resil.core.ipc.link import Link, launcher_link
 from resil.core.storage.resumable import PLAN_VARIABLE
@@ -98,6 +98,8 @@ class _Worker:
                 self._builder.hurry_exit()
             if isinstance(error, NonFiniteError):  # The launcher says it once, for all ranks.
                 raise SystemExit(1) from None
+            if failure.is_a_refusal(error):  # It says this once, too.
+                raise SystemExit(ExitStatus.USAGE.value) from None
             failure.hide_our_frames_when_printed()
             raise
         finally:

@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
-from itertools import chain, islice
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
-from tqdm import tqdm
 
-from resil.checkpoint._errors import CheckpointError
+from resil.checkpoint._errors import ResumeError
 from resil.checkpoint._state import generators
 from resil.checkpoint._state.data import passes, wrappers
-from resil.checkpoint._state.data.iterators import Tracker
-from resil.checkpoint._state.data.sampler_state import SamplerState, digest_of, warn_once
+from resil.checkpoint._state.data.iterators import Shape, Tracker, load_once_more
+from resil.checkpoint._state.data.replay import Replay
+from resil.checkpoint._state.data.sampler_state import SamplerState, digest_of
+from resil.checkpoint._state.flaws import Flaws
 from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
-from resil.core.distributed import has_process_group
-from resil.timers import heartbeat
+from resil.core.ipc.remarks import log_once
 
-_BAR_DELAY_S = 1.0
+OLD_ITERATOR = (
+    "is read through an iterator from before restore(), which would start its data again. Call "
+    "iter(loader) after restore()"
+)
+_KEPT_ITERATOR = (
+    "keeps one iterator for all its epochs, so it cannot be resumed after the first. Use a plain "
+    "DataLoader with persistent_workers=True"
+)
 
 
 @dataclass
@@ -40,12 +46,14 @@ class _Progress:
 
 
 class Cursor:
-    def __init__(self, loader: Any, plain_iter: Callable[[Any], Iterator[Any]]) -> None:
-        self._loader_ref = weakref.ref(loader)
+    def __init__(
+        self, loader: Any, plain_iter: Callable[[Any], Iterator[Any]], flaws: Flaws
+    ) -> None:
+        self._loader_ref, self._flaws = weakref.ref(loader), flaws
         self._plain_iter = plain_iter
         self._wrapper = wrappers.kind_of(loader)
         base = wrappers.base_of(loader)
-        self._sampler_state = SamplerState(base)
+        self._sampler_state = SamplerState(base, flaws)
         self._tracker = Tracker(base, self._sampler_state) if Tracker.can_track(base) else None
         self._is_stream = isinstance(base.dataset, IterableDataset)
         is_plain = plain_iter is DataLoader.__iter__ or wrappers.keeps_batches(loader)
@@ -55,13 +63,10 @@ class Cursor:
         self._live: list[weakref.ref[_Batches]] = []
         self._outlines = self._sampler_state.outlines()
         self._is_first_pass, self.replays_ahead = True, False
+        self._keeps_its_iterator = False
+        self._restored_indices: torch.Tensor | None = None
         if self._wrapper and self._wrapper.loads_ahead:
             self.expect_unused_batch()
-        if base.num_workers and not getattr(base, "in_order", True):
-            warn_once(
-                "a loader with in_order=False cannot say which batches are done, so a resume may "
-                "repeat a few and leave out others"
-            )
 
     @property
     def _loader(self) -> Any:
@@ -92,15 +97,27 @@ class Cursor:
         return not self._is_persistent and next(self._open_passes(), None) is not None
 
     @property
+    def open_passes(self) -> int:
+        return len(list(self._open_passes()))
+
+    def look_for_flaws(self) -> None:
+        """This cursor notes each flaw as it comes about."""
+
+    @property
     def batches_done(self) -> int:
         return progress.done if (progress := self._current()) else 0
 
     def state(self, *, is_ending: bool, unused: int) -> dict[str, Any]:
-        state = {"loader": None, "generators": self._sampler_state.generators.own_states()}
+        sampler_state = self._sampler_state
+        if sampler_state.generators.has_gained_a_generator():
+            sampler_state.generators.search()
+        state = {"loader": None, "generators": sampler_state.generators.own_states()}
         if not (progress := self._current()):
             return state
         base, done = progress.base, progress.done - unused
         is_over = is_ending or (progress.is_over and not unused)
+        if self._keeps_its_iterator and (is_over or not self._is_first_pass):
+            self._flaws.note(_KEPT_ITERATOR)
         # Nothing of a spent pass has to be drawn again, as what it has left behind is known.
         is_spent = is_over and not (self._is_persistent and base and base.in_flight)
         at = base and (base.latest.done if is_spent else done if self._can_skip else 0)
@@ -112,31 +129,58 @@ class Cursor:
             "start": progress.start,
             "before_last": progress.before_last,
             "first_digest": progress.first_digest,
-            "base": base and base.state(at or 0),
-            "attributes": as_tensor(pack(self._sampler_state.changes())) if is_spent else None,
-            "fingerprints": self._sampler_state.fingerprints(thoroughly=False) if is_spent else {},
+            "base": self._tracker.state(base, at or 0) if self._tracker and base else None,
+            "shape": list(self._tracker.shape) if self._tracker else None,
+            "last_indices": self._last_indices(progress),
+            "has_changed_data_set": sampler_state.has_changed_data_set_scalars,
+            "attributes": as_tensor(pack(sampler_state.changes())) if is_spent else None,
+            "fingerprints": sampler_state.fingerprints() if is_spent else {},
         }
         return {**state, "loader": loader, "is_over": is_over}
 
-    def load(self, state: dict[str, Any]) -> bool:
-        """Return whether an iterator from before is still in use."""
+    def load(self, state: dict[str, Any]) -> None:
+        sampler_state, saved = self._sampler_state, state["loader"]
         if self._tracker:
             self._tracker.end_workers(self._base)
-        is_in_use = any(reference() for reference in self._live)
+        for batches in filter(None, (reference() for reference in self._live)):
+            batches.prepare = partial(self._flaws.refuse, OLD_ITERATOR)
         self._progress, self._live = None, []
-        self._sampler_state.generators.search()
+        sampler_state.generators.search()
         if isinstance(state["generators"], dict):
-            self._sampler_state.generators.set_own_states(state["generators"])
-        if saved := state["loader"]:
+            if saved:
+                self._load_the_last_batch_again(saved, state["generators"].keys())
+            sampler_state.generators.set_own_states(state["generators"])
+        if saved:
             wrappers.set_count(self._loader, saved["counts"][1])
             if saved["attributes"] is not None:
-                self._sampler_state.set_attributes(unpack(as_bytes(saved["attributes"])))
-                self._sampler_state.compare(saved.get("fingerprints", {}), thoroughly=False)
-        self._outlines = self._sampler_state.outlines()
-        return is_in_use
+                sampler_state.set_attributes(unpack(as_bytes(saved["attributes"])))
+                sampler_state.compare(saved.get("fingerprints", {}))
+        self._outlines = sampler_state.outlines()
+
+    def _last_indices(self, progress: _Progress) -> torch.Tensor | None:
+        if self._is_stream or self._base.num_workers or not progress.base:
+            return None
+        if (indices := progress.base.latest.indices) is None:
+            return self._restored_indices
+        return None if digest_of(indices) is None else as_tensor(pack(indices))
+
+    def _load_the_last_batch_again(self, saved: dict[str, Any], paths: Set[str]) -> None:
+        """That makes the generators which are made on first use. It also fills a cache, so that a
+        restored number such as that of the open shard does not stand there alone."""
+        reachable = self._sampler_state.generators
+        self._restored_indices = indices = saved.get("last_indices")
+        is_needed = saved.get("has_changed_data_set") or paths - reachable.own.keys()
+        if is_needed and indices is not None and not self._base.num_workers:
+            rows = self._sampler_state.row_outlines()
+            with reachable.preserved():
+                load_once_more(self._base, unpack(as_bytes(indices)))
+            self._sampler_state.note_caches(rows)
+            reachable.search()
 
     def begin(self, loader: Any) -> Iterator[Any]:
         self._is_first_pass &= self._progress is None
+        if self._tracker and self._tracker.has_former_shape:
+            self._tracker.end_workers(self._base)
         return self._iterate(loader, _Progress(wrappers.count_of(loader)))
 
     def rebuild(self, loader: Any, state: dict[str, Any]) -> Iterator[Any]:
@@ -149,20 +193,30 @@ class Cursor:
         self._progress = progress = _Progress(count, start=saved["start"], is_over=is_spent)
         if is_spent and not self._is_persistent:
             return iter(())
-        set_by_script, loops_count = (
-            sampler_state.changes(self._outlines),
-            wrappers.count_of(loader),
-        )
-        if self._tracker and saved["base"]:
-            self._tracker.resume_next(saved["base"], is_spent=is_spent)
-            self._check_workers(saved)
+        set_by_script = sampler_state.changes_by_the_script(self._outlines)
+        loops_count, shape = wrappers.count_of(loader), self._former_shape(state)
+
+        def prepare() -> None:
+            if self._tracker and saved["base"]:
+                self._tracker.end_workers(self._base)
+                self._tracker.resume_next(saved["base"], is_spent=is_spent, shape=shape)
+
+        def begin_again() -> tuple[Iterator[Any], _Progress]:
+            prepare()
+            wrappers.set_count(loader, count)
+            again = _Progress(count, start=saved["start"])
+            return self._iterate(loader, again), again
+
         with sampler_state.generators.preserved():
             if state["is_over"] and (is_spent or self._can_skip):
+                prepare()
                 DataLoader.__iter__(self._base)  # Persistent workers go on into the next pass.
                 rest: Iterator[Any] = iter(())
+            elif self._can_skip:
+                rest, progress = begin_again()
             else:
-                wrappers.set_count(loader, count)
-                rest = self._iterate(loader, progress) if self._can_skip else self._replay(saved)
+                is_in_process = self._is_stream and not (shape or Shape.of(self._base)).workers
+                rest = Replay(saved, begin_again, sampler_state).rest(is_in_process=is_in_process)
         if self._can_skip:
             progress.done = saved["done"]
         if state["is_over"]:
@@ -204,12 +258,9 @@ class Cursor:
             self._find_base(progress)
         if not (progress.done or self._can_skip):
             progress.first_digest = digest_of(batch)
-            if progress.base is None and self._base.num_workers and self._tracker:
-                warn_once(
-                    f"{type(self._loader).__name__} keeps an iterator from one epoch to the next, "
-                    "so a resume after its first epoch gives other batches; use a DataLoader "
-                    "with persistent_workers=True"
-                )
+            if progress.base is None and self._tracker and _holds_an_iterator(self._loader):
+                self._keeps_its_iterator = True
+                self._flaws.object_to(_KEPT_ITERATOR)
         self._progress, progress.done = progress, progress.done + 1
 
     def note_end(self, progress: _Progress) -> None:
@@ -234,42 +285,24 @@ class Cursor:
             live_pass.progress for live_pass in live if live_pass and not live_pass.progress.is_over
         )
 
-    def _replay(self, saved: dict[str, Any]) -> Iterator[Any]:
-        assert self._progress
-        progress, wanted = self._progress, saved["done"] + saved["unused"]
-        now = after_first = generators.global_states()
-        before_last = None
-        batches, unused = self._iterate(self._loader, progress), deque[Any](maxlen=saved["unused"])
-        is_quiet = has_process_group() and torch.distributed.get_rank() > 0
-        bar: Any = {"delay": _BAR_DELAY_S, "unit": "batch", "disable": is_quiet}
-        for batch in tqdm(islice(batches, wanted), "replaying the data", wanted, **bar):
-            unused.append(batch)
-            heartbeat()
-            if progress.done == 1:
-                after_first = generators.global_states()
-            if progress.done == wanted - 1 and saved["before_last"]:
-                before_last = generators.global_states()
-                now = saved["before_last"]
-                generators.set_global_states(now)
-        if progress.done < wanted:
-            raise CheckpointError(passes.FEWER_BATCHES)
-        if progress.first_digest != saved["first_digest"]:
-            warn_once(
-                "the loader gives other batches than before the resume, so this epoch may repeat "
-                "some samples and leave out others; seed all that it draws, and keep no count "
-                "of epochs in its workers"
+    def _former_shape(self, state: dict[str, Any]) -> Shape | None:
+        """A replay finds its place only with the workers and the batch size that the pass had."""
+        saved, now = state["loader"], Shape.of(self._base)
+        if not saved["base"]:
+            return None
+        before = Shape(*(saved.get("shape") or (len(saved["base"]["workers"]), now.batch_size)))
+        if before != now and not (self._can_skip or state["is_over"]):
+            log_once(
+                f"{self._flaws.name} ends this pass as it began it, with {before.workers} workers "
+                f"and a batch size of {before.batch_size}. The new settings hold from the next"
             )
-        elif self._is_stream:
-            _check_sharing(after_first, before_last or generators.global_states(), now)
-        return chain(unused, batches)
-
-    def _check_workers(self, saved: dict[str, Any]) -> None:
-        before, now = len(saved["base"]["workers"]), self._base.num_workers
-        if before != now:
-            effect = "this epoch's order" if self._is_stream else "its random numbers"
-            warn_once(
-                f"the loader had {before} workers and has {now} now, which may change {effect}"
+            return before
+        if before.workers != now.workers:
+            log_once(
+                f"{self._flaws.name} had {before.workers} workers and has {now.workers} now, so "
+                "it draws other random numbers from here on"
             )
+        return None
 
 
 class _Batches:
@@ -282,16 +315,16 @@ class _Batches:
         progress: _Progress,
         prepare: Callable[[], None] | None,
     ) -> None:
-        self._source, self._cursor, self._prepare = source, cursor, prepare
+        self._source, self._cursor, self.prepare = source, cursor, prepare
         self.progress = progress
 
     def __iter__(self) -> _Batches:
         return self
 
     def __next__(self) -> Any:
-        if prepare := self._prepare:
-            self._prepare = None
-            prepare()
+        if self.prepare:
+            self.prepare()  # If this refuses, it does so again at the next call.
+            self.prepare = None
         if self._cursor.replays_ahead:
             self.progress.before_last = generators.global_states()
         try:
@@ -300,6 +333,8 @@ class _Batches:
                 self._cursor.end_if_empty(self.progress)
         except StopIteration:
             self._cursor.note_end(self.progress)
+            raise
+        except ResumeError:
             raise
         except Exception:
             self._cursor.note_batch(self.progress, None)
@@ -314,12 +349,6 @@ class _Batches:
         return True
 
 
-def _check_sharing(first: dict[str, Any], last: dict[str, Any], saved: dict[str, Any]) -> None:
-    """A replay lacks what the loop drew between the batches."""
-    for name in first.keys() & last.keys() & saved.keys():
-        if digest_of(first[name]) != digest_of(last[name]) != digest_of(saved[name]):
-            warn_once(
-                f"the stream and the training loop both draw from {name}'s global generator. If "
-                "the stream shuffles with it, this epoch repeats some samples and leaves out "
-                "others; give the stream a generator of its own, or use workers"
-            )
+def _holds_an_iterator(loader: Any) -> bool:
+    kept = (value for name, value in vars(loader).items() if name != "_iterator")
+    return any(isinstance(value, Iterator) for value in kept)

@@ -3,7 +3,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from resil.checkpoint._state.data.position import Position
-from resil.checkpoint._state.data.sampler_state import warn_once
 from resil.checkpoint._state.data.wrappers import is_loader
 from resil.core import UsageError
 
@@ -58,6 +57,7 @@ class Epochs:
         return self._position.passes == self._passes_before or self._position.pass_is_over
 
     def _state_dict(self) -> dict[str, Any]:
+        self._look_for_flaws()
         position = self._position
         has_begun = position.passes > self._passes_before
         is_done = has_begun and position.pass_is_over
@@ -72,8 +72,11 @@ class Epochs:
         self._position.load_state_dict(state["position"], same_world=same_world)
         self.epoch, self._passes_before = state["epoch"], state["passes_before"]
         self._position.awaits_its_loop = not self._is_counting
-        if self._position.passes > self._passes_before + 1:
-            warn_once(
-                "an epoch goes through its loader more than once, and its first pass will get the "
-                "rest of the saved one; give the other passes a loader of their own"
+
+    def _look_for_flaws(self) -> None:
+        """Call this where a state may be kept. Other passes through the loader do no harm."""
+        if self._position.passes > self._passes_before + 1 and self._is_counting:
+            self._position.flaws.note_for_this_pass(
+                "is gone through more than once in an epoch, and a resume would give the rest of "
+                "this pass to the first. Give the other passes a loader of their own"
             )

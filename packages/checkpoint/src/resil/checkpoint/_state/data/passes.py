@@ -15,13 +15,15 @@ from itertools import islice
 from typing import Any
 
 import torch
+from torch.utils.data import BatchSampler
 
 from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._state.data.reachable import storable_states
-from resil.checkpoint._state.data.sampler_state import Outlines, SamplerState, digest_of, warn_once
+from resil.checkpoint._state.data.sampler_state import Change, Outlines, SamplerState, digest_of
 from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
 
 FEWER_BATCHES = "the loader has fewer batches than were saved as done; undo the change to its data"
+SampleCount = dict[str, int]
 
 
 @dataclass(slots=True)
@@ -49,9 +51,11 @@ class Pass:
         self._saved_moments: dict[str, Any] = {}
         self._source: Iterator[Any] = iter(())
         self._has_begun = False
-        self._arrays_at_start: Outlines = {}
-        self._saved_changes: list[Any] = []
-        self._packed: tuple[int, torch.Tensor] | None = None
+        self._has_run_out = False
+        self._at_start: Outlines = {}
+        self._saved_changes: list[Change] = []
+        self._saved_samples: SampleCount | None = None
+        self._packed: tuple[object, torch.Tensor] | None = None
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -72,8 +76,16 @@ class Pass:
             self.begin()
         if self.is_closed:
             raise StopIteration
-        self.in_flight.append(indices := next(self._source))
+        try:
+            self.in_flight.append(indices := next(self._source))
+        except StopIteration:
+            self._has_run_out = True
+            raise
         return indices
+
+    def set_attributes_of_its_start(self) -> None:
+        if "iter" in self._saved_moments:
+            self._sampler_state.set_attributes(self._saved_moments["iter"]["attributes"])
 
     def begin(self) -> None:
         """Draw the indices of the batches that are done, which is when a lazy sampler shuffles."""
@@ -81,27 +93,58 @@ class Pass:
             return
         self._has_begun = True
         self._meet("first")
+        sampler_state = self._sampler_state
         if "fingerprints" in self._saved_moments:
-            self._sampler_state.compare(self._saved_moments["fingerprints"], thoroughly=True)
+            changed_later = {change[:2] for change in self._saved_changes}
+            saved = self._saved_moments["fingerprints"]
+            sampler_state.compare(sampler_state.without(saved, changed_later))
         else:
-            self.moments["fingerprints"] = self._sampler_state.fingerprints(thoroughly=True)
-        self._arrays_at_start = self._sampler_state.array_outlines()
-        if done := self.latest.done:
-            if not (last := list(islice(self._source, done - 1, done))):
-                raise CheckpointError(FEWER_BATCHES)
-            self._sampler_state.set_attributes(self._saved_changes)
-            if digest_of(last[0]) != self.latest.digest:
-                warn_once(
-                    "the loader's sampler gives another order than before the resume, so this "
-                    "epoch may repeat some samples and leave out others; keep the batch size, and "
-                    "have the sampler shuffle at its start or with a seeded generator of its own"
+            self.moments["fingerprints"] = sampler_state.fingerprints()
+        self._at_start = sampler_state.outlines()
+        if self.latest.done:
+            last = self._skip_what_is_done()
+            self._redo_the_loops_changes()
+            if digest_of(last) != self.latest.digest:
+                sampler_state.flaws.refuse(
+                    "has a sampler that gives another order than in the saved run, so this epoch "
+                    "would repeat some samples and leave out others. Have it shuffle at its start, "
+                    "or with a seeded generator of its own"
                 )
+
+    def _skip_what_is_done(self) -> Any:
+        """Return the indices of the last batch that is done."""
+        done, batcher = self.latest.done, self._sampler
+        if (saved := self._saved_samples) and type(batcher) is BatchSampler:
+            # Counting samples and not batches lets the batch size change in the middle of a pass.
+            count, in_last_batch = saved["done"], saved["in_last_batch"]
+            samples = iter(batcher.sampler)
+            if len(last := list(islice(samples, count - in_last_batch, count))) < in_last_batch:
+                raise CheckpointError(FEWER_BATCHES)
+            self._source = iter(BatchSampler(samples, batcher.batch_size, batcher.drop_last))
+            if in_last_batch < saved["batch_size"]:  # The sampler ran out for that batch.
+                next(samples, None)
+            return last
+        if not (last := list(islice(self._source, done - 1, done))):
+            raise CheckpointError(FEWER_BATCHES)
+        return last[0]
+
+    def _redo_the_loops_changes(self) -> None:
+        """A list that the sampler changes itself is right already, and the saved one was ahead."""
+        sampler_state = self._sampler_state
+        if self._saved_changes:
+            now = sampler_state.outlines()
+            redone = {where for where in now if now[where] != self._at_start.get(where)}
+            its_own = {where for where in redone if sampler_state.is_a_samplers_list(*where)}
+            sampler_state.set_attributes([c for c in self._saved_changes if c[:2] not in its_own])
 
     def note_batch(self, workers: tuple[bytes | None, ...], generators: Any) -> None:
         self.previous = previous = self.latest
         previous.generators = generators or previous.generators
         indices = self.in_flight.popleft() if self.in_flight else None
         self.latest = Mark(previous.done + 1, workers, indices)
+
+    def note_workers(self, workers: tuple[bytes | None, ...]) -> None:
+        self.latest = replace(self.latest, workers=workers)
 
     def note_end(self, generators: Any) -> None:
         """A sampler may draw as it runs out, and a resume must not have it draw twice."""
@@ -111,12 +154,19 @@ class Pass:
     def state(self, done: int) -> dict[str, Any]:
         """`done` is 0, or the number of batches that have been loaded, or one less."""
         mark = next(m for m in (self.latest, self.previous, self.first) if m.done == done)
-        if not self._packed or self._packed[0] != len(self.moments):
-            self._packed = len(self.moments), compressed({**self._saved_moments, **self.moments})
-        changes = self._saved_changes
-        if self._arrays_at_start:
-            changes = self._sampler_state.changes(self._arrays_at_start, only_those=True)
+        sampler_state, changes = self._sampler_state, self._saved_changes
+        sign = len(self.moments), len(sampler_state.caches)
+        if not self._packed or self._packed[0] != sign:
+            moments = {**self._saved_moments, **self.moments}
+            if found := moments.get("fingerprints"):
+                moments["fingerprints"] = sampler_state.without(found, sampler_state.caches)
+            self._packed = sign, compressed(moments)
+        if self._at_start and done:
+            # A sampler that has run out ahead of the loop may have prepared its next pass.
+            with_lists = not (self._has_run_out and self.in_flight)
+            changes = sampler_state.changes_in_a_pass(self._at_start, with_lists=with_lists)
         return {
+            "samples": self._samples_at(mark),
             "changes": as_tensor(pack(changes)) if changes else None,
             "done": done,
             "start": self._packed[1],
@@ -132,8 +182,19 @@ class Pass:
         mark = Mark(state["done"], workers, None, state["digest"], state["generators"])
         self.first = self.previous = self.latest = mark
         self._saved_moments = decompressed(state["start"])
+        self._saved_samples = state.get("samples")
         if (changes := state.get("changes")) is not None:
             self._saved_changes = unpack(as_bytes(changes))
+
+    def _samples_at(self, mark: Mark) -> SampleCount | None:
+        if type(self._sampler) is not BatchSampler:
+            return None
+        if mark.indices is None:
+            return self._saved_samples if mark.done else None
+        size, last = self._sampler.batch_size, len(mark.indices)
+        before = self._saved_samples["done"] if self._saved_samples else self.first.done * size
+        done = before + (mark.done - self.first.done - 1) * size + last
+        return {"done": done, "in_last_batch": last, "batch_size": size}
 
     def _meet(self, name: str) -> None:
         if name in self._saved_moments:

@@ -9,6 +9,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -20,9 +21,10 @@ from resil.checkpoint._state.data.cursor import Cursor
 from resil.checkpoint._state.data.iterators import override
 from resil.checkpoint._state.data.reachable import Generators
 from resil.checkpoint._state.data.resharder import EpochResharder
-from resil.checkpoint._state.data.sampler_state import warn_once
 from resil.checkpoint._state.data.stateful import StatefulCursor, parts_of
+from resil.checkpoint._state.flaws import Flaws
 from resil.core.distributed import has_process_group
+from resil.core.ipc.remarks import log_once
 
 _ATTRIBUTE = "_resil_position"
 
@@ -34,9 +36,17 @@ class Position:
         # With a reference cycle, the loader's processes would be stopped late, at 5 s for each.
         self._loader_ref = weakref.ref(loader)
         self._plain_iter = type(loader).__iter__
+        base = wrappers.base_of(loader)
+        self.flaws = Flaws(f"the loader of {type(base.dataset).__name__}")
+        self.flaws.is_in_mid_pass = partial(_is_in_mid_pass, weakref.ref(self))
+        if base.num_workers and not getattr(base, "in_order", True):
+            base.in_order = True  # This is one of the orders that the script allows.
+            log_once(f"{self.flaws.name} gives its batches in order, so that it can be resumed")
         self._is_torchdata = wrappers.is_torchdata(loader)
         keeps_state = self._is_torchdata and not wrappers.has_shuffle_buffer(loader.dataset)
-        self._cursor = (StatefulCursor if keeps_state else Cursor)(loader, self._plain_iter)
+        self._cursor = (StatefulCursor if keeps_state else Cursor)(
+            loader, self._plain_iter, self.flaws
+        )
         self._counts_its_epochs = wrappers.kind_of(loader) is not None
         self._division = EpochResharder(loader)
         self._pending: dict[str, Any] | None = None  # A restored state waits here for `iter`.
@@ -45,7 +55,7 @@ class Position:
         self.loop_resumes_its_epoch = False  # If so, a restored pass may rightly be empty.
         self.awaits_its_loop = False  # If so, a restored pass is kept for a later `iter`.
         self.is_held = False  # If so, `iter` gives nothing and changes nothing.
-        self.on_unfinished_pass: Callable[[], None] = lambda: None  # Another is about to begin.
+        self.before_pass: Callable[[], None] = lambda: None  # It may call `load_state_dict`.
 
     @classmethod
     def of(cls, loader: Any) -> Position:
@@ -68,6 +78,31 @@ class Position:
         return bool(self._pending or self._cursor.is_in_a_pass or self._is_torchdata)
 
     @property
+    def is_restored(self) -> bool:
+        """Whether a restored pass is still waiting for the loop."""
+        return bool(self._pending)
+
+    @property
+    def is_left(self) -> bool:
+        """Whether the script has let go of the latest pass's iterator."""
+        return not self._pending and self._cursor.is_left
+
+    @property
+    def open_passes(self) -> int:
+        """Count the unfinished iterators that the script holds."""
+        return self._cursor.open_passes
+
+    @property
+    def has_nested_pass(self) -> bool:
+        """Whether a new pass would run inside one that the script goes on with afterwards."""
+        return self._cursor.is_in_a_pass
+
+    @property
+    def has_unfinished_pass(self) -> bool:
+        """Whether a new pass would take the place of one that has batches left."""
+        return bool(self.batches_done) and not (self._cursor.is_in_a_pass or self.is_at_the_end)
+
+    @property
     def batches_done(self) -> int:
         return self._cursor.batches_done
 
@@ -78,9 +113,16 @@ class Position:
             return self.pass_is_over or self.batches_done >= len(self._loader)
         return self.pass_is_over
 
+    @property
+    def is_in_mid_pass(self) -> bool:
+        return self._loader is not None and self.batches_done > 0 and not self.is_at_the_end
+
     def expect_unused_batch(self) -> bool:
         """Return whether `state_dict` can leave out a batch that was taken ahead of its turn."""
         return self._cursor.expect_unused_batch()
+
+    def look_for_flaws(self) -> None:
+        self._cursor.look_for_flaws()
 
     def set_epoch(self, epoch: int) -> None:
         for part in self._parts():
@@ -88,11 +130,15 @@ class Position:
                 part.set_epoch(epoch)
 
     def state_dict(self, *, end_the_pass: bool = False, unused: int = 0) -> dict[str, Any]:
+        self.flaws.repeat_refusal()
         if self._pending:
             return {**self._pending, "is_over": end_the_pass or self._pending["is_over"]}
+        state = {"is_over": False, **self._cursor.state(is_ending=end_the_pass, unused=unused)}
+        self.look_for_flaws()
+        is_in_mid_pass = not state["is_over"] and (bool(unused) or not self.is_at_the_end)
         return {
-            "is_over": False,
-            **self._cursor.state(is_ending=end_the_pass, unused=unused),
+            **state,
+            "flaws": self.flaws.to_save(is_in_mid_pass=is_in_mid_pass),
             "passes": self.passes,
             "epoch": self._epoch(),
             "ranks": _ranks(),
@@ -103,18 +149,16 @@ class Position:
 
     def load_state_dict(self, state: dict[str, Any], *, same_world: bool = True) -> None:
         state = self._upgraded(state)
+        self.flaws.refuse_saved(state.get("flaws", ()))
         self._division.narrow_to(None)
-        if not (same_world and state["ranks"] == _ranks()):
+        is_same_world = same_world and state["ranks"] == _ranks()
+        if not is_same_world or self._division.has_other_batch_size(state, _ranks()):
             state = self._for_other_ranks(state)
         elif state["loader"] and not self._fits(state):
             raise CheckpointError(
                 "it was saved from another kind of loader, DataLoader or StatefulDataLoader"
             )
-        if self._cursor.load(state):
-            warn_once(
-                "an iterator from before restore() is still in use, and will start its data "
-                "again; call iter(loader) after restore()"
-            )
+        self._cursor.load(state)
         self.passes = state["passes"]
         self._pending = state if state["loader"] or state["is_a_rest"] else None
         if state["epoch"] is not None:
@@ -126,9 +170,9 @@ class Position:
     def iterate(self, loader: Any) -> Iterator[Any]:
         if self.is_held:
             return iter(())
+        self.flaws.repeat_refusal()
+        self.before_pass()
         if not (saved := self._pending):
-            if self.batches_done and not (self._cursor.is_in_a_pass or self.is_at_the_end):
-                self.on_unfinished_pass()
             return self._begin_pass(loader)
         if self.awaits_its_loop:
             return self._glance(loader)
@@ -159,14 +203,15 @@ class Position:
     def _fits(self, state: dict[str, Any]) -> bool:
         is_stateful = "generators_at_start" in state
         if is_stateful and self._is_torchdata and isinstance(self._cursor, Cursor):
-            self._cursor = StatefulCursor(self._loader, self._plain_iter)  # This is of version 1.
+            # This is of version 1.
+            self._cursor = StatefulCursor(self._loader, self._plain_iter, self.flaws)
         return is_stateful == isinstance(self._cursor, StatefulCursor)
 
     def _for_other_ranks(self, state: dict[str, Any]) -> dict[str, Any]:
         is_under_way = (state["loader"] or state["is_a_rest"]) and not state["is_over"]
         rest = self._division.rest_after(state, _ranks()) if is_under_way else None
         if is_under_way and not rest and (not has_process_group() or dist.get_rank() == 0):
-            warn_once(
+            log_once(
                 "a loader starts its epoch again on this number of ranks; one that batches a "
                 "DistributedSampler would go on with the samples that are left"
             )
@@ -179,7 +224,9 @@ class Position:
         self._division.narrow_to(None)
         if self._epoch_offset:
             self.set_epoch((self._epoch() or 0) + self._epoch_offset)
-        self.passes += not self._cursor.is_in_a_pass
+        if not self._cursor.is_in_a_pass:
+            self.passes += 1
+            self.flaws.begin_pass()
         return self._cursor.begin(loader)
 
     def _resume(self, loader: Any, saved: dict[str, Any]) -> Iterator[Any]:
@@ -233,6 +280,11 @@ class Position:
     def _epoch(self) -> int | None:
         epochs = (getattr(p, "epoch", None) for p in self._parts() if hasattr(p, "set_epoch"))
         return next((epoch for epoch in epochs if isinstance(epoch, int)), None)
+
+
+def _is_in_mid_pass(reference: Callable[[], Position | None]) -> bool:
+    position = reference()
+    return bool(position and position.is_in_mid_pass)
 
 
 def _ranks() -> int:

@@ -2,44 +2,93 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
+import logging
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from itertools import compress
+from types import CodeType, EllipsisType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from resil.checkpoint._state import generators
 
-_DEEPEST, _MOST_OBJECTS, _LONGEST_LIST = 6, 2000, 64
-_SCALARS = (bool, int, float, str, type(None))
+SCALARS = (bool, int, float, str, type(None))
+GONE: EllipsisType = ...  # As an attribute's value, it means that there is no such attribute.
+Scalars = dict[str, dict[str, Any]]  # The keys are an object's path, and then an attribute's name.
+KnownData = set[tuple[str, int]]  # The containers with these paths and lengths hold only data.
+
+_CONTAINERS = (list, tuple, deque, dict)
+_LEAVES = (str, bytes, int, float, type(None), torch.Tensor, np.ndarray, np.generic)
+_DEAD_ENDS = (*_LEAVES, ModuleType, type, logging.Logger)
+_QUICKER_IN_BULK = 64  # A longer container is first looked through as a whole.
 _CALLED_BY_LOADERS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
 
 
 class Generators:
     """The global generators, and those that can be reached from some objects, by their paths."""
 
-    def __init__(self, roots: Mapping[str, object]) -> None:
+    def __init__(self, roots: Mapping[str, object], known_data: KnownData | None = None) -> None:
+        """A forked worker should be given `known_data`, as it copies each page that it looks at."""
         self._roots = roots
+        self.known_data = set() if known_data is None else known_data
         self.own: dict[str, Any] = {}
+        self._attributes: dict[str, dict[str, Any]] = {}  # These are of the objects on the way.
         self.search()
 
     def search(self) -> None:
-        queue, seen = deque((name, root, 0) for name, root in self._roots.items()), set[int]()
-        self.own = {}
-        while queue and len(seen) < _MOST_OBJECTS:
-            path, value, depth = queue.popleft()
-            if id(value) in seen or type(value) in _SCALARS:
+        queue, seen = deque(self._roots.items()), dict[int, object]()
+        seen_classes: set[type] = set()
+        self.own, self._attributes = {}, {}
+        while queue:
+            path, value = queue.popleft()
+            kind = type(value)
+            if id(value) in seen or issubclass(kind, _DEAD_ENDS) or _is_machinery(kind):
                 continue
-            seen.add(id(value))
+            seen[id(value)] = value
             if generators.is_generator(value):
                 self.own[path] = value
-            elif (below := depth + (type(value) not in (list, tuple))) <= _DEEPEST:
-                queue.extend((f"{path}.{key}", child, below) for key, child in _inside(value))
+                continue
+            inside = self._items_of(path, value) + _inside(value, kind not in seen_classes)
+            seen_classes.add(kind)
+            queue.extend((f"{path}.{key}", child) for key, child in inside)
+            if isinstance(attributes := getattr(value, "__dict__", None), dict):
+                self._attributes[path] = attributes
+
+    def has_gained_a_generator(self) -> bool:
+        """Whether an object that the last search met has a new one. This is quicker than that."""
+        held = [value for found in self._attributes.values() for value in list(found.values())]
+        kinds, known = generators.generator_classes(), set(map(id, self.own.values()))
+        candidates = (value for value in held if issubclass(type(value), kinds))
+        return any(
+            id(value) not in known and generators.is_generator(value) for value in candidates
+        )
+
+    def scalars(self, kinds: tuple[type, ...]) -> Scalars:
+        """Return the attributes of those types, in all objects that the last search met."""
+        return {
+            path: {name: value for name, value in list(found.items()) if type(value) in kinds}
+            for path, found in self._attributes.items()
+        }
+
+    def lists(self) -> dict[tuple[str, str], list[Any]]:
+        """Return the attributes that are lists, by their objects' paths and their names."""
+        found = self.scalars((list,))
+        return {(path, name): value for path in found for name, value in found[path].items()}
+
+    def set_scalars(self, scalars: Scalars) -> None:
+        for path in scalars.keys() & self._attributes.keys():
+            for name, value in scalars[path].items():
+                if value is GONE:
+                    self._attributes[path].pop(name, None)
+                else:
+                    self._attributes[path][name] = value
 
     def own_states(self) -> dict[str, Any]:
         return {path: generators.state_of(generator) for path, generator in self.own.items()}
@@ -68,6 +117,19 @@ class Generators:
         finally:
             self.set_states(before)
 
+    def _items_of(self, path: str, container: Any) -> list[tuple[object, object]]:
+        base: Any = next((kind for kind in _CONTAINERS if issubclass(type(container), kind)), None)
+        if base is None:
+            return []
+        # The base's methods are used, since a subclass's own might load something.
+        if (length := base.__len__(container)) > _QUICKER_IN_BULK:
+            if (path, length) in self.known_data:
+                return []
+            if _is_only_data(container):
+                self.known_data.add((path, length))
+                return []
+        return list(dict.items(container) if base is dict else enumerate(base.__iter__(container)))
+
 
 def storable_states(states: Mapping[str, Any]) -> dict[str, Any]:
     return {
@@ -76,23 +138,51 @@ def storable_states(states: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _inside(value: object) -> list[tuple[object, object]]:
-    if type(value) in (list, tuple, dict):
-        items: Any = value
-        pairs = items.items() if isinstance(items, dict) else enumerate(items)
-        is_data = len(items) > _LONGEST_LIST and not isinstance(next(iter(pairs))[1], Dataset)
-        return [] if is_data else list(items.items() if type(items) is dict else enumerate(items))
+def _is_machinery(kind: type) -> bool:
+    """A loader's iterator and resil's own objects lead to everything, and draw nothing."""
+    is_iterator = kind.__name__.endswith("DataLoaderIter")
+    return is_iterator or str(kind.__module__).startswith(("resil.", "threading"))
+
+
+def _is_only_data(container: object) -> bool:
+    """Whether no generator and no code is in there. This goes level by level, at the speed of C."""
+    active = (*generators.generator_classes(), Dataset)
+    level, seen = gc.get_referents(container), {id(container)}
+    while level:
+        kinds = {kind for kind in set(map(type, level)) if not issubclass(kind, _DEAD_ENDS)}
+        for kind in kinds:
+            if issubclass(kind, active) or any("__call__" in vars(base) for base in kind.__mro__):
+                return False
+        holders = list(compress(level, map(kinds.__contains__, map(type, level))))
+        by_id = dict(zip(map(id, holders), holders, strict=True))
+        new = by_id.keys() - seen
+        seen |= new
+        level = gc.get_referents(*map(by_id.__getitem__, new))
+    return True
+
+
+def _inside(value: object, with_its_class: bool) -> list[tuple[object, object]]:
+    if type(value) in _CONTAINERS:
+        return []
     if isinstance(value, partial):
         return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
     if isinstance(value, MethodType):
         return [("__self__", value.__self__), *_used_by(value.__func__, type(value.__self__))]
     if isinstance(value, FunctionType):
         return [*vars(value).items(), *_used_by(value, object)]
-    if issubclass(type(value), ModuleType | type | torch.Tensor):
-        return []
-    methods = (getattr(type(value), name, None) for name in _CALLED_BY_LOADERS)
-    used = (pair for method in methods for pair in _used_by(method, type(value)))
-    return [*getattr(value, "__dict__", {}).items(), *used]
+    found: list[tuple[object, object]] = [*getattr(value, "__dict__", {}).items(), *slots_of(value)]
+    if with_its_class:
+        for name in _CALLED_BY_LOADERS:
+            found += _used_by(getattr(type(value), name, None), type(value))
+    return found
+
+
+def slots_of(value: object) -> Iterator[tuple[str, object]]:
+    for members in (vars(base) for base in type(value).__mro__ if "__slots__" in vars(base)):
+        for name, member in members.items():
+            if isinstance(member, MemberDescriptorType):
+                with suppress(AttributeError):  # The slot has no value yet.
+                    yield name, member.__get__(value)
 
 
 def _used_by(function: object, owner: type) -> Iterator[tuple[str, object]]:

@@ -50,14 +50,24 @@ class EpochResharder:
         order, ours = state.get("order"), self.order(ranks)
         if not (order and ours and order["size"] == ours["size"]):
             return None
-        rest = {**order, "seen": order["seen"] + state["done"] * order["samples_in_a_step"]}
+        done = state["done"] * order["samples_in_a_step"]
+        base = (state["loader"] or {}).get("base") or {}
+        if samples := base.get("samples"):  # The pass may have begun with another batch size.
+            done = samples["done"] * order["samples_in_a_step"] // samples["batch_size"]
+        rest = {**order, "seen": order["seen"] + done}
         if "seed" not in rest and "generator" not in rest:
-            base = state["loader"].get("base")
             if not (moment := base and passes.decompressed(base["start"]).get("first")):
                 return None
             own = (state for path, state in moment["own"].items() if "sampler.generator" in path)
             rest["generator"] = next(own) if order["is_own"] else moment["global"]["torch"]
         return rest
+
+    def has_other_batch_size(self, state: dict[str, Any], ranks: int) -> bool:
+        """Whether only `rest_after` can follow such a change. A plain loader needs no help."""
+        order, ours = state.get("order"), self.order(ranks)
+        if not (self._is_dealt_out and order and ours) or state["is_over"]:
+            return False
+        return bool(order["samples_in_a_step"] != ours["samples_in_a_step"])
 
     def narrow_to(self, order: Order | None) -> None:
         """Have the next passes go through only the rest of that order. None undoes this."""

@@ -2,112 +2,151 @@
 
 from __future__ import annotations
 
-import logging
-import math
-import reprlib
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache
-from itertools import islice
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from resil.checkpoint._state.data.reachable import Generators
+from resil.checkpoint._state.data.outlines import fingerprint_of, is_a_row, outline_of
+from resil.checkpoint._state.data.reachable import GONE, SCALARS, Generators
+from resil.checkpoint._state.flaws import Flaws
 from resil.checkpoint._state.packing import pack, unpack
-from resil.checkpoint._state.tree import bytes_of
 from resil.core import UsageError
 
-_log = logging.getLogger("resil.checkpoint")
-
-_MOST_COMPARED = 1 << 15  # Of a longer array or list, only some values are compared.
-_FINGERPRINTED = 64
 _ARRAYS = (np.ndarray, torch.Tensor)
-_SCALARS = (bool, int, float, str, type(None))
-_SEQUENCES = (list, tuple, dict, np.ndarray, torch.Tensor)
-_ABRIDGED = reprlib.Repr()
-_ABRIDGED.maxlist = _ABRIDGED.maxtuple = _ABRIDGED.maxdict = 16
-_ABRIDGED.maxlevel, _ABRIDGED.maxother = 2, 1000
-
+_SEQUENCES = (list, tuple, dict, *_ARRAYS)
 _ROOTS = ("sampler", "batch_sampler", "sampler.sampler", "batch_sampler.sampler")
+_DATA = ("dataset", "data_source")
 
-Outlines = Mapping[tuple[str, str], object]
+Attribute = tuple[str, str]  # These are its owner's path and its name.
+Outlines = Mapping[Attribute, object]
+Change = tuple[str, str, bytes]  # This is an attribute with its packed value.
 
 
 class SamplerState:
     """An attribute counts as state once it has changed, so the script's own settings still hold."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, flaws: Flaws) -> None:
+        self.flaws = flaws
         roots = {"sampler": loader.sampler, "batch_sampler": loader.batch_sampler}
         others = {"generator": loader.generator, "collate_fn": loader.collate_fn}
         self.generators = Generators({**roots, **others, "dataset": loader.dataset})
         self._owners = dict(_with_inner_ones({**roots, "dataset": loader.dataset}))
         self._is_stream = isinstance(loader.dataset, IterableDataset)
+        self.caches: set[Attribute] = set()  # Loading itself fills these rows of the data set.
+        self._fingerprints: dict[Attribute, tuple[object, int]] = {}  # Each has its outline.
         self._first = self.outlines()
 
-    def outlines(self, kinds: tuple[type, ...] = (object,)) -> Outlines:
-        found = self._attributes()
-        return {where: _outline(value) for where, value in found if isinstance(value, kinds)}
+    def outlines(self) -> Outlines:
+        return {where: self._outline(where, value) for where, value in self._attributes()}
 
-    def array_outlines(self) -> Outlines:
-        """A loop may change a sampler's weights in the middle of a pass."""
-        return {
-            where: outline
-            for where, outline in self.outlines(_ARRAYS).items()
-            if where[0] in _ROOTS
-        }
+    def row_outlines(self) -> Outlines:
+        rows = ((where, value) for where, value in self._attributes() if self._is_row(where, value))
+        return {where: self._outline(where, value) for where, value in rows}
 
-    def changes(self, since: Outlines | None = None, *, only_those: bool = False) -> list[Any]:
+    def note_caches(self, before_loading: Outlines) -> None:
+        now = self.row_outlines() if before_loading else {}
+        self.caches |= {where for where in now if now[where] != before_loading.get(where)}
+
+    def changes(self, since: Outlines | None = None) -> list[Change]:
         """A seed always counts, because a script that sets none gets another at each start."""
         found, earlier = [], self._first if since is None else since
         for where, value in self._attributes():
-            if only_those and where not in earlier:
-                continue
             is_seed = since is None and "seed" in where[1] and not self._is_map_style(where[0])
-            if is_seed or earlier.get(where) != _outline(value):
-                with suppress(UsageError):  # The check of the next replay shows if it mattered.
+            if is_seed or earlier.get(where) != self._outline(where, value):
+                with suppress(UsageError):  # A fingerprint or the next replay shows if it mattered.
                     found.append((*where, pack(value)))
         return found
 
-    def changed_in_the_data_set(self, since: Outlines) -> str | None:
-        changed = (where for where, now in self.outlines().items() if since.get(where) != now)
-        return next((".".join(where) for where in changed if where[0].startswith("dataset")), None)
+    def changes_in_a_pass(self, at_start: Outlines, *, with_lists: bool) -> list[Change]:
+        """A loop may change a sampler's weights, or the data set, in the middle of a pass."""
+        kinds = (list, *_ARRAYS) if with_lists else _ARRAYS
+        return [
+            (path, name, packed)
+            for path, name, packed in self.changes(at_start)
+            if self._is_map_style(path)
+            or (path in _ROOTS and isinstance(vars(self._owners[path])[name], kinds))
+        ]
 
-    def fingerprints(self, *, thoroughly: bool) -> dict[str, int | None]:
+    def changes_by_the_script(self, since: Outlines) -> list[Change]:
+        """A data set's rows are left out: a shuffle that is run again has begun from other ones."""
+        rows = {where for where, value in self._attributes() if self._is_row(where, value)}
+        return [change for change in self.changes(since) if change[:2] not in rows]
+
+    def is_a_samplers_list(self, path: str, name: str) -> bool:
+        return path in _ROOTS and isinstance(vars(self._owners[path]).get(name), list)
+
+    @property
+    def has_changed_data_set_scalars(self) -> bool:
+        return any(
+            self._first.get(where) != outline_of(value)
+            for where, value in self._attributes()
+            if self._is_map_style(where[0]) and type(value) in SCALARS
+        )
+
+    def data_set_contents(self) -> dict[str, object]:
+        """Outline what a forked worker has its own copy of, apart from scalars."""
+        found = {}
+        for where, value in self._attributes():
+            is_shared = isinstance(value, torch.Tensor) and value.is_shared()
+            if where[0].startswith("dataset") and not (type(value) in SCALARS or is_shared):
+                found[".".join(where)] = self._outline(where, value)
+        for path, owner in self._owners.items():
+            if path.startswith("dataset"):
+                found |= {f"{path}.{name}": id(v) for name, v in vars(owner).items() if callable(v)}
+        return found
+
+    def fingerprints(self) -> dict[str, int | None]:
         """Describe what is not saved, or not for certain, so that a resume can compare it."""
         found: dict[str, int | None] = {}
         for path, owner in self._owners.items():
             if path in _ROOTS and hasattr(owner, "state_dict"):
                 with suppress(Exception):  # Some can be asked only in the middle of a pass.
                     found[f"{path}.state_dict()"] = digest_of(owner.state_dict())
-            for name, value in vars(owner).items():
-                if not _is_a_row(value) or name in ("dataset", "data_source"):
-                    continue
-                label = f"{path}.{name}, of {len(value):,} items,"
-                if self._is_map_style(path):
-                    some = value[:: len(value) // _FINGERPRINTED + 1]
-                    found[label] = digest_of(_gist(some if type(some) is list else some.tolist()))
-                elif thoroughly and path in _ROOTS and len(value) > _MOST_COMPARED:
-                    found[label] = digest_of(value)
+        for where, value in self._attributes():
+            if self._is_row(where, value):
+                outline = self._outline(where, value)
+                if self._fingerprints.get(where, [None])[0] != outline:
+                    self._fingerprints[where] = outline, fingerprint_of(value)
+                # With another length the label differs too: the user has added or removed data.
+                found[f"{'.'.join(where)} ({len(value):,} items)"] = self._fingerprints[where][1]
         return found
 
-    def compare(self, saved: Mapping[str, int | None], *, thoroughly: bool) -> None:
-        for label, now in self.fingerprints(thoroughly=thoroughly).items():
+    def without(self, fingerprints: Mapping[str, Any], rows: set[Attribute]) -> dict[str, Any]:
+        labels = tuple(f"{path}.{name} (" for path, name in rows)
+        return {label: v for label, v in fingerprints.items() if not label.startswith(labels)}
+
+    def compare(self, saved: Mapping[str, int | None]) -> None:
+        for label, now in self.fingerprints().items() if saved else ():
             if saved.get(label, now) != now:
-                warn_once(
-                    f"the loader's {label} differs from that of the saved run, so other batches "
-                    "may follow; seed what makes it, or put it in the Checkpointer's state"
+                self.flaws.refuse(
+                    f"has other values in {label} than in the saved run, so other batches would "
+                    "follow. Seed what makes them, or put it in the Checkpointer's state"
                 )
 
-    def set_attributes(self, changes: list[Any]) -> None:
+    def set_attributes(self, changes: list[Change]) -> None:
         for path, name, packed in changes:
             if path in self._owners:
                 _assign(vars(self._owners[path]), name, unpack(packed))
+
+    def remember_attributes(self) -> Callable[[], None]:
+        """Return a function that undoes what is done from now on to a stream's objects."""
+        scalars, outlines = self.generators.scalars(SCALARS), self.outlines()
+        values = self.changes({})
+
+        def undo() -> None:
+            now = self.generators.scalars(SCALARS)
+            self.generators.set_scalars({path: dict.fromkeys(now[path], GONE) for path in now})
+            self.generators.set_scalars(scalars)
+            after = self.outlines()
+            self.set_attributes([one for one in values if after.get(one[:2]) != outlines[one[:2]]])
+
+        return undo
 
     def moment(self, *, with_attributes: bool = True) -> dict[str, Any]:
         return {**self.generators.states(), "attributes": self.changes() if with_attributes else []}
@@ -116,12 +155,20 @@ class SamplerState:
         self.set_attributes(moment["attributes"])
         self.generators.set_states(moment)
 
-    def _attributes(self) -> Iterator[tuple[tuple[str, str], Any]]:
+    def _attributes(self) -> Iterator[tuple[Attribute, Any]]:
         for path, owner in self._owners.items():
+            is_map_style = self._is_map_style(path)
             for name, value in vars(owner).items():
-                is_data = name in ("dataset", "data_source") or self._is_map_style(path)
-                if type(value) in _SCALARS or (not is_data and isinstance(value, _SEQUENCES)):
+                is_state = is_a_row(value) if is_map_style else isinstance(value, _SEQUENCES)
+                is_left_out = name in _DATA or (path, name) in self.caches
+                if type(value) in SCALARS or (is_state and not is_left_out):
                     yield (path, name), value
+
+    def _outline(self, where: Attribute, value: object) -> object:
+        return outline_of(value, is_data=where[0].startswith("dataset"))
+
+    def _is_row(self, where: Attribute, value: object) -> bool:
+        return self._is_map_style(where[0]) and type(value) not in SCALARS
 
     def _is_map_style(self, path: str) -> bool:
         return path.startswith("dataset") and not self._is_stream
@@ -133,43 +180,6 @@ def digest_of(value: object) -> int | None:
         return zlib.crc32(pack(value))
     except UsageError:
         return None
-
-
-@cache
-def warn_once(message: str) -> None:
-    _log.warning("%s", message)
-
-
-def _outline(value: Any) -> object:
-    """Return what is quick to get, and differs once the value has changed."""
-    if type(value) in _SCALARS:
-        return repr(value)
-    if isinstance(value, _ARRAYS) and value.ndim:
-        some = value[:: len(value) * math.prod(value.shape[1:]) // _MOST_COMPARED + 1]
-        if isinstance(some, np.ndarray):
-            return value.shape, zlib.crc32(some.tobytes())
-        if some.is_cpu and some.layout == torch.strided and not some.is_inference():
-            return value.shape, zlib.crc32(bytes_of(some)), len(some) < len(value) and some._version  # noqa: SLF001 - torch has no public count of changes
-    if isinstance(value, list | tuple) and len(value) <= _MOST_COMPARED:
-        with suppress(TypeError):
-            return hash(tuple(value))
-    return _ABRIDGED.repr(value)
-
-
-def _is_a_row(value: object) -> bool:
-    if isinstance(value, torch.Tensor):
-        return value.ndim == 1 and value.is_cpu and value.layout == torch.strided
-    return type(value) is list or (isinstance(value, np.ndarray) and value.ndim == 1)
-
-
-def _gist(item: object) -> object:
-    """Only the end of a string counts, as a path may begin otherwise on another machine."""
-    if isinstance(item, str | PurePath):
-        return str(item)[-12:]
-    if isinstance(item, list | tuple | dict):
-        values = item.values() if isinstance(item, dict) else item
-        return list(map(_gist, islice(values, _FINGERPRINTED)))
-    return item if type(item) in _SCALARS else None
 
 
 def _with_inner_ones(roots: Mapping[str, object]) -> Iterator[tuple[str, object]]:

@@ -11,25 +11,37 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
 from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._state import generators
+from resil.checkpoint._state.data.cursor import OLD_ITERATOR
+from resil.checkpoint._state.data.iterators import Shape
 from resil.checkpoint._state.data.passes import FEWER_BATCHES
 from resil.checkpoint._state.data.sampler_state import SamplerState, digest_of
 from resil.checkpoint._state.data.workers import DrawsInWorker
+from resil.checkpoint._state.flaws import Flaws
+from resil.core.ipc.remarks import log_once
 
 
 class StatefulCursor:
     is_in_a_pass = False  # The loader has only one iterator, which a new pass replaces.
+    is_left = False  # The loader itself holds that iterator.
+    open_passes = 0
 
-    def __init__(self, loader: Any, plain_iter: Callable[[Any], Iterator[Any]]) -> None:
+    def __init__(
+        self, loader: Any, plain_iter: Callable[[Any], Iterator[Any]], flaws: Flaws
+    ) -> None:
         self._loader: Any = weakref.proxy(loader)
+        self._flaws = flaws
+        self._draws: DrawsInWorker | None = None
+        self._has_former_workers = False
         self._plain_iter = plain_iter
         self._generators_at_start: dict[str, Any] | None = None
-        self._reachable = SamplerState(loader).generators
+        self._reachable = SamplerState(loader, flaws).generators
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._is_rebuilding = False
 
@@ -44,25 +56,36 @@ class StatefulCursor:
     def batches_done(self) -> int:
         return int(getattr(self._loader._iterator, "_num_yielded", 0))
 
+    def look_for_flaws(self) -> None:
+        if self._draws and self._draws.has_drawn:
+            flaws = self._flaws
+            note = flaws.note if self._loader.persistent_workers else flaws.note_for_this_pass
+            note(
+                "is a StatefulDataLoader whose workers draw random numbers, and it does not save "
+                "their generators. Use a plain DataLoader"
+            )
+
     def state(self, *, is_ending: bool, unused: int) -> dict[str, Any]:
         started = self._loader._iterator is not None  # If not, state_dict() would start a pass.
         return {
             "loader": self._loader.state_dict() if started else None,
+            "workers": getattr(self._loader._iterator, "_num_workers", 0),
             "is_over": is_ending or self.is_over,
             "generators": self._own_generator_states(),
             "generators_at_start": self._generators_at_start,
         }
 
-    def load(self, state: dict[str, Any]) -> bool:
-        """Return whether an iterator from before is still in use."""
-        earlier = None if self._loader._iterator is None else weakref.ref(self._loader._iterator)
+    def load(self, state: dict[str, Any]) -> None:
+        if (earlier := self._loader._iterator) is not None:
+            earlier._next_data = partial(_refuse_and_go_on, weakref.ref(earlier), self._flaws)
         self._loader._iterator, self._loader._initial_iter_for_state_dict = None, False
         self._set_own_generator_states(state["generators"])
-        return earlier is not None and earlier() is not None
 
     def begin(self, loader: Any) -> Iterator[Any]:
+        if self._has_former_workers:
+            self._has_former_workers, loader._iterator = False, None
         self._generators_at_start = self._all_generator_states()
-        with self._watching_the_sampler():
+        with self._watching_the_sampler(), self._watching_the_workers():
             return self._plain_iter(loader)
 
     def rebuild(self, loader: Any, state: dict[str, Any]) -> Iterator[Any]:
@@ -71,7 +94,11 @@ class StatefulCursor:
             self._set_all_generator_states(self._generators_at_start or now)
             loader.load_state_dict(state["loader"])
             self._is_rebuilding = True
-            with self._watching_the_sampler(), self._watching_the_workers(state):
+            with (
+                self._with_the_workers_of(state),
+                self._watching_the_sampler(),
+                self._watching_the_workers(),
+            ):
                 loader._iterator = iterator = loader._get_iterator()
             iterator._finished |= state["is_over"]
             if iterator._finished:  # A stateful sampler must not keep its offset for the next pass.
@@ -104,14 +131,27 @@ class StatefulCursor:
             owner[name] = sampler
 
     @contextmanager
-    def _watching_the_workers(self, state: dict[str, Any]) -> Iterator[None]:
+    def _with_the_workers_of(self, state: dict[str, Any]) -> Iterator[None]:
+        """torchdata's state fits only the number of workers that it came from."""
+        loader = self._loader
+        ours = {name: vars(loader)[name] for name in ("num_workers", "prefetch_factor")}
+        if (workers := state.get("workers", loader.num_workers)) != loader.num_workers:
+            self._has_former_workers = True
+            Shape(workers, None).give_to(loader)
+            log_once(f"{self._flaws.name} ends this pass as it began it, with {workers} workers")
+        try:
+            yield
+        finally:
+            vars(loader).update(ours)
+
+    @contextmanager
+    def _watching_the_workers(self) -> Iterator[None]:
         loader = self._loader
         plain = loader.worker_init_fn, loader.collate_fn
-        could_matter = loader.persistent_workers or not state["is_over"]
         # A data set with a state of its own may keep its generators in that.
-        if loader.num_workers and could_matter and not hasattr(loader.dataset, "state_dict"):
-            watch = DrawsInWorker(*plain, [None] * loader.num_workers)
-            loader.worker_init_fn, loader.collate_fn = watch.init, watch.collate
+        if loader.num_workers and not hasattr(loader.dataset, "state_dict"):
+            self._draws = self._draws or DrawsInWorker(*plain)
+            loader.worker_init_fn, loader.collate_fn = self._draws.init, self._draws.collate
         try:
             yield
         finally:
@@ -160,6 +200,12 @@ class _Watched:
 
     def __len__(self) -> int:
         return len(self._sampler)
+
+
+def _refuse_and_go_on(reference: Callable[[], Any], flaws: Flaws) -> Any:
+    flaws.refuse(OLD_ITERATOR)
+    del (iterator := reference())._next_data
+    return iterator._next_data()
 
 
 def parts_of(loader: Any) -> list[Any]:

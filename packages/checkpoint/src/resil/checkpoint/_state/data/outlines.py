@@ -1,0 +1,74 @@
+"""Tell whether a value has changed, by all of its contents."""
+
+from __future__ import annotations
+
+import marshal
+from contextlib import suppress
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from resil.checkpoint._state.checksums import checksum
+from resil.checkpoint._state.data.reachable import SCALARS
+
+_MARSHAL_VERSION = 2  # Later ones give other bytes if equal items are the same object.
+
+
+def is_a_row(value: object) -> bool:
+    """Whether it may have one item for each sample. A mapped file is input, and no state."""
+    if isinstance(value, torch.Tensor):
+        return value.ndim == 1 and value.is_cpu and value.layout == torch.strided
+    return type(value) is list or (type(value) is np.ndarray and value.ndim == 1)
+
+
+def outline_of(value: Any, *, is_data: bool = False) -> object:
+    """Return what differs once the value has changed. It holds only within this process.
+
+    If it `is_data`, its items may be the samples themselves, so only a new item is a change.
+    """
+    if type(value) in SCALARS:
+        return repr(value)
+    if isinstance(value, torch.Tensor):
+        return value.shape, checksum([value])
+    if isinstance(value, np.ndarray):
+        if not value.flags.writeable:
+            return id(value)
+        if value.dtype.hasobject:
+            return outline_of(value.ravel().tolist(), is_data=is_data)
+        return value.shape, xxhash.xxh3_64_intdigest(value.ravel().view(np.uint8).data)
+    if not isinstance(value, list | tuple | dict):
+        return id(value)
+    items = (*value, *value.values()) if isinstance(value, dict) else tuple(value)
+    if is_data and not set(map(type, items)).issubset(SCALARS):
+        with suppress(TypeError):
+            return hash(items)
+        return hash(tuple(map(id, items)))
+    with suppress(ValueError):  # marshal knows only Python's own types.
+        return xxhash.xxh3_64_intdigest(marshal.dumps(items, _MARSHAL_VERSION))
+    return tuple(outline_of(item, is_data=True) for item in items)
+
+
+def fingerprint_of(row: Any) -> int:
+    """Return what is the same in every process that has the same samples in the same order."""
+    if isinstance(row, torch.Tensor):
+        return checksum([row])
+    if isinstance(row, np.ndarray) and row.dtype.kind in "biufc":
+        return xxhash.xxh3_64_intdigest(row.ravel().view(np.uint8).data)
+    items = row if isinstance(row, list) else row.tolist()
+    if not set(map(type, items)).issubset((bool, int, float)):
+        items = list(map(_gist, items))
+    return xxhash.xxh3_64_intdigest(marshal.dumps(items, _MARSHAL_VERSION))
+
+
+def _gist(item: object) -> object:
+    """Only the last part of a path counts, as the data may lie elsewhere on another machine."""
+    if type(item) is str or isinstance(item, PurePath):
+        return str(item).rpartition("/")[2]
+    if type(item) in SCALARS:
+        return item
+    if isinstance(item, list | tuple | dict):
+        return list(map(_gist, item.values() if isinstance(item, dict) else item))
+    return item.item() if isinstance(item, np.integer) else None
