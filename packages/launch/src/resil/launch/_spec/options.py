@@ -152,7 +152,7 @@ class LaunchOptions:
     fresh: bool = option(RESTART, "--fresh",
         "Start anew, and set this command's old state aside.", storable=False)
     resume_anyway: bool = option(RESTART, "--resume-anyway",
-        "Resume even if a setting or a step differs.", storable=False)
+        "Resume even if a setting, a step or the data differs.", storable=False)
 
     resume_args: Sequence[str] = option(RESTART, "--resume-args ARGS",
         "Add these arguments to resume, as in '--resume {checkpoint}'.", values.words, default=())

@@ -153,8 +153,15 @@ class Tracker:
 class _Recording(dataloader._BaseDataLoaderIter):
     _tracker: Tracker
     _pass: Pass
+    _may_fill_caches = False  # It is true before the first load in this process.
 
     def __next__(self) -> Any:
+        if self._may_fill_caches:
+            self._may_fill_caches, sampler_state = False, self._tracker.sampler_state
+            rows = sampler_state.row_outlines()
+            batch = next(self)
+            sampler_state.note_caches(rows)
+            return batch
         generators = self._tracker.sampler_state.generators
         if earlier := self._pass.latest.generators:  # This load was first made before the save.
             with generators.preserved():
@@ -188,16 +195,7 @@ class _InProcess(_Recording, dataloader._SingleProcessDataLoaderIter):
     def __init__(self, loader: Any, tracker: Tracker, pass_: Pass) -> None:
         self._tracker, self._pass = tracker, pass_
         super().__init__(loader)
-        self._is_first_load = True
-
-    def _next_data(self) -> Any:
-        if not self._is_first_load:
-            return super()._next_data()  # type: ignore[no-untyped-call]
-        self._is_first_load, sampler_state = False, self._tracker.sampler_state
-        rows = sampler_state.row_outlines()
-        batch = super()._next_data()  # type: ignore[no-untyped-call]
-        sampler_state.note_caches(rows)
-        return batch
+        self._may_fill_caches = True
 
 
 class _WithWorkers(_Recording, dataloader._MultiProcessingDataLoaderIter):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import marshal
 from contextlib import suppress
+from operator import itemgetter
 from pathlib import PurePath
 from typing import Any
 
@@ -42,7 +43,7 @@ def outline_of(value: Any, *, is_data: bool = False) -> object:
     if not isinstance(value, list | tuple | dict):
         return id(value)
     items = (*value, *value.values()) if isinstance(value, dict) else tuple(value)
-    if is_data and not set(map(type, items)).issubset(SCALARS):
+    if is_data and items and type(items[0]) not in SCALARS:
         with suppress(TypeError):
             return hash(items)
         return hash(tuple(map(id, items)))
@@ -57,8 +58,18 @@ def fingerprint_of(row: Any) -> int:
         return checksum([row])
     if isinstance(row, np.ndarray) and row.dtype.kind in "biufc":
         return xxhash.xxh3_64_intdigest(row.ravel().view(np.uint8).data)
-    items = row if isinstance(row, list) else row.tolist()
-    if not set(map(type, items)).issubset((bool, int, float)):
+    return _fingerprint_of_items(row if isinstance(row, list) else row.tolist())
+
+
+def _fingerprint_of_items(items: list[Any]) -> int:
+    """The first two branches only spare the commonest lists a call of `_gist` for each item."""
+    kinds = set(map(type, items))
+    if kinds == {tuple} and len(lengths := set(map(len, items))) == 1:
+        columns = (list(map(itemgetter(index), items)) for index in range(lengths.pop()))
+        items = list(map(_fingerprint_of_items, columns))
+    elif kinds == {str}:
+        items = [item.rpartition("/")[2] for item in items]
+    elif not kinds <= {bool, int, float}:
         items = list(map(_gist, items))
     return xxhash.xxh3_64_intdigest(marshal.dumps(items, _MARSHAL_VERSION))
 

@@ -28,7 +28,7 @@ class Prefetching:
 
     def __init__(self, flaws: Flaws) -> None:
         self._flaws = flaws
-        self._take = 0  # An update takes so many batches,
+        self.take = 0  # An update takes so many batches,
         self._usual = self._odd = 0  # as so many have done, and so many have not.
         self._first_start: Start | None = None
         self._resumed_start: Start | None = None  # It waits here until it can be judged.
@@ -37,12 +37,12 @@ class Prefetching:
 
     def state(self) -> dict[str, Any]:
         return {
-            "counts": [self._take, self._usual, self._odd],
+            "counts": [self.take, self._usual, self._odd],
             "starts": [self._first_start, self._resumed_start],
         }
 
     def restore(self, state: dict[str, Any] | None, *, is_in_a_pass: bool) -> None:
-        self._take, self._usual, self._odd = state["counts"] if state else (0, 0, 0)
+        self.take, self._usual, self._odd = state["counts"] if state else (0, 0, 0)
         self._first_start, self._resumed_start = state["starts"] if state else (None, None)
         self._has_resumed_a_pass = is_in_a_pass
 
@@ -61,10 +61,10 @@ class Prefetching:
             self._judge()
 
     def note_later_update(self, batches: int) -> None:
-        if batches == self._take:
+        if batches == self.take:
             self._usual += 1
-        elif not self._take or (batches < self._take and not self._usual):
-            self._take = batches
+        elif not self.take or (batches < self.take and not self._usual):
+            self.take = batches
         else:
             self._odd += 1
         if self._resumed_start or self._usual == 1:
@@ -75,7 +75,7 @@ class Prefetching:
         self._flaws.note_for_this_pass(_PROBLEM)
 
     def _judge(self) -> None:
-        if not self._take:
+        if not self.take:
             return
         is_regular = self._odd * _USUAL_STEPS_FOR_AN_ODD_ONE <= self._usual
         if not (is_regular and self._has_a_lead(self._first_start)):
@@ -92,7 +92,7 @@ class Prefetching:
 
     def _has_a_lead(self, start: Start | None) -> bool:
         batches, skipped = start or (0, 0)
-        return batches > (1 + skipped) * self._take
+        return batches > (1 + skipped) * self.take
 
     def _skipped_updates(self) -> int:
         """A scaler lowers its scale by the same factor for each update that it skips."""

@@ -148,12 +148,17 @@ def _is_only_data(container: object) -> bool:
     """Whether no generator and no code is in there. This goes level by level, at the speed of C."""
     active = (*generators.generator_classes(), Dataset)
     level, seen = gc.get_referents(container), {id(container)}
+    has_gone_down = False
     while level:
         kinds = {kind for kind in set(map(type, level)) if not issubclass(kind, _DEAD_ENDS)}
         for kind in kinds:
             if issubclass(kind, active) or any("__call__" in vars(base) for base in kind.__mro__):
                 return False
         holders = list(compress(level, map(kinds.__contains__, map(type, level))))
+        if kinds == {tuple} and max(map(len, holders)) <= _QUICKER_IN_BULK and not has_gone_down:
+            # Short tuples are the commonest items, and it is quicker not to look for repeats.
+            level, has_gone_down = gc.get_referents(*holders), True
+            continue
         by_id = dict(zip(map(id, holders), holders, strict=True))
         new = by_id.keys() - seen
         seen |= new

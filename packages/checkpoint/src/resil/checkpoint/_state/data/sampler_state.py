@@ -40,6 +40,7 @@ class SamplerState:
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self.caches: set[Attribute] = set()  # Loading itself fills these rows of the data set.
         self._fingerprints: dict[Attribute, tuple[object, int]] = {}  # Each has its outline.
+        self._second_names = _second_names(self._owners)
         self._first = self.outlines()
 
     def outlines(self) -> Outlines:
@@ -93,7 +94,7 @@ class SamplerState:
         """Outline what a forked worker has its own copy of, apart from scalars."""
         found = {}
         for where, value in self._attributes():
-            is_shared = isinstance(value, torch.Tensor) and value.is_shared()
+            is_shared = isinstance(value, torch.Tensor) and value.is_shared()  # type: ignore[no-untyped-call]
             if where[0].startswith("dataset") and not (type(value) in SCALARS or is_shared):
                 found[".".join(where)] = self._outline(where, value)
         for path, owner in self._owners.items():
@@ -161,6 +162,7 @@ class SamplerState:
             for name, value in vars(owner).items():
                 is_state = is_a_row(value) if is_map_style else isinstance(value, _SEQUENCES)
                 is_left_out = name in _DATA or (path, name) in self.caches
+                is_left_out |= self._second_names.get((path, name)) is value
                 if type(value) in SCALARS or (is_state and not is_left_out):
                     yield (path, name), value
 
@@ -180,6 +182,18 @@ def digest_of(value: object) -> int | None:
         return zlib.crc32(pack(value))
     except UsageError:
         return None
+
+
+def _second_names(owners: Mapping[str, object]) -> dict[Attribute, object]:
+    """torchvision's data sets have two names for their longest list, and one look will do."""
+    found: dict[Attribute, object] = {}
+    for path, owner in owners.items():
+        first_names: dict[int, str] = {}
+        for name, value in vars(owner).items():
+            is_watched = type(value) is list and name not in _DATA
+            if is_watched and first_names.setdefault(id(value), name) != name:
+                found[path, name] = value
+    return found
 
 
 def _with_inner_ones(roots: Mapping[str, object]) -> Iterator[tuple[str, object]]:

@@ -100,9 +100,11 @@ class LoaderUsageChecker:
                 self._has_looked_between_passes = self._has_just_looked
         elif done <= self._done:
             return
-        elif self._is_trained_on and not position.is_at_the_end:
-            self._prefetching.note_later_update(done - self._done)
-            if done == self._done_at_step:
+        elif self._is_trained_on:
+            # The last update of a pass may get fewer batches. Asking for the length is slow.
+            if done - self._done == self._prefetching.take or not position.is_at_the_end:
+                self._prefetching.note_later_update(done - self._done)
+            if done == self._done_at_step and not position.is_at_the_end:
                 self._prefetching.note_batch_from_before_the_step()
         if 0 < self._cuts.limit < done:
             self._cuts.refuse(self._cuts.limit)

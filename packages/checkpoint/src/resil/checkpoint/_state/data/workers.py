@@ -164,7 +164,7 @@ class DrawsInWorker:
 
     def __init__(self, init: Callable[[int], None] | None, collate: Callable[[Any], Any]) -> None:
         self._init, self._collate = init, collate
-        self._has_drawn = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()
+        self._has_drawn = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
 
     @property
     def has_drawn(self) -> bool:
