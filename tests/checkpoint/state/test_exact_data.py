@@ -96,6 +96,17 @@ class Cached(Rows):
         return self.cache[index]
 
 
+class SharedCache(Rows):
+    def __init__(self):
+        self.is_cached = torch.zeros(SIZE).share_memory_()
+        self.cache = torch.zeros(SIZE, 1).share_memory_()
+
+    def __getitem__(self, index):
+        if not self.is_cached[index]:
+            self.is_cached[index], self.cache[index] = 1, index
+        return self.cache[index].clone()
+
+
 class Link:
     def __init__(self, inner):
         self.inner = inner
@@ -118,7 +129,7 @@ class FarDice(Rows):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("kind", [LateDice, Counting, Sharded, Cached, FarDice])
+@pytest.mark.parametrize("kind", [LateDice, Counting, Sharded, Cached, SharedCache, FarDice])
 def test_what_loading_does_to_a_data_set(tmp_path, kind, workers):
     require_exact(tmp_path, lambda: DataLoader(kind(), 2, num_workers=workers), (3, 4, 6), count=2)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import marshal
+import mmap
 from contextlib import suppress
 from operator import itemgetter
 from pathlib import PurePath
@@ -19,10 +21,19 @@ _MARSHAL_VERSION = 2  # Later ones give other bytes if equal items are the same 
 
 
 def is_a_row(value: object) -> bool:
-    """Whether it may have one item for each sample. A mapped file is input, and no state."""
+    """Whether it may have one item for each sample.
+
+    What lies in a file or in shared memory does not count. It is input, or the workers' cache.
+    """
     if isinstance(value, torch.Tensor):
-        return value.ndim == 1 and value.is_cpu and value.layout == torch.strided
-    return type(value) is list or (type(value) is np.ndarray and value.ndim == 1)
+        is_dense = value.ndim == 1 and value.is_cpu and value.layout == torch.strided
+        return is_dense and not value.is_shared()  # type: ignore[no-untyped-call]
+    if type(value) is np.ndarray and value.ndim == 1:
+        owner: object = value
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        return not isinstance(owner, memoryview | mmap.mmap | ctypes.Array)
+    return type(value) is list
 
 
 def outline_of(value: Any, *, is_data: bool = False) -> object:

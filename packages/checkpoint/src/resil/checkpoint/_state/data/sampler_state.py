@@ -110,7 +110,9 @@ class SamplerState:
                 with suppress(Exception):  # Some can be asked only in the middle of a pass.
                     found[f"{path}.state_dict()"] = digest_of(owner.state_dict())
         for where, value in self._attributes():
-            if self._is_row(where, value):
+            # A `datasets` table's lists name its columns, in an order that may come from a set.
+            is_arrow = type(self._owners[where[0]]).__module__.startswith("datasets.")
+            if self._is_row(where, value) and not is_arrow:
                 outline = self._outline(where, value)
                 if self._fingerprints.get(where, [None])[0] != outline:
                     self._fingerprints[where] = outline, fingerprint_of(value)
