@@ -198,3 +198,23 @@ def test_a_tracked_loader_can_still_be_copied_and_start_its_workers_by_spawn(tmp
     assert type(copy.deepcopy(loader)) is type(pickle.loads(pickle.dumps(loader))) is DataLoader
     assert len(batches := iter(loader)) == 2
     assert torch.cat(list(batches)).tolist() == ITEMS
+
+
+@pytest.mark.parametrize("done", [5, len(ITEMS) + 1], ids=["in a pass", "after it"])
+def test_a_sampler_that_is_in_the_state_too_is_not_refused(tmp_path, done):
+    class Restorable(Curriculum):
+        def load_state_dict(self, state):
+            self.pace.level = state["level"]
+
+    for _ in range(2):
+        loader = DataLoader(ITEMS, sampler=Restorable())
+        with Checkpointer(tmp_path, {"data": loader, "sampler": loader.sampler}) as checkpoints:
+            step = checkpoints.restore()
+            for _ in itertools.islice(loader, done):
+                loader.sampler.pace.level += 1
+            checkpoints.save(step + 1)
+
+
+def test_other_values_are_refused_after_a_pass_too(tmp_path):
+    with pytest.raises(CheckpointError, match=r"other values in dataset\.files"):
+        resumed(tmp_path, with_files, lambda: with_files(odd_one="b.png"), done=99)

@@ -64,6 +64,7 @@ class Cursor:
         self._outlines = self._sampler_state.outlines()
         self._is_first_pass, self.replays_ahead = True, False
         self._keeps_its_iterator = False
+        self._differing: dict[str, int | None] = {}  # These fingerprints failed at the restore.
         self._restored_indices: torch.Tensor | None = None
         if self._wrapper and self._wrapper.loads_ahead:
             self.expect_unused_batch()
@@ -144,7 +145,7 @@ class Cursor:
             self._tracker.end_workers(self._base)
         for batches in filter(None, (reference() for reference in self._live)):
             batches.prepare = partial(self._flaws.refuse, OLD_ITERATOR)
-        self._progress, self._live = None, []
+        self._progress, self._live, self._differing = None, [], {}
         sampler_state.generators.search()
         if isinstance(state["generators"], dict):
             if saved:
@@ -154,7 +155,8 @@ class Cursor:
             wrappers.set_count(self._loader, saved["counts"][1])
             if saved["attributes"] is not None:
                 sampler_state.set_attributes(unpack(as_bytes(saved["attributes"])))
-                sampler_state.compare(saved.get("fingerprints", {}))
+                # Another entry may yet restore these, so they count only when a pass begins.
+                self._differing = sampler_state.differing(saved.get("fingerprints", {}))
         self._outlines = sampler_state.outlines()
 
     def _last_indices(self, progress: _Progress) -> torch.Tensor | None:
@@ -186,6 +188,7 @@ class Cursor:
     def rebuild(self, loader: Any, state: dict[str, Any]) -> Iterator[Any]:
         """Return the rest of the saved pass. The generators are left as they were."""
         saved, sampler_state = state["loader"], self._sampler_state
+        sampler_state.refuse_other_values(sampler_state.differing(self._differing))
         is_spent, count = saved["attributes"] is not None, saved["counts"][0]
         self._is_first_pass = saved["is_first_pass"]
         if is_spent or not self._is_first_pass:

@@ -71,6 +71,8 @@ class Epochs:
     def _load_state_dict(self, state: dict[str, Any], *, same_world: bool) -> None:
         self._position.load_state_dict(state["position"], same_world=same_world)
         self.epoch, self._passes_before = state["epoch"], state["passes_before"]
+        if not self._position.is_restored:  # On other ranks, the epoch may have to start again.
+            self._passes_before = self._position.passes
         self._position.awaits_its_loop = not self._is_counting
 
     def _look_for_flaws(self) -> None:

@@ -52,6 +52,7 @@ class Pass:
         self._source: Iterator[Any] = iter(())
         self._has_begun = False
         self._has_run_out = False
+        self._fingerprints_at_save: dict[str, int | None] = {}
         self._at_start: Outlines = {}
         self._saved_changes: list[Change] = []
         self._saved_samples: SampleCount | None = None
@@ -95,9 +96,11 @@ class Pass:
         self._meet("first")
         sampler_state = self._sampler_state
         if "fingerprints" in self._saved_moments:
-            changed_later = {change[:2] for change in self._saved_changes}
-            saved = self._saved_moments["fingerprints"]
-            sampler_state.compare(sampler_state.without(saved, changed_later))
+            # What is restored apart from the loader is as it was at the save, not at the start.
+            differing = sampler_state.differing(self._saved_moments["fingerprints"]).keys()
+            later = {k: v for k, v in self._fingerprints_at_save.items() if k in differing}
+            restored_apart = later.keys() - sampler_state.differing(later).keys()
+            sampler_state.refuse_other_values(differing - restored_apart)
         else:
             self.moments["fingerprints"] = sampler_state.fingerprints()
         self._at_start = sampler_state.outlines()
@@ -159,13 +162,14 @@ class Pass:
         if not self._packed or self._packed[0] != sign:
             moments = {**self._saved_moments, **self.moments}
             if found := moments.get("fingerprints"):
-                moments["fingerprints"] = sampler_state.without(found, sampler_state.caches)
+                moments["fingerprints"] = sampler_state.without_caches(found)
             self._packed = sign, compressed(moments)
         if self._at_start and done:
             # A sampler that has run out ahead of the loop may have prepared its next pass.
             with_lists = not (self._has_run_out and self.in_flight)
             changes = sampler_state.changes_in_a_pass(self._at_start, with_lists=with_lists)
         return {
+            "fingerprints": sampler_state.fingerprints() if done else {},
             "samples": self._samples_at(mark),
             "changes": as_tensor(pack(changes)) if changes else None,
             "done": done,
@@ -183,6 +187,7 @@ class Pass:
         self.first = self.previous = self.latest = mark
         self._saved_moments = decompressed(state["start"])
         self._saved_samples = state.get("samples")
+        self._fingerprints_at_save = state.get("fingerprints", {})
         if (changes := state.get("changes")) is not None:
             self._saved_changes = unpack(as_bytes(changes))
 

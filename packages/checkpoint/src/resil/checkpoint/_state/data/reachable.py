@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from resil.checkpoint._state import generators
 
@@ -140,6 +140,8 @@ def storable_states(states: Mapping[str, Any]) -> dict[str, Any]:
 
 def _is_machinery(kind: type) -> bool:
     """A loader's iterator and resil's own objects lead to everything, and draw nothing."""
+    if issubclass(kind, DataLoader):  # resil gives a loader a class of its own.
+        return False
     is_iterator = kind.__name__.endswith("DataLoaderIter")
     return is_iterator or str(kind.__module__).startswith(("resil.", "threading"))
 

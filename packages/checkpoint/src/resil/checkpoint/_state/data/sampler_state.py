@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -120,17 +120,21 @@ class SamplerState:
                 found[f"{'.'.join(where)} ({len(value):,} items)"] = self._fingerprints[where][1]
         return found
 
-    def without(self, fingerprints: Mapping[str, Any], rows: set[Attribute]) -> dict[str, Any]:
-        labels = tuple(f"{path}.{name} (" for path, name in rows)
-        return {label: v for label, v in fingerprints.items() if not label.startswith(labels)}
+    def without_caches(self, fingerprints: Mapping[str, Any]) -> dict[str, Any]:
+        caches = tuple(f"{path}.{name} (" for path, name in self.caches)
+        return {label: v for label, v in fingerprints.items() if not label.startswith(caches)}
 
-    def compare(self, saved: Mapping[str, int | None]) -> None:
-        for label, now in self.fingerprints().items() if saved else ():
-            if saved.get(label, now) != now:
-                self.flaws.refuse(
-                    f"has other values in {label} than in the saved run, so other batches would "
-                    "follow. Seed what makes them, or put it in the Checkpointer's state"
-                )
+    def differing(self, saved: Mapping[str, int | None]) -> dict[str, int | None]:
+        """Return those of the saved fingerprints that do not hold now."""
+        now = self.fingerprints() if saved else {}
+        return {label: then for label, then in saved.items() if now.get(label, then) != then}
+
+    def refuse_other_values(self, labels: Iterable[str]) -> None:
+        for label in sorted(labels):
+            self.flaws.refuse(
+                f"has other values in {label} than in the saved run, so other batches would "
+                "follow. Seed what makes them, or put it in the Checkpointer's state"
+            )
 
     def set_attributes(self, changes: list[Change]) -> None:
         for path, name, packed in changes:
