@@ -75,3 +75,21 @@ def test_with_auto_resume(work):
     plain = work.launch(TWO, "train.py").expect(0)
     assert "resuming after" in resumed
     assert re.findall(r"bits \S+\.", resumed) == re.findall(r"bits \S+\.", plain) != []
+
+
+def test_a_hook_that_comes_after_the_checkpointer_is_refused(work):
+    work.script(
+        SET_UP
+        + """
+    from resil.checkpoint import Checkpointer
+    bare = torch.nn.Linear(16, 16)
+    with Checkpointer("ckpt", {"model": bare}) as checkpoints:
+        checkpoints.restore()
+        model = torch.nn.parallel.DistributedDataParallel(bare)
+        model.register_comm_hook(power.PowerSGDState(None), power.powerSGD_hook)
+        model(torch.randn(4, 16)).sum().backward()
+        torch.optim.SGD(bare.parameters()).step()
+        checkpoints.snapshot(1)
+    """
+    )
+    assert "Make it before the Checkpointer" in work.launch(TWO, "train.py").expect(2)

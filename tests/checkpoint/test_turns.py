@@ -127,9 +127,9 @@ SAVED_APART = """
 def test_checkpoints_of_two_steps_are_refused_until_the_script_chooses_one(work, later, steps):
     work.script(SAVED_APART.format(restore=NEWEST, later=later, b_every=1))
     work.launch("train.py").expect(0)
-    output = work.launch("--max-restarts=0", "train.py").expect(1)
+    output = work.launch("--max-restarts=0", "train.py").expect(2)
     assert f"a went on from {steps}" in output
-    output = work.launch("--max-restarts=5", "train.py").expect(1)
+    output = work.launch("--max-restarts=5", "train.py").expect(2)
     assert "but they take turns" in output
     assert "not restarting: the state is kept as it was" in output
     chosen = "a.restore(step=10), b.restore(step=10)"
@@ -145,7 +145,7 @@ def test_a_fault_in_the_first_step_does_not_hide_that_they_resumed_apart(work, s
     work.script(script + f"        os.kill(os.getpid(), signal.{signal})\n")
     work.launch("--max-restarts=0", "train.py").wait()
     work.script(script)
-    assert "but they take turns" in work.launch("train.py").expect(1)
+    assert "but they take turns" in work.launch("train.py").expect(2)
 
 
 def test_one_that_is_called_less_often_may_resume_from_an_earlier_step(work):

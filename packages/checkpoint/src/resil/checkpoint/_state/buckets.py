@@ -62,7 +62,7 @@ class Buckets:
                 "has static_graph=True, so its buckets cannot be laid out as the tensors of its "
                 "communication hook are. Leave static_graph out"
             )
-        if dist.get_world_size() <= 2 and not hooks.have_state:
+        if (not has_process_group() or dist.get_world_size() <= 2) and not hooks.have_state:
             return
         if order and wrapper.static_graph and dist.get_rank() == 0:
             log_once("DDP with static_graph=True may round differently after this resume")

@@ -28,6 +28,7 @@ _UNDER_WAY = (Future, torch.Future, torch.Event)
 class CommHooks:
     def __init__(self, name: str, wrapper: DistributedDataParallel) -> None:
         self._wrapper = wrapper
+        self._rank = dist.get_rank()  # A script may save after it has destroyed its group.
         self.flaws = Flaws(f"the DDP around {name!r}")
         self._restored: list[Any] = []
 
@@ -44,7 +45,7 @@ class CommHooks:
         states = [self._saved(state, "its state", ()) for state in self._states()]
         flaws = self.flaws.to_save(is_in_mid_pass=False)
         return {
-            "rank": dist.get_rank(),
+            "rank": self._rank,
             "states": states if self.have_state else [],
             "flaws": flaws,
         }
@@ -57,7 +58,7 @@ class CommHooks:
                 "has a communication hook whose state an earlier release of resil did not save. "
                 "Start anew for an exact run"
             )
-        elif saved and same_world and saved["rank"] != dist.get_rank() and self.has_tensors:
+        elif saved and same_world and saved["rank"] != self._rank and self.has_tensors:
             self.flaws.refuse(
                 "has a communication hook with tensors for each rank, and the framework's "
                 "checkpoint has only those of rank 0. Use a hook that keeps no tensors"

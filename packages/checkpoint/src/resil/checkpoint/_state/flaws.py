@@ -32,6 +32,7 @@ class Flaws:
         self._objections: list[str] = []
         self._reported: set[str] = set()
         self._refusal: str | None = None
+        self._look: Callable[[], None] | None = None
 
     def note(self, problem: str) -> None:
         """No state from now on can be resumed exactly."""
@@ -45,12 +46,19 @@ class Flaws:
         """The script should be mended, though the present state can still be resumed."""
         self._add(self._objections, problem)
 
+    def keep_looking(self, look: Callable[[], None]) -> None:
+        """Have `look` called between steps, to note a flaw that shows in another process."""
+        self._look = look
+        _with_news.add(self)
+
     def begin_pass(self) -> None:
         self._of_this_pass = []
 
     def to_save(self, *, is_in_mid_pass: bool) -> list[str]:
         """Return the problems to store with a state, for `refuse_saved`."""
         self.repeat_refusal()
+        if self._look:
+            self._look()
         problems = self._in_force(is_in_mid_pass)
         for problem in problems:
             self._report(problem)
@@ -78,7 +86,9 @@ class Flaws:
             raise ResumeError(self._refusal)
 
     def act_on_news(self, *, may_refuse: bool) -> None:
-        problems = self._in_force(self.is_in_mid_pass())
+        if self._look:
+            self._look()
+        problems = self._in_force(bool(self._of_this_pass) and self.is_in_mid_pass())
         if may_refuse and (problems or self._objections):
             _with_news.discard(self)
             for problem in (*problems, *self._objections):
@@ -90,7 +100,8 @@ class Flaws:
             self._reported.add(problem)
             log_once(f"{self.name} {problem}")
         # A pass's flaw waits for a step in the middle of that pass.
-        if self._reported.issuperset(self._of_this_pass):
+        is_waiting = self._look and not (self._lasting or self._of_this_pass)
+        if self._reported.issuperset(self._of_this_pass) and not is_waiting:
             _with_news.discard(self)
 
     def _in_force(self, is_in_mid_pass: bool) -> list[str]:

@@ -101,9 +101,6 @@ class Cursor:
     def open_passes(self) -> int:
         return len(list(self._open_passes()))
 
-    def look_for_flaws(self) -> None:
-        """This cursor notes each flaw as it comes about."""
-
     @property
     def batches_done(self) -> int:
         return progress.done if (progress := self._current()) else 0

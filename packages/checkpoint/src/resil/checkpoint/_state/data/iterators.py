@@ -85,7 +85,7 @@ class Tracker:
         self.loads_ahead = False  # Someone between the loader and the loop holds a batch back.
         self._next: _Resumption | None = None
         self._view = WorkerView(loader, sampler_state) if loader.num_workers else None
-        self._saved_view: Any = None
+        self._saved_view: dict[str, Any] | None = None
         self._is_persistent = bool(loader.persistent_workers)
         self.shape = Shape.of(loader)
         self.has_former_shape = False  # The newest iterator is not as the loader would make it.
@@ -111,10 +111,10 @@ class Tracker:
 
     def state(self, pass_: Pass, done: int) -> dict[str, Any]:
         self.note_unseen_changes()
-        return {**pass_.state(done), "view": self._view.stored if self._view else None}
+        return {**pass_.state(done), "view": self._view.state() if self._view else None}
 
     def note_unseen_changes(self) -> None:
-        if self._view and self._view.stored is not None:
+        if self._view:
             self._view.note_other_changes()
 
     def new_pass(self, loader: Any, workers: tuple[bytes | None, ...]) -> Pass:

@@ -121,9 +121,6 @@ class Position:
         """Return whether `state_dict` can leave out a batch that was taken ahead of its turn."""
         return self._cursor.expect_unused_batch()
 
-    def look_for_flaws(self) -> None:
-        self._cursor.look_for_flaws()
-
     def set_epoch(self, epoch: int) -> None:
         for part in self._parts():
             if hasattr(part, "set_epoch"):
@@ -134,7 +131,6 @@ class Position:
         if self._pending:
             return {**self._pending, "is_over": end_the_pass or self._pending["is_over"]}
         state = {"is_over": False, **self._cursor.state(is_ending=end_the_pass, unused=unused)}
-        self.look_for_flaws()
         is_in_mid_pass = not state["is_over"] and (bool(unused) or not self.is_at_the_end)
         return {
             **state,

@@ -56,15 +56,6 @@ class StatefulCursor:
     def batches_done(self) -> int:
         return int(getattr(self._loader._iterator, "_num_yielded", 0))
 
-    def look_for_flaws(self) -> None:
-        if self._draws and self._draws.has_drawn:
-            flaws = self._flaws
-            note = flaws.note if self._loader.persistent_workers else flaws.note_for_this_pass
-            note(
-                "is a StatefulDataLoader whose workers draw random numbers, and it does not save "
-                "their generators. Use a plain DataLoader"
-            )
-
     def state(self, *, is_ending: bool, unused: int) -> dict[str, Any]:
         started = self._loader._iterator is not None  # If not, state_dict() would start a pass.
         return {
@@ -150,7 +141,10 @@ class StatefulCursor:
         plain = loader.worker_init_fn, loader.collate_fn
         # A data set with a state of its own may keep its generators in that.
         if loader.num_workers and not hasattr(loader.dataset, "state_dict"):
-            self._draws = self._draws or DrawsInWorker(*plain)
+            if not self._draws:
+                self._draws, flaws = DrawsInWorker(*plain), self._flaws
+                note = flaws.note if loader.persistent_workers else flaws.note_for_this_pass
+                flaws.keep_looking(partial(_note_draws, self._draws, note))
             loader.worker_init_fn, loader.collate_fn = self._draws.init, self._draws.collate
         try:
             yield
@@ -200,6 +194,14 @@ class _Watched:
 
     def __len__(self) -> int:
         return len(self._sampler)
+
+
+def _note_draws(draws: DrawsInWorker, note: Callable[[str], None]) -> None:
+    if draws.has_drawn:
+        note(
+            "is a StatefulDataLoader whose workers draw random numbers, and it does not save "
+            "their generators. Use a plain DataLoader"
+        )
 
 
 def _refuse_and_go_on(reference: Callable[[], Any], flaws: Flaws) -> Any:

@@ -80,7 +80,6 @@ class LoaderUsageChecker:
     def check_end_of_step(self) -> None:
         position = self._position
         position.flaws.repeat_refusal()
-        position.look_for_flaws()
         if not (self._has_updated or self._is_trained_on):  # A scaler skips the first updates.
             self._is_trained_on = position.batches_done > 0 and not position.is_left
         self._restored = None
