@@ -3,6 +3,7 @@
 import re
 
 import pytest
+
 from trainees import saved_steps
 
 DRAWING = """
