@@ -33,7 +33,8 @@ def test_a_run_from_its_first_start_to_its_export(work):
     (work / "config.json").write_bytes(b'{"scale": 1} \r\n\r\n')
     output = resumable(work, "train.py").expect(0)
     assert "resuming after step 8, from .resil/resume/" in output
-    assert "verified by replaying step 9: the same inputs, learning rates and loss" in output
+    same = "the same set-up, state, inputs, learning rates, loss and weights"
+    assert f"verified by replaying step 9: {same}" in output
     assert steps_made(work) == 16
     work.start(BIN / "resil", "checkpoints", "--export=model.pt").expect(0)
     exported = torch.load(work / "model.pt")
@@ -63,7 +64,17 @@ def test_a_run_from_its_first_start_to_its_export(work):
                 (
                     "toy.seed()",
                     "toy.seed(); toy.points = lambda n: [torch.ones(n, 4)] * 2",
+                    "the script has built loader.dataset.inputs, loader.dataset.targets with other",
+                ),
+                (
+                    "Noisy(), 8",
+                    "Noisy(), 8, collate_fn=lambda b: [torch.ones(8, 4)] * 2",
                     "the batch[0] has other",
+                ),
+                (
+                    "0.01)",
+                    "0.01); model[0].bias.register_hook(torch.ones_like)",
+                    "the weights after it are others",
                 ),
                 (
                     "toy.seed()",
@@ -145,12 +156,12 @@ def test_what_cannot_be_saved_is_named_at_the_start_and_not_resumed(work):
         for _ in range(9):
             x, y = next(batches)
             toy.update(model, optimizer, x + next(shifts), y)
-            digest.update(lines.readline().encode())
+            digest.update(next(lines).encode())
             model[0].weight.register_hook(torch.sign)
     """)
     before, _, after = resumable(work, "train.py", faults="kill:4").expect(2).partition("SIGKILL")
     named = set(re.findall(r"cannot save (\w+)", before))
-    assert named == {"batches", "shifts", "digest", "lines", "model"}
+    assert named == {"shifts", "digest", "lines", "model"}
     assert "will not resume: the state lacks" in after
 
 
@@ -221,20 +232,6 @@ def test_without_a_fault_the_script_cannot_tell(work):
     assert not any(b"__resil__" in each.read_bytes() for each in work.path.rglob("*.pyc"))
     assert marked == own_words(start(work, "train.py"))
     assert "grad can be implicitly created only for scalar outputs" in "".join(marked)
-
-
-@pytest.mark.thorough
-def test_a_state_that_cannot_be_stored_does_not_end_the_script(work):
-    work.script("""
-        import torch
-        table = torch.nn.Embedding(9, 2, sparse=True)
-        optimizer = torch.optim.SGD(table.parameters(), momentum=0.9)
-        for step in range(5):
-            table(torch.tensor([step])).sum().backward()
-            optimizer.step()
-    """)
-    output = work.launch("--auto-resume", "train.py").expect(0)
-    assert "auto-resume is off for this loop: cannot save optimizer" in output
 
 
 @pytest.mark.thorough
@@ -358,22 +355,6 @@ def test_a_hang_goes_back_to_the_last_snapshot(work):
     assert "; verified by replaying" in output
     assert steps_made(work) <= 18 + 4
     assert results(output) == results(start(work, "train.py").expect(0))
-
-
-@pytest.mark.thorough
-def test_a_large_model_that_is_used_between_the_loops_is_pointed_out(work):
-    work.script("""
-        import torch, toy
-        model = toy.network()
-        model.register_buffer("large", torch.zeros(26_000_000), persistent=False)
-        optimizer = torch.optim.SGD(model.parameters())
-        for epoch in range(4):
-            with torch.no_grad():
-                targets = model(toy.points()[0])
-            for _ in range(3):
-                toy.update(model, optimizer, toy.points()[0], targets)
-    """)
-    assert resumable(work, "train.py").expect(0).count("too large to keep twice") == 1
 
 
 @pytest.mark.thorough

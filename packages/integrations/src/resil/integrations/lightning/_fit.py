@@ -161,7 +161,9 @@ class Fit:
         self._modules = modules = ModuleSettings({"model": trainer.lightning_module})
         self._end_watch = modules.watch()
         if "modules" in self._adopted:
-            modules.write(self._adopted["modules"], True)
+            own = self._own_rank_state(self._adopted)
+            hooks = {key: own[key] for key in own.keys() & {"comm_hooks"}}
+            modules.write(self._adopted["modules"] | hooks, True)
             modules.finish_restore()
         if state.is_possible(trainer):
             session.bind_if_of_use({**state.entries(), "modules": modules})
@@ -257,10 +259,11 @@ class Fit:
         if self._state.is_dumping:  # In a snapshot, each rank has its own loaders and generators.
             ours["rank_states"] = [rank_state]
             return
-        ours["rank_states"] = self._gather(rank_state) if has_process_group() else [rank_state]
-        self._last_save_was_early = ours["position"]["iteration_is_open"]
         if self._modules:
             ours["modules"] = self._modules.read()
+            rank_state["comm_hooks"] = ours["modules"]["comm_hooks"]
+        ours["rank_states"] = self._gather(rank_state) if has_process_group() else [rank_state]
+        self._last_save_was_early = ours["position"]["iteration_is_open"]
         if self.interrupted and self._earlier_loader_states:
             loops.fit_loop_state(checkpoint)["combined_loader"] = self._earlier_loader_states
         else:
@@ -334,15 +337,18 @@ class Fit:
 
     def _write_rank_state(self, ours: loops.Checkpoint, is_last: bool) -> None:
         """This comes several times, last after the hooks that a resume calls again."""
-        # A rank that is new takes another's, as all must have the same metrics to reduce.
-        states = ours.get("rank_states") or [{}]
-        state = states[self._trainer.global_rank % len(states)]
+        state = self._own_rank_state(ours)
         assert self._script
         # A checkpoint that the script has given to `fit` is of another run.
         self._script.write(state.get("script") if self._resumed else None, is_last=is_last)
         if state:
             self._metrics.write(state["metrics"])
         self._set_generators(ours)
+
+    def _own_rank_state(self, ours: loops.Checkpoint) -> dict[str, Any]:
+        """A rank that is new takes another's, as all must have the same metrics to reduce."""
+        states: list[dict[str, Any]] = ours.get("rank_states") or [{}]
+        return states[self._trainer.global_rank % len(states)]
 
     def _set_generators(self, ours: loops.Checkpoint) -> None:
         """Restore this rank's random generators. A rank that is new keeps its own."""

@@ -148,16 +148,23 @@ class Trace:
             ),
         )
 
-    def note_update(self, weights: list[torch.Tensor], optimizers: list[Any]) -> None:
-        """Call this when the step is over."""
+    @property
+    def expected_steps(self) -> int | None:
+        """So many optimizer steps came before the recorded weights. 0 means the whole step."""
+        return self._expected.get("steps") if self._expected else None
+
+    def note_update(self, weights: list[torch.Tensor], steps: int) -> None:
         trained = [weight for weight in weights if weight.requires_grad]
         sample = base64.b64encode(_sample_of_weights(weights).tobytes()).decode()
         # With more threads, some of torch's sums on the CPU depend on which thread comes first.
         is_exact = torch.get_num_threads() == 1 and all(weight.is_cpu for weight in trained)
+        machine = is_exact and kind_of_machine()
+        self._note(weights=[checksum(trained), sample], machine=machine, steps=steps)
+
+    def note_next_rates(self, optimizers: list[Any]) -> None:
+        """They show a schedule that an edit has changed."""
         self._note(
-            weights=[checksum(trained), sample],
-            machine=is_exact and kind_of_machine(),
-            next_rates=_rates_of([g for one in optimizers for g in one.param_groups]),
+            next_rates=_rates_of([group for one in optimizers for group in one.param_groups])
         )
 
     def last_verdict(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from resil.core.hooks.steps import before_each_step
+from resil.core.hooks.steps import after_each_step, before_each_step
 from resil.core.ipc.remarks import log_once
 from resil.resume._checks.trace import Trace
 from resil.resume._source.loops import RUNNING
@@ -22,18 +22,35 @@ class StepWatch:
         self.resuming = ""  # This line waits for the verdict on the replayed step.
         self._earlier = weakref.WeakValueDictionary[int, Any]()
         self._step_hook = ExitStack()
+        self._weights: list[torch.Tensor] = []
+        self._steps = self._steps_of_an_update = 0
 
     def close(self) -> None:
         TrackedLoader.latest_batches = None
         self._step_hook.close()
 
-    def begin(self, step: int, *, follows_snapshot: bool, follows_save: bool) -> None:
-        """A dead tensor is left over from the last step, and is not there after a resume."""
+    def begin(
+        self,
+        step: int,
+        weights: list[torch.Tensor],
+        optimizer_count: int,
+        *,
+        follows_snapshot: bool,
+        follows_save: bool,
+    ) -> None:
+        """So many optimizers have made the last step."""
         self._trace.begin(step, follows_snapshot=follows_snapshot, follows_save=follows_save)
         self.close()
         if follows_snapshot or follows_save:
             self._step_hook.callback(before_each_step(self._before_step))
-            TrackedLoader.latest_batches = []
+            self._step_hook.callback(after_each_step(self._after_step))
+            expected = self._trace.expected_steps
+            self._steps, self._steps_of_an_update = (
+                0,
+                optimizer_count if expected is None else expected,
+            )
+            self._weights, TrackedLoader.latest_batches = weights, []
+            # A dead tensor is left over from the last step, and is not there after a resume.
             self._earlier = weakref.WeakValueDictionary[int, Any]()
             for scope in self._stack.scopes():
                 live = scope.live_variables()
@@ -53,10 +70,12 @@ class StepWatch:
             self._trace.note_backward(inputs, loss)
             self._announce()
 
-    def at_the_end_of_the_step(self, weights: list[torch.Tensor], optimizers: list[Any]) -> None:
+    def at_the_end_of_the_step(self, optimizers: list[Any]) -> None:
         if self._trace.lacks("weights"):
-            self._trace.note_update(weights, optimizers)
-            self._announce()
+            self._trace.note_update(self._weights, steps=0)
+        if self._trace.lacks("next_rates"):
+            self._trace.note_next_rates(optimizers)
+        self._announce()
 
     def say_resuming(self, verdict: str) -> None:
         if self.resuming and (self._is_first_rank or self._trace.has_differed):
@@ -67,6 +86,14 @@ class StepWatch:
         if self._trace.lacks("rates") and RUNNING.is_here():
             self._trace.note_rates(optimizer)
             self._announce()
+
+    def _after_step(self, optimizer: Any) -> None:
+        """The sooner the update is on record, the fewer faults must go back for lack of it."""
+        if self._trace.lacks("weights") and RUNNING.is_here():
+            self._steps += 1
+            if self._steps == self._steps_of_an_update:
+                self._trace.note_update(self._weights, self._steps)
+                self._announce()
 
     def _is_input(self, tensor: torch.Tensor) -> bool:
         return not self._stack.baseline.node_of(tensor) and id(tensor) not in self._earlier

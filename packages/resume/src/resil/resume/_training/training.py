@@ -213,8 +213,8 @@ class Training:
         if self._must_end_at is not None:
             self._require_the_same_end(has_ended=False)
         weights = self._adapter.weights
-        if self.trace.is_recording and weights:
-            self._watch.at_the_end_of_the_step(weights.parameters, optimizers)
+        if self.trace.is_recording:
+            self._watch.at_the_end_of_the_step(optimizers)
         if self._is_stopping:
             self._exit()
         if not optimizers and (link := launcher_link()):
@@ -293,8 +293,9 @@ class Training:
         # The script may have heard the notice in a way of its own, and cut its loop short.
         if self._adapter.is_true_anywhere(broke and self._adapter.has_had_notice):
             self._exit()
-        if not self._adapter.weights:
+        if not self._were_built_before():
             return
+        self._stack.baseline.drop_from(1)  # A resume makes no pass, and so builds none of that.
         self._bring_the_weights_up_to_date("after")
         state = self._state("after", quietly=True) | {"broke": broke, "limits": self._stack.limits}
         if self._adapter.is_true_anywhere(bool(state["uncaptured"])):
@@ -316,8 +317,13 @@ class Training:
     def _begin_step(self, *, follows_snapshot: bool, follows_save: bool) -> None:
         self._follows_save = follows_save
         self.wants_backward |= follows_snapshot or follows_save
+        assert self._adapter.weights
         self._watch.begin(
-            self.step + 1, follows_snapshot=follows_snapshot, follows_save=follows_save
+            self.step + 1,
+            self._adapter.weights.parameters,
+            len(self._known),
+            follows_snapshot=follows_snapshot,
+            follows_save=follows_save,
         )
 
     def _take_up_weights(self, optimizers: list[Any]) -> None:

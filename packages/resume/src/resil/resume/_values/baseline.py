@@ -22,6 +22,8 @@ from resil.resume._values.nodes import Node
 from resil.resume._values.plain import SCALARS
 from resil.resume._values.scopes import UNBOUND, Scope
 
+_PRIME = "'"
+
 
 class Baseline:
     """A loop that builds a new model in each pass adds a layer for what that pass has built."""
@@ -39,11 +41,13 @@ class Baseline:
         self._roots: dict[str, Any] = {}
         self._layers: dict[int, tuple[list[Node], list[str]]] = {}
 
-    def add(self, depth: int, variables: Mapping[str, Any], others: Mapping[str, Any]) -> None:
+    def add(self, depth: int, variables: dict[str, Any], others: dict[str, Any]) -> None:
         """`others` are starting points that are no variables."""
         self.drop_from(depth)
         self._layers[depth], self.times[depth] = ([], list(variables)), readings()
-        found = self._walk(depth, {**others, **variables}, [*variables, *others])
+        # A pass may give a name to a new object while the baseline still has the old one.
+        roots = {f"{path}{_PRIME * depth}": value for path, value in (variables | others).items()}
+        found = dict(zip(variables | others, self._walk(depth, roots).values(), strict=True))
         self.variables |= {path: found[path] for path in variables}
         self._roots |= found
         self.changed_variables -= variables.keys()
@@ -57,7 +61,7 @@ class Baseline:
             node = self._register(0, name, module, None)
             self._roots[name] = node
             definitions = {n: v for n, v in vars(module).items() if callable(v)}
-            self._walk(0, {f"{name}.{n}": v for n, v in definitions.items()}, None)
+            self._walk(0, {f"{name}.{n}": v for n, v in definitions.items()})
 
     def pin(self) -> None:
         self.pinned = {}
@@ -78,11 +82,11 @@ class Baseline:
         """Any path that led to an object will do, as an edit may have added a shorter one."""
         if node := self.nodes.get(path):
             return node
-        found = paths.follow(path.rstrip("'"), self._roots, self._children_of)
+        found = paths.follow(path.replace(_PRIME, ""), self._roots, self._children_of)
         if found is UNBOUND or type(found) in SCALARS:
             return None
         if type(found) is not Node:  # It lies inside plain data, which has no nodes of its own.
-            found = self._walk(0, {path: found}, None)[path]
+            found = self._walk(0, {path: found})[path]
         return found if type(found) is Node else None
 
     def depth_of(self, variable: str) -> int:
@@ -112,9 +116,7 @@ class Baseline:
             return paths.children_of(self.value_of(held))
         return held.children()
 
-    def _walk(
-        self, depth: int, roots: Mapping[str, Any], order: list[str] | None
-    ) -> dict[str, Any]:
+    def _walk(self, depth: int, roots: Mapping[str, Any]) -> dict[str, Any]:
         """Note each object that is not known, nearest first and under its shortest path."""
         # The order of a set's items differs between starts, so any other path to them comes first.
         queue, sets = deque[tuple[Node, Any]](), deque[tuple[Node, Any]]()
@@ -131,7 +133,7 @@ class Baseline:
                 (sets if isinstance(value, set | frozenset) else queue).append((node, value))
             return node
 
-        found = {path: note(path, roots[path]) for path in order or roots}
+        found = {path: note(path, value) for path, value in roots.items()}
         while queue or sets:
             parent, value = (queue or sets).popleft()
             if value is not sys.modules["__main__"]:  # Its variables are those of a scope.
@@ -144,7 +146,7 @@ class Baseline:
 
     def _register(self, depth: int, path: str, value: Any, parent: Node | None) -> Node:
         while path in self.nodes:
-            path += "'"
+            path += _PRIME
         node = self.nodes[path] = self.by_id[id(value)] = Node(path, value, kind_of(value), depth)
         if issubclass(type(value), Dataset | Sampler):
             node.owner = node
