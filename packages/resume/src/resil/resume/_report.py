@@ -11,6 +11,10 @@ from resil.core.ipc.remarks import log_once
 
 WAYS_ON = "Undo the change to go on, or add --fresh to start anew"
 OVERRIDE = "--resume-anyway goes on regardless"
+LOST_GRADIENT = (
+    "the loop sends gradients through a tensor of an earlier step, whose graph cannot be saved. "
+    "Call resil.resume.mark_loop() in the loop around it, and add --fresh"
+)
 _MOST_LISTED = 5
 
 

@@ -27,7 +27,8 @@ _LEAST_INDICES = 16  # A shorter list of whole numbers is a setting, which the u
 _SAMPLED_VALUES, _SAMPLED_FROM = 32, 64
 _ROUNDING = 1e-3
 _FOLDERS = re.compile(r"[^\0]*/")  # Each machine may have the data in another folder.
-_UNFILLED = re.compile(r"\.(?:(?:new_)?empty(?:_like)?|ndarray|\w*Tensor(?=\(\w[\w.]*,))\(")
+_UNFILLED = re.compile(r"\.(?:(?:new_)?empty(?:_like)?|ndarray)\(|Tensor\([\w.]+(?:\(\w+\))?,")
+_MAY_BE_UNFILLED = re.compile(r"Tensor\([\w.]+(?:\(\w+\))?\)")  # It may be given a length.
 
 
 def describe(walk: Walk) -> dict[str, Any]:
@@ -46,8 +47,8 @@ def differences(saved: dict[str, Any], walk: Walk) -> list[str]:
         now, new_sample = _summary_of(node, unchanged[node])
         may_round = not (is_same_machine and getattr(unchanged[node], "is_cpu", True))
         if now != digest and not (may_round and _are_close(new_sample, sample)):
-            found.append(path)
-    return [path for path in found if not _may_be_unfilled(path)]
+            found += [] if _may_be_unfilled(path, unchanged[node]) else [path]
+    return found
 
 
 def _unchanged_data(walk: Walk) -> Iterator[tuple[Node, Any]]:
@@ -121,15 +122,20 @@ def _are_close(now: bytes | None, then: bytes | None) -> bool:
     return bool(np.all(np.abs(ours - theirs) <= _ROUNDING * np.abs(theirs).max(initial=0)))
 
 
-def _may_be_unfilled(path: str) -> bool:
+def _may_be_unfilled(path: str, value: Any) -> bool:
     """What `np.empty` returns holds whatever was in that memory before."""
-    names = [name for name in path.rstrip("'").split(".") if not name.isdigit()]
-    return bool(names) and names[-1] in _names_of_unfilled_arrays()
+    *_, name = ("", *(part for part in path.replace("'", "").split(".") if not part.isdigit()))
+    is_a_row = getattr(value, "ndim", None) == 1
+    return name in _names_made_by(_UNFILLED) or (
+        is_a_row and name in _names_made_by(_MAY_BE_UNFILLED)
+    )
 
 
 @functools.cache
-def _names_of_unfilled_arrays() -> set[str]:
+def _names_made_by(call: re.Pattern[str]) -> set[str]:
+    """Return the words that stand before such a call, in any line of the script's."""
     files = (getattr(sys.modules.get(name), "__file__", None) for name in own_modules)
     texts = (Path(f).read_text("utf-8", "replace") for f in files if f and Path(f).is_file())
-    lines = (line for text in texts for line in text.splitlines() if _UNFILLED.search(line))
-    return {name for line in lines for name in re.findall(r"\w+", line)}
+    matches = (call.search(line) for text in texts for line in text.splitlines())
+    starts = (match.string[: match.start()] for match in matches if match)
+    return {name for start in starts for name in re.findall(r"\w+", start)}

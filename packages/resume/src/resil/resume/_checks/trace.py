@@ -6,6 +6,7 @@ import base64
 import json
 import math
 import os
+import zlib
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -24,7 +25,7 @@ from resil.core.system.files import anonymous_file
 from resil.core.system.gpu import mark_stream
 from resil.core.text import short_path
 from resil.resume._checks.machine import kind_of_machine
-from resil.resume._report import OVERRIDE, refuse
+from resil.resume._report import LOST_GRADIENT, OVERRIDE, refuse
 
 _SLOT_BYTES, _SLOTS = 4096, 12
 _AFTER_SNAPSHOTS, _AFTER_SAVES = range(8), range(8, _SLOTS)  # Each of these rings has such slots.
@@ -63,7 +64,7 @@ class Trace:
         self._weights_before = np.zeros(0)
         self.is_recording = False
         self.verdict: str | None = None
-        self.has_differed = False
+        self.has_differed = self._has_lost_a_gradient = False
 
     def close(self) -> None:
         self._flush(waiting=True)
@@ -161,11 +162,16 @@ class Trace:
         machine = is_exact and kind_of_machine()
         self._note(weights=[checksum(trained), sample], machine=machine, steps=steps)
 
-    def note_next_rates(self, optimizers: list[Any]) -> None:
-        """They show a schedule that an edit has changed."""
-        self._note(
-            next_rates=_rates_of([group for one in optimizers for group in one.param_groups])
-        )
+    def note_end(self, weights: list[torch.Tensor], optimizers: list[Any]) -> None:
+        """The next rates show a schedule that an edit has changed."""
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        dense = [w.grad for w in weights if w.grad is not None and not w.grad.is_sparse]
+        self._note(next_rates=_rates_of(groups), gradients=zlib.crc32(_sample_of_weights(dense)))
+
+    def checks_a_lost_gradient(self) -> bool:
+        """The record shows whether a gradient that the replay lacks has gone anywhere."""
+        self._has_lost_a_gradient = bool(self._expected and "weights" in self._expected)
+        return self._has_lost_a_gradient or self._anyway
 
     def last_verdict(self) -> str:
         """Call this if the loop has ended before the verdict."""
@@ -198,6 +204,8 @@ class Trace:
     def _compare(self, now: Record, then: Record) -> None:
         if difference := _first_difference(now, then) or self._other_update(now, then):
             problem = f"the replay of step {now['step']} differs from the first time: {difference}"
+            if self._has_lost_a_gradient and not self._anyway:
+                refuse(f"{LOST_GRADIENT}; {OVERRIDE}")
             if not self._anyway:
                 refuse(
                     f"{problem}. If you changed the script or its data, undo that, or add --fresh "
@@ -213,6 +221,10 @@ class Trace:
             self._conclude()
 
     def _other_update(self, now: Record, then: Record) -> str | None:
+        is_exact = now.get("machine") and now["machine"] == then.get("machine")
+        has_other_gradients = len({now.get("gradients"), then.get("gradients")} - {None}) > 1
+        if self._has_lost_a_gradient and is_exact and has_other_gradients:
+            return "the gradients after it are others"
         if "weights" not in now or "weights" not in then or now["weights"] == then["weights"]:
             return None
         ours, theirs = (
@@ -220,8 +232,7 @@ class Trace:
         )
         if not np.isfinite(theirs).all():  # That may have been the fault.
             return None
-        may_round = not (now["machine"] and now["machine"] == then["machine"])
-        if may_round and len(ours) == len(theirs) == len(self._weights_before):
+        if not is_exact and len(ours) == len(theirs) == len(self._weights_before):
             share = _HALF_UPDATE_ROUNDING if then.get("is_half") else _UPDATE_ROUNDING
             gap = np.maximum(np.abs(ours - theirs) - np.spacing(np.abs(theirs)), 0)
             if np.linalg.norm(gap) <= share * np.linalg.norm(theirs - self._weights_before):

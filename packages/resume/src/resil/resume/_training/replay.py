@@ -14,12 +14,14 @@ from resil.resume._checks.trace import Trace
 from resil.resume._source.loops import RUNNING
 from resil.resume._training.loop_stack import LoopStack
 from resil.resume._values.feeds import TrackedLoader
+from resil.resume._values.tensors import LostGraph
 
 
 class StepWatch:
     def __init__(self, trace: Trace, stack: LoopStack, *, is_first_rank: bool) -> None:
         self._trace, self._stack, self._is_first_rank = trace, stack, is_first_rank
         self.resuming = ""  # This line waits for the verdict on the replayed step.
+        LostGraph.is_checked = trace.checks_a_lost_gradient
         self._earlier = weakref.WeakValueDictionary[int, Any]()
         self._step_hook = ExitStack()
         self._weights: list[torch.Tensor] = []
@@ -74,7 +76,7 @@ class StepWatch:
         if self._trace.lacks("weights"):
             self._trace.note_update(self._weights, steps=0)
         if self._trace.lacks("next_rates"):
-            self._trace.note_next_rates(optimizers)
+            self._trace.note_end(self._weights, optimizers)
         self._announce()
 
     def say_resuming(self, verdict: str) -> None:

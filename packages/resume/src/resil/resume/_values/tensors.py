@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from resil.checkpoint.internal import checksum, fill, local_part
-from resil.resume._report import MisfitError, refuse
+from resil.resume._report import LOST_GRADIENT, MisfitError, refuse
 from resil.resume._values import constants, memory
 from resil.resume._values.memory import RestoredMemory
 
@@ -57,7 +57,7 @@ def new_tensor(kind: Any, values: torch.Tensor, role: str, present: Any, is_shar
     tensor = values if kind is torch.Tensor else values.as_subclass(kind)
     tensor.requires_grad_(role != "plain")
     with torch.enable_grad():
-        return _LostGraph.apply(tensor) if role == "result" else tensor  # type: ignore[no-untyped-call]
+        return LostGraph.apply(tensor) if role == "result" else tensor  # type: ignore[no-untyped-call]
 
 
 def fill_tensor(tensor: Any, values: torch.Tensor, role: str, *, has_moved: bool) -> None:
@@ -120,8 +120,11 @@ def _filled(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-class _LostGraph(torch.autograd.Function):
+class LostGraph(torch.autograd.Function):
     """A restored result has no graph, so a gradient through it would go missing in silence."""
+
+    # It says whether something else will show if that matters. SAC's temperature is such a result.
+    is_checked: Callable[[], bool] = bool
 
     @staticmethod
     def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
@@ -129,7 +132,5 @@ class _LostGraph(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> None:
-        refuse(
-            "the loop sends gradients through a tensor of an earlier step, whose graph cannot be "
-            "saved. Call resil.resume.mark_loop() in the loop around it, and add --fresh"
-        )
+        if not LostGraph.is_checked():
+            refuse(LOST_GRADIENT)
