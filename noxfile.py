@@ -171,6 +171,14 @@ def thorough(session):
 
 
 @nox.session
+def soak(session):
+    """Resume 5,000 generated scripts, where `thorough` has 240. It takes most of an hour."""
+    prepare(session)
+    chosen = ["-n", TEST_PROCESSES, "-m", "thorough", "tests/resume/generated", *session.posargs]
+    session.run(*loopback_only(), PYTHON, "-m", "pytest", *chosen, env={"SCRIPT_SEEDS": "0:5000"})
+
+
+@nox.session
 def system(session):
     """Run the tests that need root: etcd, network partitions, Slurm and S3. It installs those."""
     prepare(session)

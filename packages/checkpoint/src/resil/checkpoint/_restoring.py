@@ -149,7 +149,11 @@ class Restorer:
                 with torch.no_grad():
                     for where, target in restoration.targets.items():
                         (buffer, offset), local = places[where], local_part(target)
-                        local.copy_(buffer.tensor(offset, local.dtype, local.shape))
+                        saved = buffer.tensor(offset, local.dtype, local.shape)
+                        if local.is_cpu and state.entry_at(where).borrows(where):
+                            local.set_(saved)  # type: ignore[call-overload]
+                        else:
+                            local.copy_(saved)
                 state.apply(restoration)
 
         with ExitStack() as undo:

@@ -48,6 +48,10 @@ class Entry(ABC):
         """Return whether the tensor is a parameter or an optimizer's, and so must stay finite."""
         return tensor.requires_grad and tensor.is_leaf
 
+    def borrows(self, where: Where) -> bool:
+        """Return whether a view of a snapshot will do, which is good until the next is taken."""
+        return False
+
     def model_for(self, where: Where) -> torch.Tensor | None:
         """Return a tensor to copy the sharding from, for a stored one that does not exist yet."""
         return None

@@ -33,13 +33,12 @@ from resil.core.storage.stores import Location
 from resil.core.text import short_path
 from resil.integrations import _settings
 from resil.integrations._trainer_session import Held, TrainerSession, as_tensor
-from resil.integrations.script_state import Follower, ScriptState
 from resil.integrations.transformers._callback_states import CallbackStates
 from resil.integrations.transformers._checkpoints import TrainRun, damaged_checkpoints
 from resil.integrations.transformers._damage import read_manifest
 from resil.integrations.transformers._folder import CheckpointFolder, barrier, settings_of
 from resil.integrations.transformers._place import load_place, save_place
-from resil.integrations.transformers._script import parts_of, restore_script
+from resil.integrations.transformers._script import TrainerScript
 from resil.integrations.transformers._totals import Totals
 from resil.training.internal import NOTHING, Actions, Protection, Restored, moved, way_to_start
 
@@ -81,8 +80,6 @@ class TrainerEpochs:
         self._deferred: dict[str, bool] = {}  # A notice has left these flags of `control` undone.
         self._evaluated: list[str] = []  # The loaders of these sets have persistent workers.
         self._progress = Held(self._read_progress)
-        self._script: ScriptState | None = None
-        self._script_before_evaluation: Any = None
         self._held_script = Held(self._read_script)
         self._held_script.is_optional = True
         self._history, self._data = Held(self._read_history), Held(self._read_position)
@@ -117,6 +114,8 @@ class TrainerEpochs:
             for name in _WRAPPED:
                 setattr(trainer, name, getattr(self, name))
                 self._undo.callback(delattr, trainer, name)
+            self._script = TrainerScript(trainer)
+            self._undo.callback(self._script.arrive, begins_an_epoch=False)
             self._undo.callback(self._modules.watch(follows_modes=False))
             return
         self.session.announce(self._resume(given))
@@ -177,6 +176,7 @@ class TrainerEpochs:
                 batches = steps * trainer.args.gradient_accumulation_steps
                 call |= {"epochs_trained": epoch, "steps_trained_in_current_epoch": batches}
                 call["resume_from_checkpoint"] = FOLDER
+                self._script.arrive(begins_an_epoch=not steps)
             self.epoch_has_ended = self._is_untracked = False
             self._plain["_run_epoch"](**call)
         except BaseException as error:
@@ -256,9 +256,10 @@ class TrainerEpochs:
         if control.should_evaluate:
             self._evaluated_sets()
             self._generators_before_evaluation = global_states()
-            self._script_before_evaluation = self._script and self._script.read()
+            self._script.note_evaluation(is_running=True)
         self._plain["_maybe_log_save_evaluate"](loss, grad_norm, *args, **kwargs)
-        self._generators_before_evaluation = self._script_before_evaluation = None
+        self._generators_before_evaluation = None
+        self._script.note_evaluation(is_running=False)
         if not comes_first:
             self._at_boundary()
 
@@ -287,7 +288,6 @@ class TrainerEpochs:
         if is_loader(loader) and not trainer.args.ignore_data_skip:
             self._position = Position.of(loader)
         checkpoint = call["resume_from_checkpoint"]
-        self._script = Follower.begin(parts_of(trainer))
         place = self._load_place(checkpoint)
         if self._takes_snapshots:
             self._bind()
@@ -304,9 +304,7 @@ class TrainerEpochs:
         rank_state = place.get("rank_state", {}) if place else {}
         if is_ours:
             self._write_rank_state(rank_state)
-        is_mid_epoch = not (self._is_at_an_epochs_end or self._has_finished)
-        saved_script = place.get("script") if place and is_ours else None
-        restore_script(trainer, self._script, saved_script, is_mid_epoch=is_mid_epoch)
+        self._script.write(place.get("script") if place and is_ours else None)
         if not place:
             return
         is_same_world = place["data"] and place["data"]["ranks"] == trainer.args.world_size
@@ -316,12 +314,19 @@ class TrainerEpochs:
         for name in place["evaluated"]:
             start_workers(base_of(trainer.get_eval_dataloader(None if name == "eval" else name)))
         set_global_states(place["generators"])
+        misses_an_epochs_end = False
         if self._is_at_an_epochs_end and not self._has_finished:
+            misses_an_epochs_end = self._owes_an_epochs_end
             # What that end brings is among the things put off, and must not be put off again.
             self.epoch_has_ended, self._owes_an_epochs_end = True, False
         vars(trainer.control).update(place["put_off"])
+        evaluates_last = trainer.args.eval_strategy == "epoch"
+        if misses_an_epochs_end and evaluates_last:
+            self._script.end_the_saved_epoch()
         if place["put_off"] or trainer.control.should_log:
             self._do_what_is_due(call)
+        if misses_an_epochs_end and not evaluates_last:
+            self._script.end_the_saved_epoch()
         self._generators = global_states()
 
     def _do_what_is_due(self, call: dict[str, Any]) -> None:
@@ -334,9 +339,7 @@ class TrainerEpochs:
         )
 
     def _read_script(self) -> Any:
-        """An evaluation that a notice cuts off does not count, as it will be made again."""
-        before = self._script_before_evaluation if self._deferred else None
-        return before or (self._script and self._script.read())
+        return self._script.read(redoes_evaluation=bool(self._deferred))
 
     def _read_rank_state(self) -> dict[str, Any]:
         """Return what this rank needs back, from a snapshot or a checkpoint. It must suit JSON."""

@@ -28,6 +28,7 @@ from torch.utils.data import IterableDataset, Sampler
 from resil.checkpoint.internal import checksum
 from resil.resume._values import links, memory, plain, tables
 from resil.resume._values.baseline import live_variables_in
+from resil.resume._values.definitions import definition_named, qualified
 from resil.resume._values.kinds import class_of, kind_of
 from resil.resume._values.nodes import Node
 from resil.resume._values.plain import LONG, SCALARS
@@ -86,7 +87,9 @@ class Fingerprinter:
             return _NOTHING
         if category in ("iterator", "remade"):
             return b"iterator"  # Only taking its items would show where it is, as the replay does.
-        if category == "constant":
+        if category == "constant" or issubclass(kind, type | types.ModuleType):
+            return _text_of(value)
+        if kind is types.FunctionType and definition_named(*qualified(value)) is value:
             return _text_of(value)
         # A list that is made here may get the id of one that the script has freed.
         if (node := self._baseline.node_of(value)) and self._reached.get(node) is value:

@@ -37,6 +37,10 @@ class _LoopEntry(Entry):
         self._captured = self._captured or [self.capture()]
         return self._captured[0]
 
+    def borrows(self, where: tuple[str | int, ...]) -> bool:
+        """The restore copies them into the script's objects, so they need no room of their own."""
+        return where[1] == "blobs"
+
     def write(self, state: Any, same_world: bool) -> None:
         self.restored = state
 

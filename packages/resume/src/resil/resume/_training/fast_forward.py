@@ -50,10 +50,12 @@ class FastForward:
             set_global_states(unpack(as_bytes(saved["at_entry"])))
         place, self._top = self.saved["place"], None
         if not self._is_at_the_last:
-            level.at_top = self._stored.record(saved["at_top"])
             place = None
-            if level.at_top:
-                self._top = Restoration(self._stack.state, level.at_top.read, self._terms)
+            if top := self._stored.record(saved["at_top"]):
+                # A large record is not worth a copy if the next pass is near.
+                level.lacks_its_top = bool(saved.get("has_short_passes") and top.blobs)
+                level.at_top = None if level.lacks_its_top else top.copied({})
+                self._top = Restoration(self._stack.state, top.read, self._terms)
                 place = self._top.saved["place"]
         if place:
             level.prepare_for(place, self._terms.is_same_world)
@@ -95,9 +97,10 @@ class FastForward:
             self._load_weights_early()
         top.apply(self._stack.scopes(), moves_iterators=False, is_lenient=True)
         set_global_states(top.saved["generators"])
-        level.weights_at_top = self._stored.record(saved["weights_at_top"])
-        if self._adapter.weights and level.weights_at_top:
-            self._adapter.weights.load_copy(level.weights_at_top)
+        if copy := self._stored.record(saved["weights_at_top"]):
+            level.weights_at_top = None if level.lacks_its_top else copy.copied({})
+            if self._adapter.weights:
+                self._adapter.weights.load_copy(copy)
 
     def _load_weights_early(self) -> None:
         """The code between the loops runs again, and may validate the model or save it.

@@ -49,7 +49,10 @@ class Gradients:
         """An optimizer that has got gradients and has not stepped may use them later."""
         for name, optimizer in self._optimizers.items():
             gradients = (parameter.grad for parameter in reversed(parameters_of(optimizer)))
-            last = next((grad for grad in gradients if type(grad) is torch.Tensor), None)
+            last = next(
+                (grad for grad in gradients if type(grad) is torch.Tensor and not grad.is_sparse),
+                None,
+            )
             sign = None if last is None else (last.data_ptr(), version_of(last))
             has_stepped = any(other.param_groups is optimizer.param_groups for other in stepped)
             if sign and sign != self._signs.get(name, sign) and not has_stepped:
@@ -72,7 +75,11 @@ class Gradients:
 
         def before_accumulation(_: object) -> None:
             nonlocal has_come
-            if not has_come and parameter.grad is not None and parameter.grad.any():
+            if (
+                not has_come
+                and parameter.grad is not None
+                and (parameter.grad.is_sparse or parameter.grad.any())
+            ):
                 self.carried.add(name)
             has_come = True
 

@@ -40,6 +40,7 @@ class LoopFrame:
     is_marked: bool = False
     made_before: set[int] | None = None  # Of what only the script can make, these came first,
     made_inside: set[int] = field(default_factory=set)  # and these in passes that are over.
+    near_at_entry: set[int] | None = None  # What is not among these was made inside the loop.
     _batches: dict[TrackedLoader, int] = field(default_factory=dict)
     _first_passes: dict[TrackedLoader, int] = field(default_factory=dict)
     _skip_plans: deque[SkipPlan] = field(default_factory=deque)

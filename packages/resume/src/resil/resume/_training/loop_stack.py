@@ -21,6 +21,7 @@ from resil.resume._training import stored
 from resil.resume._training.loop_frames import Json, LoopFrame
 from resil.resume._training.top_budget import TopBudget
 from resil.resume._values.baseline import other_roots, variables_in
+from resil.resume._values.links import is_own_class
 from resil.resume._values.plain import LONG
 from resil.resume._values.scopes import Scope, scopes_around
 from resil.resume._values.walk import Elsewhere
@@ -29,6 +30,7 @@ _SECONDS_FOR_ONE_LOOP = 0.1
 _SECONDS_FOR_THE_SET_UP = 1.0
 
 training_sites: set[Site] = set()  # Each of these has had a safe point, or a loop that had.
+_entered: set[Site] = set()
 _seconds_on_baselines: weakref.WeakKeyDictionary[Site, list[float]] = weakref.WeakKeyDictionary()
 
 
@@ -74,6 +76,9 @@ class LoopStack:
             level.made_before = set()
         elif loop.site in training_sites and not parent.lacks_its_top:
             level.at_entry = as_tensor(pack(global_states()))
+        if parent and (level.at_entry is not None or loop.site not in _entered):
+            _entered.add(loop.site)
+            level.near_at_entry = _ids_near(self.scopes("during"))
         return level
 
     def leave(self) -> None:
@@ -134,7 +139,11 @@ class LoopStack:
         state: Json = {
             "version": stored.VERSION,
             "changes": stored.text_of(taken.record),
-            "levels": [_saved(level, is_outer=level in outer) for level in self.levels],
+            "levels": [
+                _saved(level, is_outer=level in outer)
+                | {"has_short_passes": self.budgets[level.loop.site].is_spent}
+                for level in self.levels
+            ],
             "place": self.levels[-1].place() if moment == "top" else None,
             **stored.blobs_of(records),
         }
@@ -146,6 +155,8 @@ class LoopStack:
         taken = self.state.take(self.scopes(moment), with_checks=with_checks, beside=beside)
         if level.made_before is None:
             level.made_before = set(taken.not_reconstructible)
+            if level.made_before and level.near_at_entry is not None:
+                level.made_before -= _ids_near(self.scopes(moment)) - level.near_at_entry
         level.made_inside = taken.not_reconstructible.keys() - level.made_before
         return taken
 
@@ -172,6 +183,13 @@ def _is_worth_a_baseline(site: Site) -> bool:
     in_vain = (sum(s) for other, s in _seconds_on_baselines.items() if other not in training_sites)
     is_of_the_set_up = site.may_be_let_go and not first_settings
     return not (is_of_the_set_up and sum(in_vain) > _SECONDS_FOR_THE_SET_UP)
+
+
+def _ids_near(scopes: list[Scope]) -> set[int]:
+    """Return the ids of the variables' values and of their attributes, which is quick to do."""
+    values = list(variables_in(scopes).values())
+    owners = (value for value in values if is_own_class(type(value)) and hasattr(value, "__dict__"))
+    return {*map(id, values), *(id(held) for owner in owners for held in vars(owner).values())}
 
 
 def _assigned_in_this_pass(parent: LoopFrame, scopes: list[Scope]) -> dict[str, Any]:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
-
 from resil.checkpoint.internal import as_bytes, unpack
 from resil.core import ResilError
 from resil.resume._values.records import Record
@@ -34,11 +32,11 @@ class StoredLoop:
         self._blobs = dict(zip(saved.get("blob_keys", ()), saved.get("blobs", ()), strict=True))
 
     def record(self, stored: Any) -> Record | None:
-        """Return one that a snapshot of this start can hold again."""
+        """Its blobs may be views of a snapshot, which are good until the next is taken."""
         if stored is None:
             return None
         if self.version == 1:
-            return Record.of(_unpacked(stored)).copied({})
+            return Record.of(unpack(as_bytes(stored)))
         return Record(stored["text"], {key: self._blobs[key] for key in stored["blob_keys"]})
 
     def reader(self) -> Callable[[], Json]:
@@ -48,7 +46,3 @@ class StoredLoop:
         record = self.record(self.saved["changes"])
         assert record
         return record.read
-
-
-def _unpacked(record: torch.Tensor) -> Any:
-    return unpack(as_bytes(record))

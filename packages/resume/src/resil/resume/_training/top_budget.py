@@ -20,6 +20,13 @@ class TopBudget:
     def __init__(self) -> None:
         self._began_at = self._top_at = time.monotonic()
         self._spent_s = self._spent_at_top_s = self._cost_s = 0.0
+        self._is_long = False
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether the next passes will go without a record."""
+        allowed_s = _ALLOWANCE_S + _SHARE * (time.monotonic() - self._began_at)
+        return self._spent_s > allowed_s and not self._is_long
 
     def allows_a_record(self) -> bool:
         """Call this at each top."""
@@ -27,8 +34,8 @@ class TopBudget:
         pass_s, self._top_at = now - self._top_at, now
         self._cost_s = (self._spent_s - self._spent_at_top_s) or self._cost_s
         self._spent_at_top_s = self._spent_s
-        is_long = pass_s > max(_LONGEST_WAIT_S, self._cost_s / _LARGEST_SHARE)
-        return is_long or self._spent_s <= _ALLOWANCE_S + _SHARE * (now - self._began_at)
+        self._is_long = pass_s > max(_LONGEST_WAIT_S, self._cost_s / _LARGEST_SHARE)
+        return not self.is_spent
 
     @contextmanager
     def charged(self) -> Iterator[None]:

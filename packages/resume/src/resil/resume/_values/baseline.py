@@ -17,7 +17,9 @@ from resil.resume._hints import HINTS
 from resil.resume._source.modules import own_modules
 from resil.resume._values import iterators, paths
 from resil.resume._values.attributes import items_of, keys_of
+from resil.resume._values.inert import InertDefinitions, is_inert
 from resil.resume._values.kinds import kind_of
+from resil.resume._values.links import is_machinery
 from resil.resume._values.nodes import Node
 from resil.resume._values.plain import SCALARS
 from resil.resume._values.scopes import UNBOUND, Scope
@@ -39,6 +41,7 @@ class Baseline:
         self.first_items: dict[Node, list[Any]] = {}
         self.times = {0: readings()}  # Each layer was added at this time.
         self._roots: dict[str, Any] = {}
+        self._inert = InertDefinitions()
         self._layers: dict[int, tuple[list[Node], list[str]]] = {}
 
     def add(self, depth: int, variables: dict[str, Any], others: dict[str, Any]) -> None:
@@ -63,6 +66,16 @@ class Baseline:
             definitions = {n: v for n, v in vars(module).items() if callable(v)}
             self._walk(0, {f"{name}.{n}": v for n, v in definitions.items()})
 
+    def definitions_with_state(self) -> list[Any]:
+        """Give a node to each class and function that has gained state since the loop began."""
+        found = []
+        for path, definition, first in self._inert.changed():
+            if not self.node_of(definition):
+                node = self._register(0, path, definition, None)
+                node.attributes = {n: v for n, v in first.items() if not is_machinery(type, n)}
+            found.append(definition)
+        return found
+
     def pin(self) -> None:
         self.pinned = {}
 
@@ -85,8 +98,8 @@ class Baseline:
         found = paths.follow(path.replace(_PRIME, ""), self._roots, self._children_of)
         if found is UNBOUND or type(found) in SCALARS:
             return None
-        if type(found) is not Node:  # It lies inside plain data, which has no nodes of its own.
-            found = self._walk(0, {path: found})[path]
+        if type(found) is not Node:  # It is inert, or lies inside plain data.
+            found = self._walk(0, {path: found}, takes_all=True)[path]
         return found if type(found) is Node else None
 
     def depth_of(self, variable: str) -> int:
@@ -116,8 +129,13 @@ class Baseline:
             return paths.children_of(self.value_of(held))
         return held.children()
 
-    def _walk(self, depth: int, roots: Mapping[str, Any]) -> dict[str, Any]:
-        """Note each object that is not known, nearest first and under its shortest path."""
+    def _walk(
+        self, depth: int, roots: Mapping[str, Any], *, takes_all: bool = False
+    ) -> dict[str, Any]:
+        """Note each object that is not known, nearest first and under its shortest path.
+
+        If it `takes_all`, even a root that is inert gets a node.
+        """
         # The order of a set's items differs between starts, so any other path to them comes first.
         queue, sets = deque[tuple[Node, Any]](), deque[tuple[Node, Any]]()
         alive: list[Any] = []  # These keep their ids in use until the walk is over.
@@ -128,6 +146,10 @@ class Baseline:
                 return value
             node = self.by_id.get(id(value))
             if not (node and node.stands_for(value)):
+                if is_inert(value) and not (takes_all and parent is None):
+                    if value.__module__ in own_modules:
+                        self._inert.add(path, value)
+                    return value
                 node = self._register(depth, path, value, parent)
                 alive.append(value)
                 (sets if isinstance(value, set | frozenset) else queue).append((node, value))

@@ -52,7 +52,11 @@ def capture(
                 variables[path] = encoder.encode(value)
             else:
                 walk.reach(value)
-        for value in (*roots.values(), *other_roots(scopes).values()):
+        for value in (
+            *roots.values(),
+            *other_roots(scopes).values(),
+            *baseline.definitions_with_state(),
+        ):
             walk.reach(value)
         _add_objects(walk, encoder, objects)
     except RecursionError:
@@ -126,7 +130,7 @@ def _items_of(node: Node, container: Any, encoder: Encoder) -> dict[str, Any]:
     if node.is_keyed(container):
         now = dict(zip(keys_of(container), items_of(container), strict=True))
         changed = {key: item for key, item in now.items() if key in node.changed_keys}
-        gone = [key for key in node.keys if key not in now]
+        gone = [key for key in {*node.keys, *node.changed_keys} if key not in now]
         order = encoder.sequence(list(now))
         return {"keys": (encoder.items(changed), encoder.sequence(gone)), "key_order": order}
     if (order := node.order_of(container)) is not None:

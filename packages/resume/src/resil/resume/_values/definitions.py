@@ -65,7 +65,7 @@ def _assigned_again(code: types.CodeType) -> frozenset[str]:
 
 
 def _running() -> Iterator[types.FrameType]:
-    frame: types.FrameType | None = sys._getframe()
+    frame: types.FrameType | None = sys._getframe(1)
     while frame:
         yield frame
         frame = frame.f_back

@@ -94,9 +94,13 @@ def is_link(value: Any) -> bool:
 
 def has_own_threads() -> bool:
     """Whether another thread runs the script's code, and so may change its objects at any time."""
-    for thread, innermost in sys._current_frames().items():
+    frames = sys._current_frames()
+    del frames[
+        threading.get_ident()
+    ]  # This frame would hold itself, and so all its callers' values.
+    for innermost in frames.values():
         frame: types.FrameType | None = innermost
-        while frame and thread != threading.get_ident():
+        while frame:
             if frame.f_globals.get("__name__") in own_modules:
                 return True
             frame = frame.f_back

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from resil.resume._values.attributes import attributes_of, has_items, items_of, keys_of
+from resil.resume._values.inert import is_inert
 from resil.resume._values.kinds import kind_of
 from resil.resume._values.plain import LONG, SCALARS, contents_of
 from resil.resume._values.scopes import UNBOUND
@@ -72,4 +73,8 @@ def objects_from(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         is_long = has_items(value) and len(items := items_of(value)) > LONG
         if not isinstance(value, set | frozenset) and not (is_long and contents_of(items)):
             found = children_of(value).items()
-            queue.extend((f"{path}.{n}", child) for n, child in found if type(child) not in SCALARS)
+            queue.extend(
+                (f"{path}.{n}", child)
+                for n, child in found
+                if type(child) not in SCALARS and not is_inert(child)
+            )

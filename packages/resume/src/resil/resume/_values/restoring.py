@@ -76,6 +76,7 @@ class Restorer:
             *live_variables_in(scopes).values(),
             *roots.values(),
             *other_roots(scopes).values(),
+            *baseline.definitions_with_state(),
         ):
             walk.reach(value)
         for node in self.decoder.paths:  # A new object may be all that leads to one of these.

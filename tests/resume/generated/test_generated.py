@@ -1,0 +1,42 @@
+"""A generated script ends as its plain run does, or has been told beforehand that it will not."""
+
+import os
+import re
+
+import pytest
+
+from harness import BIN
+from resume.generated.scripts import script_for
+
+# `nox -s soak` has 5,000 of them.
+SEEDS = range(*map(int, os.environ.get("SCRIPT_SEEDS", "0:240").split(":")))
+
+
+def results(output):
+    return re.findall(r"^RESULT.*", output, re.MULTILINE)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_same_or_named_beforehand(work, seed):
+    script = script_for(seed)
+    work.script(script.text)
+    env = {"FAULTS": "", "OMP_NUM_THREADS": "1"}
+    expected = results(work.python("train.py", env=env).expect(0))
+    command = BIN / "resil", "launch", "--auto-resume", *script.options, "train.py"
+    output, status = "", 75
+    while status == 75:
+        job = work.start(*command, env=env | {"FAULTS": script.faults})
+        status, output = job.wait(), output + job.output
+        assert output.count("logs are in") <= 2, output
+
+    assert "is off" not in output, output
+    if "cannot save" in output:
+        assert script.may_be_named, output
+    if status:
+        before_the_last_fault, _, _ = output.rpartition("FAULT")
+        assert status == 2, output
+        assert "cannot save" in before_the_last_fault, output
+    else:
+        assert results(output) == expected, output
+        assert "resuming after step" in output, output

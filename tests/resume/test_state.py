@@ -1,0 +1,376 @@
+"""Whatever a script keeps comes back, or is named. The generated scripts have the plainer kinds."""
+
+import re
+
+import pytest
+
+from harness import BIN
+
+pytestmark = pytest.mark.thorough
+
+HEAD = """
+import copy, random, numpy as np, torch
+from torch import nn
+random.seed(0), np.random.seed(0), torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+def update(inputs=None, scale=1):
+    optimizer.zero_grad()
+    (model(torch.randn(4, 4) if inputs is None else inputs) * scale).square().mean().backward()
+    optimizer.step()
+def strike(is_due=True):
+    if is_due and rank() == 0 and os.path.exists("fault"):
+        name = Path("fault").read_text()
+        os.remove("fault")
+        os.kill(os.getpid(), getattr(signal, name))
+"""
+TAIL = "\nprint('RESULT', rank(), [(p.dtype, p.tolist()) for p in model.parameters()])"
+
+
+def write(work, text):
+    work.script(HEAD + work.write("train.py", text).read_text() + TAIL)
+
+
+def launch(work, *words, fault=None):
+    if fault:
+        work.write("fault", fault)
+    return work.start(BIN / "resil", "launch", *words, "train.py", env={"OMP_NUM_THREADS": "1"})
+
+
+def edit(work, old, new):
+    work.write("train.py", (work / "train.py").read_text().replace(old, new))
+
+
+def results(output):
+    return sorted(re.findall(r"^RESULT.*", output, re.MULTILINE))
+
+
+def stop(work, text):
+    write(work, text)
+    return launch(work, "--auto-resume", fault="SIGTERM").expect(75)
+
+
+EXACT = {
+    "pruning": """
+        import torch.nn.utils.prune as prune
+        for epoch in range(4):
+            if epoch in (1, 2):
+                prune.l1_unstructured(model[0], "weight", 0.25)
+            for step in range(4):
+                update()
+                strike((epoch, step) == (WHEN, 2))
+        prune.remove(model[0], "weight")
+    """,
+    "quantization": """
+        import warnings, torch.ao.quantization as quantization
+        warnings.simplefilter("ignore")
+        for epoch in range(4):
+            if epoch == 1:
+                model.qconfig = quantization.get_default_qat_qconfig("x86")
+                quantization.prepare_qat(model, inplace=True)
+            for step in range(4):
+                update()
+                strike((epoch, step) == (WHEN, 2))
+    """,
+    "a growing model": """
+        for epoch in range(4):
+            model.insert(2, layer := nn.Linear(8, 8))
+            optimizer.add_param_group({"params": layer.parameters()})
+            for step in range(4):
+                update()
+                strike((epoch, step) == (WHEN, 2))
+    """,
+    "another type and a hook": """
+        for step in range(16):
+            if step == 3:
+                model.double(), torch.set_default_dtype(torch.double)
+                optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+                schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 0.9**n)
+                handle = model[0].register_forward_hook(lambda *call: call[2] * 2)
+                os.environ["PHASE"] = "second"
+            update()
+            step > 3 and schedule.step()
+            step == 15 and handle.remove()
+            strike(step == 4 * WHEN + 2)
+        update(scale=len(os.environ["PHASE"]))
+    """,
+    "a lazy model": """
+        model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(16):
+            update()
+            strike(step == 4 * WHEN + 2)
+    """,
+    "tables": """
+        import datasets, pandas
+        datasets.disable_progress_bars()
+        data = datasets.Dataset.from_dict({"x": np.random.rand(8, 4).tolist()}).with_format("torch")
+        log = pandas.DataFrame({"day": pandas.to_datetime(["2001-01-01"]), "kind": ["a"], "n": [0]})
+        for epoch in range(4):
+            data = data.shuffle(seed=epoch)
+            log = pandas.concat([log, log.tail(1).assign(n=epoch)]).astype({"kind": "category"})
+            for step, batch in enumerate(data.iter(2)):
+                update(batch["x"], log["n"].sum() + 1)
+                strike((epoch, step) == (WHEN, 2))
+        print("RESULT", repr(log.to_csv()), list(map(str, log.dtypes)))
+    """,
+    "a module imported in the loop, and a file read in it": """
+        Path("late.py").write_text("seen = []\\nclass Scale:\\n    value = 1")
+        Path("scales").write_text("".join(f"{n}\\n" for n in range(1, 17)))
+        scales = open("scales")
+        for step in range(16):
+            import late
+            late.seen.append(int(scales.readline()))
+            update(scale=sum(late.seen))
+            strike(step == 4 * WHEN + 2)
+    """,
+    "optimizers with odd state": """
+        class Basis:
+            value = None
+        class Projected(torch.optim.SGD):
+            def step(self):
+                basis = self.state[model[0].weight].setdefault("basis", Basis())
+                basis.value = torch.rand(()) if basis.value is None else basis.value * 0.9
+                model[0].weight.grad *= basis.value
+                super().step()
+        table = nn.Embedding(9, 4, sparse=True)
+        optimizer = Projected(model.parameters(), 0.01)
+        sparse = torch.optim.SGD(table.parameters(), 0.1, momentum=0.9)
+        for step in range(16):
+            sparse.zero_grad()
+            update(table(torch.randint(9, (3,))))
+            sparse.step()
+            strike(step == 4 * WHEN + 2)
+    """,
+    "steps by hand after an optimizer's": """
+        for _ in range(2):
+            update()
+        for step in range(14):
+            model.zero_grad()
+            model(torch.randn(4, 4)).square().mean().backward()
+            for weight in model.parameters():
+                weight.data -= 0.1 * weight.grad
+            strike(step == 4 * WHEN)
+    """,
+    "a temperature with a graph": """
+        log_alpha = torch.zeros(1, requires_grad=True)
+        alpha, of_alpha = 1.0, torch.optim.Adam([log_alpha], 0.1)
+        for step in range(16):
+            update(scale=alpha)
+            of_alpha.zero_grad()
+            (log_alpha * torch.randn(1)).backward()
+            of_alpha.step()
+            alpha = log_alpha.exp()
+            strike(step == 4 * WHEN + 2)
+    """,
+    "a large buffer in short episodes": """
+        buffer, unfilled = np.zeros((40, 250_000)), np.empty(99)
+        for episode in range(60):
+            for step in range(2):
+                buffer[episode % 40] += episode
+                update(scale=buffer[:, 7].sum() / 100)
+                strike((episode, step) == (19 * WHEN, 1))
+        print("RESULT", buffer.sum(), len(unfilled))
+    """,
+    "a class and a function that gain state": """
+        class Counts:
+            def add(self):
+                Counts.total = getattr(Counts, "total", 0) + 1
+        def noise():
+            noise.calls = getattr(noise, "calls", 0) + 1
+            return noise.calls
+        for step in range(16):
+            Counts().add()
+            update(scale=Counts.total / noise() + noise())
+            strike(step == 4 * WHEN + 2)
+    """,
+}
+
+
+@pytest.mark.parametrize("when", [1, 3])
+@pytest.mark.parametrize("name", EXACT)
+def test_it_ends_as_the_plain_run(work, name, when):
+    write(work, EXACT[name].replace("WHEN", str(when)))
+    expected = results(launch(work).expect(0))
+    output = launch(work, "--auto-resume", fault="SIGKILL").expect(0)
+    assert results(output) == expected, output
+    assert "; verified" in output
+    assert "cannot save" not in output
+
+
+def test_an_optimizer_that_only_wraps_another(work):
+    write(
+        work,
+        """
+        from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+        from torch.distributed.optim import PostLocalSGDOptimizer
+        torch.distributed.init_process_group("gloo")
+        torch.manual_seed(rank())
+        optimizer = PostLocalSGDOptimizer(optimizer, PeriodicModelAverager(3, warmup_steps=2))
+        for step in range(16):
+            update()
+            strike(step == 10)
+        torch.distributed.destroy_process_group()
+        """,
+    )
+    expected = results(launch(work, "--nproc-per-node=2").expect(0))
+    output = launch(work, "--auto-resume", "--nproc-per-node=2", fault="SIGKILL").expect(0)
+    assert results(output) == expected
+    assert "; verified" in output
+
+
+def test_generators_without_a_seed_draw_the_same_at_each_start_and_others_in_each_run(work):
+    script = """
+        torch.seed(), random.seed()
+        dice = np.random.default_rng(), np.random.RandomState(), random.Random(), random
+        print("drawn", [one.random() for one in dice], torch.rand(()))
+        for step in range(9):
+            print("drawn", step, np.random.default_rng().random())
+            update()
+            strike(step == 4)
+    """
+    output = stop(work, script) + launch(work, "--auto-resume").expect(0)
+    drawn = re.findall(r"^drawn.*", output, re.MULTILINE)
+    assert (len(drawn), len(set(drawn))) == (12, 10)
+    again = launch(work, "--auto-resume").expect(0)
+    assert not set(re.findall(r"^drawn.*", again, re.MULTILINE)) & set(drawn)
+
+
+@pytest.mark.parametrize("fault", ["strike(step == 5)", "pass"])
+@pytest.mark.parametrize(
+    "held_out",
+    [
+        "torch.arange(SEED, 20 + SEED)",
+        "np.arange(SEED, 20 + SEED)",
+        "list(range(SEED, 20 + SEED))",
+        "[(f'/data/{os.getpid()}/{n + SEED}.png', 0) for n in range(300)]",
+    ],
+)
+def test_other_data_is_refused_though_the_replay_would_not_see_it(work, held_out, fault):
+    write(
+        work,
+        f"SEED = 0\nheld_out = {held_out}\nfor step in range(9):\n    update()\n    {fault}\nstrike()\nprint(len(held_out))",
+    )
+    launch(work, "--auto-resume", "--max-restarts=0", fault="SIGKILL").expect(137)
+    edit(work, "SEED = 0", "SEED = 1")
+    assert "has built held_out with other values" in launch(work, "--auto-resume").expect(2)
+    edit(work, "SEED = 1", "SEED = 0")
+    assert "the same set-up" in launch(work, "--auto-resume").expect(0)
+
+
+def test_what_the_encoder_forgets_is_refused_by_name(work):
+    stop(
+        work,
+        """
+        from resil.resume._values import encoding
+        plain = encoding.attributes_of
+        encoding.attributes_of = lambda value: {n: v for n, v in plain(value).items() if n != "lost"}
+        class Meter:
+            pass
+        for step in range(9):
+            if step == 1:
+                meter = Meter()
+                meter.lost = meter.kept = 1
+            update()
+            strike(step == 5)
+        print(vars(meter))
+        """,
+    )
+    assert "meter did not come back as it was saved" in launch(work, "--auto-resume").expect(2)
+    output = launch(work, "--auto-resume", "--resume-anyway").expect(0)
+    assert "partly checked by replaying step 7: the same set-up, learning rates" in output
+
+
+@pytest.mark.parametrize(
+    ("schedule", "said"),
+    [
+        ("CosineAnnealingLR(optimizer, STEPS // 4)", "schedule.T_max was 4 and is 8 now"),
+        ("LambdaLR(optimizer, lambda n: 1 - n / STEPS)", "the learning rate after it was"),
+    ],
+)
+def test_a_schedule_that_an_edit_has_stretched_is_refused(work, schedule, said):
+    script = f"""
+        STEPS = 16
+        schedule = torch.optim.lr_scheduler.{schedule}
+        for step in range(STEPS):
+            update()
+            if step % 4 == 3 or "Lambda" in repr(schedule):
+                schedule.step()
+            strike(step == 5)
+    """
+    stop(work, script)
+    edit(work, "STEPS = 16", "STEPS = 32")
+    assert said in launch(work, "--auto-resume").expect(2)
+
+
+def test_the_time_between_two_starts_does_not_count_for_the_script(work):
+    """The first start's clocks are an hour behind, which stands for an hour in the queue."""
+    script = """
+        import datetime
+        began = {"wall": time.time(), "counter": time.perf_counter()}
+        day = datetime.datetime.now()
+        for step in range(9):
+            update()
+            if step == 2:
+                began["wall"] -= 500
+                began["counter"] -= 500
+                day -= datetime.timedelta(seconds=500)
+            strike(step == 5)
+        ages = time.time() - began["wall"], time.perf_counter() - began["counter"]
+        print("ages", *ages, (datetime.datetime.now() - day).total_seconds())
+    """
+    stop(work, script)
+    ages = re.search(r"^ages (.*)", launch(work, "--auto-resume").expect(0), re.MULTILINE)[1]
+    assert [float(age) for age in ages.split()] == pytest.approx([500] * 3, abs=100)
+
+
+def test_what_the_loop_lets_go_of_is_freed(work):
+    write(
+        work,
+        """
+        import weakref
+        teacher, batches = copy.deepcopy(model), [torch.zeros(9), np.zeros(9)]
+        watched = list(map(weakref.ref, [teacher[0].weight, *batches]))
+        for step in range(6):
+            update()
+            if step == 3:
+                del teacher, batches
+                print("alive", [one() is not None for one in watched])
+        """,
+    )
+    assert "alive [False, False, False]" in launch(work, "--auto-resume").expect(0)
+
+
+@pytest.mark.parametrize(
+    ("made", "named"),
+    [
+        ("__import__('multiprocessing').Pipe()", r"thing\S* \(a Connection\)"),
+        ("(n for n in [1, 2])", r"thing \(an open generator\)"),
+    ],
+)
+def test_what_cannot_be_saved_is_named_by_its_path(work, made, named):
+    script = f"""
+        thing = {made}
+        next(iter(thing))
+        for step in range(9):
+            update()
+            strike(step == 5)
+        print(thing)
+    """
+    assert re.search(f"cannot save {named}", stop(work, script))
+    assert "the state lacks thing" in launch(work, "--auto-resume").expect(2)
+
+
+def test_what_only_the_first_step_could_make_is_named_at_once(work):
+    script = """
+        def noise():
+            while True:
+                yield random.random()
+        source = None
+        for epoch in range(2):
+            for step in range(9):
+                source = source or noise()
+                update(scale=next(source))
+                strike(step == 5)
+    """
+    assert "cannot save source (a generator)" in stop(work, script)

@@ -1,0 +1,204 @@
+"""Under a Trainer, what the script keeps in its own objects comes back too."""
+
+import re
+import shutil
+
+import pytest
+
+from harness import BIN
+
+pytestmark = pytest.mark.thorough
+
+HEAD = """
+import copy, random, torch
+def strike(place):
+    for fault in Path("faults").read_text().split():
+        kind, at = fault.split("@")
+        if at == place and rank() == 0 and not os.path.exists(fault):
+            mark(fault)
+            os.kill(os.getpid(), signal.SIGKILL if kind == "kill" else signal.SIGTERM)
+def report(*things):
+    print(f"RESULT {rank()} {things}\\n", end="")
+"""
+LIGHTNING = """
+import lightning, torchmetrics
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
+calls = []
+class Data(lightning.LightningDataModule):
+    def setup(self, stage):
+        self.rows, self.noise = torch.randn(24, 2), 1.0
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(self.rows, 4, shuffle=True)
+    def val_dataloader(self):
+        return torch.utils.data.DataLoader(self.rows[:12], 2)
+class Counting(Callback):
+    epochs = 0
+    def __init__(self):
+        self.mean = torchmetrics.MeanMetric(sync_on_compute=False)
+    def on_train_start(self, trainer, module):
+        self.average = copy.deepcopy(module.line)
+    def on_train_epoch_start(self, trainer, module):
+        self.epochs += 1
+        trainer.datamodule.noise *= 0.9
+    def on_train_batch_end(self, trainer, module, *_):
+        self.average.weight.data.lerp_(module.line.weight.data, 0.1)
+        self.mean.update(module.beta)
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.line, self.beta, self.outputs, self.scores = torch.nn.Linear(2, 1), 1.0, [], []
+        self.dice = random.Random(rank())
+    def on_train_epoch_start(self):
+        self.beta += 1
+    def training_step(self, rows):
+        strike(str(self.global_step))
+        calls.append(self.dice.random())
+        return (self.line(rows) - self.beta * calls[-1] * self.trainer.datamodule.noise).square().mean()
+    def on_train_batch_end(self, *_):
+        self.beta *= 0.9
+    def validation_step(self, rows, index):
+        self.outputs.append(self.line(rows).sum())
+        strike(f"{self.global_step}v{index}")
+    def on_validation_epoch_end(self):
+        self.scores.append(sum(self.outputs).item())
+        self.outputs.clear()
+    def on_train_end(self):
+        self.beta = -self.beta
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.1)
+lightning.seed_everything(0, verbose=False)
+model, counting = Model(), Counting()
+lightning.Trainer(
+    max_epochs=3, logger=False, enable_progress_bar=False, enable_model_summary=False,
+    devices=int(os.environ["WORLD_SIZE"]), callbacks=[counting, ModelCheckpoint(every_n_train_steps=2)],
+).fit(model, Data())
+strike("after")
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(8):
+    optimizer.zero_grad()
+    model.line(torch.randn(2)).sum().backward()
+    optimizer.step()
+    strike(f"plain{step}")
+report(model.line.weight.tolist(), model.beta, model.scores, sum(calls), counting.epochs)
+report(counting.average.weight.tolist(), counting.mean.compute().item())
+"""
+TRANSFORMERS = """
+import transformers
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.line, self.beta = torch.nn.Linear(2, 1), 1.0
+    def forward(self, x, labels):
+        return {"loss": (self.line(x)[:, 0] - labels * self.beta).square().mean()}
+class Annealing(transformers.TrainerCallback):
+    epochs = predictions = 0
+    def on_epoch_begin(self, args, state, control, model, **_):
+        self.epochs += 1
+        model.beta += 1
+    def on_step_end(self, args, state, control, model, **_):
+        model.beta *= 0.9
+        strike(str(state.global_step))
+    def on_epoch_end(self, args, state, control, model, **_):
+        model.beta /= 2
+    def on_prediction_step(self, args, state, control, **_):
+        self.predictions += 1
+        strike(f"{state.global_step}v{self.predictions % 3}")
+class Reusing(transformers.Trainer):
+    buffered, uses = None, 0
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        if model.training:
+            self.buffered = inputs if self.uses % 4 == 0 else self.buffered
+            inputs, self.uses = self.buffered, self.uses + 1
+        return super().compute_loss(model, inputs, *args, **kwargs)
+transformers.set_seed(0)
+rows = [{"x": torch.randn(2), "labels": torch.rand(())} for _ in range(24)]
+model, annealing = Model(), Annealing()
+arguments = transformers.TrainingArguments(
+    "out", per_device_train_batch_size=4, per_device_eval_batch_size=8, num_train_epochs=3,
+    learning_rate=0.1, eval_strategy="epoch", save_steps=5, use_cpu=True, disable_tqdm=True,
+)
+Reusing(model, arguments, train_dataset=rows, eval_dataset=rows, callbacks=[annealing]).train()
+strike("after")
+report(model.line.weight.tolist(), model.beta, annealing.epochs, annealing.predictions)
+"""
+GRPO = """
+import datasets, tokenizers, transformers, trl
+words = {word: number for number, word in enumerate("<eos> a b c d e".split())}
+plain = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "a"))
+plain.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=plain, eos_token="<eos>", pad_token="<eos>")
+class Striking(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        strike(str(state.global_step))
+transformers.set_seed(0)
+sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=6, **sizes))
+arguments = trl.GRPOConfig(
+    "out", per_device_train_batch_size=4, num_generations=2, num_iterations=4, max_steps=12,
+    max_completion_length=4, learning_rate=0.01, use_cpu=True, bf16=False, disable_tqdm=True,
+)
+trl.GRPOTrainer(
+    model, lambda completions, **_: [float(text.count("b")) for text in completions], arguments,
+    train_dataset=datasets.Dataset.from_dict({"prompt": ["a b", "c", "d e", "e", "b b", "c a"]}),
+    processing_class=tokenizer, callbacks=[Striking()],
+).train()
+report(model.lm_head.weight.tolist())
+"""
+
+
+def run(work, faults, *words):
+    """Return the output of as many launches as it takes."""
+    work.write("faults", faults)
+    output, status = "", 75
+    while status == 75:
+        job = work.start(BIN / "resil", "launch", *words, "train.py", env={"OMP_NUM_THREADS": "1"})
+        status, output = job.wait(), output + job.output
+    assert status == 0, output
+    assert all((work / fault).exists() for fault in faults.split())
+    return output
+
+
+def results(output):
+    return sorted(re.findall(r"^RESULT.*", output, re.MULTILINE))
+
+
+@pytest.mark.parametrize(
+    ("script", "faults", "options"),
+    [
+        (LIGHTNING, "kill@5 notice@8 kill@15 kill@after", []),
+        (LIGHTNING, "notice@5 notice@12v2 kill@13 kill@plain5", ["--overhead=1"]),
+        (LIGHTNING, "kill@9 kill@15", ["--overhead=0", "--save-every=0.001s"]),
+        (LIGHTNING, "kill@4 notice@7", ["--nproc-per-node=2"]),
+        (TRANSFORMERS, "kill@5 notice@9 kill@15 kill@after", []),
+        (TRANSFORMERS, "notice@6 notice@12v1 kill@13", ["--overhead=1"]),
+        (TRANSFORMERS, "kill@9 kill@17", ["--overhead=0"]),
+        (GRPO, "notice@2 kill@8", ["--overhead=1"]),
+    ],
+    ids=lambda value: {LIGHTNING: "lightning", TRANSFORMERS: "transformers", GRPO: "grpo"}.get(
+        str(value)
+    ),
+)
+def test_it_ends_as_the_plain_run(work, script, faults, options):
+    work.script(HEAD + script)
+    expected = results(run(work, "", *(word for word in options if "nproc" in word)))
+    for folder in ("out", "checkpoints"):
+        shutil.rmtree(work / folder, ignore_errors=True)
+    output = run(work, faults, "--auto-resume", *options)
+    assert results(output) == expected != [], output
+    assert "resuming after step" in output
+    assert "cannot save" not in output
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("self.hash = __import__('hashlib').md5()", r"model\.hash \(a HASH\)"),
+        ("self.head = torch.nn.Linear(1, 1)", r"head\.bias \(a part that the model has gained"),
+    ],
+)
+def test_what_cannot_be_saved_is_named_and_not_resumed(work, change, named):
+    work.script(HEAD + LIGHTNING.replace("self.beta += 1", change))
+    work.write("faults", "notice@5")
+    command = BIN / "resil", "launch", "--auto-resume", "--max-restarts=0", "train.py"
+    assert re.search(f"cannot save {named}", work.start(*command).expect(75))
+    assert work.start(*command).wait() in (1, 2)
