@@ -172,6 +172,25 @@ EXACT = {
                 strike((episode, step) == (19 * WHEN, 1))
         print("RESULT", buffer.sum(), len(unfilled))
     """,
+    "another loader for each task": """
+        for task in range(4):
+            rows, left = torch.randn(9 + task, 4), 0
+            for step in range(4):
+                if not left:
+                    batches, left = iter(torch.utils.data.DataLoader(rows, 2, shuffle=True)), 5
+                update(next(batches))
+                left -= 1
+                strike((task, step) == (WHEN, 2))
+    """,
+    "a buffer that joins the graph": """
+        memory = nn.Module()
+        memory.register_buffer("constants", torch.zeros(2))
+        for step in range(16):
+            if step == 1:
+                memory.constants[0] = model(torch.ones(4)).mean()
+            update(scale=memory.constants[0].item() + 1)
+            strike(step == 4 * WHEN + 2)
+    """,
     "a class and a function that gain state": """
         class Counts:
             def add(self):
@@ -345,11 +364,14 @@ def test_what_the_loop_lets_go_of_is_freed(work):
     ("made", "named"),
     [
         ("__import__('multiprocessing').Pipe()", r"thing\S* \(a Connection\)"),
+        ("[class_with_no_module()]", r"thing.0 \(a Handle\)"),
         ("(n for n in [1, 2])", r"thing \(an open generator\)"),
     ],
 )
 def test_what_cannot_be_saved_is_named_by_its_path(work, made, named):
     script = f"""
+        def class_with_no_module():  # SWIG's are like that.
+            return eval("type('Handle', (lock,), dict(__reduce_ex__=None))()", dict(lock=__import__("_random").Random))
         thing = {made}
         next(iter(thing))
         for step in range(9):

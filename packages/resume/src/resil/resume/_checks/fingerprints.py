@@ -28,7 +28,7 @@ from torch.utils.data import IterableDataset, Sampler
 from resil.checkpoint.internal import checksum
 from resil.resume._values import links, memory, plain, tables
 from resil.resume._values.baseline import live_variables_in
-from resil.resume._values.definitions import definition_named, qualified
+from resil.resume._values.definitions import definition_named, module_of, qualified
 from resil.resume._values.kinds import class_of, kind_of
 from resil.resume._values.nodes import Node
 from resil.resume._values.plain import LONG, SCALARS
@@ -115,7 +115,7 @@ class Fingerprinter:
             return {}
         found: dict[Any, Any] = {}
         with suppress(AttributeError, TypeError):  # It has no `__dict__`.
-            found |= vars(value) if kind.__dictoffset__ or kind.__module__ == "_thread" else {}
+            found |= vars(value) if kind.__dictoffset__ or module_of(kind) == "_thread" else {}
         for name in _names_in_c(value):
             with suppress(AttributeError):
                 found[name] = object.__getattribute__(value, name)
@@ -140,7 +140,12 @@ class Fingerprinter:
     def _contents(self, value: Any) -> Iterator[bytes]:
         kind, category = type(value), kind_of(value)
         if issubclass(kind, torch.Tensor):
-            labels = value.dtype, value.shape, value.requires_grad, value.device.type
+            labels = (
+                value.dtype,
+                value.shape,
+                value.requires_grad and value.is_leaf,
+                value.device.type,
+            )
             yield b"%d" % checksum([value], labels)
         elif issubclass(kind, np.ndarray):
             yield repr((value.dtype, value.shape)).encode()

@@ -250,6 +250,7 @@ class LoopTracker:
         elif self._is_resuming:
             refuse(_why_not(error))
         else:
+            self.has_found_a_loop = True  # One message is enough.
             _report_that_it_is_off(error)
         self._end_stack(error)
 

@@ -19,6 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 from resil.checkpoint.internal import base_of, is_loader
 from resil.resume._values import links
+from resil.resume._values.definitions import module_of
 from resil.resume._values.kinds import CACHE, SEQUENCES, class_of, slots_of
 
 # A module has a dozen dicts of hooks, and nearly all are empty. Those count as absent.
@@ -156,7 +157,7 @@ def _stored_in(value: Any) -> dict[str, Any]:
 
 
 def _dict_of(value: Any) -> Any:
-    if isinstance(value, type) or type(value).__module__ == "_thread":
+    if isinstance(value, type) or module_of(type(value)) == "_thread":
         return vars(value)
     try:
         return object.__getattribute__(value, "__dict__")

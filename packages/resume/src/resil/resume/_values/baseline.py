@@ -17,6 +17,7 @@ from resil.resume._hints import HINTS
 from resil.resume._source.modules import own_modules
 from resil.resume._values import iterators, paths
 from resil.resume._values.attributes import items_of, keys_of
+from resil.resume._values.definitions import module_of
 from resil.resume._values.inert import InertDefinitions, is_inert
 from resil.resume._values.kinds import kind_of
 from resil.resume._values.links import is_machinery
@@ -147,7 +148,7 @@ class Baseline:
             node = self.by_id.get(id(value))
             if not (node and node.stands_for(value)):
                 if is_inert(value) and not (takes_all and parent is None):
-                    if value.__module__ in own_modules:
+                    if module_of(value) in own_modules:
                         self._inert.add(path, value)
                     return value
                 node = self._register(depth, path, value, parent)

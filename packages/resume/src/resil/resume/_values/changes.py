@@ -151,7 +151,7 @@ def _memory_of(node: Node, value: Any, walk: Walk, encoder: Encoder) -> dict[str
         flat = np.ascontiguousarray(np.asarray(value)).reshape(-1).view(np.uint8)
         is_a_view = not value.flags.writeable  # What has changed it is saved.
         return {} if is_a_view else {"form": node.sign.form, "bytes": torch.from_numpy(flat)}
-    if memory.is_strided(value) and memory.sign_of_place(value) == node.sign[:2]:
+    if memory.is_strided(value) and not memory.has_moved(value, node.sign):
         role = "leaf" if value.requires_grad and value.is_leaf else "plain"
         return {"contents": [memory.local_values(value), value.device.type, role]}
     return {"contents": encoder.contents(value, "tensor"), "has_moved": True}
@@ -164,4 +164,4 @@ def _has_its_first_memory(node: Node, walk: Walk) -> bool:
         return bool(node.sign and value.flags.writeable)
     if node.kind != "tensor":
         return False
-    return walk.is_weight(node) or memory.sign_of_place(value) == node.sign[:2]
+    return walk.is_weight(node) or not memory.has_moved(value, node.sign)

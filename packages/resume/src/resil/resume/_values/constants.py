@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from resil.resume._values import tables
+from resil.resume._values.definitions import module_of
 
 PLAIN = (torch.dtype, torch.device, pathlib.PurePath)  # A checkpoint holds these as they are.
 # Each of these is made by calling its class.
@@ -53,7 +54,7 @@ def is_constant_class(kind: type) -> bool:
     return (
         is_listed
         or tables.is_constant_class(kind)
-        or (is_compiled_function and kind.__module__.startswith(("_cython", "numpy", "builtins")))
+        or (is_compiled_function and module_of(kind).startswith(("_cython", "numpy", "builtins")))
     )
 
 

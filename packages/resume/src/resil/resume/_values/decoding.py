@@ -20,6 +20,7 @@ from resil.resume._values import (
     definitions,
     iterators,
     kinds,
+    links,
     making,
     opaque,
     tables,
@@ -34,7 +35,7 @@ from resil.resume._values.attributes import (
 )
 from resil.resume._values.baseline import Baseline
 from resil.resume._values.definitions import definition_named, qualified
-from resil.resume._values.feeds import TrackedLoader
+from resil.resume._values.feeds import Pass, TrackedLoader
 from resil.resume._values.kinds import class_of
 from resil.resume._values.memory import RestoredMemory
 from resil.resume._values.nodes import Node
@@ -135,9 +136,11 @@ class Decoder:
             tracked = TrackedLoader.of(value) or TrackedLoader(value)
             tracked.load_state_at_rest(contents, is_same_world)
         elif kind == "iterator" and (self._moves_iterators or contents[0] == "frame"):
-            return iterators.restore(contents, value, self._or_none, is_same_world)
+            decode = functools.partial(self._or_none, iterator=value)
+            return iterators.restore(contents, value, decode, is_same_world)
         elif kind == "iterator" and contents[0] == "loader":
-            self._or_none(contents[1])  # Later parts of the state may refer to the loader.
+            # Later parts of the state may refer to the loader.
+            self._or_none(contents[1], value)
         return value
 
     def fill_items(self, container: Any, saved: Any) -> None:
@@ -190,15 +193,13 @@ class Decoder:
                 return [tensor.clone() for tensor in numbers.to(device)]
         raise MisfitError(f"{self.path} was saved as something unknown")
 
-    def _or_none(self, saved: Any) -> Any:
-        is_of_version_1 = (
-            type(saved) is list
-            and saved[0] == "new"
-            and saved[3:4] == ["loader"]
-            and len(saved) == 5
-        )
-        value = UNBOUND if is_of_version_1 else self.decode(saved)
-        return None if value is UNBOUND else value
+    def _or_none(self, saved: Any, iterator: Any) -> Any:
+        """Decode a part of an iterator's state, such as its loader."""
+        match saved:
+            case ["new", _, _, "loader", _]:  # Version 1 has nothing to make it from.
+                return None
+        present = iterator.tracked.loader if type(iterator) is Pass else UNBOUND
+        return None if (value := self.decode(saved, present)) is UNBOUND else value
 
     def _reusable(self, present: Any, name: list[str]) -> Any:
         node = self._baseline.by_id.get(id(present))
@@ -223,7 +224,12 @@ class Decoder:
             made = self.fill(self._passes.get(label, present), kind, contents)
             return UNBOUND if made is None else self._passes.setdefault(label, made)
         if kind == "loader":
+            # One that has been used may have had other data, and its position would remember that.
+            is_used = present is not None and TrackedLoader.of(present) and self._moves_iterators
             if attributes is not None:
+                present = (
+                    None if is_used and links.is_plain_loader(present) and contents else present
+                )
                 present = self._object(label, name, present, attributes, None)
             return self.fill(self._give_up_on(name) if present is None else present, kind, contents)
         if kind == "random" and present is None:

@@ -12,11 +12,16 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 
+def module_of(definition: Any) -> str:
+    """Some classes that are written in C have none, as SWIG's."""
+    return str(getattr(definition, "__module__", None) or "builtins")
+
+
 def qualified(definition: Any) -> list[str]:
     if isinstance(definition, types.ModuleType):
         return [definition.__name__, ""]
     name = getattr(definition, "__qualname__", None) or getattr(definition, "__name__", "?")
-    return [str(getattr(definition, "__module__", None) or "builtins"), name]
+    return [module_of(definition), name]
 
 
 def definition_named(module: str, name: str) -> Any:
@@ -79,7 +84,7 @@ def _codes_of(members: Iterable[Any], module: str) -> Iterator[types.CodeType]:
             yield member.__code__
             if type(wrapped := inspect.unwrap(member)) is types.FunctionType:
                 yield wrapped.__code__
-        elif issubclass(type(member), type) and member.__module__ == module:
+        elif issubclass(type(member), type) and module_of(member) == module:
             methods = (m for m in vars(member).values() if not issubclass(type(m), type))
             yield from _codes_of(methods, module)
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from resil.checkpoint.internal import generators
 from resil.resume._source.modules import own_modules
@@ -37,7 +37,7 @@ from resil.resume._values.attributes import (
     items_of,
     keys_of,
 )
-from resil.resume._values.definitions import definition_named, qualified
+from resil.resume._values.definitions import definition_named, module_of, qualified
 from resil.resume._values.feeds import TrackedLoader
 from resil.resume._values.kinds import class_of, kind_of
 from resil.resume._values.paths import LEAST_ADDRESS
@@ -255,7 +255,7 @@ class Encoder:
         if kind == "iterator":
             return made is not types.GeneratorType or not value.gi_frame
         if kind == "loader":
-            return made.__iter__ is DataLoader.__iter__ and not kinds.has_state(value)  # type: ignore[attr-defined]
+            return links.is_plain_loader(value)
         if kind == "tensor":
             return (
                 memory.is_strided(value)
@@ -266,8 +266,8 @@ class Encoder:
             return False
         if kind == "object" and links.has_machinery(made):
             return False
-        is_named = definition_named(*qualified(made)) is made or made.__module__ == "builtins"
-        return (is_named and self._will_be_imported(made.__module__)) or bool(
+        is_named = definition_named(*qualified(made)) is made or module_of(made) == "builtins"
+        return (is_named and self._will_be_imported(module_of(made))) or bool(
             self._baseline.node_of(made)
         )
 

@@ -144,7 +144,8 @@ class Pass:
 
     def __getattr__(self, name: str) -> Any:
         """Some scripts reach into torch's iterator, as for `_shutdown_workers`."""
-        return getattr(getattr(vars(self).get("source"), "_source", None), name)
+        found = getattr(getattr(vars(self).get("source"), "_source", None), name)
+        return self.__next__ if name == "next" else found  # Old scripts put that name back.
 
     def __len__(self) -> int:
         return len(self._loader)

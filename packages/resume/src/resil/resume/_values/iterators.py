@@ -137,7 +137,10 @@ def _fast_forward(iterator: Any, loader: Any, skip_plan: SkipPlan) -> Any:
             adopted.append(tracked)
             tracked.skip_plan = skip_plan
 
-    if loader is not None and (iterator is None or iterator.is_over):
+    is_of_no_use = (
+        type(iterator) is not Pass or iterator.is_over or iterator.tracked.loader is not loader
+    )
+    if loader is not None and is_of_no_use:
         adopt(TrackedLoader.of(loader) or TrackedLoader(loader))
         iterator = adopted[0].begin_pass(loader)
     if iterator is None:

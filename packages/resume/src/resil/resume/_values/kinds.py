@@ -24,6 +24,7 @@ from resil.checkpoint.internal import is_generator, is_loader
 from resil.resume._hints import HINTS
 from resil.resume._source.modules import own_modules
 from resil.resume._values import constants, links, tables
+from resil.resume._values.definitions import module_of
 from resil.resume._values.feeds import Pass
 from resil.resume._values.plain import SCALARS
 
@@ -130,16 +131,16 @@ def _kind_of_class(value: Any) -> Kind:
         return "loader"
     if kind in (Pass, types.GeneratorType) or kind.__name__.endswith("DataLoaderIter"):
         return "iterator"
-    if issubclass(kind, Iterator) and kind.__module__ in ("builtins", "itertools"):
+    if issubclass(kind, Iterator) and getattr(kind, "__module__", "") in ("builtins", "itertools"):
         return "remade"
     has_a_scaler = kind.__name__ in ("Accelerator", "Fabric")
     if issubclass(kind, (*_OBJECTS, *_NAMESPACES)) or is_scheduler(kind) or has_a_scaler:
         return "object"
     if links.is_link_class(kind) or kind.__name__.endswith(_PARTS_OF_PYTHON):
         return "outside"
-    if kind.__module__ == "multiprocessing.connection":
+    if module_of(kind) == "multiprocessing.connection":
         return "opaque"  # It leads to another process, as to a simulator's.
-    if kind.__module__ == "_thread" or tables.is_arrow_data_set(kind):
+    if module_of(kind) == "_thread" or tables.is_arrow_data_set(kind):
         return "object"
     if has_state(value) and not links.is_own_class(kind):
         return "stateful"
@@ -157,7 +158,7 @@ def _may_hold_state(value: Any) -> bool:
         is_made_at_run_time = bool(value.__closure__) or "<" in value.__qualname__
         return (
             module in own_modules
-            or value.__module__ in own_modules
+            or module_of(value) in own_modules
             or (is_made_at_run_time and not links.is_machinery_module(module))
         )
     if isinstance(value, types.BuiltinFunctionType):  # It may be a method, as `losses.append` is.
@@ -165,4 +166,4 @@ def _may_hold_state(value: Any) -> bool:
     if isinstance(value, types.ModuleType):
         return vars(value).get("__name__") in own_modules
     is_definition = isinstance(value, type | CACHE)
-    return is_definition and value.__module__ in own_modules and not constants.is_enum(value)
+    return is_definition and module_of(value) in own_modules and not constants.is_enum(value)

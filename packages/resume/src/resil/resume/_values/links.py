@@ -17,10 +17,12 @@ from typing import Any
 import numpy as np
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from resil.checkpoint.internal import base_of
 from resil.resume._hints import HINTS
 from resil.resume._source.modules import own_modules
+from resil.resume._values.definitions import module_of
 
 # The classes of these modules are links, and so are the script's subclasses of them.
 _SERVICES = """
@@ -67,7 +69,7 @@ _OF_FSDP = ("_fsdp", "_composable", "__composable")
 
 
 def is_own_class(kind: type) -> bool:
-    return kind.__module__ in own_modules
+    return module_of(kind) in own_modules
 
 
 def is_link_class(kind: type) -> bool:
@@ -89,7 +91,7 @@ def is_link(value: Any) -> bool:
         return value.mode in ("r", "r+")
     if issubclass(kind, io.IOBase) and not issubclass(kind, io.StringIO | io.BytesIO):
         return bool(value.closed or value.writable() or value is sys.stdin)
-    return kind.__module__ == "queue" and has_own_threads()
+    return module_of(kind) == "queue" and has_own_threads()
 
 
 def has_own_threads() -> bool:
@@ -113,7 +115,7 @@ def is_machinery(kind: Any, attribute: str) -> bool:
     if attribute.startswith("_resil"):
         return True
     if issubclass(kind, nn.Module):
-        if kind.__module__.startswith(_WRAPPERS):
+        if module_of(kind).startswith(_WRAPPERS):
             return attribute not in _OF_A_WRAPPER
         return attribute in _OF_A_TRAINER or attribute.startswith(_OF_FSDP)
     if attribute == "cache_parameters":  # `functools.cache` has it.
@@ -122,27 +124,33 @@ def is_machinery(kind: Any, attribute: str) -> bool:
         return attribute in ("step", "add_param_group")  # A scheduler and a restore wrap these.
     if issubclass(kind, type | types.ModuleType):
         return attribute.startswith(("__", "_abc"))
-    if kind.__module__.startswith("omegaconf."):
+    if module_of(kind).startswith("omegaconf."):
         return attribute == "__flags_cache__" or attribute == "_flags_cache"
     return any(attribute in _kept_by(base) for base in kind.__mro__)
 
 
 def has_machinery(kind: type) -> bool:
     """Whether its objects need parts that are never saved, so that only the script can make one."""
-    is_a_wrapper = issubclass(kind, nn.Module) and kind.__module__.startswith(_WRAPPERS)
+    is_a_wrapper = issubclass(kind, nn.Module) and module_of(kind).startswith(_WRAPPERS)
     return is_a_wrapper or (not issubclass(kind, nn.Module) and is_link_class(kind))
 
 
 def loader_attributes(loader: Any) -> set[str]:
     """Return those of its DataLoader that are not the state of a pass."""
-    is_plain = base_of(loader) is loader and not hasattr(loader, "state_dict")
-    return vars(loader).keys() - {"_iterator"} if is_plain else _OF_A_LOADER
+    is_whole = base_of(loader) is loader and not hasattr(loader, "state_dict")
+    return vars(loader).keys() - {"_iterator"} if is_whole else _OF_A_LOADER
+
+
+def is_plain_loader(loader: Any) -> bool:
+    """Whether its attributes are all there is to it."""
+    kind = vars(type(loader)).get("_resil_class", type(loader))
+    return kind.__iter__ is DataLoader.__iter__ and not hasattr(loader, "state_dict")
 
 
 @functools.cache
 def _kept_by(kind: type) -> frozenset[str]:
     """A script's subclass of a framework's class has state only in the attributes that it adds."""
-    is_a_frameworks = kind.__module__.startswith(
+    is_a_frameworks = module_of(kind).startswith(
         ("lightning.", "pytorch_lightning.", "transformers.")
     )
     if not (is_a_frameworks and is_link_class(kind)):
@@ -155,4 +163,4 @@ def _kept_by(kind: type) -> frozenset[str]:
 
 
 def _name_of(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}."
+    return f"{module_of(kind)}.{kind.__qualname__}."

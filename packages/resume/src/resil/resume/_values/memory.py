@@ -67,13 +67,18 @@ def address_of(value: Any) -> int:
     return int(value.data_ptr()) if is_strided(value) else 0
 
 
-def sign_of_place(value: Any) -> tuple[tuple[Any, ...], int]:
-    """Return the first two fields of its sign."""
-    return form_of(value), address_of(value)
+def has_moved(value: Any, first: Sign) -> bool:
+    """Whether a tensor has been given other memory, as by `tensor.data = other`."""
+    dtype, shape, _, device = form_of(value)
+    return (dtype, shape, device, address_of(value)) != (
+        *first.form[:2],
+        first.form[3],
+        first.address,
+    )
 
 
 def sign_of(value: Any) -> Sign:
-    form, address = sign_of_place(value)
+    form, address = form_of(value), address_of(value)
     if is_chunked(value):
         digests = (xxhash.xxh3_64_intdigest(chunk.numpy().data) for chunk in chunks_of(value))
         return Sign(form, address, tuple(digests))

@@ -14,6 +14,7 @@ from typing import Any
 import xxhash
 
 from resil.resume._values.attributes import reduced
+from resil.resume._values.definitions import module_of
 from resil.resume._values.kinds import is_c_data
 
 UNREADABLE = "unreadable"
@@ -26,7 +27,7 @@ def sign_of(value: Any) -> object:
     def add_buffer(buffer: pickle.PickleBuffer) -> None:
         digest.update(buffer.raw())
 
-    if type(value).__module__ == "multiprocessing.connection":
+    if module_of(type(value)) == "multiprocessing.connection":
         return "closed" if value.closed else UNREADABLE
     try:
         if is_c_data(value):

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from resil.resume._values.definitions import module_of
+
 
 def is_table(value: object) -> bool:
     pandas = sys.modules.get("pandas")
@@ -17,12 +19,12 @@ def is_table(value: object) -> bool:
 
 def is_arrow_data_set(kind: type) -> bool:
     """A stream of `datasets` has a `state_dict` that only its loader may call."""
-    return kind.__module__.startswith("datasets.")
+    return module_of(kind).startswith("datasets.")
 
 
 def is_constant_class(kind: type) -> bool:
     """An image counts as one, as a script makes another image far more often than it draws."""
-    module, names = kind.__module__, {base.__name__ for base in kind.__mro__}
+    module, names = module_of(kind), {base.__name__ for base in kind.__mro__}
     is_of_pandas = module.startswith("pandas") and bool(names & _CONSTANTS_OF_PANDAS)
     is_an_image = module.startswith("PIL.") and "Image" in names
     return is_of_pandas or is_an_image or module.startswith(("pyarrow.lib", "datasets.table"))
@@ -67,9 +69,9 @@ def restored(saved: dict[str, Any], present: Any) -> Any:
 
 def recipe_for(value: Any) -> tuple[str, list[Any]] | None:
     kind = type(value)
-    if not is_constant_class(kind) and not kind.__module__.startswith("pandas"):
+    if not is_constant_class(kind) and not module_of(kind).startswith("pandas"):
         return None
-    match kind.__module__.partition(".")[0], kind.__name__:
+    match module_of(kind).partition(".")[0], kind.__name__:
         case "pandas", "RangeIndex":
             return "range index", [value.start, value.stop, value.step, value.name]
         case "pandas", "MultiIndex":
@@ -95,7 +97,7 @@ def recipe_for(value: Any) -> tuple[str, list[Any]] | None:
 
 def arrow_memory(value: Any) -> object:
     """Return what is equal for two tables of `datasets` that have the same rows in one memory."""
-    if type(value).__module__ != "datasets.table" or not hasattr(value, "table"):
+    if module_of(type(value)) != "datasets.table" or not hasattr(value, "table"):
         return None
     chunks = (chunk for column in value.table.columns for chunk in column.chunks)
     places = ((c.offset, len(c), *(b and b.address for b in c.buffers())) for c in chunks)
