@@ -191,6 +191,14 @@ EXACT = {
             update(scale=memory.constants[0].item() + 1)
             strike(step == 4 * WHEN + 2)
     """,
+    "a variable with the name of a module": """
+        Path("source.py").write_text("def numbers():\\n    while True:\\n        yield 2")
+        from source import numbers
+        source = numbers()
+        for step in range(16):
+            update(scale=next(source))
+            strike(step == 4 * WHEN + 2)
+    """,
     "a class and a function that gain state": """
         class Counts:
             def add(self):

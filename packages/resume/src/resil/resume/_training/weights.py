@@ -207,7 +207,7 @@ def _roots(scopes: list[Scope], baseline: Baseline) -> dict[str, Any]:
 
 def _object_at(name: str, roots: Mapping[str, Any]) -> Any:
     path, is_loose, index = name.partition(_LOOSE)
-    found = paths.follow(path, roots, paths.children_of)
+    found = paths.find(path, roots, paths.children_of)
     if not is_trainable(found):
         return UNBOUND
     if not is_loose:

@@ -62,10 +62,10 @@ class Baseline:
         """Nobody knows what a module held when it was imported in a loop, so all of it is saved."""
         module = sys.modules[name]
         if self.node_of(module) is None:
-            node = self._register(0, name, module, None)
-            self._roots[name] = node
+            path = f"{paths.MODULE}{name}"
+            self._roots[path] = self._register(0, path, module, None)
             definitions = {n: v for n, v in vars(module).items() if callable(v)}
-            self._walk(0, {f"{name}.{n}": v for n, v in definitions.items()})
+            self._walk(0, {f"{path}.{n}": v for n, v in definitions.items()})
 
     def definitions_with_state(self) -> list[Any]:
         """Give a node to each class and function that has gained state since the loop began."""
@@ -96,7 +96,7 @@ class Baseline:
         """Any path that led to an object will do, as an edit may have added a shorter one."""
         if node := self.nodes.get(path):
             return node
-        found = paths.follow(path.replace(_PRIME, ""), self._roots, self._children_of)
+        found = paths.find(path.replace(_PRIME, ""), self._roots, self._children_of)
         if found is UNBOUND or type(found) in SCALARS:
             return None
         if type(found) is not Node:  # It is inert, or lies inside plain data.
@@ -192,7 +192,7 @@ def live_variables_in(scopes: Iterable[Scope]) -> dict[str, Any]:
 def other_roots(scopes: Iterable[Scope]) -> dict[str, Any]:
     """Return what the script has asked to track, and its modules that are not running."""
     running = {"__main__", *(scope.name for scope in scopes)}
-    modules = {
-        name: sys.modules[name] for name in sorted(own_modules - running) if name in sys.modules
-    }
-    return {**HINTS.tracked, **modules}
+    names = (name for name in sorted(own_modules - running) if name in sys.modules)
+    # Many a script has both a variable `model` and a file `model.py`.
+    modules = {f"{paths.MODULE}{name}": sys.modules[name] for name in names}
+    return {f"{paths.TRACKED}{name}": value for name, value in HINTS.tracked.items()} | modules

@@ -18,6 +18,7 @@ from resil.resume._values.kinds import kind_of
 from resil.resume._values.plain import LONG, SCALARS, contents_of
 from resil.resume._values.scopes import UNBOUND
 
+MODULE, TRACKED = "module ", "tracked "  # The roots that are no variables begin with these.
 LEAST_ADDRESS = 1 << 24  # A larger int may be the id of an object, and so differ between starts.
 _PLAIN_VALUES = (np.generic, pathlib.PurePath, torch.dtype, torch.device, range, datetime.date)
 
@@ -47,15 +48,21 @@ def children_of(value: Any) -> dict[str, Any]:
     return named | attributes_of(value)
 
 
-def follow(
+def find(path: str, roots: Mapping[str, Any], children: Callable[[Any], Mapping[str, Any]]) -> Any:
+    """Return UNBOUND if the path leads nowhere. Those of version 1 have no prefixes."""
+    found = (_follow(prefix + path, roots, children) for prefix in ("", TRACKED, MODULE))
+    return next((value for value in found if value is not UNBOUND), UNBOUND)
+
+
+def _follow(
     path: str, start: Mapping[str, Any], children: Callable[[Any], Mapping[str, Any]]
 ) -> Any:
-    """Return UNBOUND if the path leads nowhere. A name in it may have dots of its own."""
+    """A name in a path may have dots of its own."""
     if path in start:
         return start[path]
     for cut in (index for index, letter in enumerate(path) if letter == "."):
         if path[:cut] in start:
-            found = follow(path[cut + 1 :], children(start[path[:cut]]), children)
+            found = _follow(path[cut + 1 :], children(start[path[:cut]]), children)
             if found is not UNBOUND:
                 return found
     return UNBOUND
