@@ -25,6 +25,15 @@ def never_compile(function: Callable[..., Any]) -> None:
     after_import(_DYNAMO, lambda dynamo: dynamo.eval_frame.skip_code(function.__code__))
 
 
+def has_run_torchscript() -> bool:
+    return sys.modules["torch"]._C._last_executed_optimized_graph() is not None
+
+
+def iterators_have(name: str) -> bool:
+    """Whether a DataLoader's iterator has this method."""
+    return hasattr(sys.modules["torch"].utils.data.dataloader._BaseDataLoaderIter, name)
+
+
 def version_of(tensor: Any) -> int:
     """Return a count of the changes in place, but for those through `.data`."""
     return 0 if tensor.is_inference() else int(tensor._version)

@@ -26,6 +26,7 @@ from resil.core.system.gpu import mark_stream
 from resil.core.text import short_path
 from resil.resume._checks.machine import kind_of_machine
 from resil.resume._report import LOST_GRADIENT, OVERRIDE, refuse
+from resil.resume._torch import has_run_torchscript
 
 _SLOT_BYTES, _SLOTS = 4096, 12
 _AFTER_SNAPSHOTS, _AFTER_SAVES = range(8), range(8, _SLOTS)  # Each of these rings has such slots.
@@ -33,9 +34,8 @@ _MOST_INPUTS, _MOST_RATES, _SAMPLED_VALUES = 12, 16, 8
 _ROUNDING = 1e-4  # Two float32 losses that differ by less than this share differ by rounding.
 _HALF_ROUNDING = 1e-2
 _SAMPLED_WEIGHTS = 192
-# Two updates that differ by less than this share of their size differ by rounding. Adam makes a
-# whole step out of a gradient that is nothing but rounding, so these are far wider.
-_UPDATE_ROUNDING, _HALF_UPDATE_ROUNDING = 0.05, 0.5
+# Two updates that differ by less than this share of their size differ by rounding.
+_UPDATE_ROUNDING, _OTHER_MACHINES_ROUNDING, _HALF_UPDATE_ROUNDING = 1e-3, 1e-2, 0.25
 
 Record = dict[str, Any]
 
@@ -159,6 +159,12 @@ class Trace:
         sample = base64.b64encode(_sample_of_weights(weights).tobytes()).decode()
         # With more threads, some of torch's sums on the CPU depend on which thread comes first.
         is_exact = torch.get_num_threads() == 1 and all(weight.is_cpu for weight in trained)
+        if has_run_torchscript():
+            is_exact = False
+            log_once(
+                "TorchScript optimizes its code after the first calls, so after a resume the "
+                "weights may differ in their last bits; PYTORCH_JIT=0 turns it off"
+            )
         machine = is_exact and kind_of_machine()
         self._note(weights=[checksum(trained), sample], machine=machine, steps=steps)
 
@@ -232,10 +238,17 @@ class Trace:
         )
         if not np.isfinite(theirs).all():  # That may have been the fault.
             return None
-        if not is_exact and len(ours) == len(theirs) == len(self._weights_before):
-            share = _HALF_UPDATE_ROUNDING if then.get("is_half") else _UPDATE_ROUNDING
-            gap = np.maximum(np.abs(ours - theirs) - np.spacing(np.abs(theirs)), 0)
-            if np.linalg.norm(gap) <= share * np.linalg.norm(theirs - self._weights_before):
+        if len(ours) == len(theirs) == len(self._weights_before):
+            gaps = np.maximum(np.abs(ours - theirs) - np.spacing(np.abs(theirs)), 0)
+            sizes = np.abs(theirs - self._weights_before)
+            if is_exact:
+                is_rounding = np.linalg.norm(gaps) <= _UPDATE_ROUNDING * np.linalg.norm(sizes)
+            else:
+                # Adam makes a whole step of a gradient that is only rounding, as a bias has before
+                # a BatchNorm. So it takes half of the values to show a difference.
+                share = _HALF_UPDATE_ROUNDING if then.get("is_half") else _OTHER_MACHINES_ROUNDING
+                is_rounding = 2 * np.sum(gaps > share * sizes) <= np.count_nonzero(sizes)
+            if is_rounding:
                 self._remark = self._remark or ", but for rounding"
                 return None
         return "the weights after it are others"

@@ -18,6 +18,7 @@ from typing import Any, ClassVar
 
 from resil.checkpoint.internal import Position, base_of, override
 from resil.resume._report import MisfitError
+from resil.resume._torch import iterators_have
 
 _ATTRIBUTE = "_resil_feed"
 _BLIND = (enumerate, zip, itertools.islice, itertools.count, type(iter(range(0))))
@@ -144,8 +145,9 @@ class Pass:
 
     def __getattr__(self, name: str) -> Any:
         """Some scripts reach into torch's iterator, as for `_shutdown_workers`."""
-        found = getattr(getattr(vars(self).get("source"), "_source", None), name)
-        return self.__next__ if name == "next" else found  # Old scripts put that name back.
+        if name == "next" and iterators_have(name):  # Old scripts put that name back.
+            return self.__next__
+        return getattr(getattr(vars(self).get("source"), "_source", None), name)
 
     def __len__(self) -> int:
         return len(self._loader)
