@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 from harness import BIN
 
@@ -404,3 +405,9 @@ def test_what_only_the_first_step_could_make_is_named_at_once(work):
                 strike(step == 5)
     """
     assert "cannot save source (a generator)" in stop(work, script)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_torchscript_is_said_to_round_otherwise_after_a_resume(work):
+    write(work, "model = torch.jit.script(model)\nfor step in range(6):\n    update()")
+    assert "may differ in their last bits" in launch(work, "--auto-resume").expect(0)
