@@ -77,6 +77,14 @@ def recipe_for(iterator: Any) -> tuple[str, tuple[Any, ...], Any] | None:
 
 
 def sources_of(iterator: Any) -> list[Any]:
+    """Return what an iterator draws from."""
+    if type(iterator) is Pass:
+        return [iterator.tracked.loader]
+    if type(iterator) is types.GeneratorType:
+        if not iterator.gi_frame:
+            return []
+        with locals_of(iterator.gi_frame) as found:
+            return list(found.values())
     recipe = recipe_for(iterator)
     return [*recipe[1], recipe[2]] if recipe else []
 

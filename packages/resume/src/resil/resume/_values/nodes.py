@@ -18,7 +18,7 @@ from resil.resume._values.attributes import (
     keys_of,
 )
 from resil.resume._values.iterators import sources_of
-from resil.resume._values.kinds import Kind, class_of
+from resil.resume._values.kinds import Kind, class_of, kind_of
 from resil.resume._values.plain import LONG, SCALARS
 from resil.resume._values.scopes import UNBOUND
 
@@ -90,7 +90,7 @@ class Node:
 
     def fill_in(self, value: Any, note: Callable[[str, Any], Any]) -> None:
         """`note` takes a path and an object, and returns what stands for that."""
-        if self.kind == "remade":
+        if self.kind in ("remade", "iterator"):
             self.items = [note(f"{self.path}.{i}", s) for i, s in enumerate(sources_of(value))]
         elif self.kind in _WITH_ATTRIBUTES:
             found = attributes_of(value).items()
@@ -116,6 +116,11 @@ class Node:
         if self.kind in _WITH_ATTRIBUTES and ((now := attributes_of(value)) or self.attributes):
             names = _differing(now, self.attributes, reach)
             names -= {"grad"} if is_weight else _NONE
+        if self.kind == "iterator":  # Its place is always saved.
+            for source in sources_of(value):
+                if kind_of(source) not in ("iterator", "remade"):  # Those move along with it.
+                    reach(source)
+            return Difference(names, _NONE, False)
         if self.is_keyed(value):
             keys = keys_of(value)
             then = dict(zip(self.keys, self.items or (), strict=True))

@@ -24,6 +24,7 @@ from resil.resume._values.attributes import (
 from resil.resume._values.baseline import Baseline, live_variables_in, other_roots
 from resil.resume._values.changes import ALWAYS_SAVED
 from resil.resume._values.decoding import Decoder
+from resil.resume._values.feeds import Pass
 from resil.resume._values.kinds import has_state
 from resil.resume._values.nodes import Difference, Node, is_same
 from resil.resume._values.scopes import UNBOUND, Scope, assign
@@ -192,7 +193,9 @@ class Restorer:
         elif "items" in saved:
             decoder.fill_items(value, saved["items"])
         elif node.kind not in ("tensor", "array", "loader"):
-            decoder.fill(value, saved["kind"], saved.get("contents"))
+            filled = decoder.fill(value, saved["kind"], saved.get("contents"))
+            if type(value) is Pass and filled is not value:
+                raise MisfitError(f"{node.path} went through another loader")
 
     def _fill_keys(self, node: Node, mapping: Any, saved: Json) -> None:
         base, decoder = dict_class(mapping), self.decoder
