@@ -200,6 +200,15 @@ EXACT = {
             update(scale=next(source))
             strike(step == 4 * WHEN + 2)
     """,
+    "a variable that held a sample": """
+        samples = [{"scale": number} for number in range(300)]
+        for epoch in range(4):
+            sample = samples[epoch]
+            for step in range(4):
+                update(scale=sample["scale"] + samples[epoch]["scale"])
+                sample = {"scale": -step}
+                strike((epoch, step) == (WHEN, 2))
+    """,
     "a class and a function that gain state": """
         class Counts:
             def add(self):
@@ -275,10 +284,16 @@ def test_generators_without_a_seed_draw_the_same_at_each_start_and_others_in_eac
     ],
 )
 def test_other_data_is_refused_though_the_replay_would_not_see_it(work, held_out, fault):
-    write(
-        work,
-        f"SEED = 0\nheld_out = {held_out}\nfor step in range(9):\n    update()\n    {fault}\nstrike()\nprint(len(held_out))",
-    )
+    script = f"""
+        SEED = 0
+        held_out = {held_out}
+        for step in range(9):
+            update()
+            {fault}
+        strike()
+        print(len(held_out))
+    """
+    write(work, script)
     launch(work, "--auto-resume", "--max-restarts=0", fault="SIGKILL").expect(137)
     edit(work, "SEED = 0", "SEED = 1")
     assert "has built held_out with other values" in launch(work, "--auto-resume").expect(2)
@@ -292,7 +307,7 @@ def test_what_the_encoder_forgets_is_refused_by_name(work):
         """
         from resil.resume._values import encoding
         plain = encoding.attributes_of
-        encoding.attributes_of = lambda value: {n: v for n, v in plain(value).items() if n != "lost"}
+        encoding.attributes_of = lambda one: {n: v for n, v in plain(one).items() if n != "lost"}
         class Meter:
             pass
         for step in range(9):
@@ -331,8 +346,8 @@ def test_a_schedule_that_an_edit_has_stretched_is_refused(work, schedule, said):
     assert said in launch(work, "--auto-resume").expect(2)
 
 
-def test_the_time_between_two_starts_does_not_count_for_the_script(work):
-    """The first start's clocks are an hour behind, which stands for an hour in the queue."""
+def test_a_reading_of_the_clock_keeps_its_age(work):
+    """The script makes its readings 500 s older, which stands for that much training."""
     script = """
         import datetime
         began = {"wall": time.time(), "counter": time.perf_counter()}
@@ -380,7 +395,9 @@ def test_what_the_loop_lets_go_of_is_freed(work):
 def test_what_cannot_be_saved_is_named_by_its_path(work, made, named):
     script = f"""
         def class_with_no_module():  # SWIG's are like that.
-            return eval("type('Handle', (lock,), dict(__reduce_ex__=None))()", dict(lock=__import__("_random").Random))
+            import _random
+            made = "type('Handle', (base,), dict(__reduce_ex__=None))()"
+            return eval(made, dict(base=_random.Random))
         thing = {made}
         next(iter(thing))
         for step in range(9):

@@ -53,7 +53,8 @@ class Model(lightning.LightningModule):
     def training_step(self, rows):
         strike(str(self.global_step))
         calls.append(self.dice.random())
-        return (self.line(rows) - self.beta * calls[-1] * self.trainer.datamodule.noise).square().mean()
+        target = self.beta * calls[-1] * self.trainer.datamodule.noise
+        return (self.line(rows) - target).square().mean()
     def on_train_batch_end(self, *_):
         self.beta *= 0.9
     def validation_step(self, rows, index):
@@ -70,7 +71,8 @@ lightning.seed_everything(0, verbose=False)
 model, counting = Model(), Counting()
 lightning.Trainer(
     max_epochs=3, logger=False, enable_progress_bar=False, enable_model_summary=False,
-    devices=int(os.environ["WORLD_SIZE"]), callbacks=[counting, ModelCheckpoint(every_n_train_steps=2)],
+    devices=int(os.environ["WORLD_SIZE"]),
+    callbacks=[counting, ModelCheckpoint(every_n_train_steps=2)],
 ).fit(model, Data())
 strike("after")
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -126,7 +128,9 @@ import datasets, tokenizers, transformers, trl
 words = {word: number for number, word in enumerate("<eos> a b c d e".split())}
 plain = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "a"))
 plain.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=plain, eos_token="<eos>", pad_token="<eos>")
+tokenizer = transformers.PreTrainedTokenizerFast(
+    tokenizer_object=plain, eos_token="<eos>", pad_token="<eos>"
+)
 class Striking(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         strike(str(state.global_step))
@@ -190,15 +194,21 @@ def test_it_ends_as_the_plain_run(work, script, faults, options):
 
 
 @pytest.mark.parametrize(
-    ("change", "named"),
+    ("change", "named", "said"),
     [
-        ("self.hash = __import__('hashlib').md5()", r"model\.hash \(a HASH\)"),
-        ("self.head = torch.nn.Linear(1, 1)", r"head\.bias \(a part that the model has gained"),
+        ("self.hash = __import__('hashlib').md5()", r"model\.hash \(a HASH\)", "the state lacks"),
+        (
+            "self.head = torch.nn.Linear(1, 1)",
+            r"head\.bias \(a part that the model has gained",
+            "head.bias",
+        ),
     ],
 )
-def test_what_cannot_be_saved_is_named_and_not_resumed(work, change, named):
+def test_what_cannot_be_saved_is_named_and_not_resumed(work, change, named, said):
     work.script(HEAD + LIGHTNING.replace("self.beta += 1", change))
     work.write("faults", "notice@5")
     command = BIN / "resil", "launch", "--auto-resume", "--max-restarts=0", "train.py"
     assert re.search(f"cannot save {named}", work.start(*command).expect(75))
-    assert work.start(*command).wait() in (1, 2)
+    again = work.start(*command)
+    assert again.wait()
+    assert said in again.output

@@ -122,6 +122,11 @@ class Restoration:
             )
         else:
             _object_to(f"{listed(lost)} did not come back as it was saved. {_WAYS_TO_SAVE}", anyway)
+        if reordered := self._restorer.decoder.reordered_sets:
+            log_once(
+                f"the set {listed(reordered)} has its items in another order now. That changes the "
+                "run only if the script goes through it unsorted"
+            )
         clocks.restore_ages(saved["ages"], walk, scopes)
         return passed
 

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import base64
 import json
-import math
 import os
 import zlib
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.parameter import is_lazy
 
-from resil.checkpoint.internal import checksum, local_part
+from resil.checkpoint.internal import checksum
 from resil.core.ipc.remarks import log_once
 from resil.core.records.checks import DamagedRecordError, verify, with_check
 from resil.core.storage.stores import Location, Url, local_companion
@@ -24,27 +22,14 @@ from resil.core.storage.stores.fence import write_in_passing
 from resil.core.system.files import anonymous_file
 from resil.core.system.gpu import mark_stream
 from resil.core.text import short_path
+from resil.resume._checks import samples, steps
 from resil.resume._checks.machine import kind_of_machine
+from resil.resume._checks.steps import StepRecord
 from resil.resume._report import LOST_GRADIENT, OVERRIDE, refuse
 from resil.resume._torch import has_run_torchscript
 
 _SLOT_BYTES, _SLOTS = 4096, 12
 _AFTER_SNAPSHOTS, _AFTER_SAVES = range(8), range(8, _SLOTS)  # Each of these rings has such slots.
-_MOST_INPUTS, _MOST_RATES, _SAMPLED_VALUES = 12, 16, 8
-_ROUNDING = 1e-4  # Two float32 losses that differ by less than this share differ by rounding.
-_HALF_ROUNDING = 1e-2
-_SAMPLED_WEIGHTS = 192
-# Two updates that differ by less than this share of their size differ by rounding.
-_UPDATE_ROUNDING, _OTHER_MACHINES_ROUNDING, _HALF_UPDATE_ROUNDING = 1e-3, 1e-2, 0.25
-
-Record = dict[str, Any]
-
-
-class Sample(NamedTuple):
-    """Some values of a tensor. Those of a GPU's may still be on their way."""
-
-    shape: list[int]
-    values: torch.Tensor
 
 
 class Trace:
@@ -55,9 +40,9 @@ class Trace:
         self._fd = _open(self._file)
         self._counts = {_AFTER_SNAPSHOTS: 0, _AFTER_SAVES: 0}
         self._slots: list[int] = []
-        self._record: Record = {}
-        self._on_their_way: deque[tuple[Any, list[int], Record]] = deque()
-        self._expected: Record | None = None
+        self._record: StepRecord = {}
+        self._on_their_way: deque[tuple[Any, list[int], StepRecord]] = deque()
+        self._expected: StepRecord | None = None
         self._anyway = False
         self._remark = ""
         self._checks_passed: list[str] | None = None
@@ -97,15 +82,15 @@ class Trace:
 
         `checks_passed` is None for a state of version 1, whose only check is the replay.
         """
-        self._checks_passed, self._weights_before = checks_passed, _sample_of_weights(weights)
+        self._checks_passed, self._weights_before = checks_passed, samples.of_weights(weights)
         self._anyway, stored = anyway, self._stored()
         for slot, written in stored:
             if written["step"] > step:
                 os.pwrite(self._fd, bytes(_SLOT_BYTES), slot * _SLOT_BYTES)
         for ring in self._counts:  # The oldest record of each ring is replaced first.
-            steps = {slot: record["step"] for slot, record in stored if slot in ring}
-            kept = [slot for slot in steps if steps[slot] <= step]
-            self._counts[ring] = ring.index(max(kept, key=steps.__getitem__)) + 1 if kept else 0
+            by_slot = {slot: record["step"] for slot, record in stored if slot in ring}
+            kept = [slot for slot in by_slot if by_slot[slot] <= step]
+            self._counts[ring] = ring.index(max(kept, key=by_slot.__getitem__)) + 1 if kept else 0
         self._expected = max((r for _, r in stored if r["step"] == step), key=len, default=None)
         if not self._expected:
             self.verdict = f"not verified, as step {step} was not on record"
@@ -131,19 +116,17 @@ class Trace:
         return bool(self._record) and field not in self._record
 
     def note_backward(self, inputs: Mapping[str, Any], loss: Any) -> None:
-        tensors: dict[str, torch.Tensor] = {}
-        for name, value in inputs.items():
-            _gather(name, value, tensors)
-        samples = {name: _sample(tensor) for name, tensor in tensors.items()}
         is_loss = isinstance(loss, torch.Tensor) and loss.is_floating_point() and loss.numel()
         self._note(
-            inputs=samples, loss=_sample(loss) if is_loss else None, is_half=_has_halves(loss)
+            inputs=samples.of_inputs(inputs),
+            loss=samples.of_tensor(loss) if is_loss else None,
+            is_half=_has_halves(loss),
         )
 
     def note_rates(self, optimizer: Any) -> None:
         groups = optimizer.param_groups
         self._note(
-            rates=_rates_of(groups),
+            rates=samples.of_rates(groups),
             trained=sum(
                 parameter.requires_grad for group in groups for parameter in group["params"]
             ),
@@ -154,9 +137,9 @@ class Trace:
         """So many optimizer steps came before the recorded weights. 0 means the whole step."""
         return self._expected.get("steps") if self._expected else None
 
-    def note_update(self, weights: list[torch.Tensor], steps: int) -> None:
+    def note_update(self, weights: list[torch.Tensor], count: int) -> None:
         trained = [weight for weight in weights if weight.requires_grad]
-        sample = base64.b64encode(_sample_of_weights(weights).tobytes()).decode()
+        sample = base64.b64encode(samples.of_weights(weights).tobytes()).decode()
         # With more threads, some of torch's sums on the CPU depend on which thread comes first.
         is_exact = torch.get_num_threads() == 1 and all(weight.is_cpu for weight in trained)
         if has_run_torchscript():
@@ -166,13 +149,15 @@ class Trace:
                 "weights may differ in their last bits; PYTORCH_JIT=0 turns it off"
             )
         machine = is_exact and kind_of_machine()
-        self._note(weights=[checksum(trained), sample], machine=machine, steps=steps)
+        self._note(weights=[checksum(trained), sample], machine=machine, steps=count)
 
     def note_end(self, weights: list[torch.Tensor], optimizers: list[Any]) -> None:
         """The next rates show a schedule that an edit has changed."""
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         dense = [w.grad for w in weights if w.grad is not None and not w.grad.is_sparse]
-        self._note(next_rates=_rates_of(groups), gradients=zlib.crc32(_sample_of_weights(dense)))
+        self._note(
+            next_rates=samples.of_rates(groups), gradients=zlib.crc32(samples.of_weights(dense))
+        )
 
     def checks_a_lost_gradient(self) -> bool:
         """The record shows whether a gradient that the replay lacks has gone anywhere."""
@@ -207,8 +192,11 @@ class Trace:
                     with suppress(OSError):  # A full disk only means that a resume is not verified.
                         os.pwrite(self._fd, text.ljust(_SLOT_BYTES), slot * _SLOT_BYTES)
 
-    def _compare(self, now: Record, then: Record) -> None:
-        if difference := _first_difference(now, then) or self._other_update(now, then):
+    def _compare(self, now: StepRecord, then: StepRecord) -> None:
+        difference = steps.first_difference(now, then, self._weights_before)
+        if self._has_lost_a_gradient and steps.has_other_gradients(now, then):
+            difference = "the gradients after it are others"
+        if difference:
             problem = f"the replay of step {now['step']} differs from the first time: {difference}"
             if self._has_lost_a_gradient and not self._anyway:
                 refuse(f"{LOST_GRADIENT}; {OVERRIDE}")
@@ -221,37 +209,9 @@ class Trace:
             self._expected, self.verdict = None, f"{problem}. Going on, as --resume-anyway says"
             self.has_differed = True
             return
-        if now.get("loss") and then.get("loss") and now["loss"] != then["loss"]:
-            self._remark = f", but for a rounding of {_gap(now['loss'][1], then['loss'][1]):.1e}"
+        self._remark = steps.remark_on_rounding(now, then)
         if now.keys() >= then.keys():
             self._conclude()
-
-    def _other_update(self, now: Record, then: Record) -> str | None:
-        is_exact = now.get("machine") and now["machine"] == then.get("machine")
-        has_other_gradients = len({now.get("gradients"), then.get("gradients")} - {None}) > 1
-        if self._has_lost_a_gradient and is_exact and has_other_gradients:
-            return "the gradients after it are others"
-        if "weights" not in now or "weights" not in then or now["weights"] == then["weights"]:
-            return None
-        ours, theirs = (
-            np.frombuffer(base64.b64decode(r["weights"][1]), np.float32) for r in (now, then)
-        )
-        if not np.isfinite(theirs).all():  # That may have been the fault.
-            return None
-        if len(ours) == len(theirs) == len(self._weights_before):
-            gaps = np.maximum(np.abs(ours - theirs) - np.spacing(np.abs(theirs)), 0)
-            sizes = np.abs(theirs - self._weights_before)
-            if is_exact:
-                is_rounding = np.linalg.norm(gaps) <= _UPDATE_ROUNDING * np.linalg.norm(sizes)
-            else:
-                # Adam makes a whole step of a gradient that is only rounding, as a bias has before
-                # a BatchNorm. So it takes half of the values to show a difference.
-                share = _HALF_UPDATE_ROUNDING if then.get("is_half") else _OTHER_MACHINES_ROUNDING
-                is_rounding = 2 * np.sum(gaps > share * sizes) <= np.count_nonzero(sizes)
-            if is_rounding:
-                self._remark = self._remark or ", but for rounding"
-                return None
-        return "the weights after it are others"
 
     def _conclude(self) -> None:
         assert self._expected
@@ -274,7 +234,7 @@ class Trace:
             self.verdict = f"not verified, as step {step} was not on record"
         self._expected = None
 
-    def _stored(self) -> list[tuple[int, Record]]:
+    def _stored(self) -> list[tuple[int, StepRecord]]:
         found = []
         for slot in range(_SLOTS):
             try:
@@ -285,30 +245,13 @@ class Trace:
         return found
 
 
-def _rates_of(groups: list[dict[str, Any]]) -> list[Any]:
-    rates = (group.get("lr") for group in groups[:_MOST_RATES])
-    return [_sample(rate) if isinstance(rate, torch.Tensor) else _number(rate) for rate in rates]
-
-
-def _text_of(record: Record) -> bytes:
+def _text_of(record: StepRecord) -> bytes:
     return with_check(json.dumps(record, default=torch.Tensor.tolist).encode())
 
 
-def _sample_of_weights(weights: list[torch.Tensor]) -> Any:
-    """Return a few values of each, or of so many of them as fit."""
-    some = weights[:: len(weights) // _SAMPLED_WEIGHTS + 1]
-    count, parts = _SAMPLED_WEIGHTS // max(len(some), 1), [torch.zeros(0)]
-    with torch.no_grad():
-        for weight in some:
-            if not is_lazy(weight) and (local := local_part(weight)).is_floating_point():
-                flat = local.reshape(-1)
-                parts.append(flat[len(flat) // 17 :: len(flat) // count | 1][:count].float())
-        return torch.cat([part.to(parts[-1].device) for part in parts]).cpu().numpy()
-
-
-def _parsed(text: bytes) -> Record:
+def _parsed(text: bytes) -> StepRecord:
     verify(text, must_have_check=False)  # Version 1 has none.
-    record: Record = json.loads(text)
+    record: StepRecord = json.loads(text)
     if not (isinstance(record, dict) and isinstance(record.get("step"), int)):
         raise DamagedRecordError("it has no step")
     record.pop("check", None)
@@ -333,60 +276,6 @@ def _open(file: Location) -> int:
     return fd
 
 
-def _first_difference(now: Record, then: Record) -> str | None:
-    tolerance = _HALF_ROUNDING if then.get("is_half") else _ROUNDING
-    for name, (shape, values) in now.get("inputs", {}).items():
-        if (earlier := then.get("inputs", {}).get(name)) is None:
-            continue
-        is_exact = not values or not isinstance(values[0], float)
-        if shape != earlier[0] or _gap(values, earlier[1]) > (0 if is_exact else _HALF_ROUNDING):
-            return f"{name} has other values"
-    for ours, theirs in zip(now.get("rates", ()), then.get("rates", ()), strict=False):
-        if ours != theirs:
-            return f"the learning rate was {theirs} and is {ours}"
-    if "trained" in now and now["trained"] != then.get("trained", now["trained"]):
-        return f"the optimizer trained {then['trained']} tensors, and trains {now['trained']}"
-    if now.get("loss") and then.get("loss"):
-        ours, theirs = now["loss"][1], then["loss"][1]
-        if _gap(ours, theirs) > tolerance:
-            return f"the loss was {theirs[0]:.7g} and is {ours[0]:.7g}"
-    for ours, theirs in zip(now.get("next_rates", ()), then.get("next_rates", ()), strict=False):
-        if ours != theirs:
-            return f"the learning rate after it was {theirs} and is {ours}"
-    return None
-
-
-def _gap(now: list[float], then: list[float]) -> float:
-    """Return the largest difference as a share. What was not finite may have been the fault."""
-    pairs = [(a, b) for a, b in zip(now, then, strict=False) if math.isfinite(b) and a != b]
-    scale = max((abs(b) for b in then if math.isfinite(b)), default=0) or 1e-30
-    return max((abs(a - b) / scale if math.isfinite(a) else math.inf for a, b in pairs), default=0)
-
-
-def _gather(name: str, value: Any, tensors: dict[str, torch.Tensor], depth: int = 3) -> None:
-    if len(tensors) >= _MOST_INPUTS:
-        return
-    if type(value) is torch.Tensor:
-        is_plain = value.layout == torch.strided and not (value.is_complex() or value.is_quantized)
-        is_new = all(value is not tensor for tensor in tensors.values())
-        if is_plain and is_new and value.ndim and not (value.requires_grad or value.is_meta):
-            tensors[name] = value
-    elif depth and isinstance(value, tuple | list | Mapping) and len(value) <= _MOST_INPUTS:
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            _gather(f"{name}[{key!r}]"[:80], item, tensors, depth - 1)
-
-
-def _sample(tensor: torch.Tensor) -> Sample:
-    flat = local_part(tensor.detach()).reshape(-1)
-    # An odd stride does not keep to one column, or to the corner of each image.
-    values = flat[len(flat) // 17 :: len(flat) // _SAMPLED_VALUES | 1][:_SAMPLED_VALUES]
-    return Sample(list(tensor.shape), values.to("cpu", non_blocking=True, copy=True))
-
-
 def _has_halves(loss: Any) -> bool:
     """A GPU may compute in 16 bits or in TF32, whatever the type of the loss."""
     return isinstance(loss, torch.Tensor) and (loss.element_size() < 4 or not loss.is_cpu)
-
-
-def _number(rate: Any) -> float | None:
-    return None if rate is None else float(rate)

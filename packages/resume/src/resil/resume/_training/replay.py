@@ -74,7 +74,7 @@ class StepWatch:
 
     def at_the_end_of_the_step(self, optimizers: list[Any]) -> None:
         if self._trace.lacks("weights"):
-            self._trace.note_update(self._weights, steps=0)
+            self._trace.note_update(self._weights, 0)
         if self._trace.lacks("next_rates"):
             self._trace.note_end(self._weights, optimizers)
         self._announce()

@@ -57,9 +57,11 @@ class Decoder:
         self._passes: dict[int, Any] = {}  # These iterators were made the first time.
         self.path = ""
         self.paths: dict[Node, str] = {}  # The saved state has these names for the nodes.
-        self.added: set[tuple[int, str]] = (
-            set()
-        )  # An edit has given these objects these attributes.
+        # An edit has given these objects these attributes.
+        self.added: set[tuple[int, str]] = set()
+        self.reordered_sets: list[str] = []
+        inner_ids = (node.inner_ids for node in baseline.nodes.values() if node.is_plain_data)
+        self._inside_data = np.sort(np.concatenate([[0], *inner_ids]))
         self.begin({}, moves_iterators=True, is_lenient=False)
 
     def begin(self, changes: dict[str, Any], *, moves_iterators: bool, is_lenient: bool) -> None:
@@ -68,6 +70,7 @@ class Decoder:
         self._made: dict[int, Any] = {}
         self._reused: dict[int, Any] = {}
         self._cells: dict[int, types.CellType] = {}
+        self.reordered_sets.clear()
         self.memory = RestoredMemory(
             changes.get("memory", {"places": [], "regions": []}), self.known
         )
@@ -154,6 +157,12 @@ class Decoder:
             items = self.sequence(saved, [])
             set.difference_update(container, set(container).difference(items))
             set.update(container, items)
+            # Objects go by their addresses, so their order differs between any two runs.
+            if (
+                type(next(iter(items), None)).__hash__ is not object.__hash__
+                and list(container) != items
+            ):
+                self.reordered_sets.append(self.path)
         elif isinstance(container, np.ndarray):
             for index, item in enumerate(self.sequence(saved, list(container.flat))):
                 container[np.unravel_index(index, container.shape)] = item
@@ -206,6 +215,10 @@ class Decoder:
         is_taken = id(present) in self._reused or bool(node and node.holds(present))
         if is_taken or qualified(class_of(present)) != name:
             return None
+        if self._inside_data[np.searchsorted(self._inside_data, id(present), "right") - 1] == id(
+            present
+        ):
+            return None  # Filling it would change the script's data.
         self._reused[id(present)] = present
         return present
 
@@ -224,14 +237,7 @@ class Decoder:
             made = self.fill(self._passes.get(label, present), kind, contents)
             return UNBOUND if made is None else self._passes.setdefault(label, made)
         if kind == "loader":
-            # One that has been used may have had other data, and its position would remember that.
-            is_used = present is not None and TrackedLoader.of(present) and self._moves_iterators
-            if attributes is not None:
-                present = (
-                    None if is_used and links.is_plain_loader(present) and contents else present
-                )
-                present = self._object(label, name, present, attributes, None)
-            return self.fill(self._give_up_on(name) if present is None else present, kind, contents)
+            return self._loader(label, name, contents, present, attributes)
         if kind == "random" and present is None:
             attributes = dict(attributes or {})
             seeds = self.decode(attributes.pop("seed_seq", None))
@@ -251,8 +257,8 @@ class Decoder:
             return UNBOUND if present is None else present
         if kind == "tensor":
             values = tensors.made_tensor(contents, self.memory, self.decode)
-            is_shared = contents[0] == "view" if type(contents[0]) is str else False
-            is_shared = is_shared and self.memory.is_shared(contents[1])
+            is_view = isinstance(contents[0], str) and contents[0] == "view"
+            is_shared = is_view and self.memory.is_shared(contents[1])
             return tensors.new_tensor(self._class(name), values, contents[-1], present, is_shared)
         if kind == "array":
             made = tensors.made_array(contents, self.memory)
@@ -271,6 +277,17 @@ class Decoder:
         if present is None and kind != "table":
             self._give_up_on(name)
         return self.fill(present, kind, contents)
+
+    def _loader(
+        self, label: int, name: list[str], state: Any, present: Any, attributes: Any
+    ) -> Any:
+        """Version 1 has no `attributes`. A loader that a running loop moves on has no `state`."""
+        if attributes is not None:
+            is_used = present is not None and TrackedLoader.of(present)
+            if is_used and state and self._moves_iterators and links.is_plain_loader(present):
+                present = None  # It may have had other data, and its position would remember that.
+            present = self._object(label, name, present, attributes, None)
+        return self.fill(self._give_up_on(name) if present is None else present, "loader", state)
 
     def _opaque(self, name: list[str], present: Any, state: Any, recipe: Any) -> Any:
         if present is None or not opaque.takes_state_in_place(present):
@@ -305,6 +322,8 @@ class Decoder:
         ):
             present = {} if made is None else attributes_of(made)
             found = {p: self.decode(attributes.pop(p), present.get(p, UNBOUND)) for p in parts}
+            if any(part is UNBOUND for part in found.values()):
+                self._give_up_on(name)
             made = making.from_parts(self._class(name), found)
         elif made is None or (isinstance(made, deque) and made.maxlen != maxlen):
             made = making.empty_object(self._class(name), maxlen=maxlen, typecode=typecode)

@@ -148,14 +148,12 @@ class Encoder:
         self.uncapturable.append(f"{self.path} ({'an open' if is_open else 'a'} {what})")
 
     def _piece(self, items: Sequence[Any]) -> Any:
-        contents, by_id = plain.contents_of(items), self._baseline.by_id
+        ids, by_id = plain.containers_in(items), self._baseline.by_id
         has_ids = type(items[0]) is int and items[0] in by_id
-        if contents is None or has_ids or not self._labels.keys().isdisjoint(contents.mutable_ids):
+        # A container that has a label or a node must be saved by that, to stay one object.
+        if ids is None or has_ids or self._labels.keys() & ids or by_id.keys() & ids:
             return ["each", list(map(self.encode, items))]
-        # A node may be of a container that has gone. Then this way is only the slower one.
-        if not by_id.keys().isdisjoint(contents.mutable_ids):
-            return ["each", list(map(self.encode, items))]
-        self._embedded |= contents.mutable_ids
+        self._embedded |= ids
         return ["data", items]
 
     def _is_left_to_the_loop(self, value: Any, kind: kinds.Kind) -> bool:

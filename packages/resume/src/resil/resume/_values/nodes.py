@@ -164,8 +164,8 @@ class Node:
     def _fill_in_items(self, value: Any, note: Callable[[str, Any], Any]) -> None:
         keys, items = keys_of(value), items_of(value)
         if len(items) > LONG and (sign := plain.digest_of([keys, items])) is not None:
-            found = (plain.contents_of(piece) for piece in plain.pieces(items))
-            inner = (number for contents in found if contents for number in contents.mutable_ids)
+            found = map(plain.containers_in, plain.pieces(items))
+            inner = (number for ids in found for number in ids or ())
             self.sign, self.inner_ids = sign, np.fromiter(inner, np.int64)
             if type(value) is list and type(items[0]) not in (int, float):
                 self.item_ids = np.fromiter(map(id, items), np.int64, len(items))

@@ -15,7 +15,7 @@ import torch
 from resil.resume._values.attributes import attributes_of, has_items, items_of, keys_of
 from resil.resume._values.inert import is_inert
 from resil.resume._values.kinds import kind_of
-from resil.resume._values.plain import LONG, SCALARS, contents_of
+from resil.resume._values.plain import LONG, SCALARS, containers_in
 from resil.resume._values.scopes import UNBOUND
 
 MODULE, TRACKED = "module ", "tracked "  # The roots that are no variables begin with these.
@@ -78,7 +78,9 @@ def objects_from(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         seen[id(value)] = value
         yield path, value
         is_long = has_items(value) and len(items := items_of(value)) > LONG
-        if not isinstance(value, set | frozenset) and not (is_long and contents_of(items)):
+        if not isinstance(value, set | frozenset) and not (
+            is_long and containers_in(items) is not None
+        ):
             found = children_of(value).items()
             queue.extend(
                 (f"{path}.{n}", child)

@@ -6,7 +6,7 @@ import gc
 import pickle
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import xxhash
 
@@ -18,23 +18,17 @@ _PLAIN = SCALARS | MUTABLE | {tuple, frozenset}
 _PIECE_ITEMS = 2048
 
 
-class Contents(NamedTuple):
-    mutable_ids: set[int]  # These are the lists, dicts and sets at any depth.
-    has_sets: bool
-
-
 def pieces(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
     """One item that is not plain then slows down only its own piece."""
     return (items[start : start + _PIECE_ITEMS] for start in range(0, len(items), _PIECE_ITEMS))
 
 
-def contents_of(items: Sequence[Any]) -> Contents | None:
-    """Return None unless the items are plain at every depth."""
-    ids, has_sets, level = set[int](), False, items
+def containers_in(items: Sequence[Any]) -> set[int] | None:
+    """Return the ids of the lists, dicts and sets at any depth, or None unless all is plain."""
+    ids, level = set[int](), items
     while not (classes := set(map(type, level))) <= SCALARS:
         if not classes <= _PLAIN:
             return None
-        has_sets |= set in classes or frozenset in classes
         if classes & MUTABLE:
             mutable = level if classes <= MUTABLE else [x for x in level if type(x) in MUTABLE]
             found = set(map(id, mutable))
@@ -43,7 +37,7 @@ def contents_of(items: Sequence[Any]) -> Contents | None:
                 level = list(unique.values())
             ids |= found
         level = gc.get_referents(*level)
-    return Contents(ids, has_sets)
+    return ids
 
 
 class _NotPlainError(Exception):
