@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from resil.core.distributed import has_process_group
-from resil.core.ipc.remarks import optional_work
+from resil.core.ipc.remarks import report_unprotected
 from resil.core.storage.resumable import ResumePlan
 from resil.integrations.script_state import Parts
-from resil.resume._report import WAYS_ON, MisfitError, refuse
+from resil.resume._report import WAYS_ON, MisfitError, describe, refuse
 from resil.resume._script_state import Restoration, ScriptState, require_a_whole_state
 from resil.resume._source.modules import source_digests
 from resil.resume._values import memory
@@ -35,26 +37,40 @@ class TrainerState:
         self._made_before: set[int] | None = None
         self._restoration: Restoration | None = None
         self._moves_iterators = True
+        self._has_failed = False
         self._state.baseline.pin()
-        roots = {**parts.roots, **other_roots(self._scopes)}
-        self._state.baseline.add(0, variables_in(self._scopes), roots)
+        with self._guarded():
+            roots = {**parts.roots, **other_roots(self._scopes)}
+            self._state.baseline.add(0, variables_in(self._scopes), roots)
 
     def read(self) -> dict[str, Any]:
         saved = {"version": _VERSION, "unsaved": [_FAILED], "ranks": _ranks()}
-        with optional_work("auto-resume cannot save the script's own objects"):
-            taken = self._state.take(self._scopes, with_checks=True)
-            # The hooks at the start of training run again, and make these anew.
-            if self._made_before is None:
-                self._made_before = set(taken.not_reconstructible)
-            made = taken.not_reconstructible.items()
-            unsaved = [*taken.uncapturable, *(n for i, n in made if i not in self._made_before)]
-            for key in sorted(self._keys ^ _names_in(self._parts.model))[:1]:
-                unsaved.append(f"{key} (a part that the model has gained or lost in training)")
-            self._state.say_what_is_unsaved(unsaved)
-            record = taken.record.copied({})
-            saved |= {"unsaved": unsaved, "text": record.text, "blobs": record.blobs}
-            saved["sources"] = source_digests()
+        with self._guarded():
+            saved |= {} if self._has_failed else self._take()
         return saved
+
+    def _take(self) -> dict[str, Any]:
+        taken = self._state.take(self._scopes, with_checks=True)
+        # The hooks at the start of training run again, and make these anew.
+        if self._made_before is None:
+            self._made_before = set(taken.not_reconstructible)
+        made = taken.not_reconstructible.items()
+        unsaved = [*taken.uncapturable, *(n for i, n in made if i not in self._made_before)]
+        for key in sorted(self._keys ^ _names_in(self._parts.model))[:1]:
+            unsaved.append(f"{key} (a part that the model has gained or lost in training)")
+        self._state.say_what_is_unsaved(unsaved)
+        record, sources = taken.record.copied({}), source_digests()
+        return {"unsaved": unsaved, "text": record.text, "blobs": record.blobs, "sources": sources}
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Training must not fail because its state cannot be read."""
+        try:
+            yield
+        except Exception as error:
+            self._has_failed = True
+            problem = f"auto-resume cannot save the script's own objects: {describe(error)}"
+            report_unprotected(f"{problem}. This run will not resume", error, is_lasting=True)
 
     def write(self, saved: dict[str, Any] | None, *, is_last: bool) -> None:
         baseline = self._state.baseline

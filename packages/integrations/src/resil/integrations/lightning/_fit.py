@@ -347,8 +347,8 @@ class Fit:
 
     def _own_rank_state(self, ours: loops.Checkpoint) -> dict[str, Any]:
         """A rank that is new takes another's, as all must have the same metrics to reduce."""
-        states: list[dict[str, Any]] = ours.get("rank_states") or [{}]
-        return states[self._trainer.global_rank % len(states)]
+        states = ours.get("rank_states") or [{}]
+        return dict(states[self._trainer.global_rank % len(states)])
 
     def _set_generators(self, ours: loops.Checkpoint) -> None:
         """Restore this rank's random generators. A rank that is new keeps its own."""

@@ -158,10 +158,8 @@ class Decoder:
             set.difference_update(container, set(container).difference(items))
             set.update(container, items)
             # Objects go by their addresses, so their order differs between any two runs.
-            if (
-                type(next(iter(items), None)).__hash__ is not object.__hash__
-                and list(container) != items
-            ):
+            kind: Any = type(next(iter(items), None))
+            if kind.__hash__ is not object.__hash__ and list(container) != items:
                 self.reordered_sets.append(self.path)
         elif isinstance(container, np.ndarray):
             for index, item in enumerate(self.sequence(saved, list(container.flat))):

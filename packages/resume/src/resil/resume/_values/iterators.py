@@ -189,10 +189,14 @@ def _resume_generator(
     for _ in range(_MOST_YIELDS):
         frame = generator.gi_frame
         if _is_suspended(generator) and frame.f_lineno - frame.f_code.co_firstlineno == line:
-            assign(frame, variables)
-            for iterator, left in zip(inside(generator)[1:], lefts, strict=False):
+            ranges = list(zip(inside(generator)[1:], lefts, strict=False))
+            # One that is past its place must end, so that the generator begins it again.
+            past = [iterator for iterator, left in ranges if operator.length_hint(iterator) < left]
+            for iterator, left in [(iterator, 0) for iterator in past] or ranges:
                 _skip(iterator, left)
-            return
+            if not past:
+                assign(frame, variables)
+                return
         next(generator, None)
     raise MisfitError(f"the generator {generator.__name__} does not get to where it was")
 
