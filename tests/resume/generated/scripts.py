@@ -139,7 +139,6 @@ def strike(place):
         kind, at = fault.split("@")
         if at == place and not os.path.exists(fault):
             mark(fault)
-            print("FAULT", flush=True)
             if kind == "raise":
                 raise RuntimeError("injected")
             os.kill(os.getpid(), signal.SIGKILL if kind == "kill" else signal.SIGTERM)

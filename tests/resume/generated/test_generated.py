@@ -34,9 +34,10 @@ def test_the_same_or_named_beforehand(work, seed):
     if "cannot save" in output:
         assert script.may_be_named, output
     if status:
-        before_the_last_fault, _, _ = output.rpartition("FAULT")
+        # What first appears just before a notice is named as the job stops.
         assert status == 2, output
-        assert "cannot save" in before_the_last_fault, output
+        assert "cannot save" in output.partition("the state lacks")[0], output
+        assert "the state lacks" in output
     else:
         assert results(output) == expected, output
         assert "resuming after step" in output, output

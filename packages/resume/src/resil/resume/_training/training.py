@@ -186,6 +186,7 @@ class Training:
         is_needed = self._owed is not NOTHING or self._session.may_snapshot_next
         is_recorded = self._stack.record_top(is_needed=is_needed)
         level, weights = self._stack.levels[-1], self._adapter.weights
+        self._stack.state.say_what_is_unsaved(level.uncapturable)
         if is_recorded and weights and self._were_built_before():
             self._model_use = ModelUse(weights.module_ids, lambda: self._keep_weights(level))
             self.wants_backward = True
