@@ -110,10 +110,11 @@ EXACT = {
         for epoch in range(4):
             data = data.shuffle(seed=epoch)
             log = pandas.concat([log, log.tail(1).assign(n=epoch)]).astype({"kind": "category"})
+            log["part"], log.attrs["span"] = pandas.cut(log["n"], 2), pandas.Timedelta(days=epoch)
             for step, batch in enumerate(data.iter(2)):
                 update(batch["x"], log["n"].sum() + 1)
                 strike((epoch, step) == (WHEN, 2))
-        print("RESULT", repr(log.to_csv()), list(map(str, log.dtypes)))
+        print("RESULT", repr(log.to_csv()), log.attrs, list(map(str, log.dtypes)))
     """,
     "a module imported in the loop, and a file read in it": """
         Path("late.py").write_text("seen = []\\nclass Scale:\\n    value = 1")
@@ -208,6 +209,27 @@ EXACT = {
                 update(scale=sample["scale"] + samples[epoch]["scale"])
                 sample = {"scale": -step}
                 strike((epoch, step) == (WHEN, 2))
+    """,
+    "state in links and wrappers": """
+        import logging, queue, threading, tqdm
+        class Counting(logging.Handler):
+            def emit(self, record):
+                self.count = getattr(self, "count", 0) + 1
+        def add():
+            globals()["hidden"] = globals().get("hidden", 0) + 1
+            return globals()["hidden"]
+        handler, event, items = Counting(), threading.Event(), queue.Queue()
+        wrapper, bar = nn.DataParallel(nn.Identity()), tqdm.tqdm(total=16)
+        mapped = np.lib.format.open_memmap("map.npy", "w+", shape=(2,))
+        threading.Thread(target=lambda: time.sleep(99), daemon=True).start()
+        while bar.n < bar.total:
+            handler.emit(None), items.put(1), bar.n == 1 and event.set()
+            wrapper.seen, mapped[0] = getattr(wrapper, "seen", 0) + 1, mapped[0] + 1
+            parts = handler.count, event.is_set(), items.qsize(), wrapper.seen, mapped[0], add()
+            update(scale=float(sum(parts)))
+            bar.update()
+            strike(bar.n == 4 * WHEN + 2)
+        bar.close()
     """,
     "a class and a function that gain state": """
         class Counts:

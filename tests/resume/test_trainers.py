@@ -40,6 +40,7 @@ class Counting(Callback):
     def on_train_epoch_start(self, trainer, module):
         self.epochs += 1
         trainer.datamodule.noise *= 0.9
+        trainer.gradient_clip_val = 1 / self.epochs
     def on_train_batch_end(self, trainer, module, *_):
         self.average.weight.data.lerp_(module.line.weight.data, 0.1)
         self.mean.update(module.beta)
@@ -102,6 +103,7 @@ class Annealing(transformers.TrainerCallback):
         strike(str(state.global_step))
     def on_epoch_end(self, args, state, control, model, **_):
         model.beta /= 2
+        args.max_grad_norm /= 3
     def on_prediction_step(self, args, state, control, **_):
         self.predictions += 1
         strike(f"{state.global_step}v{self.predictions % 3}")

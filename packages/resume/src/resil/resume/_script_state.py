@@ -109,7 +109,8 @@ class Restoration:
         if other_data := set_up.differences(saved["set_up"], walk):
             _object_to(
                 f"the script has built {listed(other_data)} with other values than when the run "
-                "began. If you changed the script or its data, undo that; if it is random, seed it",
+                "began. Undo your change, or seed what makes it. If it does not matter, pass it to "
+                "resil.resume.ignore()",
                 anyway,
             )
         else:

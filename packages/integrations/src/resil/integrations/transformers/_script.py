@@ -66,7 +66,7 @@ def _parts_of(trainer: Any) -> Parts:
         return [part for part in (*wrappers, optimizer, scheduler) if part is not None]
 
     roots = {"model": trainer.model, "trainer": trainer, "data collator": trainer.data_collator}
-    roots |= {"training set": trainer.train_dataset}
+    roots |= {"training set": trainer.train_dataset, "arguments": trainer.args}
     roots |= callbacks_by_name(trainer.callback_handler.callbacks)
     named = {f"the {name}": root for name, root in roots.items()}
     return Parts(trainer.model, named, saved_by_the_trainer)

@@ -158,4 +158,9 @@ def _captured(scope: ast.AST) -> Names:
             body = inner.body if isinstance(inner.body, list) else [inner.body]
             used = _captured(inner).union(*map(_read, body))
             names |= (used - own - {EVERYTHING}).union(*shared)
+            stores = (
+                n.value for n in nodes if isinstance(n, ast.Subscript) and type(n.ctx) is ast.Store
+            )
+            if any(ast.unparse(owner) == "globals()" for owner in stores):
+                names.add(EVERYTHING)
     return frozenset(names)

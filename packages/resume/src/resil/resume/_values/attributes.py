@@ -18,9 +18,10 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from resil.checkpoint.internal import base_of, is_loader
+from resil.resume._hints import HINTS
 from resil.resume._values import links
 from resil.resume._values.definitions import module_of
-from resil.resume._values.kinds import CACHE, SEQUENCES, class_of, slots_of
+from resil.resume._values.kinds import CACHE, SEQUENCES, class_of, kind_of, slots_of
 
 # A module has a dozen dicts of hooks, and nearly all are empty. Those count as absent.
 _HOOKS = {name for name in vars(nn.Module()) if "hook" in name and not name.startswith("_is_")}
@@ -42,6 +43,8 @@ def attributes_of(value: Any) -> dict[str, Any]:
     kind: Any = type(value)
     if kind in (dict, list, tuple):
         return {}
+    if id(value) in HINTS.ignored:
+        return {}
     if issubclass(kind, torch.Tensor):
         return _tensor_attributes(value)
     if kind is types.FunctionType:
@@ -51,8 +54,9 @@ def attributes_of(value: Any) -> dict[str, Any]:
     if is_loader(value):
         names = (n for n in links.loader_attributes(value) if not n.startswith("_resil"))
         return {name: getattr(base_of(value), name) for name in sorted(names)}
-    if kind.__name__ == "Accelerator":
-        return {"scaler": value.scaler}
+    if kind_of(value) == "outside":
+        names = (name for name in links.state_of_link(value) if hasattr(value, name))
+        return {name: getattr(value, name) for name in names}
     if kind.__name__ == "Fabric":
         return {"scaler": getattr(value.strategy.precision, "scaler", None)}
     found = {name: getattr(value, name) for name in PARTS.get(kind, ())} | _stored_in(value)
@@ -70,7 +74,7 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
     kind = class_of(owner)
     if kind is types.FunctionType and name in (names := owner.__code__.co_freevars):
         owner.__closure__[names.index(name)].cell_contents = value
-    elif isinstance(owner, type) or name in _OF_A_FUNCTION:
+    elif isinstance(owner, type) or name in _OF_A_FUNCTION or kind_of(owner) == "outside":
         setattr(owner, name, value)
     elif name in slots_of(kind) or (name == "grad" and issubclass(kind, torch.Tensor)):
         object.__setattr__(owner, name, value)

@@ -107,6 +107,10 @@ class Decoder:
                 return id(self.known(path))
             case ["kept"]:
                 return present
+            case ["kept", name, numbers]:
+                if qualified(type(present)) == name:
+                    self.fill_attributes(present, numbers)
+                return present
             case ["present", name]:
                 return present if qualified(type(present)) == name else self._give_up_on(name)
             case ["plain", value]:

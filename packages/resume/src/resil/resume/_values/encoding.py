@@ -190,7 +190,10 @@ class Encoder:
         # A variable may well lack its link, as the script makes that again before it uses it.
         if kind == "constant" or self._is_inside:
             self._record_not_reconstructible(value)
-        return KEPT if kind == "outside" else ["present", qualified(type(value))]
+        if kind == "constant":
+            return ["present", qualified(type(value))]
+        numbers = {n: held for n, held in attributes_of(value).items() if type(held) in SCALARS}
+        return ["kept", qualified(type(value)), numbers] if numbers else KEPT
 
     def _new(self, value: Any, kind: kinds.Kind) -> list[Any]:
         """Return its kind, its contents and its attributes."""

@@ -133,7 +133,7 @@ def _kind_of_class(value: Any) -> Kind:
         return "iterator"
     if issubclass(kind, Iterator) and getattr(kind, "__module__", "") in ("builtins", "itertools"):
         return "remade"
-    has_a_scaler = kind.__name__ in ("Accelerator", "Fabric")
+    has_a_scaler = kind.__name__ == "Fabric"
     if issubclass(kind, (*_OBJECTS, *_NAMESPACES)) or is_scheduler(kind) or has_a_scaler:
         return "object"
     if links.is_link_class(kind) or kind.__name__.endswith(_PARTS_OF_PYTHON):

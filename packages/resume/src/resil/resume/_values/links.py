@@ -9,8 +9,11 @@ import dis
 import functools
 import inspect
 import io
+import logging
+import os
 import sys
 import threading
+import traceback
 import types
 from typing import Any
 
@@ -55,6 +58,7 @@ _MACHINERY = """
     pytorch_lightning transformers.trainer transformers.trainer_callback transformers.training_args
     transformers.integrations transformers.utils
 """
+_MEMORY_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 _SERVICE_NAMES, _MACHINERY_NAMES = (
     tuple(f"{name}." for name in text.split()) for text in (_SERVICES, _MACHINERY)
 )
@@ -65,6 +69,19 @@ _OF_A_WRAPPER = {"_modules", "_parameters", "_buffers", "training", "require_for
 _OF_A_TRAINER = {"_trainer", "_fabric", "_fabric_optimizers", "_current_fx_name"}
 _OF_A_TRAINER |= {"_metric_attributes", "_compiled_call_impl"}
 _OF_A_LOADER = {"dataset", "sampler", "batch_sampler", "generator", "collate_fn"}
+# A script may change these attributes of a link, or go by them. They are saved like any other.
+_STATE_OF_LINKS = {
+    "tqdm.std.tqdm": "n last_print_n",
+    "threading.Event": "_flag",
+    "accelerate.accelerator.Accelerator": "scaler gradient_accumulation_steps",
+    "pytorch.trainer.trainer.Trainer": """
+        accumulate_grad_batches gradient_clip_val check_val_every_n_epoch log_every_n_steps
+        limit_train_batches limit_val_batches val_check_interval
+    """,
+    "transformers.training_args.TrainingArguments": """
+        max_grad_norm learning_rate weight_decay gradient_accumulation_steps label_smoothing_factor
+    """,
+}
 _OF_FSDP = ("_fsdp", "_composable", "__composable")
 
 
@@ -87,26 +104,54 @@ def is_link(value: Any) -> bool:
     if id(value) in HINTS.ignored:
         return True
     kind = type(value)
-    if issubclass(kind, np.memmap):  # With the other modes, the script makes the contents itself.
-        return value.mode in ("r", "r+")
+    if issubclass(kind, np.memmap):  # One that is larger than the memory is a file like any other.
+        return bool(value.mode == "r" or value.nbytes > _MEMORY_BYTES)
     if issubclass(kind, io.IOBase) and not issubclass(kind, io.StringIO | io.BytesIO):
         return bool(value.closed or value.writable() or value is sys.stdin)
-    return module_of(kind) == "queue" and has_own_threads()
+    return module_of(kind) == "queue" and _is_used_by_a_thread(value)
 
 
 def has_own_threads() -> bool:
     """Whether another thread runs the script's code, and so may change its objects at any time."""
-    frames = sys._current_frames()
-    del frames[
-        threading.get_ident()
-    ]  # This frame would hold itself, and so all its callers' values.
-    for innermost in frames.values():
-        frame: types.FrameType | None = innermost
-        while frame:
-            if frame.f_globals.get("__name__") in own_modules:
-                return True
-            frame = frame.f_back
-    return False
+    return bool(_frames_of_other_threads())
+
+
+def state_of_link(link: Any) -> tuple[str, ...]:
+    """Return the names of the attributes that are state all the same."""
+    return () if id(link) in HINTS.ignored else _state_of_link_class(type(link))
+
+
+@functools.lru_cache(maxsize=4096)
+def _state_of_link_class(kind: Any) -> tuple[str, ...]:
+    names = [_name_of(base).replace("pytorch_lightning", "pytorch") for base in kind.__mro__]
+    lists = (
+        text for end, text in _STATE_OF_LINKS.items() if any(n.endswith(f"{end}.") for n in names)
+    )
+    own = filter(is_own_class, kind.__mro__ if issubclass(kind, logging.Filterer) else ())
+    return (*" ".join(lists).split(), *sorted(name for base in own for name in _stored_by(base)))
+
+
+def _frames_of_other_threads() -> list[types.FrameType]:
+    """Return those that run the script's code."""
+    innermost = sys._current_frames()
+    del innermost[threading.get_ident()]  # This frame would hold itself, and its callers' values.
+    frames = (frame for top in innermost.values() for frame, _ in traceback.walk_stack(top))
+    return [frame for frame in frames if frame.f_globals.get("__name__") in own_modules]
+
+
+def _is_used_by_a_thread(queue: Any) -> bool:
+    for frame in _frames_of_other_threads():
+        named = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+        owners = (
+            vars(value)
+            for value in named
+            if is_own_class(type(value)) and hasattr(value, "__dict__")
+        )
+        if any(
+            value is queue for value in (*named, *(v for o in owners for v in list(o.values())))
+        ):
+            return True
+    return bool(queue.not_empty._waiters) if hasattr(queue, "not_empty") else False  # noqa: SLF001 - a library's thread may wait for items
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -115,6 +160,9 @@ def is_machinery(kind: Any, attribute: str) -> bool:
     if attribute.startswith("_resil"):
         return True
     if issubclass(kind, nn.Module):
+        if module_of(kind).startswith("torch.nn.parallel") and not attribute.startswith("_"):
+            is_torchs = any(attribute in _stored_by(base) for base in kind.__mro__)
+            return is_torchs and attribute not in _OF_A_WRAPPER
         if module_of(kind).startswith(_WRAPPERS):
             return attribute not in _OF_A_WRAPPER
         return attribute in _OF_A_TRAINER or attribute.startswith(_OF_FSDP)
@@ -126,7 +174,8 @@ def is_machinery(kind: Any, attribute: str) -> bool:
         return attribute.startswith(("__", "_abc"))
     if module_of(kind).startswith("omegaconf."):
         return attribute == "__flags_cache__" or attribute == "_flags_cache"
-    return any(attribute in _kept_by(base) for base in kind.__mro__)
+    is_kept = any(attribute in _kept_by(base) for base in kind.__mro__)
+    return is_kept and attribute not in _state_of_link_class(kind)
 
 
 def has_machinery(kind: type) -> bool:
@@ -155,11 +204,16 @@ def _kept_by(kind: type) -> frozenset[str]:
     )
     if not (is_a_frameworks and is_link_class(kind)):
         return frozenset()
+    return _stored_by(kind) | {"trainer"}
+
+
+@functools.cache
+def _stored_by(kind: type) -> frozenset[str]:
+    """Return the attributes that the class's own methods assign."""
     methods = (inspect.unwrap(m) for m in vars(kind).values() if type(m) is types.FunctionType)
     codes = (method.__code__ for method in methods if isinstance(method, types.FunctionType))
     instructions = (step for code in codes for step in dis.get_instructions(code))
-    stored = (step.argval for step in instructions if step.opname == "STORE_ATTR")
-    return frozenset({*stored, "trainer"})
+    return frozenset(step.argval for step in instructions if step.opname == "STORE_ATTR")
 
 
 def _name_of(kind: type) -> str:

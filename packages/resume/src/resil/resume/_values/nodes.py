@@ -22,7 +22,7 @@ from resil.resume._values.kinds import Kind, class_of, kind_of
 from resil.resume._values.plain import LONG, SCALARS
 from resil.resume._values.scopes import UNBOUND
 
-_WITH_ATTRIBUTES = ("object", "loader", "tensor", "array", "random", "tuple")
+_WITH_ATTRIBUTES = ("object", "loader", "tensor", "array", "random", "tuple", "outside")
 _NONE: Any = frozenset()
 
 
@@ -95,7 +95,7 @@ class Node:
         elif self.kind in _WITH_ATTRIBUTES:
             found = attributes_of(value).items()
             self.attributes = {name: note(f"{self.path}.{name}", held) for name, held in found}
-            if has_items(value):
+            if has_items(value) and self.kind != "outside":
                 self._fill_in_items(value, note)
             elif self.kind in ("tensor", "array"):
                 self.sign = memory.sign_of(value)

@@ -38,6 +38,8 @@ def name_of_item(key: Any, index: int) -> str:
 
 def children_of(value: Any) -> dict[str, Any]:
     """Return what a live object holds, by the names that paths give them."""
+    if kind_of(value) == "outside":
+        return attributes_of(value)
     if kind_of(value) not in ("object", "tuple", "loader"):
         return {}
     items = items_of(value) if has_items(value) else []

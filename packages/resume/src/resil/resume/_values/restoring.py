@@ -223,6 +223,6 @@ def _is_of_the_kind(node: Node, value: Any, kind: str) -> bool:
         return has_state(value)
     return (
         node.kind == kind
-        or (node.kind, kind) == ("remade", "iterator")
+        or (node.kind, kind) in (("remade", "iterator"), ("outside", "object"))
         or (kind == "object" and has_items(value))
     )

@@ -30,7 +30,15 @@ def is_constant_class(kind: type) -> bool:
     return is_of_pandas or is_an_image or module.startswith(("pyarrow.lib", "datasets.table"))
 
 
-_CONSTANTS_OF_PANDAS = {"Index", "ExtensionDtype", "NAType", "NaTType", "Period", "BaseOffset"}
+_CONSTANTS_OF_PANDAS = {
+    "Index",
+    "ExtensionDtype",
+    "NAType",
+    "NaTType",
+    "Period",
+    "Interval",
+    "BaseOffset",
+}
 
 
 def columns_of(table: Any) -> list[Any]:
@@ -44,6 +52,7 @@ def plain_form(table: Any) -> dict[str, Any]:
         "labels": table.name if table.ndim == 1 else table.columns,
         "columns": [_values_of(column) for column in columns_of(table)],
         "is_series": table.ndim == 1,
+        "attrs": dict(table.attrs),
     }
 
 
@@ -61,10 +70,11 @@ def restored(saved: dict[str, Any], present: Any) -> Any:
             table = table[0].rename(saved["labels"])
         else:
             table.columns = saved["labels"]
-    if present is None:
-        return table
-    present.__init__(table)
-    return present
+    if present is not None:
+        present.__init__(table)
+        table = present
+    table.attrs = saved.get("attrs", {})
+    return table
 
 
 def recipe_for(value: Any) -> tuple[str, list[Any]] | None:
@@ -76,10 +86,24 @@ def recipe_for(value: Any) -> tuple[str, list[Any]] | None:
             return "range index", [value.start, value.stop, value.step, value.name]
         case "pandas", "MultiIndex":
             return "multi index", [list(value), list(value.names)]
-        case "pandas", "Index" | "DatetimeIndex" | "TimedeltaIndex" | "CategoricalIndex":
+        case (
+            "pandas",
+            "Index"
+            | "DatetimeIndex"
+            | "TimedeltaIndex"
+            | "CategoricalIndex"
+            | "IntervalIndex"
+            | "PeriodIndex",
+        ):
             return "index", [*_values_of(value), value.name]
         case "pandas", "Timestamp":
             return "timestamp", [value.asm8, value.tz]
+        case "pandas", "Timedelta":
+            return "pandas", ["Timedelta", value.asm8]
+        case "pandas", "Interval":
+            return "pandas", ["Interval", value.left, value.right, value.closed]
+        case "pandas", "Period":
+            return "pandas", ["Period", str(value), value.freqstr]
         case "pandas", "NAType" | "NaTType":
             return "missing", [kind.__name__ == "NaTType"]
         case "datasets", "InMemoryTable":
@@ -140,6 +164,12 @@ def _image(mode: str, size: tuple[int, int], data: bytes, palette: Any) -> Any:
     return image
 
 
+def _value_of_pandas(name: str, *arguments: Any) -> Any:
+    pandas = sys.modules["pandas"]
+    classes = {kind.__name__: kind for kind in (pandas.Timedelta, pandas.Interval, pandas.Period)}
+    return classes[name](*arguments)
+
+
 def _timestamp(moment: Any, zone: Any) -> Any:
     stamp = sys.modules["pandas"].Timestamp(moment)
     return stamp.tz_localize("UTC").tz_convert(zone) if zone else stamp
@@ -156,6 +186,7 @@ MAKERS: dict[str, Callable[..., Any]] = {
         _series(values, dtype, categories), name=name
     ),
     "timestamp": _timestamp,
+    "pandas": _value_of_pandas,
     "missing": lambda is_time: getattr(sys.modules["pandas"], "NaT" if is_time else "NA"),
     "data set's table": lambda table: sys.modules["datasets.table"].InMemoryTable(table),
     "arrow table": _from_stream,
