@@ -22,6 +22,7 @@ from resil.resume._hints import HINTS
 from resil.resume._values import links
 from resil.resume._values.definitions import module_of
 from resil.resume._values.kinds import CACHE, SEQUENCES, class_of, kind_of, slots_of
+from resil.resume._values.plain import SCALARS
 
 # A module has a dozen dicts of hooks, and nearly all are empty. Those count as absent.
 _HOOKS = {name for name in vars(nn.Module()) if "hook" in name and not name.startswith("_is_")}
@@ -60,6 +61,8 @@ def attributes_of(value: Any) -> dict[str, Any]:
     if kind.__name__ == "Fabric":
         return {"scaler": getattr(value.strategy.precision, "scaler", None)}
     found = {name: getattr(value, name) for name in PARTS.get(kind, ())} | _stored_in(value)
+    if "_concrete_type" in _dict_of(value):
+        return found | _scripted_numbers(value)
     if kind is CACHE:
         return found | _cache_of(value)
     if issubclass(kind, np.random.Generator):  # It counts the generators that it has spawned.
@@ -75,6 +78,8 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
     if kind is types.FunctionType and name in (names := owner.__code__.co_freevars):
         owner.__closure__[names.index(name)].cell_contents = value
     elif isinstance(owner, type) or name in _OF_A_FUNCTION or kind_of(owner) == "outside":
+        setattr(owner, name, value)
+    elif "_concrete_type" in _dict_of(owner) and name in _scripted_numbers(owner):
         setattr(owner, name, value)
     elif name in slots_of(kind) or (name == "grad" and issubclass(kind, torch.Tensor)):
         object.__setattr__(owner, name, value)
@@ -210,6 +215,12 @@ def _function_attributes(function: Any) -> dict[str, Any]:
             with suppress(ValueError):  # The variable has no value yet.
                 found[name] = cell.cell_contents
     return {**found, **vars(function)}
+
+
+def _scripted_numbers(module: Any) -> dict[str, Any]:
+    """A TorchScript module keeps its attributes in C."""
+    found = {name: getattr(module, name) for name in module._concrete_type.get_attributes()}
+    return {name: value for name, value in found.items() if type(value) in SCALARS}
 
 
 def _cache_of(wrapper: Any) -> dict[str, Any]:
