@@ -61,7 +61,11 @@ def capture(
         _add_objects(walk, encoder, objects)
     except RecursionError:
         encoder.uncapturable.append(f"{encoder.path} (too deeply nested)")
-    known = ((n.path, value) for n, value in walk.reached.items() if _has_its_first_memory(n, walk))
+    known = (
+        (n.path, value)
+        for n, value in walk.reached.items()
+        if _may_have_a_new_view(n, walk, encoder.memory)
+    )
     # A restore goes through these in this order, as a later part may refer to an earlier one.
     changes = {"variables": variables, "objects": objects}
     changes |= {"memory": encoder.memory.describe(known), "modules": late}  # type: ignore[dict-item]
@@ -157,11 +161,14 @@ def _memory_of(node: Node, value: Any, walk: Walk, encoder: Encoder) -> dict[str
     return {"contents": encoder.contents(value, "tensor"), "has_moved": True}
 
 
-def _has_its_first_memory(node: Node, walk: Walk) -> bool:
-    """Whether a restore fills it in place, so that new views can refer to it."""
+def _may_have_a_new_view(node: Node, walk: Walk, new: memory.MemoryMap) -> bool:
+    """A view can refer only to what a restore fills in place."""
     value = walk.reached[node]
     if node.kind == "array":
         return bool(node.sign and value.flags.writeable)
     if node.kind != "tensor":
         return False
-    return walk.is_weight(node) or not memory.has_moved(value, node.sign)
+    if walk.is_weight(node):
+        return True
+    is_near = node.sign.address and new.may_lie_in(node.sign.address, value.nbytes)
+    return bool(is_near) and not memory.has_moved(value, node.sign)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -87,6 +87,18 @@ def sign_of(value: Any) -> Sign:
     return Sign(form, address, (checksum([value]),), 0 if value.is_cpu else version_of(value))
 
 
+def is_small_and_same(tensor: torch.Tensor, first: Sign) -> bool:
+    """Return what comparing the signs would, with few calls. It is False if that would be slow."""
+    if not first.address or tensor.requires_grad or first.form[2:] != (False, "cpu"):
+        return False
+    is_in_place = (tensor.data_ptr(), tensor.shape) == (first.address, first.form[1])
+    if not (is_in_place and tensor.nbytes <= _INLINE_BYTES and tensor.is_contiguous()):
+        return False
+    # `checksum` begins with its labels.
+    digest = xxhash.xxh3_64_intdigest(b"None" + ctypes.string_at(first.address, tensor.nbytes))
+    return (digest,) == first.digests and str(tensor.dtype) == first.form[0]
+
+
 def array_digest(array: Any) -> int:
     digest = xxhash.xxh3_64()
     rows = np.atleast_1d(np.asarray(array))
@@ -131,6 +143,11 @@ class MemoryMap:
 
     def __init__(self) -> None:
         self._values: list[Any] = []
+        self._starts: list[int] = []
+
+    def may_lie_in(self, address: int, size: int) -> bool:
+        """Call this only from within `describe`. It spares that most of the known tensors."""
+        return bisect_left(self._starts, address) < bisect_left(self._starts, address + size)
 
     def add(self, value: Any) -> int:
         self._values.append(value)
@@ -139,6 +156,7 @@ class MemoryMap:
     def describe(self, known: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         """A place is a region's number or the path of a `known` value, and an offset in that."""
         spans = list(map(span_of, self._values))
+        self._starts = sorted(span.start for span in spans)
         owners = _outermost(known) if spans else []
         starts = [span[:2] for span, _, _ in owners]
         places: list[Any] = [None] * len(spans)

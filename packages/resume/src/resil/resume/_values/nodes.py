@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,9 @@ class Difference(NamedTuple):
     attributes: set[str]
     keys: set[Any]  # These are set if it is a dict that is compared key by key.
     contents: bool  # This is about its items, or about what is in its memory.
+
+
+NO_DIFFERENCE = Difference(_NONE, _NONE, False)
 
 
 class Node:
@@ -112,6 +116,8 @@ class Node:
 
         Of a weight only the form counts, since the Checkpointer has the values.
         """
+        if self._is_plainly_the_same(value, reach):
+            return NO_DIFFERENCE
         names: set[str] = _NONE
         if self.kind in _WITH_ATTRIBUTES and ((now := attributes_of(value)) or self.attributes):
             names = _differing(now, self.attributes, reach)
@@ -160,6 +166,21 @@ class Node:
             return None
         unshuffled = list(map(value.__getitem__, np.argsort(order).tolist()))
         return order if plain.digest_of([[], unshuffled]) == self.sign else None
+
+    def _is_plainly_the_same(self, value: Any, reach: Callable[[Any], object]) -> bool:
+        """This is the short way for a data set's samples, of which there may be millions."""
+        if self.type is dict and self.items is not None:
+            if len(value) != len(self.keys) or not all(map(is_, value, self.keys)):
+                return False
+            return all(
+                item is held or (type(held) is Node and reach(item) is held)
+                for item, held in zip(value.values(), self.items, strict=True)
+            )
+        if self.type is torch.Tensor and self.kind == "tensor" and not self.has_changed:
+            return not (self.attributes or vars(value)) and memory.is_small_and_same(
+                value, self.sign
+            )
+        return False
 
     def _fill_in_items(self, value: Any, note: Callable[[str, Any], Any]) -> None:
         keys, items = keys_of(value), items_of(value)

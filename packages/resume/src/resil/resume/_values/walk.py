@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, Sampler
 from resil.resume._values import memory
 from resil.resume._values.baseline import Baseline
 from resil.resume._values.feeds import TrackedLoader
-from resil.resume._values.nodes import Difference, Node
+from resil.resume._values.nodes import NO_DIFFERENCE, Difference, Node
 
 
 @dataclass
@@ -53,6 +53,8 @@ class Walk:
             node = self._queue.popleft()
             value = self.reached[node]
             difference = node.compare(value, self.reach, self.is_weight(node))
+            if difference is NO_DIFFERENCE and not (node.has_changed or node.changed_attributes):
+                continue
             if self.elsewhere.has_a_trainer and issubclass(node.type, nn.Module):
                 difference = difference._replace(attributes=difference.attributes - {"training"})
             if not self.is_left_to_a_loader(node):
@@ -62,13 +64,13 @@ class Walk:
         """`model.state_dict()` and `parameter.data` are views of weights, and need no copy."""
         if node.kind != "tensor":
             return False
-        value, elsewhere = self.reached[node], self.elsewhere
-        return node.id in elsewhere.weights or (
-            not value.requires_grad
-            and memory.address_of(value) in elsewhere.addresses
-            and memory.address_of(value) == node.sign.address
-            and value._base is None  # noqa: SLF001 - torch has no public way to tell a view
-        )
+        if node.id in self.elsewhere.weights:
+            return True
+        if node.sign.address not in self.elsewhere.addresses:
+            return False
+        value = self.reached[node]
+        is_whole = not value.requires_grad and value._base is None  # noqa: SLF001 - torch has no public way to tell a view
+        return is_whole and memory.address_of(value) == node.sign.address
 
     def is_left_to_a_loader(self, node: Node) -> bool:
         if self.elsewhere.has_a_trainer:
