@@ -77,9 +77,7 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
     kind = class_of(owner)
     if kind is types.FunctionType and name in (names := owner.__code__.co_freevars):
         owner.__closure__[names.index(name)].cell_contents = value
-    elif isinstance(owner, type) or name in _OF_A_FUNCTION or kind_of(owner) == "outside":
-        setattr(owner, name, value)
-    elif "_concrete_type" in _dict_of(owner) and name in _scripted_numbers(owner):
+    elif _needs_setattr(owner, name):
         setattr(owner, name, value)
     elif name in slots_of(kind) or (name == "grad" and issubclass(kind, torch.Tensor)):
         object.__setattr__(owner, name, value)
@@ -148,6 +146,13 @@ def reduced(value: Any) -> tuple[Any, ...] | None:
     except Exception:  # Each library has its own way to say no. The caller names the object.
         return None
     return (*recipe, None)[:3] if isinstance(recipe, tuple) else None
+
+
+def _needs_setattr(owner: Any, name: str) -> bool:
+    """Whether the attribute is kept somewhere else than in the owner's `__dict__`."""
+    is_scripted = "_concrete_type" in _dict_of(owner) and name in _scripted_numbers(owner)
+    is_of_python = isinstance(owner, type) or name in _OF_A_FUNCTION
+    return is_scripted or is_of_python or kind_of(owner) == "outside"
 
 
 def _stored_in(value: Any) -> dict[str, Any]:

@@ -118,7 +118,8 @@ def has_own_threads() -> bool:
 
 def state_of_link(link: Any) -> tuple[str, ...]:
     """Return the names of the attributes that are state all the same."""
-    return () if id(link) in HINTS.ignored else _state_of_link_class(type(link))
+    kind: Any = type(link)
+    return () if id(link) in HINTS.ignored else _state_of_link_class(kind)
 
 
 @functools.lru_cache(maxsize=4096)
