@@ -191,7 +191,7 @@ def test_it_ends_as_the_plain_run(work, script, faults, options):
         shutil.rmtree(work / folder, ignore_errors=True)
     output = run(work, faults, "--auto-resume", *options)
     assert results(output) == expected != [], output
-    assert "resuming after step" in output
+    assert "[resil] resuming after step" in output
     assert "cannot save" not in output
 
 

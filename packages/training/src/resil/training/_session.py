@@ -28,7 +28,7 @@ from resil.core.distributed import has_process_group
 from resil.core.hooks.finite import finite_watch
 from resil.core.hooks.joins import open_joins, say_what_a_join_means, watch_joins
 from resil.core.ipc.link import launcher_link, record_event, start_up_phase, wait_for_turn
-from resil.core.ipc.remarks import report_unprotected
+from resil.core.ipc.remarks import log_once, report_unprotected
 from resil.core.storage.resumable import ResumePlan
 from resil.core.storage.stores import Location, Url
 from resil.core.text import short_path
@@ -194,8 +194,13 @@ class Session:
 
     def announce(self, restored: Restored, remark: str = "") -> None:
         if restored.source and self.rank == 0:
-            source = restored.source.description
-            _log.warning("resuming after step %d, from %s%s", restored.step, source, remark)
+            text = (
+                f"resuming after step {restored.step}, from {restored.source.description}{remark}"
+            )
+            if ResumePlan.of_this_worker():  # The launcher says it, as it does for a plain loop.
+                log_once(text)
+            else:
+                _log.warning("%s", text)
 
     def boundary(
         self,
