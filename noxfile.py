@@ -40,6 +40,7 @@ TOOLS = [
     "mkdocstrings-python>=2.0,<3",
     "mypy~=2.5.0",
     "peft",
+    "pillow",
     "psutil",
     "pytest",
     "pytest-xdist",
@@ -198,7 +199,8 @@ def versions(session, resolution):
     install = ["uv", "pip", "install", "-q", "--system-certs", f"--python={session.bin}/python"]
     product = ["--editable", ".[etcd,hydra,lightning,transformers]"]
     session.run(*install, f"--resolution={resolution}", "--upgrade", *product)
-    session.run(*install, "hypothesis", "pandas", "psutil", "pytest", "pytest-xdist", TORCHDATA)
+    tools = ["hypothesis", "pandas", "pillow", "psutil", "pytest", "pytest-xdist", TORCHDATA]
+    session.run(*install, *tools)
     if resolution == "highest":  # Hydra 1.3 cannot even parse its arguments on Python 3.14.
         session.run(*install, "hydra-core>=1.4.0.dev0")
     session.env["PYTHONDONTWRITEBYTECODE"] = ""

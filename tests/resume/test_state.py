@@ -243,6 +243,60 @@ EXACT = {
             update(scale=Counts.total / noise() + noise())
             strike(step == 4 * WHEN + 2)
     """,
+    "what the script assigns in a library": """
+        import builtins, sys
+        from torch.nn import functional
+        def forget():
+            from torch.nn import ReLU as Activation
+            del Activation.unused
+        nn.Linear.calls, nn.ReLU.unused, builtins.LOSSES = 0, 1, []
+        for step in range(16):
+            if step == 1:
+                functional.relu = lambda inputs, inplace: inputs.tanh()
+                torch.backends.mkldnn.enabled = False
+                torch.set_float32_matmul_precision("high"), np.seterr(all="ignore"), forget()
+            nn.Linear.calls += 1
+            LOSSES.append(step), sys.path.append(str(os.getpid()))
+            update()
+            strike(step == 4 * WHEN + 2)
+        print("RESULT", nn.Linear.calls, LOSSES, hasattr(nn.ReLU, "unused"), np.geterr())
+        print("RESULT", torch.backends.mkldnn.enabled, torch.get_float32_matmul_precision())
+    """,
+    "values that C keeps out of sight": """
+        import contextvars, mmap, multiprocessing, weakref
+        phase, event = contextvars.ContextVar("phase", default=0), multiprocessing.Event()
+        counts, visits, seen = mmap.mmap(-1, 4), weakref.WeakKeyDictionary(), weakref.WeakSet()
+        graph = torch.eye(4).to_sparse_csr()
+        for step in range(16):
+            phase.set(phase.get() + 1), step == 1 and event.set()
+            counts[step % 4] += 1
+            visits[model[0]] = visits.get(model[0], 0) + 1
+            seen.add(model[0]), graph.values().mul_(0.9)
+            update(graph.to_dense())
+            strike(step == 4 * WHEN + 2)
+        print("RESULT", phase.get(), event.is_set(), counts[:], list(visits.values()), len(seen))
+    """,
+    "an image that is drawn on": """
+        from PIL import Image, ImageDraw
+        canvas = Image.new("L", (4, 4))
+        pen = ImageDraw.Draw(canvas)
+        for step in range(16):
+            pen.point(divmod(step, 4), fill=step + 1)
+            update(torch.tensor(np.array(canvas)).float())
+            strike(step == 4 * WHEN + 2)
+    """,
+    "a batch that a pool fetches ahead": """
+        from concurrent.futures import ThreadPoolExecutor
+        def fetch(step):
+            time.sleep(0.02)
+            return torch.full((4, 4), step / 9)
+        pool = ThreadPoolExecutor(1)
+        ahead = pool.submit(fetch, -1)
+        for step in range(16):
+            batch, ahead = ahead.result(), pool.submit(fetch, step)
+            update(batch)
+            strike(step == 4 * WHEN + 2)
+    """,
 }
 
 
@@ -429,6 +483,29 @@ def test_what_cannot_be_saved_is_named_by_its_path(work, made, named):
     """
     assert re.search(f"cannot save {named}", stop(work, script))
     assert "the state lacks thing" in launch(work, "--auto-resume").expect(2)
+
+
+def test_what_c_hides_and_cannot_take_back_is_named_once_the_loop_changes_it(work):
+    script = """
+        import functools, sqlite3
+        @functools.lru_cache(maxsize=64)
+        def noise(step):
+            return random.random()
+        @functools.lru_cache(maxsize=64)
+        def square(step):
+            return step**2
+        seen, on_disk, unused = map(sqlite3.connect, [":memory:", "log.db", ":memory:"])
+        for base in seen, on_disk, unused:
+            base.execute("create table if not exists steps(n)")
+        for step in range(9):
+            seen.execute("insert into steps values(1)")
+            on_disk.execute("insert into steps values(1)")
+            update(scale=noise(step % 7) + square(step))
+            strike(step == 5)
+        unused.close()
+    """
+    assert sorted(re.findall(r"cannot save (\w+)", stop(work, script))) == ["noise", "seen"]
+    assert "the state lacks" in launch(work, "--auto-resume").expect(2)
 
 
 def test_what_only_the_first_step_could_make_is_named_at_once(work):

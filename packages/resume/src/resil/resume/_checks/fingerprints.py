@@ -26,10 +26,11 @@ import xxhash
 from torch.utils.data import IterableDataset, Sampler
 
 from resil.checkpoint.internal import checksum
-from resil.resume._values import links, memory, plain, tables
+from resil.resume._values import hidden, links, memory, plain, tables
 from resil.resume._values.baseline import live_variables_in
 from resil.resume._values.definitions import definition_named, module_of, qualified
 from resil.resume._values.kinds import class_of, kind_of
+from resil.resume._values.libraries import LIBRARIES
 from resil.resume._values.nodes import Node
 from resil.resume._values.plain import LONG, SCALARS
 from resil.resume._values.scopes import Scope
@@ -75,6 +76,8 @@ class Fingerprinter:
                 )
             elif saved.keys() & {"items", "order", "contents", "chunks", "bytes"}:
                 found[f"the contents of {path}"] = _digest(self._contents(value))
+            elif "hidden" in saved:
+                found[f"the contents of {path}"] = repr(hidden.sign_of(value)).encode()
         return {path: xxhash.xxh3_64_intdigest(digest) for path, digest in found.items()}
 
     def _print_of(self, value: Any) -> bytes:
@@ -96,7 +99,7 @@ class Fingerprinter:
             return self._name_of(node) if category != "tuple" else _digest(self._contents(value))
         if category == "loader" or issubclass(kind, Sampler | IterableDataset):
             return class_of(value).__name__.encode()  # A loader's position has a check of its own.
-        if category != "tuple":
+        if category != "tuple" and kind is not weakref.ref:  # Python shares weak references.
             if id(value) in self._numbers:
                 return b"the same as %d" % self._numbers[id(value)]
             self._numbers[id(value)] = len(self._seen)
@@ -113,7 +116,7 @@ class Fingerprinter:
         kind: Any = class_of(value)
         if kind in (dict, list, tuple, set):
             return {}
-        found: dict[Any, Any] = {}
+        found: dict[Any, Any] = LIBRARIES.read() if value is LIBRARIES else {}
         with suppress(AttributeError, TypeError):  # It has no `__dict__`.
             found |= vars(value) if kind.__dictoffset__ or module_of(kind) == "_thread" else {}
         for name in _names_in_c(value):

@@ -15,13 +15,14 @@ import zlib
 from functools import cache, cached_property
 from importlib.machinery import SourceFileLoader
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from resil.core.ipc.remarks import log_once
 from resil.core.source_cache import SourceCache
 from resil.core.text import is_library, short_path
 from resil.resume._source.liveness import Liveness
 from resil.resume._source.loops import Sites
+from resil.resume._source.patches import patches_in
 from resil.resume._source.rewriting import RUNTIME, Marked, rewrite
 
 _LOOP_STATEMENT = re.compile(rb"\n[ \t\f]*(?:for|while)\b")  # It always begins a line.
@@ -30,6 +31,11 @@ _FIND_RUNTIME = f"{RUNTIME} = __import__('sys').modules[{__name__!r}].sites_of_c
 
 # These are a module's marked code, if it has marks, its loops, and those too deep for a mark.
 _Compiled = tuple[CodeType | None, list[tuple[str, int, bool]], list[int]]
+
+
+class _Summary(NamedTuple):
+    digest: int
+    patches: set[str]
 
 
 class _OwnFile:
@@ -43,10 +49,10 @@ class _OwnFile:
         return _parse(self._source) if isinstance(self._source, bytes) else self._source
 
     @cached_property
-    def digest(self) -> int:
+    def summary(self) -> _Summary:
         if isinstance(self._source, bytes):
-            return _cache.get("digest", self._source, lambda: _digest_of(self.tree()))
-        return _digest_of(self._source)
+            return _Summary(*_cache.get("summary", self._source, lambda: _summary_of(self.tree())))
+        return _Summary(*_summary_of(self._source))
 
     @cached_property
     def keys(self) -> set[str]:
@@ -78,7 +84,12 @@ def liveness_in(file: str) -> Liveness:
 
 def source_digests() -> dict[str, int]:
     """They go by module. Comments and the places of lines make no difference."""
-    return {file.sites.module: file.digest for file in list(_files.values())}
+    return {file.sites.module: file.summary.digest for file in list(_files.values())}
+
+
+def patched_names() -> set[str]:
+    """Return the full names of the attributes that the script assigns in what it imports."""
+    return {name for file in list(_files.values()) for name in file.summary.patches}
 
 
 def keys_by_module() -> dict[str, set[str]]:
@@ -180,8 +191,8 @@ def _renamed(code: CodeType, file: str) -> CodeType:
     return code.replace(co_filename=file, co_consts=constants)
 
 
-def _digest_of(tree: ast.Module) -> int:
-    return zlib.crc32(ast.dump(tree).encode(errors="backslashreplace"))
+def _summary_of(tree: ast.Module) -> tuple[int, set[str]]:
+    return zlib.crc32(ast.dump(tree).encode(errors="backslashreplace")), patches_in(tree)
 
 
 def _keys_in(tree: ast.Module) -> set[str]:

@@ -9,6 +9,7 @@ import warnings
 import weakref
 from collections import OrderedDict
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,9 @@ from resil.resume._hints import HINTS
 from resil.resume._values import links
 from resil.resume._values.definitions import module_of
 from resil.resume._values.kinds import CACHE, SEQUENCES, class_of, kind_of, slots_of
+from resil.resume._values.libraries import LIBRARIES
 from resil.resume._values.plain import SCALARS
+from resil.resume._values.scopes import UNBOUND
 
 # A module has a dozen dicts of hooks, and nearly all are empty. Those count as absent.
 _HOOKS = {name for name in vars(nn.Module()) if "hook" in name and not name.startswith("_is_")}
@@ -52,6 +55,10 @@ def attributes_of(value: Any) -> dict[str, Any]:
         return _function_attributes(value)
     if kind is weakref.ref:
         return {"target": value()}
+    if kind is ContextVar:
+        return {} if (held := value.get(UNBOUND)) is UNBOUND else {"value": held}
+    if value is LIBRARIES:
+        return LIBRARIES.read()
     if is_loader(value):
         names = (n for n in links.loader_attributes(value) if not n.startswith("_resil"))
         return {name: getattr(base_of(value), name) for name in sorted(names)}
@@ -77,6 +84,10 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
     kind = class_of(owner)
     if kind is types.FunctionType and name in (names := owner.__code__.co_freevars):
         owner.__closure__[names.index(name)].cell_contents = value
+    elif kind is ContextVar:
+        owner.set(value)
+    elif owner is LIBRARIES:
+        LIBRARIES.write(name, value)
     elif _needs_setattr(owner, name):
         setattr(owner, name, value)
     elif name in slots_of(kind) or (name == "grad" and issubclass(kind, torch.Tensor)):
@@ -100,6 +111,8 @@ def remove_attribute(owner: Any, name: str) -> None:
         vars(owner)[name].clear()
     elif name in _OF_A_FUNCTION or (name == "grad" and issubclass(kind, torch.Tensor)):
         setattr(owner, name, None)
+    elif owner is LIBRARIES:
+        LIBRARIES.write(name, UNBOUND)
     elif isinstance(owner, type):
         delattr(owner, name)
     elif name in slots_of(kind):

@@ -20,6 +20,7 @@ from resil.resume._values.attributes import items_of, keys_of
 from resil.resume._values.definitions import module_of
 from resil.resume._values.inert import InertDefinitions, is_inert
 from resil.resume._values.kinds import kind_of
+from resil.resume._values.libraries import LIBRARIES
 from resil.resume._values.links import is_machinery
 from resil.resume._values.nodes import Node
 from resil.resume._values.plain import SCALARS
@@ -190,9 +191,10 @@ def live_variables_in(scopes: Iterable[Scope]) -> dict[str, Any]:
 
 
 def other_roots(scopes: Iterable[Scope]) -> dict[str, Any]:
-    """Return what the script has asked to track, and its modules that are not running."""
+    """Return what the script has asked to track, its modules that do not run, and the libraries."""
     running = {"__main__", *(scope.name for scope in scopes)}
     names = (name for name in sorted(own_modules - running) if name in sys.modules)
     # Many a script has both a variable `model` and a file `model.py`.
     modules = {f"{paths.MODULE}{name}": sys.modules[name] for name in names}
-    return {f"{paths.TRACKED}{name}": value for name, value in HINTS.tracked.items()} | modules
+    tracked = {f"{paths.TRACKED}{name}": value for name, value in HINTS.tracked.items()}
+    return tracked | modules | {paths.LIBRARIES: LIBRARIES}

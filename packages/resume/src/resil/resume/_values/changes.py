@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import Dataset
 
 from resil.resume._source.modules import own_modules
-from resil.resume._values import memory, opaque
+from resil.resume._values import hidden, memory, opaque
 from resil.resume._values.attributes import attributes_of, has_items, items_of, keys_of
 from resil.resume._values.baseline import Baseline, live_variables_in, other_roots
 from resil.resume._values.encoding import Encoder
@@ -120,6 +120,10 @@ def _changes_of(node: Node, value: Any, walk: Walk, encoder: Encoder) -> dict[st
         is_restorable = node.sign != opaque.UNREADABLE and opaque.takes_state_in_place(value)
         saved["contents"] = opaque.state_of(value, encoder.encode) if is_restorable else None
         if saved["contents"] is None:
+            encoder.record_uncapturable(value)
+    elif node.has_changed and (access := hidden.of_class(node.type)):
+        saved["hidden"] = access.read(value)
+        if not access.write:
             encoder.record_uncapturable(value)
     elif node.has_changed and has_items(value):
         saved |= _items_of(node, value, encoder)

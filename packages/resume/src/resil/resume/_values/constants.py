@@ -12,6 +12,7 @@ import re
 import threading
 import zoneinfo
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,7 @@ MAKERS: dict[str, Callable[..., Any]] = {
     "lock": threading.Lock,
     "rlock": threading.RLock,
     "logger": logging.getLogger,
+    "future": lambda result: _finished_future(result),
     "seed sequence": lambda entropy, key, size, children: np.random.SeedSequence(
         entropy, spawn_key=key, pool_size=size, n_children_spawned=children
     ),
@@ -81,6 +83,8 @@ def recipe_for(value: Any) -> tuple[str, list[Any]] | None:
         return _LOCKS[kind], []
     if issubclass(kind, logging.Logger) and logging.getLogger(value.name) is value:
         return "logger", [value.name]
+    if kind is Future and value.done() and not (value.cancelled() or value.exception()):
+        return "future", [value.result()]
     if kind is np.random.SeedSequence:
         spawned = value.n_children_spawned
         return "seed sequence", [value.entropy, value.spawn_key, value.pool_size, spawned]
@@ -93,6 +97,12 @@ def name_in_torch(value: object) -> str | None:
 
 def describe(dtype: Any) -> Any:
     return np.lib.format.dtype_to_descr(dtype)
+
+
+def _finished_future(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future
 
 
 def _dtype(description: Any) -> Any:

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import array
 import enum
+import time
 import types
 from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent import futures
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,6 +23,7 @@ from resil.resume._source.modules import own_modules
 from resil.resume._values import (
     constants,
     definitions,
+    hidden,
     iterators,
     kinds,
     links,
@@ -45,6 +48,7 @@ from resil.resume._values.plain import LONG, MUTABLE, SCALARS
 from resil.resume._values.walk import Walk
 
 KEPT = ["kept"]  # A resume leaves in this place what the script has put there.
+_WAIT_FOR_FUTURES_S = 1.0  # A batch that a pool fetches ahead is there by then.
 _COMPRESSED_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 
 
@@ -56,6 +60,7 @@ class Encoder:
         self._embedded: set[int] = set()  # These containers are inside plain data that is saved.
         self._cells: dict[int, int] = {}
         self._is_inside = self._is_in_a_data_set = False
+        self._patience_s = _WAIT_FOR_FUTURES_S
         self.memory = memory.MemoryMap()
         self.path = ""
         # A resume must find these made by the script itself.
@@ -185,10 +190,14 @@ class Encoder:
             for node in self._baseline.nodes.values():
                 if node.type is type(value) and tables.arrow_memory(node.value()) == shared:
                     return ["known", node.path]
+        if type(value) is futures.Future:
+            began = time.monotonic()
+            futures.wait([value], max(self._patience_s, 0))
+            self._patience_s -= time.monotonic() - began
         if recipe := constants.recipe_for(value):
             return ["recipe", recipe[0], list(map(self.encode, recipe[1]))]
         # A variable may well lack its link, as the script makes that again before it uses it.
-        if kind == "constant" or self._is_inside:
+        if kind == "constant" or self._is_inside or hidden.sign_of(value) is not None:
             self._record_not_reconstructible(value)
         if kind == "constant":
             return ["present", qualified(type(value))]

@@ -95,6 +95,10 @@ def is_link_class(kind: type) -> bool:
     return not is_own_class(kind) and is_machinery_module(_name_of(kind))
 
 
+def is_service_module(name: str) -> bool:
+    return f"{name}.".startswith(_SERVICE_NAMES)
+
+
 def is_machinery_module(name: str) -> bool:
     return f"{name}.".startswith(_MACHINERY_NAMES) and name not in own_modules
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from resil.resume._values import memory, opaque, paths, plain
+from resil.resume._values import hidden, memory, opaque, paths, plain
 from resil.resume._values.attributes import (
     attributes_of,
     has_items,
@@ -105,6 +105,8 @@ class Node:
                 self.sign = memory.sign_of(value)
         elif self.kind in ("table", "opaque"):
             self.sign = opaque.sign_of(value)
+        if hidden.of_class(self.type):
+            self.sign = hidden.sign_of(value)
 
     def children(self) -> dict[str, Any]:
         items = self.items or []
@@ -134,6 +136,8 @@ class Node:
             return Difference(names, differing, bool(differing) or keys != self.keys)
         if self.kind in ("tensor", "array") and not is_object_array(value):
             return Difference(names, _NONE, self._has_other_memory(value, is_weight))
+        if hidden.of_class(self.type) and not self.has_changed:
+            return Difference(names, _NONE, hidden.sign_of(value) not in (None, self.sign))
         if self.has_changed or self.kind in ("outside", "constant"):
             return Difference(names, _NONE, False)
         if self.items is not None or self.is_plain_data:

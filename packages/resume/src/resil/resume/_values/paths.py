@@ -19,6 +19,7 @@ from resil.resume._values.plain import LONG, SCALARS, containers_in
 from resil.resume._values.scopes import UNBOUND
 
 MODULE, TRACKED = "module ", "tracked "  # The roots that are no variables begin with these.
+LIBRARIES = "the libraries"
 LEAST_ADDRESS = 1 << 24  # A larger int may be the id of an object, and so differ between starts.
 _PLAIN_VALUES = (np.generic, pathlib.PurePath, torch.dtype, torch.device, range, datetime.date)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from resil.resume import _entropy
@@ -15,8 +15,11 @@ from resil.resume._variables import assigned_by_the_script
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
-def _attribute(owner: object, name: str) -> Setting:
-    return partial(getattr, owner, name), partial(setattr, owner, name)
+def _matmul_precision() -> str | None:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # The script has assigned a backend's own flag, which is saved as such.
+        return None
 
 
 def _set_draws(counts: dict[str, int]) -> None:
@@ -29,8 +32,9 @@ _SETTINGS: dict[str, Setting] = {
         torch.are_deterministic_algorithms_enabled,
         torch.use_deterministic_algorithms,
     ),
-    "cudnn benchmark": _attribute(torch.backends.cudnn, "benchmark"),
-    "cudnn deterministic": _attribute(torch.backends.cudnn, "deterministic"),
+    "matmul precision": (_matmul_precision, torch.set_float32_matmul_precision),
+    "threads": (torch.get_num_threads, torch.set_num_threads),
+    "numpy's errors": (np.geterr, lambda errors: np.seterr(**errors)),
     "seeds drawn": (lambda: dict(_entropy.draws), _set_draws),
 }
 
@@ -46,7 +50,7 @@ class ProcessSettings:
         self._changed.update(name for name in now if now[name] != self._first[name])
         variables = assigned_by_the_script.items() - self._first_variables.items()
         return {
-            "settings": {name: now[name] for name in self._changed},
+            "settings": {name: now[name] for name in self._changed if now[name] is not None},
             "variables": dict(variables),
         }
 

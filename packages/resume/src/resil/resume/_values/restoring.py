@@ -12,7 +12,7 @@ import numpy as np
 
 from resil.core.text import is_library
 from resil.resume._report import MisfitError
-from resil.resume._values import memory, tensors
+from resil.resume._values import hidden, memory, tensors
 from resil.resume._values.attributes import (
     dict_class,
     has_items,
@@ -103,7 +103,8 @@ class Restorer:
                     base.__delitem__(value, key)
         elif difference.contents and not node.has_changed:
             if node.items is None:
-                return node.kind in ("table", "opaque") or walk.is_weight(node)
+                is_signed = node.kind in ("table", "opaque") or hidden.of_class(node.type)
+                return bool(is_signed) or walk.is_weight(node)
             items = ["data", list(map(value_of, node.items))]
             keys = ["data", list(map(value_of, node.keys))]
             self.decoder.fill_items(
@@ -190,6 +191,9 @@ class Restorer:
             if len(saved["order"]) != len(items := list(first)):
                 raise MisfitError(f"{node.path} had {len(saved['order'])} items")
             value[:] = map(items.__getitem__, saved["order"].tolist())
+        elif saved.get("hidden") is not None:
+            if (access := hidden.of_class(node.type)) and access.write:
+                access.write(value, saved["hidden"])
         elif "items" in saved:
             decoder.fill_items(value, saved["items"])
         elif node.kind not in ("tensor", "array", "loader"):

@@ -23,7 +23,7 @@ def is_arrow_data_set(kind: type) -> bool:
 
 
 def is_constant_class(kind: type) -> bool:
-    """An image counts as one, as a script makes another image far more often than it draws."""
+    """An image counts as one. `hidden` sees it if the script draws on one that the set-up made."""
     module, names = module_of(kind), {base.__name__ for base in kind.__mro__}
     is_of_pandas = module.startswith("pandas") and bool(names & _CONSTANTS_OF_PANDAS)
     is_an_image = module.startswith("PIL.") and "Image" in names

@@ -66,6 +66,9 @@ def fill_tensor(tensor: Any, values: torch.Tensor, role: str, *, has_moved: bool
         tensor.materialize(values.shape, dtype=values.dtype)
     if hasattr(tensor, "device_mesh") or not (has_moved or tensor.shape != values.shape):
         _filled(tensor, values)
+    elif tensor.layout not in (torch.strided, torch.sparse_coo):  # `data` leaves these as they are.
+        with torch.no_grad():
+            tensor.resize_as_sparse_(values).copy_(values)
     else:
         tensor.data = values if has_moved else values.to(tensor.device, copy=True)
     if tensor.is_leaf and not tensor.is_inference():

@@ -1,0 +1,25 @@
+"""Find the attributes that a module assigns in what it imports, as in `nn.Linear.calls = 0`."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+
+
+def patches_in(tree: ast.Module) -> set[str]:
+    """Return their full names, as in `torch.nn.Linear.calls`."""
+    imported: dict[str, set[str]] = defaultdict(set)
+    targets: list[str] = []
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names=aliases):
+                for alias in aliases:
+                    full_name = alias.name if alias.asname else alias.name.partition(".")[0]
+                    imported[alias.asname or full_name].add(full_name)
+            case ast.ImportFrom(module=str(module), names=aliases, level=0):
+                for alias in aliases:
+                    imported[alias.asname or alias.name].add(f"{module}.{alias.name}")
+            case ast.Attribute(ctx=ast.Store() | ast.Del()):
+                targets.append(ast.unparse(node))
+    parts = (target.partition(".") for target in targets)
+    return {f"{full_name}.{rest}" for first, _, rest in parts for full_name in imported[first]}

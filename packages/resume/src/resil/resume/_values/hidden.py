@@ -1,0 +1,84 @@
+"""Some links and constants hold values that no attribute shows, as an image holds its pixels."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import xxhash
+
+from resil.resume._hints import HINTS
+from resil.resume._values.definitions import qualified
+
+_DRAWS = re.compile(r"random|rand(n|int|perm|n?_like)?")
+
+
+class Hidden(NamedTuple):
+    read: Callable[[Any], bytes | None]  # It returns None if this one object has no such values.
+    write: Callable[[Any, bytes], object] | None  # Without this, a change can only be named.
+
+
+def _read_image(image: Any) -> bytes | None:
+    try:
+        return bytes(image.tobytes())
+    except ValueError:  # It has been closed.
+        return None
+
+
+def _read_map(memory: mmap.mmap) -> bytes | None:
+    if memory.closed or memoryview(memory).readonly:
+        return None
+    try:
+        memory.size()
+    except OSError:  # No file is behind it.
+        return memory[:]
+    return None
+
+
+def _count_changes(database: Any) -> bytes | None:
+    try:
+        cursor = database.cursor()
+        cursor.row_factory = None
+        _, _, file = cursor.execute("PRAGMA database_list").fetchone()
+    except sys.modules["sqlite3"].ProgrammingError:  # It is closed, or is another thread's.
+        return None
+    return None if file else b"%d" % database.total_changes
+
+
+def _count_draws(cache: Any) -> bytes | None:
+    """Any other function gives the same result again, so its cache may as well be empty."""
+    names = getattr(getattr(cache.__wrapped__, "__code__", None), "co_names", ())
+    has_a_seed = any(re.search("seed|Random|default_rng", name) for name in names)
+    is_bounded = cache.cache_info().maxsize is not None  # An unbounded one is saved as a dict.
+    if is_bounded and any(map(_DRAWS.fullmatch, names)) and not has_a_seed:
+        return b"%d" % cache.cache_info().misses
+    return None
+
+
+_BY_CLASS = {
+    "PIL.Image.Image": Hidden(_read_image, lambda image, data: image.frombytes(data)),
+    "mmap.mmap": Hidden(_read_map, lambda memory, data: memory.__setitem__(slice(None), data)),
+    "multiprocessing.synchronize.Event": Hidden(
+        lambda event: b"set" if event.is_set() else b"",
+        lambda event, data: event.set() if data else event.clear(),
+    ),
+    "sqlite3.Connection": Hidden(_count_changes, None),
+    "functools._lru_cache_wrapper": Hidden(_count_draws, None),
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def of_class(kind: type) -> Hidden | None:
+    """A subclass does not count. Those of an image read a file, and only once they are used."""
+    return _BY_CLASS.get(".".join(qualified(kind)))
+
+
+def sign_of(value: Any) -> int | None:
+    """Return what differs once the values have changed."""
+    hidden = of_class(type(value))
+    data = hidden.read(value) if hidden and id(value) not in HINTS.ignored else None
+    return None if data is None else xxhash.xxh3_64_intdigest(data)
