@@ -508,6 +508,26 @@ def test_what_c_hides_and_cannot_take_back_is_named_once_the_loop_changes_it(wor
     assert "the state lacks" in launch(work, "--auto-resume").expect(2)
 
 
+def test_a_queue_is_named_if_the_loop_takes_from_another_process(work):
+    script = """
+        import multiprocessing
+        def produce():
+            while True:
+                batches.put(random.random())
+        def consume():
+            while True:
+                losses.get()
+        batches, losses = multiprocessing.Queue(2), multiprocessing.Queue()
+        for target in produce, consume:
+            multiprocessing.get_context("fork").Process(target=target, daemon=True).start()
+        for step in range(9):
+            update(scale=batches.get())
+            losses.put(step)
+            strike(step == 5)
+    """
+    assert re.findall(r"cannot save (\w+)", stop(work, script)) == ["batches"]
+
+
 def test_what_only_the_first_step_could_make_is_named_at_once(work):
     script = """
         def noise():

@@ -85,6 +85,39 @@ for step in range(8):
 report(model.line.weight.tolist(), model.beta, model.scores, sum(calls), counting.epochs)
 report(counting.average.weight.tolist(), counting.mean.compute().item())
 """
+REPLAY_BUFFER = """
+import collections, lightning
+class Buffer:
+    def __init__(self):
+        self.rows = collections.deque(torch.randn(12, 2), maxlen=12)
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, buffer):
+        self.buffer = buffer
+    def __iter__(self):
+        yield from random.sample(list(self.buffer.rows), 12)
+class Agent(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.line, self.buffer = torch.nn.Linear(2, 2), Buffer()
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(Stream(self.buffer), 2)
+    def training_step(self, rows):
+        strike(str(self.global_step))
+        self.buffer.rows.append(self.line(rows[0]).detach())
+        return self.line(rows).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.1)
+lightning.seed_everything(0, verbose=False)
+agent = Agent()
+lightning.Trainer(
+    max_epochs=4, logger=False, enable_progress_bar=False, enable_checkpointing=False,
+    devices=int(os.environ["WORLD_SIZE"]),
+).fit(agent)
+report(agent.line.weight.tolist())
+"""
+LONG_PASSES = (
+    "from resil.integrations.lightning import _streams\n_streams.SHORT_PASS_S = 0" + REPLAY_BUFFER
+)
 TRANSFORMERS = """
 import transformers
 class Model(torch.nn.Module):
@@ -175,14 +208,20 @@ def results(output):
         (LIGHTNING, "notice@5 notice@12v2 kill@13 kill@plain5", ["--overhead=1"]),
         (LIGHTNING, "kill@9 kill@15", ["--overhead=0", "--save-every=0.001s"]),
         (LIGHTNING, "kill@4 notice@7", ["--nproc-per-node=2"]),
+        (REPLAY_BUFFER, "kill@3 notice@8 kill@15", ["--overhead=1"]),
+        (REPLAY_BUFFER, "notice@2 kill@15", ["--overhead=1", "--nproc-per-node=2"]),
+        (LONG_PASSES, "kill@9 kill@10 notice@14 kill@18", ["--overhead=1"]),
+        (
+            TRANSFORMERS.replace('"out"', 'f"out/{os.getpid()}"'),
+            "notice@7 kill@11",
+            ["--overhead=0"],
+        ),
         (TRANSFORMERS, "kill@5 notice@9 kill@15 kill@after", []),
         (TRANSFORMERS, "notice@6 notice@12v1 kill@13", ["--overhead=1"]),
         (TRANSFORMERS, "kill@9 kill@17", ["--overhead=0"]),
         (GRPO, "notice@2 kill@8", ["--overhead=1"]),
     ],
-    ids=lambda value: {LIGHTNING: "lightning", TRANSFORMERS: "transformers", GRPO: "grpo"}.get(
-        str(value)
-    ),
+    ids=lambda value: "script" if "\n" in value else None,
 )
 def test_it_ends_as_the_plain_run(work, script, faults, options):
     work.script(HEAD + script)
@@ -192,6 +231,8 @@ def test_it_ends_as_the_plain_run(work, script, faults, options):
     output = run(work, faults, "--auto-resume", *options)
     assert results(output) == expected != [], output
     assert "[resil] resuming after step" in output
+    for step in re.findall(r"stopped on a notice after step (\d+)", output):
+        assert f"[resil] resuming after step {step}," in output
     assert "cannot save" not in output
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from resil.checkpoint.internal import Source
-from resil.core.storage.resumable import output_record, record_text
+from resil.core.ipc.remarks import log_once
+from resil.core.storage.resumable import DamagedRecordError, output_record, read_record, record_text
 from resil.core.storage.stores import Location, write_whole
 from resil.core.system.files import make_private_folder
 from resil.core.text import short_path
@@ -43,13 +44,13 @@ class TrainRun(NamedTuple):
         return Path(output_dir, f"_run-{zlib.crc32(self.name.encode()):08x}")
 
     def record_output_folder(self, output_dir: str) -> None:
-        """Tell `resil checkpoints` where the Trainer's own are, if a resume depends on them."""
+        """Note where the Trainer's checkpoints are, if a resume depends on them."""
         if self.outlives_output or not isinstance(self.snapshots, Path):
             return
         # Relative paths stay right when the project is moved.
         folders = [
             os.path.relpath(folder.resolve(), self.snapshots.resolve())
-            for folder in (Path(output_dir), self.own_folder(output_dir))
+            for folder in self._output_folders(output_dir)
         ]
         file = output_record(self.snapshots)
         try:
@@ -57,7 +58,7 @@ class TrainRun(NamedTuple):
             write_whole(file, record_text({"name": self.name, "folders": folders}))
         except OSError as error:
             problem = f"cannot write {short_path(file)} ({error.strerror})"
-            _log.warning("%s, so resil checkpoints may not list this run's", problem)
+            _log.warning("%s, so a resume needs the same output_dir", problem)
 
     def owns(self, checkpoint: str | Path) -> bool:
         return _signer(Path(checkpoint)) == self.name.encode()
@@ -87,8 +88,26 @@ class TrainRun(NamedTuple):
             (folder / _FINISHED_FILE).touch()
 
     def last_checkpoint(self, output_dir: str) -> str | None:
-        folders = [*_newest_first(self.own_folder(output_dir)), *_newest_first(output_dir)]
-        return _first_whole(filter(self.owns, folders))
+        found = (
+            one for folder in self._output_folders(output_dir) for one in _newest_first(folder)
+        )
+        return _first_whole(sorted(filter(self.owns, found), key=_step_of, reverse=True))
+
+    def _output_folders(self, output_dir: str) -> list[Path]:
+        """A script that names its folder after the clock has had another at each start."""
+        folders = [self.own_folder(output_dir), Path(output_dir)]
+        if self.outlives_output or not isinstance(self.snapshots, Path):
+            return folders
+        try:
+            record = read_record(output_record(self.snapshots), "name", "folders")
+        except DamagedRecordError as error:
+            log_once(f"{error}, so only the checkpoints in {output_dir} are found")
+            return folders
+        known = set(map(Path.resolve, folders))
+        earlier = (
+            ((self.snapshots / name).resolve() for name in record["folders"]) if record else ()
+        )
+        return folders + [folder for folder in earlier if folder not in known and folder.is_dir()]
 
 
 def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
@@ -103,9 +122,13 @@ def damaged_checkpoints(output_dir: Path, run: TrainRun | None) -> list[Source]:
     for folder in _newest_first(output_dir):
         is_ours = not run or run.owns(folder)
         if is_ours and (folder / "trainer_state.json").exists() and (flaw := damage_in(folder)):
-            step, place = int(folder.name.removeprefix("checkpoint-")), short_path(folder)
+            step, place = _step_of(folder), short_path(folder)
             found.append(Source("native", step, place, f"in {place}, {flaw}"))
     return found
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
 def _signer(checkpoint: Path) -> bytes | None:

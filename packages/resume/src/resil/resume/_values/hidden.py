@@ -6,6 +6,7 @@ import functools
 import mmap
 import re
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -59,6 +60,24 @@ def _count_draws(cache: Any) -> bytes | None:
     return None
 
 
+class _CountedGet:
+    """What the script takes from another process's queue depends on how far that one has come."""
+
+    def __init__(self, get: Callable[..., Any]) -> None:
+        self._get, self.count = get, 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        item = self._get(*args, **kwargs)
+        self.count += threading.current_thread() is threading.main_thread()
+        return item
+
+
+def _count_items_taken(queue: Any) -> bytes | None:
+    if not isinstance(queue.get, _CountedGet):
+        queue.get = _CountedGet(queue.get)
+    return b"%d" % queue.get.count if queue.get.count else None
+
+
 _BY_CLASS = {
     "PIL.Image.Image": Hidden(_read_image, lambda image, data: image.frombytes(data)),
     "mmap.mmap": Hidden(_read_map, lambda memory, data: memory.__setitem__(slice(None), data)),
@@ -66,6 +85,9 @@ _BY_CLASS = {
         lambda event: b"set" if event.is_set() else b"",
         lambda event, data: event.set() if data else event.clear(),
     ),
+    "multiprocessing.queues.Queue": Hidden(_count_items_taken, None),
+    "multiprocessing.queues.JoinableQueue": Hidden(_count_items_taken, None),
+    "multiprocessing.queues.SimpleQueue": Hidden(_count_items_taken, None),
     "sqlite3.Connection": Hidden(_count_changes, None),
     "functools._lru_cache_wrapper": Hidden(_count_draws, None),
 }
