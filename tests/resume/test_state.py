@@ -19,10 +19,10 @@ def update(inputs=None, scale=1):
     optimizer.zero_grad()
     (model(torch.randn(4, 4) if inputs is None else inputs) * scale).square().mean().backward()
     optimizer.step()
-def strike(is_due=True):
-    if is_due and rank() == 0 and os.path.exists("fault"):
-        name = Path("fault").read_text()
-        os.remove("fault")
+def strike(is_due=True, fault=os.path.abspath("fault")):
+    if is_due and rank() == 0 and os.path.exists(fault):
+        name = Path(fault).read_text()
+        os.remove(fault)
         os.kill(os.getpid(), getattr(signal, name))
 """
 TAIL = "\nprint('RESULT', rank(), [(p.dtype, p.tolist()) for p in model.parameters()])"
@@ -255,10 +255,13 @@ EXACT = {
                 functional.relu = lambda inputs, inplace: inputs.tanh()
                 torch.backends.mkldnn.enabled = False
                 torch.set_float32_matmul_precision("high"), np.seterr(all="ignore"), forget()
+                os.makedirs("late", exist_ok=True), os.chdir("late")
             nn.Linear.calls += 1
+            setattr(nn, "steps", getattr(nn, "steps", 0) + 1)
             LOSSES.append(step), sys.path.append(str(os.getpid()))
             update()
             strike(step == 4 * WHEN + 2)
+        print("RESULT", os.getcwd(), nn.steps)
         print("RESULT", nn.Linear.calls, LOSSES, hasattr(nn.ReLU, "unused"), np.geterr())
         print("RESULT", torch.backends.mkldnn.enabled, torch.get_float32_matmul_precision())
     """,
@@ -508,24 +511,37 @@ def test_what_c_hides_and_cannot_take_back_is_named_once_the_loop_changes_it(wor
     assert "the state lacks" in launch(work, "--auto-resume").expect(2)
 
 
-def test_a_queue_is_named_if_the_loop_takes_from_another_process(work):
+def test_what_the_loop_takes_from_a_thread_or_a_process_is_named_and_left_to_the_replay(work):
     script = """
-        import multiprocessing
-        def produce():
+        import multiprocessing, queue, threading
+        def produce(items):
             while True:
-                batches.put(random.random())
+                items.put(random.Random(0).random())
         def consume():
             while True:
                 losses.get()
-        batches, losses = multiprocessing.Queue(2), multiprocessing.Queue()
-        for target in produce, consume:
-            multiprocessing.get_context("fork").Process(target=target, daemon=True).start()
+        class Ahead(threading.Thread):
+            def __init__(self):
+                super().__init__(daemon=True)
+                self.items = queue.Queue(2)
+            def run(self):
+                produce(self.items)
+        forking = multiprocessing.get_context("fork")
+        scales, losses, pool, ahead = forking.Queue(2), forking.Queue(), forking.Pool(1), Ahead()
+        forking.Process(target=produce, args=[scales], daemon=True).start()
+        forking.Process(target=consume, daemon=True).start()
+        ahead.start(), ahead.items.get()
+        ones, one = pool.imap(abs, [1] * 9), pool.apply_async(abs, [1])
         for step in range(9):
-            update(scale=batches.get())
+            update(scale=scales.get() * ahead.items.get() * next(ones) * one.get())
+            one = pool.apply_async(abs, [1])
             losses.put(step)
             strike(step == 5)
+        pool.terminate()
     """
-    assert re.findall(r"cannot save (\w+)", stop(work, script)) == ["batches"]
+    named = re.findall(r"cannot save how far (\S+) has come", stop(work, script))
+    assert sorted(named) == ["ahead.items", "one", "ones", "scales"]
+    assert "; verified" in launch(work, "--auto-resume").expect(0)
 
 
 def test_what_only_the_first_step_could_make_is_named_at_once(work):

@@ -158,6 +158,7 @@ Reusing(model, arguments, train_dataset=rows, eval_dataset=rows, callbacks=[anne
 strike("after")
 report(model.line.weight.tolist(), model.beta, annealing.epochs, annealing.predictions)
 """
+A_NEW_FOLDER = TRANSFORMERS.replace('"out"', 'f"out/{os.getpid()}"')
 GRPO = """
 import datasets, tokenizers, transformers, trl
 words = {word: number for number, word in enumerate("<eos> a b c d e".split())}
@@ -211,11 +212,7 @@ def results(output):
         (REPLAY_BUFFER, "kill@3 notice@8 kill@15", ["--overhead=1"]),
         (REPLAY_BUFFER, "notice@2 kill@15", ["--overhead=1", "--nproc-per-node=2"]),
         (LONG_PASSES, "kill@9 kill@10 notice@14 kill@18", ["--overhead=1"]),
-        (
-            TRANSFORMERS.replace('"out"', 'f"out/{os.getpid()}"'),
-            "notice@7 kill@11",
-            ["--overhead=0"],
-        ),
+        (A_NEW_FOLDER, "notice@7 kill@11", ["--overhead=0"]),
         (TRANSFORMERS, "kill@5 notice@9 kill@15 kill@after", []),
         (TRANSFORMERS, "notice@6 notice@12v1 kill@13", ["--overhead=1"]),
         (TRANSFORMERS, "kill@9 kill@17", ["--overhead=0"]),

@@ -6,6 +6,7 @@ import socket
 
 import pytest
 
+from cluster import free_port
 from harness import BIN
 
 TWO = "--nproc-per-node=2"
@@ -24,6 +25,27 @@ ALL_REDUCE = """
 
 def dumps(work, ranks=2):
     return [json.loads((work / f"dump-{rank}").read_text()) for rank in range(ranks)]
+
+
+@pytest.mark.parametrize(
+    "meeting",
+    [
+        "os.environ['MASTER_PORT'] = sys.argv[1]; dist.init_process_group('gloo')",
+        "dist.init_process_group('gloo', f'tcp://127.0.0.1:{sys.argv[1]}', None, 2, rank())",
+    ],
+)
+def test_a_script_that_chooses_its_own_port_meets_there_in_each_attempt(work, meeting):
+    work.script(f"""
+        import torch, torch.distributed as dist
+        {meeting}
+        dist.barrier()
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.all_reduce(total := torch.tensor(1))
+        print("total", total.item())
+        dist.destroy_process_group()
+    """)
+    assert "total 2" in work.launch(TWO, "--max-restarts=1", "train.py", free_port()).expect(0)
 
 
 def test_workers_get_torchruns_environment_and_arguments(work):

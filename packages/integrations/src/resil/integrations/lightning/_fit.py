@@ -368,9 +368,8 @@ class Fit:
     def _poll_in_validation(self) -> None:
         # A checkpoint holds no gradients, so the fit cannot stop while they are being accumulated.
         if self._handler.should_stop() and not (self.has_advanced and self._loops.is_accumulating):
-            if self._loops.is_in_a_short_pass or (
-                self.has_advanced and self._are_weights_swapped()
-            ):
+            is_swapped = self.has_advanced and self._are_weights_swapped()
+            if is_swapped or self._loops.is_in_a_short_pass:
                 self._validation_polls = 0  # The stop comes after the validation.
                 return
             self._earlier_loader_states = None

@@ -36,7 +36,7 @@ class StreamPasses:
         if position.is_restored and not position.pass_is_over:
             return  # The restored pass goes on, and keeps the state that it began with.
         is_short = self._began is not None and time.monotonic() - self._began < SHORT_PASS_S
-        is_short = all(all_gather_item(int(is_short), torch.int32))
-        self._short_pass_batches = position.batches_done if is_short else 0
-        self.state_at_start = None if is_short else self.script.read()
+        batches = position.batches_done if is_short else 0
+        self._short_pass_batches = min(all_gather_item(batches, torch.int64))
+        self.state_at_start = None if self._short_pass_batches else self.script.read()
         self._began = time.monotonic()

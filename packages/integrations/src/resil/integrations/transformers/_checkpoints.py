@@ -6,12 +6,14 @@ import re
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from resil.checkpoint.internal import Source
 from resil.core.ipc.remarks import log_once
-from resil.core.storage.resumable import DamagedRecordError, output_record, read_record, record_text
+from resil.core.records.checks import DamagedRecordError
+from resil.core.storage.resumable import output_record, read_record, record_text
 from resil.core.storage.stores import Location, write_whole
 from resil.core.system.files import make_private_folder
 from resil.core.text import short_path
@@ -88,9 +90,7 @@ class TrainRun(NamedTuple):
             (folder / _FINISHED_FILE).touch()
 
     def last_checkpoint(self, output_dir: str) -> str | None:
-        found = (
-            one for folder in self._output_folders(output_dir) for one in _newest_first(folder)
-        )
+        found = chain.from_iterable(map(_newest_first, self._output_folders(output_dir)))
         return _first_whole(sorted(filter(self.owns, found), key=_step_of, reverse=True))
 
     def _output_folders(self, output_dir: str) -> list[Path]:
@@ -104,9 +104,8 @@ class TrainRun(NamedTuple):
             log_once(f"{error}, so only the checkpoints in {output_dir} are found")
             return folders
         known = set(map(Path.resolve, folders))
-        earlier = (
-            ((self.snapshots / name).resolve() for name in record["folders"]) if record else ()
-        )
+        names = record["folders"] if record else []
+        earlier = ((self.snapshots / name).resolve() for name in names)
         return folders + [folder for folder in earlier if folder not in known and folder.is_dir()]
 
 

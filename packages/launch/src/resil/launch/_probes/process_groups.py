@@ -2,13 +2,16 @@
 
 import _thread
 import functools
+import inspect
 import json
 import os
+import socket
 import sys
 import threading
 from collections import defaultdict
 from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 from resil.core.ipc.channel import Channel
 from resil.core.ipc.link import Link, wait_for_turn
@@ -32,6 +35,7 @@ def install(link: Link, module: Any) -> None:
             os.putenv(_BUFFER_VARIABLES[0], "2000")  # This is the default from torch 2.9 on.
         if not _meets_at_our_store(*args, **kwargs):
             wait_for_turn("meets the other ranks in a way of its own")
+        _let_rank_0_serve_a_free_port(inspect.signature(start).bind(*args, **kwargs).arguments)
         with link.phase("process group"):
             group = start(*args, **kwargs)
         listen_once()
@@ -60,6 +64,19 @@ def _meets_at_our_store(
 ) -> bool:
     """Standby workers have a store of their own. At any other, they would meet the running ones."""
     return init_method in (None, "env://") and given.get("store") is None
+
+
+def _let_rank_0_serve_a_free_port(arguments: dict[str, Any]) -> None:
+    """torch takes any port for the launcher's, and would wait for ever at one of the script's."""
+    url, rank = urlsplit(arguments.get("init_method") or "env://"), arguments.get("rank", -1)
+    is_rank_0 = rank == 0 or (rank == -1 and os.environ.get("RANK") == "0")
+    if not is_rank_0 or url.scheme not in ("env", "tcp") or arguments.get("store") is not None:
+        return
+    # torch itself reports a port that is no number. One that is in use has a store, or gets none.
+    with socket.socket() as probe, suppress(OSError, OverflowError, ValueError):
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.bind(("", url.port or int(os.environ.get("MASTER_PORT", ""))))
+        os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
 
 
 def _listen(link: Link) -> None:

@@ -21,5 +21,7 @@ def patches_in(tree: ast.Module) -> set[str]:
                     imported[alias.asname or alias.name].add(f"{module}.{alias.name}")
             case ast.Attribute(ctx=ast.Store() | ast.Del()):
                 targets.append(ast.unparse(node))
+            case ast.Call(func=ast.Name("setattr"), args=[owner, ast.Constant(str(name)), _]):
+                targets.append(f"{ast.unparse(owner)}.{name}")
     parts = (target.partition(".") for target in targets)
     return {f"{full_name}.{rest}" for first, _, rest in parts for full_name in imported[first]}

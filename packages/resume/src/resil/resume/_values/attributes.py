@@ -23,7 +23,7 @@ from resil.resume._hints import HINTS
 from resil.resume._values import links
 from resil.resume._values.definitions import module_of
 from resil.resume._values.kinds import CACHE, SEQUENCES, class_of, kind_of, slots_of
-from resil.resume._values.libraries import LIBRARIES
+from resil.resume._values.libraries import LIBRARIES, Libraries
 from resil.resume._values.plain import SCALARS
 from resil.resume._values.scopes import UNBOUND
 
@@ -57,7 +57,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
         return {"target": value()}
     if kind is ContextVar:
         return {} if (held := value.get(UNBOUND)) is UNBOUND else {"value": held}
-    if value is LIBRARIES:
+    if kind is Libraries:
         return LIBRARIES.read()
     if is_loader(value):
         names = (n for n in links.loader_attributes(value) if not n.startswith("_resil"))

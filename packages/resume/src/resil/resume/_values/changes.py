@@ -31,6 +31,7 @@ class Captured(NamedTuple):
     walk: Walk
     uncapturable: list[str]
     not_reconstructible: dict[int, str]
+    feeds: list[str]
 
 
 def capture(
@@ -69,7 +70,7 @@ def capture(
     # A restore goes through these in this order, as a later part may refer to an earlier one.
     changes = {"variables": variables, "objects": objects}
     changes |= {"memory": encoder.memory.describe(known), "modules": late}  # type: ignore[dict-item]
-    return Captured(changes, walk, encoder.uncapturable, encoder.not_reconstructible)
+    return Captured(changes, walk, encoder.uncapturable, encoder.not_reconstructible, encoder.feeds)
 
 
 def _add_objects(walk: Walk, encoder: Encoder, objects: dict[str, Any]) -> None:
@@ -122,8 +123,11 @@ def _changes_of(node: Node, value: Any, walk: Walk, encoder: Encoder) -> dict[st
         if saved["contents"] is None:
             encoder.record_uncapturable(value)
     elif node.has_changed and (access := hidden.of_class(node.type)):
-        saved["hidden"] = access.read(value)
-        if not access.write:
+        if access.write:
+            saved["hidden"] = access.read(value)
+        elif access.is_a_feed:
+            encoder.record_feed(value)
+        else:
             encoder.record_uncapturable(value)
     elif node.has_changed and has_items(value):
         saved |= _items_of(node, value, encoder)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import xxhash
 
 from resil.resume._hints import HINTS
-from resil.resume._values.definitions import qualified
+from resil.resume._values import links
+from resil.resume._values.definitions import module_of, qualified
 
 _DRAWS = re.compile(r"random|rand(n|int|perm|n?_like)?")
 
@@ -21,6 +22,7 @@ _DRAWS = re.compile(r"random|rand(n|int|perm|n?_like)?")
 class Hidden(NamedTuple):
     read: Callable[[Any], bytes | None]  # It returns None if this one object has no such values.
     write: Callable[[Any, bytes], object] | None  # Without this, a change can only be named.
+    is_a_feed: bool = False  # Another thread or process fills it.
 
 
 def _read_image(image: Any) -> bytes | None:
@@ -61,7 +63,7 @@ def _count_draws(cache: Any) -> bytes | None:
 
 
 class _CountedGet:
-    """What the script takes from another process's queue depends on how far that one has come."""
+    """What the script takes from a queue depends on how far its other end has come."""
 
     def __init__(self, get: Callable[..., Any]) -> None:
         self._get, self.count = get, 0
@@ -73,11 +75,21 @@ class _CountedGet:
 
 
 def _count_items_taken(queue: Any) -> bytes | None:
+    if module_of(type(queue)) == "queue" and not links.is_link(queue):
+        return None  # No other thread uses it, so it is saved as any object is.
     if not isinstance(queue.get, _CountedGet):
         queue.get = _CountedGet(queue.get)
     return b"%d" % queue.get.count if queue.get.count else None
 
 
+def _count_results_taken(results: Any) -> bytes:
+    with results._cond:  # noqa: SLF001 - a pool has no public way to tell
+        return b"%d" % (results._index - len(results._items))  # noqa: SLF001
+
+
+_QUEUE = Hidden(_count_items_taken, None, is_a_feed=True)
+_RESULTS = Hidden(_count_results_taken, None, is_a_feed=True)
+_RESULT = Hidden(lambda _: b"", None, is_a_feed=True)
 _BY_CLASS = {
     "PIL.Image.Image": Hidden(_read_image, lambda image, data: image.frombytes(data)),
     "mmap.mmap": Hidden(_read_map, lambda memory, data: memory.__setitem__(slice(None), data)),
@@ -85,16 +97,22 @@ _BY_CLASS = {
         lambda event: b"set" if event.is_set() else b"",
         lambda event, data: event.set() if data else event.clear(),
     ),
-    "multiprocessing.queues.Queue": Hidden(_count_items_taken, None),
-    "multiprocessing.queues.JoinableQueue": Hidden(_count_items_taken, None),
-    "multiprocessing.queues.SimpleQueue": Hidden(_count_items_taken, None),
+    "queue.Queue": _QUEUE,
+    "multiprocessing.queues.Queue": _QUEUE,
+    "multiprocessing.queues.JoinableQueue": _QUEUE,
+    "multiprocessing.queues.SimpleQueue": _QUEUE,
+    "multiprocessing.pool.IMapIterator": _RESULTS,
+    "multiprocessing.pool.IMapUnorderedIterator": _RESULTS,
+    "multiprocessing.pool.ApplyResult": _RESULT,
+    "multiprocessing.pool.MapResult": _RESULT,
+    "concurrent.futures._base.Future": _RESULT,
     "sqlite3.Connection": Hidden(_count_changes, None),
     "functools._lru_cache_wrapper": Hidden(_count_draws, None),
 }
 
 
 @functools.lru_cache(maxsize=4096)
-def of_class(kind: type) -> Hidden | None:
+def of_class(kind: Any) -> Hidden | None:
     """A subclass does not count. Those of an image read a file, and only once they are used."""
     return _BY_CLASS.get(".".join(qualified(kind)))
 

@@ -11,6 +11,7 @@ import inspect
 import io
 import logging
 import os
+import queue
 import sys
 import threading
 import traceback
@@ -123,7 +124,11 @@ def has_own_threads() -> bool:
 def state_of_link(link: Any) -> tuple[str, ...]:
     """Return the names of the attributes that are state all the same."""
     kind: Any = type(link)
-    return () if id(link) in HINTS.ignored else _state_of_link_class(kind)
+    if id(link) in HINTS.ignored:
+        return ()
+    if issubclass(kind, threading.Thread):
+        return tuple(name for name, held in list(vars(link).items()) if type(held) is queue.Queue)
+    return _state_of_link_class(kind)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -144,7 +149,7 @@ def _frames_of_other_threads() -> list[types.FrameType]:
     return [frame for frame in frames if frame.f_globals.get("__name__") in own_modules]
 
 
-def _is_used_by_a_thread(queue: Any) -> bool:
+def _is_used_by_a_thread(items: Any) -> bool:
     for frame in _frames_of_other_threads():
         named = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
         owners = (
@@ -153,10 +158,10 @@ def _is_used_by_a_thread(queue: Any) -> bool:
             if is_own_class(type(value)) and hasattr(value, "__dict__")
         )
         if any(
-            value is queue for value in (*named, *(v for o in owners for v in list(o.values())))
+            value is items for value in (*named, *(v for o in owners for v in list(o.values())))
         ):
             return True
-    return bool(queue.not_empty._waiters) if hasattr(queue, "not_empty") else False  # noqa: SLF001 - a library's thread may wait for items
+    return bool(items.not_empty._waiters) if hasattr(items, "not_empty") else False  # noqa: SLF001 - a library's thread may wait for items
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -171,6 +176,8 @@ def is_machinery(kind: Any, attribute: str) -> bool:
         if module_of(kind).startswith(_WRAPPERS):
             return attribute not in _OF_A_WRAPPER
         return attribute in _OF_A_TRAINER or attribute.startswith(_OF_FSDP)
+    if attribute == "get" and module_of(kind) == "queue":  # `hidden` counts its calls.
+        return True
     if attribute == "cache_parameters":  # `functools.cache` has it.
         return True
     if issubclass(kind, Optimizer):

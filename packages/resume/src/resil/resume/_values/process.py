@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from resil.resume import _entropy
+from resil.resume._report import MisfitError
 from resil.resume._variables import assigned_by_the_script
 
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]
@@ -26,6 +27,19 @@ def _set_draws(counts: dict[str, int]) -> None:
     dict.update(_entropy.draws, counts)
 
 
+def _working_folder() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # The script has deleted it.
+        return None
+
+
+def _set_working_folder(folder: str) -> None:
+    if not os.path.isdir(folder):
+        raise MisfitError(f"the loop had moved to the folder {folder}, which is gone")
+    os.chdir(folder)
+
+
 _SETTINGS: dict[str, Setting] = {
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "deterministic": (
@@ -35,6 +49,7 @@ _SETTINGS: dict[str, Setting] = {
     "matmul precision": (_matmul_precision, torch.set_float32_matmul_precision),
     "threads": (torch.get_num_threads, torch.set_num_threads),
     "numpy's errors": (np.geterr, lambda errors: np.seterr(**errors)),
+    "working folder": (_working_folder, _set_working_folder),
     "seeds drawn": (lambda: dict(_entropy.draws), _set_draws),
 }
 
