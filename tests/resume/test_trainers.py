@@ -115,9 +115,6 @@ lightning.Trainer(
 ).fit(agent)
 report(agent.line.weight.tolist())
 """
-LONG_PASSES = (
-    "from resil.integrations.lightning import _streams\n_streams.SHORT_PASS_S = 0" + REPLAY_BUFFER
-)
 TRANSFORMERS = """
 import transformers
 class Model(torch.nn.Module):
@@ -211,7 +208,6 @@ def results(output):
         (LIGHTNING, "kill@4 notice@7", ["--nproc-per-node=2"]),
         (REPLAY_BUFFER, "kill@3 notice@8 kill@15", ["--overhead=1"]),
         (REPLAY_BUFFER, "notice@2 kill@15", ["--overhead=1", "--nproc-per-node=2"]),
-        (LONG_PASSES, "kill@9 kill@10 notice@14 kill@18", ["--overhead=1"]),
         (A_NEW_FOLDER, "notice@7 kill@11", ["--overhead=0"]),
         (TRANSFORMERS, "kill@5 notice@9 kill@15 kill@after", []),
         (TRANSFORMERS, "notice@6 notice@12v1 kill@13", ["--overhead=1"]),

@@ -13,21 +13,14 @@ class Parts(NamedTuple):
 
 
 class ScriptState(Protocol):
-    is_followed: bool  # If it is not, the methods do nothing.
-
     def read(self) -> dict[str, Any] | None:
         """Return plain data and copies of tensors."""
 
     def write(self, saved: dict[str, Any] | None, *, is_last: bool) -> None:
         """Call this again after any hook that a resume repeats, and once if there is no resume."""
 
-    def rewind(self, earlier: dict[str, Any]) -> None:
-        """Go back to a state from before the saved one, for a replay. `write` must follow."""
-
 
 class _NoScriptState:
-    is_followed = False
-
     def __init__(self, parts: Parts) -> None:
         pass
 
@@ -35,9 +28,6 @@ class _NoScriptState:
         return None
 
     def write(self, saved: dict[str, Any] | None, *, is_last: bool) -> None:
-        pass
-
-    def rewind(self, earlier: dict[str, Any]) -> None:
         pass
 
 

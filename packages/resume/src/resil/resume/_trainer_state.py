@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -28,8 +28,6 @@ _FAILED = "the script's own objects, which resil has failed to read"
 
 
 class TrainerState:
-    is_followed = True
-
     def __init__(self, plan: ResumePlan, parts: Parts) -> None:
         self._anyway, self._parts = plan.anyway, parts
         self._scopes = scopes_around(sys._getframe(), "during")
@@ -91,26 +89,14 @@ class TrainerState:
             self._restoration = None
             baseline.unpin()
 
-    def rewind(self, earlier: dict[str, Any]) -> None:
-        """If it cannot be done, the `write` that follows says why."""
-        if self._state.baseline.pinned is None or earlier["version"] > _VERSION:
-            return
-        if "text" in earlier:
-            with suppress(MisfitError):
-                restoration = self._restoration_of(earlier)
-                restoration.apply(self._scopes, moves_iterators=False, is_lenient=True)
-
-    def _restoration_of(self, saved: dict[str, Any]) -> Restoration:
-        now = source_digests()
-        is_same_code = all(now.get(name, was) == was for name, was in saved["sources"].items())
-        # Lightning may have loaded its checkpoint onto a GPU.
-        record = Record(saved["text"].cpu(), {k: v.cpu() for k, v in saved["blobs"].items()})
-        return Restoration(
-            self._state, record.read, Terms(saved["ranks"] == _ranks(), is_same_code)
-        )
-
     def _restore(self, saved: dict[str, Any], is_last: bool) -> None:
-        self._restoration = self._restoration or self._restoration_of(saved)
+        if not self._restoration:
+            now = source_digests()
+            is_same_code = all(now.get(name, was) == was for name, was in saved["sources"].items())
+            # Lightning may have loaded its checkpoint onto a GPU.
+            record = Record(saved["text"].cpu(), {k: v.cpu() for k, v in saved["blobs"].items()})
+            terms = Terms(saved["ranks"] == _ranks(), is_same_code)
+            self._restoration = Restoration(self._state, record.read, terms)
         moves_iterators, self._moves_iterators = self._moves_iterators, False
         # Until the last time, a hook may yet make what is missing.
         self._restoration.apply(

@@ -157,7 +157,7 @@ class Fit:
         """Go on from a snapshot, if there is one that is newer than what Lightning has loaded."""
         trainer, state, session = self._trainer, self._state, self.session
         self._edits.read_settings()
-        self._script = self._loops.streams.script = Follower.begin(parts_of(trainer))
+        self._script = Follower.begin(parts_of(trainer))
         self._modules = modules = ModuleSettings({"model": trainer.lightning_module})
         self._end_watch = modules.watch()
         if "modules" in self._adopted:
@@ -277,7 +277,6 @@ class Fit:
         ours["generators"] = self._gather(generators) if has_process_group() else [generators]
         # A save in the middle of a batch has a loader that is already past that batch.
         is_unfit = self._loops.is_mid_batch or self._are_weights_swapped()
-        is_unfit |= self._loops.is_in_a_short_pass
         is_unfit |= (
             not self.interrupted
             and rank_state["script"] is not None
@@ -334,22 +333,14 @@ class Fit:
         script = (
             self._script_before_validation if is_redone else self._script and self._script.read()
         )
-        state = {"metrics": self._metrics.read(redo_validation=self.interrupted), "script": script}
-        if self._loops.batches_done and (earlier := self._loops.streams.state_at_start):
-            state["script_at_start_of_pass"] = earlier
-        return state
+        return {"metrics": self._metrics.read(redo_validation=self.interrupted), "script": script}
 
     def _write_rank_state(self, ours: loops.Checkpoint, is_last: bool) -> None:
         """This comes several times, last after the hooks that a resume calls again."""
         state = self._own_rank_state(ours)
         assert self._script
         # A checkpoint that the script has given to `fit` is of another run.
-        own = state if self._resumed else {}
-        if (earlier := own.get("script_at_start_of_pass")) and not is_last:
-            self._loops.streams.state_at_start = earlier
-            self._script.rewind(earlier)
-        else:
-            self._script.write(own.get("script"), is_last=is_last)
+        self._script.write(state.get("script") if self._resumed else None, is_last=is_last)
         if state:
             self._metrics.write(state["metrics"])
         self._set_generators(ours)
@@ -368,8 +359,7 @@ class Fit:
     def _poll_in_validation(self) -> None:
         # A checkpoint holds no gradients, so the fit cannot stop while they are being accumulated.
         if self._handler.should_stop() and not (self.has_advanced and self._loops.is_accumulating):
-            is_swapped = self.has_advanced and self._are_weights_swapped()
-            if is_swapped or self._loops.is_in_a_short_pass:
+            if self.has_advanced and self._are_weights_swapped():
                 self._validation_polls = 0  # The stop comes after the validation.
                 return
             self._earlier_loader_states = None

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
-from weakref import proxy
-
-from torch.utils.data import IterableDataset
 
 from resil.checkpoint.internal import Position, has_own_state, is_loader
 
@@ -53,13 +49,6 @@ class Loaders:
         for (loader, position), state in zip(saved, states, strict=False):
             (position if position and are_ours else loader).load_state_dict(state)
         return len(states) == len(self._loaders)
-
-    def before_each_pass_of_a_stream(self, callback: Callable[[Position], None]) -> None:
-        """The loaders begin their passes together, so the first stream stands for all."""
-        for loader, position in zip(self._loaders, self._positions, strict=True):
-            if position and self.can_go_back and isinstance(loader.dataset, IterableDataset):
-                position.before_pass = partial(callback, proxy(position))
-                return
 
     def end_restored_passes(self) -> None:
         for position in filter(None, self._positions):

@@ -17,7 +17,6 @@ import torch
 from resil.checkpoint.internal import has_workers_waiting, start_workers
 from resil.integrations.lightning._loaders import Loaders
 from resil.integrations.lightning._saves import load_as_data, plain_writer
-from resil.integrations.lightning._streams import StreamPasses
 
 _log = logging.getLogger("resil.signals")
 
@@ -39,7 +38,6 @@ class Loops:
         self._batches_since_a_step = 0
         self._loaders = Loaders([], has_length=True)
         self._has_loaded = self._had_validation_workers = self._is_placed = False
-        self.streams = StreamPasses()
         self.loaders_are_back = True
         self.may_run_stored_code = False
 
@@ -82,7 +80,6 @@ class Loops:
             combined = self._fit._combined_loader
             has_length = all(map(_has_length, combined.flattened))
             self._loaders = Loaders(combined.flattened, has_length=has_length)
-            self._loaders.before_each_pass_of_a_stream(self.streams.begin)
             patches.restore()  # This lets go of the last epoch's loaders.
             patches.wrap(combined, "_state_dicts", lambda _: self.loader_states())
             patches.wrap(combined, "_load_state_dicts", lambda _, saved: self._load_states(saved))
@@ -305,12 +302,7 @@ class Loops:
     @property
     def can_stop_here(self) -> bool:
         """An epoch's last hooks should still see its metrics, so they come before a stop."""
-        is_at_an_end = self.is_last_batch or self.is_finishing
-        return not (self.is_accumulating or is_at_an_end or self.is_in_a_short_pass)
-
-    @property
-    def is_in_a_short_pass(self) -> bool:
-        return self.streams.must_finish(self.batches_done)
+        return not (self.is_accumulating or self.is_last_batch or self.is_finishing)
 
     @property
     def is_last_batch(self) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import mmap
 import re
 import sys
@@ -111,8 +110,7 @@ _BY_CLASS = {
 }
 
 
-@functools.lru_cache(maxsize=4096)
-def of_class(kind: Any) -> Hidden | None:
+def of_class(kind: type) -> Hidden | None:
     """A subclass does not count. Those of an image read a file, and only once they are used."""
     return _BY_CLASS.get(".".join(qualified(kind)))
 

@@ -18,6 +18,7 @@ from resil.checkpoint._state.data import passes, wrappers
 from resil.checkpoint._state.data.iterators import Shape, Tracker, load_once_more
 from resil.checkpoint._state.data.replay import Replay
 from resil.checkpoint._state.data.sampler_state import SamplerState, digest_of
+from resil.checkpoint._state.data.sources import Sources
 from resil.checkpoint._state.flaws import Flaws
 from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
 from resil.core.ipc.remarks import log_once
@@ -59,6 +60,10 @@ class Cursor:
         is_plain = plain_iter is DataLoader.__iter__ or wrappers.keeps_batches(loader)
         self._can_skip = bool(self._tracker and is_plain and not self._is_stream)
         self._is_persistent = bool(base.persistent_workers and self._tracker)
+        # A subclass may load in a thread, and what that changes would be charged to the loop.
+        self.sources = Sources(_sources_in(base) if is_plain or self._wrapper else {}, flaws.name)
+        if self._tracker:
+            self._tracker.after_skipping = self.sources.put_back
         self._progress: _Progress | None = None
         self._live: list[weakref.ref[_Batches]] = []
         self._outlines = self._sampler_state.outlines()
@@ -109,11 +114,18 @@ class Cursor:
         sampler_state = self._sampler_state
         if sampler_state.generators.has_gained_a_generator():
             sampler_state.generators.search()
-        state = {"loader": None, "generators": sampler_state.generators.own_states()}
-        if not (progress := self._current()):
+        state: dict[str, Any] = {
+            "loader": None,
+            "generators": sampler_state.generators.own_states(),
+        }
+        progress = self._current()
+        is_in_mid_pass = bool(progress and not (is_ending or (progress.is_over and not unused)))
+        if (sources := self.sources.state(is_in_mid_pass=is_in_mid_pass)) is not None:
+            state["sources"] = sources
+        if not progress:
             return state
         base, done = progress.base, progress.done - unused
-        is_over = is_ending or (progress.is_over and not unused)
+        is_over = not is_in_mid_pass
         if self._keeps_its_iterator and (is_over or not self._is_first_pass):
             self._flaws.note(_KEPT_ITERATOR)
         # Nothing of a spent pass has to be drawn again, as what it has left behind is known.
@@ -143,6 +155,7 @@ class Cursor:
         for batches in filter(None, (reference() for reference in self._live)):
             batches.prepare = partial(self._flaws.refuse, OLD_ITERATOR)
         self._progress, self._live, self._differing = None, [], {}
+        self.sources.load(state.get("sources"))
         sampler_state.generators.search()
         if isinstance(state["generators"], dict):
             if saved:
@@ -203,6 +216,8 @@ class Cursor:
 
         def begin_again() -> tuple[Iterator[Any], _Progress]:
             prepare()
+            if saved["done"] or saved["unused"]:
+                self.sources.rewind()
             wrappers.set_count(loader, count)
             again = _Progress(count, start=saved["start"])
             return self._iterate(loader, again), again
@@ -217,6 +232,7 @@ class Cursor:
             else:
                 is_in_process = self._is_stream and not (shape or Shape.of(self._base)).workers
                 rest = Replay(saved, begin_again, sampler_state).rest(is_in_process=is_in_process)
+                self.sources.put_back()
         if self._can_skip:
             progress.done = saved["done"]
         if state["is_over"]:
@@ -226,6 +242,7 @@ class Cursor:
 
     def _iterate(self, loader: Any, progress: _Progress) -> Iterator[Any]:
         def before_loading() -> None:
+            self.sources.begin_pass()
             if progress.start is not None:
                 self._sampler_state.go_back_to(passes.decompressed(progress.start))
             elif not self._can_skip:
@@ -327,6 +344,9 @@ class _Batches:
             self.prepare = None
         if self._cursor.replays_ahead:
             self.progress.before_last = generators.global_states()
+        sources, done = self._cursor.sources, self.progress.done
+        if is_watched := sources.watches(done):
+            sources.before_batch(done)
         try:
             batch = next(self._source)
             if batch is None:
@@ -339,6 +359,8 @@ class _Batches:
         except Exception:
             self._cursor.note_batch(self.progress, None)
             raise
+        if is_watched:
+            sources.after_batch(done + 1)
         self._cursor.note_batch(self.progress, batch)
         return batch
 
@@ -347,6 +369,18 @@ class _Batches:
 
     def __bool__(self) -> bool:
         return True
+
+
+def _sources_in(loader: Any) -> dict[str, object]:
+    if not isinstance(loader.dataset, IterableDataset):
+        inner = getattr(loader.batch_sampler, "sampler", None)
+        return {
+            "sampler": loader.sampler,
+            "batch_sampler": loader.batch_sampler,
+            "its sampler": inner,
+        }
+    # Persistent workers keep the stream that they were started with.
+    return {} if loader.persistent_workers else {"dataset": loader.dataset}
 
 
 def _holds_an_iterator(loader: Any) -> bool:

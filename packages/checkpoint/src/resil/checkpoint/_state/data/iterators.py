@@ -83,6 +83,7 @@ class Tracker:
         self.sampler_state = sampler_state
         self.newest: Pass | None = None
         self.loads_ahead = False  # Someone between the loader and the loop holds a batch back.
+        self.after_skipping: Callable[[], None] = lambda: None
         self._next: _Resumption | None = None
         self._view = WorkerView(loader, sampler_state) if loader.num_workers else None
         self._saved_view: dict[str, Any] | None = None
@@ -141,6 +142,7 @@ class Tracker:
             iterator = kind(twin, self, pass_)
             if skips:
                 pass_.begin()
+                self.after_skipping()
         return iterator
 
     def prepare_workers(self, twin: Any, pass_: Pass) -> None:

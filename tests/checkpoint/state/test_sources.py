@@ -1,0 +1,131 @@
+"""A stream or a sampler draws from something that the loop changes, and must go on exactly."""
+
+import collections
+import dataclasses
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data
+from torch.utils.data import DataLoader
+
+from resil.checkpoint import Checkpointer, Epochs
+
+Experience = collections.namedtuple("Experience", "reward state")
+
+
+@dataclasses.dataclass
+class Transition:
+    reward: float
+
+
+class Memory:
+    def __init__(self):
+        self.recent = collections.deque((Experience(n, np.ones(2)) for n in range(70)), 72)
+        self.by_class = collections.defaultdict(list, {0: [Transition(0.0)]})
+        self.ring, self.count = np.zeros(4), 0
+
+    def add(self, reward):
+        self.recent.append(Experience(reward, np.full(2, reward)))
+        self.by_class[self.count % 2].append(Transition(reward))
+        self.ring[self.count % 4] += reward
+        self.count += 1
+
+    def total(self):
+        rewards = (one.reward for some in (self.recent, *self.by_class.values()) for one in some)
+        return float(sum(rewards) + self.ring.sum() + self.count + self.recent[-1].state[0])
+
+
+class Eager(data.IterableDataset):
+    """Its first batch never changes, so a comparison of that one would show nothing."""
+
+    def __init__(self):
+        self.memory = Memory()
+
+    def __iter__(self):
+        yield from [0.0, 0.0, *(self.memory.total() + n for n in range(6))]
+
+
+class Lazy(Eager):
+    def __iter__(self):
+        return (self.memory.total() for _ in range(8))
+
+
+class Onward(Eager):
+    """It changes its memory itself, and each pass goes on where the last one ended."""
+
+    def __iter__(self):
+        for _ in range(8):
+            self.memory.count += 1
+            yield self.memory.count
+
+
+class Prioritized(data.Sampler):
+    def __init__(self):
+        self.memory, self.dice = Memory(), np.random.RandomState(0)
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        weights = np.exp(self.memory.ring)
+        yield from self.dice.choice(4, 8, p=weights / weights.sum()).tolist()
+
+
+def batches(folder, make, stop=None, change=lambda source: source.memory.add(random.random())):
+    torch.manual_seed(0)
+    random.seed(0)
+    epochs, seen = Epochs(loader := make(), 3), []
+    source = loader.sampler if isinstance(loader.sampler, Prioritized) else loader.dataset
+    with Checkpointer(folder, {"data": epochs}) as checkpoints:
+        step = checkpoints.restore()
+        for _ in epochs:
+            for batch in epochs.loader:
+                change(source)
+                seen.append((batch.tolist(), source.memory.total()))
+                if step + len(seen) == stop:
+                    checkpoints.save(stop)
+                    return seen
+    return seen
+
+
+LOADERS = {
+    "a stream that samples at its start": lambda: DataLoader(Eager(), 2),
+    "a stream that samples for each batch": lambda: DataLoader(Lazy(), 2),
+    "a stream in a worker": lambda: DataLoader(Eager(), 2, num_workers=1),
+    "a sampler": lambda: DataLoader(range(4), 2, sampler=Prioritized()),
+}
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_it_goes_on_exactly(tmp_path, name):
+    whole = batches(tmp_path / "whole", LOADERS[name])
+    stops = 1, 3, 4, 6, 7, 10, None
+    parts = [batches(tmp_path / "parts", LOADERS[name], stop) for stop in stops]
+    assert list(itertools.chain(*parts)) == whole
+
+
+def test_the_numbers_that_a_stream_itself_changes_deep_inside_go_on(tmp_path):
+    def run(folder, stop=None):
+        return batches(tmp_path / folder, lambda: DataLoader(Onward(), 2), stop, lambda _: None)
+
+    assert [*itertools.chain(*(run("parts", stop) for stop in (1, 4, 6, None)))] == run("whole")
+
+
+class Shuffling(Eager):
+    def __iter__(self):
+        self.held = []
+        for number in range(8):
+            self.held.append(object())
+            yield number
+
+
+def test_what_cannot_be_kept_is_named_only_if_the_loop_changes_it(tmp_path, caplog):
+    def change(stream):
+        stream.memory.handles = [*getattr(stream.memory, "handles", ()), object()]
+
+    batches(tmp_path, lambda: DataLoader(Shuffling(), 2), 3, change)
+    (message,) = (text for text in caplog.messages if "can reach" in text)
+    assert "dataset.memory.handles, which the loop changes" in message
