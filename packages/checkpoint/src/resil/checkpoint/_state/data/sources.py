@@ -37,7 +37,7 @@ class _Place(NamedTuple):
 
 class Sources:
     def __init__(self, roots: Mapping[str, object], loader_name: str) -> None:
-        self._roots = {path: root for path, root in roots.items() if is_the_scripts(type(root))}
+        self._roots = {path: root for path, root in roots.items() if _may_hold_values(root)}
         self._loader_name = loader_name
         self._first = self._at_start = self._outlines()
         self._start: dict[str, Any] = {}  # It has copies from the start of the pass.
