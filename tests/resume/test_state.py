@@ -249,11 +249,12 @@ EXACT = {
         def forget():
             from torch.nn import ReLU as Activation
             del Activation.unused
+        flags = torch.backends.mkldnn
         nn.Linear.calls, nn.ReLU.unused, builtins.LOSSES = 0, 1, []
         for step in range(16):
             if step == 1:
                 functional.relu = lambda inputs, inplace: inputs.tanh()
-                torch.backends.mkldnn.enabled = False
+                flags.enabled = False
                 torch.set_float32_matmul_precision("high"), np.seterr(all="ignore"), forget()
                 os.makedirs("late", exist_ok=True), os.chdir("late")
             nn.Linear.calls += 1
@@ -281,11 +282,12 @@ EXACT = {
     """,
     "an image that is drawn on": """
         from PIL import Image, ImageDraw
-        canvas = Image.new("L", (4, 4))
+        canvas = Image.new("P", (4, 4))
         pen = ImageDraw.Draw(canvas)
         for step in range(16):
             pen.point(divmod(step, 4), fill=step + 1)
-            update(torch.tensor(np.array(canvas)).float())
+            step == 1 and canvas.putpalette(range(60))
+            update(torch.tensor(np.array(canvas.convert("L"))).float())
             strike(step == 4 * WHEN + 2)
     """,
     "a batch that a pool fetches ahead": """
@@ -507,8 +509,9 @@ def test_what_c_hides_and_cannot_take_back_is_named_once_the_loop_changes_it(wor
             strike(step == 5)
         unused.close()
     """
-    assert sorted(re.findall(r"cannot save (\w+)", stop(work, script))) == ["noise", "seen"]
-    assert "the state lacks" in launch(work, "--auto-resume").expect(2)
+    named = re.findall(r"cannot save (?:the cache of )?(\w+)", stop(work, script))
+    assert sorted(named) == ["noise", "seen"]
+    assert "the state lacks seen (a Connection)." in launch(work, "--auto-resume").expect(2)
 
 
 def test_what_the_loop_takes_from_a_thread_or_a_process_is_named_and_left_to_the_replay(work):

@@ -114,6 +114,66 @@ def test_the_numbers_that_a_stream_itself_changes_deep_inside_go_on(tmp_path):
     assert [*itertools.chain(*(run("parts", stop) for stop in (1, 4, 6, None)))] == run("whole")
 
 
+class Shards:
+    """It points at one of its shards, and keeps the rows of the last one that was read."""
+
+    def __init__(self):
+        self.all = [np.frombuffer(bytes([n] * 4), "u1") for n in range(3)]
+        self.pools = [[n] * 4 for n in range(3)]
+        self.shard, self.pool, self.count = self.all[0], self.pools[0], 0
+        self.number, self.rows = 0, [[0]] * 4
+
+    def read(self, number):
+        if number != self.number:
+            self.number, self.rows = number, [[number]] * 4
+        return [row for (row,) in self.rows]
+
+    def add(self, _):
+        self.count += 1
+        self.shard, self.pool = self.all[self.count % 3], self.pools[self.count // 3 % 3]
+
+    def total(self):
+        return [*map(sum, self.pools), int(self.shard[0]), self.pool[0]]
+
+
+class Sharded(data.IterableDataset):
+    def __init__(self):
+        self.memory = Shards()
+
+    def __iter__(self):
+        start = int(self.memory.shard[0]) + 10 * self.memory.pool[0]
+        for number in 1, 2:
+            yield from (start + 100 * row for row in self.memory.read(number))
+        self.memory.read(1)
+
+
+class InPlace(Memory):
+    def __init__(self):
+        self.records, self.arrays = [Transition(0.0) for _ in range(3)], (np.zeros(2), np.ones(2))
+        self.order = collections.OrderedDict.fromkeys(range(5))
+
+    def add(self, reward):
+        self.records[int(reward * 3)].reward += reward
+        self.arrays[1][0] += reward
+        self.order.move_to_end(int(reward * 5))
+
+    def total(self):
+        rewards = [record.reward for record in self.records]
+        return float(np.dot([*rewards, *self.arrays[1], *self.order], range(1, 11)))
+
+
+@pytest.mark.parametrize("stops", [(1, 3, 4, 6, 7, 10), (4, 8), (2, 9)])
+@pytest.mark.parametrize("kind", [Shards, InPlace])
+def test_values_that_are_pointed_elsewhere_or_changed_in_place(tmp_path, kind, stops):
+    def make():
+        stream = Sharded() if kind is Shards else Eager()
+        stream.memory = kind()
+        return DataLoader(stream, 2)
+
+    parts = [batches(tmp_path / "parts", make, stop) for stop in (*stops, None)]
+    assert list(itertools.chain(*parts)) == batches(tmp_path / "whole", make)
+
+
 class Shuffling(Eager):
     def __iter__(self):
         self.held = []
@@ -122,10 +182,18 @@ class Shuffling(Eager):
             yield number
 
 
+def test_a_long_list_whose_items_change_in_place_is_named(tmp_path, caplog):
+    def change(stream):
+        stream.memory.recent[0].state[1] += 1
+
+    batches(tmp_path, lambda: DataLoader(Eager(), 2), 3, change)
+    assert "dataset.memory.recent, which has changed and is not kept" in caplog.text
+
+
 def test_what_cannot_be_kept_is_named_only_if_the_loop_changes_it(tmp_path, caplog):
     def change(stream):
         stream.memory.handles = [*getattr(stream.memory, "handles", ()), object()]
 
     batches(tmp_path, lambda: DataLoader(Shuffling(), 2), 3, change)
     (message,) = (text for text in caplog.messages if "can reach" in text)
-    assert "dataset.memory.handles, which the loop changes" in message
+    assert "dataset.memory.handles, which has changed" in message

@@ -26,10 +26,6 @@ _WAYS_TO_SAVE = (
     "Give what holds it state_dict and load_state_dict, and pass that to resil.resume.track() "
     "before the loop. If it does not matter, pass it to resil.resume.ignore()"
 )
-_FEED = (
-    "auto-resume cannot save how far {} has come, as another thread or process fills it. If the "
-    "steps depend on that, a resume will be refused; a DataLoader with workers resumes exactly"
-)
 
 
 class Taken(NamedTuple):
@@ -52,8 +48,8 @@ class ScriptState:
         """What is `beside` it goes into the same record."""
         captured = changes.capture(self.baseline, scopes, self.elsewhere(), self.roots)
         found, walk = captured.changes, captured.walk
-        for path in captured.feeds[:_MOST_NAMED]:
-            log_once(_FEED.format(path))
+        for doubt in captured.doubts[:_MOST_NAMED]:
+            log_once(f"auto-resume cannot save {doubt}")
         saved = {"changes": found, "process": self.process.changes(), **(beside or {})}
         if with_checks and not captured.uncapturable:
             places = {

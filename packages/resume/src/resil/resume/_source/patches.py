@@ -9,6 +9,7 @@ from collections import defaultdict
 def patches_in(tree: ast.Module) -> set[str]:
     """Return their full names, as in `torch.nn.Linear.calls`."""
     imported: dict[str, set[str]] = defaultdict(set)
+    shorthands: list[tuple[str, str]] = []  # Such as `cudnn = torch.backends.cudnn`.
     targets: list[str] = []
     for node in ast.walk(tree):
         match node:
@@ -19,9 +20,17 @@ def patches_in(tree: ast.Module) -> set[str]:
             case ast.ImportFrom(module=str(module), names=aliases, level=0):
                 for alias in aliases:
                     imported[alias.asname or alias.name].add(f"{module}.{alias.name}")
+            case ast.Assign(targets=[ast.Name(name)], value=ast.Attribute() as value):
+                shorthands.append((name, ast.unparse(value)))
             case ast.Attribute(ctx=ast.Store() | ast.Del()):
                 targets.append(ast.unparse(node))
             case ast.Call(func=ast.Name("setattr"), args=[owner, ast.Constant(str(name)), _]):
                 targets.append(f"{ast.unparse(owner)}.{name}")
-    parts = (target.partition(".") for target in targets)
-    return {f"{full_name}.{rest}" for first, _, rest in parts for full_name in imported[first]}
+
+    def full_names(dotted: str) -> set[str]:
+        first, _, rest = dotted.partition(".")
+        return {f"{full_name}.{rest}" for full_name in imported[first]}
+
+    for name, dotted in shorthands:
+        imported[name] |= full_names(dotted)
+    return {full_name for target in targets for full_name in full_names(target)}

@@ -31,7 +31,7 @@ class Captured(NamedTuple):
     walk: Walk
     uncapturable: list[str]
     not_reconstructible: dict[int, str]
-    feeds: list[str]
+    doubts: list[str]
 
 
 def capture(
@@ -70,7 +70,9 @@ def capture(
     # A restore goes through these in this order, as a later part may refer to an earlier one.
     changes = {"variables": variables, "objects": objects}
     changes |= {"memory": encoder.memory.describe(known), "modules": late}  # type: ignore[dict-item]
-    return Captured(changes, walk, encoder.uncapturable, encoder.not_reconstructible, encoder.feeds)
+    return Captured(
+        changes, walk, encoder.uncapturable, encoder.not_reconstructible, encoder.doubts
+    )
 
 
 def _add_objects(walk: Walk, encoder: Encoder, objects: dict[str, Any]) -> None:
@@ -125,8 +127,8 @@ def _changes_of(node: Node, value: Any, walk: Walk, encoder: Encoder) -> dict[st
     elif node.has_changed and (access := hidden.of_class(node.type)):
         if access.write:
             saved["hidden"] = access.read(value)
-        elif access.is_a_feed:
-            encoder.record_feed(value)
+        elif access.doubt:
+            encoder.record_doubt(value, access.doubt)
         else:
             encoder.record_uncapturable(value)
     elif node.has_changed and has_items(value):

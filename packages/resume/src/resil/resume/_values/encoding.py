@@ -66,7 +66,7 @@ class Encoder:
         # A resume must find these made by the script itself.
         self.not_reconstructible: dict[int, str] = {}
         self.uncapturable: list[str] = []
-        self.feeds: list[str] = []  # The steps may or may not depend on how far these have come.
+        self.doubts: list[str] = []  # These are not saved either, but may well not matter.
 
     def saved_containers(self) -> set[int]:
         """Return the ids of the lists, dicts and sets that are saved as new ones."""
@@ -153,9 +153,9 @@ class Encoder:
         what = type(value).__name__
         self.uncapturable.append(f"{self.path} ({'an open' if is_open else 'a'} {what})")
 
-    def record_feed(self, value: object) -> None:
+    def record_doubt(self, value: object, words: str) -> None:
         if id(value) not in self._elsewhere.driven:  # A running loop's items are taken again.
-            self.feeds.append(self.path)
+            self.doubts.append(words.format(self.path))
 
     def _piece(self, items: Sequence[Any]) -> Any:
         ids, by_id = plain.containers_in(items), self._baseline.by_id
@@ -203,10 +203,10 @@ class Encoder:
             return ["recipe", recipe[0], list(map(self.encode, recipe[1]))]
         access = hidden.of_class(type(value)) if hidden.sign_of(value) is not None else None
         # A variable may well lack its link, as the script makes that again before it uses it.
-        if kind == "constant" or self._is_inside or (access and not access.is_a_feed):
+        if kind == "constant" or self._is_inside or (access and not access.doubt):
             self._record_not_reconstructible(value)
         elif access:
-            self.record_feed(value)
+            self.record_doubt(value, access.doubt)
         if kind == "constant":
             return ["present", qualified(type(value))]
         numbers = {n: held for n, held in attributes_of(value).items() if type(held) in SCALARS}

@@ -21,14 +21,21 @@ _DRAWS = re.compile(r"random|rand(n|int|perm|n?_like)?")
 class Hidden(NamedTuple):
     read: Callable[[Any], bytes | None]  # It returns None if this one object has no such values.
     write: Callable[[Any, bytes], object] | None  # Without this, a change can only be named.
-    is_a_feed: bool = False  # Another thread or process fills it.
+    doubt: str = ""  # If it may well not matter, it is named in these words, and not refused.
 
 
 def _read_image(image: Any) -> bytes | None:
     try:
-        return bytes(image.tobytes())
+        return bytes(image.tobytes()) + bytes(image.getpalette() or ())
     except ValueError:  # It has been closed.
         return None
+
+
+def _write_image(image: Any, data: bytes) -> None:
+    size = len(image.tobytes())
+    image.frombytes(data[:size])
+    if palette := data[size:]:
+        image.putpalette(palette)
 
 
 def _read_map(memory: mmap.mmap) -> bytes | None:
@@ -86,11 +93,19 @@ def _count_results_taken(results: Any) -> bytes:
         return b"%d" % (results._index - len(results._items))  # noqa: SLF001
 
 
-_QUEUE = Hidden(_count_items_taken, None, is_a_feed=True)
-_RESULTS = Hidden(_count_results_taken, None, is_a_feed=True)
-_RESULT = Hidden(lambda _: b"", None, is_a_feed=True)
+_OF_A_FEED = (
+    "how far {} has come, as another thread or process fills it. If the steps depend on that, a "
+    "resume will be refused; a DataLoader with workers resumes exactly"
+)
+_OF_A_CACHE = (
+    "the cache of {}, which seems to draw random numbers. If it does, a resume will differ; use "
+    "functools.cache, which is saved"
+)
+_QUEUE = Hidden(_count_items_taken, None, _OF_A_FEED)
+_RESULTS = Hidden(_count_results_taken, None, _OF_A_FEED)
+_RESULT = Hidden(lambda _: b"", None, _OF_A_FEED)
 _BY_CLASS = {
-    "PIL.Image.Image": Hidden(_read_image, lambda image, data: image.frombytes(data)),
+    "PIL.Image.Image": Hidden(_read_image, _write_image),
     "mmap.mmap": Hidden(_read_map, lambda memory, data: memory.__setitem__(slice(None), data)),
     "multiprocessing.synchronize.Event": Hidden(
         lambda event: b"set" if event.is_set() else b"",
@@ -106,7 +121,7 @@ _BY_CLASS = {
     "multiprocessing.pool.MapResult": _RESULT,
     "concurrent.futures._base.Future": _RESULT,
     "sqlite3.Connection": Hidden(_count_changes, None),
-    "functools._lru_cache_wrapper": Hidden(_count_draws, None),
+    "functools._lru_cache_wrapper": Hidden(_count_draws, None, _OF_A_CACHE),
 }
 
 

@@ -120,7 +120,8 @@ class Cursor:
         }
         progress = self._current()
         is_in_mid_pass = bool(progress and not (is_ending or (progress.is_over and not unused)))
-        if (sources := self.sources.state(is_in_mid_pass=is_in_mid_pass)) is not None:
+        sources = self.sources.state(self.batches_done, is_in_mid_pass=is_in_mid_pass)
+        if sources is not None:
             state["sources"] = sources
         if not progress:
             return state
