@@ -19,7 +19,7 @@ from resil.checkpoint._state.data.records import is_the_scripts
 CONTAINERS = (list, deque, OrderedDict, dict, set, tuple)
 ARRAYS = (np.ndarray, torch.Tensor)
 _SHORT = 64  # A longer container's items are samples, which are replaced and not changed.
-_DEEPEST = 6
+_DEEPEST, _SPOTS = 6, 256
 
 
 def is_a_value(value: object) -> bool:
@@ -50,7 +50,7 @@ def outline(value: Any, depth: int = 0) -> object:
 
 def spot_check(outlined: object) -> list[object]:
     """Outline some items of a long container, which is given as its outline."""
-    some = outlined[:: len(outlined) // _SHORT + 1] if isinstance(outlined, list) else []
+    some = outlined[:: len(outlined) // _SPOTS + 1] if isinstance(outlined, list) else []
     return list(map(outline, some))
 
 
