@@ -101,6 +101,13 @@ def test_they_leave_no_trace_before_their_turn(work, set_up, action):
     assert (work / "trace").read_text() == "1"
 
 
+def test_they_meet_even_if_their_turn_comes_before_their_process_group(work):
+    work.script("Path('trace').write_text(str(attempt()))" + TRAINING.format(set_up=""))
+    job = work.launch(*STANDBY, "train.py")
+    job.await_output("wait where the script changes trace")
+    assert "(standby start)" in fail_and_finish(work, job)
+
+
 @pytest.mark.parametrize(
     "reading",
     [

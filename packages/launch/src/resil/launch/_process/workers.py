@@ -227,6 +227,7 @@ class Workers:
             standby.give_up("they need a Checkpointer or --auto-resume")
         if pids := standby.pids_for(self._launches(containers, self._attempt, standby.store)):
             self._store, standby.store = standby.store, self._store
+            self._store.serve_now()  # The sweep has closed it, if they have not met there yet.
         return pids
 
     @property

@@ -32,8 +32,9 @@ _ACTIONS = {
     "builtins.input": "asks for input",
 }
 _EVENTS = {*_WRITES, *_ACTIONS, "os.putenv", TURN_EVENT}
-# Python writes its bytecode in the first, and tries out the temporary folder in the second.
-_HARMLESS_WRITERS = ("_write_atomic", "_get_default_tempdir")
+# Python writes its bytecode in the first, and tries out the temporary folder in the second. The
+# third finds the port taken, as a script that chooses another one has already had to wait.
+_HARMLESS_FUNCTIONS = ("_write_atomic", "_get_default_tempdir", "_let_rank_0_serve_a_free_port")
 
 
 class Standby:
@@ -108,6 +109,8 @@ def _action(event: str, details: tuple[Any, ...]) -> str | None:
     """Describe what the script is about to do, if another process could notice it."""
     if event == "os.putenv" and details[0] == b"MASTER_PORT":
         return None if details[1] == os.environb.get(details[0]) else "changes MASTER_PORT"
+    if audited_frame().f_code.co_name in _HARMLESS_FUNCTIONS:
+        return None
     if event not in _WRITES:
         return details[0] if event == TURN_EVENT else _ACTIONS.get(event)
     if isinstance(details[0], int) or (event == "open" and not details[2] & os.O_ACCMODE):
@@ -115,8 +118,7 @@ def _action(event: str, details: tuple[Any, ...]) -> str | None:
     path = os.path.abspath(os.fsdecode(details[0]))
     if path == os.devnull or (event == "os.mkdir" and os.path.isdir(path)):
         return None
-    is_harmless = audited_frame().f_code.co_name in _HARMLESS_WRITERS
-    return None if is_harmless else f"changes {short_path(path)}"
+    return f"changes {short_path(path)}"
 
 
 def _release_output(stream: int, original: int, file: int) -> None:
