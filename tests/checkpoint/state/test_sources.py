@@ -197,3 +197,28 @@ def test_what_cannot_be_kept_is_named_only_if_the_loop_changes_it(tmp_path, capl
     batches(tmp_path, lambda: DataLoader(Shuffling(), 2), 3, change)
     (message,) = (text for text in caplog.messages if "can reach" in text)
     assert "dataset.memory.handles, which has changed" in message
+
+
+def test_a_stream_may_hold_a_tree_whose_nodes_know_their_parents(tmp_path):
+    def make():
+        stream = Eager()
+        stream.tree = stream.memory.tree = {"name": "root"}
+        stream.tree |= {name: {"name": name, "parent": stream.tree} for name in "abcdefgh"}
+        return DataLoader(stream, 2)
+
+    parts = [batches(tmp_path / "parts", make, stop) for stop in (3, 6, None)]
+    assert list(itertools.chain(*parts)) == batches(tmp_path / "whole", make)
+
+
+def test_so_may_a_data_set_with_a_row_of_such_nodes(tmp_path):
+    def make():
+        rows = data.TensorDataset(torch.arange(8))
+        rows.memory, rows.nodes = Memory(), [{"number": number} for number in range(8)]
+        for node in rows.nodes:
+            node["neighbours"] = rows.nodes
+        return DataLoader(rows, 2, shuffle=True, collate_fn=torch.tensor)
+
+    def run(folder, stop=None):
+        return batches(tmp_path / folder, make, stop, lambda _: None)
+
+    assert [*run("parts", 3), *run("parts")] == run("whole")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from resil.checkpoint._errors import UnsavableError
 from resil.checkpoint._state import tree
 
 _LENGTH_BYTES = 8
@@ -14,7 +15,10 @@ _ROUNDED_TO = 256  # A size that stays the same lets a snapshot keep its layout.
 
 def pack(value: Any) -> bytes:
     tensors: dict[tree.Where, torch.Tensor] = {}
-    text = json.dumps(tree.split(value, ("",), tensors)).encode()
+    try:
+        text = json.dumps(tree.split(value, ("",), tensors)).encode()
+    except RecursionError:
+        raise UnsavableError("a value contains itself") from None
     length = len(text).to_bytes(_LENGTH_BYTES, "little")
     return b"".join([length, text, *map(tree.bytes_of, tensors.values())])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import marshal
 import mmap
 from contextlib import suppress
@@ -18,6 +19,7 @@ from resil.checkpoint._state.checksums import checksum
 from resil.checkpoint._state.data.reachable import SCALARS
 
 _MARSHAL_VERSION = 2  # Later ones give other bytes if equal items are the same object.
+_CONTAINERS, _DEEPEST = (list, tuple, dict), 32
 
 
 def is_a_row(value: object) -> bool:
@@ -51,16 +53,29 @@ def outline_of(value: Any, *, is_data: bool = False) -> object:
         if value.dtype.hasobject:
             return outline_of(value.ravel().tolist(), is_data=is_data)
         return value.shape, xxhash.xxh3_64_intdigest(value.ravel().view(np.uint8).data)
-    if not isinstance(value, list | tuple | dict):
+    if not isinstance(value, _CONTAINERS):
         return id(value)
     items = (*value, *value.values()) if isinstance(value, dict) else tuple(value)
     if is_data and items and type(items[0]) not in SCALARS:
         with suppress(TypeError):
             return hash(items)
         return hash(tuple(map(id, items)))
+    if _has_a_cycle(items):
+        return hash(tuple(map(id, items)))
     with suppress(ValueError):  # marshal knows only Python's own types.
         return xxhash.xxh3_64_intdigest(marshal.dumps(items, _MARSHAL_VERSION))
     return tuple(outline_of(item, is_data=True) for item in items)
+
+
+def _has_a_cycle(items: object) -> bool:
+    """A tree whose nodes know their parents has one. marshal would fill all memory with it."""
+    level = [items]
+    for _ in range(_DEEPEST):
+        inside = filter(gc.is_tracked, gc.get_referents(*level))
+        level = [*{id(one): one for one in inside if isinstance(one, _CONTAINERS)}.values()]
+        if not level:
+            return False
+    return True
 
 
 def fingerprint_of(row: Any) -> int:
@@ -81,16 +96,19 @@ def _fingerprint_of_items(items: list[Any]) -> int:
     elif kinds == {str}:
         items = [item.rpartition("/")[2] for item in items]
     elif not kinds <= {bool, int, float}:
-        items = list(map(_gist, items))
+        # Where the items lead back to each other, only what each holds itself is compared.
+        depth = 1 if _has_a_cycle(items) else _DEEPEST
+        items = [_gist(item, depth) for item in items]
     return xxhash.xxh3_64_intdigest(marshal.dumps(items, _MARSHAL_VERSION))
 
 
-def _gist(item: object) -> object:
+def _gist(item: object, depth: int) -> object:
     """Only the last part of a path counts, as the data may lie elsewhere on another machine."""
     if type(item) is str or isinstance(item, PurePath):
         return str(item).rpartition("/")[2]
     if type(item) in SCALARS:
         return item
-    if isinstance(item, list | tuple | dict):
-        return list(map(_gist, item.values() if isinstance(item, dict) else item))
+    if isinstance(item, _CONTAINERS) and depth:
+        inside = item.values() if isinstance(item, dict) else item
+        return [_gist(one, depth - 1) for one in inside]
     return item.item() if isinstance(item, np.integer) else None

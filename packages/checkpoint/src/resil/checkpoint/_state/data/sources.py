@@ -117,7 +117,7 @@ class Sources:
                 self._by_the_loop.add(path)
             try:
                 present = _packed(place.value)
-            except UnsavableError:
+            except (UnsavableError, RecursionError):
                 present = None
             if "start" in entry and entry["start"] is None:
                 entry["start"] = present
