@@ -509,9 +509,10 @@ def test_what_c_hides_and_cannot_take_back_is_named_once_the_loop_changes_it(wor
             strike(step == 5)
         unused.close()
     """
-    named = re.findall(r"cannot save (?:the cache of )?(\w+)", stop(work, script))
+    named = re.findall(r"cannot save (\w+) .* will not resume", stop(work, script))
     assert sorted(named) == ["noise", "seen"]
-    assert "the state lacks seen (a Connection)." in launch(work, "--auto-resume").expect(2)
+    lacking = re.search(r"the state lacks (.*)\. Add", launch(work, "--auto-resume").expect(2))[1]
+    assert sorted(lacking.split(", ")) == ["noise (a _lru_cache_wrapper)", "seen (a Connection)"]
 
 
 def test_what_the_loop_takes_from_a_thread_or_a_process_is_named_and_left_to_the_replay(work):

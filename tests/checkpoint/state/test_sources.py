@@ -1,6 +1,7 @@
 """A stream or a sampler draws from something that the loop changes, and must go on exactly."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import random
@@ -11,9 +12,18 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
 
-from resil.checkpoint import Checkpointer, Epochs
+from resil.checkpoint import Checkpointer, CheckpointError, Epochs
+from resil.checkpoint._state.flaws import act_on_new_flaws
 
 Experience = collections.namedtuple("Experience", "reward state")
+
+
+@pytest.fixture(autouse=True)
+def no_flaw_for_the_next_test():
+    """A flaw that a last save has found would be acted on at the next step of this process."""
+    yield
+    with contextlib.suppress(CheckpointError):
+        act_on_new_flaws(may_refuse=True)
 
 
 @dataclasses.dataclass
@@ -182,21 +192,44 @@ class Shuffling(Eager):
             yield number
 
 
-def test_a_long_list_whose_items_change_in_place_is_named(tmp_path, caplog):
-    def change(stream):
-        stream.memory.recent[0].state[1] += 1
+def with_a_long_memory():
+    stream = Eager()
+    stream.memory.log = [{"uses": 0} for _ in range(2000)]
+    stream.memory.episodes = {"won": [[Transition(0.0) for _ in range(70)] for _ in range(70)]}
+    return DataLoader(stream, 2)
 
-    batches(tmp_path, lambda: DataLoader(Eager(), 2), 3, change)
-    assert "dataset.memory.recent, which has changed and is not kept" in caplog.text
+
+def change_what_an_earlier_pass_has_added(stream):
+    stream.memory.log.append({"uses": 0})
+    if len(stream.memory.log) == 2006:
+        stream.memory.log[2001]["uses"] += 1
 
 
-def test_what_cannot_be_kept_is_named_only_if_the_loop_changes_it(tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("recent", lambda stream: stream.memory.recent[0].state.fill(7)),
+        ("log", lambda stream: stream.memory.log[1].update(uses=1)),
+        ("log", change_what_an_earlier_pass_has_added),
+        ("episodes", lambda stream: vars(stream.memory.episodes["won"][3][5]).update(reward=1)),
+    ],
+)
+def test_one_item_of_a_long_list_that_changes_in_place_is_refused(tmp_path, caplog, name, change):
+    batches(tmp_path, with_a_long_memory, 7, change)
+    assert "will be refused" in caplog.text
+    with pytest.raises(CheckpointError, match=f"dataset.memory.{name}, whose items"):
+        batches(tmp_path, with_a_long_memory, None, change)
+
+
+def test_what_cannot_be_kept_is_refused_only_if_the_loop_changes_it(tmp_path, caplog):
     def change(stream):
         stream.memory.handles = [*getattr(stream.memory, "handles", ()), object()]
 
     batches(tmp_path, lambda: DataLoader(Shuffling(), 2), 3, change)
     (message,) = (text for text in caplog.messages if "can reach" in text)
-    assert "dataset.memory.handles, which has changed" in message
+    assert "dataset.memory.handles, which the loop changes" in message
+    with pytest.raises(CheckpointError, match=r"dataset\.memory\.handles"):
+        batches(tmp_path, lambda: DataLoader(Shuffling(), 2), None, change)
 
 
 def test_a_stream_may_hold_a_tree_whose_nodes_know_their_parents(tmp_path):

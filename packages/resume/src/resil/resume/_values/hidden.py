@@ -97,10 +97,6 @@ _OF_A_FEED = (
     "how far {} has come, as another thread or process fills it. If the steps depend on that, a "
     "resume will be refused; a DataLoader with workers resumes exactly"
 )
-_OF_A_CACHE = (
-    "the cache of {}, which seems to draw random numbers. If it does, a resume will differ; use "
-    "functools.cache, which is saved"
-)
 _QUEUE = Hidden(_count_items_taken, None, _OF_A_FEED)
 _RESULTS = Hidden(_count_results_taken, None, _OF_A_FEED)
 _RESULT = Hidden(lambda _: b"", None, _OF_A_FEED)
@@ -121,7 +117,7 @@ _BY_CLASS = {
     "multiprocessing.pool.MapResult": _RESULT,
     "concurrent.futures._base.Future": _RESULT,
     "sqlite3.Connection": Hidden(_count_changes, None),
-    "functools._lru_cache_wrapper": Hidden(_count_draws, None, _OF_A_CACHE),
+    "functools._lru_cache_wrapper": Hidden(_count_draws, None),
 }
 
 

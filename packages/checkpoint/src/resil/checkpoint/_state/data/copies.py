@@ -18,8 +18,8 @@ from resil.checkpoint._state.data.records import is_the_scripts
 
 CONTAINERS = (list, deque, OrderedDict, dict, set, tuple)
 ARRAYS = (np.ndarray, torch.Tensor)
-_SHORT = 64  # A longer container's items are samples, which are replaced and not changed.
-_DEEPEST, _SPOTS = 6, 256
+_SHORT = 64  # A longer container's items are samples, which are watched and not copied.
+_DEEPEST = 6
 
 
 def is_a_value(value: object) -> bool:
@@ -46,12 +46,6 @@ def outline(value: Any, depth: int = 0) -> object:
     if is_a_value(value):
         return repr(value) if isinstance(value, np.generic) else outline_of(value)
     return outline(vars(value), depth) if holds_values(value) else [value]
-
-
-def spot_check(outlined: object) -> list[object]:
-    """Outline some items of a long container, which is given as its outline."""
-    some = outlined[:: len(outlined) // _SPOTS + 1] if isinstance(outlined, list) else []
-    return list(map(outline, some))
 
 
 def are_alike(then: object, now: object) -> bool:

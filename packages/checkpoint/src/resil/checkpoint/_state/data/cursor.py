@@ -61,7 +61,7 @@ class Cursor:
         self._can_skip = bool(self._tracker and is_plain and not self._is_stream)
         self._is_persistent = bool(base.persistent_workers and self._tracker)
         # A subclass may load in a thread, and what that changes would be charged to the loop.
-        self.sources = Sources(_sources_in(base) if is_plain or self._wrapper else {}, flaws.name)
+        self.sources = Sources(_sources_in(base) if is_plain or self._wrapper else {}, flaws)
         if self._tracker:
             self._tracker.after_skipping = self.sources.put_back
         self._progress: _Progress | None = None

@@ -60,11 +60,19 @@ def outline_of(value: Any, *, is_data: bool = False) -> object:
         with suppress(TypeError):
             return hash(items)
         return hash(tuple(map(id, items)))
+    if (digest := digest_of_plain_data(items)) is not None:
+        return digest
     if _has_a_cycle(items):
         return hash(tuple(map(id, items)))
-    with suppress(ValueError):  # marshal knows only Python's own types.
-        return xxhash.xxh3_64_intdigest(marshal.dumps(items, _MARSHAL_VERSION))
     return tuple(outline_of(item, is_data=True) for item in items)
+
+
+def digest_of_plain_data(items: Any) -> int | None:
+    """Return None unless marshal can read them, which knows only Python's own types and arrays."""
+    if not _has_a_cycle(items):
+        with suppress(ValueError):
+            return xxhash.xxh3_64_intdigest(marshal.dumps(items, _MARSHAL_VERSION))
+    return None
 
 
 def _has_a_cycle(items: object) -> bool:

@@ -16,7 +16,9 @@ from torch.utils.data import IterableDataset
 from resil.checkpoint._errors import UnsavableError
 from resil.checkpoint._state.data import copies
 from resil.checkpoint._state.data.copies import ARRAYS, CONTAINERS, are_alike
+from resil.checkpoint._state.data.item_watch import ItemWatch
 from resil.checkpoint._state.data.records import flattened, rebuilt
+from resil.checkpoint._state.flaws import Flaws
 from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
 from resil.core.ipc.remarks import log_once
 
@@ -39,21 +41,17 @@ class _Moment(NamedTuple):
     value: Any  # This is the object itself, which may have changed since.
     outline: object
     copy: Any
-    spots: list[object]
-
-    @classmethod
-    def of(cls, value: Any, outline: object, copy: Any) -> _Moment:
-        return cls(value, outline, copy, copies.spot_check(outline))
 
 
-_ABSENT = _Moment.of(None, None, None)
+_ABSENT = _Moment(None, None, None)
 
 
 class Sources:
-    def __init__(self, roots: Mapping[str, object], loader_name: str) -> None:
+    def __init__(self, roots: Mapping[str, object], flaws: Flaws) -> None:
         self._roots = {path: root for path, root in roots.items() if copies.holds_values(root)}
-        self._loader_name = loader_name
+        self._flaws = flaws
         self._first = self._start = {path: _as_built(at.value) for path, at in self._places()}
+        self._watches = {path: ItemWatch(first.outline) for path, first in self._first.items()}
         self._restored: dict[str, Entry] = {}
         self._before_rewind: dict[str, tuple[Any, Any]] = {}  # Each has an object and its contents.
         self._glance: dict[str, object] = {}
@@ -68,7 +66,8 @@ class Sources:
             is_as_built = place.value is first.value and are_alike(first.outline, outline)
             self._start[path] = first
             if not is_as_built:
-                self._start[path] = _Moment.of(place.value, outline, copies.copy_of(place.value))
+                self._start[path] = _Moment(place.value, outline, copies.copy_of(place.value))
+                self._watches.setdefault(path, ItemWatch(())).add(outline)
         self._glanced_after = 0
         self._changes()
 
@@ -94,8 +93,11 @@ class Sources:
         for path, place in self._places():
             first, start = self._first.get(path, _ABSENT), self._start.get(path, _ABSENT)
             outline = copies.outline(place.value)
-            if not are_alike(start.spots, copies.spot_check(start.outline)):
-                self._name(path, "its items are changed in place, and it has too many")
+            if path in self._watches and self._watches[path].has_changed():
+                self._flaws.note(
+                    f"can reach {path}, whose items are changed in place, and are too many to "
+                    "copy for each pass. Put a new item in the old one's place instead"
+                )
             in_this_pass = is_in_mid_pass and not are_alike(start.outline, outline)
             if in_this_pass or not (place.is_direct or are_alike(first.outline, outline)):
                 entries[path] = self._entry(path, place, start if in_this_pass else None)
@@ -167,8 +169,14 @@ class Sources:
         return entry
 
     def _name(self, path: str, reason: str) -> None:
+        if path in self._by_the_loop:
+            self._flaws.note_for_this_pass(
+                f"can reach {path}, which the loop changes and which is not kept, as {reason}. "
+                "Change it only between passes"
+            )
+            return
         log_once(
-            f"{self._loader_name} can reach {path}, which has changed and is not kept, as "
+            f"{self._flaws.name} can reach {path}, which has changed and is not kept, as "
             f"{reason}. If the loop changes it, a resume may go on with other batches"
         )
 
@@ -219,7 +227,7 @@ def _variables_of(owner: Any, *, is_a_root: bool) -> Iterator[tuple[dict[str, An
 def _as_built(value: Any) -> _Moment:
     """Most of it is data that never changes, so no array is copied."""
     copy = copies.shallow_copy_of(value) if isinstance(value, CONTAINERS) else value
-    return _Moment.of(value, copies.outline(value), copy)
+    return _Moment(value, copies.outline(value), copy)
 
 
 def _contents_of(value: Any) -> Any:
