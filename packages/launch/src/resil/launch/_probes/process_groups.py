@@ -33,9 +33,10 @@ def install(link: Link, module: Any) -> None:
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
         if not any(name in os.environ for name in _BUFFER_VARIABLES):
             os.putenv(_BUFFER_VARIABLES[0], "2000")  # This is the default from torch 2.9 on.
-        if not _meets_at_our_store(*args, **kwargs):
+        arguments = inspect.signature(start).bind(*args, **kwargs).arguments
+        if not _meets_at_our_store(arguments):
             wait_for_turn("meets the other ranks in a way of its own")
-        _let_rank_0_serve_a_free_port(inspect.signature(start).bind(*args, **kwargs).arguments)
+        _let_rank_0_serve_a_free_port(arguments)
         with link.phase("process group"):
             group = start(*args, **kwargs)
         listen_once()
@@ -59,11 +60,9 @@ def install(link: Link, module: Any) -> None:
     module.destroy_process_group = destroy_process_group
 
 
-def _meets_at_our_store(
-    _: object = None, init_method: object = None, *__: Any, **given: Any
-) -> bool:
+def _meets_at_our_store(arguments: dict[str, Any]) -> bool:
     """Standby workers have a store of their own. At any other, they would meet the running ones."""
-    return init_method in (None, "env://") and given.get("store") is None
+    return arguments.get("init_method") in (None, "env://") and arguments.get("store") is None
 
 
 def _let_rank_0_serve_a_free_port(arguments: dict[str, Any]) -> None:
