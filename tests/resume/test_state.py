@@ -290,6 +290,74 @@ EXACT = {
             update(torch.tensor(np.array(canvas.convert("L"))).float())
             strike(step == 4 * WHEN + 2)
     """,
+    "what each epoch makes before its loop, deep inside": """
+        def noise():
+            while True:
+                yield random.random()
+        tables = dict(sources=[None])
+        for epoch in range(4):
+            tables["sources"][0] = noise()
+            with torch.autocast("cpu", enabled=epoch % 2 == 1, cache_enabled=False):
+                for step in range(4):
+                    update(scale=next(tables["sources"][0]))
+                    strike((epoch, step) == (WHEN, 2))
+            tables["sources"][0] = None
+    """,
+    "what libraries keep for the script": """
+        import builtins, logging, mimetypes
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+        class Counting(logging.Handler):
+            def emit(self, record):
+                self.records = [*getattr(self, "records", ()), record]
+        def shrink(optimizer, *_):
+            model[0].weight.data *= 0.9
+        logging.getLogger("steps").addHandler(Counting())
+        for step in range(16):
+            if step == 1:
+                handle = nn.modules.module.register_module_forward_hook(lambda *call: call[2] * 2)
+                register_optimizer_step_post_hook(shrink)
+            step == 15 and handle.remove()
+            vars(builtins)[f"step_{step}"] = step
+            nn.__dict__["steps"] = vars(nn).get("steps", 0) + 1
+            mimetypes.suffix_map["steps"] = mimetypes.suffix_map.get("steps", 0) + 1
+            logging.getLogger("steps").error("a step")
+            update()
+            strike(step == 4 * WHEN + 2)
+        print("RESULT", step_0, nn.steps, mimetypes.suffix_map["steps"])
+        print("RESULT", len(logging.getLogger("steps").handlers[0].records))
+    """,
+    "a functional loop that is marked": """
+        import resil.resume
+        weights = {name: weight.detach() for name, weight in model.named_parameters()}
+        def loss_of(weights, inputs):
+            return torch.func.functional_call(model, weights, inputs).square().mean()
+        for step in range(16):
+            resil.resume.mark_loop()
+            slopes = torch.func.grad(loss_of)(weights, torch.randn(4, 4))
+            weights = {name: weight - 0.1 * slopes[name] for name, weight in weights.items()}
+            strike(step == 4 * WHEN + 2)
+        model.load_state_dict(weights)
+    """,
+    "gradients that stay off between steps": """
+        for step in range(16):
+            was_on = torch.is_grad_enabled()
+            torch.set_grad_enabled(True)
+            update(scale=1 + was_on)
+            torch.set_grad_enabled(False)
+            strike(step == 4 * WHEN + 2)
+    """,
+    "a generator that is sent values": """
+        def average():
+            mean = 1.0
+            while True:
+                value = yield mean
+                mean = 0.9 * mean + 0.1 * value
+        means = average()
+        next(means)
+        for step in range(16):
+            update(scale=means.send(step))
+            strike(step == 4 * WHEN + 2)
+    """,
     "a batch that a pool fetches ahead": """
         from concurrent.futures import ThreadPoolExecutor
         def fetch(step):
@@ -471,6 +539,7 @@ def test_what_the_loop_lets_go_of_is_freed(work):
         ("__import__('multiprocessing').Pipe()", r"thing\S* \(a Connection\)"),
         ("[class_with_no_module()]", r"thing.0 \(a Handle\)"),
         ("(n for n in [1, 2])", r"thing \(an open generator\)"),
+        ("running_total()", r"thing \(an open generator\)"),
     ],
 )
 def test_what_cannot_be_saved_is_named_by_its_path(work, made, named):
@@ -479,6 +548,9 @@ def test_what_cannot_be_saved_is_named_by_its_path(work, made, named):
             import _random
             made = "type('Handle', (base,), dict(__reduce_ex__=None))()"
             return eval(made, dict(base=_random.Random))
+        def running_total(total=0):
+            while True:
+                total = total + (yield total)
         thing = {made}
         next(iter(thing))
         for step in range(9):
@@ -548,19 +620,57 @@ def test_what_the_loop_takes_from_a_thread_or_a_process_is_named_and_left_to_the
     assert "; verified" in launch(work, "--auto-resume").expect(0)
 
 
-def test_what_only_the_first_step_could_make_is_named_at_once(work):
-    script = """
+@pytest.mark.parametrize("epoch", [0, 1])
+@pytest.mark.parametrize("place", ["source", "Sources.noise", "tables['sources'][0]"])
+def test_what_only_an_inner_loop_has_made_is_named_at_once(work, place, epoch):
+    script = f"""
         def noise():
             while True:
                 yield random.random()
-        source = None
+        class Sources:
+            noise = None
+        source, tables = None, dict(sources=[None])
         for epoch in range(2):
             for step in range(9):
-                source = source or noise()
-                update(scale=next(source))
+                if (epoch, step) == ({epoch}, 0):
+                    {place} = noise()
+                update(scale=next({place} or iter([1])))
+                strike((epoch, step) == ({epoch}, 5))
+    """
+    assert re.search(r"cannot save \S+ \(a generator\)", stop(work, script))
+
+
+def test_autocast_that_a_loop_turns_on_and_leaves_on_is_named(work):
+    script = """
+        import contextlib
+        with contextlib.ExitStack() as stack:
+            for step in range(9):
+                if step == 1:
+                    stack.enter_context(torch.autocast("cpu", cache_enabled=False))
+                update()
                 strike(step == 5)
     """
-    assert "cannot save source (a generator)" in stop(work, script)
+    assert "cannot save autocast" in stop(work, script)
+    assert "the state lacks autocast" in launch(work, "--auto-resume").expect(2)
+
+
+def test_the_weights_that_autocast_keeps_around_a_whole_loop_are_named(work):
+    write(work, "with torch.autocast('cpu'):\n    for step in range(6):\n        update()")
+    assert "cannot save the old weights that autocast" in launch(work, "--auto-resume").expect(0)
+
+
+def test_a_loop_of_torch_func_is_said_to_be_unprotected_before_its_end(work):
+    script = """
+        import torch
+        weight = torch.ones(3)
+        for step in range(300):
+            weight = weight - 0.01 * torch.func.grad(lambda one: one.square().sum())(weight)
+        time.sleep(1)
+        print("the loop has ended")
+    """
+    work.script(script)
+    output = launch(work, "--auto-resume").expect(0)
+    assert "has found no training loop" in output.partition("the loop has ended")[0]
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")

@@ -234,6 +234,11 @@ def test_it_ends_as_the_plain_run(work, script, faults, options):
     [
         ("self.hash = __import__('hashlib').md5()", r"model\.hash \(a HASH\)", "the state lacks"),
         (
+            "self.late = __import__('concurrent.futures').futures.Future()",
+            r"how far \S*model\.late has come",
+            "the state lacks",
+        ),
+        (
             "self.head = torch.nn.Linear(1, 1)",
             r"head\.bias \(a part that the model has gained",
             "head.bias",

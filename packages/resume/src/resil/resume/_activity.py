@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from resil.core.hooks.after_import import after_import
 from resil.core.hooks.steps import after_each_step
 from resil.resume._source.loops import RUNNING
-from resil.resume._torch import is_under_compile, never_compile
+from resil.resume._torch import hear_gradients, is_under_compile, never_compile
 
 _LOADERS = {
     "torch.utils.data.dataloader": ["DataLoader"],
@@ -25,6 +25,7 @@ _OF_THE_DEVICE = ("params", "foreach", "fused", "capturable")  # A script choose
 class Listener(Protocol):
     def on_optimizer(self) -> None: ...
     def on_backward(self, loss: Any) -> None: ...
+    def on_gradient(self) -> bool: ...
     def after_step(self, optimizer: Any) -> None: ...
 
 
@@ -56,6 +57,7 @@ def _hear_backward(torch: Any, listener: Listener) -> None:
         return call
 
     torch.autograd.backward = heard(torch.autograd.backward)
+    hear_gradients(listener.on_gradient)
 
 
 def _hear_optimizers(module: Any, listener: Listener) -> None:

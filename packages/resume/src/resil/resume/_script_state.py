@@ -13,7 +13,7 @@ from resil.resume._values import changes, clocks, links
 from resil.resume._values.baseline import Baseline
 from resil.resume._values.decoding import Decoder, Terms
 from resil.resume._values.nodes import Node
-from resil.resume._values.process import ProcessSettings
+from resil.resume._values.process import ProcessSettings, keeps_cast_weights
 from resil.resume._values.records import Record
 from resil.resume._values.restoring import Restorer
 from resil.resume._values.scopes import Scope
@@ -25,6 +25,10 @@ _MOST_NAMED = 5
 _WAYS_TO_SAVE = (
     "Give what holds it state_dict and load_state_dict, and pass that to resil.resume.track() "
     "before the loop. If it does not matter, pass it to resil.resume.ignore()"
+)
+_CAST_WEIGHTS = (
+    "the old weights that autocast keeps while it stays on between steps. If the steps use those, "
+    "a resume will be refused; enter autocast anew for each forward pass"
 )
 
 
@@ -48,10 +52,16 @@ class ScriptState:
         """What is `beside` it goes into the same record."""
         captured = changes.capture(self.baseline, scopes, self.elsewhere(), self.roots)
         found, walk = captured.changes, captured.walk
-        for doubt in captured.doubts[:_MOST_NAMED]:
-            log_once(f"auto-resume cannot save {doubt}")
+        unsaved, doubts = captured.uncapturable, captured.doubts
+        if keeps_cast_weights(walk.reached.values()):
+            doubts.append(_CAST_WEIGHTS)
+        for doubt in doubts[:_MOST_NAMED]:
+            if walk.elsewhere.has_a_trainer:  # No replay would show whether it matters.
+                unsaved.append(doubt.partition(". ")[0])
+            else:
+                log_once(f"auto-resume cannot save {doubt}")
         saved = {"changes": found, "process": self.process.changes(), **(beside or {})}
-        if with_checks and not captured.uncapturable:
+        if with_checks and not unsaved:
             places = {
                 node.path: (node, value)
                 for node, value in walk.reached.items()
@@ -65,7 +75,7 @@ class ScriptState:
             path for path, one in found["objects"].items() if one.get("contents", 1) is not None
         )
         names = [*objects, *found["variables"]]
-        return Taken(Record.of(saved), names, captured.uncapturable, captured.not_reconstructible)
+        return Taken(Record.of(saved), names, unsaved, captured.not_reconstructible)
 
     def say_what_is_unsaved(self, names: list[str]) -> None:
         for name in names:

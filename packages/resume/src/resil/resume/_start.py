@@ -125,6 +125,14 @@ class AutoResume:
         if not (tracker and tracker.has_found_a_loop) and not _activity.first_settings:
             self._count_step()
 
+    def on_gradient(self) -> bool:
+        """A functional loop has no `backward` and no optimizer. Return whether this may be one."""
+        if _activity.first_settings or self._has_found_a_loop:
+            return False
+        self._steps += 1
+        self._point_out_if(self._steps >= _MOST_STEPS_IN_A_PASS)
+        return not self._has_pointed_out
+
     def after_step(self, optimizer: Any) -> None:
         tracker = self._tracker
         if tracker and RUNNING.is_here():

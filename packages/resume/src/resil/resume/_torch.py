@@ -1,5 +1,6 @@
 """The private parts of torch that this package needs. The corpus's compiled scripts pin them."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,24 @@ def never_compile(function: Callable[..., Any]) -> None:
     after_import(_DYNAMO, lambda dynamo: dynamo.eval_frame.skip_code(function.__code__))
 
 
+def hear_gradients(callback: Callable[[], bool]) -> None:
+    """Call back at each `autograd.grad`, as of `torch.func`, for as long as that returns True.
+
+    The compiler knows that public function by its identity, so it cannot be wrapped itself.
+    """
+    autograd = sys.modules["torch"].autograd
+    plain = autograd._engine_run_backward
+
+    @functools.wraps(plain)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("accumulate_grad") or not (is_under_compile() or callback()):
+            autograd._engine_run_backward = plain
+        return plain(*args, **kwargs)
+
+    never_compile(run)
+    autograd._engine_run_backward = run
+
+
 def has_run_torchscript() -> bool:
     return sys.modules["torch"]._C._last_executed_optimized_graph() is not None
 
@@ -32,6 +51,13 @@ def has_run_torchscript() -> bool:
 def iterators_have(name: str) -> bool:
     """Whether a DataLoader's iterator has this method."""
     return hasattr(sys.modules["torch"].utils.data.dataloader._BaseDataLoaderIter, name)
+
+
+def global_hook_names() -> list[str]:
+    """Return the full names of the variables in which torch keeps the hooks for all modules."""
+    owners = ("torch.nn.modules.module", "torch.optim.optimizer")
+    names = ((owner, name) for owner in owners for name in vars(sys.modules[owner]))
+    return [f"{owner}.{name}" for owner, name in names if name.startswith("_global_")]
 
 
 def version_of(tensor: Any) -> int:

@@ -3,7 +3,16 @@
 from __future__ import annotations
 
 import ast
+import builtins
 from collections import defaultdict
+
+_BUILTINS = {*vars(builtins), "_"}  # gettext and the interactive prompt assign `_`.
+
+
+def added_builtins() -> list[str]:
+    """Return their full names. Those that begin with two underscores belong to C extensions."""
+    names = vars(builtins).keys() - _BUILTINS
+    return [f"builtins.{name}" for name in names if not name.startswith("__")]
 
 
 def patches_in(tree: ast.Module) -> set[str]:
@@ -24,6 +33,14 @@ def patches_in(tree: ast.Module) -> set[str]:
                 shorthands.append((name, ast.unparse(value)))
             case ast.Attribute(ctx=ast.Store() | ast.Del()):
                 targets.append(ast.unparse(node))
+            case ast.Subscript(
+                value=ast.Attribute(owner, "__dict__") | ast.Call(ast.Name("vars"), [owner]),
+                slice=ast.Constant(str(name)),
+                ctx=ast.Store() | ast.Del(),
+            ):
+                targets.append(f"{ast.unparse(owner)}.{name}")
+            case ast.Subscript(value=ast.Attribute() as table, ctx=ast.Store() | ast.Del()):
+                targets.append(ast.unparse(table))
             case ast.Call(func=ast.Name("setattr"), args=[owner, ast.Constant(str(name)), _]):
                 targets.append(f"{ast.unparse(owner)}.{name}")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections import deque
+from collections.abc import Container
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -38,9 +39,9 @@ class LoopFrame:
     may_add_to_baseline: bool = False
     carried: dict[str, int] = field(default_factory=dict)  # These values came into this pass.
     is_marked: bool = False
-    made_before: set[int] | None = None  # Of what only the script can make, these came first,
-    made_inside: set[int] = field(default_factory=set)  # and these in passes that are over.
-    near_at_entry: set[int] | None = None  # What is not among these was made inside the loop.
+    made_before: Container[int] = ()  # These objects were there at its first top.
+    made_inside: set[int] = field(default_factory=set)  # Only its passes could make these again.
+    autocast: object = None  # It was so at the first top.
     _batches: dict[TrackedLoader, int] = field(default_factory=dict)
     _first_passes: dict[TrackedLoader, int] = field(default_factory=dict)
     _skip_plans: deque[SkipPlan] = field(default_factory=deque)

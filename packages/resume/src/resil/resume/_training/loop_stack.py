@@ -18,11 +18,12 @@ from resil.resume._script_state import ScriptState, Taken
 from resil.resume._source.liveness import Moment
 from resil.resume._source.loops import Loop, Site
 from resil.resume._training import stored
+from resil.resume._training.entries import ids_in_reach
 from resil.resume._training.loop_frames import Json, LoopFrame
 from resil.resume._training.top_budget import TopBudget
 from resil.resume._values.baseline import other_roots, variables_in
-from resil.resume._values.links import is_own_class
 from resil.resume._values.plain import LONG
+from resil.resume._values.process import autocast_modes
 from resil.resume._values.scopes import Scope, scopes_around
 from resil.resume._values.walk import Elsewhere
 
@@ -42,6 +43,7 @@ class LoopStack:
         self.baseline = self.state.baseline
         self.held: Callable[[], Elsewhere] = Elsewhere  # It says what the Checkpointer has.
         self.budgets: defaultdict[Site, TopBudget] = defaultdict(TopBudget)
+        self._spent_in_vain = TopBudget()  # This is for the loops that have not trained yet.
         self.limits = 0  # This is a digest of the whole numbers that the loops began with.
         self._has_ended = False
 
@@ -72,13 +74,8 @@ class LoopStack:
             level.has_a_baseline = _is_worth_a_baseline(loop.site) and had_a_baseline is not False
             if level.has_a_baseline:
                 self._add_to_baseline(loop.site, parent)
-        if parent is None:
-            level.made_before = set()
-        elif loop.site in training_sites and not parent.lacks_its_top:
+        if parent and loop.site in training_sites and not parent.lacks_its_top:
             level.at_entry = as_tensor(pack(global_states()))
-        if parent and (level.at_entry is not None or loop.site not in _entered):
-            _entered.add(loop.site)
-            level.near_at_entry = _ids_near(self.scopes("during"))
         return level
 
     def leave(self) -> None:
@@ -91,6 +88,28 @@ class LoopStack:
         level.builds_a_model = level.may_add_to_baseline = False
         level.weights_at_top = None
         self.baseline.drop_from(len(self.levels))
+        if not level.loop.index:
+            level.autocast = autocast_modes()
+            if budget := self._budget_for_an_entry():
+                with budget.charged():
+                    scopes = self.scopes("during")
+                    roots = variables_in(scopes) | other_roots(scopes)
+                    level.made_before = ids_in_reach([*roots.values(), level.loop.iterator])
+
+    def _budget_for_an_entry(self) -> TopBudget | None:
+        """Return None unless this is an inner loop that may have a snapshot taken in it."""
+        *outer, level = self.levels
+        if not (outer and outer[0].has_a_baseline):
+            return None
+        site, parent = level.loop.site, outer[-1]
+        if site in training_sites:
+            return None if parent.lacks_its_top else self.budgets[parent.loop.site]
+        is_new, has_time = site not in _entered, not self._spent_in_vain.is_spent
+        _entered.add(site)
+        if site.may_be_let_go:
+            return self._spent_in_vain if is_new and has_time else None
+        is_warming_up = parent.loop.site not in training_sites
+        return self._spent_in_vain if is_new or (is_warming_up and has_time) else None
 
     def note_carried(self) -> None:
         """Call this at a top, before any pass that may build a model."""
@@ -153,11 +172,10 @@ class LoopStack:
     def _take(self, moment: Moment, *, with_checks: bool, beside: Json | None = None) -> Taken:
         level = self.levels[-1]
         taken = self.state.take(self.scopes(moment), with_checks=with_checks, beside=beside)
-        if level.made_before is None:
-            level.made_before = set(taken.not_reconstructible)
-            if level.made_before and level.near_at_entry is not None:
-                level.made_before -= _ids_near(self.scopes(moment)) - level.near_at_entry
-        level.made_inside = taken.not_reconstructible.keys() - level.made_before
+        if self.has_all_tops:  # Otherwise nothing of this pass is saved.
+            level.made_inside = {i for i in taken.not_reconstructible if i not in level.made_before}
+        if level.autocast != autocast_modes():
+            taken.uncapturable.append("autocast (a block that one pass enters for later ones)")
         return taken
 
     def _elsewhere(self) -> Elsewhere:
@@ -183,13 +201,6 @@ def _is_worth_a_baseline(site: Site) -> bool:
     in_vain = (sum(s) for other, s in _seconds_on_baselines.items() if other not in training_sites)
     is_of_the_set_up = site.may_be_let_go and not first_settings
     return not (is_of_the_set_up and sum(in_vain) > _SECONDS_FOR_THE_SET_UP)
-
-
-def _ids_near(scopes: list[Scope]) -> set[int]:
-    """Return the ids of the variables' values and of their attributes, which is quick to do."""
-    values = list(variables_in(scopes).values())
-    owners = (value for value in values if is_own_class(type(value)) and hasattr(value, "__dict__"))
-    return {*map(id, values), *(id(held) for owner in owners for held in vars(owner).values())}
 
 
 def _assigned_in_this_pass(parent: LoopFrame, scopes: list[Scope]) -> dict[str, Any]:

@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from resil.checkpoint.internal import base_of, is_loader
 from resil.resume._hints import HINTS
@@ -98,9 +97,6 @@ def set_attribute(owner: Any, name: str, value: Any) -> None:
         vars(base_of(owner))[name] = value
     elif name not in ("__class__", "seed_seq", *PARTS.get(kind, ())):
         _dict_of(owner)[name] = value
-        if _is_a_dict_of_hooks(kind, name) and isinstance(value, dict):
-            # Otherwise the next hook that the script adds might take the place of one of these.
-            RemovableHandle.next_id = max(RemovableHandle.next_id, max(value, default=0) + 1)
 
 
 def remove_attribute(owner: Any, name: str) -> None:

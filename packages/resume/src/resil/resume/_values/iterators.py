@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dis
 import itertools
 import operator
 import re
@@ -27,6 +28,7 @@ from resil.resume._values.scopes import assign, locals_of
 
 _RANGE = type(iter(range(0)))
 _MOST_YIELDS = 8
+_AFTER_A_WHOLE_YIELD = ("POP_TOP", "STORE_", "UNPACK_", "JUMP_", "YIELD_FROM")
 _MAKERS: dict[str, Any] = {
     maker.__name__: maker
     for maker in (iter, reversed, enumerate, zip, map, filter, *vars(itertools).values())
@@ -178,9 +180,18 @@ def _generator_state(
         variables = dict(found)
     if not frame.f_code.co_name.isidentifier() or any(type(part) is not _RANGE for part in parts):
         return None
+    if _waits_in_an_expression(frame):
+        return None
     lefts = list(map(operator.length_hint, parts))
     line = frame.f_lineno - frame.f_code.co_firstlineno
     return ["frame", line, {name: encode(value) for name, value in variables.items()}, lefts]
+
+
+def _waits_in_an_expression(frame: types.FrameType) -> bool:
+    """In `total + (yield)`, the first term waits on a stack that Python does not show."""
+    steps = dis.get_instructions(frame.f_code)
+    later = (step.opname for step in steps if step.offset > frame.f_lasti)
+    return not next(name for name in later if name != "RESUME").startswith(_AFTER_A_WHOLE_YIELD)
 
 
 def _resume_generator(

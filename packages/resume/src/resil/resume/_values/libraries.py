@@ -1,12 +1,15 @@
-"""The walk does not enter libraries, so it goes straight to what the script assigns in them."""
+"""The walk does not enter libraries, so it goes straight to what the script keeps in them."""
 
 from __future__ import annotations
 
+import logging
 import sys
 from contextlib import suppress
 from typing import Any
 
 from resil.resume._source.modules import own_modules, patched_names
+from resil.resume._source.patches import added_builtins
+from resil.resume._torch import global_hook_names
 from resil.resume._values import links
 from resil.resume._values.definitions import module_of
 from resil.resume._values.scopes import UNBOUND
@@ -18,7 +21,8 @@ class Libraries:
     """It stands for all of them. Its attributes have full names, as in `torch.nn.Linear.calls`."""
 
     def read(self) -> dict[str, Any]:
-        found = {name: _value_at(name) for name in sorted(filter(_is_state, patched_names()))}
+        names = {*filter(_is_state, patched_names()), *global_hook_names(), *added_builtins()}
+        found = {name: _value_at(name) for name in sorted(names)} | _own_parts_of_loggers()
         return {name: value for name, value in found.items() if value is not UNBOUND}
 
     def write(self, full_name: str, value: Any) -> None:
@@ -33,6 +37,17 @@ class Libraries:
 
 
 LIBRARIES = Libraries()
+
+
+def _own_parts_of_loggers() -> dict[str, Any]:
+    """A handler or a filter of the script's own may keep count, with no variable that has it."""
+    loggers = (logging.root, *logging.root.manager.loggerDict.values())
+    found = {}
+    for logger in (one for one in loggers if isinstance(one, logging.Logger)):
+        parts = (*logger.handlers, *logger.filters)
+        for index, part in enumerate(one for one in parts if links.is_own_class(type(one))):
+            found[f"the logger {logger.name}.{type(part).__name__} {index}"] = part
+    return found
 
 
 def _is_state(name: str) -> bool:

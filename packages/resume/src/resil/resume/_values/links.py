@@ -91,6 +91,8 @@ def is_own_class(kind: type) -> bool:
 
 
 def is_link_class(kind: type) -> bool:
+    if kind is logging.LogRecord:  # It is only data, which a script's own handler may collect.
+        return False
     if any(_name_of(base).startswith(_SERVICE_NAMES) for base in kind.__mro__):
         return not all(map(is_own_class, kind.__mro__[:-1]))  # A script may have a `logging.py`.
     return not is_own_class(kind) and is_machinery_module(_name_of(kind))

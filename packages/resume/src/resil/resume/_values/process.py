@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from resil.resume import _entropy
 from resil.resume._report import MisfitError
@@ -21,6 +22,25 @@ def _matmul_precision() -> str | None:
         return torch.get_float32_matmul_precision()
     except RuntimeError:  # The script has assigned a backend's own flag, which is saved as such.
         return None
+
+
+def autocast_modes() -> list[object]:
+    """These are no settings to put back, as nothing would then leave their block."""
+    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    return [(device, torch.get_autocast_dtype(device)) for device in devices]
+
+
+def keeps_cast_weights(values: Iterable[object]) -> bool:
+    """Autocast casts each weight once, and goes on with that copy until its block is left."""
+    if not (autocast_modes() and torch.is_autocast_cache_enabled()):
+        return False
+    weights = (value for value in values if type(value) is torch.nn.Parameter)
+    return any(weight.requires_grad and weight.dtype == torch.float32 for weight in weights)
+
+
+def _set_hooks_made(count: int) -> None:
+    """Otherwise the next hook that the script adds might take the place of a restored one."""
+    RemovableHandle.next_id = max(RemovableHandle.next_id, count)
 
 
 def _set_draws(counts: dict[str, int]) -> None:
@@ -47,9 +67,11 @@ _SETTINGS: dict[str, Setting] = {
         torch.use_deterministic_algorithms,
     ),
     "matmul precision": (_matmul_precision, torch.set_float32_matmul_precision),
+    "gradients": (torch.is_grad_enabled, torch.set_grad_enabled),
     "threads": (torch.get_num_threads, torch.set_num_threads),
     "numpy's errors": (np.geterr, lambda errors: np.seterr(**errors)),
     "working folder": (_working_folder, _set_working_folder),
+    "hooks made": (lambda: RemovableHandle.next_id, _set_hooks_made),
     "seeds drawn": (lambda: dict(_entropy.draws), _set_draws),
 }
 
