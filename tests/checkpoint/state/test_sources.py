@@ -232,6 +232,71 @@ def test_what_cannot_be_kept_is_refused_only_if_the_loop_changes_it(tmp_path, ca
         batches(tmp_path, lambda: DataLoader(Shuffling(), 2), None, change)
 
 
+class Reading(Eager):
+    """It opens a shard for each pair of rows, and shuffles in place as a pass begins."""
+
+    def __init__(self):
+        super().__init__()
+        self.order, self.scales, self.shift = np.arange(60), np.ones(2), 0
+
+    def __iter__(self):
+        self.order.sort()
+        np.random.default_rng(0).shuffle(self.order)
+        for row in self.order:
+            self.shard = object()
+            yield row * self.scales[0] + self.shift
+
+
+def test_a_change_by_the_loop_is_seen_at_any_batch(tmp_path, caplog):
+    def run(folder, stop=None):
+        def change(stream):
+            if stop != "after" and next(steps) == 21:
+                stream.shift = 100
+
+        steps = itertools.count(1)
+        return batches(tmp_path / folder, lambda: DataLoader(Reading(), 2), stop, change)
+
+    assert [*run("parts", 25), *run("parts", "after")] == run("whole")
+    assert "can reach" not in caplog.text
+
+
+class Curriculum(Eager):
+    def __iter__(self):
+        for number in range(4):
+            self.memory.shard = object()
+            yield number + self.memory.count
+        self.memory.shard = None
+
+
+@pytest.mark.parametrize("stop", [2, 6, 8])
+def test_what_an_epoch_sets_beside_an_open_shard_is_kept(tmp_path, caplog, stop):
+    def run(folder, stop=None):
+        epochs, seen = Epochs(loader := DataLoader(Curriculum()), 3), []
+        with Checkpointer(tmp_path / folder, {"data": epochs}) as checkpoints:
+            step = checkpoints.restore()
+            for _ in epochs:
+                for batch in loader:
+                    seen.append(batch.item())
+                    if step + len(seen) == stop:
+                        checkpoints.save(stop)
+                        return seen
+                loader.dataset.memory.count += 10
+        return seen
+
+    assert [*run("parts", stop), *run("parts")] == run("whole")
+    assert "can reach" not in caplog.text
+
+
+def test_what_is_filled_in_place_beside_an_open_shard_is_refused(tmp_path, caplog):
+    def run(stop):
+        return batches(tmp_path, lambda: DataLoader(Reading(), 2), stop, lambda s: s.scales.fill(2))
+
+    run(3)
+    assert "will be refused" in caplog.text
+    with pytest.raises(CheckpointError, match=r"dataset\.scales, which is changed in place"):
+        run(None)
+
+
 def test_a_stream_may_hold_a_tree_whose_nodes_know_their_parents(tmp_path):
     def make():
         stream = Eager()

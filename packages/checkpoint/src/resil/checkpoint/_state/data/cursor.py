@@ -346,13 +346,15 @@ class _Batches:
         if self._cursor.replays_ahead:
             self.progress.before_last = generators.global_states()
         sources, done = self._cursor.sources, self.progress.done
-        if is_watched := sources.watches(done):
+        if is_watched := not sources.is_empty:
             sources.before_batch(done)
         try:
             batch = next(self._source)
             if batch is None:
                 self._cursor.end_if_empty(self.progress)
         except StopIteration:
+            if is_watched:
+                sources.after_batch(done)
             self._cursor.note_end(self.progress)
             raise
         except ResumeError:

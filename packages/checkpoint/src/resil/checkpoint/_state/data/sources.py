@@ -6,33 +6,21 @@ as they were at the save. What only the loader itself changes, that very drawing
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import IterableDataset
 
 from resil.checkpoint._errors import UnsavableError
 from resil.checkpoint._state.data import copies
 from resil.checkpoint._state.data.copies import ARRAYS, CONTAINERS, are_alike
 from resil.checkpoint._state.data.item_watch import ItemWatch
+from resil.checkpoint._state.data.places import Glances, Place, places_in
 from resil.checkpoint._state.data.records import flattened, rebuilt
 from resil.checkpoint._state.flaws import Flaws
 from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
-from resil.core.ipc.remarks import log_once
 
 Entry = dict[str, Any]
-
-
-class _Place(NamedTuple):
-    holder: dict[str, Any]
-    name: str
-    is_direct: bool  # `SamplerState` has its value between passes.
-
-    @property
-    def value(self) -> Any:
-        return self.holder[self.name]
 
 
 class _Moment(NamedTuple):
@@ -54,10 +42,13 @@ class Sources:
         self._watches = {path: ItemWatch(first.outline) for path, first in self._first.items()}
         self._restored: dict[str, Entry] = {}
         self._before_rewind: dict[str, tuple[Any, Any]] = {}  # Each has an object and its contents.
-        self._glance: dict[str, object] = {}
+        self._glances = Glances(self._roots)
+        self.is_empty = not self._roots
+        self._at_rest: dict[str, object] = {}  # This pass's first batch has left these outlines.
         self._glanced_after = 0
         self._by_the_loader: set[str] = set()
-        self._by_the_loop: set[str] = set()
+        self._by_the_loop: set[str] = set()  # It does so in the middle of a pass.
+        self._between_passes: set[str] = set()
 
     def begin_pass(self) -> None:
         self._start = {}
@@ -68,29 +59,39 @@ class Sources:
             if not is_as_built:
                 self._start[path] = _Moment(place.value, outline, copies.copy_of(place.value))
                 self._watches.setdefault(path, ItemWatch(())).add(outline)
-        self._glanced_after = 0
-        self._changes()
-
-    def watches(self, batches_done: int) -> bool:
-        """Who changes what is seen at a pass's first batches, and then at ever rarer pairs."""
-        return bool(self._roots) and (batches_done < 16 or (batches_done >> 1).bit_count() == 1)
+        self._glanced_after, self._at_rest = 0, {}
+        self._between_passes |= self._glances.search()
 
     def before_batch(self, batches_done: int) -> None:
-        changed = self._changes()
+        changed = self._glances.changes()
         if not batches_done:  # Only `iter` has run since the pass began.
             self._by_the_loader |= changed
         elif batches_done == self._glanced_after:
             self._by_the_loop |= changed
 
     def after_batch(self, batches_done: int) -> None:
-        self._by_the_loader |= self._changes()
+        self._by_the_loader |= self._glances.changes()
+        if not self._glanced_after:
+            self._note_what_is_at_rest()
         self._glanced_after = batches_done
 
-    def state(self, batches_done: int, *, is_in_mid_pass: bool) -> torch.Tensor | None:
-        if batches_done and batches_done == self._glanced_after:
-            self._by_the_loop |= self._changes()
-        entries: dict[str, Entry | None] = {}
+    def _note_what_is_at_rest(self) -> None:
+        """A glance misses a change in place. One before the first batch is the loader's."""
         for path, place in self._places():
+            if path in self._start and path not in self._by_the_loader | self._by_the_loop:
+                outline = self._start[path].outline
+                if are_alike(outline, copies.outline(place.value)):
+                    self._at_rest[path] = outline
+
+    def state(self, batches_done: int, *, is_in_mid_pass: bool) -> torch.Tensor | None:
+        if not is_in_mid_pass:
+            self._between_passes |= self._glances.changes()
+        elif batches_done and batches_done == self._glanced_after:
+            self._by_the_loop |= self._glances.changes()
+        the_scripts = self._by_the_loop | (self._between_passes - self._by_the_loader)
+        places = dict(self._places())
+        entries: dict[str, Entry | None] = {}
+        for path, place in places.items():
             first, start = self._first.get(path, _ABSENT), self._start.get(path, _ABSENT)
             outline = copies.outline(place.value)
             if path in self._watches and self._watches[path].has_changed():
@@ -104,10 +105,10 @@ class Sources:
         # A reader's number of its open shard must not come back without that shard.
         readers, saved = {_owner_of(path) for path, entry in entries.items() if entry is None}, {}
         for path, entry in entries.items():
-            if entry and (path in self._by_the_loop or _owner_of(path) not in readers):
+            if entry and (path in the_scripts or _owner_of(path) not in readers):
                 saved[path] = entry | {"is_the_loops": path in self._by_the_loop}
-            elif entry and path not in self._by_the_loader:
-                self._name(path, "it may belong to a cache")
+            elif entry:
+                self._name(path, places[path], "it may belong to a cache")
         return as_tensor(pack(saved)) if saved else None
 
     def load(self, state: torch.Tensor | None) -> None:
@@ -115,8 +116,7 @@ class Sources:
         for path, place in list(self._places()):
             if not (entry := self._restored.get(path)):
                 continue
-            if entry["is_the_loops"]:
-                self._by_the_loop.add(path)
+            (self._by_the_loop if entry["is_the_loops"] else self._between_passes).add(path)
             try:
                 present = _packed(place.value)
             except (UnsavableError, RecursionError):
@@ -145,13 +145,13 @@ class Sources:
                     copies.fill(place.value, contents)
         self._before_rewind, self._restored = {}, {}
 
-    def _entry(self, path: str, place: _Place, start: _Moment | None) -> Entry | None:
+    def _entry(self, path: str, place: Place, start: _Moment | None) -> Entry | None:
         """It has a `start` if it has changed in this pass. Return None if it cannot be saved."""
         value, first = place.value, self._first.get(path, _ABSENT)
         if not copies.is_a_value(value):
             return None
         if path in self._by_the_loader and path in self._by_the_loop:
-            self._name(path, "both the loop and the loader change it")
+            self._name(path, place, "both the loop and the loader change it")
             return None
         try:
             if path in self._by_the_loader:
@@ -163,45 +163,27 @@ class Sources:
                 entry["start"] = _packed(start.copy) if is_true else None
                 entry["is_the_starts"] = value is start.value
         except (UnsavableError, RecursionError) as error:
-            if path not in self._by_the_loader:
-                self._name(path, str(error))
+            self._name(path, place, str(error))
             return None
         return entry
 
-    def _name(self, path: str, reason: str) -> None:
+    def _name(self, path: str, place: Place, reason: str) -> None:
+        """It is not kept, which is no loss if only the loader or an epoch's set-up changes it."""
         if path in self._by_the_loop:
             self._flaws.note_for_this_pass(
                 f"can reach {path}, which the loop changes and which is not kept, as {reason}. "
                 "Change it only between passes"
             )
             return
-        log_once(
-            f"{self._flaws.name} can reach {path}, which has changed and is not kept, as "
-            f"{reason}. If the loop changes it, a resume may go on with other batches"
-        )
+        is_unexplained = path in self._at_rest.keys() - self._by_the_loader - self._between_passes
+        if is_unexplained and not are_alike(self._at_rest[path], copies.outline(place.value)):
+            self._flaws.note(
+                f"can reach {path}, which is changed in place and is not kept, as {reason}. "
+                "Assign a new one instead, which shows whether the loop or the loader does so"
+            )
 
-    def _places(self) -> Iterator[tuple[str, _Place]]:
-        queue, seen = deque(self._roots.items()), set[int]()
-        while queue:
-            path, owner = queue.popleft()
-            if id(owner) in seen:
-                continue
-            seen.add(id(owner))
-            for holder, name in _variables_of(owner, is_a_root=path in self._roots):
-                value = holder[name]
-                if copies.holds_values(value) and not isinstance(value, CONTAINERS):
-                    queue.append((f"{path}.{name}", value))
-                    continue
-                is_direct = path in self._roots and holder is vars(owner)
-                is_direct &= not isinstance(value, deque | set)
-                if not is_direct or isinstance(owner, IterableDataset):
-                    yield f"{path}.{name}", _Place(holder, name, is_direct)
-
-    def _changes(self) -> set[str]:
-        """Return the paths of what looks changed since the last call."""
-        before = self._glance
-        self._glance = {path: copies.glance_at(place.value) for path, place in self._places()}
-        return {path for path, glance in self._glance.items() if before.get(path) != glance}
+    def _places(self) -> Iterator[tuple[str, Place]]:
+        return ((path, place) for path, place in places_in(self._roots) if place.is_a_source)
 
 
 def _entry_of_the_loaders(value: Any, first: _Moment, start: _Moment | None) -> Entry:
@@ -211,17 +193,6 @@ def _entry_of_the_loaders(value: Any, first: _Moment, start: _Moment | None) -> 
     if start is _ABSENT or start is first:
         return {}
     return {"now": _packed(start.copy), "is_the_first": start.value is first.value}
-
-
-def _variables_of(owner: Any, *, is_a_root: bool) -> Iterator[tuple[dict[str, Any], str]]:
-    """Those of a stream or a sampler include the global objects that it names."""
-    yield from ((vars(owner), name) for name in list(vars(owner)))
-    iterate: Any = getattr(type(owner), "__iter__", None) if is_a_root else None
-    for name in getattr(getattr(iterate, "__code__", None), "co_names", ()):
-        value = iterate.__globals__.get(name)
-        is_a_source = isinstance(value, (*CONTAINERS, *ARRAYS)) or copies.holds_values(value)
-        if is_a_source and name not in vars(owner):
-            yield iterate.__globals__, name
 
 
 def _as_built(value: Any) -> _Moment:
@@ -247,7 +218,7 @@ def _packed(value: Any) -> bytes:
     return pack(flattened(copies.shallow_copy_of(value) if is_a_container else value))
 
 
-def _assign(place: _Place, packed: bytes, *, in_place: bool) -> None:
+def _assign(place: Place, packed: bytes, *, in_place: bool) -> None:
     """The script may hold the old object too. But a place that has moved on must leave it alone."""
     value = rebuilt(unpack(packed))
     if not (in_place and copies.fill(place.value, value)):
