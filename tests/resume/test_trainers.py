@@ -156,6 +156,71 @@ strike("after")
 report(model.line.weight.tolist(), model.beta, annealing.epochs, annealing.predictions)
 """
 A_NEW_FOLDER = TRANSFORMERS.replace('"out"', 'f"out/{os.getpid()}"')
+# These hooks run again in a resume, and these checkpoints lack weights that have changed.
+REPEATED_HOOKS = """
+import lightning
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.strict_loading = False
+        self.norm, self.line = torch.nn.BatchNorm1d(2).requires_grad_(False), torch.nn.Linear(2, 1)
+        self.target, self.first = (torch.nn.Linear(2, 1).requires_grad_(False) for _ in range(2))
+    def on_fit_start(self):
+        self.line.bias.data.zero_()
+    def on_train_start(self):
+        self.first.load_state_dict(self.line.state_dict())
+    def on_train_epoch_start(self):
+        self.target.load_state_dict(self.line.state_dict())
+        self.optimizers().param_groups[0]["lr"] *= 0.9
+    def on_save_checkpoint(self, checkpoint):
+        weights = checkpoint["state_dict"].items()
+        checkpoint["state_dict"] = {name: one for name, one in weights if "norm" not in name}
+    def training_step(self, rows):
+        strike(str(self.global_step))
+        rows = self.norm(rows) + self.norm.running_mean
+        return (self.line(rows) - self.target(rows) - self.first(rows)).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.line.parameters(), 0.1)
+class Halving(lightning.Callback):
+    def on_train_start(self, trainer, module):
+        trainer.optimizers[0].param_groups[0]["lr"] /= 2
+lightning.seed_everything(0, verbose=False)
+model = Model()
+lightning.Trainer(
+    max_epochs=3, logger=False, enable_progress_bar=False, enable_checkpointing=False,
+    devices=int(os.environ["WORLD_SIZE"]), callbacks=[Halving()],
+).fit(model, torch.utils.data.DataLoader(torch.randn(24, 2), 4))
+report(model.line.weight.tolist())
+"""
+OWN_SAVE = """
+import safetensors.torch, transformers
+class Model(torch.nn.Module):
+    _keys_to_ignore_on_save = None
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.head = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+    def forward(self, x, labels):
+        return {"loss": (self.head(self.encoder(x))[:, 0] - labels).square().mean()}
+class Starting(transformers.TrainerCallback):
+    def on_train_begin(self, args, state, control, model, optimizer, **_):
+        model.head.bias.data.zero_()
+        optimizer.param_groups[0]["eps"] *= 1e6
+    def on_step_end(self, args, state, control, **_):
+        strike(str(state.global_step))
+class EncoderOnly(transformers.Trainer):
+    def _save(self, output_dir, state_dict=None):
+        os.makedirs(output_dir, exist_ok=True)
+        weights = self.model.encoder.state_dict() | self.model.head.state_dict(prefix="head.")
+        safetensors.torch.save_file(weights, f"{output_dir}/model.safetensors")
+transformers.set_seed(0)
+rows, model = [{"x": torch.randn(2), "labels": torch.rand(())} for _ in range(24)], Model()
+arguments = transformers.TrainingArguments(
+    "out", per_device_train_batch_size=4, num_train_epochs=3, learning_rate=0.1, save_steps=5,
+    use_cpu=True, disable_tqdm=True,
+)
+EncoderOnly(model, arguments, train_dataset=rows, callbacks=[Starting()]).train()
+report(model.encoder.weight.tolist())
+"""
 GRPO = """
 import datasets, tokenizers, transformers, trl
 words = {word: number for number, word in enumerate("<eos> a b c d e".split())}
@@ -212,6 +277,10 @@ def results(output):
         (TRANSFORMERS, "kill@5 notice@9 kill@15 kill@after", []),
         (TRANSFORMERS, "notice@6 notice@12v1 kill@13", ["--overhead=1"]),
         (TRANSFORMERS, "kill@9 kill@17", ["--overhead=0"]),
+        (REPEATED_HOOKS, "kill@3 notice@8 notice@11 kill@15", ["--overhead=1"]),
+        (REPEATED_HOOKS, "notice@2 kill@8", ["--nproc-per-node=2"]),
+        (OWN_SAVE, "kill@3 notice@8 kill@16", ["--overhead=1"]),
+        (OWN_SAVE, "notice@2 kill@7", ["--overhead=0", "--nproc-per-node=2"]),
         (GRPO, "notice@2 kill@8", ["--overhead=1"]),
     ],
     ids=lambda value: "script" if "\n" in value else None,
@@ -253,3 +322,13 @@ def test_what_cannot_be_saved_is_named_and_not_resumed(work, change, named, said
     again = work.start(*command)
     assert again.wait()
     assert said in again.output
+
+
+def test_weights_that_the_trainer_does_not_load_are_refused_by_name(work):
+    loading = "    def _load_from_checkpoint(self, *_):\n        pass\n    def _save("
+    work.script(HEAD + OWN_SAVE.replace("    def _save(", loading))
+    work.write("faults", "notice@5")
+    command = BIN / "resil", "launch", "--auto-resume", "train.py"
+    work.start(*command).expect(75)
+    assert "has not loaded head.weight, head.bias as" in work.start(*command).expect(2)
+    work.start(*command[:3], "--resume-anyway", "train.py").expect(0)

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
+
+import torch
+
+LIBRARIES = ("lightning.", "pytorch_lightning.", "transformers.", "resil.")
 
 
 class Parts(NamedTuple):
@@ -12,7 +17,24 @@ class Parts(NamedTuple):
     saved_by_the_trainer: Callable[[], Iterable[object]]
 
 
+IsStored = Callable[[str, Any], bool]  # It gets the name of a weight, and the weight.
+
+
+class Weights(Protocol):
+    def record(self, is_stored: IsStored, *, with_checksums: bool) -> dict[str, Any]:
+        """Return what a save needs beside the weights that it has stored."""
+
+    def restore(self, record: dict[str, Any], load_again: Callable[[], None]) -> None:
+        """Call this once the Trainer has loaded that save."""
+
+    def preserved(self) -> AbstractContextManager[None]:
+        """Put this around a hook that a resume repeats."""
+
+
 class ScriptState(Protocol):
+    def follow_weights(self) -> Weights | None:
+        """Call this before any step, and only if each rank has the whole model."""
+
     def read(self) -> dict[str, Any] | None:
         """Return plain data and copies of tensors."""
 
@@ -23,6 +45,9 @@ class ScriptState(Protocol):
 class _NoScriptState:
     def __init__(self, parts: Parts) -> None:
         pass
+
+    def follow_weights(self) -> None:
+        return None
 
     def read(self) -> None:
         return None
@@ -35,6 +60,21 @@ class Follower:
     """`--auto-resume` sets `begin`. It is called when all is built, and before any step."""
 
     begin: Callable[[Parts], ScriptState] = _NoScriptState
+
+
+def is_among(stored: Mapping[str, Any]) -> IsStored:
+    """Return a test for a `state_dict`, whose names and values the script may have changed."""
+    tensors = (value for value in stored.values() if type(value) is torch.Tensor)
+    addresses = {tensor.data_ptr() for tensor in tensors if tensor.layout == torch.strided}
+    return lambda name, weight: (
+        name in stored or (weight.layout == torch.strided and weight.data_ptr() in addresses)
+    )
+
+
+def has_own_hook(name: str, *owners: object) -> bool:
+    """Whether one of them has this hook from somewhere else than a framework or resil."""
+    modules = (getattr(getattr(owner, name), "__module__", "") for owner in owners)
+    return not all(module.startswith(LIBRARIES) for module in modules)
 
 
 def callbacks_by_name(callbacks: Iterable[object]) -> dict[str, object]:

@@ -16,6 +16,7 @@ from resil.integrations.script_state import Parts
 from resil.resume._report import WAYS_ON, MisfitError, describe, refuse
 from resil.resume._script_state import Restoration, ScriptState, require_a_whole_state
 from resil.resume._source.modules import source_digests
+from resil.resume._trainer_weights import TrainerWeights, persistent_buffers
 from resil.resume._values import memory
 from resil.resume._values.baseline import other_roots, variables_in
 from resil.resume._values.decoding import Terms
@@ -42,6 +43,9 @@ class TrainerState:
         with self._guarded():
             roots = {**parts.roots, **other_roots(self._scopes)}
             self._state.baseline.add(0, variables_in(self._scopes), roots)
+
+    def follow_weights(self) -> TrainerWeights:
+        return TrainerWeights(self._parts, anyway=self._anyway)
 
     def read(self) -> dict[str, Any]:
         saved = {"version": _VERSION, "unsaved": [_FAILED], "ranks": _ranks()}
@@ -107,7 +111,7 @@ class TrainerState:
 
     def _elsewhere(self) -> Elsewhere:
         model = self._parts.model
-        weights = [*model.parameters(), *_persistent_buffers(model)]
+        weights = [*model.parameters(), *persistent_buffers(model).values()]
         return Elsewhere(
             weights=set(map(id, weights)),
             addresses=set(map(memory.address_of, weights)) - {0},
@@ -118,16 +122,6 @@ class TrainerState:
 
 def _names_in(model: torch.nn.Module) -> set[str]:
     return {name for name, _ in model.named_parameters()}
-
-
-def _persistent_buffers(model: torch.nn.Module) -> list[torch.Tensor]:
-    """`state_dict` would tell, but it is a collective for a model that is sharded."""
-    return [
-        buffer
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set  # noqa: SLF001 - torch has no public list
-    ]
 
 
 def _ranks() -> int:

@@ -160,10 +160,6 @@ class PreemptionCallback(Callback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._end(exception)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit:
-            self._fit.at_train_start()
-
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if self._fit:
             self._fit.at_batch_end()

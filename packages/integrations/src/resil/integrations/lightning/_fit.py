@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -38,9 +39,9 @@ from resil.integrations.lightning._metrics import Metrics, has_sums
 from resil.integrations.lightning._moves import follow_move
 from resil.integrations.lightning._run_index import FORMAT_VERSION
 from resil.integrations.lightning._saves import plain_writer, save_atomically
-from resil.integrations.lightning._script import has_own_hook, misses_a_hook, parts_of
+from resil.integrations.lightning._script import misses_a_hook, parts_of
 from resil.integrations.lightning._state import FitState
-from resil.integrations.script_state import Follower, ScriptState
+from resil.integrations.script_state import Follower, ScriptState, Weights, has_own_hook, is_among
 from resil.signals import DistributedSignalHandler
 from resil.timers import heartbeat
 from resil.training.internal import NOTHING, Actions, Protection, way_to_start
@@ -77,6 +78,7 @@ class Fit:
         self._saves, self._edits = ListedSaves(trainer), FitEdits(trainer, run_home, data_files)
         self._metrics = Metrics(trainer)
         self._script: ScriptState | None = None
+        self._weights: Weights | None = None
         self._script_before_validation: Any = None
         self._resumed = self._last_save_was_early = False
         self._validation_polls = 0.0
@@ -113,6 +115,8 @@ class Fit:
         self._loops.track_loaders()
         restart_early_loaders(trainer.fit_loop)
         self._loops.once_all_is_built(self._finish_resuming)
+        self._loops.around_the_first_hooks(self._around_the_first_hooks)
+        self._loops.after_each_dump(self._record_weights)
         self._loops.after_each_iteration(self._at_iteration_end)
         self._loops.before_each_epoch(self._at_epoch_start)
         self._loops.wrap(trainer, "save_checkpoint", self._saves.around_each_save)
@@ -166,6 +170,7 @@ class Fit:
             modules.write(self._adopted["modules"] | hooks, True)
             modules.finish_restore()
         if state.is_possible(trainer):
+            self._weights = self._script.follow_weights()
             session.bind_if_of_use({**state.entries(), "modules": modules})
         else:
             session.refuse_if_primary("a strategy that shards it")
@@ -181,8 +186,12 @@ class Fit:
         if self._resumed:
             self._edits.take_up(ours, self._loops)
             session.announce(restored, f"; to start afresh, {way_to_start(self._run_home)}")
+        if self._resumed and self._weights and "weights" in ours:
+            self._weights.restore(ours["weights"], self._loops.load_again)
         if "position" in ours:
-            self._loops.carry_on_from(ours["position"], partial(self._write_rank_state, ours))
+            repeating = partial(self._repeating, "on_train_epoch_start", trainer.lightning_module)
+            on_arrival = partial(self._write_rank_state, ours)
+            self._loops.carry_on_from(ours["position"], on_arrival, repeating)
         else:
             self._script.write(None, is_last=True)
         if "rank_states" in ours:
@@ -191,9 +200,27 @@ class Fit:
             if has_other_ranks and has_sums(ours["rank_states"][0]["metrics"]):
                 log_once("the number of ranks has changed, so this epoch's metrics are inexact")
 
-    def at_train_start(self) -> None:
+    def _around_the_first_hooks(self, hooks: Callable[[], None]) -> None:
+        trainer = self._trainer
         self._edits.apply_to_optimizers()
+        with self._repeating("on_train_start", trainer.lightning_module, *trainer.callbacks):
+            hooks()
         self._warn_of_repeated_data()
+
+    def _repeating(self, hook: str, *owners: object) -> AbstractContextManager[None]:
+        """The saved state already has what this hook did the first time."""
+        if self._resumed and self._weights and has_own_hook(hook, *owners):
+            return self._weights.preserved()
+        return nullcontext()
+
+    def _record_weights(self, checkpoint: loops.Checkpoint) -> None:
+        if self._weights and _CHECKPOINT_KEY in checkpoint:
+            is_a_snapshot = self._state.is_dumping  # resil itself saves the module's state then.
+            stored = checkpoint.get("state_dict", {})
+            if is_a_snapshot:
+                stored = self._trainer.lightning_module.state_dict()
+            record = self._weights.record(is_among(stored), with_checksums=not is_a_snapshot)
+            checkpoint[_CHECKPOINT_KEY]["weights"] = record
 
     def _at_boundary(self, *, can_snapshot: bool) -> None:
         session, step = self.session, self._trainer.global_step
@@ -240,7 +267,9 @@ class Fit:
         """Save when training ends, or running the same command again would redo the last steps."""
         trainer = self._trainer
         outdated = self._saves.last_own_step != trainer.global_step or trainer.should_stop
-        outdated |= self._last_save_was_early or has_own_hook(trainer, "on_train_end")
+        outdated |= self._last_save_was_early or has_own_hook(
+            "on_train_end", trainer.lightning_module
+        )
         if trainer.strategy.broadcast(outdated) and self.has_advanced:
             step = trainer.global_step
             if not (self._is_in_store and has_nan_weights(trainer.lightning_module)):

@@ -8,7 +8,7 @@ import inspect
 import logging
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ _log = logging.getLogger("resil.signals")
 
 Checkpoint = dict[str, Any]
 OnArrival = Callable[[bool], None]  # It is told whether this stage is the last.
+Guard = Callable[[], AbstractContextManager[None]]
 
 _LONGEST_ACCUMULATION = 64  # After this many batches, assume an optimizer that Lightning can't see.
 
@@ -144,6 +145,22 @@ class Loops:
         connector.restore_datamodule()
         connector.restore_callbacks()
 
+    def load_again(self) -> None:
+        self.load_instead(self._trainer._checkpoint_connector._loaded_checkpoint)
+
+    def after_each_dump(self, callback: Callable[[Checkpoint], None]) -> None:
+        """Call back after the module's `on_save_checkpoint`, which follows that of any callback."""
+
+        def dump_checkpoint(original: Any, *args: Any, **kwargs: Any) -> Any:
+            callback(checkpoint := original(*args, **kwargs))
+            return checkpoint
+
+        self.wrap(self._trainer._checkpoint_connector, "dump_checkpoint", dump_checkpoint)
+
+    def around_the_first_hooks(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
+        """The wrapper gets a function that calls each `on_train_start`."""
+        self.wrap(self._fit, "on_run_start", wrapper)
+
     def dump(self, *, with_weights: bool) -> tuple[Checkpoint, dict[str, Any]]:
         """Return a checkpoint, and the module's state as it was before any hook saw it."""
         trainer, patches = self._trainer, Loops(self._trainer)
@@ -221,11 +238,14 @@ class Loops:
             "lacks_gradients": (in_batch_hooks or validating) and self.is_accumulating,
         }
 
-    def carry_on_from(self, position: dict[str, Any], on_arrival: OnArrival) -> None:
+    def carry_on_from(
+        self, position: dict[str, Any], on_arrival: OnArrival, repeating: Guard
+    ) -> None:
         """Put the loops back where they were. Call `on_arrival` after each stage of that.
 
         This replaces Lightning's own restart logic, which can skip an epoch, a validation or a
-        plateau scheduler, or shuffle as for epoch 0.
+        plateau scheduler, or shuffle as for epoch 0. `repeating` goes around the module's
+        `on_train_epoch_start`, if that is called again.
         """
         max_steps = self._epoch.max_steps
         self._had_validation_workers = position.get("had_validation_workers", False)
@@ -266,7 +286,7 @@ class Loops:
             saved = position["metrics"]  # Earlier releases saved no other metrics.
             metrics = {name: torch.tensor(value) for name, value in saved.items()}
             self._trainer.callback_metrics.update(metrics)  # A scheduler may watch one of these.
-            self._place_loops(position, max_steps, on_arrival)
+            self._place_loops(position, max_steps, on_arrival, repeating)
 
         self.wrap(self._fit, "_load_combined_loader_states", load_loaders)
         self._wrap_once(self._fit, "reset", reset)
@@ -358,7 +378,9 @@ class Loops:
         ):
             self._loaders.hold(True)  # The next pass must begin only once the generators are back.
 
-    def _place_loops(self, position: dict[str, Any], max_steps: int, on_arrival: OnArrival) -> None:
+    def _place_loops(
+        self, position: dict[str, Any], max_steps: int, on_arrival: OnArrival, repeating: Guard
+    ) -> None:
         fit, epoch, self._is_placed = self._fit, self._epoch, True
         for loop in (fit, epoch, epoch.val_loop):
             loop.on_iteration_done()  # This clears Lightning's own marks of a restart.
@@ -398,7 +420,7 @@ class Loops:
             epoch._restarting = False
             epoch.max_steps = max_steps
             if mid_epoch:
-                self._restore_what_the_epochs_start_sets()
+                self._restore_what_the_epochs_start_sets(repeating)
                 on_arrival(True)
             if mid_epoch and position["iteration_is_open"]:
                 epoch._skip_next_val = position["validated"]
@@ -406,7 +428,7 @@ class Loops:
 
         self._wrap_once(epoch, "on_run_start", on_run_start)
 
-    def _restore_what_the_epochs_start_sets(self) -> None:
+    def _restore_what_the_epochs_start_sets(self, repeating: Guard) -> None:
         """Redo the hooks whose effects no checkpoint holds. Other callbacks must not run twice."""
         trainer, module = self._trainer, self._trainer.lightning_module
         for callback in self._callbacks_of("GradientAccumulationScheduler"):
@@ -421,7 +443,8 @@ class Loops:
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate
         module._current_fx_name = "on_train_epoch_start"  # This lets the hook call self.log.
-        module.on_train_epoch_start()
+        with repeating():
+            module.on_train_epoch_start()
         module._current_fx_name = None
         if self.is_last_batch or self.is_finishing:
             self._wrap_once(module, "on_train_epoch_end", _warn_if_it_fails)

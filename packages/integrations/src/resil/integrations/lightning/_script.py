@@ -6,7 +6,7 @@ from typing import Any
 
 from torchmetrics import Metric
 
-from resil.integrations.script_state import Parts, callbacks_by_name
+from resil.integrations.script_state import Parts, callbacks_by_name, has_own_hook
 
 
 def parts_of(trainer: Any) -> Parts:
@@ -22,11 +22,7 @@ def parts_of(trainer: Any) -> Parts:
     return Parts(module, {f"the {name}": root for name, root in roots.items()}, saved_by_lightning)
 
 
-def has_own_hook(trainer: Any, name: str) -> bool:
-    return not getattr(type(trainer.lightning_module), name).__module__.endswith(".core.hooks")
-
-
 def misses_a_hook(trainer: Any, position: dict[str, Any]) -> bool:
     """A `ModelCheckpoint` saves before these hooks of the module, and a resume calls neither."""
     hook = "on_validation_end" if position["validated"] else "on_train_batch_end"
-    return bool(position["iteration_is_open"]) and has_own_hook(trainer, hook)
+    return bool(position["iteration_is_open"]) and has_own_hook(hook, trainer.lightning_module)

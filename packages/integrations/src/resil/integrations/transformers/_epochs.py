@@ -82,6 +82,8 @@ class TrainerEpochs:
         self._progress = Held(self._read_progress)
         self._held_script = Held(self._read_script)
         self._held_script.is_optional = True
+        self._held_weights = Held(lambda: self._script.weights_beside_a_snapshot())
+        self._held_weights.is_optional = True
         self._history, self._data = Held(self._read_history), Held(self._read_position)
         self._modules = ModuleSettings({"model": trainer.model})
         self._totals, self._callbacks = Totals(trainer), CallbackStates(trainer)
@@ -114,7 +116,7 @@ class TrainerEpochs:
             for name in _WRAPPED:
                 setattr(trainer, name, getattr(self, name))
                 self._undo.callback(delattr, trainer, name)
-            self._script = TrainerScript(trainer)
+            self._script = TrainerScript(trainer, has_a_whole_model=self._takes_snapshots)
             self._undo.callback(self._script.arrive, begins_an_epoch=False)
             self._undo.callback(self._modules.watch(follows_modes=False))
             return
@@ -235,6 +237,7 @@ class TrainerEpochs:
         place |= {"put_off": self._due_at_the_epochs_end() | self._deferred}
         place |= {"step": self._trainer.state.global_step, "ranks": args.world_size}
         place |= {"rank_state": self._read_rank_state(), "script": self._read_script()}
+        place["weights"] = self._script.weights_beside(folder)
         save_place(folder, args.process_index, place | {"settings": settings_of(self._trainer)})
         self._plain["_save_rng_state"](folder)
         barrier()  # Rank 0 goes on to delete the older checkpoints.
@@ -298,6 +301,9 @@ class TrainerEpochs:
             place = {"generators": global_states(), "data": self._data.value, "put_off": {}}
             place["script"] = self._held_script.value
             place, is_ours = place | json.loads(self._progress.value), True
+            self._script.mend_snapshot(self._held_weights.value)
+        elif is_ours:
+            self._script.mend_checkpoint(checkpoint)
         if place and is_ours:
             self._take_up_edits(place)
         self.session.announce(restored)
@@ -442,6 +448,7 @@ class TrainerEpochs:
         state = {"model": trainer.model, "optimizer": trainer.optimizer}
         state |= {"scheduler": trainer.lr_scheduler, "modules": self._modules, "data": self._data}
         state |= {"progress": self._progress, "history": self._history, "script": self._held_script}
+        state["weights"] = self._held_weights
         if scaler := trainer.accelerator.scaler:
             state["scaler"] = scaler
         self.session.bind_if_of_use(

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from resil.integrations.script_state import Follower, Parts, callbacks_by_name
+import torch
+from safetensors import safe_open
 
-_LIBRARIES = ("transformers.", "resil.")
+from resil.integrations.script_state import (
+    LIBRARIES,
+    Follower,
+    Parts,
+    callbacks_by_name,
+    has_own_hook,
+    is_among,
+)
+from resil.integrations.transformers._damage import MANIFEST
+from resil.integrations.transformers._place import load_place
 
 
 class TrainerScript:
@@ -15,9 +28,10 @@ class TrainerScript:
     The script's callbacks must hear of each just once.
     """
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, *, has_a_whole_model: bool) -> None:
         self._trainer = trainer
         self._state = Follower.begin(_parts_of(trainer))
+        self._weights = self._state.follow_weights() if has_a_whole_model else None
         self._before_evaluation: Any = None
         self._is_restored = self._is_skipping = False
 
@@ -26,6 +40,43 @@ class TrainerScript:
 
     def read(self, *, redoes_evaluation: bool) -> Any:
         return (redoes_evaluation and self._before_evaluation) or self._state.read()
+
+    def weights_beside_a_snapshot(self) -> Any:
+        if not self._weights:
+            return None
+        return self._weights.record(
+            is_among(self._trainer.model.state_dict()), with_checksums=False
+        )
+
+    def weights_beside(self, checkpoint: str) -> Any:
+        """Call this once the Trainer has written the model. It loads only names that match."""
+        if not (self._weights and self._trainer.args.should_save):
+            return None
+        with ExitStack() as stack:
+            paths = Path(checkpoint).glob("model*.safetensors")
+            files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
+            by_name = {name: file for file in files for name in file.keys()}  # noqa: SIM118 - it is no dict
+
+            def is_stored(name: str, weight: torch.Tensor) -> bool:
+                return name in by_name and torch.equal(by_name[name].get_tensor(name), weight.cpu())
+
+            return self._weights.record(is_stored, with_checksums=True)
+
+    def mend_snapshot(self, record: Any) -> None:
+        if self._weights and record:
+            self._weights.restore(record, load_again=lambda: None)
+
+    def mend_checkpoint(self, checkpoint: str) -> None:
+        """The Trainer has loaded it, and has called each `on_train_begin` since."""
+        trainer, args = self._trainer, self._trainer.args
+        if not self._weights:
+            return
+        writer = args.process_index - args.local_process_index if args.save_on_each_node else 0
+        record = (load_place(checkpoint, writer) or {}).get("weights")
+        if record and Path(checkpoint, MANIFEST).exists():  # It is deleted for an edit by hand.
+            self._weights.restore(record, partial(trainer._load_from_checkpoint, checkpoint))  # noqa: SLF001 - the Trainer has no public way
+        if has_own_hook("on_train_begin", *trainer.callback_handler.callbacks):
+            trainer._load_optimizer_and_scheduler(checkpoint)  # noqa: SLF001
 
     def write(self, saved: Any) -> None:
         self._state.write(saved, is_last=True)
@@ -38,7 +89,7 @@ class TrainerScript:
         if self._is_restored:
             everyone = handler.callbacks
             handler.callbacks = [
-                c for c in everyone if not type(c).__module__.startswith(_LIBRARIES)
+                c for c in everyone if not type(c).__module__.startswith(LIBRARIES)
             ]
             try:
                 self._call(handler.on_epoch_end)

@@ -38,6 +38,7 @@ _SERVICES = """
     multiprocessing.queues multiprocessing.synchronize multiprocessing.heap _multiprocessing
     joblib filelock
     socket _socket ssl select requests urllib3 httpx boto3 botocore fsspec huggingface_hub
+    pyarrow.ipc.RecordBatchFileReader pyarrow.parquet pyarrow._parquet pyarrow._dataset pyarrow._fs
     sqlite3 h5py lmdb Environment zipfile tarfile tempfile mmap optuna
     ctypes.CDLL ctypes.LibraryLoader _ctypes.CFuncPtr _ctypes._Pointer _cffi_backend numba triton
     tokenizers sentencepiece tiktoken spacy transformers.tokenization_utils_base
