@@ -90,7 +90,7 @@ class AutoResume:
     @contextmanager
     def _while_a_trainer_runs(self) -> Iterator[None]:
         from resil.integrations.script_state import Follower
-        from resil.resume._trainer_state import TrainerState
+        from resil.resume._trainers.state import TrainerState
         from resil.training.internal import NoUsableStateError
 
         Follower.begin = functools.partial(TrainerState, self._plan)

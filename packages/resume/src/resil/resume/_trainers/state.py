@@ -16,7 +16,7 @@ from resil.integrations.script_state import Parts
 from resil.resume._report import WAYS_ON, MisfitError, describe, refuse
 from resil.resume._script_state import Restoration, ScriptState, require_a_whole_state
 from resil.resume._source.modules import source_digests
-from resil.resume._trainer_weights import TrainerWeights, persistent_buffers
+from resil.resume._trainers.weights import TrainerWeights, persistent_buffers
 from resil.resume._values import memory
 from resil.resume._values.baseline import other_roots, variables_in
 from resil.resume._values.decoding import Terms

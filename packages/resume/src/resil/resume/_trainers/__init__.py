@@ -1,0 +1,1 @@
+"""What `--auto-resume` adds under the Trainers of Lightning and transformers."""
