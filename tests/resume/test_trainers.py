@@ -192,6 +192,10 @@ lightning.Trainer(
 ).fit(model, torch.utils.data.DataLoader(torch.randn(24, 2), 4))
 report(model.line.weight.tolist())
 """
+NEW_OPTIMIZER = REPEATED_HOOKS.replace(
+    'self.optimizers().param_groups[0]["lr"] *= 0.9',
+    "self.current_epoch == 1 and self.trainer.strategy.setup_optimizers(self.trainer)",
+)
 OWN_SAVE = """
 import safetensors.torch, transformers
 class Model(torch.nn.Module):
@@ -279,6 +283,7 @@ def results(output):
         (TRANSFORMERS, "kill@9 kill@17", ["--overhead=0"]),
         (REPEATED_HOOKS, "kill@3 notice@8 notice@11 kill@15", ["--overhead=1"]),
         (REPEATED_HOOKS, "notice@2 kill@8", ["--nproc-per-node=2"]),
+        (NEW_OPTIMIZER, "kill@8 notice@9 kill@15", ["--overhead=1"]),
         (OWN_SAVE, "kill@3 notice@8 kill@16", ["--overhead=1"]),
         (OWN_SAVE, "notice@2 kill@7", ["--overhead=0", "--nproc-per-node=2"]),
         (GRPO, "notice@2 kill@8", ["--overhead=1"]),
@@ -332,3 +337,23 @@ def test_weights_that_the_trainer_does_not_load_are_refused_by_name(work):
     work.start(*command).expect(75)
     assert "has not loaded head.weight, head.bias as" in work.start(*command).expect(2)
     work.start(*command[:3], "--resume-anyway", "train.py").expect(0)
+
+
+def test_an_optimizer_of_another_class_is_named(work):
+    made = "(torch.optim.SGD if self.current_epoch else torch.optim.Adam)("
+    work.script(HEAD + NEW_OPTIMIZER.replace("torch.optim.Adam(", made))
+    assert "cannot save the optimizer (a SGD" in run(work, "", "--auto-resume")
+
+
+@pytest.mark.parametrize("script", [REPEATED_HOOKS, OWN_SAVE], ids=["lightning", "transformers"])
+def test_the_step_after_a_snapshot_is_replayed(work, script):
+    hidden = "os.path.getsize('hidden')"
+    work.script(HEAD + script.replace(".square()", f".square().add({hidden})"))
+    work.write("faults", "kill@5 kill@12"), work.write("hidden", "0")
+    command = BIN / "resil", "launch", "--auto-resume", "--max-restarts=0", "train.py"
+    work.start(*command).expect(137)
+    work.write("hidden", "00")
+    assert "differs from the first time: the loss was" in work.start(*command).expect(2)
+    work.write("hidden", "0")
+    output = work.start(*command).expect(137)
+    assert "the same set-up, state, learning rates, loss and weights" in output

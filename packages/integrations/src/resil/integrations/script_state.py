@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from resil.core.storage.stores import Location
+
 LIBRARIES = ("lightning.", "pytorch_lightning.", "transformers.", "resil.")
 
 
@@ -15,6 +17,9 @@ class Parts(NamedTuple):
     model: Any
     roots: Mapping[str, Any]  # These lead to the script's objects, beside its variables.
     saved_by_the_trainer: Callable[[], Iterable[object]]
+    step: Callable[[], int]  # It returns how many steps the Trainer has made.
+    folder: Location  # The snapshots are written here.
+    is_whole: bool  # Each rank has the whole model, in plain tensors.
 
 
 IsStored = Callable[[str, Any], bool]  # It gets the name of a weight, and the weight.
@@ -32,8 +37,13 @@ class Weights(Protocol):
 
 
 class ScriptState(Protocol):
-    def follow_weights(self) -> Weights | None:
-        """Call this before any step, and only if each rank has the whole model."""
+    @property
+    def weights(self) -> Weights | None: ...
+
+    def close(self) -> None: ...
+
+    def excuse(self, reason: str) -> None:
+        """The resumed run is known to go on otherwise, so its next step is not compared."""
 
     def read(self) -> dict[str, Any] | None:
         """Return plain data and copies of tensors."""
@@ -43,11 +53,16 @@ class ScriptState(Protocol):
 
 
 class _NoScriptState:
+    weights = None
+
     def __init__(self, parts: Parts) -> None:
         pass
 
-    def follow_weights(self) -> None:
-        return None
+    def close(self) -> None:
+        pass
+
+    def excuse(self, reason: str) -> None:
+        pass
 
     def read(self) -> None:
         return None

@@ -31,6 +31,13 @@ class Listener(Protocol):
 
 # These are the numbers that each optimizer's groups were made with.
 first_settings: weakref.WeakKeyDictionary[Any, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
+_before_backward: list[Callable[[Any], None]] = []
+
+
+def before_each_backward(callback: Callable[[Any], None]) -> Callable[[], None]:
+    """It gets the loss. Return a function that ends it."""
+    _before_backward.append(callback)
+    return lambda: _before_backward.remove(callback)
 
 
 def listen(listener: Listener) -> None:
@@ -41,14 +48,20 @@ def listen(listener: Listener) -> None:
 
 
 def _hear_backward(torch: Any, listener: Listener) -> None:
-    callbacks: list[Callable[[Any], None]] = [listener.on_backward]
+    def tell_everyone(loss: Any) -> None:
+        for callback in _before_backward:
+            callback(loss)
+
+    before_each_backward(listener.on_backward)
+    callbacks: list[Callable[[Any], None]] = [tell_everyone]
     after_import("torch._dynamo", lambda _: callbacks.append(torch.compiler.disable(callbacks[0])))
 
     def heard(plain: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(plain)
         def call(*args: Any, **kwargs: Any) -> Any:
             if not is_under_compile():  # Turning the compiler off and on again takes long.
-                listener.on_backward(args[0] if args else None)
+                for callback in _before_backward:
+                    callback(args[0] if args else None)
             elif not torch.compiler.is_compiling():
                 callbacks[-1](args[0] if args else None)
             return plain(*args, **kwargs)

@@ -84,7 +84,7 @@ class _StepHook:
             report_compiled_step()
         elif self._is_stepping:
             self._is_stepping = False
-            for callback in self.after_step:
+            for callback in tuple(self.after_step):  # One may remove itself.
                 callback(optimizer)
 
 

@@ -28,6 +28,7 @@ class FitEdits:
         self._settings: dict[str, float] = {}
         self._scheduler_settings: list[dict[str, int]] = []
         self._edits: list[_settings.Edit] = []
+        self.excuse: str | None = None  # This is why the next step may be another.
 
     def read_settings(self) -> None:
         """Call this once the optimizers are built, and before a checkpoint is loaded into them."""
@@ -54,6 +55,7 @@ class FitEdits:
                     f"{changed[0]} has changed since this run finished; "
                     f"undo that, or to start afresh, {way_to_start(self._run_home)}"
                 )
+            self.excuse = f"{changed[0]} has changed"
             log_once(f"{changed[0]} has changed since the run began; it goes on with the new one")
 
     def apply_to_optimizers(self) -> None:

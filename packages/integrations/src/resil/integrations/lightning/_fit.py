@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -39,9 +39,9 @@ from resil.integrations.lightning._metrics import Metrics, has_sums
 from resil.integrations.lightning._moves import follow_move
 from resil.integrations.lightning._run_index import FORMAT_VERSION
 from resil.integrations.lightning._saves import plain_writer, save_atomically
-from resil.integrations.lightning._script import misses_a_hook, parts_of
+from resil.integrations.lightning._script import FitScript, misses_a_hook
 from resil.integrations.lightning._state import FitState
-from resil.integrations.script_state import Follower, ScriptState, Weights, has_own_hook, is_among
+from resil.integrations.script_state import has_own_hook
 from resil.signals import DistributedSignalHandler
 from resil.timers import heartbeat
 from resil.training.internal import NOTHING, Actions, Protection, way_to_start
@@ -77,9 +77,8 @@ class Fit:
         self._adopted: loops.Checkpoint = {}
         self._saves, self._edits = ListedSaves(trainer), FitEdits(trainer, run_home, data_files)
         self._metrics = Metrics(trainer)
-        self._script: ScriptState | None = None
-        self._weights: Weights | None = None
-        self._script_before_validation: Any = None
+        self._script: FitScript | None = None
+        self._optimizers: list[Any] = []  # The snapshots have these.
         self._resumed = self._last_save_was_early = False
         self._validation_polls = 0.0
         self._earlier_loader_states: Any = None
@@ -133,6 +132,8 @@ class Fit:
                     self._session.finish(save_last_snapshot=False)
                 self._session.close(error)
         finally:
+            if self._script:
+                self._script.state.close()
             self._end_watch()
             self._loops.restore()
             self._saves.close()
@@ -161,7 +162,8 @@ class Fit:
         """Go on from a snapshot, if there is one that is newer than what Lightning has loaded."""
         trainer, state, session = self._trainer, self._state, self.session
         self._edits.read_settings()
-        self._script = Follower.begin(parts_of(trainer))
+        is_whole = state.is_possible(trainer)
+        self._script = script = FitScript(trainer, session.folder, is_whole=is_whole)
         self._modules = modules = ModuleSettings({"model": trainer.lightning_module})
         self._end_watch = modules.watch()
         if "modules" in self._adopted:
@@ -169,9 +171,8 @@ class Fit:
             hooks = {key: own[key] for key in own.keys() & {"comm_hooks"}}
             modules.write(self._adopted["modules"] | hooks, True)
             modules.finish_restore()
-        if state.is_possible(trainer):
-            self._weights = self._script.follow_weights()
-            session.bind_if_of_use({**state.entries(), "modules": modules})
+        if is_whole:
+            self._bind()
         else:
             session.refuse_if_primary("a strategy that shards it")
         native = self._native
@@ -186,41 +187,41 @@ class Fit:
         if self._resumed:
             self._edits.take_up(ours, self._loops)
             session.announce(restored, f"; to start afresh, {way_to_start(self._run_home)}")
-        if self._resumed and self._weights and "weights" in ours:
-            self._weights.restore(ours["weights"], self._loops.load_again)
+            script.mend_weights(ours.get("weights"), self._loops.load_again)
         if "position" in ours:
-            repeating = partial(self._repeating, "on_train_epoch_start", trainer.lightning_module)
+            repeating = partial(script.repeating, "on_train_epoch_start", trainer.lightning_module)
             on_arrival = partial(self._write_rank_state, ours)
             self._loops.carry_on_from(ours["position"], on_arrival, repeating)
         else:
-            self._script.write(None, is_last=True)
+            script.state.write(None, is_last=True)
         if "rank_states" in ours:
             self._loops.wrap(self._metrics.training_results, "log", self._metrics.log_despite_edits)
             has_other_ranks = ours["settings"]["ranks"] != trainer.world_size
             if has_other_ranks and has_sums(ours["rank_states"][0]["metrics"]):
                 log_once("the number of ranks has changed, so this epoch's metrics are inexact")
 
+    def _bind(self) -> None:
+        self._optimizers = list(self._trainer.optimizers)
+        self.session.bind_if_of_use({**self._state.entries(), "modules": self._modules})
+
+    def _keep(self, actions: Actions) -> None:
+        if self.session.engine and self._optimizers != list(self._trainer.optimizers):
+            self._bind()  # A hook has made new ones.
+        self.session.keep(self._trainer.global_step, actions)
+
     def _around_the_first_hooks(self, hooks: Callable[[], None]) -> None:
         trainer = self._trainer
         self._edits.apply_to_optimizers()
-        with self._repeating("on_train_start", trainer.lightning_module, *trainer.callbacks):
+        assert self._script
+        owners = trainer.lightning_module, *trainer.callbacks
+        with self._script.repeating("on_train_start", *owners) if self._resumed else nullcontext():
             hooks()
         self._warn_of_repeated_data()
 
-    def _repeating(self, hook: str, *owners: object) -> AbstractContextManager[None]:
-        """The saved state already has what this hook did the first time."""
-        if self._resumed and self._weights and has_own_hook(hook, *owners):
-            return self._weights.preserved()
-        return nullcontext()
-
     def _record_weights(self, checkpoint: loops.Checkpoint) -> None:
-        if self._weights and _CHECKPOINT_KEY in checkpoint:
-            is_a_snapshot = self._state.is_dumping  # resil itself saves the module's state then.
-            stored = checkpoint.get("state_dict", {})
-            if is_a_snapshot:
-                stored = self._trainer.lightning_module.state_dict()
-            record = self._weights.record(is_among(stored), with_checksums=not is_a_snapshot)
-            checkpoint[_CHECKPOINT_KEY]["weights"] = record
+        if self._script and (ours := checkpoint.get(_CHECKPOINT_KEY)):
+            is_a_snapshot = self._state.is_dumping
+            ours["weights"] = self._script.weights_beside(checkpoint, is_a_snapshot=is_a_snapshot)
 
     def _at_boundary(self, *, can_snapshot: bool) -> None:
         session, step = self.session, self._trainer.global_step
@@ -233,7 +234,7 @@ class Fit:
             is_wanted = actions.save or self._owes_a_save
             self._owes_a_save = is_wanted and not can_save
             actions = actions._replace(save=is_wanted and can_save)
-        session.keep(step, actions)
+        self._keep(actions)
 
     def _at_epoch_start(self) -> None:
         self._earlier_loader_states = self._state.loader_states = None
@@ -265,16 +266,13 @@ class Fit:
 
     def _save_the_end(self) -> None:
         """Save when training ends, or running the same command again would redo the last steps."""
-        trainer = self._trainer
+        trainer, module = self._trainer, self._trainer.lightning_module
         outdated = self._saves.last_own_step != trainer.global_step or trainer.should_stop
-        outdated |= self._last_save_was_early or has_own_hook(
-            "on_train_end", trainer.lightning_module
-        )
-        if trainer.strategy.broadcast(outdated) and self.has_advanced:
-            step = trainer.global_step
-            if not (self._is_in_store and has_nan_weights(trainer.lightning_module)):
-                self._state.loader_states = None
-                self.session.keep(step, Actions(save=True))
+        outdated |= self._last_save_was_early or has_own_hook("on_train_end", module)
+        is_due = trainer.strategy.broadcast(outdated) and self.has_advanced
+        if is_due and not (self._is_in_store and has_nan_weights(module)):
+            self._state.loader_states = None
+            self._keep(Actions(save=True))
 
     def annotate(self, checkpoint: loops.Checkpoint) -> None:
         """Add to a checkpoint what an exact resume needs, and list it in the run's index."""
@@ -343,8 +341,8 @@ class Fit:
         self._generators_before_validation = global_states()
         self._weights_before_validation = self._checksum_of_weights()
         self._metrics.note_validation_start()
-        if self._script and not self._trainer.sanity_checking:
-            self._script_before_validation = self._script.read()
+        if self._script:
+            self._script.note_validation_start()
 
     def _checksum_of_weights(self) -> int:
         return checksum(self._trainer.lightning_module.parameters())
@@ -359,17 +357,17 @@ class Fit:
     def _read_rank_state(self) -> dict[str, Any]:
         """Return plain data that this rank needs back, from a snapshot or from a checkpoint."""
         is_redone = self.interrupted and self._trainer.validating
-        script = (
-            self._script_before_validation if is_redone else self._script and self._script.read()
-        )
+        script = self._script and self._script.read(redoes_validation=is_redone)
         return {"metrics": self._metrics.read(redo_validation=self.interrupted), "script": script}
 
     def _write_rank_state(self, ours: loops.Checkpoint, is_last: bool) -> None:
         """This comes several times, last after the hooks that a resume calls again."""
         state = self._own_rank_state(ours)
         assert self._script
+        if is_last and (reason := self._edits.excuse or self._loops.excuse):
+            self._script.state.excuse(reason)
         # A checkpoint that the script has given to `fit` is of another run.
-        self._script.write(state.get("script") if self._resumed else None, is_last=is_last)
+        self._script.state.write(state.get("script") if self._resumed else None, is_last=is_last)
         if state:
             self._metrics.write(state["metrics"])
         self._set_generators(ours)
@@ -429,7 +427,7 @@ class Fit:
             self._state.loader_states = self._earlier_loader_states
             if trainer.validating:
                 set_global_states(self._generators_before_validation)
-        self.session.keep(trainer.global_step, Actions(save=True, stop=True))
+        self._keep(Actions(save=True, stop=True))
         self.session.wait()
         trainer.strategy.barrier()  # torchrun kills all ranks as soon as one of them exits 75.
         if self._is_in_store:

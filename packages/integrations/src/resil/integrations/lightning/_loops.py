@@ -39,6 +39,7 @@ class Loops:
         self._batches_since_a_step = 0
         self._loaders = Loaders([], has_length=True)
         self._has_loaded = self._had_validation_workers = self._is_placed = False
+        self._is_inexact = False
         self.loaders_are_back = True
         self.may_run_stored_code = False
 
@@ -249,6 +250,8 @@ class Loops:
         """
         max_steps = self._epoch.max_steps
         self._had_validation_workers = position.get("had_validation_workers", False)
+        is_lacking = position.get("lacks_gradients") or position.get("skips_a_batch")
+        self._is_inexact = bool(is_lacking or self._callbacks_of("ModelPruning"))
         if position.get("lacks_gradients") and self._trainer.is_global_zero:
             _log.warning(
                 "the checkpoint is from the middle of gradient accumulation, so the next step "
@@ -291,6 +294,12 @@ class Loops:
         self.wrap(self._fit, "_load_combined_loader_states", load_loaders)
         self._wrap_once(self._fit, "reset", reset)
         self._wrap_once(self._fit, "run", run)
+
+    @property
+    def excuse(self) -> str | None:
+        """Return why the step after a resume is known to differ, which a warning has explained."""
+        is_exact = not self._is_inexact and (self.loaders_are_back or not self.batches_done)
+        return None if is_exact else "the checkpoint lacks a part of the state"
 
     @property
     def is_accumulating(self) -> bool:

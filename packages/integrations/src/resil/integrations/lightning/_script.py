@@ -2,14 +2,58 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torchmetrics import Metric
 
-from resil.integrations.script_state import Parts, callbacks_by_name, has_own_hook
+from resil.core.storage.stores import Location
+from resil.integrations.lightning._loops import Checkpoint
+from resil.integrations.script_state import (
+    Follower,
+    Parts,
+    callbacks_by_name,
+    has_own_hook,
+    is_among,
+)
 
 
-def parts_of(trainer: Any) -> Parts:
+class FitScript:
+    """Without `--auto-resume` it does nothing."""
+
+    def __init__(self, trainer: Any, folder: Location, *, is_whole: bool) -> None:
+        self._trainer = trainer
+        self.state = Follower.begin(_parts_of(trainer, folder, is_whole))
+        self._before_validation: Any = None
+
+    def note_validation_start(self) -> None:
+        if not self._trainer.sanity_checking:
+            self._before_validation = self.state.read()
+
+    def read(self, *, redoes_validation: bool) -> Any:
+        return self._before_validation if redoes_validation else self.state.read()
+
+    def weights_beside(self, checkpoint: Checkpoint, *, is_a_snapshot: bool) -> Any:
+        """A snapshot has the module's own `state_dict`, whatever the hooks have left of that."""
+        if not self.state.weights:
+            return None
+        module = self._trainer.lightning_module
+        stored = module.state_dict() if is_a_snapshot else checkpoint.get("state_dict", {})
+        return self.state.weights.record(is_among(stored), with_checksums=not is_a_snapshot)
+
+    def mend_weights(self, record: Any, load_again: Callable[[], None]) -> None:
+        if self.state.weights and record:
+            self.state.weights.restore(record, load_again)
+
+    def repeating(self, hook: str, *owners: object) -> AbstractContextManager[None]:
+        """The saved state already has what this hook did the first time."""
+        if self.state.weights and has_own_hook(hook, *owners):
+            return self.state.weights.preserved()
+        return nullcontext()
+
+
+def _parts_of(trainer: Any, folder: Location, is_whole: bool) -> Parts:
     module = trainer.lightning_module
 
     def saved_by_lightning() -> list[object]:
@@ -19,7 +63,8 @@ def parts_of(trainer: Any) -> Parts:
 
     roots = {"module": module, "datamodule": trainer.datamodule, "trainer": trainer}
     roots |= callbacks_by_name(trainer.callbacks)
-    return Parts(module, {f"the {name}": root for name, root in roots.items()}, saved_by_lightning)
+    named = {f"the {name}": root for name, root in roots.items()}
+    return Parts(module, named, saved_by_lightning, lambda: trainer.global_step, folder, is_whole)
 
 
 def misses_a_hook(trainer: Any, position: dict[str, Any]) -> bool:

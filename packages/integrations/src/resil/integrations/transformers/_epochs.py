@@ -116,8 +116,10 @@ class TrainerEpochs:
             for name in _WRAPPED:
                 setattr(trainer, name, getattr(self, name))
                 self._undo.callback(delattr, trainer, name)
-            self._script = TrainerScript(trainer, has_a_whole_model=self._takes_snapshots)
-            self._undo.callback(self._script.arrive, begins_an_epoch=False)
+            self._script = TrainerScript(
+                trainer, self.session.folder, is_whole=self._takes_snapshots
+            )
+            self._undo.callback(self._script.close)
             self._undo.callback(self._modules.watch(follows_modes=False))
             return
         self.session.announce(self._resume(given))
@@ -310,11 +312,16 @@ class TrainerEpochs:
         rank_state = place.get("rank_state", {}) if place else {}
         if is_ours:
             self._write_rank_state(rank_state)
-        self._script.write(place.get("script") if place and is_ours else None)
         if not place:
+            self._script.write(None, finds_its_batch=False)
             return
         is_same_world = place["data"] and place["data"]["ranks"] == trainer.args.world_size
-        if self._has_the_same_batches(rank_state) and self._position and is_same_world:
+        finds_its_batch = (
+            self._has_the_same_batches(rank_state) and self._position and is_same_world
+        )
+        script = place.get("script") if is_ours else None
+        self._script.write(script, finds_its_batch=bool(finds_its_batch))
+        if finds_its_batch and self._position:
             self._position.load_state_dict(place["data"])
             self._is_in_place = True
         for name in place["evaluated"]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from resil.core.storage.stores import Location
 from resil.integrations.script_state import (
     LIBRARIES,
     Follower,
@@ -28,10 +29,10 @@ class TrainerScript:
     The script's callbacks must hear of each just once.
     """
 
-    def __init__(self, trainer: Any, *, has_a_whole_model: bool) -> None:
+    def __init__(self, trainer: Any, folder: Location, *, is_whole: bool) -> None:
         self._trainer = trainer
-        self._state = Follower.begin(_parts_of(trainer))
-        self._weights = self._state.follow_weights() if has_a_whole_model else None
+        self._state = Follower.begin(_parts_of(trainer, folder, is_whole))
+        self._weights = self._state.weights
         self._before_evaluation: Any = None
         self._is_restored = self._is_skipping = False
 
@@ -78,7 +79,13 @@ class TrainerScript:
         if has_own_hook("on_train_begin", *trainer.callback_handler.callbacks):
             trainer._load_optimizer_and_scheduler(checkpoint)  # noqa: SLF001
 
-    def write(self, saved: Any) -> None:
+    def close(self) -> None:
+        self.arrive(begins_an_epoch=False)
+        self._state.close()
+
+    def write(self, saved: Any, *, finds_its_batch: bool) -> None:
+        if not finds_its_batch:
+            self._state.excuse("the Trainer finds its place in the data by the step alone")
         self._state.write(saved, is_last=True)
         if saved:
             self._is_restored = self._is_skipping = True
@@ -109,7 +116,7 @@ class TrainerScript:
         trainer.control = event(trainer.args, trainer.state, trainer.control)
 
 
-def _parts_of(trainer: Any) -> Parts:
+def _parts_of(trainer: Any, folder: Location, is_whole: bool) -> Parts:
     def saved_by_the_trainer() -> list[object]:
         wrappers = trainer.optimizer, trainer.lr_scheduler
         optimizer = getattr(trainer.optimizer, "optimizer", None)
@@ -120,4 +127,11 @@ def _parts_of(trainer: Any) -> Parts:
     roots |= {"training set": trainer.train_dataset, "arguments": trainer.args}
     roots |= callbacks_by_name(trainer.callback_handler.callbacks)
     named = {f"the {name}": root for name, root in roots.items()}
-    return Parts(trainer.model, named, saved_by_the_trainer)
+    return Parts(
+        trainer.model,
+        named,
+        saved_by_the_trainer,
+        lambda: trainer.state.global_step,
+        folder,
+        is_whole,
+    )

@@ -16,6 +16,7 @@ from resil.integrations.script_state import Parts
 from resil.resume._report import WAYS_ON, MisfitError, describe, refuse
 from resil.resume._script_state import Restoration, ScriptState, require_a_whole_state
 from resil.resume._source.modules import source_digests
+from resil.resume._trainers.replay import TrainerReplay
 from resil.resume._trainers.weights import TrainerWeights, persistent_buffers
 from resil.resume._values import memory
 from resil.resume._values.baseline import other_roots, variables_in
@@ -35,6 +36,10 @@ class TrainerState:
         self._state = ScriptState()
         self._state.roots, self._state.elsewhere = dict(parts.roots), self._elsewhere
         self._keys = _names_in(parts.model)
+        self._optimizers = _classes_of_optimizers(parts)
+        self.weights = TrainerWeights(parts, anyway=plan.anyway) if parts.is_whole else None
+        self._replay = TrainerReplay(parts, _rank()) if parts.is_whole else None
+        self._excuse: str | None = None
         self._made_before: set[int] | None = None
         self._restoration: Restoration | None = None
         self._moves_iterators = True
@@ -44,13 +49,19 @@ class TrainerState:
             roots = {**parts.roots, **other_roots(self._scopes)}
             self._state.baseline.add(0, variables_in(self._scopes), roots)
 
-    def follow_weights(self) -> TrainerWeights:
-        return TrainerWeights(self._parts, anyway=self._anyway)
+    def close(self) -> None:
+        if self._replay:
+            self._replay.close()
+
+    def excuse(self, reason: str) -> None:
+        self._excuse = reason
 
     def read(self) -> dict[str, Any]:
         saved = {"version": _VERSION, "unsaved": [_FAILED], "ranks": _ranks()}
         with self._guarded():
             saved |= {} if self._has_failed else self._take()
+            if self._replay:
+                self._replay.record_the_next_step()
         return saved
 
     def _take(self) -> dict[str, Any]:
@@ -62,6 +73,8 @@ class TrainerState:
         unsaved = [*taken.uncapturable, *(n for i, n in made if i not in self._made_before)]
         for key in sorted(self._keys ^ _names_in(self._parts.model))[:1]:
             unsaved.append(f"{key} (a part that the model has gained or lost in training)")
+        for kind in sorted(_classes_of_optimizers(self._parts) - self._optimizers):
+            unsaved.append(f"the optimizer (a {kind} that has replaced one of another class)")
         self._state.say_what_is_unsaved(unsaved)
         record, sources = taken.record.copied({}), source_digests()
         return {"unsaved": unsaved, "text": record.text, "blobs": record.blobs, "sources": sources}
@@ -100,6 +113,10 @@ class TrainerState:
             # Lightning may have loaded its checkpoint onto a GPU.
             record = Record(saved["text"].cpu(), {k: v.cpu() for k, v in saved["blobs"].items()})
             terms = Terms(saved["ranks"] == _ranks(), is_same_code)
+            if not terms.is_same_world:
+                self.excuse(f"the run had {saved['ranks']} ranks")
+            elif not is_same_code:
+                self.excuse("the script has been edited")
             self._restoration = Restoration(self._state, record.read, terms)
         moves_iterators, self._moves_iterators = self._moves_iterators, False
         # Until the last time, a hook may yet make what is missing.
@@ -107,7 +124,9 @@ class TrainerState:
             self._scopes, moves_iterators=moves_iterators, is_lenient=not is_last
         )
         if is_last:
-            self._restoration.check(self._scopes, anyway=self._anyway)
+            passed = self._restoration.check(self._scopes, anyway=self._anyway)
+            if self._replay:
+                self._replay.expect(passed, excuse=self._excuse, anyway=self._anyway)
 
     def _elsewhere(self) -> Elsewhere:
         model = self._parts.model
@@ -122,6 +141,15 @@ class TrainerState:
 
 def _names_in(model: torch.nn.Module) -> set[str]:
     return {name for name, _ in model.named_parameters()}
+
+
+def _classes_of_optimizers(parts: Parts) -> set[str]:
+    found = parts.saved_by_the_trainer()
+    return {type(part).__name__ for part in found if isinstance(part, torch.optim.Optimizer)}
+
+
+def _rank() -> int:
+    return torch.distributed.get_rank() if has_process_group() else 0
 
 
 def _ranks() -> int:

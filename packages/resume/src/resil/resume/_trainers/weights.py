@@ -7,7 +7,7 @@ may also change them in a hook that a resume calls again.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -52,18 +52,25 @@ class TrainerWeights:
     def preserved(self) -> Iterator[None]:
         """Undo what a hook does to the weights, the optimizers' settings and the schedulers."""
         weights = {name: w.detach().to("cpu", copy=True) for name, w in self._weights().items()}
-        parts: list[Any] = list(self._parts.saved_by_the_trainer())
-        optimizers: list[Any] = [part for part in parts if isinstance(part, Optimizer)]
+        optimizers = self._optimizers()
         tables = [(t, dict(t)) for one in optimizers for t in (one.state, *one.param_groups)]
-        schedulers = [
-            (s, copy.deepcopy(s.state_dict())) for s in parts if is_scheduler(s.__class__)
-        ]
+        states = [copy.deepcopy(scheduler.state_dict()) for scheduler in self._schedulers()]
         yield
         self._fill(weights)
         for table, contents in tables:
             table.update(contents)
-        for scheduler, state in schedulers:
+        for now, saved in zip(self._optimizers(), optimizers, strict=False):
+            if now is not saved:  # The hook has made it, as it made the one that was saved.
+                now.load_state_dict(saved.state_dict())
+        for scheduler, state in zip(self._schedulers(), states, strict=False):
             scheduler.load_state_dict(state)
+
+    def _optimizers(self) -> list[Any]:
+        return [part for part in self._parts.saved_by_the_trainer() if isinstance(part, Optimizer)]
+
+    def _schedulers(self) -> list[Any]:
+        parts: Iterable[Any] = self._parts.saved_by_the_trainer()
+        return [part for part in parts if is_scheduler(part.__class__)]
 
     def _weights(self) -> dict[str, torch.Tensor]:
         model = self._parts.model
