@@ -26,6 +26,7 @@ TOOLS = [
     ".[etcd,hydra,lightning,notify,s3,transformers]",
     "coverage",
     "datasets",
+    "h5py",
     "hatchling",
     "hydra-core~=1.3.2",  # The sweeper's own requirement would let pip choose a pre-release.
     "omegaconf~=2.3.0",

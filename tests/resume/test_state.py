@@ -338,6 +338,17 @@ EXACT = {
             strike(step == 4 * WHEN + 2)
         model.load_state_dict(weights)
     """,
+    "a function of TorchScript": """
+        import warnings
+        warnings.simplefilter("ignore")
+        @getattr(torch.jit, "script", lambda plain: plain)
+        def swish(inputs):
+            return inputs * torch.sigmoid(inputs) + torch.tanh(inputs) * inputs
+        model[0].register_forward_hook(lambda *call: swish(call[2]))
+        for step in range(16):
+            update(torch.randn(64, 4))
+            strike(step == 4 * WHEN + 2)
+    """,
     "gradients that stay off between steps": """
         for step in range(16):
             was_on = torch.is_grad_enabled()
@@ -356,6 +367,16 @@ EXACT = {
         next(means)
         for step in range(16):
             update(scale=means.send(step))
+            strike(step == 4 * WHEN + 2)
+    """,
+    "an Arrow file that is read by index": """
+        import pyarrow
+        table = pyarrow.table({"x": np.random.rand(16)})
+        with pyarrow.ipc.new_file("rows.arrow", table.schema) as writer:
+            writer.write_table(table, max_chunksize=1)
+        reader = pyarrow.ipc.open_file("rows.arrow")
+        for step in range(16):
+            update(scale=reader.get_batch(step)["x"][0].as_py())
             strike(step == 4 * WHEN + 2)
     """,
     "a batch that a pool fetches ahead": """
@@ -585,6 +606,23 @@ def test_what_c_hides_and_cannot_take_back_is_named_once_the_loop_changes_it(wor
     assert sorted(named) == ["noise", "seen"]
     lacking = re.search(r"the state lacks (.*)\. Add", launch(work, "--auto-resume").expect(2))[1]
     assert sorted(lacking.split(", ")) == ["noise (a _lru_cache_wrapper)", "seen (a Connection)"]
+
+
+def test_an_hdf5_file_in_memory_is_named_once_the_loop_changes_it(work):
+    pytest.importorskip("h5py")
+    script = """
+        import h5py
+        def one(name, **how):
+            return h5py.File(name, "w", **how).create_dataset("n", data=[1.0])
+        seen, unused = (one(name, driver="core", backing_store=False) for name in "ab")
+        on_disk = one("c")
+        for step in range(9):
+            seen[0] += 1
+            on_disk[0] += 1
+            update(scale=seen[0] * unused[0])
+            strike(step == 5)
+    """
+    assert set(re.findall(r"cannot save (\w+)", stop(work, script))) == {"seen"}
 
 
 def test_what_the_loop_takes_from_a_thread_or_a_process_is_named_and_left_to_the_replay(work):

@@ -196,6 +196,29 @@ NEW_OPTIMIZER = REPEATED_HOOKS.replace(
     'self.optimizers().param_groups[0]["lr"] *= 0.9',
     "self.current_epoch == 1 and self.trainer.strategy.setup_optimizers(self.trainer)",
 )
+# It validates on its training loader, and every other time while gradients are being accumulated.
+ACCUMULATING = """
+import lightning
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.line = torch.nn.Linear(2, 1)
+    def training_step(self, rows):
+        strike(str(self.global_step))
+        return self.line(rows).square().mean()
+    def validation_step(self, rows):
+        pass
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.1)
+lightning.seed_everything(0, verbose=False)
+model, rows = Model(), torch.utils.data.DataLoader(torch.randn(24, 2), 1, shuffle=True)
+saver = lightning.pytorch.callbacks.ModelCheckpoint(save_top_k=-1, save_on_train_epoch_end=False)
+lightning.Trainer(
+    max_epochs=1, logger=False, enable_progress_bar=False, callbacks=[saver], limit_val_batches=1,
+    accumulate_grad_batches=2, val_check_interval=3,
+).fit(model, rows, rows)
+report(model.line.weight.tolist())
+"""
 OWN_SAVE = """
 import safetensors.torch, transformers
 class Model(torch.nn.Module):
@@ -284,6 +307,7 @@ def results(output):
         (REPEATED_HOOKS, "kill@3 notice@8 notice@11 kill@15", ["--overhead=1"]),
         (REPEATED_HOOKS, "notice@2 kill@8", ["--nproc-per-node=2"]),
         (NEW_OPTIMIZER, "kill@8 notice@9 kill@15", ["--overhead=1"]),
+        (ACCUMULATING, "kill@5 notice@8", ["--overhead=0"]),
         (OWN_SAVE, "kill@3 notice@8 kill@16", ["--overhead=1"]),
         (OWN_SAVE, "notice@2 kill@7", ["--overhead=0", "--nproc-per-node=2"]),
         (GRPO, "notice@2 kill@8", ["--overhead=1"]),

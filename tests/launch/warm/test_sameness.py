@@ -311,3 +311,11 @@ def test_files_are_flushed_after_an_exception(work):
     work.launch("--max-restarts=1", "train.py").expect(1)
     assert work.warm_starts() == [False, True]
     assert [(work / f"{name}.txt").read_text() for name in ("early", "late", "local")] == ["xx"] * 3
+
+
+def test_bytecode_under_a_prefix_is_no_input_of_the_imports(work):
+    work.write("once.py", DIE_ONCE)
+    work.write("train.py", "from once import die_once\ndie_once()")
+    env = {"PYTHONPYCACHEPREFIX": str(work / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
+    work.launch("--max-restarts=1", "train.py", env=env).expect(0)
+    assert work.warm_starts() == [False, True]

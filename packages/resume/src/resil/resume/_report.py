@@ -15,7 +15,7 @@ LOST_GRADIENT = (
     "the loop sends gradients through a tensor of an earlier step, whose graph cannot be saved. "
     "Call resil.resume.mark_loop() in the loop around it, and add --fresh"
 )
-_MOST_LISTED = 5
+MOST_LISTED = 5
 
 
 class MisfitError(Exception):
@@ -45,5 +45,5 @@ def refuse(reason: str) -> NoReturn:
 
 
 def listed(names: list[str]) -> str:
-    more = f", {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return ", ".join(names[:_MOST_LISTED]) + more
+    more = f", {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
+    return ", ".join(names[:MOST_LISTED]) + more

@@ -60,6 +60,12 @@ def global_hook_names() -> list[str]:
     return [f"{owner}.{name}" for owner, name in names if name.startswith("_global_")]
 
 
+def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
+    """Return new lists, tuples and dicts, with the function's results for the tensors in them."""
+    torch = sys.modules["torch"]
+    return torch.utils._pytree.tree_map_only(torch.Tensor, function, value)
+
+
 def version_of(tensor: Any) -> int:
     """Return a count of the changes in place, but for those through `.data`."""
     return 0 if tensor.is_inference() else int(tensor._version)

@@ -307,7 +307,7 @@ class Fit:
         is_unfit |= (
             not self.interrupted
             and rank_state["script"] is not None
-            and misses_a_hook(trainer, ours["position"])
+            and (misses_a_hook(trainer, ours["position"]) or loops.is_inexact(ours["position"]))
         )
         if not (has_nan_weights(trainer.lightning_module) or is_unfit):
             self._saves.list_this_save(token, is_for_a_stop=self.interrupted)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from resil.checkpoint.internal import Position, has_own_state, is_loader
@@ -53,6 +54,14 @@ class Loaders:
     def end_restored_passes(self) -> None:
         for position in filter(None, self._positions):
             position.end_restored_pass()
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """The validation may use a training loader, and Lightning keeps its iterator afterwards."""
+        with ExitStack() as stack:
+            for position in filter(None, self._positions):
+                stack.enter_context(position.keeping_to_this_pass())
+            yield
 
     def hold(self, is_held: bool) -> None:
         for position in filter(None, self._positions):

@@ -212,7 +212,8 @@ class Loops:
                 for loader in self._validation_loaders():
                     start_workers(loader)
             callback()
-            outputs = original()
+            with self._loaders.validating():
+                outputs = original()
             self._had_validation_workers = any(map(has_workers_waiting, self._validation_loaders()))
             return outputs
 
@@ -250,8 +251,7 @@ class Loops:
         """
         max_steps = self._epoch.max_steps
         self._had_validation_workers = position.get("had_validation_workers", False)
-        is_lacking = position.get("lacks_gradients") or position.get("skips_a_batch")
-        self._is_inexact = bool(is_lacking or self._callbacks_of("ModelPruning"))
+        self._is_inexact = is_inexact(position)
         if position.get("lacks_gradients") and self._trainer.is_global_zero:
             _log.warning(
                 "the checkpoint is from the middle of gradient accumulation, so the next step "
@@ -466,6 +466,10 @@ class Loops:
             for callback in callbacks
             if kind in (k.__name__ for k in type(callback).__mro__)
         ]
+
+
+def is_inexact(position: dict[str, Any]) -> bool:
+    return bool(position.get("lacks_gradients") or position.get("skips_a_batch"))
 
 
 def _has_length(loader: Any) -> bool:

@@ -32,7 +32,8 @@ _USES_ARGV = "uses sys.argv, which --resume-args changes"
 
 
 def _is_users(path: str) -> bool:
-    return not (is_library(path) or path.startswith(_SYSTEM_FOLDERS) or "/__pycache__/" in path)
+    is_bytecode = "/__pycache__/" in path or path.startswith(sys.pycache_prefix or ())
+    return not (is_library(path) or path.startswith(_SYSTEM_FOLDERS) or is_bytecode)
 
 
 def _stamp(path: str) -> tuple[int, int, int] | None:

@@ -7,7 +7,7 @@ import json
 import os
 import zlib
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -25,6 +25,7 @@ from resil.core.text import short_path
 from resil.resume._checks import samples, steps
 from resil.resume._checks.machine import kind_of_machine
 from resil.resume._checks.steps import StepRecord
+from resil.resume._checks.torchscript import rehearse_first_calls
 from resil.resume._report import LOST_GRADIENT, OVERRIDE, refuse
 from resil.resume._torch import has_run_torchscript
 
@@ -47,11 +48,13 @@ class Trace:
         self._remark = ""
         self._checks_passed: list[str] | None = None
         self._weights_before = np.zeros(0)
+        self.end_rehearsals: Callable[[], None] = lambda: None
         self.is_recording = False
         self.verdict: str | None = None
         self.has_differed = self._has_lost_a_gradient = False
 
     def close(self) -> None:
+        self.end_rehearsals()
         self._flush(waiting=True)
         os.close(self._fd)
 
@@ -83,6 +86,7 @@ class Trace:
         `checks_passed` is None for a state of version 1, whose only check is the replay.
         """
         self._checks_passed, self._weights_before = checks_passed, samples.of_weights(weights)
+        self.end_rehearsals = rehearse_first_calls()
         self._anyway, stored = anyway, self._stored()
         for slot, written in stored:
             if written["step"] > step:
@@ -101,6 +105,8 @@ class Trace:
 
     def begin(self, step: int, *, follows_snapshot: bool, follows_save: bool) -> None:
         """Any other step is not recorded."""
+        if self._record:
+            self.end_rehearsals()
         if self._expected and self._record:
             self._conclude()
         self._flush(waiting=False)

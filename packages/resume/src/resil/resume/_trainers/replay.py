@@ -70,6 +70,7 @@ class TrainerReplay:
         if self._trace.lacks("weights") and self._trains_the_model(optimizer):
             self._trace.note_backward({}, self._loss)
             self._trace.note_update(self._weights(), 1)
+            self._trace.end_rehearsals()
             self._loss = None
             self._hooks.close()
             self._announce()

@@ -9,7 +9,7 @@ from resil.core.storage import resumable
 from resil.core.storage.stores import Location, Url, write_whole
 from resil.core.storage.stores.fence import write_in_passing
 from resil.core.text import counted, format_size, short_path
-from resil.resume._report import listed
+from resil.resume._report import MOST_LISTED, listed
 from resil.resume._source.loops import Site
 
 _MOST_WRITTEN = 1000
@@ -28,8 +28,9 @@ def write_description(
 
 def say_what_is_saved(site: Site, sizes: dict[str, int], others: list[str]) -> None:
     named = [f"{name} ({format_size(size)})" if size > 0 else name for name, size in sizes.items()]
-    rest = counted(len(others), "other value") if others else ""
-    saved = " and ".join(filter(None, [listed(named), rest]))
+    count = len(others) + len(named[MOST_LISTED:])
+    rest = counted(count, "other value") if count else ""
+    saved = " and ".join(filter(None, [listed(named[:MOST_LISTED]), rest]))
     log_once(f"auto-resume found the loop at {place_of(site)}, and saves {saved}")
 
 

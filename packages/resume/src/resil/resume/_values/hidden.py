@@ -58,6 +58,13 @@ def _count_changes(database: Any) -> bytes | None:
     return None if file else b"%d" % database.total_changes
 
 
+def _read_hdf5(part: Any) -> bytes | None:
+    if not part.id.valid or (file := part.file).driver != "core" or file.mode == "r":
+        return None
+    file.flush()
+    return bytes(file.id.get_file_image())
+
+
 def _count_draws(cache: Any) -> bytes | None:
     """Any other function gives the same result again, so its cache may as well be empty."""
     names = getattr(getattr(cache.__wrapped__, "__code__", None), "co_names", ())
@@ -117,6 +124,9 @@ _BY_CLASS = {
     "multiprocessing.pool.MapResult": _RESULT,
     "concurrent.futures._base.Future": _RESULT,
     "sqlite3.Connection": Hidden(_count_changes, None),
+    "h5py._hl.files.File": Hidden(_read_hdf5, None),
+    "h5py._hl.group.Group": Hidden(_read_hdf5, None),
+    "h5py._hl.dataset.Dataset": Hidden(_read_hdf5, None),
     "functools._lru_cache_wrapper": Hidden(_count_draws, None),
 }
 

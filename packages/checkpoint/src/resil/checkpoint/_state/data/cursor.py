@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -65,6 +66,7 @@ class Cursor:
         if self._tracker:
             self._tracker.after_skipping = self.sources.put_back
         self._progress: _Progress | None = None
+        self._main: _Progress | None = None  # While this is set, a later pass does not count.
         self._live: list[weakref.ref[_Batches]] = []
         self._outlines = self._sampler_state.outlines()
         self._is_first_pass, self.replays_ahead = True, False
@@ -287,12 +289,23 @@ class Cursor:
         if progress.count is not None:  # accelerate does not count a pass that it finds empty.
             wrappers.set_count(self._loader, progress.count + 1)
 
+    @contextmanager
+    def keeping_to_this_pass(self) -> Iterator[None]:
+        """Persistent workers have only one pass, and a new one replaces it."""
+        self._main = None if self._is_persistent else self._current()
+        try:
+            yield
+        finally:
+            self._progress, self._main = self._main or self._progress, None
+
     def _find_base(self, progress: _Progress) -> None:
         if progress.base is None and self._tracker:
             progress.base = self._tracker.newest
 
     def _current(self) -> _Progress | None:
         """In mid-epoch, a loop may go through its loader once more, or look at its first batch."""
+        if self._main:
+            return self._main
         if self._progress and not self._is_persistent and (self._progress.is_over or self.is_left):
             return next(self._open_passes(), self._progress)
         return self._progress

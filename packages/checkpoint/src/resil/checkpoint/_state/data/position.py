@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -120,6 +120,11 @@ class Position:
     def expect_unused_batch(self) -> bool:
         """Return whether `state_dict` can leave out a batch that was taken ahead of its turn."""
         return self._cursor.expect_unused_batch()
+
+    def keeping_to_this_pass(self) -> AbstractContextManager[None]:
+        """A pass that begins in this block, as a validation's, does not move the position."""
+        cursor = self._cursor
+        return cursor.keeping_to_this_pass() if isinstance(cursor, Cursor) else nullcontext()
 
     def set_epoch(self, epoch: int) -> None:
         for part in self._parts():
