@@ -36,6 +36,7 @@ TOOLS = [
     "jsonargparse[signatures]<5",  # LightningCLI does not work with 5.
     "kubeflow-trainer-api",
     "kubernetes-validate",
+    "matplotlib",
     "mkdocs>=1.6,<2",
     "mkdocstrings>=1.0,<2",
     "mkdocstrings-python>=2.0,<3",

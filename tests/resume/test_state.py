@@ -715,3 +715,21 @@ def test_a_loop_of_torch_func_is_said_to_be_unprotected_before_its_end(work):
 def test_torchscript_is_said_to_round_otherwise_after_a_resume(work):
     write(work, "model = torch.jit.script(model)\nfor step in range(6):\n    update()")
     assert "may differ in their last bits" in launch(work, "--auto-resume").expect(0)
+
+
+def test_the_axes_and_lines_that_an_epoch_has_drawn_are_no_state(work):
+    pytest.importorskip("matplotlib")
+    script = """
+        from matplotlib.figure import Figure
+        def clear():
+            return axes[0, 1].clear(), lines[0].remove()
+        for epoch in range(3):
+            for step in range(4):
+                update()
+                strike((epoch, step) == (1, 2))
+            axes = Figure().subplots(2, 2)
+            lines = axes[0, 0].plot([1, 2])
+            clear()
+    """
+    assert "cannot save" not in stop(work, script)
+    assert "; verified" in launch(work, "--auto-resume").expect(0)

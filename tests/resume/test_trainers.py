@@ -366,7 +366,7 @@ def test_weights_that_the_trainer_does_not_load_are_refused_by_name(work):
 def test_an_optimizer_of_another_class_is_named(work):
     made = "(torch.optim.SGD if self.current_epoch else torch.optim.Adam)("
     work.script(HEAD + NEW_OPTIMIZER.replace("torch.optim.Adam(", made))
-    assert "cannot save the optimizer (a SGD" in run(work, "", "--auto-resume")
+    assert "cannot save the optimizer (SGD, which" in run(work, "", "--auto-resume")
 
 
 @pytest.mark.parametrize("script", [REPEATED_HOOKS, OWN_SAVE], ids=["lightning", "transformers"])

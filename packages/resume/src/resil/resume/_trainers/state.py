@@ -74,7 +74,7 @@ class TrainerState:
         for key in sorted(self._keys ^ _names_in(self._parts.model))[:1]:
             unsaved.append(f"{key} (a part that the model has gained or lost in training)")
         for kind in sorted(_classes_of_optimizers(self._parts) - self._optimizers):
-            unsaved.append(f"the optimizer (a {kind} that has replaced one of another class)")
+            unsaved.append(f"the optimizer ({kind}, which has replaced one of another class)")
         self._state.say_what_is_unsaved(unsaved)
         record, sources = taken.record.copied({}), source_digests()
         return {"unsaved": unsaved, "text": record.text, "blobs": record.blobs, "sources": sources}

@@ -150,8 +150,8 @@ class Encoder:
         return None
 
     def record_uncapturable(self, value: object, *, is_open: bool = False) -> None:
-        what = type(value).__name__
-        self.uncapturable.append(f"{self.path} ({'an open' if is_open else 'a'} {what})")
+        what = f"open {type(value).__name__}" if is_open else type(value).__name__
+        self.uncapturable.append(_named(self.path, what))
 
     def record_doubt(self, value: object, words: str) -> None:
         if id(value) not in self._elsewhere.driven:  # A running loop's items are taken again.
@@ -327,9 +327,13 @@ class Encoder:
         self._is_inside, self._is_in_a_data_set = before
 
     def _record_not_reconstructible(self, value: object, what: str = "", path: str = "") -> None:
-        self.not_reconstructible[id(value)] = (
-            f"{path or self.path} (a {what or type(value).__name__})"
+        self.not_reconstructible[id(value)] = _named(
+            path or self.path, what or type(value).__name__
         )
+
+
+def _named(path: str, what: str) -> str:
+    return f"{path} ({'an' if what[:1].lower() in 'aeio' else 'a'} {what})"
 
 
 def _arguments_of(value: object) -> list[str]:

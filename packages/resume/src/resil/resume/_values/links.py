@@ -112,6 +112,8 @@ def is_link(value: Any) -> bool:
     if id(value) in HINTS.ignored:
         return True
     kind = type(value)
+    if kind in (list, tuple) or (kind is np.ndarray and value.dtype == object):
+        return _has_only_parts_of_plots(value.flat if kind is np.ndarray else value)
     if issubclass(kind, np.memmap):  # One that is larger than the memory is a file like any other.
         return bool(value.mode == "r" or value.nbytes > _MEMORY_BYTES)
     if issubclass(kind, io.IOBase) and not issubclass(kind, io.StringIO | io.BytesIO):
@@ -142,6 +144,13 @@ def _state_of_link_class(kind: Any) -> tuple[str, ...]:
     )
     own = filter(is_own_class, kind.__mro__ if issubclass(kind, logging.Filterer) else ())
     return (*" ".join(lists).split(), *sorted(name for base in own for name in _stored_by(base)))
+
+
+def _has_only_parts_of_plots(items: Any) -> bool:
+    """`subplots` and `plot` return their axes and lines in these."""
+    if not (items and (artists := sys.modules.get("matplotlib.artist"))):
+        return False
+    return all(issubclass(type(item), artists.Artist) for item in items)
 
 
 def _frames_of_other_threads() -> list[types.FrameType]:
