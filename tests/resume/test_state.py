@@ -349,6 +349,13 @@ EXACT = {
             update(torch.randn(64, 4))
             strike(step == 4 * WHEN + 2)
     """,
+    "a state_dict with fewer weights, under other names": """
+        model[0].requires_grad_(False)
+        model.state_dict = lambda **_: model[2].state_dict(prefix="adapter.")
+        for step in range(16):
+            update()
+            strike(step == 4 * WHEN + 2)
+    """,
     "gradients that stay off between steps": """
         for step in range(16):
             was_on = torch.is_grad_enabled()

@@ -248,6 +248,27 @@ arguments = transformers.TrainingArguments(
 EncoderOnly(model, arguments, train_dataset=rows, callbacks=[Starting()]).train()
 report(model.encoder.weight.tolist())
 """
+# It refuses a folder with files but no checkpoint. The Trainer misreads its copy of the adapter.
+ADAPTER = """
+import peft, transformers
+assert not any(Path("out").glob("*")) or any(Path("out").glob("checkpoint-*"))
+class Copying(transformers.TrainerCallback):
+    def on_save(self, args, state, control, model, **_):
+        model.save_pretrained(f"out/checkpoint-{state.global_step}/adapter_model")
+    def on_step_end(self, args, state, control, **_):
+        strike(str(state.global_step))
+transformers.set_seed(0)
+sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=6, **sizes))
+model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+rows = [{"input_ids": row, "labels": row} for row in torch.randint(6, (24, 4))]
+arguments = transformers.TrainingArguments(
+    "out", per_device_train_batch_size=4, num_train_epochs=3, learning_rate=0.1, save_steps=7,
+    use_cpu=True, disable_tqdm=True,
+)
+transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[Copying()]).train()
+report([weight.sum().item() for weight in model.parameters()])
+"""
 GRPO = """
 import datasets, tokenizers, transformers, trl
 words = {word: number for number, word in enumerate("<eos> a b c d e".split())}
@@ -310,6 +331,7 @@ def results(output):
         (ACCUMULATING, "kill@5 notice@8", ["--overhead=0"]),
         (OWN_SAVE, "kill@3 notice@8 kill@16", ["--overhead=1"]),
         (OWN_SAVE, "notice@2 kill@7", ["--overhead=0", "--nproc-per-node=2"]),
+        (ADAPTER, "kill@4 kill@10 notice@12", ["--overhead=1"]),
         (GRPO, "notice@2 kill@8", ["--overhead=1"]),
     ],
     ids=lambda value: "script" if "\n" in value else None,

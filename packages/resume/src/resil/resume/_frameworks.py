@@ -62,8 +62,7 @@ def _adapt_transformers(module: Any, plan: ResumePlan, supervised: Supervised) -
                 trainer.add_callback(callback)
                 undo.callback(trainer.remove_callback, callback)
                 log_once("auto-resume has added resil's callback to transformers' Trainer")
-            output_dir, given = trainer.args.output_dir, resume_from_checkpoint
-            checkpoint = join_the_run(callback, plan, next(calls), output_dir, given)
+            checkpoint = join_the_run(callback, plan, next(calls), trainer, resume_from_checkpoint)
             return train(trainer, checkpoint, *args, **kwargs)
 
     module.Trainer.train = train_with_callback

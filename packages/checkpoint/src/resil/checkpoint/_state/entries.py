@@ -103,7 +103,20 @@ class ModuleEntry(Entry):
         odd = {key: live for key, live in current.items() if is_odd(live)}
         for key, live in odd.items():
             fill(live, ours.pop(key))
-        self.module.load_state_dict(ours, **({"strict": False} if odd else {}))
+        has_own_load = type(self.module).load_state_dict is not nn.Module.load_state_dict
+        if has_own_load or self._parameter_keys <= set(map(self.bare, current)):
+            self.module.load_state_dict(ours, **({"strict": False} if odd else {}))
+            return
+        # The script's own `state_dict` drops or renames weights, as for an adapter.
+        weights = itertools.chain(self.module.parameters(), self.module.buffers())
+        addresses = {local_part(weight).data_ptr() for weight in weights}
+        for key in self.module.load_state_dict(ours, strict=False).unexpected_keys:
+            if (
+                not torch.is_tensor(live := current[key])
+                or local_part(live).data_ptr() not in addresses
+            ):
+                raise MisfitError(f"its state_dict has {key}, which load_state_dict does not take")
+            fill(live, ours[key])
 
     def bare(self, key: str) -> str:
         if key not in self._bare_keys:

@@ -42,6 +42,7 @@ from resil.integrations._trainer_session import has_nan_weights
 from resil.integrations.transformers._damage import cut_off_file
 from resil.integrations.transformers._epochs import FOLDER, TrainerEpochs
 from resil.integrations.transformers._folder import barrier
+from resil.integrations.transformers._script import spare_the_trainers_load
 from resil.training.internal import Protection, home_for
 
 _log = logging.getLogger("resil.signals")
@@ -218,9 +219,10 @@ class PreemptionCallback(TrainerCallback):
 
 
 def join_the_run(
-    callback: PreemptionCallback, plan: ResumePlan, call: int, output_dir: str, given: Any
+    callback: PreemptionCallback, plan: ResumePlan, call: int, trainer: Any, given: Any
 ) -> Any:
     """Make this call of `train` a part of an `--auto-resume` run. Return what to resume from."""
+    output_dir = trainer.args.output_dir
     callback._call = call  # noqa: SLF001 - hidden from users
     if callback._home:  # noqa: SLF001 - hidden from users
         return _unless_replaced(given, plan, output_dir)
@@ -235,7 +237,10 @@ def join_the_run(
         return given
     name = f"{folder.name} of {plan.began_at} {plan.seed}"
     callback._run = run = TrainRun(name, folder, outlives_output=is_in_store)  # noqa: SLF001 - hidden from users
-    return run.last_checkpoint(output_dir) or _unless_replaced(given, plan, output_dir)
+    if not (checkpoint := run.last_checkpoint(output_dir)):
+        return _unless_replaced(given, plan, output_dir)
+    spare_the_trainers_load(trainer, checkpoint)
+    return checkpoint
 
 
 def _unless_replaced(given: Any, plan: ResumePlan, output_dir: str) -> Any:

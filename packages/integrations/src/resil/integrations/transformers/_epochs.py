@@ -108,9 +108,8 @@ class TrainerEpochs:
             )
         if not resumes:
             self.session.refuse_if_primary("hyperparameter_search")
-        self.checkpoints = Path(trainer.args.output_dir)
-        if not is_trial:  # Each trial of a search has a folder of its own.
-            self.checkpoints = CheckpointFolder(trainer, run, self._undo).path
+        # Each trial of a search has a folder of its own.
+        self._folder = None if is_trial else CheckpointFolder(trainer, run, self._undo)
         if is_known:
             self._plain = {name: getattr(trainer, name) for name in _WRAPPED}
             for name in _WRAPPED:
@@ -131,6 +130,10 @@ class TrainerEpochs:
                 "snapshots and an exact resume need transformers 5.25 or later, so a crash goes "
                 "back to the Trainer's last checkpoint"
             )
+
+    @property
+    def checkpoints(self) -> Path:
+        return self._folder.path if self._folder else Path(self._trainer.args.output_dir)
 
     def close(self, error: BaseException | None = None) -> None:
         self._undo.__exit__(*exit_details(error))

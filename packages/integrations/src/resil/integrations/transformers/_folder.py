@@ -29,18 +29,26 @@ _LOCK = "_resil.lock"  # `push_to_hub` leaves out the names that begin with an u
 class CheckpointFolder:
     def __init__(self, trainer: Any, run: TrainRun | None, undo: ExitStack) -> None:
         """All ranks call this. The folder is this run's until `undo` closes."""
-        self._trainer, self._run = trainer, run
+        self._trainer, self._run, self._undo = trainer, run, undo
         self.path = Path(trainer.args.output_dir)
-        is_rank_0 = trainer.args.process_index == 0
-        is_free = is_rank_0 and self._claim(undo)
-        if not all_gather_item(int(is_free), torch.int32)[0]:
-            self._move_aside()
-            trainer._get_output_dir = lambda trial: str(self.path)  # noqa: SLF001 - the Trainer has no public way
-            undo.callback(delattr, trainer, "_get_output_dir")
+        # Many a script refuses to start in a folder that has files but no checkpoint. So the lock
+        # of a run that can move aside stays out of an empty one, until its first save.
+        can_wait = bool(run) and not any(self.path.glob("*"))
+        self._is_settled = False
+        if not all_gather_item(int(can_wait), torch.int32)[0]:
+            self._settle()
         self._plain_save, trainer._save_checkpoint = trainer._save_checkpoint, self._save  # noqa: SLF001 - the Trainer has no public way
         undo.callback(delattr, trainer, "_save_checkpoint")
 
-    def _claim(self, undo: ExitStack) -> bool:
+    def _settle(self) -> None:
+        trainer, self._is_settled = self._trainer, True
+        is_free = trainer.args.process_index == 0 and self._claim()
+        if not all_gather_item(int(is_free), torch.int32)[0]:
+            self._move_aside()
+            trainer._get_output_dir = lambda trial: str(self.path)  # noqa: SLF001 - the Trainer has no public way
+            self._undo.callback(delattr, trainer, "_get_output_dir")
+
+    def _claim(self) -> bool:
         run, lock = self._run, self.path.absolute() / _LOCK
         if run and (run.own_folder(self.path).exists() or run.must_keep_out_of(self.path)):
             return False
@@ -48,7 +56,7 @@ class CheckpointFolder:
             return True
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            return undo.enter_context(closing(Claim(lock))).take()
+            return self._undo.enter_context(closing(Claim(lock))).take()
         except OSError as error:
             problem = f"cannot lock {short_path(self.path)} ({error.strerror})"
             _log.warning("%s: make sure that no other job writes it", problem)
@@ -70,6 +78,8 @@ class CheckpointFolder:
             )
 
     def _save(self, *args: Any, **kwargs: Any) -> None:
+        if not self._is_settled:
+            self._settle()
         state, arguments = self._trainer.state, self._trainer.args
         checkpoint, limit = (
             self.path / f"checkpoint-{state.global_step}",

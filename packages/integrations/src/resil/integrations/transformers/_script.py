@@ -54,8 +54,9 @@ class TrainerScript:
         if not (self._weights and self._trainer.args.should_save):
             return None
         with ExitStack() as stack:
-            paths = Path(checkpoint).glob("model*.safetensors")
-            files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
+            files = [
+                stack.enter_context(safe_open(path, "pt")) for path in _model_files(checkpoint)
+            ]
             by_name = {name: file for file in files for name in file.keys()}  # noqa: SIM118 - it is no dict
 
             def is_stored(name: str, weight: torch.Tensor) -> bool:
@@ -69,12 +70,10 @@ class TrainerScript:
 
     def mend_checkpoint(self, checkpoint: str) -> None:
         """The Trainer has loaded it, and has called each `on_train_begin` since."""
-        trainer, args = self._trainer, self._trainer.args
         if not self._weights:
             return
-        writer = args.process_index - args.local_process_index if args.save_on_each_node else 0
-        record = (load_place(checkpoint, writer) or {}).get("weights")
-        if record and Path(checkpoint, MANIFEST).exists():  # It is deleted for an edit by hand.
+        trainer = self._trainer
+        if record := _weights_record(trainer, checkpoint):
             self._weights.restore(record, partial(trainer._load_from_checkpoint, checkpoint))  # noqa: SLF001 - the Trainer has no public way
         if has_own_hook("on_train_begin", *trainer.callback_handler.callbacks):
             trainer._load_optimizer_and_scheduler(checkpoint)  # noqa: SLF001
@@ -114,6 +113,27 @@ class TrainerScript:
     def _call(self, event: Any) -> None:
         trainer = self._trainer
         trainer.control = event(trainer.args, trainer.state, trainer.control)
+
+
+def spare_the_trainers_load(trainer: Any, checkpoint: str) -> None:
+    """If resil's own file has all the trained weights, as of an adapter, it is the one to load.
+
+    The Trainer takes any folder in there for a further adapter, and adds that to the model.
+    """
+    if not _model_files(checkpoint) and _weights_record(trainer, checkpoint):
+        trainer._load_from_checkpoint = lambda *_: delattr(trainer, "_load_from_checkpoint")  # noqa: SLF001 - the Trainer has no public way
+
+
+def _model_files(checkpoint: str) -> list[Path]:
+    return list(Path(checkpoint).glob("model*.safetensors"))
+
+
+def _weights_record(trainer: Any, checkpoint: str) -> Any:
+    if not Path(checkpoint, MANIFEST).exists():  # The user deletes it after an edit by hand.
+        return None
+    args = trainer.args
+    writer = args.process_index - args.local_process_index if args.save_on_each_node else 0
+    return (load_place(checkpoint, writer) or {}).get("weights")
 
 
 def _parts_of(trainer: Any, folder: Location, is_whole: bool) -> Parts:
