@@ -167,17 +167,20 @@ class Model(lightning.LightningModule):
         self.target, self.first = (torch.nn.Linear(2, 1).requires_grad_(False) for _ in range(2))
     def on_fit_start(self):
         self.line.bias.data.zero_()
+        self.anchor, self.size = self.line.weight.detach().clone(), self.line.weight.norm().item()
     def on_train_start(self):
         self.first.load_state_dict(self.line.state_dict())
     def on_train_epoch_start(self):
         self.target.load_state_dict(self.line.state_dict())
         self.optimizers().param_groups[0]["lr"] *= 0.9
+        for state in self.optimizers().state.values():
+            state["exp_avg"].zero_()
     def on_save_checkpoint(self, checkpoint):
         weights = checkpoint["state_dict"].items()
-        checkpoint["state_dict"] = {name: one for name, one in weights if "norm" not in name}
+        checkpoint["state_dict"] = {name: one.half() for name, one in weights if "norm" not in name}
     def training_step(self, rows):
         strike(str(self.global_step))
-        rows = self.norm(rows) + self.norm.running_mean
+        rows = self.norm(rows * (1 + rank())) + self.norm.running_mean + self.anchor * self.size
         return (self.line(rows) - self.target(rows) - self.first(rows)).square().mean()
     def configure_optimizers(self):
         return torch.optim.Adam(self.line.parameters(), 0.1)
@@ -189,12 +192,18 @@ model = Model()
 lightning.Trainer(
     max_epochs=3, logger=False, enable_progress_bar=False, enable_checkpointing=False,
     devices=int(os.environ["WORLD_SIZE"]), callbacks=[Halving()],
+    strategy=lightning.pytorch.strategies.DDPStrategy(broadcast_buffers=False),
 ).fit(model, torch.utils.data.DataLoader(torch.randn(24, 2), 4))
 report(model.line.weight.tolist())
 """
 NEW_OPTIMIZER = REPEATED_HOOKS.replace(
     'self.optimizers().param_groups[0]["lr"] *= 0.9',
     "self.current_epoch == 1 and self.trainer.strategy.setup_optimizers(self.trainer)",
+)
+NEW_GROUP = REPEATED_HOOKS.replace(
+    'self.optimizers().param_groups[0]["lr"] *= 0.9',
+    """if self.current_epoch == 1:
+            self.optimizers().optimizer.add_param_group({"params": self.norm.parameters()})""",
 )
 # It validates on its training loader, and every other time while gradients are being accumulated.
 ACCUMULATING = """
@@ -219,8 +228,20 @@ lightning.Trainer(
 ).fit(model, rows, rows)
 report(model.line.weight.tolist())
 """
+TUNED = ACCUMULATING.replace(
+    "callbacks=[saver]", "callbacks=[Finder(num_training_steps=2)]"
+).replace(
+    "class Model(lightning.LightningModule):",
+    "from lightning.pytorch.callbacks import LearningRateFinder as Finder\n"
+    "class Model(lightning.LightningModule):\n    lr = 0.1",
+)
+SPARSE = ACCUMULATING.replace(
+    "super().__init__()",
+    'super().__init__(), self.register_buffer("edges", torch.eye(2).to_sparse())',
+)
 OWN_SAVE = """
-import safetensors.torch, transformers
+import safetensors.torch, shutil, transformers
+shutil.rmtree("out", ignore_errors=True)
 class Model(torch.nn.Module):
     _keys_to_ignore_on_save = None
     def __init__(self):
@@ -232,6 +253,9 @@ class Starting(transformers.TrainerCallback):
     def on_train_begin(self, args, state, control, model, optimizer, **_):
         model.head.bias.data.zero_()
         optimizer.param_groups[0]["eps"] *= 1e6
+        self.size = model.head.weight.norm().item()
+    def on_optimizer_step(self, args, state, control, model, **_):
+        model.head.bias.data += self.size / 100
     def on_step_end(self, args, state, control, **_):
         strike(str(state.global_step))
 class EncoderOnly(transformers.Trainer):
@@ -328,6 +352,8 @@ def results(output):
         (REPEATED_HOOKS, "kill@3 notice@8 notice@11 kill@15", ["--overhead=1"]),
         (REPEATED_HOOKS, "notice@2 kill@8", ["--nproc-per-node=2"]),
         (NEW_OPTIMIZER, "kill@8 notice@9 kill@15", ["--overhead=1"]),
+        (NEW_GROUP, "notice@8 notice@14", ["--overhead=0"]),
+        (TUNED, "kill@5 notice@8", ["--overhead=1"]),
         (ACCUMULATING, "kill@5 notice@8", ["--overhead=0"]),
         (OWN_SAVE, "kill@3 notice@8 kill@16", ["--overhead=1"]),
         (OWN_SAVE, "notice@2 kill@7", ["--overhead=0", "--nproc-per-node=2"]),
@@ -403,3 +429,21 @@ def test_the_step_after_a_snapshot_is_replayed(work, script):
     work.write("hidden", "0")
     output = work.start(*command).expect(137)
     assert "the same set-up, state, learning rates, loss and weights" in output
+
+
+def test_a_module_that_no_snapshot_can_hold_resumes_from_its_checkpoints(work):
+    work.script(HEAD + SPARSE)
+    output = run(work, "notice@5", "--auto-resume")
+    assert "taking no snapshots" in output
+    assert "resuming after step 6," in output
+
+
+def test_steps_that_lightning_does_not_count_are_pointed_out(work):
+    by_hand = """self.manual_backward(self.line(rows).sum())
+        self.optimizers(use_pl_optimizer=False).step()"""
+    script = ACCUMULATING.replace("return self.line(rows).square().mean()", by_hand)
+    script = script.replace("__init__()", "__init__()\n        self.automatic_optimization = False")
+    work.script(
+        HEAD + script.replace("accumulate_grad_batches=2, ", "").replace("(24, 2)", "(66, 2)")
+    )
+    assert "Lightning has counted no optimizer step" in run(work, "", "--auto-resume")

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from resil.checkpoint.internal import CheckpointError, Entry, State, UnsavableError
+from resil.checkpoint.internal import CheckpointError, Entry, Source, State, UnsavableError
 from resil.core import UsageError, all_gather_item
 from resil.core.hooks.finite import has_nan
 from resil.core.ipc.link import launcher_link
 from resil.core.ipc.remarks import report_unprotected
 from resil.core.storage.stores import Location, names_in
-from resil.training.internal import Actions, Protection, Session
+from resil.training.internal import Actions, Protection, Restored, Session
 
 
 class Held(Entry):
@@ -60,6 +60,13 @@ class TrainerSession(Session):
                 self.bind(State(entries, (), resumes_in_place=True))
             except CheckpointError as error:
                 self._do_without_snapshots(error)
+
+    def resume(self, native: Sequence[Source] = (), **options: Any) -> Restored:
+        try:
+            return super().resume(native, **options)
+        except UnsavableError as error:  # A first start has found that out.
+            self._do_without_snapshots(error)
+            return super().resume(native, **options)
 
     def keep(self, step: int, actions: Actions) -> bool:
         for entry in self._held:

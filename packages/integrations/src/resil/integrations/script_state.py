@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -20,17 +20,28 @@ class Parts(NamedTuple):
     step: Callable[[], int]  # It returns how many steps the Trainer has made.
     folder: Location  # The snapshots are written here.
     is_whole: bool  # Each rank has the whole model, in plain tensors.
+    wrapper: Any  # This is the model as DDP has wrapped it, if it has.
 
 
-IsStored = Callable[[str, Any], bool]  # It gets the name of a weight, and the weight.
+class Stored(NamedTuple):
+    """The weights that a save has. The script may have changed their names and their values."""
+
+    find: Callable[[str], Any]  # It returns what a load would put under this name, or None.
+    addresses: Container[int] = ()  # These tensors are stored as they are, under any name.
+
+    @classmethod
+    def among(cls, weights: Mapping[str, Any], *others: Mapping[str, Any]) -> Stored:
+        values = (value for found in (weights, *others) for value in found.values())
+        tensors = (value for value in values if type(value) is torch.Tensor)
+        return cls(weights.get, {t.data_ptr() for t in tensors if t.layout == torch.strided})
 
 
 class Weights(Protocol):
-    def record(self, is_stored: IsStored, *, with_checksums: bool) -> dict[str, Any]:
+    def record(self, stored: Stored, *, with_checksums: bool) -> dict[str, Any]:
         """Return what a save needs beside the weights that it has stored."""
 
-    def restore(self, record: dict[str, Any], load_again: Callable[[], None]) -> None:
-        """Call this once the Trainer has loaded that save."""
+    def restore(self, record: dict[str, Any]) -> None:
+        """Call this once the Trainer has loaded the model, and before it loads the optimizers."""
 
     def preserved(self) -> AbstractContextManager[None]:
         """Put this around a hook that a resume repeats."""
@@ -41,6 +52,9 @@ class ScriptState(Protocol):
     def weights(self) -> Weights | None: ...
 
     def close(self) -> None: ...
+
+    def note_start(self) -> None:
+        """Call this after the hooks that come before the first step, which a resume repeats."""
 
     def excuse(self, reason: str) -> None:
         """The resumed run is known to go on otherwise, so its next step is not compared."""
@@ -61,6 +75,9 @@ class _NoScriptState:
     def close(self) -> None:
         pass
 
+    def note_start(self) -> None:
+        pass
+
     def excuse(self, reason: str) -> None:
         pass
 
@@ -76,14 +93,9 @@ class Follower:
 
     begin: Callable[[Parts], ScriptState] = _NoScriptState
 
-
-def is_among(stored: Mapping[str, Any]) -> IsStored:
-    """Return a test for a `state_dict`, whose names and values the script may have changed."""
-    tensors = (value for value in stored.values() if type(value) is torch.Tensor)
-    addresses = {tensor.data_ptr() for tensor in tensors if tensor.layout == torch.strided}
-    return lambda name, weight: (
-        name in stored or (weight.layout == torch.strided and weight.data_ptr() in addresses)
-    )
+    @classmethod
+    def is_on(cls) -> bool:
+        return cls.begin is not _NoScriptState
 
 
 def has_own_hook(name: str, *owners: object) -> bool:

@@ -47,21 +47,21 @@ def listen(listener: Listener) -> None:
         after_import(name, functools.partial(_follow_loaders, classes=classes))
 
 
-def _hear_backward(torch: Any, listener: Listener) -> None:
-    def tell_everyone(loss: Any) -> None:
-        for callback in _before_backward:
-            callback(loss)
+def _tell_of_backward(loss: Any) -> None:
+    for callback in _before_backward:
+        callback(loss)
 
+
+def _hear_backward(torch: Any, listener: Listener) -> None:
     before_each_backward(listener.on_backward)
-    callbacks: list[Callable[[Any], None]] = [tell_everyone]
+    callbacks: list[Callable[[Any], None]] = [_tell_of_backward]
     after_import("torch._dynamo", lambda _: callbacks.append(torch.compiler.disable(callbacks[0])))
 
     def heard(plain: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(plain)
         def call(*args: Any, **kwargs: Any) -> Any:
             if not is_under_compile():  # Turning the compiler off and on again takes long.
-                for callback in _before_backward:
-                    callback(args[0] if args else None)
+                _tell_of_backward(args[0] if args else None)
             elif not torch.compiler.is_compiling():
                 callbacks[-1](args[0] if args else None)
             return plain(*args, **kwargs)

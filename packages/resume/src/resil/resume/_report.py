@@ -28,6 +28,12 @@ def refuse_change(change: str, *, anyway: bool) -> None:
     log_once(f"{change}; going on, as --resume-anyway says")
 
 
+def object_to(problem: str, anyway: bool) -> None:
+    if not anyway:
+        refuse(f"{problem}. --fresh starts anew, and {OVERRIDE}")
+    log_once(f"{problem.partition('. ')[0]}; going on, as --resume-anyway says")
+
+
 def describe(error: BaseException) -> str:
     if isinstance(error, ResilError):
         return str(error)

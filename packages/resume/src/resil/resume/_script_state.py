@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from resil.core.ipc.remarks import log_once, report_unprotected
 from resil.resume._checks import set_up
 from resil.resume._checks.fingerprints import Fingerprinter
-from resil.resume._report import OVERRIDE, listed, refuse
+from resil.resume._report import OVERRIDE, listed, object_to, refuse
 from resil.resume._values import changes, clocks, links
 from resil.resume._values.baseline import Baseline
 from resil.resume._values.decoding import Decoder, Terms
@@ -119,7 +119,7 @@ class Restoration:
         lost = self._restorer.take_back_the_rest(walk, scopes, state.roots)
         passed = []
         if other_data := set_up.differences(saved["set_up"], walk):
-            _object_to(
+            object_to(
                 f"the script has built {listed(other_data)} with other values than when the run "
                 "began. Undo your change, or seed what makes it. If it does not matter, pass it to "
                 "resil.resume.ignore()",
@@ -134,7 +134,7 @@ class Restoration:
                 f"{listed(lost)} has other values than were saved, as a thread may have changed it"
             )
         else:
-            _object_to(f"{listed(lost)} did not come back as it was saved. {_WAYS_TO_SAVE}", anyway)
+            object_to(f"{listed(lost)} did not come back as it was saved. {_WAYS_TO_SAVE}", anyway)
         if reordered := self._restorer.decoder.reordered_sets:
             log_once(
                 f"the set {listed(reordered)} has its items in another order now. That changes the "
@@ -154,9 +154,3 @@ class Restoration:
         now = fingerprinter.of_all(self.saved["changes"], scopes, find)
         then: Mapping[str, int] = self.saved["fingerprints"]
         return [path for path, digest in then.items() if now.get(path, digest) != digest]
-
-
-def _object_to(problem: str, anyway: bool) -> None:
-    if not anyway:
-        refuse(f"{problem}. --fresh starts anew, and {OVERRIDE}")
-    log_once(f"{problem.partition('. ')[0]}; going on, as --resume-anyway says")

@@ -72,7 +72,7 @@ class OptimizerEntry(Entry):
     def write(self, state: Any, same_world: bool) -> None:
         known, groups = self._by_any_label(), state["param_groups"]
         for group in groups[len(self._optimizer.param_groups) :]:
-            self._add_group([known[label] for label in group["params"]])
+            add_restored_group(self._optimizer, [known[label] for label in group["params"]])
         labelled = self._labelled()
         ours = {id(parameter): label for label, parameter in labelled.items()}
         values = {ours[id(known[label])]: saved for label, saved in state["state"].items()}
@@ -97,20 +97,6 @@ class OptimizerEntry(Entry):
                 is_cast = isinstance(loaded, torch.Tensor) and loaded.dtype != stored.dtype
                 if is_cast and key != "step":
                     self._optimizer.state[parameter][key] = stored.to(loaded.device)
-
-    def _add_group(self, parameters: list[torch.Tensor]) -> None:
-        """The code that added it runs again if it is at the top of the epoch that is resumed."""
-        add, restored = self._optimizer.add_param_group, set(map(id, parameters))
-        add({"params": parameters})
-
-        def add_unless_restored(group: dict[str, Any]) -> None:
-            given = group["params"]
-            given = [given] if isinstance(given, torch.Tensor) else list(given)
-            if {id(item[1] if isinstance(item, tuple) else item) for item in given} != restored:
-                group["params"] = given
-                add(group)
-
-        self._optimizer.add_param_group = add_unless_restored
 
     def _look_up_names(self) -> None:
         self._parameters = {
@@ -150,3 +136,18 @@ class OptimizerEntry(Entry):
             _, name = self._names.get(id(parameter), ("", str(index)))
             known[f":{index}"] = known[name] = parameter
         return known
+
+
+def add_restored_group(optimizer: Any, parameters: list[torch.Tensor]) -> None:
+    """The code that added it runs again if it is at the top of the epoch that is resumed."""
+    add, restored = optimizer.add_param_group, set(map(id, parameters))
+    add({"params": parameters})
+
+    def add_unless_restored(group: dict[str, Any]) -> None:
+        given = group["params"]
+        given = [given] if isinstance(given, torch.Tensor) else list(given)
+        if {id(item[1] if isinstance(item, tuple) else item) for item in given} != restored:
+            group["params"] = given
+            add(group)
+
+    optimizer.add_param_group = add_unless_restored

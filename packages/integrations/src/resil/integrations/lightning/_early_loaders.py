@@ -1,7 +1,7 @@
 """Take over training loaders that Lightning has set up before resil's callback could see them.
 
 A data module or an earlier callback causes that, by reading `estimated_stepping_batches` in its
-`setup`. This uses Lightning's internals.
+`setup`, and so does a tuner. This uses Lightning's internals.
 """
 
 from __future__ import annotations
@@ -21,8 +21,9 @@ def restart_early_loaders(fit_loop: Any) -> None:
     loaders = fit_loop._combined_loader.flattened
     if not all(map(_has_loaded_nothing, loaders)):
         log_once(
-            "estimated_stepping_batches has started the training data before resil saw it. It is "
-            "started again, perhaps in another order; read that in configure_optimizers instead"
+            "a tuner or estimated_stepping_batches has started the training data before resil saw "
+            "it. It is started again, perhaps in another order; read the latter in "
+            "configure_optimizers instead"
         )
     generators = [loader.generator for loader in loaders if getattr(loader, "generator", None)]
     own_states, states = [generator.get_state() for generator in generators], global_states()

@@ -25,7 +25,7 @@ from resil.checkpoint.internal import (
 from resil.core import ExitStatus, all_gather_item
 from resil.core._errors import exit_details
 from resil.core.distributed import has_process_group
-from resil.core.ipc.remarks import log_once
+from resil.core.ipc.remarks import log_once, report_unprotected
 from resil.core.metrics import log_what_is_numeric
 from resil.core.storage.stores import Location, Url, names_in
 from resil.core.text import short_path
@@ -41,7 +41,7 @@ from resil.integrations.lightning._run_index import FORMAT_VERSION
 from resil.integrations.lightning._saves import plain_writer, save_atomically
 from resil.integrations.lightning._script import FitScript, misses_a_hook
 from resil.integrations.lightning._state import FitState
-from resil.integrations.script_state import has_own_hook
+from resil.integrations.script_state import Follower, has_own_hook
 from resil.signals import DistributedSignalHandler
 from resil.timers import heartbeat
 from resil.training.internal import NOTHING, Actions, Protection, way_to_start
@@ -68,7 +68,7 @@ class Fit:
     ) -> None:
         self._trainer, self._project = trainer, project
         self._handler, self._protection = handler, protection
-        self._loops = loops.Loops(trainer)
+        self._loops, self._tuners = loops.Loops(trainer), loops.Loops(trainer)
         self._state = FitState(trainer, self._loops, callback)
         # Lightning would upload its checkpoint from one rank while training waits.
         self._run_home, self._is_in_store = run_home, isinstance(run_home, Url)
@@ -79,7 +79,7 @@ class Fit:
         self._metrics = Metrics(trainer)
         self._script: FitScript | None = None
         self._optimizers: list[Any] = []  # The snapshots have these.
-        self._resumed = self._last_save_was_early = False
+        self._resumed = self._last_save_was_early = self._loads_late = self._is_tuning = False
         self._validation_polls = 0.0
         self._earlier_loader_states: Any = None
         self._generators_before_validation: Any = None
@@ -110,6 +110,25 @@ class Fit:
         )
         self._resumed = bool(newest)
         self._loops.resume_from(newest)
+        # The hooks at the start of a fit then see the weights that they saw the first time.
+        self._loads_late = self._resumed and Follower.is_on() and FitState.is_possible(trainer)
+        if self._loads_late:
+            self._loops.leave_the_model_unloaded()
+        self._tuners.around_each_tuner(self._stand_aside_for)
+        self._patch_the_loops()
+
+    def _stand_aside_for(self, tuner: Callable[[], None]) -> None:
+        """A tuner runs the loops on trial and takes that back. A resume has it do so again."""
+        self._loops.restore()
+        self._loops.keep_lightnings_handlers_out()
+        self._is_tuning = True
+        tuner()  # If the fit is only for its sake, it ends that with an exception.
+        self._is_tuning = False
+        self._loops.restore()
+        self._patch_the_loops()
+
+    def _patch_the_loops(self) -> None:
+        trainer = self._trainer
         self._loops.keep_lightnings_handlers_out()
         self._loops.track_loaders()
         restart_early_loaders(trainer.fit_loop)
@@ -136,6 +155,7 @@ class Fit:
                 self._script.state.close()
             self._end_watch()
             self._loops.restore()
+            self._tuners.restore()
             self._saves.close()
             self._handler.__exit__(*exit_details(error))
 
@@ -183,17 +203,20 @@ class Fit:
             checkpoint, self._resumed = state.restored_checkpoint(), True
             checkpoint[_CHECKPOINT_KEY]["generators"] = [global_states()] * trainer.world_size
             self._loops.load_instead(checkpoint)
+        elif self._loads_late:
+            self._loops.load_again()
         ours = self._adopted
         if self._resumed:
             self._edits.take_up(ours, self._loops)
             session.announce(restored, f"; to start afresh, {way_to_start(self._run_home)}")
-            script.mend_weights(ours.get("weights"), self._loops.load_again)
+            script.mend_weights(ours.get("weights"))
         if "position" in ours:
             repeating = partial(script.repeating, "on_train_epoch_start", trainer.lightning_module)
             on_arrival = partial(self._write_rank_state, ours)
             self._loops.carry_on_from(ours["position"], on_arrival, repeating)
         else:
             script.state.write(None, is_last=True)
+        self._loops.before_the_first_batch(script.state.note_start)
         if "rank_states" in ours:
             self._loops.wrap(self._metrics.training_results, "log", self._metrics.log_despite_edits)
             has_other_ranks = ours["settings"]["ranks"] != trainer.world_size
@@ -246,6 +269,11 @@ class Fit:
     def at_batch_end(self) -> None:
         self.has_advanced = True
         self._loops.note_batch()
+        if self._loops.has_uncounted_steps:
+            report_unprotected(
+                "Lightning has counted no optimizer step, so a fault may go back to the start. "
+                "Step the optimizers that self.optimizers() returns, without use_pl_optimizer=False"
+            )
         heartbeat()  # A batch that only accumulates gradients is progress too.
 
     def at_validation_start(self) -> None:
@@ -276,6 +304,8 @@ class Fit:
 
     def annotate(self, checkpoint: loops.Checkpoint) -> None:
         """Add to a checkpoint what an exact resume needs, and list it in the run's index."""
+        if self._is_tuning:
+            return
         trainer, token = self._trainer, os.urandom(16).hex()
         ours = {"version": FORMAT_VERSION, "token": token, "stopped_early": trainer.should_stop}
         checkpoint[_CHECKPOINT_KEY] = ours
@@ -314,6 +344,8 @@ class Fit:
 
     def adopt(self, checkpoint: loops.Checkpoint) -> None:
         """Restore what `annotate` added to the checkpoint."""
+        if self._is_tuning:
+            return
         ours = checkpoint.get(_CHECKPOINT_KEY, {})
         if len(ours.get("loaders", ())) == self._trainer.world_size:
             states = ours["loaders"][self._trainer.global_rank]

@@ -146,6 +146,30 @@ class Loops:
         connector.restore_datamodule()
         connector.restore_callbacks()
 
+    def leave_the_model_unloaded(self) -> None:
+        """Either `load_instead` or `load_again` must follow."""
+        self._wrap_once(self._trainer._checkpoint_connector, "restore_model", lambda _: None)
+
+    def around_each_tuner(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
+        """A tuner loads a checkpoint of its own, and Lightning would then forget the fit's."""
+        connector = self._trainer._checkpoint_connector
+
+        def on_fit_start(original: Any, *args: Any) -> None:
+            loaded = connector._ckpt_path, connector._loaded_checkpoint
+            wrapper(partial(original, *args))
+            connector._ckpt_path, connector._loaded_checkpoint = loaded
+
+        for name in ("LearningRateFinder", "BatchSizeFinder"):
+            for tuner in self._callbacks_of(name):
+                self.wrap(tuner, "on_fit_start", on_fit_start)
+
+    def before_the_first_batch(self, callback: Callable[[], None]) -> None:
+        def advance(original: Any, *args: Any) -> None:
+            callback()
+            original(*args)
+
+        self._wrap_once(self._epoch, "advance", advance)
+
     def load_again(self) -> None:
         self.load_instead(self._trainer._checkpoint_connector._loaded_checkpoint)
 
@@ -322,6 +346,13 @@ class Loops:
         step = self._epoch.global_step
         has_stepped, self.last_step = step != self.last_step, step
         self._batches_since_a_step = 0 if has_stepped else self._batches_since_a_step + 1
+
+    @property
+    def has_uncounted_steps(self) -> bool:
+        """This is true once, in a fit whose module steps its optimizers past Lightning."""
+        if self._batches_since_a_step != _LONGEST_ACCUMULATION or self.last_step:
+            return False
+        return not self._trainer.lightning_module.automatic_optimization
 
     @property
     def seems_to_accumulate(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,9 +13,9 @@ from resil.integrations.lightning._loops import Checkpoint
 from resil.integrations.script_state import (
     Follower,
     Parts,
+    Stored,
     callbacks_by_name,
     has_own_hook,
-    is_among,
 )
 
 
@@ -35,16 +35,18 @@ class FitScript:
         return self._before_validation if redoes_validation else self.state.read()
 
     def weights_beside(self, checkpoint: Checkpoint, *, is_a_snapshot: bool) -> Any:
-        """A snapshot has the module's own `state_dict`, whatever the hooks have left of that."""
+        """A snapshot has the module's own `state_dict`, and over that what the hooks have made."""
         if not self.state.weights:
             return None
-        module = self._trainer.lightning_module
-        stored = module.state_dict() if is_a_snapshot else checkpoint.get("state_dict", {})
-        return self.state.weights.record(is_among(stored), with_checksums=not is_a_snapshot)
+        own = self._trainer.lightning_module.state_dict() if is_a_snapshot else {}
+        # `WeightAveraging` keeps the model's own weights under a key of its own.
+        others = (part for part in checkpoint.values() if isinstance(part, Mapping))
+        stored = Stored.among({**own, **checkpoint.get("state_dict", {})}, *others)
+        return self.state.weights.record(stored, with_checksums=not is_a_snapshot)
 
-    def mend_weights(self, record: Any, load_again: Callable[[], None]) -> None:
+    def mend_weights(self, record: Any) -> None:
         if self.state.weights and record:
-            self.state.weights.restore(record, load_again)
+            self.state.weights.restore(record)
 
     def repeating(self, hook: str, *owners: object) -> AbstractContextManager[None]:
         """The saved state already has what this hook did the first time."""
@@ -64,7 +66,15 @@ def _parts_of(trainer: Any, folder: Location, is_whole: bool) -> Parts:
     roots = {"module": module, "datamodule": trainer.datamodule, "trainer": trainer}
     roots |= callbacks_by_name(trainer.callbacks)
     named = {f"the {name}": root for name, root in roots.items()}
-    return Parts(module, named, saved_by_lightning, lambda: trainer.global_step, folder, is_whole)
+    return Parts(
+        module,
+        named,
+        saved_by_lightning,
+        lambda: trainer.global_step,
+        folder,
+        is_whole,
+        trainer.strategy.model,
+    )
 
 
 def misses_a_hook(trainer: Any, position: dict[str, Any]) -> bool:

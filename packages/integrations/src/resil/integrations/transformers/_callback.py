@@ -40,9 +40,9 @@ from resil.checkpoint.internal import DiskDirectory
 from resil.core.storage.resumable import ResumePlan
 from resil.integrations._trainer_session import has_nan_weights
 from resil.integrations.transformers._damage import cut_off_file
-from resil.integrations.transformers._epochs import FOLDER, TrainerEpochs
+from resil.integrations.transformers._epochs import FOLDER, TrainerEpochs, can_follow
 from resil.integrations.transformers._folder import barrier
-from resil.integrations.transformers._script import spare_the_trainers_load
+from resil.integrations.transformers._script import put_off_the_load
 from resil.training.internal import Protection, home_for
 
 _log = logging.getLogger("resil.signals")
@@ -79,7 +79,7 @@ class PreemptionCallback(TrainerCallback):
         self._run: TrainRun | None = None
         self._call = 0  # Under --auto-resume, so many calls of `train` have come before this one.
         self._handler = DistributedSignalHandler(signal.SIGTERM if sig is None else sig)
-        self._training = False
+        self._training = self._loads_late = False
         self._interrupted = False
 
     @property
@@ -112,6 +112,7 @@ class PreemptionCallback(TrainerCallback):
                 self._protection.under(ResumePlan.of_this_worker()),
                 self._run,
                 given=given if isinstance(given, str | os.PathLike) else None,  # type: ignore[arg-type]
+                loads_late=self._loads_late,
                 resumes=resumes,
                 is_trial=bool(call.get("trial")),
                 ignore_keys_for_eval=call.get("ignore_keys_for_eval"),
@@ -223,7 +224,7 @@ def join_the_run(
 ) -> Any:
     """Make this call of `train` a part of an `--auto-resume` run. Return what to resume from."""
     output_dir = trainer.args.output_dir
-    callback._call = call  # noqa: SLF001 - hidden from users
+    callback._call, callback._loads_late = call, False  # noqa: SLF001 - hidden from users
     if callback._home:  # noqa: SLF001 - hidden from users
         return _unless_replaced(given, plan, output_dir)
     folder = plan.home / "transformers" / f"train-{call}"
@@ -239,7 +240,7 @@ def join_the_run(
     callback._run = run = TrainRun(name, folder, outlives_output=is_in_store)  # noqa: SLF001 - hidden from users
     if not (checkpoint := run.last_checkpoint(output_dir)):
         return _unless_replaced(given, plan, output_dir)
-    spare_the_trainers_load(trainer, checkpoint)
+    callback._loads_late = can_follow(trainer) and put_off_the_load(trainer, checkpoint)  # noqa: SLF001 - hidden from users
     return checkpoint
 
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shutil
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
@@ -91,7 +92,27 @@ class TrainRun(NamedTuple):
 
     def last_checkpoint(self, output_dir: str) -> str | None:
         found = chain.from_iterable(map(_newest_first, self._output_folders(output_dir)))
-        return _first_whole(sorted(filter(self.owns, found), key=_step_of, reverse=True))
+        ours = sorted(filter(self.owns, found), key=_step_of, reverse=True)
+        return _first_whole(ours or (_newest_first(self._linked) if self._linked else []))
+
+    def keep_a_link_to(self, checkpoint: Path) -> None:
+        """Some scripts empty their output folder at each start. Hard links take no room."""
+        if not self._linked:
+            return
+        older, link = _newest_first(self._linked), self._linked / checkpoint.name
+        shutil.rmtree(link, ignore_errors=True)
+        try:
+            shutil.copytree(checkpoint, link, copy_function=os.link)
+        except OSError:  # It is on another disk. If it goes, this empty one tells of the loss.
+            with suppress(OSError):
+                link.mkdir(parents=True, exist_ok=True)
+        for folder in set(older) - {link}:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    @property
+    def _linked(self) -> Path | None:
+        is_of_use = isinstance(self.snapshots, Path) and not self.outlives_output
+        return Path(f"{self.snapshots}-newest") if is_of_use else None
 
     def _output_folders(self, output_dir: str) -> list[Path]:
         """A script that names its folder after the clock has had another at each start."""

@@ -51,6 +51,16 @@ _PROGRESS: tuple[str, ...] = ("epoch", "global_step", "total_flos", "num_input_t
 _PROGRESS += ("best_metric", "best_global_step", "best_model_checkpoint")
 
 
+def can_follow(trainer: Any) -> bool:
+    """Whether resil can save and restore this Trainer's model itself."""
+    is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+    return _is_known(trainer) and not (is_sharded or getattr(trainer.model, "is_quantized", False))
+
+
+def _is_known(trainer: Any) -> bool:
+    return all(hasattr(trainer, name) for name in _WRAPPED)
+
+
 class TrainerEpochs:
     def __init__(
         self,
@@ -59,13 +69,14 @@ class TrainerEpochs:
         run: TrainRun | None,
         *,
         given: str | None,
+        loads_late: bool,
         resumes: bool,
         is_trial: bool,
         ignore_keys_for_eval: list[str] | None,
     ) -> None:
         """With `resumes`, this `train` goes on from the newest state, and so takes snapshots.
 
-        The Trainer has loaded the checkpoint that it was `given`.
+        The Trainer has loaded the checkpoint that it was `given`, unless it `loads_late`.
         """
         self._trainer, self._run, self._resumes = trainer, run, resumes
         self._home: Location = run.snapshots if run else Path(trainer.args.output_dir)
@@ -98,11 +109,12 @@ class TrainerEpochs:
         self._owes_an_epochs_end = False
         self._undo = ExitStack()
         self._undo.push(lambda kind, error, traceback: self.session.close(error))
-        is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
-        is_quantized = getattr(trainer.model, "is_quantized", False)
-        self._takes_snapshots = resumes and not (is_sharded or is_quantized)
-        is_known = all(hasattr(trainer, name) for name in _WRAPPED)
-        if is_sharded or is_quantized or not is_known:
+        self._loads_late = loads_late
+        if loads_late and trainer.args.eval_on_start:  # The history has it from the first start.
+            trainer.args.eval_on_start = False
+            self._undo.callback(setattr, trainer.args, "eval_on_start", True)
+        self._takes_snapshots, is_known = resumes and can_follow(trainer), _is_known(trainer)
+        if not can_follow(trainer):
             self.session.refuse_if_primary(
                 "FSDP, DeepSpeed or a quantized model" if is_known else "this older transformers"
             )
@@ -307,8 +319,8 @@ class TrainerEpochs:
             place["script"] = self._held_script.value
             place, is_ours = place | json.loads(self._progress.value), True
             self._script.mend_snapshot(self._held_weights.value)
-        elif is_ours:
-            self._script.mend_checkpoint(checkpoint)
+        elif self._loads_late:
+            self._script.load_late(checkpoint)
         if place and is_ours:
             self._take_up_edits(place)
         self.session.announce(restored)
@@ -316,7 +328,7 @@ class TrainerEpochs:
         if is_ours:
             self._write_rank_state(rank_state)
         if not place:
-            self._script.write(None, finds_its_batch=False)
+            self._script.write(None)
             return
         is_same_world = place["data"] and place["data"]["ranks"] == trainer.args.world_size
         finds_its_batch = (

@@ -109,6 +109,8 @@ class CheckpointFolder:
         finally:
             del state.save_to_json
             arguments.save_total_limit = limit
+        if self._run and arguments.process_index == 0 and not arguments.save_only_model:
+            self._run.keep_a_link_to(checkpoint)
 
 
 def settings_of(trainer: Any) -> dict[str, float]:

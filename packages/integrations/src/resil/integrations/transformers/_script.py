@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import safe_open
 
 from resil.core.storage.stores import Location
@@ -15,9 +13,8 @@ from resil.integrations.script_state import (
     LIBRARIES,
     Follower,
     Parts,
+    Stored,
     callbacks_by_name,
-    has_own_hook,
-    is_among,
 )
 from resil.integrations.transformers._damage import MANIFEST
 from resil.integrations.transformers._place import load_place
@@ -45,9 +42,8 @@ class TrainerScript:
     def weights_beside_a_snapshot(self) -> Any:
         if not self._weights:
             return None
-        return self._weights.record(
-            is_among(self._trainer.model.state_dict()), with_checksums=False
-        )
+        stored = Stored.among(self._trainer.model.state_dict())
+        return self._weights.record(stored, with_checksums=False)
 
     def weights_beside(self, checkpoint: str) -> Any:
         """Call this once the Trainer has written the model. It loads only names that match."""
@@ -59,32 +55,34 @@ class TrainerScript:
             ]
             by_name = {name: file for file in files for name in file.keys()}  # noqa: SIM118 - it is no dict
 
-            def is_stored(name: str, weight: torch.Tensor) -> bool:
-                return name in by_name and torch.equal(by_name[name].get_tensor(name), weight.cpu())
-
-            return self._weights.record(is_stored, with_checksums=True)
+            stored = Stored(
+                lambda name: by_name[name].get_tensor(name) if name in by_name else None
+            )
+            return self._weights.record(stored, with_checksums=True)
 
     def mend_snapshot(self, record: Any) -> None:
         if self._weights and record:
-            self._weights.restore(record, load_again=lambda: None)
+            self._weights.restore(record)
 
-    def mend_checkpoint(self, checkpoint: str) -> None:
-        """The Trainer has loaded it, and has called each `on_train_begin` since."""
-        if not self._weights:
-            return
+    def load_late(self, checkpoint: str) -> None:
+        """Do what `put_off_the_load` has kept the Trainer from doing."""
         trainer = self._trainer
-        if record := _weights_record(trainer, checkpoint):
-            self._weights.restore(record, partial(trainer._load_from_checkpoint, checkpoint))  # noqa: SLF001 - the Trainer has no public way
-        if has_own_hook("on_train_begin", *trainer.callback_handler.callbacks):
-            trainer._load_optimizer_and_scheduler(checkpoint)  # noqa: SLF001
+        # Without such files, as for an adapter, the record has all that was trained. The Trainer
+        # would take any folder in the checkpoint for a further adapter.
+        if _model_files(checkpoint) or not self._weights:
+            trainer._load_from_checkpoint(checkpoint)  # noqa: SLF001 - the Trainer has no public way
+        if self._weights:
+            self._weights.restore(_weights_record(trainer, checkpoint))
+        trainer._load_optimizer_and_scheduler(checkpoint)  # noqa: SLF001
 
     def close(self) -> None:
         self.arrive(begins_an_epoch=False)
         self._state.close()
 
-    def write(self, saved: Any, *, finds_its_batch: bool) -> None:
+    def write(self, saved: Any, *, finds_its_batch: bool = True) -> None:
         if not finds_its_batch:
             self._state.excuse("the Trainer finds its place in the data by the step alone")
+        self._state.note_start()
         self._state.write(saved, is_last=True)
         if saved:
             self._is_restored = self._is_skipping = True
@@ -115,13 +113,13 @@ class TrainerScript:
         trainer.control = event(trainer.args, trainer.state, trainer.control)
 
 
-def spare_the_trainers_load(trainer: Any, checkpoint: str) -> None:
-    """If resil's own file has all the trained weights, as of an adapter, it is the one to load.
-
-    The Trainer takes any folder in there for a further adapter, and adds that to the model.
-    """
-    if not _model_files(checkpoint) and _weights_record(trainer, checkpoint):
-        trainer._load_from_checkpoint = lambda *_: delattr(trainer, "_load_from_checkpoint")  # noqa: SLF001 - the Trainer has no public way
+def put_off_the_load(trainer: Any, checkpoint: str) -> bool:
+    """Have `on_train_begin` see what it saw the first time. Return whether that can be done."""
+    if not _weights_record(trainer, checkpoint):
+        return False
+    for name in ("_load_from_checkpoint", "_load_optimizer_and_scheduler"):
+        setattr(trainer, name, lambda *_, name=name: delattr(trainer, name))
+    return True
 
 
 def _model_files(checkpoint: str) -> list[Path]:
@@ -154,4 +152,5 @@ def _parts_of(trainer: Any, folder: Location, is_whole: bool) -> Parts:
         lambda: trainer.state.global_step,
         folder,
         is_whole,
+        trainer.model_wrapped,
     )

@@ -44,7 +44,6 @@ class TrainerReplay:
         self._hooks.callback(before_each_backward(self._on_backward))
         self._hooks.callback(before_each_step(self._before_step))
         self._hooks.callback(after_each_step(self._after_step))
-        self._announce()
 
     @property
     def _trace(self) -> Trace:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,6 +21,7 @@ from resil.resume._trainers.weights import TrainerWeights, persistent_buffers
 from resil.resume._values import memory
 from resil.resume._values.baseline import other_roots, variables_in
 from resil.resume._values.decoding import Terms
+from resil.resume._values.reach import ids_in_reach
 from resil.resume._values.records import Record
 from resil.resume._values.scopes import scopes_around
 from resil.resume._values.walk import Elsewhere
@@ -37,21 +38,27 @@ class TrainerState:
         self._state.roots, self._state.elsewhere = dict(parts.roots), self._elsewhere
         self._keys = _names_in(parts.model)
         self._optimizers = _classes_of_optimizers(parts)
-        self.weights = TrainerWeights(parts, anyway=plan.anyway) if parts.is_whole else None
+        self.weights: TrainerWeights | None = None
         self._replay = TrainerReplay(parts, _rank()) if parts.is_whole else None
         self._excuse: str | None = None
-        self._made_before: set[int] | None = None
+        self._made_before: Container[int] | None = None
         self._restoration: Restoration | None = None
         self._moves_iterators = True
         self._has_failed = False
         self._state.baseline.pin()
         with self._guarded():
+            self.weights = TrainerWeights(parts, anyway=plan.anyway) if parts.is_whole else None
             roots = {**parts.roots, **other_roots(self._scopes)}
             self._state.baseline.add(0, variables_in(self._scopes), roots)
 
     def close(self) -> None:
         if self._replay:
             self._replay.close()
+
+    def note_start(self) -> None:
+        with self._guarded():
+            roots = variables_in(self._scopes) | other_roots(self._scopes) | self._state.roots
+            self._made_before = ids_in_reach(roots.values())
 
     def excuse(self, reason: str) -> None:
         self._excuse = reason
@@ -66,11 +73,12 @@ class TrainerState:
 
     def _take(self) -> dict[str, Any]:
         taken = self._state.take(self._scopes, with_checks=True)
-        # The hooks at the start of training run again, and make these anew.
-        if self._made_before is None:
-            self._made_before = set(taken.not_reconstructible)
-        made = taken.not_reconstructible.items()
-        unsaved = [*taken.uncapturable, *(n for i, n in made if i not in self._made_before)]
+        # Until the first step begins, there is nothing that a resume would not make again.
+        made, before = taken.not_reconstructible.items(), self._made_before
+        unsaved = [
+            *taken.uncapturable,
+            *(n for i, n in made if before is not None and i not in before),
+        ]
         for key in sorted(self._keys ^ _names_in(self._parts.model))[:1]:
             unsaved.append(f"{key} (a part that the model has gained or lost in training)")
         for kind in sorted(_classes_of_optimizers(self._parts) - self._optimizers):
@@ -130,7 +138,10 @@ class TrainerState:
 
     def _elsewhere(self) -> Elsewhere:
         model = self._parts.model
-        weights = [*model.parameters(), *persistent_buffers(model).values()]
+        # A checkpoint has the first rank's buffers, which DDP normally hands to the others.
+        has_own_buffers = _rank() and not getattr(self._parts.wrapper, "broadcast_buffers", True)
+        buffers = () if has_own_buffers else persistent_buffers(model).values()
+        weights = [*model.parameters(), *buffers]
         return Elsewhere(
             weights=set(map(id, weights)),
             addresses=set(map(memory.address_of, weights)) - {0},

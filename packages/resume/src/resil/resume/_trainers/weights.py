@@ -7,7 +7,7 @@ may also change them in a hook that a resume calls again.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,11 +15,11 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from resil.checkpoint.internal import checksum
-from resil.core import all_gather_item
-from resil.integrations.script_state import IsStored, Parts
-from resil.resume._report import listed, refuse_change
-from resil.resume._values.kinds import is_scheduler
+from resil.checkpoint.internal import add_restored_group, checksum
+from resil.core.distributed import has_process_group
+from resil.integrations.script_state import Parts, Stored
+from resil.resume._report import listed, object_to
+from resil.resume._values.kinds import is_scheduler, is_trainable
 
 
 class TrainerWeights:
@@ -27,38 +27,55 @@ class TrainerWeights:
         self._parts, self._anyway = parts, anyway
         self._first = self._checksums()
 
-    def record(self, is_stored: IsStored, *, with_checksums: bool) -> dict[str, Any]:
-        """A frozen weight that is left out needs no copy, since the script builds it again."""
-        lacking = {
-            name: weight.detach().to("cpu", copy=True)
-            for name, weight in self._weights().items()
-            if not is_stored(name, weight) and _checksum_of(weight) != self._first.get(name)
-        }
-        return {"lacking": lacking, "checksums": self._checksums() if with_checksums else {}}
+    def record(self, stored: Stored, *, with_checksums: bool) -> dict[str, Any]:
+        weights = self._weights()
+        lacking = {n: _copy_of(w) for n, w in weights.items() if self._is_lacking(n, w, stored)}
+        names = {id(weight): name for name, weight in weights.items()}
+        groups = [
+            [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
+            for optimizer in self._optimizers()
+        ]
+        checksums = self._checksums() if with_checksums else {}
+        return {"lacking": lacking, "groups": groups, "checksums": checksums}
 
-    def restore(self, record: dict[str, Any], load_again: Callable[[], None]) -> None:
-        """All ranks call this with the first rank's record. Their buffers may be others."""
-        self._fill(record["lacking"])
-        is_first_rank = not torch.distributed.is_initialized() or not torch.distributed.get_rank()
-        checksums = record["checksums"] if is_first_rank else {}
-        if all_gather_item(len(self._differing(checksums)), torch.int32)[0]:
-            load_again()  # A hook at the start of training may have overwritten them.
-            self._fill(record["lacking"])
-            if names := self._differing(checksums):
-                problem = f"the Trainer has not loaded {listed(names)} as they were at the save"
-                refuse_change(problem, anyway=self._anyway)
+    def restore(self, record: dict[str, Any]) -> None:
+        """Each rank has the first rank's record, though its own buffers may be others."""
+        weights = self._weights()
+        for name, values in record["lacking"].items():
+            if name in weights and weights[name].shape == values.shape:
+                weights[name].data.copy_(values)
+        is_first_rank = not (has_process_group() and torch.distributed.get_rank())
+        if is_first_rank and (names := self._differing(record["checksums"])):
+            object_to(
+                f"the Trainer has not loaded {listed(names)} as they were at the save. Have the "
+                "script build and load its model as it did then",
+                self._anyway,
+            )
+        for optimizer, groups in zip(self._optimizers(), record["groups"], strict=False):
+            for group in groups[len(optimizer.param_groups) :]:
+                if weights.keys() >= set(group):
+                    add_restored_group(optimizer, [weights[name] for name in group])
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
-        """Undo what a hook does to the weights, the optimizers' settings and the schedulers."""
-        weights = {name: w.detach().to("cpu", copy=True) for name, w in self._weights().items()}
+        """Undo what a hook does to the weights, the optimizers and the schedulers."""
         optimizers = self._optimizers()
-        tables = [(t, dict(t)) for one in optimizers for t in (one.state, *one.param_groups)]
+        tables = [
+            (table, dict(table))
+            for one in optimizers
+            for table in (one.state, *one.state.values(), *one.param_groups)
+            if isinstance(table, dict)
+        ]
+        values = (value for _, contents in tables for value in contents.values())
+        tensors = [*self._weights().values(), *filter(torch.is_tensor, values)]
+        copies = list(map(_copy_of, tensors))
         states = [copy.deepcopy(scheduler.state_dict()) for scheduler in self._schedulers()]
         yield
-        self._fill(weights)
         for table, contents in tables:
             table.update(contents)
+        for tensor, first in zip(tensors, copies, strict=True):
+            if tensor.shape == first.shape:
+                tensor.data.copy_(first)
         for now, saved in zip(self._optimizers(), optimizers, strict=False):
             if now is not saved:  # The hook has made it, as it made the one that was saved.
                 now.load_state_dict(saved.state_dict())
@@ -66,7 +83,7 @@ class TrainerWeights:
             scheduler.load_state_dict(state)
 
     def _optimizers(self) -> list[Any]:
-        return [part for part in self._parts.saved_by_the_trainer() if isinstance(part, Optimizer)]
+        return list(filter(_is_an_optimizer, self._parts.saved_by_the_trainer()))
 
     def _schedulers(self) -> list[Any]:
         parts: Iterable[Any] = self._parts.saved_by_the_trainer()
@@ -75,7 +92,7 @@ class TrainerWeights:
     def _weights(self) -> dict[str, torch.Tensor]:
         model = self._parts.model
         found = {**dict(model.named_parameters()), **persistent_buffers(model)}
-        return {name: w for name, w in found.items() if not (is_lazy(w) or w.is_meta)}
+        return {name: w for name, w in found.items() if not is_lazy(w) and _is_dense(w)}
 
     def _checksums(self) -> dict[str, str]:
         return {name: _checksum_of(weight) for name, weight in self._weights().items()}
@@ -90,10 +107,13 @@ class TrainerWeights:
         )
         return [name for name in comparable if _checksum_of(weights[name]) != checksums[name]]
 
-    def _fill(self, values: dict[str, torch.Tensor]) -> None:
-        for name, weight in self._weights().items():
-            if name in values and values[name].shape == weight.shape:
-                weight.data.copy_(values[name])
+    def _is_lacking(self, name: str, weight: torch.Tensor, stored: Stored) -> bool:
+        """A frozen weight that is left out needs no copy, since the script builds it again."""
+        if weight.data_ptr() in stored.addresses:
+            return False
+        if torch.is_tensor(other := stored.find(name)):
+            return not torch.equal(other.cpu(), weight.cpu())
+        return _checksum_of(weight) != self._first.get(name)
 
 
 def persistent_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -104,6 +124,19 @@ def persistent_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
         for name, buffer in module.named_buffers(recurse=False)
         if name not in module._non_persistent_buffers_set  # noqa: SLF001 - torch has no public list
     }
+
+
+def _is_an_optimizer(part: object) -> bool:
+    """That of accelerate only wraps one."""
+    return isinstance(part, Optimizer) and is_trainable(part)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_meta
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)
 
 
 def _form_of(weight: torch.Tensor) -> str:

@@ -18,12 +18,12 @@ from resil.resume._script_state import ScriptState, Taken
 from resil.resume._source.liveness import Moment
 from resil.resume._source.loops import Loop, Site
 from resil.resume._training import stored
-from resil.resume._training.entries import ids_in_reach
 from resil.resume._training.loop_frames import Json, LoopFrame
 from resil.resume._training.top_budget import TopBudget
 from resil.resume._values.baseline import other_roots, variables_in
 from resil.resume._values.plain import LONG
 from resil.resume._values.process import autocast_modes
+from resil.resume._values.reach import ids_in_reach
 from resil.resume._values.scopes import Scope, scopes_around
 from resil.resume._values.walk import Elsewhere
 
