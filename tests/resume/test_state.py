@@ -740,3 +740,16 @@ def test_the_axes_and_lines_that_an_epoch_has_drawn_are_no_state(work):
     """
     assert "cannot save" not in stop(work, script)
     assert "; verified" in launch(work, "--auto-resume").expect(0)
+
+
+def test_an_object_at_the_address_of_a_freed_one_has_not_existed_before():
+    from resil.resume._values.reach import Existing
+
+    table = {"inner": [(n for n in ()), iter([])]}
+    existing = Existing([table])
+    generator, iterator = ((id(one), type(one)) for one in table["inner"])
+    assert generator in existing
+    assert iterator in existing
+    table.clear()
+    assert generator not in existing
+    assert (iterator[0], generator[1]) not in existing

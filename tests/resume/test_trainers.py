@@ -235,6 +235,16 @@ TUNED = ACCUMULATING.replace(
     "from lightning.pytorch.callbacks import LearningRateFinder as Finder\n"
     "class Model(lightning.LightningModule):\n    lr = 0.1",
 )
+WARMED_UP = ACCUMULATING.replace(
+    "        return torch.optim.Adam(self.parameters(), 0.1)",
+    """        class WarmUp(torch.optim.lr_scheduler.ExponentialLR):
+            def step(self):
+                super().step() if self.last_epoch < 2 else self.after.step()
+        optimizer = torch.optim.Adam(self.parameters(), 0.1)
+        warm_up = WarmUp(optimizer, 1.1)
+        warm_up.after = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12)
+        return [optimizer], [{"scheduler": warm_up, "interval": "step"}]""",
+)
 SPARSE = ACCUMULATING.replace(
     "super().__init__()",
     'super().__init__(), self.register_buffer("edges", torch.eye(2).to_sparse())',
@@ -353,6 +363,7 @@ def results(output):
         (REPEATED_HOOKS, "notice@2 kill@8", ["--nproc-per-node=2"]),
         (NEW_OPTIMIZER, "kill@8 notice@9 kill@15", ["--overhead=1"]),
         (NEW_GROUP, "notice@8 notice@14", ["--overhead=0"]),
+        (WARMED_UP, "kill@5 notice@8", ["--overhead=1"]),
         (TUNED, "kill@5 notice@8", ["--overhead=1"]),
         (ACCUMULATING, "kill@5 notice@8", ["--overhead=0"]),
         (OWN_SAVE, "kill@3 notice@8 kill@16", ["--overhead=1"]),

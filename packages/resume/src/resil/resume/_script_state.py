@@ -14,6 +14,7 @@ from resil.resume._values.baseline import Baseline
 from resil.resume._values.decoding import Decoder, Terms
 from resil.resume._values.nodes import Node
 from resil.resume._values.process import ProcessSettings, keeps_cast_weights
+from resil.resume._values.reach import Identity
 from resil.resume._values.records import Record
 from resil.resume._values.restoring import Restorer
 from resil.resume._values.scopes import Scope
@@ -36,7 +37,7 @@ class Taken(NamedTuple):
     record: Record  # It is good only until the script goes on, unless it is copied.
     names: list[str]  # These are the paths of what is saved.
     uncapturable: list[str]
-    not_reconstructible: dict[int, str]
+    not_reconstructible: dict[Identity, str]
 
 
 class ScriptState:

@@ -3,6 +3,7 @@
 import glob
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -43,6 +44,14 @@ def save_atomically(original: Any, checkpoint: Any, path: Any, storage_options: 
         torch.save(checkpoint, file)
 
 
+def drop_from_schedulers(checkpoint: dict[str, Any], is_dropped: Callable[[Any], bool]) -> None:
+    """A scheduler's state may hold the scheduler that follows it, with all that leads to."""
+    checkpoint["lr_schedulers"] = [
+        {name: value for name, value in state.items() if not is_dropped(value)}
+        for state in checkpoint.get("lr_schedulers", ())
+    ]
+
+
 def load_as_data(path: str) -> Any:
     with fsspec.open(path, "rb", expand=False) as file:
         return read_as_data(file, path, map_location="cpu")
@@ -50,6 +59,8 @@ def load_as_data(path: str) -> Any:
 
 def read_as_data(file: IO[bytes], source: str, **options: Any) -> Any:
     checkpoint = _archives.load(file, **options)
+    if checkpoint.get("resil", {}).get("weights"):  # Then the script's own state has these objects.
+        drop_from_schedulers(checkpoint, lambda value: isinstance(value, _archives.Unloaded))
     needed = {key: value for key, value in checkpoint.items() if key not in _NOT_READ}
     if names := _archives.unloaded_in(needed):
         raise ResilError(

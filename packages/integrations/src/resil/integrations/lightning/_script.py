@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import Metric
 
 from resil.core.storage.stores import Location
 from resil.integrations.lightning._loops import Checkpoint
+from resil.integrations.lightning._saves import drop_from_schedulers
 from resil.integrations.script_state import (
     Follower,
     Parts,
@@ -38,6 +40,8 @@ class FitScript:
         """A snapshot has the module's own `state_dict`, and over that what the hooks have made."""
         if not self.state.weights:
             return None
+        if is_a_snapshot:
+            drop_from_schedulers(checkpoint, lambda value: isinstance(value, LRScheduler))
         own = self._trainer.lightning_module.state_dict() if is_a_snapshot else {}
         # `WeightAveraging` keeps the model's own weights under a key of its own.
         others = (part for part in checkpoint.values() if isinstance(part, Mapping))
@@ -65,6 +69,10 @@ def _parts_of(trainer: Any, folder: Location, is_whole: bool) -> Parts:
 
     roots = {"module": module, "datamodule": trainer.datamodule, "trainer": trainer}
     roots |= callbacks_by_name(trainer.callbacks)
+    # Lightning would store an object that a scheduler holds as a pickle, which resil never loads.
+    for index, config in enumerate(trainer.lr_scheduler_configs):
+        held = config.scheduler.state_dict().items()
+        roots |= {f"scheduler {index}.{n}": one for n, one in held if hasattr(one, "__dict__")}
     named = {f"the {name}": root for name, root in roots.items()}
     return Parts(
         module,

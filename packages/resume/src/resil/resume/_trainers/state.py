@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,7 +21,7 @@ from resil.resume._trainers.weights import TrainerWeights, persistent_buffers
 from resil.resume._values import memory
 from resil.resume._values.baseline import other_roots, variables_in
 from resil.resume._values.decoding import Terms
-from resil.resume._values.reach import ids_in_reach
+from resil.resume._values.reach import Existing
 from resil.resume._values.records import Record
 from resil.resume._values.scopes import scopes_around
 from resil.resume._values.walk import Elsewhere
@@ -41,7 +41,7 @@ class TrainerState:
         self.weights: TrainerWeights | None = None
         self._replay = TrainerReplay(parts, _rank()) if parts.is_whole else None
         self._excuse: str | None = None
-        self._made_before: Container[int] | None = None
+        self._made_before: Existing | None = None
         self._restoration: Restoration | None = None
         self._moves_iterators = True
         self._has_failed = False
@@ -58,7 +58,7 @@ class TrainerState:
     def note_start(self) -> None:
         with self._guarded():
             roots = variables_in(self._scopes) | other_roots(self._scopes) | self._state.roots
-            self._made_before = ids_in_reach(roots.values())
+            self._made_before = Existing(roots.values())
 
     def excuse(self, reason: str) -> None:
         self._excuse = reason

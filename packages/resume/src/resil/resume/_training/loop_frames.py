@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 from collections import deque
-from collections.abc import Container
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -16,6 +15,7 @@ from tqdm import tqdm
 from resil.resume._report import MisfitError
 from resil.resume._source.loops import Loop
 from resil.resume._values.feeds import SkipPlan, TrackedLoader, are_blind, inside, keeps_batches
+from resil.resume._values.reach import Existing, Identity
 from resil.resume._values.records import Record
 from resil.timers import heartbeat
 
@@ -39,8 +39,8 @@ class LoopFrame:
     may_add_to_baseline: bool = False
     carried: dict[str, int] = field(default_factory=dict)  # These values came into this pass.
     is_marked: bool = False
-    made_before: Container[int] = ()  # These objects were there at its first top.
-    made_inside: set[int] = field(default_factory=set)  # Only its passes could make these again.
+    made_before: Existing | tuple[()] = ()  # These objects were there at its first top.
+    made_inside: set[Identity] = field(default_factory=set)  # Only its passes could make these.
     autocast: object = None  # It was so at the first top.
     _batches: dict[TrackedLoader, int] = field(default_factory=dict)
     _first_passes: dict[TrackedLoader, int] = field(default_factory=dict)

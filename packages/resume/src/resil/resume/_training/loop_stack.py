@@ -23,7 +23,7 @@ from resil.resume._training.top_budget import TopBudget
 from resil.resume._values.baseline import other_roots, variables_in
 from resil.resume._values.plain import LONG
 from resil.resume._values.process import autocast_modes
-from resil.resume._values.reach import ids_in_reach
+from resil.resume._values.reach import Existing
 from resil.resume._values.scopes import Scope, scopes_around
 from resil.resume._values.walk import Elsewhere
 
@@ -94,7 +94,7 @@ class LoopStack:
                 with budget.charged():
                     scopes = self.scopes("during")
                     roots = variables_in(scopes) | other_roots(scopes)
-                    level.made_before = ids_in_reach([*roots.values(), level.loop.iterator])
+                    level.made_before = Existing([*roots.values(), level.loop.iterator])
 
     def _budget_for_an_entry(self) -> TopBudget | None:
         """Return None unless this is an inner loop that may have a snapshot taken in it."""

@@ -17,6 +17,7 @@ from resil.resume._values.baseline import Baseline, live_variables_in, other_roo
 from resil.resume._values.encoding import Encoder
 from resil.resume._values.kinds import is_scheduler
 from resil.resume._values.nodes import Node, is_same
+from resil.resume._values.reach import Identity
 from resil.resume._values.scopes import UNBOUND, Scope
 from resil.resume._values.walk import Elsewhere, Walk
 
@@ -30,7 +31,7 @@ class Captured(NamedTuple):
     changes: dict[str, Any]  # It has the script's own tensors and plain data, and not copies.
     walk: Walk
     uncapturable: list[str]
-    not_reconstructible: dict[int, str]
+    not_reconstructible: dict[Identity, str]
     doubts: list[str]
 
 

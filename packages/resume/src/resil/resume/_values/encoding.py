@@ -45,6 +45,7 @@ from resil.resume._values.feeds import TrackedLoader
 from resil.resume._values.kinds import class_of, kind_of
 from resil.resume._values.paths import LEAST_ADDRESS
 from resil.resume._values.plain import LONG, MUTABLE, SCALARS
+from resil.resume._values.reach import Identity
 from resil.resume._values.walk import Walk
 
 KEPT = ["kept"]  # A resume leaves in this place what the script has put there.
@@ -64,7 +65,7 @@ class Encoder:
         self.memory = memory.MemoryMap()
         self.path = ""
         # A resume must find these made by the script itself.
-        self.not_reconstructible: dict[int, str] = {}
+        self.not_reconstructible: dict[Identity, str] = {}
         self.uncapturable: list[str] = []
         self.doubts: list[str] = []  # These are not saved either, but may well not matter.
 
@@ -327,7 +328,7 @@ class Encoder:
         self._is_inside, self._is_in_a_data_set = before
 
     def _record_not_reconstructible(self, value: object, what: str = "", path: str = "") -> None:
-        self.not_reconstructible[id(value)] = _named(
+        self.not_reconstructible[id(value), type(value)] = _named(
             path or self.path, what or type(value).__name__
         )
 
