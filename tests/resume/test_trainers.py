@@ -245,6 +245,9 @@ WARMED_UP = ACCUMULATING.replace(
         warm_up.after = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12)
         return [optimizer], [{"scheduler": warm_up, "interval": "step"}]""",
 )
+WITH_PICKLES = WARMED_UP.replace(
+    ".fit(model, rows, rows)", ".fit(model, rows, rows, weights_only=False)"
+)
 SPARSE = ACCUMULATING.replace(
     "super().__init__()",
     'super().__init__(), self.register_buffer("edges", torch.eye(2).to_sparse())',
@@ -253,7 +256,6 @@ OWN_SAVE = """
 import safetensors.torch, shutil, transformers
 shutil.rmtree("out", ignore_errors=True)
 class Model(torch.nn.Module):
-    _keys_to_ignore_on_save = None
     def __init__(self):
         super().__init__()
         self.encoder, self.head = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
@@ -291,6 +293,10 @@ class Copying(transformers.TrainerCallback):
         model.save_pretrained(f"out/checkpoint-{state.global_step}/adapter_model")
     def on_step_end(self, args, state, control, **_):
         strike(str(state.global_step))
+class Distilling(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        outputs = model(**inputs, output_hidden_states=True)  # This adds hooks at its first call.
+        return outputs.loss + outputs.hidden_states[1].square().mean()
 transformers.set_seed(0)
 sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=6, **sizes))
@@ -300,7 +306,7 @@ arguments = transformers.TrainingArguments(
     "out", per_device_train_batch_size=4, num_train_epochs=3, learning_rate=0.1, save_steps=7,
     use_cpu=True, disable_tqdm=True,
 )
-transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[Copying()]).train()
+Distilling(model, arguments, train_dataset=rows, callbacks=[Copying()]).train()
 report([weight.sum().item() for weight in model.parameters()])
 """
 GRPO = """
@@ -364,6 +370,7 @@ def results(output):
         (NEW_OPTIMIZER, "kill@8 notice@9 kill@15", ["--overhead=1"]),
         (NEW_GROUP, "notice@8 notice@14", ["--overhead=0"]),
         (WARMED_UP, "kill@5 notice@8", ["--overhead=1"]),
+        (WITH_PICKLES, "notice@5", ["--overhead=0"]),
         (TUNED, "kill@5 notice@8", ["--overhead=1"]),
         (ACCUMULATING, "kill@5 notice@8", ["--overhead=0"]),
         (OWN_SAVE, "kill@3 notice@8 kill@16", ["--overhead=1"]),
@@ -413,8 +420,8 @@ def test_what_cannot_be_saved_is_named_and_not_resumed(work, change, named, said
 
 
 def test_weights_that_the_trainer_does_not_load_are_refused_by_name(work):
-    loading = "    def _load_from_checkpoint(self, *_):\n        pass\n    def _save("
-    work.script(HEAD + OWN_SAVE.replace("    def _save(", loading))
+    loading = "    def load_state_dict(self, *_):\n        pass\n    def forward("
+    work.script(HEAD + OWN_SAVE.replace("    def forward(", loading))
     work.write("faults", "notice@5")
     command = BIN / "resil", "launch", "--auto-resume", "train.py"
     work.start(*command).expect(75)

@@ -209,7 +209,7 @@ class Fit:
         if self._resumed:
             self._edits.take_up(ours, self._loops)
             session.announce(restored, f"; to start afresh, {way_to_start(self._run_home)}")
-            script.mend_weights(ours.get("weights"))
+            script.mend(ours.get("weights"), self._loops.loaded_scheduler_states)
         if "position" in ours:
             repeating = partial(script.repeating, "on_train_epoch_start", trainer.lightning_module)
             on_arrival = partial(self._write_rank_state, ours)

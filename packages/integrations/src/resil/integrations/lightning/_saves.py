@@ -3,13 +3,14 @@
 import glob
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 import fsspec
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from resil.core import ResilError
 from resil.core.system.files import replacing
@@ -44,12 +45,11 @@ def save_atomically(original: Any, checkpoint: Any, path: Any, storage_options: 
         torch.save(checkpoint, file)
 
 
-def drop_from_schedulers(checkpoint: dict[str, Any], is_dropped: Callable[[Any], bool]) -> None:
-    """A scheduler's state may hold the scheduler that follows it, with all that leads to."""
-    checkpoint["lr_schedulers"] = [
-        {name: value for name, value in state.items() if not is_dropped(value)}
-        for state in checkpoint.get("lr_schedulers", ())
-    ]
+def drop_inner_schedulers(states: Iterable[dict[str, Any]]) -> None:
+    """A scheduler may hold the one that follows it. Its pickle has a copy of the optimizer."""
+    for state in states:
+        for name in [n for n in state if isinstance(state[n], LRScheduler | _archives.Unloaded)]:
+            del state[name]
 
 
 def load_as_data(path: str) -> Any:
@@ -60,7 +60,7 @@ def load_as_data(path: str) -> Any:
 def read_as_data(file: IO[bytes], source: str, **options: Any) -> Any:
     checkpoint = _archives.load(file, **options)
     if checkpoint.get("resil", {}).get("weights"):  # Then the script's own state has these objects.
-        drop_from_schedulers(checkpoint, lambda value: isinstance(value, _archives.Unloaded))
+        drop_inner_schedulers(checkpoint.get("lr_schedulers", ()))
     needed = {key: value for key, value in checkpoint.items() if key not in _NOT_READ}
     if names := _archives.unloaded_in(needed):
         raise ResilError(

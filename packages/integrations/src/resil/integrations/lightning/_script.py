@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import Metric
 
 from resil.core.storage.stores import Location
 from resil.integrations.lightning._loops import Checkpoint
-from resil.integrations.lightning._saves import drop_from_schedulers
+from resil.integrations.lightning._saves import drop_inner_schedulers
 from resil.integrations.script_state import (
     Follower,
     Parts,
@@ -41,16 +40,18 @@ class FitScript:
         if not self.state.weights:
             return None
         if is_a_snapshot:
-            drop_from_schedulers(checkpoint, lambda value: isinstance(value, LRScheduler))
+            checkpoint["lr_schedulers"] = list(map(dict, checkpoint.get("lr_schedulers", ())))
+            drop_inner_schedulers(checkpoint["lr_schedulers"])
         own = self._trainer.lightning_module.state_dict() if is_a_snapshot else {}
         # `WeightAveraging` keeps the model's own weights under a key of its own.
         others = (part for part in checkpoint.values() if isinstance(part, Mapping))
         stored = Stored.among({**own, **checkpoint.get("state_dict", {})}, *others)
         return self.state.weights.record(stored, with_checksums=not is_a_snapshot)
 
-    def mend_weights(self, record: Any) -> None:
+    def mend(self, record: Any, scheduler_states: list[dict[str, Any]]) -> None:
         if self.state.weights and record:
             self.state.weights.restore(record)
+            drop_inner_schedulers(scheduler_states)  # The script may have allowed their pickles.
 
     def repeating(self, hook: str, *owners: object) -> AbstractContextManager[None]:
         """The saved state already has what this hook did the first time."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
+from safetensors.torch import load_file
 
 from resil.core.storage.stores import Location
 from resil.integrations.script_state import (
@@ -67,12 +68,14 @@ class TrainerScript:
     def load_late(self, checkpoint: str) -> None:
         """Do what `put_off_the_load` has kept the Trainer from doing."""
         trainer = self._trainer
-        # Without such files, as for an adapter, the record has all that was trained. The Trainer
-        # would take any folder in the checkpoint for a further adapter.
-        if _model_files(checkpoint) or not self._weights:
-            trainer._load_from_checkpoint(checkpoint)  # noqa: SLF001 - the Trainer has no public way
         if self._weights:
+            # The record has all that these files lack. The Trainer's own way would take any folder
+            # in the checkpoint for a further adapter, and fails on some models with other names.
+            for file in _model_files(checkpoint):
+                trainer.model.load_state_dict(load_file(file), False)
             self._weights.restore(_weights_record(trainer, checkpoint))
+        else:
+            trainer._load_from_checkpoint(checkpoint)  # noqa: SLF001 - the Trainer has no public way
         trainer._load_optimizer_and_scheduler(checkpoint)  # noqa: SLF001
 
     def close(self) -> None:

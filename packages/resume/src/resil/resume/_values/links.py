@@ -187,6 +187,8 @@ def is_machinery(kind: Any, attribute: str) -> bool:
             return is_torchs and attribute not in _OF_A_WRAPPER
         if module_of(kind).startswith(_WRAPPERS):
             return attribute not in _OF_A_WRAPPER
+        if attribute == "_output_capturing_hooks_installed":  # transformers then adds them again.
+            return True
         return attribute in _OF_A_TRAINER or attribute.startswith(_OF_FSDP)
     if attribute == "get" and module_of(kind) == "queue":  # `hidden` counts its calls.
         return True
