@@ -24,7 +24,7 @@ def test_a_stored_run_ends_with_the_same_bits(work, sample):
     words.insert(0, f"--nproc-per-node={2 if name == 'ddp' else 1}")
 
     output = resumable(work, *words, env=PLAIN_KERNELS).expect(0)
-    assert ("resuming after" if name == "with_lightning" else "; verified by replaying") in output
+    assert ("resuming after" if name.startswith("with_") else "; verified by replaying") in output
     assert len(take_steps(work)["steps-0"]) < plain["steps"]
     if results(output) != plain["results"]:
         assert results(start(work, *words, env=PLAIN_KERNELS).expect(0)) != plain["results"]
