@@ -163,6 +163,7 @@ class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.strict_loading = False
+        self.register_buffer("places", torch.arange(2).expand(2, 2))
         self.norm, self.line = torch.nn.BatchNorm1d(2).requires_grad_(False), torch.nn.Linear(2, 1)
         self.target, self.first = (torch.nn.Linear(2, 1).requires_grad_(False) for _ in range(2))
     def on_fit_start(self):
@@ -176,6 +177,7 @@ class Model(lightning.LightningModule):
         for state in self.optimizers().state.values():
             state["exp_avg"].zero_()
     def on_save_checkpoint(self, checkpoint):
+        del checkpoint["state_dict"]["places"]
         weights = checkpoint["state_dict"].items()
         checkpoint["state_dict"] = {name: one.half() for name, one in weights if "norm" not in name}
     def training_step(self, rows):

@@ -57,7 +57,7 @@ class ScriptState:
         if keeps_cast_weights(walk.reached.values()):
             doubts.append(_CAST_WEIGHTS)
         for doubt in doubts[:_MOST_NAMED]:
-            if walk.elsewhere.has_a_trainer:  # No replay would show whether it matters.
+            if walk.elsewhere.has_a_trainer:  # After a notice, no replay would check it.
                 unsaved.append(doubt.partition(". ")[0])
             else:
                 log_once(f"auto-resume cannot save {doubt}")

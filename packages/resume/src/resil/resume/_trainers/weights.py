@@ -15,7 +15,7 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from resil.checkpoint.internal import add_restored_group, checksum
+from resil.checkpoint.internal import add_restored_group, checksum, fill
 from resil.core.distributed import has_process_group
 from resil.integrations.script_state import Parts, Stored
 from resil.resume._report import listed, object_to
@@ -43,7 +43,7 @@ class TrainerWeights:
         weights = self._weights()
         for name, values in record["lacking"].items():
             if name in weights and weights[name].shape == values.shape:
-                weights[name].data.copy_(values)
+                fill(weights[name], values)
         is_first_rank = not (has_process_group() and torch.distributed.get_rank())
         if is_first_rank and (names := self._differing(record["checksums"])):
             object_to(
@@ -75,7 +75,7 @@ class TrainerWeights:
             table.update(contents)
         for tensor, first in zip(tensors, copies, strict=True):
             if tensor.shape == first.shape:
-                tensor.data.copy_(first)
+                fill(tensor, first)
         for now, saved in zip(self._optimizers(), optimizers, strict=False):
             if now is not saved:  # The hook has made it, as it made the one that was saved.
                 now.load_state_dict(saved.state_dict())
