@@ -66,10 +66,10 @@ class ScriptState(Protocol):
         """Call this again after any hook that a resume repeats, and once if there is no resume."""
 
 
-class _NoScriptState:
+class NoScriptState:
     weights = None
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts | None = None) -> None:
         pass
 
     def close(self) -> None:
@@ -91,11 +91,11 @@ class _NoScriptState:
 class Follower:
     """`--auto-resume` sets `begin`. It is called when all is built, and before any step."""
 
-    begin: Callable[[Parts], ScriptState] = _NoScriptState
+    begin: Callable[[Parts], ScriptState] = NoScriptState
 
     @classmethod
     def is_on(cls) -> bool:
-        return cls.begin is not _NoScriptState
+        return cls.begin is not NoScriptState
 
 
 def has_own_hook(name: str, *owners: object) -> bool:

@@ -39,7 +39,8 @@ except ImportError as error:
 from resil.core.storage.resumable import ResumePlan
 from resil.integrations.lightning._data_files import DataFiles
 from resil.integrations.lightning._fit import Fit
-from resil.integrations.lightning._loops import Loops
+from resil.integrations.lightning._internals.loops import Loops
+from resil.integrations.lightning._parts import FitParts
 from resil.training.internal import DEFAULT_SAVE_EVERY_S, Protection, home_for, stable_arguments
 
 __all__ = ["PreemptionCallback"]
@@ -150,7 +151,8 @@ class PreemptionCallback(Callback):
         protection = self._protection.under(ResumePlan.of_this_worker())
         if isinstance(run_home, Url) and not protection.save_every_s:
             protection = protection._replace(save_every_s=DEFAULT_SAVE_EVERY_S)
-        self._fit = Fit(trainer, self, handler, run_home, protection, _START_FOLDER, _DATA_FILES)
+        parts = FitParts(trainer, self, run_home, _START_FOLDER, _DATA_FILES)
+        self._fit = Fit(parts, handler, protection)
         self._fit.saves_last = self._save_last
         self._fit.begin(next(_fits))
 

@@ -10,7 +10,7 @@ from resil.core.ipc.remarks import log_once
 from resil.core.storage.stores import Location
 from resil.integrations import _settings
 from resil.integrations.lightning._data_files import DataFiles
-from resil.integrations.lightning._loops import Checkpoint, Loops
+from resil.integrations.lightning._internals.connector import Checkpoint, Connector
 from resil.integrations.lightning._settings import (
     apply_scheduler_edits,
     groups_of,
@@ -41,12 +41,12 @@ class FitEdits:
             record["data_files"] = self._data_files.record()
         return record
 
-    def take_up(self, ours: Checkpoint, loops: Loops) -> None:
+    def take_up(self, ours: Checkpoint, connector: Connector) -> None:
         """Compare with what `record` gave for the checkpoint. It may raise SettingsChangedError."""
-        is_done = bool(ours.get("stopped_early")) or loops.loaded_is_finished
+        is_done = bool(ours.get("stopped_early")) or connector.loaded_is_finished
         saved = ours.get("settings", {})
         self._edits = _settings.compare(saved, self._settings, self._run_home, is_done=is_done)
-        self._apply_to_schedulers(ours, loops.loaded_scheduler_states)
+        self._apply_to_schedulers(ours, connector.loaded_scheduler_states)
         is_rank_0 = self._trainer.is_global_zero
         changed = self._data_files.changed_since(ours.get("data_files", {})) if is_rank_0 else []
         if changed := self._trainer.strategy.broadcast(changed):

@@ -12,7 +12,7 @@ from resil.checkpoint.internal import CheckpointError, Source
 from resil.core.ipc.link import record_event
 from resil.core.ipc.remarks import report_unprotected
 from resil.core.text import short_path
-from resil.integrations.lightning._loops import Loops
+from resil.integrations.lightning._internals.patches import Patches
 from resil.integrations.lightning._run_index import RunIndex
 from resil.timers import section
 
@@ -86,7 +86,7 @@ class ListedSaves:
         """Write a checkpoint into the run's folder, and read it back. All ranks call this."""
         trainer, strategy = self._trainer, self._trainer.strategy
         path = strategy.broadcast(self._index and self._index.own_path(trainer.global_step))
-        self.last_own_path, patches = path, Loops(trainer)
+        self.last_own_path, patches = path, Patches()
 
         def confirm(index: RunIndex) -> None:
             if not index.confirm(path):

@@ -9,11 +9,13 @@ from typing import Any
 from torchmetrics import Metric
 
 from resil.core.storage.stores import Location
-from resil.integrations.lightning._loops import Checkpoint
+from resil.integrations.lightning._internals.connector import Checkpoint
 from resil.integrations.lightning._saves import drop_inner_schedulers
 from resil.integrations.script_state import (
     Follower,
+    NoScriptState,
     Parts,
+    ScriptState,
     Stored,
     callbacks_by_name,
     has_own_hook,
@@ -21,12 +23,15 @@ from resil.integrations.script_state import (
 
 
 class FitScript:
-    """Without `--auto-resume` it does nothing."""
+    """Until `begin`, and without `--auto-resume`, it does nothing."""
 
-    def __init__(self, trainer: Any, folder: Location, *, is_whole: bool) -> None:
+    def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self.state = Follower.begin(_parts_of(trainer, folder, is_whole))
+        self.state: ScriptState = NoScriptState()
         self._before_validation: Any = None
+
+    def begin(self, folder: Location, *, is_whole: bool) -> None:
+        self.state = Follower.begin(_parts_of(self._trainer, folder, is_whole))
 
     def note_validation_start(self) -> None:
         if not self._trainer.sanity_checking:

@@ -11,14 +11,15 @@ from resil.core import ResilError
 from resil.core.ipc.remarks import report_unprotected
 from resil.integrations._archives import ZIP_MAGIC
 from resil.integrations._trainer_session import Held, as_tensor
-from resil.integrations.lightning._loops import Checkpoint, Loops, fit_loop_state
+from resil.integrations.lightning._internals.connector import Checkpoint, Connector, fit_loop_state
+from resil.integrations.lightning._internals.loops import Loops
 from resil.integrations.lightning._saves import NOT_FOR_RESUMING, read_as_data
 
 
 class FitState:
-    def __init__(self, trainer: Any, loops: Loops, ours: object) -> None:
+    def __init__(self, trainer: Any, loops: Loops, connector: Connector, ours: object) -> None:
         """`ours` is the callback, whose own `on_save_checkpoint` does not look at the weights."""
-        self._trainer, self._loops = trainer, loops
+        self._trainer, self._connector = trainer, connector
         self.is_dumping = self._is_checked = False
         self.loader_states: Any = None  # If set, these stand for a loader that has run ahead.
         self._loop = Held(self._dump)
@@ -58,7 +59,7 @@ class FitState:
     def _dump(self) -> Any:
         self.is_dumping = True
         try:
-            checkpoint, weights = self._loops.dump(with_weights=self._hooks_need_weights)
+            checkpoint, weights = self._connector.dump(with_weights=self._hooks_need_weights)
         finally:
             self.is_dumping = False
         # A hook may have put other weights there, as Lightning's WeightAveraging does.
@@ -81,6 +82,6 @@ class FitState:
 
     def _read(self, data: bytes) -> Any:
         file = io.BytesIO(data)
-        if self._loops.may_run_stored_code and data.startswith(ZIP_MAGIC):
+        if self._connector.may_run_stored_code and data.startswith(ZIP_MAGIC):
             return torch.load(file, weights_only=False)
         return read_as_data(file, "this run's snapshot")

@@ -84,7 +84,7 @@ class PreemptionCallback(TrainerCallback):
 
     @property
     def _first_step(self) -> int:
-        return self._epochs.first_step if self._epochs else 0
+        return self._epochs.progress.first_step if self._epochs else 0
 
     @property
     def interrupted(self) -> bool:
@@ -120,7 +120,7 @@ class PreemptionCallback(TrainerCallback):
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._epochs:
-            self._epochs.epoch_has_ended = True
+            self._epochs.progress.epoch_has_ended = True
         self._refuse_to_save_nan(args, state, control, kwargs["model"])
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -209,7 +209,7 @@ class PreemptionCallback(TrainerCallback):
 
     def _defer_evaluation(self) -> None:
         if self._epochs:
-            self._epochs.defer_evaluation()
+            self._epochs.progress.defer_evaluation()
 
     def _refuse_to_save_nan(self, args: Any, state: Any, control: Any, model: Any) -> None:
         """With `save_total_limit`, that checkpoint would push out a good one."""

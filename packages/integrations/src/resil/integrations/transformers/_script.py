@@ -13,8 +13,11 @@ from resil.core.storage.stores import Location
 from resil.integrations.script_state import (
     LIBRARIES,
     Follower,
+    NoScriptState,
     Parts,
+    ScriptState,
     Stored,
+    Weights,
     callbacks_by_name,
 )
 from resil.integrations.transformers._damage import MANIFEST
@@ -27,12 +30,16 @@ class TrainerScript:
     The script's callbacks must hear of each just once.
     """
 
-    def __init__(self, trainer: Any, folder: Location, *, is_whole: bool) -> None:
+    def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._state = Follower.begin(_parts_of(trainer, folder, is_whole))
-        self._weights = self._state.weights
+        self._state: ScriptState = NoScriptState()
+        self._weights: Weights | None = None
         self._before_evaluation: Any = None
         self._is_restored = self._is_skipping = False
+
+    def begin(self, folder: Location, *, is_whole: bool) -> None:
+        self._state = Follower.begin(_parts_of(self._trainer, folder, is_whole))
+        self._weights = self._state.weights
 
     def note_evaluation(self, *, is_running: bool) -> None:
         self._before_evaluation = self._state.read() if is_running else None

@@ -1,0 +1,223 @@
+"""Hook into the loops of a fit, and tell where they are."""
+
+from collections.abc import Callable
+from typing import Any
+
+from resil.checkpoint.internal import has_workers_waiting, start_workers
+from resil.integrations.lightning._internals.patches import Patches
+from resil.integrations.lightning._loaders import Loaders
+
+_LONGEST_ACCUMULATION = 64  # After this many batches, assume an optimizer that Lightning can't see.
+
+
+class Loops(Patches):
+    """Patches one Trainer's loops for one `fit`, until `restore` undoes the patches."""
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__()
+        self._trainer = trainer
+        self._fit = trainer.fit_loop
+        self._epoch = trainer.fit_loop.epoch_loop
+        self.last_step = 0
+        self._batches_since_a_step = 0
+        self.loaders = Loaders([], has_length=True)
+        self.had_validation_workers = False
+        self.loaders_are_back = True
+
+    def keep_lightnings_handlers_out(self) -> None:
+        self.wrap(self._trainer._signal_connector, "register_signal_handlers", lambda _: None)
+
+    def on_metrics(self, callback: Callable[[int, dict[str, Any]], None]) -> None:
+        """Call back with what goes to the loggers. One of our own would change the log folders."""
+
+        def log_metrics(original: Any, metrics: dict[str, Any], step: int | None = None) -> None:
+            original(metrics, step=step)
+            if metrics:
+                callback(self._trainer.global_step, metrics)
+
+        self.wrap(self._trainer._logger_connector, "log_metrics", log_metrics)
+
+    def track_loaders(self) -> None:
+        """Lightning sets its loaders up once, or anew in some epochs."""
+
+        def load_states(original: Any) -> None:
+            combined = self._fit._combined_loader
+            has_length = all(map(_has_length, combined.flattened))
+            self.loaders = Loaders(combined.flattened, has_length=has_length)
+            patches.restore()  # This lets go of the last epoch's loaders.
+            patches.wrap(combined, "_state_dicts", lambda _: self.loader_states())
+            patches.wrap(combined, "_load_state_dicts", lambda _, saved: self._load_states(saved))
+            original()
+
+        patches = Patches()
+        self._undo.callback(patches.restore)
+        self.wrap(self._fit, "_load_combined_loader_states", load_states)
+
+    def before_the_first_batch(self, callback: Callable[[], None]) -> None:
+        def advance(original: Any, *args: Any) -> None:
+            callback()
+            original(*args)
+
+        self.wrap_once(self._epoch, "advance", advance)
+
+    def around_the_first_hooks(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
+        """The wrapper gets a function that calls each `on_train_start`."""
+        self.wrap(self._fit, "on_run_start", wrapper)
+
+    def after_each_iteration(self, callback: Callable[[], None]) -> None:
+        """Call back after the module's own hooks, the logging, and any validation."""
+
+        def on_advance_end(original: Any, *args: Any) -> None:
+            original(*args)
+            callback()
+
+        self.wrap(self._epoch, "on_advance_end", on_advance_end)
+
+    def after_the_last_hooks(self, callback: Callable[[], None]) -> None:
+        """Call back after the module's `on_train_end`, which comes after that of any callback."""
+
+        def on_run_end(original: Any) -> None:
+            original()
+            callback()
+
+        self.wrap(self._fit, "on_run_end", on_run_end)
+
+    def before_each_epoch(self, callback: Callable[[], None]) -> None:
+        """Call back before any `on_train_epoch_start` hook, so that a resume repeats none."""
+
+        def on_advance_start(original: Any) -> None:
+            if not self._fit.restarted_mid_epoch:
+                self.loaders.end_restored_passes()
+                callback()
+            original()
+
+        self.wrap(self._fit, "on_advance_start", on_advance_start)
+
+    def before_each_validation(self, callback: Callable[[], None]) -> None:
+        """Call back before the validation loader draws its seed."""
+
+        def run(original: Any) -> Any:
+            if self.had_validation_workers:
+                self._epoch.val_loop.setup_data()
+                for loader in self._validation_loaders():
+                    start_workers(loader)
+            callback()
+            with self.loaders.validating():
+                outputs = original()
+            self.had_validation_workers = any(map(has_workers_waiting, self._validation_loaders()))
+            return outputs
+
+        self.wrap(self._epoch.val_loop, "run", run)
+
+    def _validation_loaders(self) -> list[Any]:
+        combined = self._epoch.val_loop._combined_loader
+        is_kept = combined is not None and not self._trainer.reload_dataloaders_every_n_epochs
+        return list(combined.flattened) if is_kept else []
+
+    def position(self, *, redo_validation: bool) -> dict[str, Any]:
+        """Return what `carry_on_from` needs beyond Lightning's own counters."""
+        batches = self._epoch.batch_progress.total
+        in_batch_hooks = batches.completed < batches.processed
+        validating = self._trainer.validating
+        return {
+            "iteration_is_open": in_batch_hooks or validating,
+            "validation_was_cut": validating and redo_validation,
+            "validated": validating and not redo_validation,
+            "had_validation_workers": self.had_validation_workers
+            or (validating and not redo_validation),
+            "loaders_made_in": max(self._fit._last_train_dl_reload_epoch, -1),
+            "metrics": {},  # Earlier releases need this key.
+            "lacks_gradients": (in_batch_hooks or validating) and self.is_accumulating,
+        }
+
+    @property
+    def is_accumulating(self) -> bool:
+        if self._trainer.lightning_module.automatic_optimization:
+            return bool(self._fit._should_accumulate())
+        return self.seems_to_accumulate  # A module that steps by itself has no schedule to read.
+
+    @property
+    def is_finishing(self) -> bool:
+        trainer = self._trainer
+        out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
+        return bool(out_of_steps or (trainer.should_stop and self._fit._can_stop_early))
+
+    @property
+    def is_mid_batch(self) -> bool:
+        batches = self._epoch.batch_progress.total
+        return bool(batches.ready > batches.processed)
+
+    def note_batch(self) -> None:
+        step = self._epoch.global_step
+        has_stepped, self.last_step = step != self.last_step, step
+        self._batches_since_a_step = 0 if has_stepped else self._batches_since_a_step + 1
+
+    @property
+    def has_uncounted_steps(self) -> bool:
+        """This is true once, in a fit whose module steps its optimizers past Lightning."""
+        if self._batches_since_a_step != _LONGEST_ACCUMULATION or self.last_step:
+            return False
+        return not self._trainer.lightning_module.automatic_optimization
+
+    @property
+    def seems_to_accumulate(self) -> bool:
+        """Whether the last batch has made no optimizer step, in a fit that does make them."""
+        return 0 < self._batches_since_a_step < _LONGEST_ACCUMULATION
+
+    @property
+    def can_stop_here(self) -> bool:
+        """An epoch's last hooks should still see its metrics, so they come before a stop."""
+        return not (self.is_accumulating or self.is_last_batch or self.is_finishing)
+
+    @property
+    def is_last_batch(self) -> bool:
+        return bool(self._epoch._num_ready_batches_reached())
+
+    @property
+    def batches_done(self) -> int:
+        """How many batches of the current epoch are done."""
+        return 0 if self.is_last_batch else int(self._epoch.batch_progress.current.processed)
+
+    @property
+    def loaders_are_resumable(self) -> bool:
+        return self.loaders.are_resumable
+
+    @property
+    def loader_runs_ahead(self) -> bool:
+        """Lightning fetches one batch early from a loader that has no length."""
+        return bool(self._unused_batches and self.loaders.are_resumable) and (
+            not self.loaders.can_go_back
+        )
+
+    def loader_states(self) -> Any:
+        epochs = self._fit.epoch_progress.total
+        is_over = self.is_last_batch or epochs.started == epochs.processed
+        return self.loaders.states(unused=self._unused_batches, epoch_is_over=is_over)
+
+    @property
+    def _unused_batches(self) -> int:
+        return len(getattr(self._fit._data_fetcher, "batches", ()))
+
+    def _load_states(self, states: list[Any]) -> None:
+        self.loaders_are_back = self.loaders.load(states)
+
+    @property
+    def own_children(self) -> list[Any]:
+        """The ranks that Lightning started from this process."""
+        return list(getattr(self._trainer.strategy.launcher, "procs", ()))
+
+
+def _has_length(loader: Any) -> bool:
+    try:
+        return len(loader) >= 0
+    except (TypeError, NotImplementedError):
+        return False
+
+
+def callbacks_of(trainer: Any, kind: str) -> list[Any]:
+    """It goes by name, as Lightning has each class in two packages."""
+    return [
+        callback
+        for callback in trainer.callbacks
+        if kind in (base.__name__ for base in type(callback).__mro__)
+    ]

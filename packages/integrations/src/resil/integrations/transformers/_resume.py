@@ -1,0 +1,161 @@
+"""Bring a `train` back from its newest checkpoint or snapshot."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from resil.checkpoint.internal import (
+    Source,
+    base_of,
+    set_global_states,
+    start_workers,
+)
+from resil.core import all_gather_item
+from resil.core.ipc.remarks import log_once
+from resil.core.storage.stores import Location
+from resil.core.text import short_path
+from resil.integrations import _settings
+from resil.integrations._trainer_session import TrainerSession
+from resil.integrations.transformers._checkpoints import TrainRun, damaged_checkpoints
+from resil.integrations.transformers._damage import read_manifest
+from resil.integrations.transformers._folder import settings_of
+from resil.integrations.transformers._place import load_place
+from resil.integrations.transformers._progress import TrainProgress
+from resil.training.internal import Restored, moved
+
+_log = logging.getLogger("resil.signals")
+
+
+class TrainResume:
+    def __init__(
+        self,
+        trainer: Any,
+        session: TrainerSession,
+        progress: TrainProgress,
+        run: TrainRun | None,
+        *,
+        resumes: bool,
+    ) -> None:
+        self._trainer, self._session, self._progress = trainer, session, progress
+        self._run, self._resumes = run, resumes
+        self._home: Location = run.snapshots if run else Path(trainer.args.output_dir)
+        self.is_in_place = False  # The loader goes on from the saved batch by itself.
+
+    def follow_an_older_trainer(self, given: str | None, checkpoints: Path) -> None:
+        self._session.announce(self._resume(given, checkpoints))
+        if given and self._is_ours(given):
+            self._take_up_edits(read_manifest(Path(given)))
+            self._progress.callbacks.write(None)
+        if self._trainer.args.process_index == 0:
+            _log.warning(
+                "snapshots and an exact resume need transformers 5.25 or later, so a crash goes "
+                "back to the Trainer's last checkpoint"
+            )
+
+    def restore(
+        self, given: str | None, checkpoints: Path, *, takes_snapshots: bool, loads_late: bool
+    ) -> dict[str, bool] | None:
+        """Return the flags of `control` that the save has put off, or None if it has no place."""
+        trainer, session, progress = self._trainer, self._session, self._progress
+        place = self._load_place(given)
+        if takes_snapshots:
+            will_save = bool(self._run) or trainer.args.save_only_model
+            session.bind_if_of_use(progress.entries(), will_save=will_save)
+        restored = self._resume(given, checkpoints)
+        is_ours = bool(given and self._is_ours(given))
+        if restored.source and restored.source.kind != "native":
+            place = progress.take_up_snapshot(has_lost_checkpoints=session.is_primary_storage)
+            is_ours = True
+        elif given and loads_late:
+            progress.script.load_late(given)
+        if place and is_ours:
+            self._take_up_edits(place)
+        session.announce(restored)
+        if is_ours:
+            rank_state = place.get("rank_state", {}) if place else {}
+            progress.write_rank_state(rank_state, resumes_by_itself=bool(self._run))
+        if not place:
+            progress.script.write(None)
+            return None
+        self._go_to(place, place.get("script") if is_ours else None)
+        return dict(place["put_off"])
+
+    def _go_to(self, place: dict[str, Any], script: Any) -> None:
+        trainer, position = self._trainer, self._progress.position
+        is_same_world = place["data"] and place["data"]["ranks"] == trainer.args.world_size
+        has_the_same_batches = self._has_the_same_batches(place.get("rank_state", {}))
+        self.is_in_place = bool(has_the_same_batches and position and is_same_world)
+        self._progress.script.write(script, finds_its_batch=self.is_in_place)
+        if self.is_in_place and position:
+            position.load_state_dict(place["data"])
+        for name in place["evaluated"]:
+            start_workers(base_of(trainer.get_eval_dataloader(None if name == "eval" else name)))
+        set_global_states(place["generators"])
+
+    def _resume(self, given: str | None, checkpoints: Path) -> Restored:
+        if not self._resumes:
+            return Restored()
+        native = []
+        if not (given and self._is_ours(given)):
+            native = damaged_checkpoints(checkpoints, self._run)
+        if given and not native:
+            native = [Source("native", self._progress.first_step, short_path(given))]
+        return self._session.resume(native)
+
+    def _is_ours(self, checkpoint: str) -> bool:
+        return self._run.owns(checkpoint) if self._run else self._resumes
+
+    def _load_place(self, checkpoint: str | None) -> dict[str, Any] | None:
+        args = self._trainer.args
+        place = load_place(checkpoint, args.process_index) if checkpoint else None
+        fits = place and (place["step"], place["ranks"]) == (
+            self._progress.first_step,
+            args.world_size,
+        )
+        if place and place["ranks"] != args.world_size and args.process_index == 0:
+            _log.warning(
+                "the number of ranks has changed, so the Trainer finds its place in the data by "
+                "the step alone; keep the global batch size, or it repeats or skips samples"
+            )
+        if not all(all_gather_item(int(bool(fits)), torch.int32)):
+            return None
+        assert place
+        self._progress.modules.write(place["modules"], True)
+        self._progress.modules.finish_restore()
+        return place
+
+    def _has_the_same_batches(self, rank_state: dict[str, Any]) -> bool:
+        """A loader's position counts batches. With others, the Trainer must go by the step."""
+        size, count = self._progress.batches()
+        # Of an older state only the size is known, and only if it is the Trainer's checkpoint.
+        old_size, old_count = rank_state.get(
+            "batches", [self._trainer.state.train_batch_size, None]
+        )
+        if old_count and old_size * old_count != size * count:
+            log_once(
+                f"a step had {old_size * old_count} samples on each rank and has {size * count} "
+                "now, so this epoch repeats or skips some; keep the product of the batch size and "
+                "the accumulation"
+            )
+        return old_size == size and old_count in (count, None)
+
+    def _take_up_edits(self, saved: dict[str, Any]) -> None:
+        trainer = self._trainer
+        edits = _settings.compare(
+            saved.get("settings", {}), settings_of(trainer), self._home, is_done=False
+        )
+        for index, group in enumerate(trainer.optimizer.param_groups if edits else ()):
+            # The Trainer's later groups are for what has no decay, such as the biases.
+            has_decay = index == 0 or group.get("weight_decay")
+            ours = [edit for edit in edits if has_decay or edit.key != "weight_decay"]
+            _settings.apply_edits(ours, "0", group)
+        scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+        for edit in edits:
+            if edit.key == "lr" and hasattr(scheduler, "base_lrs"):
+                scheduler.base_lrs = [
+                    moved(rate, edit.was, edit.now) for rate in scheduler.base_lrs
+                ]
