@@ -336,6 +336,141 @@ trl.GRPOTrainer(
 ).train()
 report(model.lm_head.weight.tolist())
 """
+# What these keep is in no `state_dict`.
+OPTIMIZERS = """
+class Counting(torch.optim.SGD):
+    def __init__(self, weights):
+        super().__init__(weights, 0.1, momentum=0.5)
+        self.count, self.recent = 0, [0.0] * 3
+    def step(self, closure=None):
+        loss = super().step(closure)
+        self.count += 1
+        self.recent[self.count % 3] += 0.01
+        self.param_groups[0]["params"][0].data += sum(self.recent) / self.count
+        return loss
+class Around(torch.optim.Optimizer):
+    def __init__(self, weights):
+        super().__init__(weights, {"lr": 0.1})
+        self.inner = Counting(self.param_groups)
+        self.param_groups = self.inner.param_groups
+    def step(self, closure=None):
+        return self.inner.step(closure)
+def optimizer_and_scheduler(weights):
+    optimizer = Around(weights)
+    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.99**step)
+def change_the_schedule(optimizer, scheduler, weights):
+    optimizer.add_param_group({"params": weights, "initial_lr": 0.1, **optimizer.inner.defaults})
+    scheduler.base_lrs.append(0.1)
+    scheduler.lr_lambdas.append(scheduler.lr_lambdas[0])
+    scheduler.lr_lambdas[0] = lambda step: 0.9**step
+"""
+LIGHTNINGS_OPTIMIZERS = f"""{OPTIMIZERS}
+import lightning
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+    def training_step(self, rows):
+        strike(str(self.global_step))
+        if self.global_step == 4:
+            optimizer, weights = self.optimizers().optimizer, self.body.parameters()
+            change_the_schedule(optimizer, self.lr_schedulers(), weights)
+        return self.head(self.body(rows)).square().mean()
+    def configure_optimizers(self):
+        optimizer, scheduler = optimizer_and_scheduler(self.head.parameters())
+        return [optimizer], [dict(scheduler=scheduler, interval="step")]
+lightning.seed_everything(0, verbose=False)
+model = Model()
+lightning.Trainer(max_epochs=3, logger=False, enable_progress_bar=False).fit(
+    model, torch.utils.data.DataLoader(torch.randn(24, 2), 4)
+)
+report(model.head.weight.tolist())
+"""
+TRANSFORMERS_OPTIMIZERS = f"""{OPTIMIZERS}
+import transformers
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+    def forward(self, x, labels):
+        return dict(loss=(self.head(self.body(x))[:, 0] - labels).square().mean())
+class Changing(transformers.TrainerCallback):
+    def on_step_begin(self, args, state, control, model, optimizer, lr_scheduler, **_):
+        strike(str(state.global_step))
+        if state.global_step == 4:
+            change_the_schedule(optimizer.optimizer, lr_scheduler, model.body.parameters())
+transformers.set_seed(0)
+rows, model = [dict(x=torch.randn(2), labels=torch.rand(())) for _ in range(24)], Model()
+arguments = transformers.TrainingArguments(
+    "out", per_device_train_batch_size=4, num_train_epochs=3, use_cpu=True, disable_tqdm=True
+)
+transformers.Trainer(
+    model, arguments, train_dataset=rows, callbacks=[Changing()],
+    optimizers=optimizer_and_scheduler(model.head.parameters()),
+).train()
+report(model.head.weight.tolist())
+"""
+# Lightning counts none of its steps, and the second optimizer's gradients outlast a step.
+BY_HAND = """
+import lightning
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = torch.nn.Embedding(24, 2, sparse=True), torch.nn.Linear(2, 1)
+        self.automatic_optimization = False
+    def training_step(self, rows, index):
+        strike(f"{self.current_epoch}.{index}")
+        often, seldom = self.optimizers(use_pl_optimizer=False)
+        self.manual_backward(self.head(self.body(rows)).square().mean())
+        for optimizer in [often, seldom] if index % 3 == 2 else [often]:
+            optimizer.step(), optimizer.zero_grad()
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), 0.1) for part in (self.head, self.body)]
+lightning.seed_everything(0, verbose=False)
+model = Model()
+lightning.Trainer(
+    max_epochs=3, logger=False, enable_progress_bar=False, devices=int(os.environ["WORLD_SIZE"])
+).fit(model, torch.utils.data.DataLoader(range(24), 2, shuffle=True))
+report(model.head.weight.tolist())
+"""
+# Lightning starts this loader before the fit's first hook, or in the hook of a tuner.
+EARLY_LOADER = """
+import lightning
+from lightning.pytorch.callbacks import LearningRateFinder
+class Stream(torch.utils.data.IterableDataset):
+    passes = 0
+    def __len__(self):
+        return 12
+    def __iter__(self):
+        self.passes += 1
+        return iter(torch.randn(12, 2) * self.passes)
+class Data(lightning.LightningDataModule):
+    loader = torch.utils.data.DataLoader(Stream(), 2, num_workers=1, persistent_workers=True)
+    def setup(self, stage):
+        self.steps = self.trainer.estimated_stepping_batches
+    def train_dataloader(self):
+        return self.loader
+class Model(lightning.LightningModule):
+    lr = 0.1
+    def __init__(self):
+        super().__init__()
+        self.line = torch.nn.Linear(2, 1)
+    def training_step(self, rows):
+        strike(str(self.global_step))
+        return self.line(rows).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.1)
+lightning.seed_everything(0, verbose=False)
+model = Model()
+lightning.Trainer(max_epochs=3, logger=False, enable_progress_bar=False, callbacks=[]).fit(
+    model, Data()
+)
+report(model.line.weight.tolist())
+"""
+TUNED_LOADER = EARLY_LOADER.replace("self.trainer.estimated_stepping_batches", "0").replace(
+    "callbacks=[]", "callbacks=[LearningRateFinder(num_training_steps=2)]"
+)
+TUNED_IN_PROCESS = TUNED_LOADER.replace(", num_workers=1, persistent_workers=True", "")
 
 
 def run(work, faults, *words):
@@ -378,9 +513,17 @@ def results(output):
         (OWN_SAVE, "kill@3 notice@8 kill@16", ["--overhead=1"]),
         (OWN_SAVE, "notice@2 kill@7", ["--overhead=0", "--nproc-per-node=2"]),
         (ADAPTER, "kill@4 kill@10 notice@12", ["--overhead=1"]),
+        (LIGHTNINGS_OPTIMIZERS, "notice@2 kill@7 notice@9 kill@14", ["--overhead=1"]),
+        (LIGHTNINGS_OPTIMIZERS, "notice@7 kill@14", ["--overhead=0"]),
+        (TRANSFORMERS_OPTIMIZERS, "notice@2 kill@7 notice@9 kill@14", ["--overhead=1"]),
+        (BY_HAND, "kill@0.5 notice@1.3 kill@2.2", ["--overhead=1"]),
+        (BY_HAND, "notice@1.1", ["--overhead=0", "--nproc-per-node=2"]),
+        (EARLY_LOADER, "kill@3 notice@8", ["--overhead=1"]),
+        (TUNED_LOADER, "kill@3 notice@8", ["--overhead=1"]),
+        (TUNED_IN_PROCESS, "kill@3 notice@8", ["--overhead=1"]),
         (GRPO, "notice@2 kill@8", ["--overhead=1"]),
     ],
-    ids=lambda value: "script" if "\n" in value else None,
+    ids=lambda value: next((name for name in globals() if globals()[name] is value), None),
 )
 def test_it_ends_as_the_plain_run(work, script, faults, options):
     work.script(HEAD + script)
@@ -390,6 +533,7 @@ def test_it_ends_as_the_plain_run(work, script, faults, options):
     output = run(work, faults, "--auto-resume", *options)
     assert results(output) == expected != [], output
     assert "[resil] resuming after step" in output
+    assert "after step 0" not in output
     for step in re.findall(r"stopped on a notice after step (\d+)", output):
         assert f"[resil] resuming after step {step}," in output
     assert "cannot save" not in output
@@ -456,14 +600,3 @@ def test_a_module_that_no_snapshot_can_hold_resumes_from_its_checkpoints(work):
     output = run(work, "notice@5", "--auto-resume")
     assert "taking no snapshots" in output
     assert "resuming after step 6," in output
-
-
-def test_steps_that_lightning_does_not_count_are_pointed_out(work):
-    by_hand = """self.manual_backward(self.line(rows).sum())
-        self.optimizers(use_pl_optimizer=False).step()"""
-    script = ACCUMULATING.replace("return self.line(rows).square().mean()", by_hand)
-    script = script.replace("__init__()", "__init__()\n        self.automatic_optimization = False")
-    work.script(
-        HEAD + script.replace("accumulate_grad_batches=2, ", "").replace("(24, 2)", "(66, 2)")
-    )
-    assert "Lightning has counted no optimizer step" in run(work, "", "--auto-resume")

@@ -24,7 +24,7 @@ from resil.checkpoint._state.data.wrappers import base_of, has_own_state, is_loa
 from resil.checkpoint._state.entries import Entry
 from resil.checkpoint._state.flaws import act_on_new_flaws
 from resil.checkpoint._state.generators import global_states, is_generator, set_global_states
-from resil.checkpoint._state.optimizers import add_restored_group
+from resil.checkpoint._state.optimizers import add_restored_group, keep_groups
 from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
 from resil.checkpoint._state.settings import ModuleSettings
 from resil.checkpoint._state.state import State
@@ -64,6 +64,7 @@ __all__ = [
     "has_workers_waiting",
     "is_generator",
     "is_loader",
+    "keep_groups",
     "local_part",
     "override",
     "pack",

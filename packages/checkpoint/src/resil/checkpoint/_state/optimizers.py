@@ -82,14 +82,7 @@ class OptimizerEntry(Entry):
         ]
         live = self._optimizer.param_groups
         self._optimizer.load_state_dict({**state, "state": values, "param_groups": groups})
-        # torch makes new groups, and the script or an optimizer around this one may hold the old.
-        for old, new in zip(live, self._optimizer.param_groups, strict=True):
-            if old is not new:
-                old.clear()
-                old.update(new)
-        self._optimizer.param_groups[:] = live
-        if "param_groups" in vars(self._optimizer):  # On a wrapper, it would hide the real ones.
-            self._optimizer.param_groups = live
+        keep_groups(self._optimizer, live)
         # torch casts all state to its parameter's type, which would round float32 master weights.
         for label, parameter in labelled.items():
             for key, stored in values.get(label, {}).items():
@@ -136,6 +129,19 @@ class OptimizerEntry(Entry):
             _, name = self._names.get(id(parameter), ("", str(index)))
             known[f":{index}"] = known[name] = parameter
         return known
+
+
+def keep_groups(optimizer: Any, live: list[dict[str, Any]]) -> None:
+    """A load makes new groups, and the script or an optimizer around this one may hold the old."""
+    loaded = optimizer.param_groups
+    for old, new in zip(live, loaded, strict=False):
+        if old is not new:
+            old.clear()
+            old.update(new)
+    live += loaded[len(live) :]
+    loaded[:] = live
+    if "param_groups" in vars(optimizer):  # On a wrapper, it would hide the real ones.
+        optimizer.param_groups = live
 
 
 def add_restored_group(optimizer: Any, parameters: list[torch.Tensor]) -> None:

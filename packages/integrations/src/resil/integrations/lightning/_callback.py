@@ -39,6 +39,7 @@ except ImportError as error:
 from resil.core.storage.resumable import ResumePlan
 from resil.integrations.lightning._data_files import DataFiles
 from resil.integrations.lightning._fit import Fit
+from resil.integrations.lightning._internals.early_loaders import track_early_loaders
 from resil.integrations.lightning._internals.loops import Loops
 from resil.integrations.lightning._parts import FitParts
 from resil.training.internal import DEFAULT_SAVE_EVERY_S, Protection, home_for, stable_arguments
@@ -208,3 +209,6 @@ class PreemptionCallback(Callback):
             self._interrupted = self._fit.interrupted
             self._fit.end(error)
             self._fit = None
+
+
+track_early_loaders(PreemptionCallback, Callback.__module__.partition(".callbacks")[0])

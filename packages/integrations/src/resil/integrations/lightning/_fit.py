@@ -18,13 +18,11 @@ from resil.checkpoint.internal import (
 )
 from resil.core import ExitStatus, all_gather_item
 from resil.core._errors import exit_details
-from resil.core.ipc.remarks import report_unprotected
 from resil.core.metrics import log_what_is_numeric
 from resil.core.storage.stores import Url, names_in
 from resil.core.text import short_path
 from resil.integrations._trainer_session import TrainerSession, has_nan_weights
 from resil.integrations.lightning._internals.connector import Checkpoint, Connector
-from resil.integrations.lightning._internals.early_loaders import restart_early_loaders
 from resil.integrations.lightning._internals.loops import callbacks_of
 from resil.integrations.lightning._parts import FitParts
 from resil.integrations.lightning._record import FitRecord
@@ -89,6 +87,7 @@ class Fit:
         """A tuner runs the loops on trial and takes that back. A resume has it do so again."""
         self._unpatch()
         self._loops.keep_lightnings_handlers_out()
+        self._loops.track_loaders_on_trial()
         self._is_tuning = True
         tuner()  # If the fit is only for its sake, it ends that with an exception.
         self._is_tuning = False
@@ -99,7 +98,7 @@ class Fit:
         trainer = self._trainer
         self._loops.keep_lightnings_handlers_out()
         self._loops.track_loaders()
-        restart_early_loaders(trainer.fit_loop)
+        self._loops.watch_optimizers()
         self._parts.connector.once_all_is_built(self._once_all_is_built)
         self._loops.around_the_first_hooks(self._resume.around_the_first_hooks)
         self._parts.connector.after_each_dump(self._record.add_weights)
@@ -163,10 +162,10 @@ class Fit:
     def _keep(self, actions: Actions) -> None:
         if self.session.engine and self._optimizers != list(self._trainer.optimizers):
             self._bind()  # A hook has made new ones.
-        self.session.keep(self._trainer.global_step, actions)
+        self.session.keep(self._loops.step, actions)
 
     def _at_boundary(self, *, can_snapshot: bool) -> None:
-        session, step = self.session, self._trainer.global_step
+        session, step = self.session, self._loops.step
         actions = session.boundary(step, can_snapshot=can_snapshot, may_stop=False)
         if actions is NOTHING and not self._owes_a_save:
             return
@@ -188,11 +187,6 @@ class Fit:
     def at_batch_end(self) -> None:
         self.has_advanced = True
         self._loops.note_batch()
-        if self._loops.has_uncounted_steps:
-            report_unprotected(
-                "Lightning has counted no optimizer step, so a fault may go back to the start. "
-                "Step the optimizers that self.optimizers() returns, without use_pl_optimizer=False"
-            )
         heartbeat()  # A batch that only accumulates gradients is progress too.
 
     def at_validation_start(self) -> None:
@@ -214,7 +208,7 @@ class Fit:
     def _save_the_end(self) -> None:
         """Save when training ends, or running the same command again would redo the last steps."""
         trainer, module = self._trainer, self._trainer.lightning_module
-        outdated = self._parts.saves.last_own_step != trainer.global_step or trainer.should_stop
+        outdated = self._parts.saves.last_own_step != self._loops.step or trainer.should_stop
         outdated |= self._record.last_save_was_early or has_own_hook("on_train_end", module)
         is_due = trainer.strategy.broadcast(outdated) and self.has_advanced
         if is_due and not (self._is_in_store and has_nan_weights(module)):
@@ -258,7 +252,7 @@ class Fit:
     def _save_natively(self) -> None:
         if not has_nan_weights(self._trainer.lightning_module):
             self._parts.saves.save_own()
-            self.session.native_saved(self._trainer.global_step)
+            self.session.native_saved(self._loops.step)
 
     def _save_for_a_stop(self) -> str:
         """Return what has been done, in words."""
@@ -284,7 +278,7 @@ class Fit:
             self._parts.saves.save_as_last()
         saved = self._save_for_a_stop() if self.has_advanced else "nothing new to save"
         if trainer.is_global_zero:
-            _log.warning("stopped on a notice after step %d; %s", trainer.global_step, saved)
+            _log.warning("stopped on a notice after step %d; %s", self._loops.step, saved)
         # Where Lightning started the other ranks, it SIGKILLs them all if one exits non-zero.
         children = self._loops.own_children
         is_child = trainer.strategy.broadcast(bool(children)) and not children

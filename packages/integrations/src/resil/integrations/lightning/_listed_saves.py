@@ -12,6 +12,7 @@ from resil.checkpoint.internal import CheckpointError, Source
 from resil.core.ipc.link import record_event
 from resil.core.ipc.remarks import report_unprotected
 from resil.core.text import short_path
+from resil.integrations.lightning._internals.loops import Loops
 from resil.integrations.lightning._internals.patches import Patches
 from resil.integrations.lightning._run_index import RunIndex
 from resil.timers import section
@@ -24,8 +25,8 @@ class _SaveError(CheckpointError):
 class ListedSaves:
     """Only rank 0 has the index, and only for a run on a disk."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, loops: Loops) -> None:
+        self._trainer, self._loops = trainer, loops
         self._index: RunIndex | None = None
         self._saving_to: str | None = None
         self._error: Exception | None = None
@@ -61,7 +62,7 @@ class ListedSaves:
             except OSError as error:
                 report_unprotected(f"cannot keep a link to {filepath}: {error}", error)
         if self._trainer.is_global_zero and not self._error:
-            blocked_s, step = time.monotonic() - began, self._trainer.global_step
+            blocked_s, step = time.monotonic() - began, self._loops.step
             record_event("save", step=step, blocked_s=blocked_s, write_s=0, path=str(filepath))
 
     def list_this_save(self, token: str, *, is_for_a_stop: bool) -> None:
@@ -69,7 +70,7 @@ class ListedSaves:
         if not (self._index and self._saving_to):
             return
         try:
-            self._index.add(self._saving_to, token, self._trainer.global_step)
+            self._index.add(self._saving_to, token, self._loops.step)
         except OSError as error:
             if is_for_a_stop:
                 raise
@@ -85,7 +86,7 @@ class ListedSaves:
     def save_own(self) -> None:
         """Write a checkpoint into the run's folder, and read it back. All ranks call this."""
         trainer, strategy = self._trainer, self._trainer.strategy
-        path = strategy.broadcast(self._index and self._index.own_path(trainer.global_step))
+        path = strategy.broadcast(self._index and self._index.own_path(self._loops.step))
         self.last_own_path, patches = path, Patches()
 
         def confirm(index: RunIndex) -> None:

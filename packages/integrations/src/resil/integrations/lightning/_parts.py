@@ -31,6 +31,7 @@ class FitParts:
         self.trainer, self.run_home, self.project = trainer, run_home, project
         self.loops, self.connector = Loops(trainer), Connector(trainer)
         self.state = FitState(trainer, self.loops, self.connector, callback)
-        self.saves, self.edits = ListedSaves(trainer), FitEdits(trainer, run_home, data_files)
-        self.metrics, self.script = Metrics(trainer), FitScript(trainer)
+        self.saves = ListedSaves(trainer, self.loops)
+        self.edits = FitEdits(trainer, run_home, data_files)
+        self.metrics, self.script = Metrics(trainer), FitScript(trainer, self.loops)
         self.modules: ModuleSettings | None = None  # It is set once the model is built.

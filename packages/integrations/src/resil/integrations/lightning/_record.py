@@ -13,11 +13,13 @@ from resil.checkpoint.internal import (
 from resil.core import all_gather_item
 from resil.core.distributed import has_process_group
 from resil.integrations._trainer_session import has_nan_weights
+from resil.integrations.lightning._gradients import are_the_first_ranks, gradients_of
 from resil.integrations.lightning._internals.connector import Checkpoint, fit_loop_state
 from resil.integrations.lightning._internals.restart import is_inexact
 from resil.integrations.lightning._parts import CHECKPOINT_KEY, FitParts
 from resil.integrations.lightning._run_index import FORMAT_VERSION
 from resil.integrations.lightning._script import misses_a_hook
+from resil.integrations.lightning._state import FitState
 
 
 class FitRecord:
@@ -96,10 +98,15 @@ class FitRecord:
         """Return plain data that this rank needs back, from a snapshot or from a checkpoint."""
         is_redone = self.interrupted and self._trainer.validating
         script = self._parts.script.read(redoes_validation=is_redone)
-        return {
-            "metrics": self._parts.metrics.read(redo_validation=self.interrupted),
-            "script": script,
-        }
+        state = {"metrics": self._parts.metrics.read(redo_validation=self.interrupted)}
+        if self._loops.is_manual and FitState.is_possible(self._trainer):
+            gradients = gradients_of(self._trainer.lightning_module)
+            is_shared = not self._parts.state.is_dumping and are_the_first_ranks(
+                gradients, self._trainer
+            )
+            if self._trainer.is_global_zero or not is_shared:
+                state["gradients"] = gradients
+        return state | {"script": script}
 
     def _gather(self, value: Any) -> list[Any]:
         gathered = [None] * self._trainer.world_size

@@ -15,6 +15,7 @@ from resil.checkpoint.internal import (
 )
 from resil.core.ipc.remarks import log_once
 from resil.integrations._trainer_session import TrainerSession
+from resil.integrations.lightning._gradients import set_gradients
 from resil.integrations.lightning._internals.connector import Checkpoint, fit_loop_state
 from resil.integrations.lightning._internals.restart import Restart
 from resil.integrations.lightning._metrics import has_sums
@@ -140,6 +141,9 @@ class FitResume:
         )
         if state:
             self._parts.metrics.write(state["metrics"])
+            gradients = state.get("gradients", ours["rank_states"][0].get("gradients"))
+            if is_last and self._resumed and gradients is not None:
+                set_gradients(self._trainer.lightning_module, gradients)
         self._set_generators(ours)
 
     def _own_rank_state(self, ours: Checkpoint) -> dict[str, Any]:

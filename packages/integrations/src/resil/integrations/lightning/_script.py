@@ -10,6 +10,7 @@ from torchmetrics import Metric
 
 from resil.core.storage.stores import Location
 from resil.integrations.lightning._internals.connector import Checkpoint
+from resil.integrations.lightning._internals.loops import Loops
 from resil.integrations.lightning._saves import drop_inner_schedulers
 from resil.integrations.script_state import (
     Follower,
@@ -25,13 +26,13 @@ from resil.integrations.script_state import (
 class FitScript:
     """Until `begin`, and without `--auto-resume`, it does nothing."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, loops: Loops) -> None:
+        self._trainer, self._loops = trainer, loops
         self.state: ScriptState = NoScriptState()
         self._before_validation: Any = None
 
     def begin(self, folder: Location, *, is_whole: bool) -> None:
-        self.state = Follower.begin(_parts_of(self._trainer, folder, is_whole))
+        self.state = Follower.begin(_parts_of(self._trainer, self._loops, folder, is_whole))
 
     def note_validation_start(self) -> None:
         if not self._trainer.sanity_checking:
@@ -65,7 +66,7 @@ class FitScript:
         return nullcontext()
 
 
-def _parts_of(trainer: Any, folder: Location, is_whole: bool) -> Parts:
+def _parts_of(trainer: Any, loops: Loops, folder: Location, is_whole: bool) -> Parts:
     module = trainer.lightning_module
 
     def saved_by_lightning() -> list[object]:
@@ -84,7 +85,7 @@ def _parts_of(trainer: Any, folder: Location, is_whole: bool) -> Parts:
         module,
         named,
         saved_by_lightning,
-        lambda: trainer.global_step,
+        lambda: loops.step,
         folder,
         is_whole,
         trainer.strategy.model,

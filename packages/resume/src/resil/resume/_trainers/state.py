@@ -16,6 +16,7 @@ from resil.integrations.script_state import Parts
 from resil.resume._report import WAYS_ON, MisfitError, describe, refuse
 from resil.resume._script_state import Restoration, ScriptState, require_a_whole_state
 from resil.resume._source.modules import source_digests
+from resil.resume._trainers.optimizers import TrainerOptimizers
 from resil.resume._trainers.replay import TrainerReplay
 from resil.resume._trainers.weights import TrainerWeights, persistent_buffers
 from resil.resume._values import memory
@@ -35,9 +36,10 @@ class TrainerState:
         self._anyway, self._parts = plan.anyway, parts
         self._scopes = scopes_around(sys._getframe(), "during")
         self._state = ScriptState()
-        self._state.roots, self._state.elsewhere = dict(parts.roots), self._elsewhere
+        self._optimizers = TrainerOptimizers(parts)
+        self._state.roots = {**parts.roots, **self._optimizers.roots()}
+        self._state.elsewhere = self._elsewhere
         self._keys = _names_in(parts.model)
-        self._optimizers = _classes_of_optimizers(parts)
         self.weights: TrainerWeights | None = None
         self._replay = TrainerReplay(parts, _rank()) if parts.is_whole else None
         self._excuse: str | None = None
@@ -48,7 +50,7 @@ class TrainerState:
         self._state.baseline.pin()
         with self._guarded():
             self.weights = TrainerWeights(parts, anyway=plan.anyway) if parts.is_whole else None
-            roots = {**parts.roots, **other_roots(self._scopes)}
+            roots = {**self._state.roots, **other_roots(self._scopes)}
             self._state.baseline.add(0, variables_in(self._scopes), roots)
 
     def close(self) -> None:
@@ -81,8 +83,7 @@ class TrainerState:
         ]
         for key in sorted(self._keys ^ _names_in(self._parts.model))[:1]:
             unsaved.append(f"{key} (a part that the model has gained or lost in training)")
-        for kind in sorted(_classes_of_optimizers(self._parts) - self._optimizers):
-            unsaved.append(f"the optimizer ({kind}, which has replaced one of another class)")
+        unsaved += self._optimizers.unsaved()
         self._state.say_what_is_unsaved(unsaved)
         record, sources = taken.record.copied({}), source_digests()
         return {"unsaved": unsaved, "text": record.text, "blobs": record.blobs, "sources": sources}
@@ -116,6 +117,7 @@ class TrainerState:
 
     def _restore(self, saved: dict[str, Any], is_last: bool) -> None:
         if not self._restoration:
+            self._optimizers.keep_containers()
             now = source_digests()
             is_same_code = all(now.get(name, was) == was for name, was in saved["sources"].items())
             # Lightning may have loaded its checkpoint onto a GPU.
@@ -142,21 +144,17 @@ class TrainerState:
         has_own_buffers = _rank() and not getattr(self._parts.wrapper, "broadcast_buffers", True)
         buffers = () if has_own_buffers else persistent_buffers(model).values()
         weights = [*model.parameters(), *buffers]
-        return Elsewhere(
+        elsewhere = Elsewhere(
             weights=set(map(id, weights)),
             addresses=set(map(memory.address_of, weights)) - {0},
-            states=set(map(id, self._parts.saved_by_the_trainer())),
             has_a_trainer=True,
         )
+        self._optimizers.mark_what_is_loaded(elsewhere)
+        return elsewhere
 
 
 def _names_in(model: torch.nn.Module) -> set[str]:
     return {name for name, _ in model.named_parameters()}
-
-
-def _classes_of_optimizers(parts: Parts) -> set[str]:
-    found = parts.saved_by_the_trainer()
-    return {type(part).__name__ for part in found if isinstance(part, torch.optim.Optimizer)}
 
 
 def _rank() -> int:

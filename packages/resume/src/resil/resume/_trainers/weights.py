@@ -7,19 +7,18 @@ may also change them in a hook that a resume calls again.
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
 
 from resil.checkpoint.internal import add_restored_group, checksum, fill
 from resil.core.distributed import has_process_group
 from resil.integrations.script_state import Parts, Stored
 from resil.resume._report import listed, object_to
-from resil.resume._values.kinds import is_scheduler, is_trainable
+from resil.resume._trainers.optimizers import make_room_for_lambdas, optimizers_of, schedulers_of
 
 
 class TrainerWeights:
@@ -33,7 +32,7 @@ class TrainerWeights:
         names = {id(weight): name for name, weight in weights.items()}
         groups = [
             [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
-            for optimizer in self._optimizers()
+            for optimizer in optimizers_of(self._parts)
         ]
         checksums = self._checksums() if with_checksums else {}
         return {"lacking": lacking, "groups": groups, "checksums": checksums}
@@ -51,15 +50,16 @@ class TrainerWeights:
                 "script build and load its model as it did then",
                 self._anyway,
             )
-        for optimizer, groups in zip(self._optimizers(), record["groups"], strict=False):
+        for optimizer, groups in zip(optimizers_of(self._parts), record["groups"], strict=False):
             for group in groups[len(optimizer.param_groups) :]:
                 if weights.keys() >= set(group):
                     add_restored_group(optimizer, [weights[name] for name in group])
+        make_room_for_lambdas(self._parts)
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
         """Undo what a hook does to the weights, the optimizers and the schedulers."""
-        optimizers = self._optimizers()
+        optimizers = optimizers_of(self._parts)
         tables = [
             (table, dict(table))
             for one in optimizers
@@ -69,25 +69,18 @@ class TrainerWeights:
         values = (value for _, contents in tables for value in contents.values())
         tensors = [*self._weights().values(), *filter(torch.is_tensor, values)]
         copies = list(map(_copy_of, tensors))
-        states = [copy.deepcopy(scheduler.state_dict()) for scheduler in self._schedulers()]
+        states = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers_of(self._parts)]
         yield
         for table, contents in tables:
             table.update(contents)
         for tensor, first in zip(tensors, copies, strict=True):
             if tensor.shape == first.shape:
                 fill(tensor, first)
-        for now, saved in zip(self._optimizers(), optimizers, strict=False):
+        for now, saved in zip(optimizers_of(self._parts), optimizers, strict=False):
             if now is not saved:  # The hook has made it, as it made the one that was saved.
                 now.load_state_dict(saved.state_dict())
-        for scheduler, state in zip(self._schedulers(), states, strict=False):
+        for scheduler, state in zip(schedulers_of(self._parts), states, strict=False):
             scheduler.load_state_dict(state)
-
-    def _optimizers(self) -> list[Any]:
-        return list(filter(_is_an_optimizer, self._parts.saved_by_the_trainer()))
-
-    def _schedulers(self) -> list[Any]:
-        parts: Iterable[Any] = self._parts.saved_by_the_trainer()
-        return [part for part in parts if is_scheduler(part.__class__)]
 
     def _weights(self) -> dict[str, torch.Tensor]:
         model = self._parts.model
@@ -124,11 +117,6 @@ def persistent_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
         for name, buffer in module.named_buffers(recurse=False)
         if name not in module._non_persistent_buffers_set  # noqa: SLF001 - torch has no public list
     }
-
-
-def _is_an_optimizer(part: object) -> bool:
-    """That of accelerate only wraps one."""
-    return isinstance(part, Optimizer) and is_trainable(part)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

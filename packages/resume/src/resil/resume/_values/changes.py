@@ -84,7 +84,7 @@ def _add_objects(walk: Walk, encoder: Encoder, objects: dict[str, Any]) -> None:
     while True:
         for node, value, difference in walk:
             node.note(difference)
-            if is_scheduler(node.type):
+            if is_scheduler(node.type) and node.id not in walk.elsewhere.attributes:
                 node.changed_attributes = node.changed_attributes | (
                     COUNTERS & node.attributes.keys()
                 )

@@ -25,6 +25,7 @@ class Elsewhere:
     states: set[int] = field(default_factory=set)  # and these optimizers' `state`.
     groups: set[int] = field(default_factory=set)  # It has their groups too, and so has the loop.
     driven: set[int] = field(default_factory=set)  # The running loops move these iterators on.
+    attributes: dict[int, set[str]] = field(default_factory=dict)  # A Trainer loads these.
     has_a_trainer: bool = False  # It restores the loaders, and the modules' train and eval modes.
 
 
@@ -57,6 +58,8 @@ class Walk:
                 continue
             if self.elsewhere.has_a_trainer and issubclass(node.type, nn.Module):
                 difference = difference._replace(attributes=difference.attributes - {"training"})
+            if loaded := self.elsewhere.attributes.get(node.id):
+                difference = difference._replace(attributes=difference.attributes - loaded)
             if not self.is_left_to_a_loader(node):
                 yield node, value, difference
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from resil.checkpoint.internal import has_workers_waiting, start_workers
+from resil.core.hooks.steps import after_each_step
 from resil.integrations.lightning._internals.patches import Patches
 from resil.integrations.lightning._loaders import Loaders
 
@@ -18,7 +19,8 @@ class Loops(Patches):
         self._trainer = trainer
         self._fit = trainer.fit_loop
         self._epoch = trainer.fit_loop.epoch_loop
-        self.last_step = 0
+        self.last_step = self.uncounted_steps = 0
+        self._has_stepped = False
         self._batches_since_a_step = 0
         self.loaders = Loaders([], has_length=True)
         self.had_validation_workers = False
@@ -40,18 +42,39 @@ class Loops(Patches):
     def track_loaders(self) -> None:
         """Lightning sets its loaders up once, or anew in some epochs."""
 
-        def load_states(original: Any) -> None:
-            combined = self._fit._combined_loader
-            has_length = all(map(_has_length, combined.flattened))
-            self.loaders = Loaders(combined.flattened, has_length=has_length)
+        def track() -> None:
+            combined, self.loaders = self._fit._combined_loader, training_loaders(self._fit)
             patches.restore()  # This lets go of the last epoch's loaders.
             patches.wrap(combined, "_state_dicts", lambda _: self.loader_states())
             patches.wrap(combined, "_load_state_dicts", lambda _, saved: self._load_states(saved))
+
+        def load_states(original: Any) -> None:
+            track()
             original()
 
         patches = Patches()
         self._undo.callback(patches.restore)
         self.wrap(self._fit, "_load_combined_loader_states", load_states)
+        if self._fit._combined_loader is not None:
+            track()
+
+    def track_loaders_on_trial(self) -> None:
+        """The fit may go on with a tuner's loaders. The tuner's own checkpoint stays as it is."""
+
+        def load_states(original: Any) -> None:
+            training_loaders(self._fit)
+            original()
+
+        self.wrap(self._fit, "_load_combined_loader_states", load_states)
+
+    def watch_optimizers(self) -> None:
+        """A module that steps by itself may do so past Lightning, which then counts nothing."""
+
+        def note_step(_: object) -> None:
+            self._has_stepped = True
+
+        if self.is_manual:
+            self._undo.callback(after_each_step(note_step))
 
     def before_the_first_batch(self, callback: Callable[[], None]) -> None:
         def advance(original: Any, *args: Any) -> None:
@@ -127,12 +150,15 @@ class Loops(Patches):
             or (validating and not redo_validation),
             "loaders_made_in": max(self._fit._last_train_dl_reload_epoch, -1),
             "metrics": {},  # Earlier releases need this key.
-            "lacks_gradients": (in_batch_hooks or validating) and self.is_accumulating,
+            "lacks_gradients": (in_batch_hooks or validating)
+            and self.is_accumulating
+            and not self.is_manual,
+            "uncounted_steps": self.uncounted_steps,
         }
 
     @property
     def is_accumulating(self) -> bool:
-        if self._trainer.lightning_module.automatic_optimization:
+        if not self.is_manual:
             return bool(self._fit._should_accumulate())
         return self.seems_to_accumulate  # A module that steps by itself has no schedule to read.
 
@@ -147,17 +173,22 @@ class Loops(Patches):
         batches = self._epoch.batch_progress.total
         return bool(batches.ready > batches.processed)
 
-    def note_batch(self) -> None:
-        step = self._epoch.global_step
-        has_stepped, self.last_step = step != self.last_step, step
-        self._batches_since_a_step = 0 if has_stepped else self._batches_since_a_step + 1
+    @property
+    def is_manual(self) -> bool:
+        return not self._trainer.lightning_module.automatic_optimization
 
     @property
-    def has_uncounted_steps(self) -> bool:
-        """This is true once, in a fit whose module steps its optimizers past Lightning."""
-        if self._batches_since_a_step != _LONGEST_ACCUMULATION or self.last_step:
-            return False
-        return not self._trainer.lightning_module.automatic_optimization
+    def step(self) -> int:
+        """It is `global_step`, but for a module that trains past Lightning."""
+        return int(self._epoch.global_step) + self.uncounted_steps
+
+    def note_batch(self) -> None:
+        is_counted = self.step != self.last_step
+        has_stepped, self._has_stepped = is_counted or self._has_stepped, False
+        self._batches_since_a_step = 0 if has_stepped else self._batches_since_a_step + 1
+        if not is_counted and self.is_manual and not self.seems_to_accumulate:
+            self.uncounted_steps += 1
+        self.last_step = self.step
 
     @property
     def seems_to_accumulate(self) -> bool:
@@ -205,6 +236,12 @@ class Loops(Patches):
     def own_children(self) -> list[Any]:
         """The ranks that Lightning started from this process."""
         return list(getattr(self._trainer.strategy.launcher, "procs", ()))
+
+
+def training_loaders(fit_loop: Any) -> Loaders:
+    """They are followed from their next pass on."""
+    loaders = fit_loop._combined_loader.flattened
+    return Loaders(loaders, has_length=all(map(_has_length, loaders)))
 
 
 def _has_length(loader: Any) -> bool:

@@ -34,6 +34,7 @@ class Restart:
         """
         max_steps = self._epoch.max_steps
         self._loops.had_validation_workers = position.get("had_validation_workers", False)
+        self._loops.uncounted_steps = position.get("uncounted_steps", 0)
         self._is_inexact = is_inexact(position)
         if position.get("lacks_gradients") and self._trainer.is_global_zero:
             _log.warning(
@@ -111,15 +112,13 @@ class Restart:
         fit, epoch, self._is_placed = self._fit, self._epoch, True
         for loop in (fit, epoch, epoch.val_loop):
             loop.on_iteration_done()  # This clears Lightning's own marks of a restart.
-        self._loops.last_step = self._trainer.global_step
+        self._loops.last_step, step = self._loops.step, self._trainer.global_step
         if position.get("loaders_made_in", -1) >= 0:
             fit._last_train_dl_reload_epoch = position["loaders_made_in"]
         for saver in self._trainer.checkpoint_callbacks:
             interval = getattr(saver, "_every_n_train_steps", 0)
-            if interval and self._loops.last_step % interval == 0:
-                saver._last_global_step_saved = (
-                    self._loops.last_step
-                )  # It would save at the next batch.
+            if interval and step % interval == 0:
+                saver._last_global_step_saved = step  # It would save at the next batch.
         epochs = fit.epoch_progress.total
         mid_epoch = epochs.started > epochs.processed
         if epochs.processed > epochs.completed and self._loops.is_last_batch:
