@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import io
 import itertools
 import random
 
@@ -320,3 +321,78 @@ def test_so_may_a_data_set_with_a_row_of_such_nodes(tmp_path):
         return batches(tmp_path / folder, make, stop, lambda _: None)
 
     assert [*run("parts", 3), *run("parts")] == run("whole")
+
+
+class Reader:
+    """Each shard has four rows. A pass goes on where the last one has ended."""
+
+    def __init__(self):
+        self.number, self.shard, self.left = 0, None, 0
+
+    def read(self):
+        if not self.shard:
+            self.number, self.shard, self.left = self.number + 1, io.BytesIO(b"0123"), 4
+        row, self.left = 10 * self.number + int(self.shard.read(1)), self.left - 1
+        self.shard = self.shard if self.left else None
+        return row
+
+
+class Carrying(Eager):
+    def __init__(self, rows):
+        super().__init__()
+        self.reader, self.rows = Reader(), rows
+
+    def __iter__(self):
+        return (self.reader.read() for _ in range(self.rows))
+
+
+def test_a_reader_that_ends_each_pass_between_shards_goes_on_exactly(tmp_path, caplog):
+    def run(folder, stop=None):
+        return batches(tmp_path / folder, lambda: DataLoader(Carrying(8)), stop, lambda _: None)
+
+    assert [*run("parts", 10), *run("parts", 19), *run("parts")] == run("whole")
+    assert "refused" not in caplog.text
+
+
+def test_a_shard_that_stays_open_for_the_next_pass_is_named_beforehand(tmp_path, caplog):
+    def run(stop):
+        return batches(tmp_path, lambda: DataLoader(Carrying(6)), stop, lambda _: None)
+
+    run(9)
+    assert "leaves dataset.reader.shard open for the next pass" in caplog.text
+    with pytest.raises(CheckpointError, match="gives other batches"):
+        run(None)
+
+
+def between_passes(folder, stream, stop=None):
+    epochs, seen = Epochs(DataLoader(stream), 4), []
+    with Checkpointer(folder, {"data": epochs}) as checkpoints:
+        checkpoints.restore()
+        for epoch in epochs:
+            seen += [batch.item() for batch in epochs.loader]
+            if epoch + 1 == stop:
+                checkpoints.save(stop)
+                break
+    return seen
+
+
+def test_so_is_one_that_is_open_at_a_save_between_passes(tmp_path, caplog):
+    between_passes(tmp_path, Carrying(6), 1)
+    assert "a resume between passes will be refused" in caplog.text
+    with pytest.raises(CheckpointError, match=r"leaves dataset\.reader\.shard open"):
+        between_passes(tmp_path, Carrying(6))
+
+
+class Reopening(Carrying):
+    def __iter__(self):
+        self.reader.shard = None
+        return super().__iter__()
+
+
+def test_a_reader_that_opens_a_new_shard_for_each_pass_keeps_its_count(tmp_path):
+    def run(folder, stop=None):
+        return batches(tmp_path / folder, lambda: DataLoader(Reopening(6)), stop, lambda _: None)
+
+    assert [*run("parts", 9), *run("parts")] == run("whole")
+    parts = [between_passes(tmp_path / "ends", Reopening(6), stop) for stop in (2, None)]
+    assert list(itertools.chain(*parts)) == between_passes(tmp_path / "one", Reopening(6))

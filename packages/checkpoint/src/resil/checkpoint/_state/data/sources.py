@@ -19,8 +19,14 @@ from resil.checkpoint._state.data.places import Glances, Place, places_in
 from resil.checkpoint._state.data.records import flattened, rebuilt
 from resil.checkpoint._state.flaws import Flaws
 from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
+from resil.core.ipc.remarks import log_once
 
 Entry = dict[str, Any]
+
+_LEFT_OPEN = (
+    "leaves {} open for the next pass, which may read on from there. Set it to None as a pass "
+    "ends, and keep the place as a number"
+)
 
 
 class _Moment(NamedTuple):
@@ -47,6 +53,8 @@ class Sources:
         self._at_rest: dict[str, object] = {}  # This pass's first batch has left these outlines.
         self._glanced_after = 0
         self._by_the_loader: set[str] = set()
+        self._left_by_the_loader: set[str] = set()  # It has changed these in earlier passes.
+        self._reopened: set[str] = set()  # This pass has begun without these open shards.
         self._by_the_loop: set[str] = set()  # It does so in the middle of a pass.
         self._between_passes: set[str] = set()
 
@@ -60,6 +68,7 @@ class Sources:
                 self._start[path] = _Moment(place.value, outline, copies.copy_of(place.value))
                 self._watches.setdefault(path, ItemWatch(())).add(outline)
         self._glanced_after, self._at_rest = 0, {}
+        self._left_by_the_loader = set(self._by_the_loader)
         self._between_passes |= self._glances.search()
 
     def before_batch(self, batches_done: int) -> None:
@@ -73,6 +82,7 @@ class Sources:
         self._by_the_loader |= self._glances.changes()
         if not self._glanced_after:
             self._note_what_is_at_rest()
+            self._look_at_open_shards()
         self._glanced_after = batches_done
 
     def _note_what_is_at_rest(self) -> None:
@@ -82,6 +92,20 @@ class Sources:
                 outline = self._start[path].outline
                 if are_alike(outline, copies.outline(place.value)):
                     self._at_rest[path] = outline
+
+    def _look_at_open_shards(self) -> None:
+        """One that outlasts the first batch may be a mere cache, which only a replay shows."""
+        self._reopened = set()
+        for path, place in self._places():
+            left_open = self._start.get(path, _ABSENT).value
+            if path not in self._left_by_the_loader or copies.is_a_value(left_open):
+                continue
+            if place.value is not left_open:
+                self._reopened.add(path)
+            else:
+                log_once(
+                    f"a resume may be refused, as {self._flaws.name} {_LEFT_OPEN.format(path)}"
+                )
 
     def state(self, batches_done: int, *, is_in_mid_pass: bool) -> torch.Tensor | None:
         if not is_in_mid_pass:
@@ -103,10 +127,18 @@ class Sources:
             if in_this_pass or not (place.is_direct or are_alike(first.outline, outline)):
                 entries[path] = self._entry(path, place, start if in_this_pass else None)
         # A reader's number of its open shard must not come back without that shard.
-        readers, saved = {_owner_of(path) for path, entry in entries.items() if entry is None}, {}
+        readers = {_owner_of(path): path for path, entry in entries.items() if entry is None}
+        saved: dict[str, Entry] = {}
         for path, entry in entries.items():
             if entry and (path in the_scripts or _owner_of(path) not in readers):
                 saved[path] = entry | {"is_the_loops": path in self._by_the_loop}
+            elif entry and path in self._by_the_loader and not is_in_mid_pass:
+                # No replay would show whether the next pass needs this number.
+                problem = _LEFT_OPEN.format(readers[_owner_of(path)])
+                log_once(
+                    f"a resume between passes will be refused, as {self._flaws.name} {problem}"
+                )
+                saved[path] = {"problem": problem}
             elif entry:
                 self._name(path, places[path], "it may belong to a cache")
         return as_tensor(pack(saved)) if saved else None
@@ -115,6 +147,9 @@ class Sources:
         self._restored = {} if state is None else unpack(as_bytes(state))
         for path, place in list(self._places()):
             if not (entry := self._restored.get(path)):
+                continue
+            if "problem" in entry:
+                self._flaws.refuse(entry["problem"])
                 continue
             (self._by_the_loop if entry["is_the_loops"] else self._between_passes).add(path)
             try:
@@ -148,7 +183,11 @@ class Sources:
     def _entry(self, path: str, place: Place, start: _Moment | None) -> Entry | None:
         """It has a `start` if it has changed in this pass. Return None if it cannot be saved."""
         value, first = place.value, self._first.get(path, _ABSENT)
-        if not copies.is_a_value(value):
+        if path in self._reopened - self._by_the_loop:
+            return {}
+        # What the loader changes is saved as the pass found it, perhaps with no shard open.
+        found = start if start and start is not _ABSENT and path in self._by_the_loader else place
+        if not copies.is_a_value(found.value):
             return None
         if path in self._by_the_loader and path in self._by_the_loop:
             self._name(path, place, "both the loop and the loader change it")
