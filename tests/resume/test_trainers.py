@@ -1,7 +1,9 @@
 """Under a Trainer, what the script keeps in its own objects comes back too."""
 
+import os
 import re
 import shutil
+import tempfile
 
 import pytest
 
@@ -563,6 +565,42 @@ def test_what_cannot_be_saved_is_named_and_not_resumed(work, change, named, said
     again = work.start(*command)
     assert again.wait()
     assert said in again.output
+
+
+@pytest.fixture
+def other_disk(work):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        assert os.stat(folder).st_dev != os.stat(work.path).st_dev
+        yield folder
+
+
+def test_an_output_folder_on_another_disk_may_be_emptied_at_each_start(work, other_disk):
+    work.script(HEAD + OWN_SAVE.replace('"out"', f'"{other_disk}/out"'))
+    expected = results(run(work, ""))
+    output = run(work, "notice@3 kill@12", "--auto-resume", "--overhead=0")
+    assert results(output) == expected
+    assert re.findall(r"resuming after step (\d+)", output)[0] == "3"
+
+
+BEST_IS_FIRST = "import shutil\nshutil.rmtree('out', ignore_errors=True)\n" + TRANSFORMERS.replace(
+    "save_steps=5,",
+    'save_strategy="epoch", metric_for_best_model="loss", greater_is_better=True, '
+    "load_best_model_at_end=True,",
+)
+
+
+def test_the_best_checkpoint_outlasts_an_emptied_output_folder(work):
+    work.script(HEAD + BEST_IS_FIRST)
+    expected = results(run(work, ""))
+    assert results(run(work, "notice@14", "--auto-resume")) == expected
+
+
+def test_on_another_disk_its_loss_is_refused(work, other_disk):
+    work.script(HEAD + re.sub("['\"]out['\"]", f'"{other_disk}/out"', BEST_IS_FIRST))
+    work.write("faults", "notice@14")
+    command = BIN / "resil", "launch", "--auto-resume", "train.py"
+    assert "cannot keep a link to the best checkpoint" in work.start(*command).expect(75)
+    assert "checkpoint-6 has gone" in work.start(*command).expect(2)
 
 
 def test_weights_that_the_trainer_does_not_load_are_refused_by_name(work):

@@ -22,7 +22,7 @@ from resil.checkpoint._state.data.position import Position
 from resil.checkpoint._state.data.reachable import Generators
 from resil.checkpoint._state.data.wrappers import base_of, has_own_state, is_loader
 from resil.checkpoint._state.entries import Entry
-from resil.checkpoint._state.flaws import act_on_new_flaws
+from resil.checkpoint._state.flaws import Flaws, act_on_new_flaws
 from resil.checkpoint._state.generators import global_states, is_generator, set_global_states
 from resil.checkpoint._state.optimizers import add_restored_group, keep_groups
 from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
@@ -36,6 +36,7 @@ __all__ = [
     "DiskDirectory",
     "Engine",
     "Entry",
+    "Flaws",
     "Found",
     "Generators",
     "ModuleSettings",

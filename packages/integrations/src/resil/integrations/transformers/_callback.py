@@ -20,7 +20,7 @@ from resil.core.storage.stores import Location, Named, Url, for_saving, location
 from resil.core.system.environment import task_suffix
 from resil.core.system.files import sync_tree
 from resil.core.text import Duration
-from resil.integrations.transformers._checkpoints import TrainRun, is_newest
+from resil.integrations.transformers._checkpoints import TrainRun, best_beside, is_newest
 from resil.signals import DistributedSignalHandler
 from resil.signals.internal import Signals
 from resil.timers import heartbeat
@@ -36,7 +36,7 @@ except ImportError as error:
 import torch
 
 from resil.checkpoint import list_checkpoints
-from resil.checkpoint.internal import DiskDirectory
+from resil.checkpoint.internal import CheckpointError, DiskDirectory
 from resil.core.storage.resumable import ResumePlan
 from resil.integrations._trainer_session import has_nan_weights
 from resil.integrations.transformers._damage import cut_off_file
@@ -166,6 +166,11 @@ class PreemptionCallback(TrainerCallback):
                 record_event("trainer_saved", step=state.global_step, path=str(folder.absolute()))
         if not self._interrupted:
             return
+        if self._epochs and self._epochs.needs_own_saves:
+            try:
+                self._epochs.save_for_a_stop()
+            except CheckpointError as error:
+                _log.warning("%s, so only the Trainer's checkpoint has this step", error)
         barrier()  # Each rank writes its own random generators into the checkpoint.
         if args.should_save and folder.exists():
             sync_tree(folder)
@@ -240,6 +245,8 @@ def join_the_run(
     callback._run = run = TrainRun(name, folder, outlives_output=is_in_store)  # noqa: SLF001 - hidden from users
     if not (checkpoint := run.last_checkpoint(output_dir)):
         return _unless_replaced(given, plan, output_dir)
+    if trainer.args.load_best_model_at_end:
+        run.require_the_best(best_beside(checkpoint))
     callback._loads_late = can_follow(trainer) and put_off_the_load(trainer, checkpoint)  # noqa: SLF001 - hidden from users
     return checkpoint
 

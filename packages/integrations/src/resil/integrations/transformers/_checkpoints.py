@@ -1,5 +1,6 @@
 """Tell a whole checkpoint of Hugging Face's `Trainer` from one that was cut off."""
 
+import json
 import logging
 import os
 import re
@@ -11,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from resil.checkpoint.internal import Source
+from resil.checkpoint.internal import Flaws, Source
 from resil.core.ipc.remarks import log_once
 from resil.core.records.checks import DamagedRecordError
 from resil.core.storage.resumable import output_record, read_record, record_text
@@ -93,21 +94,42 @@ class TrainRun(NamedTuple):
     def last_checkpoint(self, output_dir: str) -> str | None:
         found = chain.from_iterable(map(_newest_first, self._output_folders(output_dir)))
         ours = sorted(filter(self.owns, found), key=_step_of, reverse=True)
-        return _first_whole(ours or (_newest_first(self._linked) if self._linked else []))
+        links = _newest_first(self._linked) if self._linked else []
+        return _first_whole(ours or filter(self.owns, links))
 
-    def keep_a_link_to(self, checkpoint: Path) -> None:
-        """Some scripts empty their output folder at each start. Hard links take no room."""
+    def keep_a_link_to(self, checkpoint: Path, best: str | None) -> None:
+        """Some scripts empty their output folder at each start. Hard links take no room.
+
+        It raises OSError if there can be none, as on another disk.
+        """
         if not self._linked:
             return
-        older, link = _newest_first(self._linked), self._linked / checkpoint.name
+        link, kept = self._linked / checkpoint.name, {checkpoint.name, Path(best or "").name}
         shutil.rmtree(link, ignore_errors=True)
+        link.mkdir(parents=True)  # If it stays empty, it still tells of the checkpoint's loss.
         try:
-            shutil.copytree(checkpoint, link, copy_function=os.link)
-        except OSError:  # It is on another disk. If it goes, this empty one tells of the loss.
-            with suppress(OSError):
-                link.mkdir(parents=True, exist_ok=True)
-        for folder in set(older) - {link}:
-            shutil.rmtree(folder, ignore_errors=True)
+            shutil.copytree(checkpoint, link, copy_function=os.link, dirs_exist_ok=True)
+        except shutil.Error as error:
+            raise OSError(error.args[0][0][2].partition(":")[0]) from error
+        finally:
+            for folder in _newest_first(self._linked):
+                if folder.name not in kept:
+                    shutil.rmtree(folder)
+
+    def require_the_best(self, checkpoint: str | None) -> None:
+        """Without it, the Trainer would end with the last weights. All ranks may call this."""
+        if not checkpoint or (best := Path(checkpoint)).is_dir():
+            return
+        if self._linked and self.owns(link := self._linked / best.name):
+            shutil.copytree(link, best, copy_function=_link_once, dirs_exist_ok=True)
+        else:
+            Flaws("the best checkpoint").refuse(
+                f"{short_path(best)} has gone. Put it back, and have the script leave it there"
+            )
+
+    def unlinked_steps(self) -> list[int]:
+        links = _newest_first(self._linked) if self._linked else []
+        return [_step_of(link) for link in links if not self.owns(link)]
 
     @property
     def _linked(self) -> Path | None:
@@ -144,7 +166,22 @@ def damaged_checkpoints(output_dir: Path, run: TrainRun | None) -> list[Source]:
         if is_ours and (folder / "trainer_state.json").exists() and (flaw := damage_in(folder)):
             step, place = _step_of(folder), short_path(folder)
             found.append(Source("native", step, place, f"in {place}, {flaw}"))
+    for step in run.unlinked_steps() if run and not found else ():
+        place = short_path(output_dir / f"checkpoint-{step}")
+        found.append(Source("native", step, place, f"{place} has gone"))
     return found
+
+
+def best_beside(checkpoint: str) -> str | None:
+    """Return the checkpoint that was the best when this one was saved."""
+    state = json.loads(Path(checkpoint, "trainer_state.json").read_bytes())
+    best: str | None = state.get("best_model_checkpoint")
+    return best
+
+
+def _link_once(file: str, link: str) -> None:
+    with suppress(FileExistsError):  # Another rank has made it.
+        os.link(file, link)
 
 
 def _step_of(checkpoint: Path) -> int:

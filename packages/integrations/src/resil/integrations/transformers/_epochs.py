@@ -114,6 +114,11 @@ class TrainerEpochs:
         self.session.keep(self._trainer.state.global_step, Actions(save=True, stop=True))
         self.session.wait()
 
+    @property
+    def needs_own_saves(self) -> bool:
+        """A checkpoint that has no link in the run's folder may go as the script starts again."""
+        return bool(self._folder and self._folder.is_unlinked and self.session.engine)
+
     def _run_epoch(self, **call: Any) -> None:
         trainer = self._trainer
         try:
@@ -193,10 +198,11 @@ class TrainerEpochs:
         }
         if self.before_next_log:
             self.before_next_log()
-        comes_first = not (control.should_evaluate or control.should_save)
+        is_save_due = control.should_save
+        comes_first = not (control.should_evaluate or is_save_due)
         # Without the optimizer, the Trainer's checkpoint is of no use for a resume.
         is_of_no_use = self._trainer.args.save_only_model or self.session.is_primary_storage
-        self._owes_a_save |= control.should_save and is_of_no_use
+        self._owes_a_save |= is_save_due and is_of_no_use
         if comes_first:  # Logging is a collective, in which a rank that is lost would be missed.
             self._at_boundary()
         if control.should_evaluate:
@@ -206,12 +212,14 @@ class TrainerEpochs:
         self._plain["_maybe_log_save_evaluate"](loss, grad_norm, *args, **kwargs)
         self.progress.generators_before_evaluation = None
         self.progress.script.note_evaluation(is_running=False)
+        self._owes_a_save |= is_save_due and self.needs_own_saves
         if not comes_first:
             self._at_boundary()
 
     def _at_boundary(self) -> None:
         state, control = self._trainer.state, self._trainer.control
-        is_last = self.session.is_primary_storage and state.global_step >= state.max_steps
+        is_last = self.session.is_primary_storage or self.needs_own_saves
+        is_last &= state.global_step >= state.max_steps
         is_wanted = is_last or not control.should_training_stop
         if is_wanted and self.progress.is_at_an_epochs_end == self.progress.epoch_has_ended:
             actions = self.session.boundary(state.global_step, may_stop=False)
@@ -230,6 +238,8 @@ class TrainerEpochs:
             takes_snapshots=self._takes_snapshots,
             loads_late=self._loads_late,
         )
+        if self._folder:
+            self._folder.can_save_beside = bool(self.session.engine)
         if put_off is None:
             return
         misses_an_epochs_end = False

@@ -13,7 +13,7 @@ import torch
 
 from resil.core import UsageError, all_gather_item
 from resil.core.distributed import has_process_group
-from resil.core.ipc.remarks import report_unprotected
+from resil.core.ipc.remarks import log_once, report_unprotected
 from resil.core.storage.claims import Claim, is_claimed_here
 from resil.core.system.files import replacing, sync_tree
 from resil.core.text import short_path
@@ -35,6 +35,8 @@ class CheckpointFolder:
         # of a run that can move aside stays out of an empty one, until its first save.
         can_wait = bool(run) and not any(self.path.glob("*"))
         self._is_settled = False
+        self.is_unlinked = False  # The newest checkpoint would go with the folder's contents.
+        self.can_save_beside = False  # If so, resil then makes a save of its own.
         if not all_gather_item(int(can_wait), torch.int32)[0]:
             self._settle()
         self._plain_save, trainer._save_checkpoint = trainer._save_checkpoint, self._save  # noqa: SLF001 - the Trainer has no public way
@@ -109,8 +111,23 @@ class CheckpointFolder:
         finally:
             del state.save_to_json
             arguments.save_total_limit = limit
-        if self._run and arguments.process_index == 0 and not arguments.save_only_model:
-            self._run.keep_a_link_to(checkpoint)
+        if self._run and not arguments.save_only_model:
+            is_linked = arguments.process_index > 0 or self._link(self._run, checkpoint)
+            self.is_unlinked = not all_gather_item(int(is_linked), torch.int32)[0]
+
+    def _link(self, run: TrainRun, checkpoint: Path) -> bool:
+        trainer = self._trainer
+        best = trainer.state.best_model_checkpoint if trainer.args.load_best_model_at_end else None
+        try:
+            run.keep_a_link_to(checkpoint, best)
+        except OSError as error:
+            if best or not self.can_save_beside:
+                log_once(
+                    f"cannot keep a link to {'the best' if best else 'each'} checkpoint ({error}), "
+                    "so a resume will be refused if the script empties its output_dir"
+                )
+            return False
+        return True
 
 
 def settings_of(trainer: Any) -> dict[str, float]:

@@ -70,6 +70,8 @@ class TrainResume:
         if restored.source and restored.source.kind != "native":
             place = progress.take_up_snapshot(has_lost_checkpoints=session.is_primary_storage)
             is_ours = True
+            if self._run and trainer.args.load_best_model_at_end:
+                self._run.require_the_best(trainer.state.best_model_checkpoint)
         elif given and loads_late:
             progress.script.load_late(given)
         if place and is_ours:
