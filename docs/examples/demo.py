@@ -12,7 +12,7 @@ import torch
 
 from resil.core import read_events
 
-STEPS, KILL_AFTER_STEP = 400, 200
+STEPS, KILL_AFTER_STEP = 150, 75
 RUN = ".resil/runs/latest"
 
 

@@ -59,7 +59,7 @@ def test_the_tutorial(work):
     """Its script and each of its commands, just as they are printed."""
     page = ROOT / "docs/tutorial.md"
     work.write("train.py", *blocks(page, "python"))
-    env = {"PATH": f"{BIN}:{os.environ['PATH']}"}
+    env = {"PATH": f"{BIN}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
     output = ""
     for commands in blocks(page, "bash"):
         output += work.start("bash", "-ec", commands, env=env).expect(0)
