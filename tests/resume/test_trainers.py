@@ -412,6 +412,45 @@ transformers.Trainer(
 ).train()
 report(model.head.weight.tolist())
 """
+# These wrap an optimizer as the published versions of Lookahead do.
+LOOKAHEAD = """
+class Around(torch.optim.Optimizer):
+    def __init__(self, weights):
+        self.inner, self.state = Counting(weights), {}
+        self.defaults = self.inner.defaults
+    param_groups = property(lambda self: self.inner.param_groups)
+    def add_param_group(self, group):
+        self.inner.add_param_group(group)
+    def zero_grad(self, **_):
+        self.inner.zero_grad()
+    def state_dict(self):
+        return self.inner.state_dict()
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+    def step(self, closure=None):
+        loss, weight = self.inner.step(closure), self.param_groups[0]["params"][0]
+        slow = self.state.setdefault(weight, {"slow": weight.data.clone()})["slow"]
+        weight.data.copy_(slow.lerp_(weight.data, 0.5))
+        return loss
+def optimizer_and_scheduler"""
+TRANSFORMERS_LOOKAHEAD = TRANSFORMERS_OPTIMIZERS.replace("\ndef optimizer_and_scheduler", LOOKAHEAD)
+LIGHTNINGS_LOOKAHEAD = LIGHTNINGS_OPTIMIZERS.replace(
+    "\ndef optimizer_and_scheduler",
+    LOOKAHEAD.replace("return self.inner.state_dict()", "return {'fast': self.inner.state_dict()}"),
+)
+# torch's load would cast this state to the type of the weights.
+DOUBLES = (
+    LIGHTNINGS_OPTIMIZERS.replace(
+        "        self.count += 1\n",
+        """        self.count += 1
+        weight = self.param_groups[0]["params"][0]
+        total = self.state[weight].setdefault("total", torch.zeros(2, dtype=torch.float64))
+        weight.data += (total.add_(weight.data[0].double() / 3) * 1e9 % 1e-2).float()
+""",
+    )
+    .replace("= Around(weights)", "= Counting(weights)")
+    .replace("optimizer.inner.", "optimizer.")
+)
 # Lightning counts none of its steps, and the second optimizer's gradients outlast a step.
 BY_HAND = """
 import lightning
@@ -435,6 +474,10 @@ lightning.Trainer(
 ).fit(model, torch.utils.data.DataLoader(range(24), 2, shuffle=True))
 report(model.head.weight.tolist())
 """
+NO_OPTIMIZER = BY_HAND.replace("self.optimizers(use_pl_optimizer=False)", "self.own").replace(
+    "return [torch.optim.SGD(part.parameters(), 0.1)",
+    "self.own = [torch.optim.SGD(part.parameters(), 0.1)",
+)
 # Lightning starts this loader before the fit's first hook, or in the hook of a tuner.
 EARLY_LOADER = """
 import lightning
@@ -471,6 +514,12 @@ report(model.line.weight.tolist())
 """
 TUNED_LOADER = EARLY_LOADER.replace("self.trainer.estimated_stepping_batches", "0").replace(
     "callbacks=[]", "callbacks=[LearningRateFinder(num_training_steps=2)]"
+)
+CUT_STREAM = (
+    EARLY_LOADER.replace("passes = 0", "def __init__(self):\n        self.order = [1, 2, 3, 4]")
+    .replace("self.passes += 1", "random.shuffle(self.order)")
+    .replace("self.passes", "self.order[0]")
+    .replace("callbacks=[]", "limit_train_batches=3")
 )
 TUNED_IN_PROCESS = TUNED_LOADER.replace(", num_workers=1, persistent_workers=True", "")
 
@@ -518,6 +567,11 @@ def results(output):
         (LIGHTNINGS_OPTIMIZERS, "notice@2 kill@7 notice@9 kill@14", ["--overhead=1"]),
         (LIGHTNINGS_OPTIMIZERS, "notice@7 kill@14", ["--overhead=0"]),
         (TRANSFORMERS_OPTIMIZERS, "notice@2 kill@7 notice@9 kill@14", ["--overhead=1"]),
+        (TRANSFORMERS_LOOKAHEAD, "notice@2 kill@7 notice@9", ["--overhead=1"]),
+        (LIGHTNINGS_LOOKAHEAD, "notice@2 kill@7 notice@9", ["--overhead=1"]),
+        (DOUBLES, "notice@7", ["--overhead=0"]),
+        (NO_OPTIMIZER, "kill@0.5 notice@1.3", ["--overhead=1"]),
+        (CUT_STREAM, "kill@4 notice@6", ["--overhead=1"]),
         (BY_HAND, "kill@0.5 notice@1.3 kill@2.2", ["--overhead=1"]),
         (BY_HAND, "notice@1.1", ["--overhead=0", "--nproc-per-node=2"]),
         (EARLY_LOADER, "kill@3 notice@8", ["--overhead=1"]),
@@ -589,10 +643,25 @@ BEST_IS_FIRST = "import shutil\nshutil.rmtree('out', ignore_errors=True)\n" + TR
 )
 
 
-def test_the_best_checkpoint_outlasts_an_emptied_output_folder(work):
-    work.script(HEAD + BEST_IS_FIRST)
+@pytest.mark.parametrize("option", ["", "save_only_model=True, "])
+def test_the_best_checkpoint_outlasts_an_emptied_output_folder(work, option):
+    work.script(HEAD + BEST_IS_FIRST.replace("use_cpu=", f"{option}use_cpu="))
     expected = results(run(work, ""))
     assert results(run(work, "notice@14", "--auto-resume")) == expected
+
+
+def test_an_earlier_fold_gets_its_own_best_checkpoint_again(work):
+    training = BEST_IS_FIRST[
+        BEST_IS_FIRST.index("Reusing(model") : BEST_IS_FIRST.index('strike("after')
+    ]
+    second = (
+        f"first = model.line.weight.tolist()\nshutil.rmtree('out')\nmodel = Model()\n{training}"
+    )
+    script = BEST_IS_FIRST.replace(training, training + second) + "report(first)"
+    work.script(HEAD + script.replace("shutil.rmtree('out', ignore_errors=True)", ""))
+    expected = results(run(work, ""))
+    shutil.rmtree(work / "out")
+    assert results(run(work, "kill@after", "--auto-resume")) == expected
 
 
 def test_on_another_disk_its_loss_is_refused(work, other_disk):

@@ -354,9 +354,14 @@ def test_a_reader_that_ends_each_pass_between_shards_goes_on_exactly(tmp_path, c
     assert "refused" not in caplog.text
 
 
-def test_a_shard_that_stays_open_for_the_next_pass_is_named_beforehand(tmp_path, caplog):
+class NearlyDone(Carrying):
+    """The next pass's first batch ends the shard that was left open."""
+
+
+@pytest.mark.parametrize(("kind", "rows"), [(Carrying, 6), (NearlyDone, 7)])
+def test_a_shard_that_stays_open_for_the_next_pass_is_named(tmp_path, caplog, kind, rows):
     def run(stop):
-        return batches(tmp_path, lambda: DataLoader(Carrying(6)), stop, lambda _: None)
+        return batches(tmp_path, lambda: DataLoader(kind(rows)), stop, lambda _: None)
 
     run(9)
     assert "leaves dataset.reader.shard open for the next pass" in caplog.text

@@ -24,7 +24,7 @@ from resil.checkpoint._state.data.wrappers import base_of, has_own_state, is_loa
 from resil.checkpoint._state.entries import Entry
 from resil.checkpoint._state.flaws import Flaws, act_on_new_flaws
 from resil.checkpoint._state.generators import global_states, is_generator, set_global_states
-from resil.checkpoint._state.optimizers import add_restored_group, keep_groups
+from resil.checkpoint._state.optimizers import add_restored_group, has_torchs_layout, load_exactly
 from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
 from resil.checkpoint._state.settings import ModuleSettings
 from resil.checkpoint._state.state import State
@@ -62,10 +62,11 @@ __all__ = [
     "generators",
     "global_states",
     "has_own_state",
+    "has_torchs_layout",
     "has_workers_waiting",
     "is_generator",
     "is_loader",
-    "keep_groups",
+    "load_exactly",
     "local_part",
     "override",
     "pack",

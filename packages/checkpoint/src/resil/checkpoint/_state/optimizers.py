@@ -80,16 +80,7 @@ class OptimizerEntry(Entry):
         groups = [
             {**there, "params": [ours[id(p)] for p in here["params"]]} for there, here in pairs
         ]
-        live = self._optimizer.param_groups
-        self._optimizer.load_state_dict({**state, "state": values, "param_groups": groups})
-        keep_groups(self._optimizer, live)
-        # torch casts all state to its parameter's type, which would round float32 master weights.
-        for label, parameter in labelled.items():
-            for key, stored in values.get(label, {}).items():
-                loaded = self._optimizer.state[parameter].get(key)
-                is_cast = isinstance(loaded, torch.Tensor) and loaded.dtype != stored.dtype
-                if is_cast and key != "step":
-                    self._optimizer.state[parameter][key] = stored.to(loaded.device)
+        load_exactly(self._optimizer, {**state, "state": values, "param_groups": groups})
 
     def _look_up_names(self) -> None:
         self._parameters = {
@@ -131,17 +122,33 @@ class OptimizerEntry(Entry):
         return known
 
 
-def keep_groups(optimizer: Any, live: list[dict[str, Any]]) -> None:
-    """A load makes new groups, and the script or an optimizer around this one may hold the old."""
-    loaded = optimizer.param_groups
-    for old, new in zip(live, loaded, strict=False):
+def has_torchs_layout(optimizer: Any) -> bool:
+    """A wrapper may lay its `state_dict` out in its own way. That of a sharded one may raise."""
+    is_torchs = type(optimizer).state_dict is torch.optim.Optimizer.state_dict
+    if is_torchs or hasattr(optimizer, "consolidate_state_dict"):
+        return True
+    return bool(optimizer.state_dict().keys() >= {"state", "param_groups"})
+
+
+def load_exactly(optimizer: Any, saved: dict[str, Any]) -> None:
+    live = optimizer.param_groups
+    optimizer.load_state_dict(saved)
+    # torch makes new groups, and the script or an optimizer around this one may hold the old.
+    for old, new in zip(live, optimizer.param_groups, strict=True):
         if old is not new:
             old.clear()
             old.update(new)
-    live += loaded[len(live) :]
-    loaded[:] = live
+    optimizer.param_groups[:] = live
     if "param_groups" in vars(optimizer):  # On a wrapper, it would hide the real ones.
         optimizer.param_groups = live
+    # torch casts all state to its parameter's type, which would round float32 master weights.
+    for there, here in zip(saved["param_groups"], live, strict=True):
+        for label, parameter in zip(there["params"], here["params"], strict=True):
+            for key, stored in saved["state"].get(label, {}).items():
+                loaded = optimizer.state.get(parameter, {}).get(key)
+                is_cast = isinstance(loaded, torch.Tensor) and loaded.dtype != stored.dtype
+                if is_cast and key != "step":
+                    optimizer.state[parameter][key] = stored.to(loaded.device)
 
 
 def add_restored_group(optimizer: Any, parameters: list[torch.Tensor]) -> None:

@@ -16,7 +16,7 @@ from resil.checkpoint._state.data.epochs import Epochs
 from resil.checkpoint._state.data.wrappers import has_own_state, is_loader
 from resil.checkpoint._state.entries import Entry, MisfitError
 from resil.checkpoint._state.generators import is_generator
-from resil.checkpoint._state.optimizers import OptimizerEntry
+from resil.checkpoint._state.optimizers import OptimizerEntry, has_torchs_layout
 from resil.checkpoint._state.settings import ModuleSettings
 from resil.checkpoint._state.tree import Json, TensorSpec, Where
 from resil.core import UsageError
@@ -213,7 +213,7 @@ def _entry_for(
         return value
     if isinstance(value, Epochs) or (is_loader(value) and not has_own_state(value)):
         return entries.LoaderEntry(name, value, epochs)
-    if isinstance(value, torch.optim.Optimizer):
+    if isinstance(value, torch.optim.Optimizer) and has_torchs_layout(value):
         return OptimizerEntry(value, modules)
     if _is_stateful(value):
         entry = entries.StatefulEntry(value)

@@ -246,7 +246,7 @@ def join_the_run(
     if not (checkpoint := run.last_checkpoint(output_dir)):
         return _unless_replaced(given, plan, output_dir)
     if trainer.args.load_best_model_at_end:
-        run.require_the_best(best_beside(checkpoint))
+        run.find_the_best(best_beside(checkpoint))  # The Trainer forgets one that has gone.
     callback._loads_late = can_follow(trainer) and put_off_the_load(trainer, checkpoint)  # noqa: SLF001 - hidden from users
     return checkpoint
 

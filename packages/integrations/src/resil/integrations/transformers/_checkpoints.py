@@ -116,16 +116,21 @@ class TrainRun(NamedTuple):
                 if folder.name not in kept:
                     shutil.rmtree(folder)
 
-    def require_the_best(self, checkpoint: str | None) -> None:
-        """Without it, the Trainer would end with the last weights. All ranks may call this."""
-        if not checkpoint or (best := Path(checkpoint)).is_dir():
-            return
-        if self._linked and self.owns(link := self._linked / best.name):
-            shutil.copytree(link, best, copy_function=_link_once, dirs_exist_ok=True)
-        else:
+    def find_the_best(self, checkpoint: str | None) -> str | None:
+        """Without it, the Trainer would end with other weights. All ranks may call this."""
+        if not checkpoint or self.owns(best := Path(checkpoint)):
+            return checkpoint
+        if best.is_dir() and not _signer(best):  # The run has begun from a checkpoint with this.
+            return checkpoint
+        if not (self._linked and self.owns(link := self._linked / best.name)):
             Flaws("the best checkpoint").refuse(
                 f"{short_path(best)} has gone. Put it back, and have the script leave it there"
             )
+            return None
+        if _signer(best) not in (None, self.name.encode()):  # A later `train` has used the name.
+            return str(link)
+        shutil.copytree(link, best, copy_function=_link_once, dirs_exist_ok=True)
+        return checkpoint
 
     def unlinked_steps(self) -> list[int]:
         links = _newest_first(self._linked) if self._linked else []

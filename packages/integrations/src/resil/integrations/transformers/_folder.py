@@ -111,7 +111,7 @@ class CheckpointFolder:
         finally:
             del state.save_to_json
             arguments.save_total_limit = limit
-        if self._run and not arguments.save_only_model:
+        if self._run and (arguments.load_best_model_at_end or not arguments.save_only_model):
             is_linked = arguments.process_index > 0 or self._link(self._run, checkpoint)
             self.is_unlinked = not all_gather_item(int(is_linked), torch.int32)[0]
 

@@ -70,10 +70,11 @@ class TrainResume:
         if restored.source and restored.source.kind != "native":
             place = progress.take_up_snapshot(has_lost_checkpoints=session.is_primary_storage)
             is_ours = True
-            if self._run and trainer.args.load_best_model_at_end:
-                self._run.require_the_best(trainer.state.best_model_checkpoint)
         elif given and loads_late:
             progress.script.load_late(given)
+        if is_ours and self._run and trainer.args.load_best_model_at_end:
+            state = trainer.state
+            state.best_model_checkpoint = self._run.find_the_best(state.best_model_checkpoint)
         if place and is_ours:
             self._take_up_edits(place)
         session.announce(restored)

@@ -52,8 +52,10 @@ class TrainerState:
             self.weights = TrainerWeights(parts, anyway=plan.anyway) if parts.is_whole else None
             roots = {**self._state.roots, **other_roots(self._scopes)}
             self._state.baseline.add(0, variables_in(self._scopes), roots)
+        self._optimizers.watch_loads()
 
     def close(self) -> None:
+        self._optimizers.release_loads(are_needed=False)
         if self._replay:
             self._replay.close()
 
@@ -86,7 +88,8 @@ class TrainerState:
         unsaved += self._optimizers.unsaved()
         self._state.say_what_is_unsaved(unsaved)
         record, sources = taken.record.copied({}), source_digests()
-        return {"unsaved": unsaved, "text": record.text, "blobs": record.blobs, "sources": sources}
+        saved = {"unsaved": unsaved, "text": record.text, "blobs": record.blobs}
+        return saved | {"sources": sources, "walks_optimizers": True}
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -102,6 +105,7 @@ class TrainerState:
         baseline = self._state.baseline
         if baseline.pinned is None:
             return
+        self._optimizers.release_loads(are_needed=not (saved and saved.get("walks_optimizers")))
         if saved:
             if saved["version"] > _VERSION:
                 refuse("a newer resil has saved this run; upgrade to resume it")
@@ -117,7 +121,6 @@ class TrainerState:
 
     def _restore(self, saved: dict[str, Any], is_last: bool) -> None:
         if not self._restoration:
-            self._optimizers.keep_containers()
             now = source_digests()
             is_same_code = all(now.get(name, was) == was for name, was in saved["sources"].items())
             # Lightning may have loaded its checkpoint onto a GPU.

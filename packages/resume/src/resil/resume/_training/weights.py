@@ -10,12 +10,19 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from resil.checkpoint.internal import State, UnsavableError, checksum, fill, local_part
+from resil.checkpoint.internal import (
+    State,
+    UnsavableError,
+    checksum,
+    fill,
+    has_torchs_layout,
+    local_part,
+)
 from resil.resume._report import MisfitError
 from resil.resume._training.gradients import Gradients, parameters_of
 from resil.resume._values import memory, paths
 from resil.resume._values.baseline import Baseline, other_roots
-from resil.resume._values.kinds import is_trainable
+from resil.resume._values.kinds import has_own_state_dict, is_trainable
 from resil.resume._values.nodes import is_same
 from resil.resume._values.plain import SCALARS
 from resil.resume._values.records import Record
@@ -187,6 +194,9 @@ def _has_only_tensors(optimizer: Optimizer) -> bool:
 
 
 def _can_be_stored(value: Any) -> bool:
+    is_an_optimizer = isinstance(value, Optimizer)
+    if is_an_optimizer and (has_own_state_dict(value) or not has_torchs_layout(value)):
+        return False
     try:
         State({"it": value}, ()).capture()
     except UnsavableError:

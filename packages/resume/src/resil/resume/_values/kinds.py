@@ -89,6 +89,11 @@ def has_state(value: object) -> bool:
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
+def has_own_state_dict(optimizer: Any) -> bool:
+    """One that a script has written often leaves state out, or stores it under ids."""
+    return module_of(type(optimizer).state_dict) in own_modules
+
+
 def is_c_data(value: object) -> bool:
     """`multiprocessing.Value` and `Array` keep their numbers in these."""
     return issubclass(type(value), _C_DATA)  # type: ignore[arg-type]

@@ -7,6 +7,7 @@ as they were at the save. What only the loader itself changes, that very drawing
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from io import IOBase
 from typing import Any, NamedTuple
 
 import torch
@@ -102,7 +103,8 @@ class Sources:
                 continue
             if place.value is not left_open:
                 self._reopened.add(path)
-            else:
+            # The first batch may have taken the last rows of a file, and opened the next.
+            if place.value is left_open or (isinstance(left_open, IOBase) and not left_open.closed):
                 log_once(
                     f"a resume may be refused, as {self._flaws.name} {_LEFT_OPEN.format(path)}"
                 )

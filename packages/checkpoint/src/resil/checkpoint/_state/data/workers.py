@@ -18,6 +18,7 @@ from resil.checkpoint._state.data.sampler_state import digest_of
 from resil.checkpoint._state.packing import pack, unpack
 from resil.core import UsageError
 
+_SHORT_BYTES = 1 << 16
 _NUMBERS = (int, float)  # A flag or a name mostly stands for something that a new worker lacks.
 
 
@@ -58,7 +59,8 @@ class InWorker:
         self._first_numbers = self._numbers = self._reachable.scalars(_NUMBERS)
         self._changed_by: dict[str, Any] = {}  # These indices last changed the object at a path.
         self._first_lists = {where: outline_of(items) for where, items in self._lists().items()}
-        self._is_first_batch = True
+        self._sent_lists: list[tuple[str, str, bytes]] = []
+        self._is_first_batch = self._is_new_pass = True
         self._saved = self._states[worker]
         # torch has no hook around a fetch, or at a pass's start. This process is ours alone.
         self._plain_fetcher: Callable[..., Any] = _DatasetKind.create_fetcher
@@ -77,8 +79,11 @@ class InWorker:
         state = reachable.states()
         if self._changed_by:
             state |= {"numbers": self._changed_numbers(), "changed_by": self._changed_by}
-        if is_end:
-            state["lists"] = self._changed_lists()
+        if is_end or self._is_new_pass:
+            self._is_new_pass, self._sent_lists = False, self._changed_lists()
+        # A pass that is cut short has no end, so short lists go with each of its batches.
+        if is_end or sum(len(packed) for *_, packed in self._sent_lists) <= _SHORT_BYTES:
+            state["lists"] = self._sent_lists
         return Delivery(batch, self._worker, pack(state), is_end)
 
     def _note_changes(self, paths: Iterable[str], indices: object) -> None:
@@ -108,6 +113,7 @@ class InWorker:
         return changed
 
     def _make_fetcher(self, *arguments: Any) -> _Fetcher:
+        self._is_new_pass = True
         if packed := self._saved:
             self._saved = None
             self._restore(unpack(packed), arguments)

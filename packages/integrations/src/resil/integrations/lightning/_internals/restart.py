@@ -121,8 +121,7 @@ class Restart:
                 saver._last_global_step_saved = step  # It would save at the next batch.
         epochs = fit.epoch_progress.total
         mid_epoch = epochs.started > epochs.processed
-        if epochs.processed > epochs.completed and self._loops.is_last_batch:
-            epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        owes_plateaus = epochs.processed > epochs.completed and self._loops.is_last_batch
         for counts in (epochs, fit.epoch_progress.current):
             counts.completed = counts.processed
             counts.ready = counts.started = counts.processed + mid_epoch
@@ -131,6 +130,8 @@ class Restart:
 
         def on_advance_start(original: Any) -> None:
             on_arrival(True)
+            if owes_plateaus:  # An arrival may set the rates again, so this comes after the last.
+                epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
             original()
 
         if mid_epoch:
