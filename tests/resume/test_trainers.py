@@ -158,6 +158,23 @@ strike("after")
 report(model.line.weight.tolist(), model.beta, annealing.epochs, annealing.predictions)
 """
 A_NEW_FOLDER = TRANSFORMERS.replace('"out"', 'f"out/{os.getpid()}"')
+# The Trainer cannot tell the epoch from the step, with no length or with epochs that are cut short.
+NO_LENGTH = (
+    TRANSFORMERS.replace(
+        "model, annealing =",
+        """class Stream(torch.utils.data.IterableDataset):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+    def __iter__(self):
+        return iter(random.Random(self.epoch).sample(rows, 24))
+model, annealing =""",
+    )
+    .replace("train_dataset=rows", "train_dataset=Stream()")
+    .replace("num_train_epochs=3", "max_steps=26")
+)
+SHORT_EPOCHS = TRANSFORMERS.replace(
+    "model.beta *= 0.9", "control.should_epoch_stop = state.global_step % 4 == 0"
+).replace("num_train_epochs=3", "num_train_epochs=5")
 # These hooks run again in a resume, and these checkpoints lack weights that have changed.
 REPEATED_HOOKS = """
 import lightning
@@ -553,6 +570,8 @@ def results(output):
         (TRANSFORMERS, "kill@5 notice@9 kill@15 kill@after", []),
         (TRANSFORMERS, "notice@6 notice@12v1 kill@13", ["--overhead=1"]),
         (TRANSFORMERS, "kill@9 kill@17", ["--overhead=0"]),
+        (NO_LENGTH, "notice@8 notice@12 kill@15 kill@19", ["--overhead=1"]),
+        (SHORT_EPOCHS, "notice@6 notice@8 kill@13", ["--overhead=1"]),
         (REPEATED_HOOKS, "kill@3 notice@8 notice@11 kill@15", ["--overhead=1"]),
         (REPEATED_HOOKS, "notice@2 kill@8", ["--nproc-per-node=2"]),
         (NEW_OPTIMIZER, "kill@8 notice@9 kill@15", ["--overhead=1"]),

@@ -354,14 +354,12 @@ def test_a_reader_that_ends_each_pass_between_shards_goes_on_exactly(tmp_path, c
     assert "refused" not in caplog.text
 
 
-class NearlyDone(Carrying):
-    """The next pass's first batch ends the shard that was left open."""
+@pytest.mark.parametrize("rows", [6, 7], ids=["half read", "ended by the next batch"])
+def test_a_shard_that_stays_open_for_the_next_pass_is_named(tmp_path, caplog, monkeypatch, rows):
+    monkeypatch.setattr("resil.core.ipc.remarks._topics_logged", set())
 
-
-@pytest.mark.parametrize(("kind", "rows"), [(Carrying, 6), (NearlyDone, 7)])
-def test_a_shard_that_stays_open_for_the_next_pass_is_named(tmp_path, caplog, kind, rows):
     def run(stop):
-        return batches(tmp_path, lambda: DataLoader(kind(rows)), stop, lambda _: None)
+        return batches(tmp_path, lambda: DataLoader(Carrying(rows)), stop, lambda _: None)
 
     run(9)
     assert "leaves dataset.reader.shard open for the next pass" in caplog.text

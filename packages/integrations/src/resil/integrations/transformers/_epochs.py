@@ -128,19 +128,26 @@ class TrainerEpochs:
                 if self.progress.has_finished:
                     self._end_the_last_epoch(call)
                     return
+            epoch, steps = self._first_epoch(call["num_update_steps_per_epoch"])
             if self._generators:
-                epoch, steps = divmod(self.progress.first_step, call["num_update_steps_per_epoch"])
                 if call["epoch"] < epoch:
                     return
+                trainer.control.should_epoch_stop = False
                 batches = steps * trainer.args.gradient_accumulation_steps
                 call |= {"epochs_trained": epoch, "steps_trained_in_current_epoch": batches}
                 call["resume_from_checkpoint"] = FOLDER
                 self.progress.script.arrive(begins_an_epoch=not steps)
-            self.progress.epoch_has_ended = self.progress.is_untracked = False
+            self.progress.begin_epoch(call["epoch"], steps if call["epoch"] == epoch else 0)
             self._plain["_run_epoch"](**call)
         except BaseException as error:
             self.close(error)
             raise
+
+    def _first_epoch(self, steps_per_epoch: int) -> tuple[int, int]:
+        """Return the epoch in which this start goes on, and how many of its steps are done."""
+        if self._resume.is_in_place and self.progress.resumes_in:
+            return self.progress.resumes_in
+        return divmod(self.progress.first_step, steps_per_epoch)
 
     def _end_the_last_epoch(self, call: dict[str, Any]) -> None:
         """The last save may have come before the epoch's evaluation, which the script may read."""
@@ -164,9 +171,8 @@ class TrainerEpochs:
                 start_time=start_time,
                 resume_from_checkpoint=self._given,
             )
-        start_time -= (
-            self.progress.totals.earlier_s
-        )  # The speeds count the steps of earlier starts too.
+        # The speeds count the steps of earlier starts too.
+        start_time -= self.progress.totals.earlier_s
         return self._plain["_finalize_training"](trial, num_train_samples, start_time)
 
     def get_resumed_dataloader(self, loader: Any, batches: int) -> Any:

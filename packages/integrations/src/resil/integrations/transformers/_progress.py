@@ -34,6 +34,8 @@ class TrainProgress:
         self.deferred: dict[str, bool] = {}  # A notice has left these flags of `control` undone.
         # A log entry has these values of its step, which the Trainer does not keep.
         self.last_step: dict[str, Any] = {"grad_norm": None, "learning_rate": None}
+        self._epoch: tuple[int, int] | None = None  # It has the epoch, and the step at its start.
+        self.resumes_in: tuple[int, int] | None = None  # It has an epoch, and its steps so far.
         self.position: Position | None = None
         self.is_untracked = False  # The Trainer reads the rest of this epoch from another loader.
         self.generators_before_evaluation: Any = None
@@ -49,6 +51,19 @@ class TrainProgress:
             "weights": Held(self.script.weights_beside_a_snapshot),
         }
         self._held["script"].is_optional = self._held["weights"].is_optional = True
+
+    def begin_epoch(self, epoch: int, steps_done: int) -> None:
+        self._epoch = epoch, self._trainer.state.global_step - steps_done
+        self.epoch_has_ended = self.is_untracked = False
+
+    def _where_to_resume(self) -> tuple[int, int] | None:
+        """The step does not tell, if the data has no length or a callback has ended an epoch."""
+        if not self._epoch:
+            return self.resumes_in
+        epoch, first_step = self._epoch
+        if self.epoch_has_ended or self.is_at_an_epochs_end:
+            return epoch + 1, 0
+        return epoch, self._trainer.state.global_step - first_step
 
     def entries(self) -> dict[str, Any]:
         """Return all that a snapshot has."""
@@ -148,6 +163,8 @@ class TrainProgress:
             "epoch_has_ended": self.epoch_has_ended,
             "stopped_early": control.should_training_stop and state.global_step < state.max_steps,
             "batches": self.batches(),
+            "resumes_in": self._where_to_resume(),
+            "ends_its_epoch": control.should_epoch_stop,
         }
 
     def write_rank_state(self, saved: dict[str, Any], *, resumes_by_itself: bool) -> None:
@@ -159,6 +176,8 @@ class TrainProgress:
         self.totals.write(saved["totals"])
         self.last_step, control.should_log = saved["last_step"], saved["is_log_due"]
         self.epoch_has_ended = saved["epoch_has_ended"]
+        self.resumes_in = saved.get("resumes_in")
+        control.should_epoch_stop = saved.get("ends_its_epoch", False)
         self.owes_an_epochs_end = not self.epoch_has_ended
         # A script that resumes by hand may have stopped for lack of time, and means to go on.
         is_final = resumes_by_itself or self.callbacks.has_early_stopping

@@ -94,6 +94,7 @@ class TrainResume:
         self.is_in_place = bool(has_the_same_batches and position and is_same_world)
         self._progress.script.write(script, finds_its_batch=self.is_in_place)
         if self.is_in_place and position:
+            position.loop_resumes_its_epoch = bool(self._progress.resumes_in)
             position.load_state_dict(place["data"])
         for name in place["evaluated"]:
             start_workers(base_of(trainer.get_eval_dataloader(None if name == "eval" else name)))
