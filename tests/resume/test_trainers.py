@@ -172,6 +172,7 @@ model, annealing =""",
     .replace("train_dataset=rows", "train_dataset=Stream()")
     .replace("num_train_epochs=3", "max_steps=26")
 )
+SHORT_LAST_STEP = NO_LENGTH.replace("max_steps=26", "max_steps=10, gradient_accumulation_steps=4")
 SHORT_EPOCHS = TRANSFORMERS.replace(
     "model.beta *= 0.9", "control.should_epoch_stop = state.global_step % 4 == 0"
 ).replace("num_train_epochs=3", "num_train_epochs=5")
@@ -571,6 +572,7 @@ def results(output):
         (TRANSFORMERS, "notice@6 notice@12v1 kill@13", ["--overhead=1"]),
         (TRANSFORMERS, "kill@9 kill@17", ["--overhead=0"]),
         (NO_LENGTH, "notice@8 notice@12 kill@15 kill@19", ["--overhead=1"]),
+        (SHORT_LAST_STEP, "notice@2 kill@5 notice@6", ["--overhead=1"]),
         (SHORT_EPOCHS, "notice@6 notice@8 kill@13", ["--overhead=1"]),
         (REPEATED_HOOKS, "kill@3 notice@8 notice@11 kill@15", ["--overhead=1"]),
         (REPEATED_HOOKS, "notice@2 kill@8", ["--nproc-per-node=2"]),

@@ -119,6 +119,8 @@ class TrainProgress:
     @property
     def is_at_an_epochs_end(self) -> bool:
         trainer = self._trainer
+        if self.position and not self.is_untracked and self.position.pass_is_over:
+            return True  # A stream has run out in the middle of this step's batches.
         return bool(trainer.control.should_epoch_stop or float(trainer.state.epoch).is_integer())
 
     def defer_evaluation(self) -> None:
