@@ -159,18 +159,18 @@ report(model.line.weight.tolist(), model.beta, annealing.epochs, annealing.predi
 """
 A_NEW_FOLDER = TRANSFORMERS.replace('"out"', 'f"out/{os.getpid()}"')
 # The Trainer cannot tell the epoch from the step, with no length or with epochs that are cut short.
-NO_LENGTH = (
-    TRANSFORMERS.replace(
-        "model, annealing =",
-        """class Stream(torch.utils.data.IterableDataset):
+STREAM = """class Stream(torch.utils.data.IterableDataset):
     def set_epoch(self, epoch):
         self.epoch = epoch
     def __iter__(self):
         return iter(random.Random(self.epoch).sample(rows, 24))
-model, annealing =""",
-    )
-    .replace("train_dataset=rows", "train_dataset=Stream()")
-    .replace("num_train_epochs=3", "max_steps=26")
+sets = dict(train_dataset=Stream(), eval_dataset=rows)
+trainer = Reusing(model, arguments, callbacks=[annealing], **sets)
+trainer.train()
+logs = trainer.state.log_history
+history = [(log.get("grad_norm"), log.get("learning_rate")) for log in logs], trainer.state.epoch"""
+NO_LENGTH = re.sub(r"Reusing\(model.*", STREAM, TRANSFORMERS + "report(history)").replace(
+    "num_train_epochs=3", "max_steps=26, logging_strategy='epoch'"
 )
 SHORT_LAST_STEP = NO_LENGTH.replace("max_steps=26", "max_steps=10, gradient_accumulation_steps=4")
 SHORT_EPOCHS = TRANSFORMERS.replace(

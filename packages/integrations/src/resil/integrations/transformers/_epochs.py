@@ -198,6 +198,10 @@ class TrainerEpochs:
     ) -> None:
         """An evaluation draws random numbers, so it belongs to the step before the snapshot."""
         control = self._trainer.control
+        if self._generators and self._trainer.state.global_step == self.progress.first_step:
+            # The resumed epoch had no batch left, and its end logs the values of the saved step.
+            last_step = self.progress.last_step
+            grad_norm, kwargs["learning_rate"] = last_step["grad_norm"], last_step["learning_rate"]
         self.progress.last_step = {
             "grad_norm": grad_norm,
             "learning_rate": kwargs.get("learning_rate"),
