@@ -51,21 +51,6 @@ def test_a_lightning_checkpoint_in_accumulation_with_a_batch_fetched_ahead(work)
     assert output.count("lacks some gradients") == output.count("that batch is skipped") == 1
 
 
-def test_transformers_on_another_number_of_ranks(work):
-    work.script("""
-        import torch, transformers as hf
-        from resil.signals.transformers import PreemptionCallback, last_checkpoint
-        world = int(os.environ["WORLD_SIZE"])
-        model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=16))
-        data = [{"input_ids": row, "labels": row} for row in torch.randint(16, (40, 4))]
-        args = hf.TrainingArguments("out", max_steps=4 // world, use_cpu=True, report_to=[])
-        trainer = hf.Trainer(model, args, train_dataset=data, callbacks=[PreemptionCallback()])
-        trainer.train(resume_from_checkpoint=last_checkpoint("out"))
-    """)
-    outputs = (work.launch(f"--nproc-per-node={n}", "train.py").expect(0) for n in (2, 1))
-    assert [each.count("the number of ranks has changed") for each in outputs] == [0, 1]
-
-
 def test_lightnings_pruning(work):
     work.script("""
         import lightning, torch

@@ -229,3 +229,34 @@ def test_half_the_batch_and_twice_the_accumulation(work, fault, status):
     for first in (0, 6, 12):
         rows = [row for step in range(first, first + 6) for row in steps[f"rows 0.{step}"]]
         assert sorted(rows) == list(range(24))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("size", [2, 8])
+def test_another_batch_size_goes_on_with_the_samples_that_are_left(work, size):
+    work.script(COMMON + TRANSFORMERS)
+    flags, options = ("--auto-resume", "--resume-anyway"), {"num_train_epochs": 6}
+    launch(work, *flags, out="out", options=options, faults="notice@0.9").expect(75)
+    launch(work, *flags, out="out", options=options | {"per_device_train_batch_size": size}).expect(
+        0
+    )
+    steps = dict(map(json.loads, records(work, "out")["-0.jsonl"]))
+    rows = [row for step in range(17) for row in steps[f"rows 0.{step}"]]
+    assert sorted(rows[24:48]) == list(range(24))
+    assert len(set(rows[48:72])) == len(rows[48:72]) > 0
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1)])
+def test_so_does_another_number_of_ranks(work, before, after):
+    work.script(COMMON + TRANSFORMERS.replace("24 * ranks", "48"))
+    flags, options = ("--auto-resume", "--resume-anyway"), {"num_train_epochs": 6}
+    stopped = launch(work, *flags, out="out", options=options, ranks=before, faults="notice@0.13")
+    stopped.expect(75)
+    output = launch(work, *flags, out="out", options=options, ranks=after).expect(0)
+    assert "resuming after step 14" in output
+    ranks = [dict(map(json.loads, lines)) for lines in records(work, "out").values()]
+    rows = [row for step in range(24) for rank in ranks for row in rank.get(f"rows 0.{step}", ())]
+    for first in (0, 48):
+        assert sorted(rows[first : first + 48]) == list(range(48))
+    assert len(set(rows[96:144])) == len(rows[96:144])

@@ -270,6 +270,21 @@ WARMED_UP = ACCUMULATING.replace(
 WITH_PICKLES = WARMED_UP.replace(
     ".fit(model, rows, rows)", ".fit(model, rows, rows, weights_only=False)"
 )
+# Lightning takes a batch ahead from this loader, which cannot go back to it.
+STATEFUL_STREAM = (
+    ACCUMULATING.replace("pass\n", "strike(f'v{self.global_step}')\n")
+    .replace("accumulate_grad_batches=2, ", "")
+    .replace("limit_val_batches=1", "limit_val_batches=3")
+    .replace(".fit(model, rows, rows)", ".fit(model, StatefulDataLoader(Stream()), rows)")
+    .replace(
+        "class Model(",
+        """from torchdata.stateful_dataloader import StatefulDataLoader
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.arange(24.0).view(12, 2))
+class Model(""",
+    )
+)
 SPARSE = ACCUMULATING.replace(
     "super().__init__()",
     'super().__init__(), self.register_buffer("edges", torch.eye(2).to_sparse())',
@@ -580,6 +595,7 @@ def results(output):
         (NEW_GROUP, "notice@8 notice@14", ["--overhead=0"]),
         (WARMED_UP, "kill@5 notice@8", ["--overhead=1"]),
         (WITH_PICKLES, "notice@5", ["--overhead=0"]),
+        (STATEFUL_STREAM, "notice@v3", ["--overhead=0"]),
         (TUNED, "kill@5 notice@8", ["--overhead=1"]),
         (ACCUMULATING, "kill@5 notice@8", ["--overhead=0"]),
         (OWN_SAVE, "kill@3 notice@8 kill@16", ["--overhead=1"]),
@@ -700,6 +716,16 @@ def test_weights_that_the_trainer_does_not_load_are_refused_by_name(work):
     command = BIN / "resil", "launch", "--auto-resume", "train.py"
     work.start(*command).expect(75)
     assert "has not loaded head.weight, head.bias as" in work.start(*command).expect(2)
+    work.start(*command[:3], "--resume-anyway", "train.py").expect(0)
+
+
+def test_data_that_has_no_place_is_named_and_not_resumed_in_mid_epoch(work):
+    data = "torch.utils.data.DataLoader(torch.randn(24, 2), 4)"
+    work.script(HEAD + REPEATED_HOOKS.replace(data, "torch.randn(6, 4, 2)"))
+    work.write("faults", "notice@2")
+    command = BIN / "resil", "launch", "--auto-resume", "train.py"
+    assert "in the middle of a pass will be refused" in work.start(*command).expect(75)
+    assert "Use a DataLoader" in work.start(*command).expect(2)
     work.start(*command[:3], "--resume-anyway", "train.py").expect(0)
 
 

@@ -187,6 +187,7 @@ class Fit:
     def at_batch_end(self) -> None:
         self.has_advanced = True
         self._loops.note_batch()
+        self._resume.note_batch()
         heartbeat()  # A batch that only accumulates gradients is progress too.
 
     def at_validation_start(self) -> None:
@@ -218,7 +219,9 @@ class Fit:
     def _poll_in_validation(self) -> None:
         # A checkpoint holds no gradients, so the fit cannot stop while they are being accumulated.
         if self._handler.should_stop() and not (self.has_advanced and self._loops.is_accumulating):
-            if self.has_advanced and self._record.are_weights_swapped():
+            if self.has_advanced and (
+                self._loops.loader_runs_ahead or self._record.are_weights_swapped()
+            ):
                 self._validation_polls = 0  # The stop comes after the validation.
                 return
             self._record.earlier_loader_states = None

@@ -66,10 +66,16 @@ class FitRecord:
         is_unfit |= (
             not self.interrupted
             and rank_state["script"] is not None
-            and (misses_a_hook(trainer, ours["position"]) or is_inexact(ours["position"]))
+            and self._misses_a_part(ours["position"])
         )
         if not (has_nan_weights(trainer.lightning_module) or is_unfit):
             self._parts.saves.list_this_save(token, is_for_a_stop=self.interrupted)
+
+    def _misses_a_part(self, position: dict[str, Any]) -> bool:
+        lacks_its_place = self._loops.batches_done and not self._loops.loaders_are_resumable
+        return bool(
+            lacks_its_place or is_inexact(position) or misses_a_hook(self._trainer, position)
+        )
 
     def add_weights(self, checkpoint: Checkpoint) -> None:
         if ours := checkpoint.get(CHECKPOINT_KEY):

@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any
 
 from resil.checkpoint.internal import (
+    Flaws,
     ModuleSettings,
     Source,
     global_states,
     set_global_states,
 )
-from resil.core.ipc.remarks import log_once
+from resil.core.ipc.remarks import log_once, report_unprotected
 from resil.integrations._trainer_session import TrainerSession
 from resil.integrations.lightning._gradients import set_gradients
 from resil.integrations.lightning._internals.connector import Checkpoint, fit_loop_state
@@ -27,6 +28,9 @@ from resil.training.internal import way_to_start
 
 _log = logging.getLogger("resil.signals")
 
+_DATA = "the training data"
+_NO_PLACE = "cannot tell its place. Use a DataLoader, or give it state_dict and load_state_dict"
+
 
 class FitResume:
     def __init__(self, parts: FitParts) -> None:
@@ -35,6 +39,7 @@ class FitResume:
         self._native: list[Source] = []  # These are the checkpoints that the index offers.
         self._adopted: Checkpoint = {}
         self._resumed = self._loads_late = False
+        self._is_first_batch = True
 
     def begin(self, newest: str | None, native: list[Source]) -> None:
         self._resumed, self._native = bool(newest), native
@@ -114,10 +119,19 @@ class FitResume:
             else nullcontext()
         ):
             hooks()
-        self._warn_of_repeated_data()
+        self._object_to_repeated_data()
 
-    def _warn_of_repeated_data(self) -> None:
+    def note_batch(self) -> None:
+        if self._is_first_batch and not self._loops.loaders_are_resumable:
+            problem = f"a resume in the middle of a pass will be refused, as {_DATA} {_NO_PLACE}"
+            report_unprotected(problem, is_lasting=True)
+        self._is_first_batch = False
+
+    def _object_to_repeated_data(self) -> None:
         done = self._loops.batches_done
+        if done and self._resumed and not self._loops.loaders_are_resumable:
+            Flaws(_DATA).refuse(_NO_PLACE)
+            return
         if (
             done
             and self._resumed

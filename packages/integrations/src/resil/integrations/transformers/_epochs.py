@@ -128,6 +128,8 @@ class TrainerEpochs:
                 if self.progress.has_finished:
                     self._end_the_last_epoch(call)
                     return
+                if self._generators and self._catch_up(call):
+                    return
             epoch, steps = self._first_epoch(call["num_update_steps_per_epoch"])
             if self._generators:
                 if call["epoch"] < epoch:
@@ -143,9 +145,23 @@ class TrainerEpochs:
             self.close(error)
             raise
 
+    def _catch_up(self, call: dict[str, Any]) -> bool:
+        """With larger batches, the Trainer takes the step for one of a later epoch.
+
+        Run the epochs before that one, and return whether training has ended in them.
+        """
+        trainer = self._trainer
+        for epoch in range(self._first_epoch(call["num_update_steps_per_epoch"])[0], call["epoch"]):
+            self._run_epoch(**call | {"epoch": epoch})
+            if trainer.control.should_training_stop:
+                return True
+            handler = trainer.callback_handler
+            trainer.control = handler.on_epoch_begin(trainer.args, trainer.state, trainer.control)
+        return False
+
     def _first_epoch(self, steps_per_epoch: int) -> tuple[int, int]:
         """Return the epoch in which this start goes on, and how many of its steps are done."""
-        if self._resume.is_in_place and self.progress.resumes_in:
+        if self.progress.resumes_in and not self._trainer.args.ignore_data_skip:
             return self.progress.resumes_in
         return divmod(self.progress.first_step, steps_per_epoch)
 

@@ -200,6 +200,7 @@ class TrainProgress:
             type(callback).__name__: callback.state() for callback in stateful
         }
         fields["settings"] = settings_of(self._trainer)
+        fields["ranks"] = trainer.args.world_size
         fields["rank_state"] = self._read_rank_state()
         return json.dumps({**fields, "evaluated": self.evaluated_sets(), "put_off": self.deferred})
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from resil.checkpoint.internal import (
     Source,
     base_of,
+    global_states,
     set_global_states,
     start_workers,
 )
@@ -92,6 +94,7 @@ class TrainResume:
         is_same_world = place["data"] and place["data"]["ranks"] == trainer.args.world_size
         has_the_same_batches = self._has_the_same_batches(place.get("rank_state", {}))
         self.is_in_place = bool(has_the_same_batches and position and is_same_world)
+        self._convert_steps(place.get("rank_state", {}).get("batches"), place.get("ranks"))
         self._progress.script.write(script, finds_its_batch=self.is_in_place)
         if self.is_in_place and position:
             position.loop_resumes_its_epoch = bool(self._progress.resumes_in)
@@ -114,21 +117,17 @@ class TrainResume:
         return self._run.owns(checkpoint) if self._run else self._resumes
 
     def _load_place(self, checkpoint: str | None) -> dict[str, Any] | None:
-        args = self._trainer.args
-        place = load_place(checkpoint, args.process_index) if checkpoint else None
-        fits = place and (place["step"], place["ranks"]) == (
-            self._progress.first_step,
-            args.world_size,
-        )
-        if place and place["ranks"] != args.world_size and args.process_index == 0:
-            _log.warning(
-                "the number of ranks has changed, so the Trainer finds its place in the data by "
-                "the step alone; keep the global batch size, or it repeats or skips samples"
-            )
+        """A rank that is new takes the first one's, but keeps its own random generators."""
+        rank, ranks = self._trainer.args.process_index, self._trainer.args.world_size
+        place = load_place(checkpoint, rank) if checkpoint else None
+        first = load_place(checkpoint, 0) if checkpoint and not place else None
+        if first and first["ranks"] <= rank:
+            place = first | {"generators": global_states()}
+        fits = place and place["step"] == self._progress.first_step
         if not all(all_gather_item(int(bool(fits)), torch.int32)):
             return None
         assert place
-        self._progress.modules.write(place["modules"], True)
+        self._progress.modules.write(place["modules"], place["ranks"] == ranks)
         self._progress.modules.finish_restore()
         return place
 
@@ -139,13 +138,25 @@ class TrainResume:
         old_size, old_count = rank_state.get(
             "batches", [self._trainer.state.train_batch_size, None]
         )
-        if old_count and old_size * old_count != size * count:
-            log_once(
-                f"a step had {old_size * old_count} samples on each rank and has {size * count} "
-                "now, so this epoch repeats or skips some; keep the product of the batch size and "
-                "the accumulation"
-            )
         return old_size == size and old_count in (count, None)
+
+    def _convert_steps(self, old_batches: list[int] | None, old_ranks: int | None) -> None:
+        """An epoch's order is the same for any batch size and any number of ranks."""
+        progress, ranks = self._progress, self._trainer.args.world_size
+        now = math.prod(progress.batches()) * ranks
+        was = math.prod(old_batches) * (old_ranks or ranks) if old_batches else now
+        if not progress.resumes_in:  # An earlier release has saved it.
+            if was != now or old_ranks not in (None, ranks):
+                log_once("the batches or the ranks have changed, so the Trainer goes by the step")
+            return
+        epoch, steps = progress.resumes_in
+        steps, repeated = divmod(steps * was, now)
+        progress.resumes_in = epoch, steps
+        if was != now:
+            log_once(
+                f"a step had {was} samples and has {now} now. This epoch goes on from its last "
+                f"whole step of that size, and so repeats {repeated} samples"
+            )
 
     def _take_up_edits(self, saved: dict[str, Any]) -> None:
         trainer = self._trainer
