@@ -9,7 +9,7 @@ from harness import BIN
 from resume.generated.scripts import script_for
 
 # `nox -s soak` has 5,000 of them.
-SEEDS = range(*map(int, os.environ.get("SCRIPT_SEEDS", "0:240").split(":")))
+SEEDS = range(*map(int, os.environ.get("SCRIPT_SEEDS", "0:200").split(":")))
 
 
 def results(output):
@@ -41,3 +41,21 @@ def test_the_same_or_named_beforehand(work, seed):
     else:
         assert results(output) == expected, output
         assert "resuming after step" in output, output
+
+
+def test_a_list_that_a_snapshot_makes_is_not_taken_for_one_that_the_loop_has_freed(work):
+    work.script("""
+        import torch
+        model, edges = torch.nn.Linear(1, 1), torch.eye(2).to_sparse()
+        optimizer, spare = torch.optim.SGD(model.parameters()), [[model] for _ in range(2000)]
+        for step in range(6):
+            model(torch.ones(1)).backward()
+            optimizer.step()
+            edges = edges * 2
+            del spare[::2]  # The next lists get these addresses.
+            if step == 4 and not attempt():
+                os.kill(os.getpid(), signal.SIGKILL)
+        print("RESULT", edges.to_dense().sum().item())
+    """)
+    output = work.launch("--auto-resume", "--overhead=1", "train.py").expect(0)
+    assert results(output) == ["RESULT 128.0"]

@@ -122,7 +122,7 @@ def _changes_of(node: Node, value: Any, walk: Walk, encoder: Encoder) -> dict[st
         saved["contents"] = encoder.contents(value, node.kind)
     elif node.kind == "opaque":
         is_restorable = node.sign != opaque.UNREADABLE and opaque.takes_state_in_place(value)
-        saved["contents"] = opaque.state_of(value, encoder.encode) if is_restorable else None
+        saved["contents"] = encoder.opaque_state(value) if is_restorable else None
         if saved["contents"] is None:
             encoder.record_uncapturable(value)
     elif node.has_changed and (access := hidden.of_class(node.type)):

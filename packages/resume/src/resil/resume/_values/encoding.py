@@ -10,9 +10,10 @@ import enum
 import time
 import types
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ from resil.resume._values.feeds import TrackedLoader
 from resil.resume._values.kinds import class_of, kind_of
 from resil.resume._values.paths import LEAST_ADDRESS
 from resil.resume._values.plain import LONG, MUTABLE, SCALARS
-from resil.resume._values.reach import Identity
+from resil.resume._values.reach import Identity, in_reach
 from resil.resume._values.walk import Walk
 
 KEPT = ["kept"]  # A resume leaves in this place what the script has put there.
@@ -67,6 +68,7 @@ class Encoder:
         # A resume must find these made by the script itself.
         self.not_reconstructible: dict[Identity, str] = {}
         self.uncapturable: list[str] = []
+        self._in_another_result: Callable[[], dict[int, Any]] | None = None
         self.doubts: list[str] = []  # These are not saved either, but may well not matter.
 
     def saved_containers(self) -> set[int]:
@@ -84,7 +86,7 @@ class Encoder:
             return ["plain", value]  # The record is one pickle, which keeps it one object.
         if id(value) in self._elsewhere.states:
             return KEPT
-        node, kind = self._walk.reach(value), kind_of(value)
+        node, kind = None if self._is_just_made(value) else self._walk.reach(value), kind_of(value)
         if kind == "constant" and (name := self._name_of(value)):
             return name
         if node:
@@ -135,11 +137,11 @@ class Encoder:
             form = constants.describe(value.dtype), value.shape, value.strides
             return ["view", self.memory.add(value), *form]
         if kind == "table":
-            return self.encode(tables.plain_form(value))
+            return self._encode_result(lambda: tables.plain_form(value))
         if kind == "random":
             return generators.state_of(value)
         if kind == "stateful":
-            return self.encode(value.state_dict())
+            return self._encode_result(value.state_dict)
         if kind == "loader":
             tracked = TrackedLoader.of(value)
             is_elsewhere = id(tracked) in self._elsewhere.driven or self._elsewhere.has_a_trainer
@@ -149,6 +151,23 @@ class Encoder:
                 self.record_uncapturable(value, is_open=True)
             return state
         return None
+
+    def opaque_state(self, value: Any) -> list[Any] | None:
+        return opaque.state_of(value, self._encode_result)
+
+    def _encode_result(self, make: Callable[[], Any]) -> Any:
+        """A restore needs this whole at once, and fills the known lists and dicts only later."""
+        outer, self._in_another_result = self._in_another_result, cache(lambda: _by_id(make()))
+        try:
+            return self.encode(make())
+        finally:
+            self._in_another_result = outer
+
+    def _is_just_made(self, value: Any) -> bool:
+        """It may have the address of a container that was freed. A second result lacks it."""
+        if not (self._in_another_result and type(value) in MUTABLE):
+            return False
+        return bool(self._baseline.node_of(value)) and id(value) not in self._in_another_result()
 
     def record_uncapturable(self, value: object, *, is_open: bool = False) -> None:
         what = f"open {type(value).__name__}" if is_open else type(value).__name__
@@ -307,10 +326,14 @@ class Encoder:
             parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
         else:
             parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-        return ["sparse", self.encode([tensor.layout, tuple(tensor.shape), *parts]), role]
+        return [
+            "sparse",
+            self._encode_result(lambda: [tensor.layout, tuple(tensor.shape), *parts]),
+            role,
+        ]
 
     def _opaque(self, value: Any) -> Any:
-        state = opaque.state_of(value, self.encode)
+        state = self.opaque_state(value)
         recipe = constants.recipe_for(value)
         if not (recipe or (state and opaque.can_be_made(value))):
             self._record_not_reconstructible(value)
@@ -331,6 +354,10 @@ class Encoder:
         self.not_reconstructible[id(value), type(value)] = _named(
             path or self.path, what or type(value).__name__
         )
+
+
+def _by_id(root: Any) -> dict[int, Any]:
+    return {id(value): value for value in in_reach([root])}
 
 
 def _named(path: str, what: str) -> str:

@@ -45,7 +45,7 @@ def is_file(value: object) -> bool:
     return isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO)
 
 
-def state_of(value: Any, encode: Callable[[Any], Any]) -> list[Any] | None:
+def state_of(value: Any, encode_result: Callable[[Callable[[], Any]], Any]) -> list[Any] | None:
     """Return None if it cannot be put back into an object that exists."""
     if is_c_data(value):
         return ["bytes", bytes(value)]
@@ -54,7 +54,7 @@ def state_of(value: Any, encode: Callable[[Any], Any]) -> list[Any] | None:
         return ["place", place] if isinstance(place, int) else None
     recipe = reduced(value)
     if recipe and recipe[2] is not None and hasattr(value, "__setstate__"):
-        return ["state", encode(recipe[2])]
+        return ["state", encode_result(lambda: (reduced(value) or recipe)[2])]
     return None
 
 

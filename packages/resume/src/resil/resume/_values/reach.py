@@ -35,7 +35,7 @@ class Existing:
     """These objects existed at one time. A new one may get the address of one that is freed."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
-        objects = _in_reach(roots)
+        objects = in_reach(roots)
         kinds = set(map(type, objects)) - {list, tuple, dict, set, OrderedDict}
         kinds = {kind for kind in kinds if not issubclass(kind, _DATA)}
         weak = _of_the_kinds(objects, {kind for kind in kinds if kind.__weakrefoffset__})
@@ -48,7 +48,7 @@ class Existing:
         return reference() is not None if reference else identity in self._others
 
 
-def _in_reach(roots: Iterable[Any]) -> list[Any]:
+def in_reach(roots: Iterable[Any]) -> list[Any]:
     """It goes level by level at the speed of C, and unlike a snapshot it calls no object's code."""
     seen, level = dict[int, Any](), list(roots)
     while level:
