@@ -163,7 +163,8 @@ def test_lightning_saves_on_time_with_any_loader_and_uses_the_new_machines_folde
     """)
     for home in ("old", "new"):
         newest = max(bucket.steps(), default=0)
-        job = work.python("train.py", env={"HOME_OF": home})
+        # This data cannot tell its place, so a resume in mid-epoch must be allowed.
+        job = work.python("train.py", env={"HOME_OF": home, "RESIL_RESUME_ANYWAY": "1"})
         job.until(lambda newest=newest: max(bucket.steps(), default=0) > newest + 10, "a save")
         job.signal(signal.SIGKILL)
         job.wait()
