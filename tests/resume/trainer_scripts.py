@@ -540,7 +540,9 @@ TUNED_LOADER = EARLY_LOADER.replace("self.trainer.estimated_stepping_batches", "
     "callbacks=[]", "callbacks=[LearningRateFinder(num_training_steps=2)]"
 )
 CUT_STREAM = (
-    EARLY_LOADER.replace("passes = 0", "def __init__(self):\n        self.order = [1, 2, 3, 4]")
+    EARLY_LOADER.replace(
+        "passes = 0", "def __init__(self):\n        self.order = [1, 2, 3, 4] * 20_000"
+    )
     .replace("self.passes += 1", "random.shuffle(self.order)")
     .replace("self.passes", "self.order[0]")
     .replace("callbacks=[]", "limit_train_batches=3")

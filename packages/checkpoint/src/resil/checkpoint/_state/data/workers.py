@@ -18,7 +18,6 @@ from resil.checkpoint._state.data.sampler_state import digest_of
 from resil.checkpoint._state.packing import pack, unpack
 from resil.core import UsageError
 
-_SHORT_BYTES = 1 << 16
 _NUMBERS = (int, float)  # A flag or a name mostly stands for something that a new worker lacks.
 
 
@@ -81,8 +80,7 @@ class InWorker:
             state |= {"numbers": self._changed_numbers(), "changed_by": self._changed_by}
         if is_end or self._is_new_pass:
             self._is_new_pass, self._sent_lists = False, self._changed_lists()
-        # A pass that is cut short has no end, so short lists go with each of its batches.
-        if is_end or sum(len(packed) for *_, packed in self._sent_lists) <= _SHORT_BYTES:
+        if self._sent_lists:  # A pass that is cut short has no end, so each batch has them.
             state["lists"] = self._sent_lists
         return Delivery(batch, self._worker, pack(state), is_end)
 
