@@ -21,8 +21,9 @@ FEWER = """
         "plain": batched(DataLoader, DistributedSampler(samples)),
         "torchdata": batched(StatefulDataLoader, DistributedSampler(samples)),
         "either": batched(DataLoader, DistributedSampler(samples) if world > 1 else None),
-        "unknown": batched(DataLoader, samples[rank() :: world]),
     }
+    if "unknown" in sys.argv:
+        loaders = {"unknown": batched(DataLoader, samples[rank() :: world])}
     for name, loader in loaders.items():
         with Checkpointer(name, {"data": (epochs := Epochs(loader, 2))}) as checkpoints:
             first = checkpoints.restore() + 1
@@ -45,15 +46,35 @@ FEWER = """
 @pytest.mark.thorough
 def test_an_epoch_goes_on_with_the_samples_that_are_left(work, starts):
     work.script(FEWER)
-    jobs = (work.launch(f"--nproc-per-node={ranks}", "train.py", stop) for ranks, stop in starts)
-    outputs = [job.expect(0) for job in jobs]
-    assert outputs[1].count("a loader starts its epoch again") == 1
+    for ranks, stop in starts:
+        work.launch(f"--nproc-per-node={ranks}", "train.py", stop).expect(0)
     for name in ("plain", "torchdata", "either"):
         rows = list(map(json.loads, (work / f"{name}.txt").read_text().splitlines()))
         for steps in (range(1, 61), range(61, 121)):
             seen = [sample for step, *batch in rows if step in steps for sample in batch]
             assert sorted(seen) == list(range(240)), name
         assert max(rows)[0] == 120
+
+
+def test_a_loader_that_cannot_divide_its_rest_anew_is_refused(work):
+    work.script(FEWER)
+    work.launch("--nproc-per-node=2", "train.py", "unknown", 10).expect(0)
+    assert "cannot divide the rest of its epoch" in work.launch("train.py", "unknown").expect(2)
+    work.launch("--resume-anyway", "train.py", "unknown").expect(0)
+
+
+@pytest.mark.parametrize(("sampler", "is_named"), [("None", False), ("[*range(9)]", True)])
+def test_an_elastic_job_hears_of_that_beforehand(work, sampler, is_named):
+    work.script(f"""
+        import torch
+        weight = torch.zeros((), requires_grad=True)
+        optimizer = torch.optim.SGD([weight])
+        for batch in torch.utils.data.DataLoader(range(9), sampler={sampler}):
+            (weight * batch).sum().backward()
+            optimizer.step()
+    """)
+    output = work.launch("--auto-resume", "--elastic-level=1", "train.py").expect(0)
+    assert ("on another number of ranks will be refused" in output) == is_named
 
 
 MODEL = """

@@ -6,8 +6,9 @@ the random generators, and tells callbacks of a step before it has evaluated tha
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,7 @@ class TrainerEpochs:
         self._given, self._ignored_keys = given, ignore_keys_for_eval
         self.before_next_log: Callable[[], None] | None = None
         self._generators: Any = None  # These are set only if resil has restored them.
+        self._next_epoch: int | None = None  # So is this, unless the run has finished.
         self._has_begun = self._owes_a_save = False
         self._undo = ExitStack()
         self._undo.push(lambda kind, error, traceback: self.session.close(error))
@@ -120,44 +122,42 @@ class TrainerEpochs:
         return bool(self._folder and self._folder.is_unlinked and self.session.engine)
 
     def _run_epoch(self, **call: Any) -> None:
-        trainer = self._trainer
-        try:
+        with self._closing_on_error():
             if not self._has_begun:
-                self._has_begun = True
-                self._restore(call)
+                self._begin(call)
                 if self.progress.has_finished:
-                    self._end_the_last_epoch(call)
-                    return
-                if self._generators and self._catch_up(call):
                     return
             epoch, steps = self._first_epoch(call["num_update_steps_per_epoch"])
-            if self._generators:
-                if call["epoch"] < epoch:
+            if self._next_epoch is not None:
+                if call["epoch"] < self._next_epoch:
                     return
-                trainer.control.should_epoch_stop = False
-                batches = steps * trainer.args.gradient_accumulation_steps
+                # After smaller steps, the Trainer takes itself for being in a later epoch.
+                call["epoch"], self._next_epoch = self._next_epoch, self._next_epoch + 1
+                self._trainer.control.should_epoch_stop = False
+                batches = steps * self._trainer.args.gradient_accumulation_steps
                 call |= {"epochs_trained": epoch, "steps_trained_in_current_epoch": batches}
                 call["resume_from_checkpoint"] = FOLDER
+                if call["epoch"] == epoch:
+                    call |= self.progress.step_size.counts(steps)
                 self.progress.script.arrive(begins_an_epoch=not steps)
             self.progress.begin_epoch(call["epoch"], steps if call["epoch"] == epoch else 0)
             self._plain["_run_epoch"](**call)
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException as error:
             self.close(error)
             raise
 
-    def _catch_up(self, call: dict[str, Any]) -> bool:
-        """With larger batches, the Trainer takes the step for one of a later epoch.
-
-        Run the epochs before that one, and return whether training has ended in them.
-        """
-        trainer = self._trainer
-        for epoch in range(self._first_epoch(call["num_update_steps_per_epoch"])[0], call["epoch"]):
-            self._run_epoch(**call | {"epoch": epoch})
-            if trainer.control.should_training_stop:
-                return True
-            handler = trainer.callback_handler
-            trainer.control = handler.on_epoch_begin(trainer.args, trainer.state, trainer.control)
-        return False
+    def _begin(self, call: dict[str, Any]) -> None:
+        self._has_begun = True
+        self._restore(call)
+        if self.progress.has_finished:
+            self._end_the_last_epoch(call)
+        elif self._generators:
+            self._next_epoch = self._first_epoch(call["num_update_steps_per_epoch"])[0]
 
     def _first_epoch(self, steps_per_epoch: int) -> tuple[int, int]:
         """Return the epoch in which this start goes on, and how many of its steps are done."""
@@ -175,27 +175,48 @@ class TrainerEpochs:
             self._do_what_is_due(call)
 
     def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
+        trainer = self._trainer
+        call_for = partial(self._call_for, trial, start_time)
         # A checkpoint of the last epoch's end leaves the Trainer no epoch to run.
         if self._given and self.progress.has_finished and not self._has_begun:
-            trainer = self._trainer
-            self._run_epoch(
-                model=trainer.model_wrapped,
-                train_dataloader=trainer.callback_handler.train_dataloader,
-                epoch=trainer.state.num_train_epochs - 1,
-                trial=trial,
-                ignore_keys_for_eval=self._ignored_keys,
-                start_time=start_time,
-                resume_from_checkpoint=self._given,
-            )
+            with self._closing_on_error():
+                self._begin(call_for(trainer.state.num_train_epochs - 1))
+        # After steps of another size, the Trainer's own count of the epochs may fall short.
+        if self._next_epoch is not None:
+            for epoch in range(self._next_epoch, trainer.state.num_train_epochs):
+                if trainer.control.should_training_stop:
+                    break
+                begin_epoch = trainer.callback_handler.on_epoch_begin
+                trainer.control = begin_epoch(trainer.args, trainer.state, trainer.control)
+                self._run_epoch(**call_for(epoch))
         # The speeds count the steps of earlier starts too.
         start_time -= self.progress.totals.earlier_s
         return self._plain["_finalize_training"](trial, num_train_samples, start_time)
+
+    def _call_for(self, trial: Any, start_time: float, epoch: int) -> dict[str, Any]:
+        """Return the arguments that the Trainer would give to `_run_epoch`."""
+        trainer, loader = self._trainer, self._trainer.callback_handler.train_dataloader
+        _, steps, _, _, _, batches, _ = trainer.set_initial_training_values(trainer.args, loader)
+        return {
+            "model": trainer.model_wrapped,
+            "train_dataloader": loader,
+            "epoch": epoch,
+            "steps_in_epoch": batches,
+            "num_update_steps_per_epoch": steps,
+            "trial": trial,
+            "ignore_keys_for_eval": self._ignored_keys,
+            "start_time": start_time,
+            "resume_from_checkpoint": self._given,
+        }
 
     def get_resumed_dataloader(self, loader: Any, batches: int) -> Any:
         if self._resume.is_in_place:
             return loader
         self.progress.is_untracked = True
-        return self._plain["get_resumed_dataloader"](loader, batches)
+        skip, resumes_in = self._plain["get_resumed_dataloader"], self.progress.resumes_in
+        if resumes_in:
+            return self.progress.step_size.rest_of(*resumes_in, skip)
+        return skip(loader, batches)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """The Trainer calls this only after it has loaded the first batches, which may draw."""
@@ -258,6 +279,7 @@ class TrainerEpochs:
         trainer, progress, loader = self._trainer, self.progress, call["train_dataloader"]
         if is_loader(loader) and not trainer.args.ignore_data_skip:
             progress.position = Position.of(loader)
+            progress.position.can_change_ranks = progress.step_size.has_a_common_order
         put_off = self._resume.restore(
             call["resume_from_checkpoint"],
             self.checkpoints,

@@ -18,6 +18,7 @@ from resil.integrations._trainer_session import Held, as_tensor
 from resil.integrations.transformers._callback_states import CallbackStates
 from resil.integrations.transformers._folder import settings_of
 from resil.integrations.transformers._script import TrainerScript
+from resil.integrations.transformers._step_size import StepSize
 from resil.integrations.transformers._totals import Totals
 
 _log = logging.getLogger("resil.signals")
@@ -41,7 +42,7 @@ class TrainProgress:
         self.generators_before_evaluation: Any = None
         self.modules = ModuleSettings({"model": trainer.model})
         self.totals, self.callbacks = Totals(trainer), CallbackStates(trainer)
-        self.script = TrainerScript(trainer)
+        self.script, self.step_size = TrainerScript(trainer), StepSize(trainer)
         self._evaluated: list[str] = []  # The loaders of these sets have persistent workers.
         self._held = {
             "data": Held(self._read_position),
@@ -55,6 +56,8 @@ class TrainProgress:
     def begin_epoch(self, epoch: int, steps_done: int) -> None:
         self._epoch = epoch, self._trainer.state.global_step - steps_done
         self.epoch_has_ended = self.is_untracked = False
+        if not steps_done:
+            self.step_size.odd_samples = 0
 
     def _where_to_resume(self) -> tuple[int, int] | None:
         """The step does not tell, if the data has no length or a callback has ended an epoch."""
@@ -164,7 +167,7 @@ class TrainProgress:
             "is_log_due": control.should_log,
             "epoch_has_ended": self.epoch_has_ended,
             "stopped_early": control.should_training_stop and state.global_step < state.max_steps,
-            "batches": self.batches(),
+            "step_size": self.step_size.read(),
             "resumes_in": self._where_to_resume(),
             "ends_its_epoch": control.should_epoch_stop,
         }
@@ -184,11 +187,6 @@ class TrainProgress:
         # A script that resumes by hand may have stopped for lack of time, and means to go on.
         is_final = resumes_by_itself or self.callbacks.has_early_stopping
         control.should_training_stop = saved["stopped_early"] and is_final
-
-    def batches(self) -> list[int]:
-        """Return the size of this rank's batches, and how many of them make a step."""
-        trainer = self._trainer
-        return [trainer._train_batch_size, trainer.args.gradient_accumulation_steps]  # noqa: SLF001 - the Trainer has no public way
 
     def _read_progress(self) -> str:
         trainer = self._trainer

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from pathlib import Path
 from typing import Any
 
@@ -92,9 +91,10 @@ class TrainResume:
     def _go_to(self, place: dict[str, Any], script: Any) -> None:
         trainer, position = self._trainer, self._progress.position
         is_same_world = place["data"] and place["data"]["ranks"] == trainer.args.world_size
-        has_the_same_batches = self._has_the_same_batches(place.get("rank_state", {}))
+        step_size = place.get("rank_state", {}).get("step_size")
+        has_the_same_batches = self._progress.step_size.has_the_same_batches(step_size)
         self.is_in_place = bool(has_the_same_batches and position and is_same_world)
-        self._convert_steps(place.get("rank_state", {}).get("batches"), place.get("ranks"))
+        self._convert_steps(step_size, place.get("ranks"))
         self._progress.script.write(script, finds_its_batch=self.is_in_place)
         if self.is_in_place and position:
             position.loop_resumes_its_epoch = bool(self._progress.resumes_in)
@@ -131,32 +131,18 @@ class TrainResume:
         self._progress.modules.finish_restore()
         return place
 
-    def _has_the_same_batches(self, rank_state: dict[str, Any]) -> bool:
-        """A loader's position counts batches. With others, the Trainer must go by the step."""
-        size, count = self._progress.batches()
-        # Of an older state only the size is known, and only if it is the Trainer's checkpoint.
-        old_size, old_count = rank_state.get(
-            "batches", [self._trainer.state.train_batch_size, None]
-        )
-        return old_size == size and old_count in (count, None)
-
-    def _convert_steps(self, old_batches: list[int] | None, old_ranks: int | None) -> None:
-        """An epoch's order is the same for any batch size and any number of ranks."""
-        progress, ranks = self._progress, self._trainer.args.world_size
-        now = math.prod(progress.batches()) * ranks
-        was = math.prod(old_batches) * (old_ranks or ranks) if old_batches else now
-        if not progress.resumes_in:  # An earlier release has saved it.
-            if was != now or old_ranks not in (None, ranks):
-                log_once("the batches or the ranks have changed, so the Trainer goes by the step")
+    def _convert_steps(self, saved: dict[str, Any] | None, old_ranks: int | None) -> None:
+        progress, args = self._progress, self._trainer.args
+        if args.ignore_data_skip:
             return
-        epoch, steps = progress.resumes_in
-        steps, repeated = divmod(steps * was, now)
-        progress.resumes_in = epoch, steps
-        if was != now:
-            log_once(
-                f"a step had {was} samples and has {now} now. This epoch goes on from its last "
-                f"whole step of that size, and so repeats {repeated} samples"
-            )
+        if saved and progress.resumes_in:
+            epoch, steps = progress.resumes_in
+            steps = progress.step_size.convert(saved, epoch, steps, is_in_place=self.is_in_place)
+            progress.resumes_in = epoch, steps
+        elif old_ranks not in (None, args.world_size) or not (
+            progress.step_size.has_the_same_batches(saved)
+        ):  # An earlier release has saved it, or it is another run's.
+            log_once("the batches or the ranks have changed, so the Trainer goes by the step")
 
     def _take_up_edits(self, saved: dict[str, Any]) -> None:
         trainer = self._trainer

@@ -25,8 +25,13 @@ from resil.checkpoint._state.data.stateful import StatefulCursor, parts_of
 from resil.checkpoint._state.flaws import Flaws
 from resil.core.distributed import has_process_group
 from resil.core.ipc.remarks import log_once
+from resil.core.storage.resumable import ResumePlan
 
 _ATTRIBUTE = "_resil_position"
+_CANNOT_BE_DIVIDED = (
+    "cannot divide the rest of its epoch among another number of ranks, and would start it again. "
+    "Have it batch a DistributedSampler, or end this epoch on the ranks that it had"
+)
 
 
 class Position:
@@ -54,6 +59,7 @@ class Position:
         self.passes = 0
         self.loop_resumes_its_epoch = False  # If so, a restored pass may rightly be empty.
         self.awaits_its_loop = False  # If so, a restored pass is kept for a later `iter`.
+        self.can_change_ranks: bool | None = None  # A Trainer may divide the samples by itself.
         self.is_held = False  # If so, `iter` gives nothing and changes nothing.
         self.before_pass: Callable[[], None] = lambda: None  # It may call `load_state_dict`.
 
@@ -137,6 +143,9 @@ class Position:
             return {**self._pending, "is_over": end_the_pass or self._pending["is_over"]}
         state = {"is_over": False, **self._cursor.state(is_ending=end_the_pass, unused=unused)}
         is_in_mid_pass = not state["is_over"] and (bool(unused) or not self.is_at_the_end)
+        order = self._division.order(_ranks())
+        if is_in_mid_pass and self._cursor.batches_done:
+            self._tell_an_elastic_job(has_an_order=bool(order))
         return {
             **state,
             "flaws": self.flaws.to_save(is_in_mid_pass=is_in_mid_pass),
@@ -144,7 +153,7 @@ class Position:
             "epoch": self._epoch(),
             "ranks": _ranks(),
             "done": self._cursor.batches_done - unused,
-            "order": self._division.order(_ranks()),
+            "order": order,
             "is_a_rest": bool(self._division.rest),
         }
 
@@ -181,6 +190,15 @@ class Position:
             return self._next_pass(loader, *self._rebuild(loader, saved)[1:])
         return self._resume(loader, saved)
 
+    def _tell_an_elastic_job(self, *, has_an_order: bool) -> None:
+        plan = ResumePlan.of_this_worker()
+        can_change = has_an_order if self.can_change_ranks is None else self.can_change_ranks
+        if plan and plan.is_elastic and not can_change:
+            log_once(
+                "a resume on another number of ranks will be refused in the middle of a pass, as "
+                f"{self.flaws.name} cannot divide the rest anew. --resume-anyway goes on regardless"
+            )
+
     def _glance(self, loader: Any) -> Iterator[Any]:
         """Give batches that leave no trace, for a script that looks at some before its loop."""
         generators = Generators({"loader": wrappers.base_of(loader)})
@@ -211,11 +229,8 @@ class Position:
     def _for_other_ranks(self, state: dict[str, Any]) -> dict[str, Any]:
         is_under_way = (state["loader"] or state["is_a_rest"]) and not state["is_over"]
         rest = self._division.rest_after(state, _ranks()) if is_under_way else None
-        if is_under_way and not rest and (not has_process_group() or dist.get_rank() == 0):
-            log_once(
-                "a loader starts its epoch again on this number of ranks; one that batches a "
-                "DistributedSampler would go on with the samples that are left"
-            )
+        if is_under_way and not rest and state.get("done", 1):
+            self.flaws.refuse(_CANNOT_BE_DIVIDED)
         if counts := (state["loader"] or {}).get("counts"):
             wrappers.set_count(self._loader, counts[bool(state["is_over"])])
         changes = {"loader": None, "ranks": _ranks(), "done": 0}
