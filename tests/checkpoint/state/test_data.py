@@ -148,6 +148,14 @@ def test_a_loop_that_catches_a_refusal_cannot_go_on(tmp_path):
                 attempt()
 
 
+class Noisy(data.Dataset):
+    def __len__(self):
+        return len(ITEMS)
+
+    def __getitem__(self, index):
+        return torch.rand(())
+
+
 def started_early():
     next(iter(loader := DataLoader(ITEMS, num_workers=1, persistent_workers=True)))
     return loader
@@ -157,7 +165,7 @@ def started_early():
     ("make", "words"),
     [
         (lambda: Endless(ITEMS, num_workers=1), "keeps one iterator for all its epochs"),
-        (lambda: StatefulDataLoader(Shuffling(), 2, num_workers=1), "whose workers draw"),
+        (lambda: StatefulDataLoader(Noisy(), 2, num_workers=1), "whose workers draw"),
         (started_early, "had started its persistent workers"),
     ],
 )

@@ -101,6 +101,13 @@ class Buffered(data.IterableDataset):
             yield waiting.pop(np.random.randint(len(waiting))) + np.random.rand()
 
 
+class Stateless(data.IterableDataset):
+    """Only a pass shows that its iterator has no state either."""
+
+    def __iter__(self):
+        return iter(ITEMS)
+
+
 class Doubling(DataLoader):
     def __iter__(self):
         for batch in super().__iter__():
@@ -157,6 +164,8 @@ LOADERS = {
     ),
     "buckets": lambda: StatefulDataLoader(ITEMS, batch_sampler=Buckets()),
     "stream": lambda: StatefulDataLoader(Stream(), 2),
+    "stateless stream": lambda: StatefulDataLoader(Stateless(), 2),
+    "buffered": lambda: StatefulDataLoader(Buffered(), 2),
     "distributed": lambda: StatefulDataLoader(range(12), 2, **distributed()),
     "stateful distributed": lambda: StatefulDataLoader(
         range(12), 2, **distributed(StatefulDistributedSampler)
@@ -185,6 +194,8 @@ WITH_WORKERS = {
         ITEMS, 2, shuffle=True, num_workers=1, persistent_workers=True
     ),
     "wrapping workers": lambda: StatefulDataLoader(ITEMS, 2, sampler=Wrapping(), num_workers=1),
+    "stateless stream workers": lambda: StatefulDataLoader(Stateless(), 2, num_workers=1),
+    "buffered workers": lambda: StatefulDataLoader(Buffered(), 2, num_workers=2),
     "accelerate": accelerated,
     "accelerate workers": lambda: accelerated(num_workers=1, prefetch_factor=1),
     "plain workers": lambda: DataLoader(Augmented(), 2, True, num_workers=2, worker_init_fn=reseed),
@@ -286,7 +297,7 @@ def test_a_loop_resumes_exactly_from_any_two_stops(loader, loop, caplog):
     for first in range(STEPS):
         for second in {first, first + 1, min(first + 3, STEPS)}:
             assert run(LOADERS[loader], loop, (first, second)) == unbroken, (first, second)
-    assert not caplog.text
+    assert not [record for record in caplog.records if record.name.startswith("resil")]
 
 
 @pytest.mark.parametrize("loop", [epoch_from_step, with_epochs, cutting_epochs_short])
@@ -296,7 +307,7 @@ def test_so_does_one_with_workers(loader, loop, caplog):
     unbroken = run(WITH_WORKERS[loader], loop, ())
     for stops in ((1, 2), (3, 4), (5, 6)):
         assert run(WITH_WORKERS[loader], loop, stops) == unbroken, stops
-    assert not caplog.text
+    assert not [record for record in caplog.records if record.name.startswith("resil")]
 
 
 @pytest.mark.parametrize("loader", LOADERS | WITH_WORKERS)

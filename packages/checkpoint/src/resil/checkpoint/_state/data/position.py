@@ -48,7 +48,7 @@ class Position:
             base.in_order = True  # This is one of the orders that the script allows.
             log_once(f"{self.flaws.name} gives its batches in order, so that it can be resumed")
         self._is_torchdata = wrappers.is_torchdata(loader)
-        keeps_state = self._is_torchdata and not wrappers.has_shuffle_buffer(loader.dataset)
+        keeps_state = self._is_torchdata and not wrappers.lacks_a_whole_state(loader.dataset)
         self._cursor = (StatefulCursor if keeps_state else Cursor)(
             loader, self._plain_iter, self.flaws
         )
@@ -222,7 +222,7 @@ class Position:
     def _fits(self, state: dict[str, Any]) -> bool:
         is_stateful = "generators_at_start" in state
         if is_stateful and self._is_torchdata and isinstance(self._cursor, Cursor):
-            # This is of version 1.
+            # An earlier release has trusted torchdata with this stream.
             self._cursor = StatefulCursor(self._loader, self._plain_iter, self.flaws)
         return is_stateful == isinstance(self._cursor, StatefulCursor)
 

@@ -91,6 +91,7 @@ class StatefulCursor:
                 self._watching_the_workers(),
             ):
                 loader._iterator = iterator = loader._get_iterator()
+            _mend_the_count(iterator, state.get("done"))
             iterator._finished |= state["is_over"]
             if iterator._finished:  # A stateful sampler must not keep its offset for the next pass.
                 next(iterator._sampler_iter, None)
@@ -194,6 +195,17 @@ class _Watched:
 
     def __len__(self) -> int:
         return len(self._sampler)
+
+
+def _mend_the_count(iterator: Any, done: int | None) -> None:
+    """torchdata counts twice the batches that it skips in a stream with no state.
+
+    The next resume would then skip twice as many.
+    """
+    if done is not None and iterator._num_yielded > done:
+        if snapshot := getattr(iterator, "_snapshot", None):  # It has one if it has workers.
+            snapshot[iterator._SNAPSHOT_STEP] -= iterator._num_yielded - done
+        iterator._num_yielded = done
 
 
 def _note_draws(draws: DrawsInWorker, note: Callable[[str], None]) -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
+from inspect import isgeneratorfunction
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 
 class Wrapper(NamedTuple):
@@ -62,13 +63,19 @@ def drop_early_iterator(loader: Any) -> None:
         loader.load_state_dict({})
 
 
-def has_shuffle_buffer(stream: Any) -> bool:
+def lacks_a_whole_state(stream: Any) -> bool:
+    """torchdata would skip the first batches of such a stream with none of a replay's checks."""
+    is_generator = isinstance(stream, IterableDataset) and isgeneratorfunction(stream.__iter__)
+    return (is_generator and not hasattr(stream, "state_dict")) or _has_shuffle_buffer(stream)
+
+
+def _has_shuffle_buffer(stream: Any) -> bool:
     """The state of a `datasets` stream leaves out the samples that wait in its buffer."""
     if type(stream).__name__ == "BufferShuffledExamplesIterable":
         return True
     found = getattr(stream, "__dict__", {})
     inner = [found.get("_ex_iterable"), found.get("ex_iterable"), *found.get("ex_iterables", ())]
-    return any(has_shuffle_buffer(source) for source in inner if source is not None)
+    return any(_has_shuffle_buffer(source) for source in inner if source is not None)
 
 
 def has_own_state(loader: Any) -> bool:
