@@ -1,4 +1,4 @@
-"""The limits outside the loaders: each one gets one warning at the resume."""
+"""The limits outside the loaders: what becomes exact, is refused or gets a warning."""
 
 import pytest
 
@@ -21,34 +21,47 @@ def test_a_static_graph_keeps_ddp_from_its_bucket_order_on_three_ranks(work):
     assert [each.count("may round differently") for each in outputs] == [0, 1]
 
 
-def test_a_lightning_checkpoint_in_accumulation_with_a_batch_fetched_ahead(work):
-    work.script("""
+@pytest.mark.parametrize(
+    ("accumulation", "loader"),
+    [(2, "DataLoader"), (1, "StatefulDataLoader"), (2, "StatefulDataLoader")],
+)
+def test_a_lightning_checkpoint_in_accumulation_or_with_a_batch_fetched_ahead(
+    work, accumulation, loader
+):
+    work.script(f"""
         import lightning, torch
+        from torch.utils.data import DataLoader
         from torchdata.stateful_dataloader import StatefulDataLoader
         from resil.signals.lightning import PreemptionCallback
         class Stream(torch.utils.data.IterableDataset):
             def __iter__(self):
-                return iter(range(9))
+                return (index + torch.rand(()) / 2 for index in range(18))
         class Model(lightning.LightningModule):
             def training_step(self, batch):
-                if batch == 4 and not os.path.exists("killed"):
-                    mark("killed")
+                print("batch", int(batch), flush=True)
+                if str(int(batch)) in sys.argv[1:] and not os.path.exists(f"killed{{int(batch)}}"):
+                    mark(f"killed{{int(batch)}}")
                     os.kill(os.getpid(), signal.SIGKILL)
-                return self.weight * 1
+                return (self.weight * (batch + torch.rand(()))).sin().sum()
             def validation_step(self, batch):
                 pass
             def configure_optimizers(self):
                 return torch.optim.SGD(self.parameters())
+        torch.manual_seed(0)
         model = Model()
         model.weight = torch.nn.Parameter(torch.zeros(()))
         lightning.Trainer(
-            max_epochs=1, accumulate_grad_batches=2, val_check_interval=3,
-            callbacks=[PreemptionCallback()],
-        ).fit(model, StatefulDataLoader(Stream()), torch.utils.data.DataLoader([0]))
+            max_epochs=1, accumulate_grad_batches={accumulation}, val_check_interval=3,
+            callbacks=[PreemptionCallback()], enable_progress_bar=False,
+        ).fit(model, {loader}(Stream()), DataLoader([0]))
+        print("weight", model.weight.item())
     """)
-    work.python("train.py").expect(-9)
-    output = work.python("train.py").expect(0)
-    assert output.count("lacks some gradients") == output.count("that batch is skipped") == 1
+    unbroken = work.python("train.py").expect(0).partition("weight ")[2].split()[0]
+    for _ in range(2):
+        work.python("train.py", 10, 13).expect(-9)
+    output = work.python("train.py", 10, 13).expect(0)
+    assert f"weight {unbroken}" in output
+    assert "batch 7\n" not in output
 
 
 def test_lightnings_pruning(work):
@@ -68,5 +81,8 @@ def test_lightnings_pruning(work):
         )
         trainer.fit(model, torch.utils.data.DataLoader(torch.ones(2, 4)))
     """)
-    outputs = (work.python("train.py", env={"EPOCHS": n}).expect(0) for n in "12")
-    assert [each.count("ModelPruning does not save its masks") for each in outputs] == [0, 1]
+    output = work.python("train.py", env={"EPOCHS": "1"}).expect(0)
+    assert "a resume after the pruning will be refused" in output
+    work.python("train.py", env={"EPOCHS": "1"}).expect(0)
+    assert "pruned weights would grow" in work.python("train.py", env={"EPOCHS": "2"}).expect(2)
+    work.python("train.py", env={"EPOCHS": "2", "RESIL_RESUME_ANYWAY": "1"}).expect(0)

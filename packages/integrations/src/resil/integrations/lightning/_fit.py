@@ -56,7 +56,7 @@ class Fit:
         self._optimizers: list[Any] = []  # The snapshots have these.
         self._validation_polls = 0.0
         self._end_watch: Callable[[], None] = lambda: None
-        self.has_advanced = self.saves_last = self._owes_a_save = self._is_tuning = False
+        self.has_advanced = self.saves_last = self._is_tuning = False
 
     @property
     def interrupted(self) -> bool:
@@ -167,18 +167,12 @@ class Fit:
     def _at_boundary(self, *, can_snapshot: bool) -> None:
         session, step = self.session, self._loops.step
         actions = session.boundary(step, can_snapshot=can_snapshot, may_stop=False)
-        if actions is NOTHING and not self._owes_a_save:
+        if actions is NOTHING and not self._record.owes_a_save:
             return
-        if self._is_in_store:
-            # That save is a snapshot's state, so it waits for one, if one can come in this epoch.
-            can_save = can_snapshot or not self._loops.loaders_are_resumable
-            is_wanted = actions.save or self._owes_a_save
-            self._owes_a_save = is_wanted and not can_save
-            actions = actions._replace(save=is_wanted and can_save)
-        self._keep(actions)
+        is_wanted, self._record.owes_a_save = actions.save or self._record.owes_a_save, False
+        self._keep(actions._replace(save=is_wanted))
 
     def _at_epoch_start(self) -> None:
-        self._record.earlier_loader_states = self._parts.state.loader_states = None
         if self._handler.should_stop():
             self._stop()
         if self.has_advanced:
@@ -213,44 +207,31 @@ class Fit:
         outdated |= self._record.last_save_was_early or has_own_hook("on_train_end", module)
         is_due = trainer.strategy.broadcast(outdated) and self.has_advanced
         if is_due and not (self._is_in_store and has_nan_weights(module)):
-            self._parts.state.loader_states = None
             self._keep(Actions(save=True))
 
     def _poll_in_validation(self) -> None:
         # A checkpoint holds no gradients, so the fit cannot stop while they are being accumulated.
         if self._handler.should_stop() and not (self.has_advanced and self._loops.is_accumulating):
-            if self.has_advanced and (
-                self._loops.loader_runs_ahead or self._record.are_weights_swapped()
-            ):
+            if self.has_advanced and self._record.are_weights_swapped():
                 self._validation_polls = 0  # The stop comes after the validation.
                 return
-            self._record.earlier_loader_states = None
             self._stop()
 
     def _at_iteration_end(self) -> None:
         self.has_advanced = True
-        at, state, session = self._loops, self._parts.state, self.session
+        at, session = self._loops, self.session
         if self._handler.should_stop():
-            if at.can_stop_here and (
-                self._record.earlier_loader_states or not at.loader_runs_ahead
-            ):
+            if at.can_stop_here:
                 self._stop()
-            # A loader that runs a batch ahead is now where the next iteration's save needs it.
-            self._record.earlier_loader_states = (
-                at.loader_states() if at.loader_runs_ahead else None
-            )
             return
-        if not (self._owes_a_save or session.may_snapshot_next):
+        if not (self._record.owes_a_save or session.may_snapshot_next):
             # Nothing can be due, and Lightning takes long to say where its loops are.
             if not at.seems_to_accumulate:
                 actions = session.boundary(at.last_step, may_stop=False)
                 assert actions is NOTHING
         elif at.can_stop_here:
             # Mid-epoch, only a loader that knows its place can resume with the same bits.
-            knows_its_place = state.loader_states or not at.loader_runs_ahead
-            self._at_boundary(can_snapshot=at.loaders_are_resumable and bool(knows_its_place))
-        is_needed = self._owes_a_save or session.may_snapshot_next
-        state.loader_states = at.loader_states() if is_needed and at.loader_runs_ahead else None
+            self._at_boundary(can_snapshot=at.loaders_are_resumable)
 
     def _save_natively(self) -> None:
         if not has_nan_weights(self._trainer.lightning_module):
@@ -262,10 +243,8 @@ class Fit:
         trainer = self._trainer
         if has_nan_weights(trainer.lightning_module):
             return "not saved, as the weights have NaN"
-        if self._is_in_store:  # This save must have what `annotate` would add to Lightning's.
-            self._parts.state.loader_states = self._record.earlier_loader_states
-            if trainer.validating:
-                set_global_states(self._record.generators_before_validation)
+        if self._is_in_store and trainer.validating:  # As `annotate` does for Lightning's save.
+            set_global_states(self._record.generators_before_validation)
         self._keep(Actions(save=True, stop=True))
         self.session.wait()
         trainer.strategy.barrier()  # torchrun kills all ranks as soon as one of them exits 75.

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.utils import prune
 
 from resil.checkpoint.internal import (
     checksum,
@@ -26,8 +27,8 @@ class FitRecord:
     def __init__(self, parts: FitParts) -> None:
         self._parts, self._trainer, self._loops = parts, parts.trainer, parts.loops
         self.interrupted = False  # A notice has stopped the fit, which is about to be saved.
+        self.owes_a_save = False  # The script has saved where a fit cannot be resumed.
         self.last_save_was_early = False  # Some hooks of its step were still to come.
-        self.earlier_loader_states: Any = None  # These stand for a loader that has run ahead.
         self.generators_before_validation: Any = None
         self._weights_before_validation: object = None
 
@@ -38,6 +39,7 @@ class FitRecord:
         checkpoint[CHECKPOINT_KEY] = ours
         ours["position"] = self._loops.position(redo_validation=self.interrupted)
         ours["project"] = str(self._parts.project)
+        ours["is_pruned"] = prune.is_pruned(trainer.lightning_module)
         ours.update(self._parts.edits.record())
         rank_state = self._read_rank_state()
         if (
@@ -50,10 +52,6 @@ class FitRecord:
             rank_state["comm_hooks"] = ours["modules"]["comm_hooks"]
         ours["rank_states"] = self._gather(rank_state) if has_process_group() else [rank_state]
         self.last_save_was_early = ours["position"]["iteration_is_open"]
-        if self.interrupted and self.earlier_loader_states:
-            fit_loop_state(checkpoint)["combined_loader"] = self.earlier_loader_states
-        else:
-            ours["position"]["skips_a_batch"] = self._loops.loader_runs_ahead
         # Lightning saves only rank 0's loader, and would hand its position to every rank.
         states = fit_loop_state(checkpoint).get("combined_loader")
         if states and has_process_group():
@@ -63,19 +61,16 @@ class FitRecord:
         ours["generators"] = self._gather(generators) if has_process_group() else [generators]
         # A save in the middle of a batch has a loader that is already past that batch.
         is_unfit = self._loops.is_mid_batch or self.are_weights_swapped()
-        is_unfit |= (
-            not self.interrupted
-            and rank_state["script"] is not None
-            and self._misses_a_part(ours["position"])
-        )
+        if not self.interrupted and is_inexact(ours["position"]):
+            is_unfit = self.owes_a_save = True
+        elif not self.interrupted and rank_state["script"] is not None:
+            is_unfit |= self._misses_a_part(ours["position"])
         if not (has_nan_weights(trainer.lightning_module) or is_unfit):
             self._parts.saves.list_this_save(token, is_for_a_stop=self.interrupted)
 
     def _misses_a_part(self, position: dict[str, Any]) -> bool:
         lacks_its_place = self._loops.batches_done and not self._loops.loaders_are_resumable
-        return bool(
-            lacks_its_place or is_inexact(position) or misses_a_hook(self._trainer, position)
-        )
+        return bool(lacks_its_place or misses_a_hook(self._trainer, position))
 
     def add_weights(self, checkpoint: Checkpoint) -> None:
         if ours := checkpoint.get(CHECKPOINT_KEY):
@@ -112,6 +107,8 @@ class FitRecord:
             )
             if self._trainer.is_global_zero or not is_shared:
                 state["gradients"] = gradients
+        if generators := self._loops.generators_before_the_fetch:
+            state["generators_before_the_fetch"] = generators
         return state | {"script": script}
 
     def _gather(self, value: Any) -> list[Any]:

@@ -18,7 +18,8 @@ from resil.core.ipc.remarks import log_once, report_unprotected
 from resil.integrations._trainer_session import TrainerSession
 from resil.integrations.lightning._gradients import set_gradients
 from resil.integrations.lightning._internals.connector import Checkpoint, fit_loop_state
-from resil.integrations.lightning._internals.restart import Restart
+from resil.integrations.lightning._internals.loops import callbacks_of
+from resil.integrations.lightning._internals.restart import Restart, is_inexact
 from resil.integrations.lightning._metrics import has_sums
 from resil.integrations.lightning._moves import follow_move
 from resil.integrations.lightning._parts import CHECKPOINT_KEY, FitParts
@@ -30,6 +31,11 @@ _log = logging.getLogger("resil.signals")
 
 _DATA = "the training data"
 _NO_PLACE = "cannot tell its place. Use a DataLoader, or give it state_dict and load_state_dict"
+_INEXACT = "lacks the gradients that were being accumulated, or a batch that was fetched ahead"
+_NO_MASKS = (
+    "leaves its masks out of a checkpoint, so pruned weights would grow again. Prune the model "
+    "before fit instead"
+)
 
 
 class FitResume:
@@ -77,12 +83,13 @@ class FitResume:
             session.announce(restored, f"; to start afresh, {way_to_start(parts.run_home)}")
             script.mend(ours.get("weights"), connector.loaded_scheduler_states)
         if "position" in ours:
+            self._object_to_inexact(ours["position"])
             repeating = partial(script.repeating, "on_train_epoch_start", trainer.lightning_module)
             on_arrival = partial(self._write_rank_state, ours)
             self._restart.carry_on_from(ours["position"], on_arrival, repeating)
         else:
             script.state.write(None, is_last=True)
-        self._loops.before_the_first_batch(script.state.note_start)
+        self._loops.before_the_first_batch(self._before_the_first_batch)
         if "rank_states" in ours:
             self._loops.wrap(metrics.training_results, "log", metrics.log_despite_edits)
             has_other_ranks = ours["settings"]["ranks"] != trainer.world_size
@@ -127,6 +134,20 @@ class FitResume:
             report_unprotected(problem, is_lasting=True)
         self._is_first_batch = False
 
+    def _before_the_first_batch(self) -> None:
+        if callbacks_of(self._trainer, "ModelPruning"):
+            if self._resumed and self._adopted.get("is_pruned", True):
+                Flaws("ModelPruning").refuse(_NO_MASKS)
+            problem = f"a resume after the pruning will be refused, as ModelPruning {_NO_MASKS}"
+            report_unprotected(problem, is_lasting=True)
+        self._parts.script.state.note_start()
+
+    def _object_to_inexact(self, position: dict[str, Any]) -> None:
+        if is_inexact(position) and self._resumed:  # Only an earlier release has listed such a one.
+            Flaws("the newest checkpoint").refuse(_INEXACT)
+        elif is_inexact(position):
+            log_once(f"the checkpoint that the script has given to fit {_INEXACT}")
+
     def _object_to_repeated_data(self) -> None:
         done = self._loops.batches_done
         if done and self._resumed and not self._loops.loaders_are_resumable:
@@ -159,6 +180,9 @@ class FitResume:
             if is_last and self._resumed and gradients is not None:
                 set_gradients(self._trainer.lightning_module, gradients)
         self._set_generators(ours)
+        is_same_world = ours.get("settings", {}).get("ranks") == self._trainer.world_size
+        if not is_last and is_same_world and "generators_before_the_fetch" in state:
+            set_global_states(state["generators_before_the_fetch"])
 
     def _own_rank_state(self, ours: Checkpoint) -> dict[str, Any]:
         """A rank that is new takes another's, as all must have the same metrics to reduce."""

@@ -21,9 +21,8 @@ class FitState:
         """`ours` is the callback, whose own `on_save_checkpoint` does not look at the weights."""
         self._trainer, self._connector = trainer, connector
         self.is_dumping = self._is_checked = False
-        self.loader_states: Any = None  # If set, these stand for a loader that has run ahead.
         self._loop = Held(self._dump)
-        self._loaders = Held(lambda: self.loader_states or loops.loader_states())
+        self._loaders = Held(loops.loader_states)
         owners = (
             owner for owner in (trainer.lightning_module, *trainer.callbacks) if owner is not ours
         )

@@ -1,14 +1,22 @@
 """Hook into the loops of a fit, and tell where they are."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from resil.checkpoint.internal import has_workers_waiting, start_workers
+from resil.checkpoint.internal import global_states, has_workers_waiting, start_workers
 from resil.core.hooks.steps import after_each_step
 from resil.integrations.lightning._internals.patches import Patches
 from resil.integrations.lightning._loaders import Loaders
 
 _LONGEST_ACCUMULATION = 64  # After this many batches, assume an optimizer that Lightning can't see.
+
+
+class _BeforeTheFetch(NamedTuple):
+    """With these, a resume fetches again the batch that Lightning had taken ahead of its turn."""
+
+    loaders: list[Any]
+    generators: Any
 
 
 class Loops(Patches):
@@ -25,6 +33,7 @@ class Loops(Patches):
         self.loaders = Loaders([], has_length=True)
         self.had_validation_workers = False
         self.loaders_are_back = True
+        self._before_the_fetch: _BeforeTheFetch | None = None
 
     def keep_lightnings_handlers_out(self) -> None:
         self.wrap(self._trainer._signal_connector, "register_signal_handlers", lambda _: None)
@@ -52,8 +61,16 @@ class Loops(Patches):
             track()
             original()
 
+        def advance(original: Any, *args: Any) -> None:
+            self._before_the_fetch = None
+            if self._loader_runs_ahead:  # A `state_dict` may be the loader's own, live dict.
+                states = copy.deepcopy(self.loader_states())
+                self._before_the_fetch = _BeforeTheFetch(states, global_states())
+            original(*args)
+
         patches = Patches()
         self._undo.callback(patches.restore)
+        self.wrap(self._epoch, "advance", advance)
         self.wrap(self._fit, "_load_combined_loader_states", load_states)
         if self._fit._combined_loader is not None:
             track()
@@ -153,6 +170,7 @@ class Loops(Patches):
             "lacks_gradients": (in_batch_hooks or validating)
             and self.is_accumulating
             and not self.is_manual,
+            "skips_a_batch": self._loader_runs_ahead and not self._before_the_fetch,
             "uncounted_steps": self.uncounted_steps,
         }
 
@@ -214,13 +232,20 @@ class Loops(Patches):
         return self.loaders.are_resumable
 
     @property
-    def loader_runs_ahead(self) -> bool:
+    def _loader_runs_ahead(self) -> bool:
         """Lightning fetches one batch early from a loader that has no length."""
         return bool(self._unused_batches and self.loaders.are_resumable) and (
             not self.loaders.can_go_back
         )
 
+    @property
+    def generators_before_the_fetch(self) -> Any:
+        before = self._before_the_fetch
+        return before.generators if before and self._loader_runs_ahead else None
+
     def loader_states(self) -> Any:
+        if self._before_the_fetch and self._loader_runs_ahead:
+            return self._before_the_fetch.loaders
         epochs = self._fit.epoch_progress.total
         is_over = self.is_last_batch or epochs.started == epochs.processed
         return self.loaders.states(unused=self._unused_batches, epoch_is_over=is_over)
@@ -230,6 +255,8 @@ class Loops(Patches):
         return len(getattr(self._fit._data_fetcher, "batches", ()))
 
     def _load_states(self, states: list[Any]) -> None:
+        if states:
+            self._before_the_fetch = _BeforeTheFetch(copy.deepcopy(states), global_states())
         self.loaders_are_back = self.loaders.load(states)
 
     @property

@@ -36,18 +36,6 @@ class Restart:
         self._loops.had_validation_workers = position.get("had_validation_workers", False)
         self._loops.uncounted_steps = position.get("uncounted_steps", 0)
         self._is_inexact = is_inexact(position)
-        if position.get("lacks_gradients") and self._trainer.is_global_zero:
-            _log.warning(
-                "the checkpoint is from the middle of gradient accumulation, so the next step "
-                "lacks some gradients; validate at a multiple of accumulate_grad_batches"
-            )
-        if position.get("skips_a_batch") and self._trainer.is_global_zero:
-            _log.warning(
-                "Lightning had fetched a batch ahead when it saved, and that batch is skipped; "
-                "a plain DataLoader would go back to it"
-            )
-        if callbacks_of(self._trainer, "ModelPruning") and self._trainer.is_global_zero:
-            _log.warning("ModelPruning does not save its masks, so pruned weights may grow again")
 
         def load_loaders(original: Any) -> None:
             if not self._has_loaded:  # A replay of the data compares its generators with these.
@@ -81,7 +69,7 @@ class Restart:
 
     @property
     def excuse(self) -> str | None:
-        """Return why the step after a resume is known to differ, which a warning has explained."""
+        """Return why the step after a resume is known to differ, which the user has allowed."""
         is_exact = not self._is_inexact and (
             self._loops.loaders_are_back or not self._loops.batches_done
         )
