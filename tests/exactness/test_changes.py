@@ -63,6 +63,32 @@ def test_a_loader_that_cannot_divide_its_rest_anew_is_refused(work):
     work.launch("--resume-anyway", "train.py", "unknown").expect(0)
 
 
+def test_it_is_not_after_its_last_batch(work):
+    work.script(FEWER)
+    work.launch("--nproc-per-node=2", "train.py", "unknown", 60).expect(0)
+    work.launch("train.py", "unknown").expect(0)
+    assert max(map(json.loads, (work / "unknown.txt").read_text().splitlines()))[0] == 120
+
+
+@pytest.mark.parametrize(("seed", "orders"), [("rank()", 2), ("0", 1)])
+def test_a_new_rank_shares_a_loaders_generator_only_if_the_script_has_it_so(work, seed, orders):
+    work.script(f"""
+        import torch
+        from resil.checkpoint import Checkpointer
+        torch.distributed.init_process_group("gloo")
+        generator = torch.Generator().manual_seed({seed})
+        loader = torch.utils.data.DataLoader(range(20), 20, shuffle=True, generator=generator)
+        with Checkpointer("ckpt", dict(data=loader)) as checkpoints:
+            step = checkpoints.restore()
+            mark(f"order-{{rank()}}", list(loader))
+            checkpoints.save(step + 1)
+        torch.distributed.destroy_process_group()
+    """)
+    for ranks in (1, 2):
+        work.launch(f"--nproc-per-node={ranks}", "train.py").expect(0)
+    assert len({(work / f"order-{rank}").read_text() for rank in range(2)}) == orders
+
+
 @pytest.mark.parametrize(("sampler", "is_named"), [("None", False), ("[*range(9)]", True)])
 def test_an_elastic_job_hears_of_that_beforehand(work, sampler, is_named):
     work.script(f"""

@@ -64,6 +64,57 @@ def test_a_lightning_checkpoint_in_accumulation_or_with_a_batch_fetched_ahead(
     assert "batch 7\n" not in output
 
 
+OWN_DATA = """
+    import datasets, lightning, torch
+    from resil.signals.lightning import PreemptionCallback
+    class Batches:
+        done = 0
+        def __iter__(self):
+            while self.done < 4:
+                self.done += 1
+                yield {"x": self.done + torch.rand(())}
+            self.done = 0
+        def state_dict(self):
+            return {"done": self.done}
+        def load_state_dict(self, state):
+            self.done = state["done"]
+    class Model(lightning.LightningModule):
+        def training_step(self, batch):
+            if str(self.global_step) == os.environ["STOP"]:
+                signal.raise_signal(signal.SIGTERM)
+            return (self.weight * (batch["x"] + torch.rand(()))).sin()
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+    torch.manual_seed(0)
+    model = Model()
+    model.weight = torch.nn.Parameter(torch.zeros(()))
+    stream = datasets.Dataset.from_dict({"x": [1, 2, 3, 4]}).to_iterable_dataset()
+    data = stream if "datasets" in sys.argv else Batches()
+    trainer = lightning.Trainer(
+        max_epochs=3, max_steps=int(os.environ.get("STEPS", -1)), enable_progress_bar=False,
+        callbacks=[PreemptionCallback(dirpath=os.environ.get("RUN", "broken"))],
+    )
+    trainer.fit(model, data)
+    mark("result", [trainer.global_step, model.weight.item()])
+"""
+
+
+@pytest.mark.parametrize("kind", ["own", "datasets"])
+def test_lightning_with_data_that_keeps_its_own_state(work, kind):
+    work.script(OWN_DATA)
+    work.python("train.py", kind, env={"STOP": "", "RUN": "unbroken"}).expect(0)
+    unbroken = (work / "result").read_text()
+    for stop, status in (("3", 75), ("5", 75), ("", 0)):  # The first is at an epoch's end.
+        work.python("train.py", kind, env={"STOP": stop}).expect(status)
+    assert (work / "result").read_text() == unbroken
+
+
+def test_a_fit_that_gets_more_steps_says_that_its_epoch_had_ended(work):
+    work.script(OWN_DATA)
+    outputs = (work.python("train.py", env={"STOP": "", "STEPS": n}).expect(0) for n in "26")
+    assert ["goes on with the next one" in each for each in outputs] == [False, True]
+
+
 def test_lightnings_pruning(work):
     work.script("""
         import lightning, torch

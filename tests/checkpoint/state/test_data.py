@@ -156,6 +156,31 @@ class Noisy(data.Dataset):
         return torch.rand(())
 
 
+class NoisyStream(data.IterableDataset):
+    def __iter__(self):
+        return (torch.rand(()) for _ in ITEMS)
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class SavedNoise(NoisyStream):
+    def state_dict(self):
+        return {"generator": torch.get_rng_state()}
+
+
+def test_a_stream_that_saves_the_global_generator_is_not_refused(tmp_path):
+    loader = StatefulDataLoader(SavedNoise(), 2, num_workers=1)
+    with Checkpointer(tmp_path, {"data": loader}) as checkpoints:
+        checkpoints.restore()
+        for step, _ in zip(range(1, 5), loader, strict=False):
+            checkpoints.snapshot(step)
+    assert step == 4
+
+
 def started_early():
     next(iter(loader := DataLoader(ITEMS, num_workers=1, persistent_workers=True)))
     return loader
@@ -166,6 +191,7 @@ def started_early():
     [
         (lambda: Endless(ITEMS, num_workers=1), "keeps one iterator for all its epochs"),
         (lambda: StatefulDataLoader(Noisy(), 2, num_workers=1), "whose workers draw"),
+        (lambda: StatefulDataLoader(NoisyStream(), 2, num_workers=1), "whose workers draw"),
         (started_early, "had started its persistent workers"),
     ],
 )

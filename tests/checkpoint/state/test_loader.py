@@ -142,6 +142,18 @@ def accelerated(**options):
     return DataLoaderShard(ITEMS, batch_size=2, shuffle=True, generator=seeded(), **options)
 
 
+def from_datasets(**options):
+    """Such a stream keeps the state that it is given, for every later pass."""
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"item": ITEMS}).to_iterable_dataset()
+    return StatefulDataLoader(stream, 2, collate_fn=items_of, **options)
+
+
+def items_of(rows):
+    return torch.tensor([row["item"] for row in rows])
+
+
 def reseed(worker):
     data.get_worker_info().dataset.transform["own"] = np.random.default_rng(torch.initial_seed())
 
@@ -196,6 +208,8 @@ WITH_WORKERS = {
     "wrapping workers": lambda: StatefulDataLoader(ITEMS, 2, sampler=Wrapping(), num_workers=1),
     "stateless stream workers": lambda: StatefulDataLoader(Stateless(), 2, num_workers=1),
     "buffered workers": lambda: StatefulDataLoader(Buffered(), 2, num_workers=2),
+    "datasets": from_datasets,
+    "datasets persistent": lambda: from_datasets(num_workers=1, persistent_workers=True),
     "accelerate": accelerated,
     "accelerate workers": lambda: accelerated(num_workers=1, prefetch_factor=1),
     "plain workers": lambda: DataLoader(Augmented(), 2, True, num_workers=2, worker_init_fn=reseed),

@@ -21,6 +21,10 @@ SCRIPT = f"""
             self.rows += input_ids.flatten().tolist()
             return {{"loss": self.table(input_ids).square().mean()}}
     class Recorder(TrainerCallback):
+        def on_epoch_begin(self, args, state, control, **kwargs):
+            print("begin", file=open("epochs.txt", "a"), flush=True)
+        def on_epoch_end(self, args, state, control, **kwargs):
+            print("end", file=open("epochs.txt", "a"), flush=True)
         def on_optimizer_step(self, args, state, control, optimizer, **kwargs):
             line = [state.global_step, optimizer.param_groups[0]["lr"], model.rows]
             with open("steps.jsonl", "a") as file:
@@ -101,11 +105,37 @@ def test_a_run_of_so_many_steps_makes_them_all(work, is_stream):
     assert count_whole_epochs(work) > 2
 
 
+def test_a_warm_up_does_not_come_again_even_after_another_crash(work):
+    work.script(SCRIPT)
+    flags, options = ("--auto-resume", "--resume-anyway"), {"warmup_steps": 20}
+    start(work, *flags, size=2, stop=30, **options).expect(75)
+    output = start(work, *flags, size=10, stop=33, **options).expect(75)
+    output += start(work, "--auto-resume", size=10, stop=33, **options).expect(0)
+    assert "cannot save" not in output
+    assert count_whole_epochs(work) == 3
+    rates = [rate for rate, _ in steps_of(work)]
+    assert rates[30:] == pytest.approx([left / 55 for left in range(45, 0, -5)])
+
+
+def test_a_run_that_skips_no_data_still_comes_to_its_last_epoch(work):
+    work.script(SCRIPT)
+    start(work, size=2, stop=30, ignore_data_skip=True).expect(75)
+    start(work, size=10, ignore_data_skip=True).expect(0)
+    assert sum(len(rows) for _, rows in steps_of(work)) == 3 * SAMPLES
+
+
+def test_a_callback_hears_of_each_epochs_end_once_and_before_the_next_begins(work):
+    work.script(SCRIPT)
+    start(work, size=10, stop=10).expect(75)
+    start(work, size=5).expect(0)
+    assert (work / "epochs.txt").read_text().split() == ["begin", "end"] * 3
+
+
 def test_an_order_that_depends_on_the_batches_is_refused(work):
     work.script(SCRIPT)
     options = {"train_sampling_strategy": "group_by_length"}
     start(work, size=4, stop=3, **options).expect(75)
     output = start(work, size=3, **options).expect(2)
-    assert "End this epoch with the batch size and the ranks that it had" in output
+    assert "End this epoch with the batch size" in output
     assert len(steps_of(work)) == 3
     start(work, "--resume-anyway", size=3, **options).expect(0)

@@ -20,7 +20,12 @@ from resil.checkpoint._state.checksums import checksum
 from resil.checkpoint._state.data.iterators import has_workers_waiting, override, start_workers
 from resil.checkpoint._state.data.position import Position
 from resil.checkpoint._state.data.reachable import Generators
-from resil.checkpoint._state.data.wrappers import base_of, has_own_state, is_loader
+from resil.checkpoint._state.data.wrappers import (
+    base_of,
+    forget_restored_starts,
+    has_own_state,
+    is_loader,
+)
 from resil.checkpoint._state.entries import Entry
 from resil.checkpoint._state.flaws import Flaws, act_on_new_flaws
 from resil.checkpoint._state.generators import global_states, is_generator, set_global_states
@@ -59,6 +64,7 @@ __all__ = [
     "bytes_of",
     "checksum",
     "fill",
+    "forget_restored_starts",
     "generators",
     "global_states",
     "has_own_state",

@@ -11,7 +11,7 @@ from resil.checkpoint.internal import CheckpointError, Entry, Source, State, Uns
 from resil.core import UsageError, all_gather_item
 from resil.core.hooks.finite import has_nan
 from resil.core.ipc.link import launcher_link
-from resil.core.ipc.remarks import report_unprotected
+from resil.core.ipc.remarks import log_once, report_unprotected
 from resil.core.storage.stores import Location, names_in
 from resil.training.internal import Actions, Protection, Restored, Session
 
@@ -95,6 +95,14 @@ class TrainerSession(Session):
         if self.rank == 0:
             problem = f"{reason}; taking no snapshots, so a crash goes back to a checkpoint"
             report_unprotected(problem, reason)
+
+
+def end_an_epoch_without_batches(hook: Callable[[], None]) -> None:
+    """Run a hook that may average outputs lost with the last process. It must not fail a resume."""
+    try:
+        hook()
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, ValueError) as error:
+        log_once(f"a hook at the epoch's end saw no batch since the resume, and raised {error!r}")
 
 
 def has_nan_weights(model: torch.nn.Module) -> bool:

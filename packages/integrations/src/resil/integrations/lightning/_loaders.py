@@ -6,13 +6,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from resil.checkpoint.internal import Position, has_own_state, is_loader
+from resil.checkpoint.internal import (
+    Generators,
+    Position,
+    forget_restored_starts,
+    has_own_state,
+    is_loader,
+)
 
 
 class Loaders:
     def __init__(self, loaders: Sequence[Any], *, has_length: bool) -> None:
         """Without a length, Lightning takes each batch one step ahead of its turn."""
         self._loaders = loaders
+        self._restored_by_themselves: list[Any] = []
         self._positions = [
             Position.of(loader) if is_loader(loader) and not has_own_state(loader) else None
             for loader in loaders
@@ -49,11 +56,14 @@ class Loaders:
             )
         for (loader, position), state in zip(saved, states, strict=False):
             (position if position and are_ours else loader).load_state_dict(state)
+        self._restored_by_themselves = [loader for loader, position in saved if not position]
         return len(states) == len(self._loaders)
 
     def end_restored_passes(self) -> None:
         for position in filter(None, self._positions):
             position.end_restored_pass()
+        while self._restored_by_themselves:
+            forget_restored_starts(Generators({"loader": self._restored_by_themselves.pop()}))
 
     @contextmanager
     def validating(self) -> Iterator[None]:
@@ -62,10 +72,6 @@ class Loaders:
             for position in filter(None, self._positions):
                 stack.enter_context(position.keeping_to_this_pass())
             yield
-
-    def hold(self, is_held: bool) -> None:
-        for position in filter(None, self._positions):
-            position.is_held = is_held
 
 
 def _is_stateful(loader: object) -> bool:

@@ -140,6 +140,9 @@ class FitResume:
                 Flaws("ModelPruning").refuse(_NO_MASKS)
             problem = f"a resume after the pruning will be refused, as ModelPruning {_NO_MASKS}"
             report_unprotected(problem, is_lasting=True)
+        ended_early = self._adopted.get("position", {}).get("ends_in_mid_epoch")
+        if self._resumed and ended_early and not self._loops.batches_done:
+            log_once("the fit had ended in the middle of an epoch, and goes on with the next one")
         self._parts.script.state.note_start()
 
     def _object_to_inexact(self, position: dict[str, Any]) -> None:

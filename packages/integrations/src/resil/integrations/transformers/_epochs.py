@@ -139,7 +139,7 @@ class TrainerEpochs:
                 call["resume_from_checkpoint"] = FOLDER
                 if call["epoch"] == epoch:
                     call |= self.progress.step_size.counts(steps)
-                self.progress.script.arrive(begins_an_epoch=not steps)
+            self.progress.script.arrive(begins_an_epoch=not steps)
             self.progress.begin_epoch(call["epoch"], steps if call["epoch"] == epoch else 0)
             self._plain["_run_epoch"](**call)
 
@@ -161,7 +161,7 @@ class TrainerEpochs:
 
     def _first_epoch(self, steps_per_epoch: int) -> tuple[int, int]:
         """Return the epoch in which this start goes on, and how many of its steps are done."""
-        if self.progress.resumes_in and not self._trainer.args.ignore_data_skip:
+        if self.progress.resumes_in:
             return self.progress.resumes_in
         return divmod(self.progress.first_step, steps_per_epoch)
 
@@ -170,8 +170,7 @@ class TrainerEpochs:
         trainer = self._trainer
         trainer.control.should_training_stop = True  # The Trainer would make one more step.
         if self.progress.owes_an_epochs_end:
-            handler = trainer.callback_handler
-            trainer.control = handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+            self.progress.script.end_an_epoch(trainer.callback_handler.callbacks)
             self._do_what_is_due(call)
 
     def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:

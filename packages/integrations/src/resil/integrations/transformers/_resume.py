@@ -90,15 +90,21 @@ class TrainResume:
 
     def _go_to(self, place: dict[str, Any], script: Any) -> None:
         trainer, position = self._trainer, self._progress.position
-        is_same_world = place["data"] and place["data"]["ranks"] == trainer.args.world_size
-        step_size = place.get("rank_state", {}).get("step_size")
+        data, step_size = place["data"], place.get("rank_state", {}).get("step_size")
+        is_same_world = data and data["ranks"] == trainer.args.world_size
         has_the_same_batches = self._progress.step_size.has_the_same_batches(step_size)
+        if step_size and not self._progress.resumes_in:  # Another run's steps are not converted.
+            has_the_same_batches &= (
+                step_size["accumulation"] == trainer.args.gradient_accumulation_steps
+            )
         self.is_in_place = bool(has_the_same_batches and position and is_same_world)
         self._convert_steps(step_size, place.get("ranks"))
         self._progress.script.write(script, finds_its_batch=self.is_in_place)
-        if self.is_in_place and position:
+        self._progress.step_size.stretch_the_schedule()
+        # Between two epochs, a sampler or a stream may still have a state to go on from.
+        if position and data and (self.is_in_place or data["is_over"]):
             position.loop_resumes_its_epoch = bool(self._progress.resumes_in)
-            position.load_state_dict(place["data"])
+            position.load_state_dict(data)
         for name in place["evaluated"]:
             start_workers(base_of(trainer.get_eval_dataloader(None if name == "eval" else name)))
         set_global_states(place["generators"])
@@ -133,11 +139,10 @@ class TrainResume:
 
     def _convert_steps(self, saved: dict[str, Any] | None, old_ranks: int | None) -> None:
         progress, args = self._progress, self._trainer.args
-        if args.ignore_data_skip:
-            return
         if saved and progress.resumes_in:
             epoch, steps = progress.resumes_in
-            steps = progress.step_size.convert(saved, epoch, steps, is_in_place=self.is_in_place)
+            must_skip = not (self.is_in_place or args.ignore_data_skip)
+            steps = progress.step_size.convert(saved, epoch, steps, must_skip=must_skip)
             progress.resumes_in = epoch, steps
         elif old_ranks not in (None, args.world_size) or not (
             progress.step_size.has_the_same_batches(saved)

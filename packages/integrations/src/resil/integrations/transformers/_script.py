@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from resil.core.storage.stores import Location
+from resil.integrations._trainer_session import end_an_epoch_without_batches
 from resil.integrations.script_state import (
     LIBRARIES,
     Follower,
@@ -40,6 +42,12 @@ class TrainerScript:
     def begin(self, folder: Location, *, is_whole: bool) -> None:
         self._state = Follower.begin(_parts_of(self._trainer, folder, is_whole))
         self._weights = self._state.weights
+        if isinstance(self._state, NoScriptState):  # No restore would undo what that hook does.
+            self._put_off_the_epochs_begin()
+
+    def _put_off_the_epochs_begin(self) -> None:
+        self._is_skipping = True
+        self._trainer.callback_handler.on_epoch_begin = lambda args, state, control: control
 
     def note_evaluation(self, *, is_running: bool) -> None:
         self._before_evaluation = self._state.read() if is_running else None
@@ -86,7 +94,7 @@ class TrainerScript:
         trainer._load_optimizer_and_scheduler(checkpoint)  # noqa: SLF001
 
     def close(self) -> None:
-        self.arrive(begins_an_epoch=False)
+        self._stop_skipping()
         self._state.close()
 
     def write(self, saved: Any, *, finds_its_batch: bool = True) -> None:
@@ -95,28 +103,41 @@ class TrainerScript:
         self._state.note_start()
         self._state.write(saved, is_last=True)
         if saved:
-            self._is_restored = self._is_skipping = True
-            self._trainer.callback_handler.on_epoch_begin = lambda args, state, control: control
+            self._is_restored = True
+            self._put_off_the_epochs_begin()
 
     def end_the_saved_epoch(self) -> None:
+        """What the libraries' callbacks do there is among the flags that were put off."""
+        everyone = self._trainer.callback_handler.callbacks
+        self.end_an_epoch([c for c in everyone if not type(c).__module__.startswith(LIBRARIES)])
+
+    def end_an_epoch(self, callbacks: list[Any]) -> None:
+        """Unless they are restored, these callbacks have seen nothing of that epoch."""
         handler = self._trainer.callback_handler
-        if self._is_restored:
-            everyone = handler.callbacks
-            handler.callbacks = [
-                c for c in everyone if not type(c).__module__.startswith(LIBRARIES)
-            ]
-            try:
-                self._call(handler.on_epoch_end)
-            finally:
-                handler.callbacks = everyone
+        everyone, end = handler.callbacks, partial(self._call, handler.on_epoch_end)
+        try:
+            for callback in callbacks:
+                handler.callbacks = [callback]
+                if self._is_restored:
+                    end()
+                else:
+                    end_an_epoch_without_batches(end)
+        finally:
+            handler.callbacks = everyone
 
     def arrive(self, *, begins_an_epoch: bool) -> None:
-        """The Trainer has come to the epoch in which it goes on."""
-        if self._is_skipping:
-            self._is_skipping = False
+        """The Trainer has come to the epoch in which it goes on.
+
+        Callbacks that are not restored hear of its begin in any case, so that they can set up.
+        """
+        if self._stop_skipping() and (begins_an_epoch or not self._is_restored):
+            self._call(self._trainer.callback_handler.on_epoch_begin)
+
+    def _stop_skipping(self) -> bool:
+        was_skipping, self._is_skipping = self._is_skipping, False
+        if was_skipping:
             del self._trainer.callback_handler.on_epoch_begin
-            if begins_an_epoch:
-                self._call(self._trainer.callback_handler.on_epoch_begin)
+        return was_skipping
 
     def _call(self, event: Any) -> None:
         trainer = self._trainer

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from accelerate.data_loader import DataLoaderDispatcher, SeedableRandomSampler, skip_first_batches
 from torch.utils.data import IterableDataset, SequentialSampler
+from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import has_length
 
 from resil.checkpoint.internal import Flaws, base_of
@@ -22,7 +23,7 @@ from resil.core.ipc.remarks import log_once
 
 _NO_COMMON_ORDER = (
     "has another order in batches of another size, or on other ranks, so some samples would come "
-    "twice. End this epoch with the batch size and the ranks that it had"
+    "twice. End this epoch with the batch size, the accumulation and the ranks that it had"
 )
 
 
@@ -31,6 +32,7 @@ class StepSize:
         self._trainer = trainer
         self.odd_samples = 0  # This epoch's steps have had so many more than today's would have.
         self._extra_steps = 0  # The run has made so many more than it would have at today's size.
+        self._first_per_epoch: int | None = None  # An epoch had so many steps at the first start.
 
     @property
     def _loader(self) -> Any:
@@ -48,6 +50,17 @@ class StepSize:
             return int(trainer.args.train_batch_size)
         return int(trainer.get_total_train_batch_size(trainer.args)) // self._accumulation
 
+    @property
+    def _per_epoch(self) -> int | None:
+        loader = self._loader
+        return math.ceil(len(loader) / self._accumulation) if has_length(loader) else None
+
+    @property
+    def _grouping(self) -> int | None:
+        """A sampler that groups by length does so for whole steps."""
+        sampler = _sampler_of(self._loader)
+        return sampler.batch_size if isinstance(sampler, LengthGroupedSampler) else None
+
     def read(self) -> dict[str, Any]:
         return {
             "batch": self._batch,
@@ -56,33 +69,59 @@ class StepSize:
             "seed": getattr(_sampler_of(self._loader), "initial_seed", None),
             "odd_samples": self.odd_samples,
             "extra_steps": self._extra_steps,
+            "first_per_epoch": self._first_per_epoch or self._per_epoch,
+            "is_changed": bool(self._first_per_epoch),
+            "grouping": self._grouping,
         }
 
     def has_the_same_batches(self, saved: dict[str, Any] | None) -> bool:
         trainer = self._trainer
         if not saved:  # Of an older state only this is known, if it is the Trainer's checkpoint.
             return bool(trainer.state.train_batch_size == trainer._train_batch_size)  # noqa: SLF001 - the Trainer has no public way
-        return bool((saved["batch"], saved["ranks"]) == (self._batch, trainer.args.world_size))
+        now = self._batch, trainer.args.world_size, self._grouping
+        return bool((saved["batch"], saved["ranks"], saved["grouping"]) == now)
 
-    def convert(self, saved: dict[str, Any], epoch: int, steps: int, *, is_in_place: bool) -> int:
+    def convert(self, saved: dict[str, Any], epoch: int, steps: int, *, must_skip: bool) -> int:
         """Return how many of today's steps the Trainer is to count as done in that epoch."""
         was, now = saved["batch"] * saved["accumulation"], self._batch * self._accumulation
         done = steps and steps * was + saved["odd_samples"]
         has_changed = was != now or not self.has_the_same_batches(saved)
-        if done and not is_in_place and (has_changed or done % self._batch):
+        if done and must_skip and (has_changed or done % self._batch):
             done = self._find_in_the_order(saved, done)
         if has_length(self._loader):  # The Trainer skips nothing in an epoch with no step done.
             steps = max(done // now, 1) if done else 0
         self.odd_samples, self._extra_steps = done - steps * now, saved["extra_steps"]
         if was != now:
             log_once(f"a step had {was} samples and has {now} now; the epoch goes on with the rest")
-        if has_length(self._loader) and (has_changed or self._extra_steps):
-            self._move_the_end(epoch, steps, has_changed=has_changed)
+        if (per_epoch := self._per_epoch) and (has_changed or saved["is_changed"]):
+            self._first_per_epoch = saved["first_per_epoch"]
+            self._move_the_end(epoch, steps, per_epoch, has_changed=has_changed)
         return steps
+
+    def stretch_the_schedule(self) -> None:
+        """Have the rate go on as at the first start, sample for sample, and end with the run."""
+        trainer, per_epoch = self._trainer, self._per_epoch
+        if not (self._first_per_epoch and per_epoch) or trainer.args.max_steps > 0:
+            return
+        scheduler = trainer.lr_scheduler
+        if not trainer._created_lr_scheduler:  # noqa: SLF001 - the Trainer has no public way
+            log_once("the script's own scheduler goes on by the step, whatever a step's size")
+        elif isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
+            trainer.lr_scheduler = None
+            trainer.create_scheduler(
+                math.ceil(trainer.args.num_train_epochs * self._first_per_epoch)
+            )
+            first, trainer.lr_scheduler = trainer.lr_scheduler, scheduler
+            _stretch(scheduler, first, self._extra_steps, self._first_per_epoch / per_epoch)
+            scheduler.last_epoch -= 1  # Making a scheduler has set the rate of step 0.
+            scheduler.step()
 
     def counts(self, steps: int) -> dict[str, int]:
         """Return the arguments of `_run_epoch` that depend on the length of the resumed epoch."""
-        if not (self.odd_samples and has_length(self._loader)):
+        if (
+            not (self.odd_samples and has_length(self._loader))
+            or self._trainer.args.ignore_data_skip
+        ):
             return {}
         batches, odd = self._batches_done(steps)
         left = len(self._without_first(odd) if odd else self._loader) - batches
@@ -120,21 +159,16 @@ class StepSize:
     def _batches_done(self, steps: int) -> tuple[int, int]:
         return divmod(steps * self._accumulation * self._batch + self.odd_samples, self._batch)
 
-    def _move_the_end(self, epoch: int, steps: int, *, has_changed: bool) -> None:
+    def _move_the_end(self, epoch: int, steps: int, per_epoch: int, *, has_changed: bool) -> None:
         trainer, state = self._trainer, self._trainer.state
-        per_epoch = math.ceil(len(self._loader) / self._accumulation)
         left = self.counts(steps).get("num_update_steps_per_epoch", per_epoch) - steps
         at_todays_size = (epoch + 1) * per_epoch - left
         if has_changed:
             self._extra_steps = state.global_step - at_todays_size
         if trainer.args.max_steps > 0:
             state.num_train_epochs = math.ceil((state.max_steps - self._extra_steps) / per_epoch)
-            return
-        state.max_steps += self._extra_steps
-        scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
-        if has_changed and isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
-            scheduler.last_epoch = at_todays_size - 1  # Its function was made for today's steps.
-            scheduler.step()
+        else:
+            state.max_steps += self._extra_steps
 
     def _without_first(self, samples: int) -> Any:
         """Return a copy of the loader, whose order begins so many samples later."""
@@ -161,6 +195,20 @@ class _Later(IterableDataset[Any]):
 
     def __len__(self) -> int:
         return len(self._source) - self._count
+
+
+def _stretch(scheduler: Any, first: Any, extra_steps: int, pace: float) -> None:
+    """It gets a class of its own, as a new attribute would count as a part of its state."""
+
+    def get_lr(self: Any) -> list[float]:
+        step = (self.last_epoch - extra_steps) * pace
+        pairs = zip(self.base_lrs, first.lr_lambdas, strict=True)
+        return [rate * factor(step) for rate, factor in pairs]
+
+    kind = type(scheduler)
+    scheduler.__class__ = type(
+        kind.__name__, (kind,), {"get_lr": get_lr, "__module__": kind.__module__}
+    )
 
 
 def _sampler_of(loader: Any) -> Any:

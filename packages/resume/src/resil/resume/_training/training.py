@@ -13,6 +13,7 @@ from resil.core.ipc.link import launcher_link
 from resil.core.ipc.remarks import log_once
 from resil.core.storage import resumable
 from resil.core.storage.stores import Location
+from resil.core.text import counted
 from resil.resume._inputs import Inputs
 from resil.resume._report import WAYS_ON, refuse, refuse_change
 from resil.resume._script_state import require_a_whole_state
@@ -102,7 +103,7 @@ class Training:
         )
         if saved["ranks"] != self._adapter.ranks and not self._plan.is_elastic:
             self._refuse_change(
-                f"the run had {saved['ranks']} ranks, and has {self._adapter.ranks} now"
+                f"the run had {counted(saved['ranks'], 'rank')}, and has {self._adapter.ranks} now"
             )
         require_a_whole_state(saved["uncaptured"], anyway=self._plan.anyway)
         return True

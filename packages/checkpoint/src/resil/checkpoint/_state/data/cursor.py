@@ -84,6 +84,9 @@ class Cursor:
     def _base(self) -> Any:
         return wrappers.base_of(self._loader)
 
+    def own_generator_states(self) -> dict[str, Any]:
+        return self._sampler_state.generators.own_states()
+
     def expect_unused_batch(self) -> bool:
         """Prepare for `state(unused=1)`, and return whether that can be done."""
         self.replays_ahead = not (self._can_skip or self._base.num_workers)
@@ -118,7 +121,7 @@ class Cursor:
             sampler_state.generators.search()
         state: dict[str, Any] = {
             "loader": None,
-            "generators": sampler_state.generators.own_states(),
+            "generators": self.own_generator_states(),
         }
         progress = self._current()
         is_in_mid_pass = bool(progress and not (is_ending or (progress.is_over and not unused)))

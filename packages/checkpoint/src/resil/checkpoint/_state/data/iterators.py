@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DataLoader, _DatasetKind, dataloader
 
-from resil.checkpoint._state.data.passes import Pass
+from resil.checkpoint._state.data.passes import Pass, Workers
 from resil.checkpoint._state.data.reachable import Generators, storable_states
 from resil.checkpoint._state.data.sampler_state import SamplerState
 from resil.checkpoint._state.data.worker_view import WorkerView
@@ -118,7 +118,7 @@ class Tracker:
         if self._view:
             self._view.note_other_changes()
 
-    def new_pass(self, loader: Any, workers: tuple[bytes | None, ...]) -> Pass:
+    def new_pass(self, loader: Any, workers: Workers) -> Pass:
         self.sampler_state.generators.search()
         self.newest = Pass(loader._index_sampler, self.sampler_state, workers)
         return self.newest
@@ -184,6 +184,8 @@ class _Recording(dataloader._BaseDataLoaderIter):
                 raise
             if workers:
                 batch, worker, its_state, is_end = batch
+                if its_state.lists is None and (earlier := workers[worker]):
+                    its_state = its_state._replace(lists=earlier.lists)
                 workers = (*workers[:worker], its_state, *workers[worker + 1 :])
                 if is_end:
                     self._num_yielded -= 1  # torch compares this with the stream's length.

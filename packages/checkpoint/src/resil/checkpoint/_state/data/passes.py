@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
 import torch
@@ -20,10 +20,12 @@ from torch.utils.data import BatchSampler
 from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._state.data.reachable import storable_states
 from resil.checkpoint._state.data.sampler_state import Change, Outlines, SamplerState, digest_of
+from resil.checkpoint._state.data.workers import WorkerState
 from resil.checkpoint._state.packing import as_bytes, as_tensor, pack, unpack
 
 FEWER_BATCHES = "the loader has fewer batches than were saved as done; undo the change to its data"
 SampleCount = dict[str, int]
+Workers = tuple[WorkerState | None, ...]
 
 
 @dataclass(slots=True)
@@ -31,7 +33,7 @@ class Mark:
     """The state between two batches."""
 
     done: int
-    workers: tuple[bytes | None, ...]  # These are each process's generators after its last batch.
+    workers: Workers  # These are each process's generators after its last batch.
     indices: Any = None  # These made the last batch.
     digest: int | None = None  # After a resume, this is all that is known of them.
     generators: Any = None  # These are kept only if the next batch is loaded ahead of its turn.
@@ -40,9 +42,7 @@ class Mark:
 class Pass:
     """It stands in for the loader's sampler, so as to see when that is drawn from."""
 
-    def __init__(
-        self, sampler: Any, sampler_state: SamplerState, workers: tuple[bytes | None, ...]
-    ) -> None:
+    def __init__(self, sampler: Any, sampler_state: SamplerState, workers: Workers) -> None:
         self._sampler, self._sampler_state = sampler, sampler_state
         self.first = self.previous = self.latest = Mark(0, workers)
         self.moments: dict[str, Any] = {}
@@ -140,13 +140,13 @@ class Pass:
             its_own = {where for where in redone if sampler_state.is_a_samplers_list(*where)}
             sampler_state.set_attributes([c for c in self._saved_changes if c[:2] not in its_own])
 
-    def note_batch(self, workers: tuple[bytes | None, ...], generators: Any) -> None:
+    def note_batch(self, workers: Workers, generators: Any) -> None:
         self.previous = previous = self.latest
         previous.generators = generators or previous.generators
         indices = self.in_flight.popleft() if self.in_flight else None
         self.latest = Mark(previous.done + 1, workers, indices)
 
-    def note_workers(self, workers: tuple[bytes | None, ...]) -> None:
+    def note_workers(self, workers: Workers) -> None:
         self.latest = replace(self.latest, workers=workers)
 
     def note_end(self, generators: Any) -> None:
@@ -175,7 +175,10 @@ class Pass:
             "done": done,
             "start": self._packed[1],
             "digest": mark.digest if mark.digest is not None else digest_of(mark.indices),
-            "workers": [state and _tensor_of(state) for state in mark.workers],
+            "workers": [state and _tensor_of(state.after_a_batch) for state in mark.workers],
+            "lists": [
+                as_tensor(state.lists) if state and state.lists else None for state in mark.workers
+            ],
             "generators": mark.generators and storable_states(mark.generators),
         }
 
@@ -210,8 +213,13 @@ class Pass:
             self.moments[name] = self._sampler_state.moment(with_attributes=name != "seed")
 
 
-def workers_in(state: dict[str, Any]) -> tuple[bytes | None, ...]:
-    return tuple(None if worker is None else as_bytes(worker) for worker in state["workers"])
+def workers_in(state: dict[str, Any]) -> Workers:
+    return tuple(
+        None
+        if worker is None
+        else WorkerState(as_bytes(worker), None if lists is None else as_bytes(lists))
+        for worker, lists in zip_longest(state["workers"], state.get("lists", ()))
+    )
 
 
 def compressed(value: Any) -> torch.Tensor:

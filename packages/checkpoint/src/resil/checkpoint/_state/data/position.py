@@ -21,6 +21,7 @@ from resil.checkpoint._state.data.cursor import Cursor
 from resil.checkpoint._state.data.iterators import override
 from resil.checkpoint._state.data.reachable import Generators
 from resil.checkpoint._state.data.resharder import EpochResharder
+from resil.checkpoint._state.data.sampler_state import digest_of
 from resil.checkpoint._state.data.stateful import StatefulCursor, parts_of
 from resil.checkpoint._state.flaws import Flaws
 from resil.core.distributed import has_process_group
@@ -30,7 +31,7 @@ from resil.core.storage.resumable import ResumePlan
 _ATTRIBUTE = "_resil_position"
 _CANNOT_BE_DIVIDED = (
     "cannot divide the rest of its epoch among another number of ranks, and would start it again. "
-    "Have it batch a DistributedSampler, or end this epoch on the ranks that it had"
+    "Give it a DistributedSampler, or end this epoch on the ranks that it had"
 )
 
 
@@ -52,6 +53,7 @@ class Position:
         self._cursor = (StatefulCursor if keeps_state else Cursor)(
             loader, self._plain_iter, self.flaws
         )
+        self._seeds = digest_of(self._cursor.own_generator_states())
         self._counts_its_epochs = wrappers.kind_of(loader) is not None
         self._division = EpochResharder(loader)
         self._pending: dict[str, Any] | None = None  # A restored state waits here for `iter`.
@@ -60,7 +62,6 @@ class Position:
         self.loop_resumes_its_epoch = False  # If so, a restored pass may rightly be empty.
         self.awaits_its_loop = False  # If so, a restored pass is kept for a later `iter`.
         self.can_change_ranks: bool | None = None  # A Trainer may divide the samples by itself.
-        self.is_held = False  # If so, `iter` gives nothing and changes nothing.
         self.before_pass: Callable[[], None] = lambda: None  # It may call `load_state_dict`.
 
     @classmethod
@@ -155,6 +156,8 @@ class Position:
             "done": self._cursor.batches_done - unused,
             "order": order,
             "is_a_rest": bool(self._division.rest),
+            "is_at_the_end": not is_in_mid_pass,
+            "seeds": self._seeds,
         }
 
     def load_state_dict(self, state: dict[str, Any], *, same_world: bool = True) -> None:
@@ -178,8 +181,6 @@ class Position:
         self._pending = self._pending and self.state_dict(end_the_pass=True)
 
     def iterate(self, loader: Any) -> Iterator[Any]:
-        if self.is_held:
-            return iter(())
         self.flaws.repeat_refusal()
         self.before_pass()
         if not (saved := self._pending):
@@ -229,12 +230,17 @@ class Position:
     def _for_other_ranks(self, state: dict[str, Any]) -> dict[str, Any]:
         is_under_way = (state["loader"] or state["is_a_rest"]) and not state["is_over"]
         rest = self._division.rest_after(state, _ranks()) if is_under_way else None
-        if is_under_way and not rest and state.get("done", 1):
+        is_spent = bool(is_under_way and state.get("is_at_the_end"))
+        if is_under_way and not (rest or is_spent) and state.get("done", 1):
             self.flaws.refuse(_CANNOT_BE_DIVIDED)
         if counts := (state["loader"] or {}).get("counts"):
             wrappers.set_count(self._loader, counts[bool(state["is_over"])])
-        changes = {"loader": None, "ranks": _ranks(), "done": 0}
-        return {**state, **changes, "order": rest, "is_a_rest": bool(rest)}
+        changes: dict[str, Any] = {"loader": None, "ranks": _ranks(), "done": 0}
+        is_new_rank = has_process_group() and dist.get_rank() >= state["ranks"]
+        if is_new_rank and state.get("seeds", self._seeds) != self._seeds:
+            # The script seeds each rank's loader differently, and this is another rank's state.
+            changes["generators"] = self._cursor.own_generator_states()
+        return {**state, **changes, "order": rest, "is_a_rest": bool(rest) or is_spent}
 
     def _begin_pass(self, loader: Any) -> Iterator[Any]:
         self._division.narrow_to(None)
@@ -270,7 +276,8 @@ class Position:
         if saved["loader"]:
             rest = self._cursor.rebuild(loader, saved)
         else:
-            rest = iter(()) if saved["is_over"] else self._cursor.begin(loader)
+            has_samples_left = saved["order"] and not saved["is_over"]
+            rest = self._cursor.begin(loader) if has_samples_left else iter(())
         offset = (saved["epoch"] or 0) - (loops_epoch or 0)
         return iter(()) if saved["is_over"] else rest, offset, loops_epoch
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,10 +19,11 @@ from torch.utils.data import IterableDataset
 from resil.checkpoint._errors import CheckpointError
 from resil.checkpoint._state import generators
 from resil.checkpoint._state.data.cursor import OLD_ITERATOR
-from resil.checkpoint._state.data.iterators import Shape
+from resil.checkpoint._state.data.iterators import Shape, has_workers_waiting
 from resil.checkpoint._state.data.passes import FEWER_BATCHES
 from resil.checkpoint._state.data.sampler_state import SamplerState, digest_of
 from resil.checkpoint._state.data.workers import DrawsInWorker
+from resil.checkpoint._state.data.wrappers import forget_restored_starts
 from resil.checkpoint._state.flaws import Flaws
 from resil.core.ipc.remarks import log_once
 
@@ -43,7 +44,10 @@ class StatefulCursor:
         self._generators_at_start: dict[str, Any] | None = None
         self._reachable = SamplerState(loader, flaws).generators
         self._is_stream = isinstance(loader.dataset, IterableDataset)
-        self._is_rebuilding = False
+        self._is_rebuilding = self._is_rebuilt = False
+
+    def own_generator_states(self) -> list[Any]:
+        return list(map(generators.state_of, self._own_generators()))
 
     def expect_unused_batch(self) -> bool:
         return False
@@ -62,7 +66,7 @@ class StatefulCursor:
             "loader": self._loader.state_dict() if started else None,
             "workers": getattr(self._loader._iterator, "_num_workers", 0),
             "is_over": is_ending or self.is_over,
-            "generators": self._own_generator_states(),
+            "generators": self.own_generator_states(),
             "generators_at_start": self._generators_at_start,
         }
 
@@ -75,8 +79,16 @@ class StatefulCursor:
     def begin(self, loader: Any) -> Iterator[Any]:
         if self._has_former_workers:
             self._has_former_workers, loader._iterator = False, None
-        self._generators_at_start = self._all_generator_states()
-        with self._watching_the_sampler(), self._watching_the_workers():
+        seeding: AbstractContextManager[None] = nullcontext()
+        if (
+            self._is_rebuilt
+            and forget_restored_starts(self._reachable)
+            and has_workers_waiting(loader)
+        ):
+            # Those have copies of the stream. New ones draw a seed, which an unbroken run does not.
+            loader._iterator, seeding = None, self._reachable.preserved()
+        self._is_rebuilt, self._generators_at_start = False, self._all_generator_states()
+        with seeding, self._watching_the_sampler(), self._watching_the_workers():
             return self._plain_iter(loader)
 
     def rebuild(self, loader: Any, state: dict[str, Any]) -> Iterator[Any]:
@@ -84,7 +96,7 @@ class StatefulCursor:
         try:
             self._set_all_generator_states(self._generators_at_start or now)
             loader.load_state_dict(state["loader"])
-            self._is_rebuilding = True
+            self._is_rebuilding = self._is_rebuilt = True
             with (
                 self._with_the_workers_of(state),
                 self._watching_the_sampler(),
@@ -140,8 +152,7 @@ class StatefulCursor:
     def _watching_the_workers(self) -> Iterator[None]:
         loader = self._loader
         plain = loader.worker_init_fn, loader.collate_fn
-        # A data set with a state of its own may keep its generators in that.
-        if loader.num_workers and not hasattr(loader.dataset, "state_dict"):
+        if loader.num_workers:
             if not self._draws:
                 self._draws, flaws = DrawsInWorker(*plain), self._flaws
                 note = flaws.note if loader.persistent_workers else flaws.note_for_this_pass
@@ -171,15 +182,12 @@ class StatefulCursor:
         reachable = self._reachable.own.values()
         return at_hand + [generator for generator in reachable if generator not in at_hand]
 
-    def _own_generator_states(self) -> list[Any]:
-        return list(map(generators.state_of, self._own_generators()))
-
     def _set_own_generator_states(self, states: list[Any]) -> None:
         for generator, state in zip(self._own_generators(), states, strict=False):
             generators.set_state(generator, state)
 
     def _all_generator_states(self) -> dict[str, Any]:
-        return {"global": generators.global_states(), "own": self._own_generator_states()}
+        return {"global": generators.global_states(), "own": self.own_generator_states()}
 
     def _set_all_generator_states(self, states: dict[str, Any]) -> None:
         generators.set_global_states(states["global"])

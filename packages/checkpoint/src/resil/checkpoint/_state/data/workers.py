@@ -5,10 +5,12 @@ That state is the generators, and the numbers that loading has changed in the da
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset, _DatasetKind, get_worker_info
 
@@ -21,10 +23,15 @@ from resil.core import UsageError
 _NUMBERS = (int, float)  # A flag or a name mostly stands for something that a new worker lacks.
 
 
+class WorkerState(NamedTuple):
+    after_a_batch: bytes
+    lists: bytes | None  # They may be long, so they come only with a pass's first batch and end.
+
+
 class Delivery(NamedTuple):
     batch: Any
     worker: int
-    state: bytes
+    state: WorkerState
     is_end: bool  # It has no batch, only the state in which this worker's stream has ended.
 
 
@@ -34,7 +41,7 @@ class InWorker:
     def __init__(
         self,
         loader: Any,
-        states: Sequence[bytes | None],
+        states: Sequence[WorkerState | None],
         known_data: KnownData,
         earlier_view: Scalars,
     ) -> None:
@@ -58,7 +65,6 @@ class InWorker:
         self._first_numbers = self._numbers = self._reachable.scalars(_NUMBERS)
         self._changed_by: dict[str, Any] = {}  # These indices last changed the object at a path.
         self._first_lists = {where: outline_of(items) for where, items in self._lists().items()}
-        self._sent_lists: list[tuple[str, str, bytes]] = []
         self._is_first_batch = self._is_new_pass = True
         self._saved = self._states[worker]
         # torch has no hook around a fetch, or at a pass's start. This process is ours alone.
@@ -78,11 +84,10 @@ class InWorker:
         state = reachable.states()
         if self._changed_by:
             state |= {"numbers": self._changed_numbers(), "changed_by": self._changed_by}
-        if is_end or self._is_new_pass:
-            self._is_new_pass, self._sent_lists = False, self._changed_lists()
-        if self._sent_lists:  # A pass that is cut short has no end, so each batch has them.
-            state["lists"] = self._sent_lists
-        return Delivery(batch, self._worker, pack(state), is_end)
+        lists = None
+        if self._first_lists and (is_end or self._is_new_pass):
+            self._is_new_pass, lists = False, pack(self._changed_lists())
+        return Delivery(batch, self._worker, WorkerState(pack(state), lists), is_end)
 
     def _note_changes(self, paths: Iterable[str], indices: object) -> None:
         if self._is_stream or digest_of(indices) is None:
@@ -112,9 +117,9 @@ class InWorker:
 
     def _make_fetcher(self, *arguments: Any) -> _Fetcher:
         self._is_new_pass = True
-        if packed := self._saved:
-            self._saved = None
-            self._restore(unpack(packed), arguments)
+        if saved := self._saved:
+            self._saved, lists = None, unpack(saved.lists) if saved.lists else []
+            self._restore(unpack(saved.after_a_batch) | {"lists": lists}, arguments)
         return _Fetcher(self._plain_fetcher(*arguments), self)
 
     def _restore(self, saved: dict[str, Any], arguments: tuple[Any, ...]) -> None:
@@ -124,7 +129,7 @@ class InWorker:
         restored number such as that of the open shard does not stand there alone.
         """
         self._changed_by = saved.get("changed_by", {})
-        if self._is_stream and (self._changed_by or saved.get("lists")):
+        if self._is_stream and (self._changed_by or saved["lists"]):
             next(iter(self._dataset), None)
         else:
             batches = {repr(indices): indices for indices in self._changed_by.values()}
@@ -134,7 +139,7 @@ class InWorker:
         self._reachable.search()
         self._reachable.set_scalars(saved.get("numbers", {}))
         lists = self._lists()
-        for path, name, packed in saved.get("lists", ()):
+        for path, name, packed in saved["lists"]:
             lists.get((path, name), [])[:] = unpack(packed)
         self._reachable.set_states(saved)
         self._numbers = self._reachable.scalars(_NUMBERS)
@@ -168,6 +173,7 @@ class DrawsInWorker:
 
     def __init__(self, init: Callable[[int], None] | None, collate: Callable[[Any], Any]) -> None:
         self._init, self._collate = init, collate
+        self._are_saved = False
         self._has_drawn = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
 
     @property
@@ -180,10 +186,29 @@ class DrawsInWorker:
         info = get_worker_info()
         assert info
         self._generators = Generators({"dataset": info.dataset, "collate_fn": self._collate})
-        self._at_start = digest_of(self._generators.states())
+        self._stateful: Any = info.dataset if hasattr(info.dataset, "state_dict") else None
+        # What such a data set draws as its pass begins, it may seed or save by itself.
+        self._at_start = self._digest() if self._stateful is None else None
 
     def collate(self, samples: Any) -> Any:
         batch = self._collate(samples)
-        if not self.has_drawn and digest_of(self._generators.states()) != self._at_start:
-            self._has_drawn.fill_(True)
+        if self._at_start is None:
+            self._at_start = self._digest()
+        elif not (self.has_drawn or self._are_saved) and self._digest() != self._at_start:
+            self._are_saved = self._is_in_the_state_dict()
+            self._has_drawn.fill_(not self._are_saved)
         return batch
+
+    def _digest(self) -> int | None:
+        """A data set with a state of its own is trusted with its own generators."""
+        states = self._generators.states()
+        return digest_of(states if self._stateful is None else states["global"])
+
+    def _is_in_the_state_dict(self) -> bool:
+        """If the global generators are, that changes with them."""
+        if self._stateful is None:
+            return False
+        before = digest_of(self._stateful.state_dict())
+        with self._generators.preserved():
+            random.random(), np.random.rand(), torch.rand((), device="cpu")
+            return digest_of(self._stateful.state_dict()) != before

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from resil.checkpoint._state.data.reachable import Generators
+
 
 class Wrapper(NamedTuple):
     base: str  # This attribute holds the DataLoader,
@@ -76,6 +78,18 @@ def _has_shuffle_buffer(stream: Any) -> bool:
     found = getattr(stream, "__dict__", {})
     inner = [found.get("_ex_iterable"), found.get("ex_iterable"), *found.get("ex_iterables", ())]
     return any(_has_shuffle_buffer(source) for source in inner if source is not None)
+
+
+def forget_restored_starts(reachable: Generators) -> bool:
+    """A `datasets` stream begins each pass at the state it was given, until its epoch changes.
+
+    Return whether there is such a stream.
+    """
+    name = "_starting_state_dict"
+    found = reachable.scalars((dict, type(None)))
+    streams = {path: {name: None} for path in found if name in found[path]}
+    reachable.set_scalars(streams)
+    return bool(streams)
 
 
 def has_own_state(loader: Any) -> bool:

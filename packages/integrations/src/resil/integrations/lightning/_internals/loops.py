@@ -171,6 +171,7 @@ class Loops(Patches):
             and self.is_accumulating
             and not self.is_manual,
             "skips_a_batch": self._loader_runs_ahead and not self._before_the_fetch,
+            "ends_in_mid_epoch": self.is_finishing and bool(self.batches_done),
             "uncounted_steps": self.uncounted_steps,
         }
 

@@ -1,16 +1,15 @@
 """Put the loops of a fit back where they were at a save."""
 
-import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
+from resil.checkpoint.internal import override
+from resil.integrations._trainer_session import end_an_epoch_without_batches
 from resil.integrations.lightning._internals.loops import Loops, callbacks_of
-
-_log = logging.getLogger("resil.signals")
 
 OnArrival = Callable[[bool], None]  # It is told whether this stage is the last.
 Guard = Callable[[], AbstractContextManager[None]]
@@ -21,7 +20,7 @@ class Restart:
         self._trainer, self._loops = trainer, loops
         self._fit = trainer.fit_loop
         self._epoch = trainer.fit_loop.epoch_loop
-        self._has_loaded = self._is_placed = self._is_inexact = False
+        self._has_loaded = self._is_placed = self._is_inexact = self._is_holding = False
 
     def carry_on_from(
         self, position: dict[str, Any], on_arrival: OnArrival, repeating: Guard
@@ -90,9 +89,24 @@ class Restart:
         if is_first and (
             epochs.started == epochs.processed or self._epoch.batch_progress.is_last_batch
         ):
-            self._loops.loaders.hold(
-                True
-            )  # The next pass must begin only once the generators are back.
+            self._hold_the_loaders()
+
+    def _hold_the_loaders(self) -> None:
+        """Lightning begins a pass as it sets them up. That must wait until the state is back."""
+        combined = self._fit._combined_loader
+        self._is_holding = True
+        plain_iter = type(combined).__iter__
+
+        def iterate(combined: Any) -> Any:
+            loaders = combined._flattened
+            if self._is_holding:
+                combined._flattened = list(map(_Held, loaders))
+            try:
+                return plain_iter(combined)
+            finally:
+                combined._flattened = loaders
+
+        override(combined, "__iter__", iterate)
 
     def _place_loops(
         self, position: dict[str, Any], max_steps: int, on_arrival: OnArrival, repeating: Guard
@@ -131,7 +145,7 @@ class Restart:
         def on_run_start(original: Any, fetcher: Any) -> None:
             # At an epoch's end a loader with a length needs a new iterator. One without has run
             # out, so the first iterator is already the next epoch's.
-            self._loops.loaders.hold(False)
+            self._is_holding = False
             epoch._restarting = mid_epoch or bool(getattr(fetcher, "batches", None))
             original(fetcher)
             epoch._restarting = False
@@ -164,16 +178,21 @@ class Restart:
             module.on_train_epoch_start()
         module._current_fx_name = None
         if self._loops.is_last_batch or self._loops.is_finishing:
-            self._loops.wrap_once(module, "on_train_epoch_end", _warn_if_it_fails)
+            self._loops.wrap_once(module, "on_train_epoch_end", end_an_epoch_without_batches)
+
+
+class _Held:
+    """It has a loader's length, and none of its batches."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def __len__(self) -> int:
+        return len(self._loader)
 
 
 def is_inexact(position: dict[str, Any]) -> bool:
     return bool(position.get("lacks_gradients") or position.get("skips_a_batch"))
-
-
-def _warn_if_it_fails(hook: Callable[[], None]) -> None:
-    """Run a hook that may average outputs lost with the last process. It must not fail a resume."""
-    try:
-        hook()
-    except (ArithmeticError, LookupError, RuntimeError, ValueError) as error:
-        _log.warning("on_train_epoch_end saw no batch since the resume, and raised %r", error)
