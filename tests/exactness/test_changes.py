@@ -89,6 +89,28 @@ def test_a_new_rank_shares_a_loaders_generator_only_if_the_script_has_it_so(work
     assert len({(work / f"order-{rank}").read_text() for rank in range(2)}) == orders
 
 
+def test_so_it_is_with_the_scripts_generators_under_auto_resume(work):
+    work.script("""
+        import json, random, torch
+        torch.distributed.init_process_group("gloo")
+        own, shared = random.Random(rank()), random.Random(7)
+        weight = torch.zeros((), requires_grad=True)
+        optimizer = torch.optim.SGD([weight])
+        for step in range(9):
+            mark(f"draws-{rank()}", json.dumps([own.random(), shared.random()]))
+            weight.sin().backward()
+            optimizer.step()
+            if step == 2 and torch.distributed.get_world_size() == 1:
+                signal.raise_signal(signal.SIGTERM)
+        torch.distributed.destroy_process_group()
+    """)
+    work.launch("--auto-resume", "train.py").expect(75)
+    work.launch("--auto-resume", "--resume-anyway", "--nproc-per-node=2", "train.py").expect(0)
+    first, new = (json.loads((work / f"draws-{rank}").read_text()) for rank in range(2))
+    assert first[0] != new[0]
+    assert first[1] == new[1]
+
+
 @pytest.mark.parametrize(("sampler", "is_named"), [("None", False), ("[*range(9)]", True)])
 def test_an_elastic_job_hears_of_that_beforehand(work, sampler, is_named):
     work.script(f"""

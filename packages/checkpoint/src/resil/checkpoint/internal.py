@@ -20,6 +20,7 @@ from resil.checkpoint._state.checksums import checksum
 from resil.checkpoint._state.data.iterators import has_workers_waiting, override, start_workers
 from resil.checkpoint._state.data.position import Position
 from resil.checkpoint._state.data.reachable import Generators
+from resil.checkpoint._state.data.sampler_state import digest_of
 from resil.checkpoint._state.data.wrappers import (
     base_of,
     forget_restored_starts,
@@ -63,6 +64,7 @@ __all__ = [
     "base_of",
     "bytes_of",
     "checksum",
+    "digest_of",
     "fill",
     "forget_restored_starts",
     "generators",

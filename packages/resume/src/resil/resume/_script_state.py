@@ -62,6 +62,7 @@ class ScriptState:
             else:
                 log_once(f"auto-resume cannot save {doubt}")
         saved = {"changes": found, "process": self.process.changes(), **(beside or {})}
+        saved["seeds"] = {node.path: node.sign for node in walk.reached if node.kind == "random"}
         if with_checks and not unsaved:
             places = {
                 node.path: (node, value)
@@ -99,6 +100,10 @@ class Restoration:
         self._restorer = Restorer(state.baseline, Decoder(state.baseline, terms))
         self.saved = read()
         self._is_used = False
+        for path, seed in self.saved.get("seeds", {}).items() if terms.is_new_rank else ():
+            node = state.baseline.resolve(path)
+            if node and node.sign != seed:  # The script seeds it differently on each rank.
+                self._restorer.decoder.own_generators.add(node.id)
 
     def apply(self, scopes: Sequence[Scope], *, moves_iterators: bool, is_lenient: bool) -> None:
         """Raises MisfitError. It may be called again, after the loops' iterators have moved."""

@@ -12,6 +12,7 @@ import torch
 from resil.core.distributed import has_process_group
 from resil.core.ipc.remarks import report_unprotected
 from resil.core.storage.resumable import ResumePlan
+from resil.core.text import counted
 from resil.integrations.script_state import Parts
 from resil.resume._report import WAYS_ON, MisfitError, describe, refuse
 from resil.resume._script_state import Restoration, ScriptState, require_a_whole_state
@@ -125,9 +126,10 @@ class TrainerState:
             is_same_code = all(now.get(name, was) == was for name, was in saved["sources"].items())
             # Lightning may have loaded its checkpoint onto a GPU.
             record = Record(saved["text"].cpu(), {k: v.cpu() for k, v in saved["blobs"].items()})
-            terms = Terms(saved["ranks"] == _ranks(), is_same_code)
+            is_new_rank = _ranks() > 1 and torch.distributed.get_rank() >= saved["ranks"]
+            terms = Terms(saved["ranks"] == _ranks(), is_same_code, is_new_rank)
             if not terms.is_same_world:
-                self.excuse(f"the run had {saved['ranks']} ranks")
+                self.excuse(f"the run had {counted(saved['ranks'], 'rank')}")
             elif not is_same_code:
                 self.excuse("the script has been edited")
             self._restoration = Restoration(self._state, record.read, terms)

@@ -93,7 +93,7 @@ class Training:
                 restored, saved = self._look_before_the_end(restored.step)
         assert restored.source
         is_same_code = "version" in saved and not self._inputs.may_have_been_edited(saved)
-        terms = Terms(saved["ranks"] == adapter.ranks, is_same_code)
+        terms = Terms(saved["ranks"] == adapter.ranks, is_same_code, adapter.rank >= saved["ranks"])
         self.step = restored.step
         self.fast_forward = FastForward(
             saved, self._stack, adapter, terms, anyway=self._plan.anyway
@@ -177,7 +177,7 @@ class Training:
         before = checks_passed if "version" in saved else None
         self.trace.expect(self.step + 1, weights.parameters, before, anyway=self._plan.anyway)
         if saved["ranks"] != self._adapter.ranks:
-            self.trace.excuse(f"the run had {saved['ranks']} ranks")
+            self.trace.excuse(f"the run had {counted(saved['ranks'], 'rank')}")
         self._begin_step(follows_snapshot=True, follows_save=True)
         return True
 

@@ -47,6 +47,7 @@ class Terms(NamedTuple):
 
     is_same_world: bool
     is_same_code: bool  # If it is not, the script's objects may have gained attributes.
+    is_new_rank: bool  # If it is, the state is another rank's.
 
 
 class Decoder:
@@ -60,6 +61,7 @@ class Decoder:
         # An edit has given these objects these attributes.
         self.added: set[tuple[int, str]] = set()
         self.reordered_sets: list[str] = []
+        self.own_generators: set[int] = set()  # Those with these ids are left as they are.
         inner_ids = (node.inner_ids for node in baseline.nodes.values() if node.is_plain_data)
         self._inside_data = np.sort(np.concatenate([[0], *inner_ids]))
         self.begin({}, moves_iterators=True, is_lenient=False)
@@ -133,7 +135,7 @@ class Decoder:
         is_same_world = self.terms.is_same_world
         if kind == "table":
             return tables.restored(self.decode(contents), value)
-        if kind == "random":
+        if kind == "random" and id(value) not in self.own_generators:
             generators.set_state(value, contents)
         elif kind == "stateful":
             value.load_state_dict(self.decode(contents))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from resil.checkpoint.internal import digest_of, generators
 from resil.resume._values import hidden, memory, opaque, paths, plain
 from resil.resume._values.attributes import (
     attributes_of,
@@ -107,6 +108,8 @@ class Node:
             self.sign = opaque.sign_of(value)
         if hidden.of_class(self.type):
             self.sign = hidden.sign_of(value)
+        elif self.kind == "random":
+            self.sign = digest_of(generators.state_of(value))
 
     def children(self) -> dict[str, Any]:
         items = self.items or []
