@@ -325,7 +325,7 @@ def test_another_number_of_ranks_goes_on_only_if_asked_to(work, before, after):
     work.script(ANY_RANKS)
     resumable(work, f"--nproc-per-node={before}", "train.py", faults="notice:8").expect(75)
     words = f"--nproc-per-node={after}", "train.py"
-    assert f"the run had {before} ranks" in resumable(work, *words).expect(2)
+    assert f"the run had {before} rank" in resumable(work, *words).expect(2)
     resumable(work, "--resume-anyway", *words).expect(0)
     check_the_samples(work)
 
