@@ -1,6 +1,6 @@
 """Hook into the loops of a fit, and tell where they are."""
 
-import copy
+import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ _LONGEST_ACCUMULATION = 64  # After this many batches, assume an optimizer that 
 class _BeforeTheFetch(NamedTuple):
     """With these, a resume fetches again the batch that Lightning had taken ahead of its turn."""
 
-    loaders: list[Any]
+    loaders: bytes  # A `state_dict` may be a live dict, and a pickle is the quickest copy of it.
     generators: Any
 
 
@@ -63,8 +63,8 @@ class Loops(Patches):
 
         def advance(original: Any, *args: Any) -> None:
             self._before_the_fetch = None
-            if self._loader_runs_ahead:  # A `state_dict` may be the loader's own, live dict.
-                states = copy.deepcopy(self.loader_states())
+            if self._loader_runs_ahead:
+                states = pickle.dumps(self.loader_states())
                 self._before_the_fetch = _BeforeTheFetch(states, global_states())
             original(*args)
 
@@ -246,7 +246,7 @@ class Loops(Patches):
 
     def loader_states(self) -> Any:
         if self._before_the_fetch and self._loader_runs_ahead:
-            return self._before_the_fetch.loaders
+            return pickle.loads(self._before_the_fetch.loaders)
         epochs = self._fit.epoch_progress.total
         is_over = self.is_last_batch or epochs.started == epochs.processed
         return self.loaders.states(unused=self._unused_batches, epoch_is_over=is_over)
@@ -257,7 +257,7 @@ class Loops(Patches):
 
     def _load_states(self, states: list[Any]) -> None:
         if states:
-            self._before_the_fetch = _BeforeTheFetch(copy.deepcopy(states), global_states())
+            self._before_the_fetch = _BeforeTheFetch(pickle.dumps(states), global_states())
         self.loaders_are_back = self.loaders.load(states)
 
     @property
