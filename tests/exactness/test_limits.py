@@ -109,10 +109,17 @@ def test_lightning_with_data_that_keeps_its_own_state(work, kind):
     assert (work / "result").read_text() == unbroken
 
 
-def test_a_fit_that_gets_more_steps_says_that_its_epoch_had_ended(work):
+def test_a_fit_that_gets_more_steps_is_refused_if_it_had_cut_its_epoch(work):
     work.script(OWN_DATA)
-    outputs = (work.python("train.py", env={"STOP": "", "STEPS": n}).expect(0) for n in "26")
-    assert ["goes on with the next one" in each for each in outputs] == [False, True]
+
+    def run(steps, **env):
+        return work.python("train.py", env={"STOP": "", "STEPS": str(steps), **env})
+
+    for _ in range(2):
+        run(2).expect(0)
+    assert "would skip the rest" in run(6).expect(2)
+    run(6, RESIL_RESUME_ANYWAY="1").expect(0)
+    run(8).expect(0)  # Step 6 was the last of its epoch.
 
 
 def test_lightnings_pruning(work):

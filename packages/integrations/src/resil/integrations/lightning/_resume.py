@@ -32,6 +32,10 @@ _log = logging.getLogger("resil.signals")
 _DATA = "the training data"
 _NO_PLACE = "cannot tell its place. Use a DataLoader, or give it state_dict and load_state_dict"
 _INEXACT = "lacks the gradients that were being accumulated, or a batch that was fetched ahead"
+_CUT_EPOCH = (
+    "had ended in the middle of an epoch, and would skip the rest of that. Start afresh with the "
+    "new limit"
+)
 _NO_MASKS = (
     "leaves its masks out of a checkpoint, so pruned weights would grow again. Prune the model "
     "before fit instead"
@@ -142,7 +146,7 @@ class FitResume:
             report_unprotected(problem, is_lasting=True)
         ended_early = self._adopted.get("position", {}).get("ends_in_mid_epoch")
         if self._resumed and ended_early and not self._loops.batches_done:
-            log_once("the fit had ended in the middle of an epoch, and goes on with the next one")
+            Flaws("the fit").refuse(_CUT_EPOCH)
         self._parts.script.state.note_start()
 
     def _object_to_inexact(self, position: dict[str, Any]) -> None:
