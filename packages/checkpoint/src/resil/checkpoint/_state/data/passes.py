@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import islice, zip_longest
+from itertools import islice, starmap, zip_longest
 from typing import Any
 
 import torch
@@ -214,12 +214,12 @@ class Pass:
 
 
 def workers_in(state: dict[str, Any]) -> Workers:
-    return tuple(
-        None
-        if worker is None
-        else WorkerState(as_bytes(worker), None if lists is None else as_bytes(lists))
-        for worker, lists in zip_longest(state["workers"], state.get("lists", ()))
-    )
+    def restored(worker: torch.Tensor | None, lists: torch.Tensor | None) -> WorkerState | None:
+        if worker is None:
+            return None
+        return WorkerState(as_bytes(worker), None if lists is None else as_bytes(lists))
+
+    return tuple(starmap(restored, zip_longest(state["workers"], state.get("lists", ()))))
 
 
 def compressed(value: Any) -> torch.Tensor:

@@ -196,7 +196,8 @@ class DrawsInWorker:
             self._at_start = self._digest()
         elif not (self.has_drawn or self._are_saved) and self._digest() != self._at_start:
             self._are_saved = self._is_in_the_state_dict()
-            self._has_drawn.fill_(not self._are_saved)
+            if not self._are_saved:  # The flag is all workers', so none may clear it.
+                self._has_drawn.fill_(True)
         return batch
 
     def _digest(self) -> int | None:
