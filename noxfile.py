@@ -14,6 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
+GPU_SESSION = ROOT / "tests" / "gpu" / "run.py"
 # The tests spend about half their time waiting for deadlines, so two share each core.
 TEST_PROCESSES = str(min(2 * len(os.sched_getaffinity(0)), 16))
 # A few tests take far longer than the rest, so an idle process takes over what waits behind one.
@@ -100,6 +101,9 @@ def run_nox_from_venv():
 
 
 if __name__ == "__main__":
+    if sys.argv[1:3] == ["-s", "gpu"]:  # A machine with a GPU may have no network to install from.
+        arguments = [word for word in sys.argv[3:] if word != "--"]
+        sys.exit(subprocess.call([sys.executable, GPU_SESSION, *arguments]))
     run_nox_from_venv()
 
 import nox  # noqa: E402 - not there until the lines above have run
@@ -213,15 +217,8 @@ def versions(session, resolution):
 
 @nox.session
 def gpu(session):
-    """Run the tests that need CUDA, in the Python that PYTHON names or else in .venv's.
-
-    That Python needs a CUDA build of torch, resil, psutil, hypothesis and pytest. Nothing is
-    installed, so no network is needed.
-    """
-    python = os.environ.get("PYTHON", PYTHON)
-    if not Path("/dev/nvidiactl").exists():
-        session.skip("this machine has no NVIDIA driver")
-    session.run(python, "-m", "pytest", "-rs", "-m", "gpu", "tests/gpu", external=True)
+    """Run the tests and the benchmark for a GPU, with the machine's own torch and no network."""
+    session.error("Run this session on its own: python3 noxfile.py -s gpu")
 
 
 @nox.session(venv_backend="venv", reuse_venv=True)
