@@ -33,7 +33,9 @@ ONLY_OTHER_ON_A_GPU = {"compiled graphs", "ddp nccl", "ddp nccl again", "mixed_p
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("case", [case for case in CASES if GPUS or case not in ONLY_OTHER_ON_A_GPU])
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if GPUS or case not in ONLY_OTHER_ON_A_GPU]
+)
 def test_a_script_ends_with_the_same_bits(work, case):
     name, *arguments = case.split()
     if name.startswith("with_"):

@@ -18,13 +18,14 @@ class LateStream:
     def copy(self, copies):
         self.copies, self.done = copies, threading.Event()
         print("queued after step", step)
-        return self
-    def hold_back_training(self, event):
+    def held_back_s(self):
+        return 0.0
+    def hold_back_training(self):
         while self.copies:
             torch.Tensor.copy_(*map(torch.detach, self.copies[0]))
             self.copies = self.copies[1:]
         self.done.set()
-    def synchronize(self):
+    def wait(self):
         self.done.wait()
 
 side_stream.open_side_stream = LateStream
@@ -68,11 +69,13 @@ def test_a_late_copy_counts_only_if_it_is_right(work, pins, change, restored, wa
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 def test_the_checksums_see_any_usual_change_and_not_the_strides(dtype):
     values = torch.randn(512, 512, generator=torch.Generator().manual_seed(0)).to(dtype)
-    before, nudged = bit_sums(values), values.clone()
+    before, nudged = bit_sums([values]), values.clone()
     nudged[7, 7] = values[7, 7].nextafter(values.max())
-    assert bit_sums(values.t().contiguous().t()).equal(before)
-    for changed in (nudged, values * 0.5, -values, values.flip(0)):
-        assert not bit_sums(changed).equal(before)
+    assert bit_sums([values.t().contiguous().t()]).equal(before)
+    for changed in (nudged, values * 0.5, -values, values.flip(0), values.roll(8)):
+        assert not bit_sums([changed]).equal(before)
+    for part in (values[0, 0], values[:0], values.view(-1)[1:], values[:1, 3], values > 0):
+        assert bit_sums([part]).equal(bit_sums([part.clone()]))
 
 
 def test_a_checksum_sees_every_value_and_its_place_whatever_the_strides():

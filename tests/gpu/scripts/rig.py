@@ -25,11 +25,13 @@ def begin(*, is_deterministic=True):
     """Return this rank's device. No script calls `set_device` unless torch needs that."""
     torch.manual_seed(rank := int(os.environ.get("RANK", 0)))
     torch.use_deterministic_algorithms(is_deterministic)
-    return torch.device("cuda", rank % torch.cuda.device_count()) if HAS_GPU else torch.device("cpu")
+    return (
+        torch.device("cuda", rank % torch.cuda.device_count()) if HAS_GPU else torch.device("cpu")
+    )
 
 
 def join_ranks(backend="nccl", **options):
-    # NCCL refuses two ranks on one GPU, unless it takes them for two machines. It then uses sockets.
+    # NCCL refuses two ranks on one GPU, unless it takes them for two machines.
     if int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
         os.environ.update(NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo")
     dist.init_process_group(backend if HAS_GPU else "gloo", **options)

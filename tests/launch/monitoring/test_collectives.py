@@ -88,26 +88,3 @@ def test_nccls_reason_for_an_abort_is_the_root_cause(work):
     output = work.launch("train.py").expect(134).partition("Root cause: ")[2]
     assert output.startswith("rank 0 was aborted by NCCL: Watchdog caught collective operation")
     assert "SeqNum=7" in output
-
-
-@pytest.mark.thorough
-def test_the_steps_of_a_cuda_graph_count_at_each_replay(work):
-    work.script("""
-        import torch
-        from resil.launch._probes import install
-        is_capturing = [False]
-        install.is_capturing = lambda: is_capturing[0]
-        class Graph:
-            capture_end = replay = lambda graph: None
-        counter = sys.modules["resil.core.hooks.steps"]._HOOK.after_step[0].__self__
-        counter.hook_into_graphs(type("module", (), {"CUDAGraph": Graph}))
-        with_step, without = Graph(), Graph()
-        is_capturing[0] = True
-        torch.optim.SGD([torch.zeros(1)]).step()
-        with_step.capture_end(), without.capture_end()
-        is_capturing[0] = False
-        for _ in range(5):
-            with_step.replay(), without.replay()
-    """)
-    work.launch("train.py").expect(0)
-    assert work.events("exit")[0]["steps"] == 5

@@ -150,7 +150,11 @@ class Restorer:
                     for where, target in restoration.targets.items():
                         (buffer, offset), local = places[where], local_part(target)
                         saved = buffer.tensor(offset, local.dtype, local.shape)
-                        if local.is_cpu and state.entry_at(where).borrows(where):
+                        if (
+                            local is target
+                            and local.is_cpu
+                            and state.entry_at(where).borrows(where)
+                        ):
                             local.set_(saved)  # type: ignore[call-overload]
                         else:
                             local.copy_(saved)

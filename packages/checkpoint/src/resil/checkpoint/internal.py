@@ -16,7 +16,7 @@ from resil.checkpoint._errors import (
 from resil.checkpoint._peers import Peers
 from resil.checkpoint._restoring import Found, Source
 from resil.checkpoint._state import generators
-from resil.checkpoint._state.checksums import checksum
+from resil.checkpoint._state.checksums import checksum, checksum_later
 from resil.checkpoint._state.data.iterators import has_workers_waiting, override, start_workers
 from resil.checkpoint._state.data.position import Position
 from resil.checkpoint._state.data.reachable import Generators
@@ -64,6 +64,7 @@ __all__ = [
     "base_of",
     "bytes_of",
     "checksum",
+    "checksum_later",
     "digest_of",
     "fill",
     "forget_restored_starts",

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from resil.core.hooks.after_import import after_import
+from resil.core.hooks.graphs import current_capture
 from resil.core.hooks.steps import after_each_step
 from resil.resume._source.loops import RUNNING
 from resil.resume._torch import hear_gradients, is_under_compile, never_compile
@@ -48,6 +49,9 @@ def listen(listener: Listener) -> None:
 
 
 def _tell_of_backward(loss: Any) -> None:
+    if capture := current_capture():
+        capture.after_replay.append(functools.partial(_tell_of_backward, loss))
+        return
     for callback in _before_backward:
         callback(loss)
 

@@ -31,6 +31,7 @@ from resil.core.ipc.link import launcher_link, record_event, start_up_phase, wai
 from resil.core.ipc.remarks import log_once, report_unprotected
 from resil.core.storage.resumable import ResumePlan
 from resil.core.storage.stores import Location, Url
+from resil.core.system.gpu import wait_for_the_step
 from resil.core.text import short_path
 from resil.signals import DistributedSignalHandler
 from resil.signals.internal import Signals
@@ -248,6 +249,8 @@ class Session:
 
     def save(self, step: int, *, was_asked_for: bool) -> None:
         """resil's own save is written in the background, and a later call hears of a failure."""
+        with section("save", self._protection.timeout_s):
+            wait_for_the_step()
         began = time.monotonic()
         self.pacer.record_save()
         try:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from resil.core.system.gpu import is_capturing, own_gpu
+from resil.core.system.gpu import own_gpu
 
 Copies = Sequence[tuple[torch.Tensor, torch.Tensor]]  # Each has a target and a source.
 
@@ -20,6 +20,8 @@ class SideStream:
     def __init__(self, index: int) -> None:
         self.device = torch.device("cuda", index)
         self._stream = _cuda.Stream(self.device)
+        self._copied: Any = None  # This event is at the end of the last copies,
+        self._needed: Any = None  # and this is where training had to wait for that.
 
     def pin(self, address: int, size: int) -> Callable[[], object] | None:
         """Lock memory for the GPU, and return a function that undoes that, or None if it fails."""
@@ -36,19 +38,32 @@ class SideStream:
 
         return unpin
 
-    def copy(self, copies: Copies) -> Any:
-        """Queue the copies behind the work that is queued so far. Return an event for their end."""
+    def copy(self, copies: Copies) -> None:
+        """Queue the copies behind the work that is queued so far."""
         with _cuda.device(self.device):
             self._stream.wait_stream(_cuda.current_stream())
             with _cuda.stream(self._stream):
                 for target, source in copies:
                     target.copy_(source, non_blocking=True)
-            return self._stream.record_event(_cuda.Event(blocking=True))
+            self._copied = self._stream.record_event(_cuda.Event(enable_timing=True, blocking=True))
+        self._needed = None
 
-    def hold_back_training(self, event: Any) -> None:
-        """The GPU waits, and the script's thread does not."""
-        if not is_capturing():  # A graph cannot wait for an event from outside.
-            _cuda.current_stream(self.device).wait_event(event)
+    def wait(self) -> None:
+        self._copied.synchronize()
+
+    def hold_back_training(self) -> None:
+        """The GPU waits for the copies, and the script's thread does not."""
+        training = _cuda.current_stream(self.device)
+        self._needed = self._needed or training.record_event(_cuda.Event(enable_timing=True))
+        training.wait_event(self._copied)
+
+    def held_back_s(self) -> float | None:
+        """Return for how long the last copies have held training back, if that is known yet."""
+        if not (self._copied and self._copied.query()):
+            return None
+        if not (self._needed and self._needed.query()):  # Training has not caught up with them.
+            return 0.0
+        return max(float(self._needed.elapsed_time(self._copied)) / 1000, 0.0)
 
 
 def open_side_stream() -> SideStream | None:

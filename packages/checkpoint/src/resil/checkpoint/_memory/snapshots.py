@@ -27,7 +27,7 @@ from resil.checkpoint._state.state import State
 from resil.checkpoint._state.tree import Json
 from resil.core.hooks.finite import Position, finite_watch
 from resil.core.ipc.remarks import report_unprotected
-from resil.core.system.gpu import mark_stream
+from resil.core.system.gpu import wait_for_the_step
 
 
 class _Readiness(NamedTuple):
@@ -82,11 +82,10 @@ class Snapshots:
     def cost_s(self) -> float:
         """All that the last snapshot has taken from training so far.
 
-        A copy beside training counts in full, as an optimizer may have had to wait for it. The
-        next node spends as much on taking our copy in as this one does on sending it.
+        The next node spends as much on taking our copy in as this one does on sending it.
         """
         mirror_s = 2 * (self._mirror.cost_s - self._mirror_cost_s)
-        return self._blocked_s + self._transfers.took_s + mirror_s
+        return self._blocked_s + self._transfers.held_back_s + mirror_s
 
     def make_room_for_save(self, size: int) -> None:
         """The save comes first. The other ranks hear of it at the next snapshot."""
@@ -99,8 +98,7 @@ class Snapshots:
         """Return whether it was taken. It is not if the state is not finite, or has no room."""
         self._transfers.wait()
         self._mirror.wait()
-        if step_done := mark_stream():
-            step_done.synchronize()  # Otherwise the queued steps count as the snapshot's cost.
+        wait_for_the_step()
         began, self._mirror_cost_s = time.monotonic(), self._mirror.cost_s
         self._allocating_s = 0.0
         with no_collections():

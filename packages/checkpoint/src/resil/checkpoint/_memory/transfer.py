@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import logging
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -20,7 +18,9 @@ from resil.checkpoint._memory import side_stream
 from resil.checkpoint._memory.buffer import SnapshotBuffer
 from resil.checkpoint._memory.side_stream import Copies, SideStream
 from resil.checkpoint._state.checksums import bit_sums, has_plain_bits
-from resil.core.hooks.steps import before_each_update
+from resil.core.hooks.graphs import before_each_capture
+from resil.core.hooks.steps import before_each_update, has_hidden_steps
+from resil.core.system.gpu import send_to_host
 from resil.core.text import format_duration
 
 _log = logging.getLogger("resil.checkpoint")
@@ -34,9 +34,16 @@ class Transfers:
         self._stream: SideStream | None = None
         self._is_off = False
         self._thread: threading.Thread | None = None
-        self._under_way: Any = None  # This is the event at the copy's end.
-        self._unhook: Callable[[], None] | None = None
-        self.took_s = 0.0  # The last copy has run beside training for so long.
+        self._is_under_way = False
+        self._unhook: list[Callable[[], None]] = []
+        self._held_back_s = 0.0
+
+    @property
+    def held_back_s(self) -> float:
+        """An update has waited so long for the latest copy that has ended."""
+        if self._stream and (seconds := self._stream.held_back_s()) is not None:
+            self._held_back_s = seconds
+        return self._held_back_s
 
     def prepare(self, buffer: SnapshotBuffer) -> None:
         """Call this once the buffer has its size. Pinning is slow, but happens only once."""
@@ -49,7 +56,6 @@ class Transfers:
         """Make the copies, and then call `finish` if they are right."""
         stream = None if self._is_off else self._stream
         later = []
-        self.took_s = 0.0
         with torch.no_grad():
             for target, source in at_once:
                 target.copy_(source)
@@ -61,12 +67,19 @@ class Transfers:
             if not (stream and later):
                 finish()
                 return
-            sums = torch.stack([bit_sums(source) for _, source in later])
-            expected = sums.to("cpu", non_blocking=True)
-            self._under_way = stream.copy(later)
-        self._unhook = self._unhook or before_each_update(self._before_update)
+            expected = send_to_host(bit_sums(source for _, source in later))
+            self._held_back_s = self.held_back_s  # The stream is about to forget it.
+            stream.copy(later)
+        self._is_under_way = True
+        if has_hidden_steps():  # No hook will come before the update.
+            stream.hold_back_training()
+        # Another thread's wait for the GPU would spoil a graph's capture.
+        self._unhook = self._unhook or [
+            before_each_update(self._before_update),
+            before_each_capture(self.wait),
+        ]
         # The thread also keeps the sources alive until the GPU has read them.
-        verify = partial(self._verify, later, expected, finish)
+        verify = partial(self._verify, stream, later, expected, finish)
         self._thread = threading.Thread(target=verify, name="resil-transfer", daemon=True)
         self._thread.start()
 
@@ -78,21 +91,21 @@ class Transfers:
                 raise CheckpointError(f"waited {waited} (timeout=) for a copy from the GPU")
 
     def close(self) -> None:
-        if unhook := self._unhook:
-            self._unhook = None
-            unhook()
+        while self._unhook:
+            self._unhook.pop()()
         self.wait()
 
     def _before_update(self, optimizer: object) -> None:
-        if self._stream and (event := self._under_way):
-            self._stream.hold_back_training(event)
+        if self._stream and self._is_under_way:
+            self._stream.hold_back_training()
 
-    def _verify(self, copies: Copies, expected: torch.Tensor, finish: Callable[[], None]) -> None:
-        began = time.monotonic()
+    def _verify(
+        self, stream: SideStream, copies: Copies, expected: torch.Tensor, finish: Callable[[], None]
+    ) -> None:
         try:
-            self._under_way.synchronize()
-            self._under_way, self.took_s = None, time.monotonic() - began
-            if [bit_sums(target).tolist() for target, _ in copies] == expected.tolist():
+            stream.wait()
+            self._is_under_way = False
+            if bit_sums(target for target, _ in copies).equal(expected):
                 finish()
             else:
                 self._give_up("the weights changed outside the optimizer while they were copied")
@@ -100,5 +113,5 @@ class Transfers:
             self._give_up(f"a snapshot could not be copied from the GPU ({error})")
 
     def _give_up(self, reason: str) -> None:
-        self._is_off, self._under_way = True, None
+        self._is_off, self._is_under_way = True, False
         _log.warning("%s; training will wait for each snapshot from now on", reason)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from resil.checkpoint._state import generators
+from resil.checkpoint._state import generators, rnn_dropout
 from resil.checkpoint._state.data.epochs import Epochs
 from resil.checkpoint._state.data.position import Position
 from resil.checkpoint._state.data.usage_checker import LoaderUsageChecker
@@ -72,6 +72,7 @@ class ModuleEntry(Entry):
                 )
             if isinstance(submodule, DistributedDataParallel):
                 self._wrappers.insert(0, f"{name}." if name else "")
+        rnn_dropout.note_model(module)
         self._bare_keys: dict[str, str] = {}
         self._parameter_keys = set(self.parameters())
 

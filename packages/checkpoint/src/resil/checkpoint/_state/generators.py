@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from resil.checkpoint._state import rnn_dropout
 from resil.core.system.gpu import own_gpu
 
 
@@ -71,7 +72,14 @@ def native_global_states() -> dict[str, Any]:
     if numpy_random := sys.modules.get("numpy.random"):
         states["numpy"] = numpy_random.get_state(legacy=False)
     if (gpu := own_gpu()) is not None:
-        states["cuda"] = torch.cuda.get_rng_state(gpu)
+        by_index = list(map(torch.Generator.get_state, torch.cuda.default_generators))
+        states["cuda"] = by_index[gpu]
+        if len(by_index) > 1:  # A model may be spread over several.
+            states["every_gpu"] = torch.stack(by_index)
+        if (dropout := rnn_dropout.state_on(gpu)) is not None:
+            states["rnn_dropout"] = dropout
+    if torch.xpu.is_initialized():  # type: ignore[no-untyped-call]
+        states["xpu"] = torch.xpu.get_rng_state()
     return states
 
 
@@ -83,5 +91,17 @@ def set_global_states(states: dict[str, Any]) -> None:
 
         set_state(numpy.random, states["numpy"])
     if "cuda" in states and torch.cuda.is_available():
-        gpu = own_gpu()
-        torch.cuda.set_rng_state(states["cuda"].cpu(), "cuda" if gpu is None else gpu)
+        _set_gpu_states(states)
+    if "xpu" in states and torch.xpu.is_available():
+        torch.xpu.set_rng_state(states["xpu"].cpu())
+
+
+def _set_gpu_states(states: dict[str, Any]) -> None:
+    """The rank's own GPU comes last, as it may have another index now."""
+    torch.cuda.init()  # type: ignore[no-untyped-call]
+    gpu, generators = own_gpu() or 0, torch.cuda.default_generators
+    for generator, state in zip(generators, states.get("every_gpu", ()), strict=False):
+        generator.set_state(state.to("cpu", copy=True))
+    generators[gpu].set_state(states["cuda"].cpu())
+    if "rnn_dropout" in states:
+        rnn_dropout.set_state_on(gpu, states["rnn_dropout"])

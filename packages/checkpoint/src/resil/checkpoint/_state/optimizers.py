@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from resil.checkpoint._state.entries import Entry, MisfitError, ModuleEntry, require_same_names
-from resil.checkpoint._state.tree import Where
+from resil.checkpoint._state.tree import Where, fill
 
 
 class OptimizerEntry(Entry):
@@ -16,6 +16,8 @@ class OptimizerEntry(Entry):
 
     torch's own helpers do the same, but they step an optimizer that has no state yet.
     """
+
+    in_place = True  # A GPU may have no room for a second state, and a graph holds the addresses.
 
     def __init__(self, optimizer: Any, modules: Mapping[str, ModuleEntry]) -> None:
         while type(optimizer).__name__ in ("AcceleratedOptimizer", "LightningOptimizer"):
@@ -134,10 +136,12 @@ def load_exactly(optimizer: Any, saved: dict[str, Any]) -> None:
     live = optimizer.param_groups
     optimizer.load_state_dict(saved)
     # torch makes new groups, and the script or an optimizer around this one may hold the old.
+    filled: set[int] = set()
     for old, new in zip(live, optimizer.param_groups, strict=True):
         if old is not new:
+            merged = {key: _in_place_of(old.get(key), new[key], filled) for key in new}
             old.clear()
-            old.update(new)
+            old.update(merged)
     optimizer.param_groups[:] = live
     if "param_groups" in vars(optimizer):  # On a wrapper, it would hide the real ones.
         optimizer.param_groups = live
@@ -149,6 +153,17 @@ def load_exactly(optimizer: Any, saved: dict[str, Any]) -> None:
                 is_cast = isinstance(loaded, torch.Tensor) and loaded.dtype != stored.dtype
                 if is_cast and key != "step":
                     optimizer.state[parameter][key] = stored.to(loaded.device)
+
+
+def _in_place_of(old: Any, new: Any, filled: set[int]) -> Any:
+    """A rate may be a tensor, which a graph or the script holds, and which groups may share."""
+    are_tensors = isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)
+    if not are_tensors or (old.shape, old.dtype) != (new.shape, new.dtype):
+        return new
+    if id(old) in filled:
+        return old if old.equal(new.to(old.device)) else new
+    filled.add(id(old))
+    return fill(old, new)
 
 
 def add_restored_group(optimizer: Any, parameters: list[torch.Tensor]) -> None:

@@ -1,5 +1,6 @@
 """A Checkpointer's state as a whole: captured for a copy, or prepared to be filled."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from resil.checkpoint._state.settings import ModuleSettings
 from resil.checkpoint._state.tree import Json, TensorSpec, Where
 from resil.core import UsageError
 from resil.core.hooks.finite import can_be_nonfinite, first_nonfinite, infinite_now
-from resil.core.system.gpu import own_gpu
+from resil.core.system.gpu import own_device
 
 RESERVED = "resil"
 GENERATORS = f"{RESERVED}.generators"
@@ -149,7 +150,7 @@ class State:
 
     def prepare(self, structure: Mapping[str, Json], *, is_new_rank: bool = False) -> Restoration:
         """Check and allocate for a restore, but change nothing yet. Raises MisfitError."""
-        current = self.capture().tensors
+        current = self._without_shared_optimizer_state(self.capture().tensors)
         restoration, memory = Restoration({}, {}), FreshMemory()
 
         def target(where: Where, spec: TensorSpec) -> torch.Tensor:
@@ -173,6 +174,16 @@ class State:
             except (KeyError, TypeError, AttributeError):
                 raise MisfitError(f"{name!r} was saved from another kind of object") from None
         return restoration
+
+    def _without_shared_optimizer_state(self, tensors: Tensors) -> Tensors:
+        """New state may begin as one tensor under two names, or as the weight itself."""
+        addresses = {where: tree.local_part(tensor).data_ptr() for where, tensor in tensors.items()}
+        users = Counter(addresses.values())
+        return {
+            where: tensor
+            for where, tensor in tensors.items()
+            if users[addresses[where]] == 1 or not isinstance(self.entry_at(where), OptimizerEntry)
+        }
 
     def apply(self, restoration: Restoration, *, same_world: bool = True) -> None:
         in_place = (t for where, t in restoration.targets.items() if self.entry_at(where).in_place)
@@ -247,10 +258,13 @@ def _target(
             placements = [Replicate() if dim is None else Shard(dim) for dim in spec.shards]
             mesh = model.device_mesh
             return dtensor.empty(spec.shape, dtype=dtype, device_mesh=mesh, placements=placements)
-    if spec.device == "cuda" and torch.cuda.is_available():
-        own = "cuda" if (index := own_gpu()) is None else f"cuda:{index}"
-        device = own if model is None else model.device
-        return torch.empty(spec.shape, dtype=dtype, device=device)
+    device: Any = "cpu"
+    if spec.device == "cuda" and torch.cuda.is_available() and not entry.borrows(where):
+        device = own_device("cuda") if model is None else model.device
     if isinstance(entry, OptimizerEntry):
-        return memory.empty(spec.shape, dtype)  # This cannot grow, but optimizer state never does.
-    return torch.empty(spec.shape, dtype=dtype, device="cpu")
+        # A fused kernel goes through the state and the weight in the order of their memory.
+        if model is not None and list(model.shape) == spec.shape and not model.is_contiguous():
+            return torch.empty_like(model, dtype=dtype, device=device)
+        if device == "cpu":
+            return memory.empty(spec.shape, dtype)  # This cannot grow, but such state never does.
+    return torch.empty(spec.shape, dtype=dtype, device=device)

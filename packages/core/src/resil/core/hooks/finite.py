@@ -25,7 +25,7 @@ from resil.core.hooks.steps import (
 from resil.core.ipc.link import launcher_link
 from resil.core.storage.resumable import ResumePlan
 from resil.core.system.environment import NONFINITE_VARIABLE
-from resil.core.system.gpu import is_capturing
+from resil.core.system.gpu import mark_stream, raise_if_failed, send_to_host
 
 _log = logging.getLogger("resil.core")
 
@@ -132,7 +132,7 @@ class FiniteWatch:
         key = hash(optimizer)
         self._updates[key] = self._updates.get(key, 0) + 1
         now = time.monotonic()
-        if (now < self._next_sample_at and not self._reads_all) or self.has_found or is_capturing():
+        if (now < self._next_sample_at and not self._reads_all) or self.has_found:
             return
         self._next_sample_at = now + self._sample_gap_s
         self._sample_gap_s = min(self._sample_gap_s * 1.1, _LAST_SAMPLE_GAP_S)
@@ -145,18 +145,18 @@ class FiniteWatch:
         tensors = self._watched(optimizer, with_state=with_state).items()
         # Clamping hides what is infinite in a mask, and keeps NaN.
         total = _total(tensor.clamp(-1, 1) if key in masks else tensor for key, tensor in tensors)
-        if not total.is_cuda:
-            self._judge(total, optimizer, position)
-            return
-        # The answer is read at a later step, so that this one does not wait for the GPU.
-        answer = total.to("cpu", non_blocking=True)
-        arrived = sys.modules["torch"].cuda.current_stream(total.device).record_event()
-        self._on_their_way.append((arrived, answer, optimizer, position))
+        answer = send_to_host(total)
+        if total.is_cuda:  # It is read at a later step, so that this one does not wait for the GPU.
+            self._on_their_way.append((mark_stream(), answer, optimizer, position))
+        else:
+            self._judge(answer, optimizer, position)
 
     def found(self, tensor: str, position: Position, *, may_raise: bool = True) -> None:
         """Act on the first bad tensor. Later findings are its consequences."""
         if self.has_found:
             return
+        if may_raise:
+            raise_if_failed()  # An aborted collective leaves any numbers, and a restart mends that.
         self.has_found = True
         step = f"step {sum(position)}" + (" of this attempt" if self._base is None else "")
         text = f"{tensor} is not finite after {step}"

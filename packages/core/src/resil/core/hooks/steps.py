@@ -6,12 +6,14 @@ added only for as long as it is needed. Add one only after `torch.optim.optimize
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 from weakref import WeakSet, ref
 
+from resil.core.hooks.after_import import after_import
+from resil.core.hooks.graphs import current_capture, follow_graphs
 from resil.core.ipc.link import launcher_link
-from resil.core.system.gpu import is_capturing
 
 Callback = Callable[[Any], None]  # It gets the optimizer.
 
@@ -25,6 +27,7 @@ class _StepHook:
         self._seen = WeakSet[Any]()
         self._latest: Callable[[], object] = lambda: None  # This one was seen last.
         self._is_installed = self._is_stepping = self.has_hidden_steps = False
+        self.has_stepped_unseen = False
 
     def add(self, callbacks: list[Callback], callback: Callback) -> Callable[[], None]:
         if not self._is_installed:
@@ -33,6 +36,7 @@ class _StepHook:
             optimizers = sys.modules["torch.optim.optimizer"]
             optimizers.register_optimizer_step_pre_hook(self._before)
             optimizers.register_optimizer_step_post_hook(self._after)
+            after_import("torch.cuda.graphs", follow_graphs)
         callbacks.append(callback)
         return lambda: callbacks.remove(callback)
 
@@ -41,8 +45,6 @@ class _StepHook:
         self._latest = lambda: None
 
     def _meet(self, optimizer: Any) -> None:
-        if is_capturing():
-            return
         self._latest = ref(optimizer)
         if optimizer not in self._seen:
             self._seen.add(optimizer)
@@ -55,6 +57,12 @@ class _StepHook:
         if not optimizer.state and _is_filling_empty_state(optimizer):
             return None
         self._is_stepping = True
+        if capture := current_capture():
+            capture.before_replay.append(partial(self._announce_step, optimizer, (), {}))
+            return None
+        return self._announce_step(optimizer, args, kwargs)
+
+    def _announce_step(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if optimizer is not self._latest():
             self._meet(optimizer)
         for callback in self.before_step:
@@ -82,10 +90,17 @@ class _StepHook:
         # The callbacks must not be traced into a compiled graph, as they would break it.
         if self._torch.compiler.is_dynamo_compiling():
             report_compiled_step()
+            self.has_stepped_unseen = True  # The compiled code repeats this at each call.
         elif self._is_stepping:
             self._is_stepping = False
-            for callback in tuple(self.after_step):  # One may remove itself.
-                callback(optimizer)
+            if capture := current_capture():
+                capture.after_replay.append(partial(self._announce_end, optimizer))
+            else:
+                self._announce_end(optimizer)
+
+    def _announce_end(self, optimizer: object) -> None:
+        for callback in tuple(self.after_step):  # One may remove itself.
+            callback(optimizer)
 
 
 _HOOK = _StepHook()
@@ -118,6 +133,12 @@ def treat_all_optimizers_as_new() -> None:
 def has_hidden_steps() -> bool:
     """Whether an optimizer's step has been compiled, so that the callbacks do not hear of it."""
     return _HOOK.has_hidden_steps
+
+
+def take_hidden_step() -> bool:
+    """Whether some optimizer has made a compiled step since the last call."""
+    has_stepped, _HOOK.has_stepped_unseen = _HOOK.has_stepped_unseen, False
+    return has_stepped
 
 
 def report_compiled_step() -> None:

@@ -61,8 +61,8 @@ class AttemptLoop:
     def run(self) -> Outcome:
         outcome = self._run_job()
         if outcome.exit_status == ExitStatus.FINISHED:
-            cache = self._agent.folder.path / compile_cache.FILE
-            unless_stalled(cache.unlink, cache)
+            folder = self._agent.folder.path
+            unless_stalled(lambda: compile_cache.delete_from(folder), folder)
             if (
                 self._resumable
                 and self._steps.job.pod_rank == 0

@@ -79,10 +79,8 @@ class CollectiveController(Controller):
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_SIGNALS_TO_HANDLE": signals or "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
         }
-        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
         if workers > 1:  # Otherwise each worker would start a thread for every core.
-            defaults["OMP_NUM_THREADS"] = 1
-        env |= {name: os.environ.get(name, value) for name, value in defaults.items()}
+            env["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", 1)
         if placement.visible_devices is not None:
             env["CUDA_VISIBLE_DEVICES"] = placement.visible_devices
         return {name: str(value) for name, value in env.items()}

@@ -7,15 +7,16 @@ import signal
 import sys
 import time
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 from resil.core.hooks.after_import import after_import
 from resil.core.hooks.finite import finite_watch
+from resil.core.hooks.graphs import current_capture
 from resil.core.hooks.steps import after_each_step, before_first_step, report_compiled_step
 from resil.core.ipc.counters import DEBUGGER_SECTION
 from resil.core.ipc.link import Link
 from resil.core.ipc.remarks import optional_work
-from resil.core.system.gpu import is_capturing, own_gpu_uuid
+from resil.core.system.gpu import own_gpu_uuid
 from resil.launch._probes import accelerate_config, compile_cache, process_groups, stack_dump
 from resil.launch._probes.step_timer import StepTimer
 from resil.launch._warm import dynamo
@@ -31,7 +32,6 @@ def install_probes(link: Link) -> None:
     after_import("torch.optim.optimizer", lambda _: counter.hook_into_optimizers())
     after_import("torch.optim.optimizer", lambda _: finite_watch())
     after_import("torch.amp.grad_scaler", counter.hook_into_scaler)
-    after_import("torch.cuda.graphs", counter.hook_into_graphs)
     after_import(process_groups.MODULE, lambda module: process_groups.install(link, module))
     after_import("torch.nn.parallel.distributed", lambda module: _time_ddp(link, module))
     # The compiler calls a function with this mark while it traces, and leaves it out of the graph.
@@ -52,7 +52,6 @@ class _StepCounter:
         self._origin: dict[str, object] | None = None
         self._stepped: set[int] = set()  # These optimizers have stepped in this iteration.
         self._timer = StepTimer(link.counters)
-        self._captured_steps = 0
         self._has_peers = False
 
     def hook_into_optimizers(self) -> None:
@@ -67,41 +66,19 @@ class _StepCounter:
         @functools.wraps(update)
         def counting(scaler: Any, *args: Any, **kwargs: Any) -> None:
             update(scaler, *args, **kwargs)
-            if scaler.is_enabled() and not sys.modules["torch"].compiler.is_compiling():
+            is_traced = sys.modules["torch"].compiler.is_compiling() or current_capture()
+            if scaler.is_enabled() and not is_traced:
                 if steps_at_update.get(scaler, 0) == self._link.counters.steps:
                     self._count()
                 steps_at_update[scaler] = self._link.counters.steps
 
         module.GradScaler.update = counting
 
-    def hook_into_graphs(self, module: Any) -> None:
-        """A step that is recorded in a CUDA graph is made at each replay, and with no hook."""
-        graph = module.CUDAGraph
-        end, replay = graph.capture_end, graph.replay
-        with_steps: WeakSet[object] = WeakSet()
-
-        @functools.wraps(end)
-        def capture_end(captured: object) -> None:
-            end(captured)
-            (with_steps.add if self._captured_steps else with_steps.discard)(captured)
-            self._captured_steps = 0
-
-        @functools.wraps(replay)
-        def counting(replayed: object) -> None:
-            replay(replayed)
-            if replayed in with_steps:
-                self._count()
-
-        graph.capture_end, graph.replay = capture_end, counting
-
     def _note_origin(self, optimizer: "Optimizer") -> None:
         if self._origin is None:
             self._origin = _origin(optimizer)
 
     def _after_step(self, optimizer: "Optimizer") -> None:
-        if is_capturing():
-            self._captured_steps += 1
-            return
         key = hash(optimizer)  # Each call of `id` would run the audit hooks.
         if self._stepped and key not in self._stepped:
             self._stepped.add(key)

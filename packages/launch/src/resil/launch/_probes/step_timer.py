@@ -10,10 +10,11 @@ from contextlib import ExitStack
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from resil.core.hooks.graphs import current_capture
 from resil.core.ipc.counters import Counters
 from resil.core.ipc.remarks import optional_work
 from resil.core.stragglers import Pace
-from resil.core.system.gpu import is_capturing, mark_stream
+from resil.core.system.gpu import mark_stream
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -33,7 +34,7 @@ class StepTimer:
         self._due_at = time.monotonic() + GAP_S
 
     def end_step(self, optimizer: "Optimizer") -> None:
-        if (self._began is None and time.monotonic() < self._due_at) or is_capturing():
+        if self._began is None and time.monotonic() < self._due_at:
             return
         with optional_work("cannot time this optimizer's steps, so a slow rank will not be named"):
             if self._began is None:
@@ -51,7 +52,7 @@ class StepTimer:
                 self._hooks.callback(hook.remove)
 
     def _record_gradient(self, parameter: object) -> None:
-        if not is_capturing():
+        if not current_capture():
             self._worked = _now()
 
     def _finish(self) -> None:

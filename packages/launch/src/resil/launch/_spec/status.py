@@ -14,7 +14,7 @@ from resil.core.text import Place
 _PEER_GONE = re.compile(
     r"(gloo/transport|NCCL).*(Connection (closed|reset|refused)|Broken pipe|Socket closed"
     r"|(Read|Write|writev) error|remote process exited)"
-    r"|connectFullMesh failed|ncclRemoteError|DistNetworkError"
+    r"|connectFullMesh failed|ncclRemoteError|DistNetworkError|NCCL communicator was aborted"
 )
 _PEER_LATE = re.compile(
     r"Timed out waiting \d+ms for (recv|send)|collective operation timeout|DistStoreError"

@@ -9,6 +9,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from resil.checkpoint.internal import local_part
+from resil.core.system.gpu import send_to_host
 
 _MOST_INPUTS, _MOST_RATES, _SAMPLED_VALUES = 12, 16, 8
 _SAMPLED_WEIGHTS = 192
@@ -25,7 +26,7 @@ def of_tensor(tensor: torch.Tensor) -> Sample:
     flat = local_part(tensor.detach()).reshape(-1)
     # An odd stride does not keep to one column, or to the corner of each image.
     values = flat[len(flat) // 17 :: len(flat) // _SAMPLED_VALUES | 1][:_SAMPLED_VALUES]
-    return Sample(list(tensor.shape), values.to("cpu", non_blocking=True, copy=True))
+    return Sample(list(tensor.shape), send_to_host(values))
 
 
 def of_inputs(inputs: Mapping[str, Any]) -> dict[str, Sample]:
@@ -41,15 +42,17 @@ def of_rates(groups: list[dict[str, Any]]) -> list[Any]:
 
 
 def of_weights(weights: list[torch.Tensor]) -> Any:
-    """Return an array with a few values of each, or of so many of them as fit."""
+    """Return an array with a few values of each, or of as many as fit. It may be on its way."""
     some = weights[:: len(weights) // _SAMPLED_WEIGHTS + 1]
-    count, parts = _SAMPLED_WEIGHTS // max(len(some), 1), [torch.zeros(0)]
+    count, parts = _SAMPLED_WEIGHTS // max(len(some), 1), []
     with torch.no_grad():
         for weight in some:
             if not is_lazy(weight) and (local := local_part(weight)).is_floating_point():
                 flat = local.reshape(-1)
                 parts.append(flat[len(flat) // 17 :: len(flat) // count | 1][:count].float())
-        return torch.cat([part.to(parts[-1].device) for part in parts]).cpu().numpy()
+        if not parts:
+            return torch.zeros(0).numpy()
+        return send_to_host(torch.cat([part.to(parts[-1].device) for part in parts])).numpy()
 
 
 def _gather(name: str, value: Any, tensors: dict[str, torch.Tensor], depth: int = 3) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 _ROUNDING = 1e-4  # Two float32 losses that differ by less than this share differ by rounding.
 _HALF_ROUNDING = 1e-2
+_SMALL_LOSS = 0.1  # One below this may be the difference of larger terms, and has their rounding.
 # Two updates that differ by less than this share of their size differ by rounding.
 _UPDATE_ROUNDING, _OTHER_MACHINES_ROUNDING, _HALF_UPDATE_ROUNDING = 1e-3, 1e-2, 0.25
 
@@ -18,6 +19,8 @@ StepRecord = dict[str, Any]
 
 def first_difference(now: StepRecord, then: StepRecord, weights_before: Any) -> str | None:
     """Describe it, unless it is only rounding. Either record may lack its later parts."""
+    if _differ_in("state", now, then):
+        return "the weights or the optimizer's state before it have other bits"
     for name, (shape, values) in now.get("inputs", {}).items():
         if (earlier := then.get("inputs", {}).get(name)) is None:
             continue
@@ -31,7 +34,8 @@ def first_difference(now: StepRecord, then: StepRecord, weights_before: Any) -> 
         return f"the optimizer trained {then['trained']} tensors, and trains {now['trained']}"
     if now.get("loss") and then.get("loss"):
         ours, theirs = now["loss"][1], then["loss"][1]
-        if _gap(ours, theirs) > (_HALF_ROUNDING if then.get("is_half") else _ROUNDING):
+        share, floor = (_HALF_ROUNDING, _SMALL_LOSS) if then.get("is_half") else (_ROUNDING, 0)
+        if _gap(ours, theirs, floor) > share:
             return f"the loss was {theirs[0]:.7g} and is {ours[0]:.7g}"
     if _differ_in("weights", now, then) and not _is_only_rounding(now, then, weights_before):
         return "the weights after it are others"
@@ -46,9 +50,11 @@ def has_other_gradients(now: StepRecord, then: StepRecord) -> bool:
 
 
 def remark_on_rounding(now: StepRecord, then: StepRecord) -> str:
-    if _differ_in("loss", now, then):
-        return f", but for a rounding of {_gap(now['loss'][1], then['loss'][1]):.1e}"
-    return ", but for rounding" if _differ_in("weights", now, then) else ""
+    if not (_differ_in("loss", now, then) or _differ_in("weights", now, then)):
+        return ""
+    if "state" in now and "state" in then:
+        return ". The restored weights and optimizer are exact, and the step is within rounding"
+    return ". The step is within rounding"
 
 
 def _differ_in(field: str, now: StepRecord, then: StepRecord) -> bool:
@@ -77,8 +83,8 @@ def _is_only_rounding(now: StepRecord, then: StepRecord, before: Any) -> bool:
     return bool(2 * np.sum(~(gaps <= share * sizes)) <= np.count_nonzero(sizes))
 
 
-def _gap(now: list[float], then: list[float]) -> float:
+def _gap(now: list[float], then: list[float], floor: float = 0) -> float:
     """Return the largest difference as a share. What was not finite may have been the fault."""
     pairs = [(a, b) for a, b in zip(now, then, strict=False) if math.isfinite(b) and a != b]
-    scale = max((abs(b) for b in then if math.isfinite(b)), default=0) or 1e-30
+    scale = max([floor, *(abs(b) for b in then if math.isfinite(b))]) or 1e-30
     return max((abs(a - b) / scale if math.isfinite(a) else math.inf for a, b in pairs), default=0)

@@ -5,22 +5,24 @@ from __future__ import annotations
 import base64
 import json
 import os
+import time
 import zlib
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from resil.checkpoint.internal import checksum
+from resil.checkpoint.internal import checksum_later
 from resil.core.ipc.remarks import log_once
 from resil.core.records.checks import DamagedRecordError, verify, with_check
 from resil.core.storage.stores import Location, Url, local_companion
 from resil.core.storage.stores.fence import write_in_passing
 from resil.core.system.files import anonymous_file
-from resil.core.system.gpu import mark_stream
+from resil.core.system.gpu import mark_stream, nccl_error
 from resil.core.text import short_path
 from resil.resume._checks import samples, steps
 from resil.resume._checks.machine import kind_of_machine
@@ -31,6 +33,7 @@ from resil.resume._torch import has_run_torchscript
 
 _SLOT_BYTES, _SLOTS = 4096, 12
 _AFTER_SNAPSHOTS, _AFTER_SAVES = range(8), range(8, _SLOTS)  # Each of these rings has such slots.
+_LAST_WAIT_S, _POLL_S = 1.0, 0.001  # At the end, the GPU may be waiting for a rank that has gone.
 
 
 class Trace:
@@ -55,12 +58,14 @@ class Trace:
 
     def close(self) -> None:
         self.end_rehearsals()
-        self._flush(waiting=True)
+        self._flush_the_last()
         os.close(self._fd)
 
     def sync(self, *, is_last: bool = False) -> None:
         """Have the records outlive this machine."""
-        self._flush(waiting=is_last)
+        if is_last and (queued := mark_stream()):
+            queued.synchronize()
+        self._flush(waiting=False)
         with suppress(OSError):
             if isinstance(self._file, Url):
                 records = os.pread(self._fd, os.fstat(self._fd).st_size, 0)
@@ -121,6 +126,12 @@ class Trace:
     def lacks(self, field: str) -> bool:
         return bool(self._record) and field not in self._record
 
+    def note_state(self, weights: list[torch.Tensor], optimizers: Iterable[Any]) -> None:
+        """A GPU's step may round otherwise in a replay, and that could hide a wrong restore."""
+        if self.lacks("state") and _is_on_a_gpu(weights):
+            trained = [weight for weight in weights if weight.requires_grad]
+            self._note(state=checksum_later([*trained, *_state_tensors(optimizers)]))
+
     def note_backward(self, inputs: Mapping[str, Any], loss: Any) -> None:
         is_loss = isinstance(loss, torch.Tensor) and loss.is_floating_point() and loss.numel()
         self._note(
@@ -145,7 +156,7 @@ class Trace:
 
     def note_update(self, weights: list[torch.Tensor], count: int) -> None:
         trained = [weight for weight in weights if weight.requires_grad]
-        sample = base64.b64encode(samples.of_weights(weights).tobytes()).decode()
+        sample = samples.of_weights(weights)
         # With more threads, some of torch's sums on the CPU depend on which thread comes first.
         is_exact = torch.get_num_threads() == 1 and all(weight.is_cpu for weight in trained)
         if has_run_torchscript():
@@ -155,15 +166,15 @@ class Trace:
                 "weights may differ in their last bits; PYTORCH_JIT=0 turns it off"
             )
         machine = is_exact and kind_of_machine()
-        self._note(weights=[checksum(trained), sample], machine=machine, steps=count)
+        digests = [checksum_later(trained), lambda: base64.b64encode(sample.tobytes()).decode()]
+        self._note(weights=digests, machine=machine, steps=count)
 
     def note_end(self, weights: list[torch.Tensor], optimizers: list[Any]) -> None:
         """The next rates show a schedule that an edit has changed."""
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         dense = [w.grad for w in weights if w.grad is not None and not w.grad.is_sparse]
-        self._note(
-            next_rates=samples.of_rates(groups), gradients=zlib.crc32(samples.of_weights(dense))
-        )
+        gradients = partial(zlib.crc32, samples.of_weights(dense))
+        self._note(next_rates=samples.of_rates(groups), gradients=gradients)
 
     def checks_a_lost_gradient(self) -> bool:
         """The record shows whether a gradient that the replay lacks has gone anywhere."""
@@ -181,6 +192,14 @@ class Trace:
         self._on_their_way.append((mark_stream(), self._slots, self._record))
         self._flush(waiting=self._expected is not None)
 
+    def _flush_the_last(self) -> None:
+        deadline = time.monotonic() + _LAST_WAIT_S
+        with suppress(torch.AcceleratorError):  # The script hears of that at its own next call.
+            self._flush(waiting=False)
+            while self._on_their_way and time.monotonic() < deadline:
+                time.sleep(_POLL_S)
+                self._flush(waiting=False)
+
     def _flush(self, *, waiting: bool) -> None:
         while self._on_their_way:
             arrived, slots, record = self._on_their_way[0]
@@ -189,6 +208,8 @@ class Trace:
             elif arrived and not arrived.query():
                 return
             self._on_their_way.popleft()
+            if arrived and nccl_error():  # A replay would rightly differ from this step.
+                continue
             if len(text := _text_of(record)) > _SLOT_BYTES:
                 text = _text_of(record | {"inputs": {}})
             if self._expected:
@@ -252,7 +273,27 @@ class Trace:
 
 
 def _text_of(record: StepRecord) -> bytes:
-    return with_check(json.dumps(record, default=torch.Tensor.tolist).encode())
+    return with_check(json.dumps(record, default=_arrived).encode())
+
+
+def _arrived(value: Any) -> Any:
+    """What was on its way from a GPU is a tensor, or a function that reads one."""
+    return value() if callable(value) else value.tolist()
+
+
+def _is_on_a_gpu(weights: list[torch.Tensor]) -> bool:
+    return any(weight.is_cuda for weight in weights)
+
+
+def _state_tensors(optimizers: Iterable[Any]) -> Iterator[Any]:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                state = getattr(optimizer, "state", {}).get(parameter)
+                if isinstance(state, dict):
+                    # Of the scalars, a load leaves only the count of steps on its device.
+                    keys = (key for key in state if key == "step" or getattr(state[key], "ndim", 0))
+                    yield from filter(torch.is_tensor, map(state.get, sorted(keys, key=str)))
 
 
 def _parsed(text: bytes) -> StepRecord:

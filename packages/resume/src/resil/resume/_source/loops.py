@@ -13,6 +13,7 @@ from itertools import chain
 from types import FrameType, SimpleNamespace, TracebackType
 from typing import Any, Protocol
 
+from resil.core.hooks.graphs import current_capture
 from resil.core.text import without_our_frames
 from resil.resume._source.rewriting import Marked
 from resil.resume._torch import is_under_compile, never_compile
@@ -174,7 +175,9 @@ class Sites:
         return SimpleNamespace, (), {f"loop_{n}": False for n in range(len(self.by_number))}
 
     def is_heard(self) -> bool:
-        return not is_under_compile() and RUNNING.is_here() and RUNNING.get_tracker() is not None
+        if is_under_compile() or current_capture():
+            return False
+        return RUNNING.is_here() and RUNNING.get_tracker() is not None
 
     def enter(self, number: int) -> Loop:
         return Loop(self, number, sys._getframe(1))

@@ -12,6 +12,7 @@ import torch
 from resil.core.distributed import has_process_group
 from resil.core.ipc.remarks import report_unprotected
 from resil.core.storage.resumable import ResumePlan
+from resil.core.system.gpu import raise_if_failed
 from resil.core.text import counted
 from resil.integrations.script_state import Parts
 from resil.resume._report import WAYS_ON, MisfitError, describe, refuse
@@ -98,6 +99,7 @@ class TrainerState:
         try:
             yield
         except Exception as error:
+            raise_if_failed()
             self._has_failed = True
             problem = f"auto-resume cannot save the script's own objects: {describe(error)}"
             report_unprotected(f"{problem}. This run will not resume", error, is_lasting=True)

@@ -39,7 +39,7 @@ class _LoopEntry(Entry):
 
     def borrows(self, where: tuple[str | int, ...]) -> bool:
         """The restore copies them into the script's objects, so they need no room of their own."""
-        return where[1] == "blobs"
+        return where[1] in ("blobs", "all_gradients")
 
     def write(self, state: Any, same_world: bool) -> None:
         self.restored = state
@@ -101,7 +101,8 @@ class LoopAdapter:
             self.weights.note_contents()
             return
         if self.weights:
-            weights.gradients.carried = self.weights.gradients.carried & weights.optimizers.keys()
+            carried = self.weights.gradients.carried & weights.optimizers.keys()
+            weights.gradients.carried.update(carried)
             self.weights.gradients.end_probes()
         if per_rank is None:
             per_rank = self._peers.agree(weights.digests if self.ranks > 1 else dict, _differing)

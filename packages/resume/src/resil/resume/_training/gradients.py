@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import unserializable_hook
 
+from resil.core.hooks.graphs import current_capture
 from resil.core.hooks.steps import before_each_step
 from resil.resume._torch import version_of
 
@@ -19,9 +20,17 @@ _UNUSED = 0  # This stands for a gradient whose values nothing will read. It sti
 class Gradients:
     def __init__(self, parameters: list[torch.Tensor], optimizers: Mapping[str, Any]) -> None:
         self._parameters, self._optimizers = parameters, optimizers
-        self.carried: set[str] = set()  # These optimizers' gradients outlast a step.
+        self._carried: set[str] = set()
+        self._findings: dict[str, torch.Tensor] = {}  # Reading a probe's finding waits for a GPU.
         self._signs: dict[str, object] = {}
         self._probes = ExitStack()
+
+    @property
+    def carried(self) -> set[str]:
+        """These optimizers' gradients outlast a step."""
+        self._carried.update(name for name, has_values in self._findings.items() if has_values)
+        self._findings.clear()
+        return self._carried
 
     def state(self, *, is_at_the_end: bool) -> list[Any]:
         """Nothing has shown what the code after the loop does with them."""
@@ -38,7 +47,7 @@ class Gradients:
 
     def restore(self, carried: Mapping[str, Any], state: list[Any] | None) -> None:
         """Version 1 has no `state`, and has the gradients in `carried`."""
-        self.carried |= carried.keys()
+        self._carried |= carried.keys()
         pairs = list(zip(self._parameters, state or (), strict=False))
         for name, gradients in carried.items():
             pairs += zip(parameters_of(self._optimizers[name]), gradients, strict=False)
@@ -56,7 +65,7 @@ class Gradients:
             sign = None if last is None else (last.data_ptr(), version_of(last))
             has_stepped = any(other.param_groups is optimizer.param_groups for other in stepped)
             if sign and sign != self._signs.get(name, sign) and not has_stepped:
-                self.carried.add(name)
+                self._carried.add(name)
             self._signs[name] = sign
 
     def probe(self) -> None:
@@ -64,7 +73,7 @@ class Gradients:
         self.end_probes()
         for name, optimizer in self._optimizers.items():
             with_gradient = [p for p in parameters_of(optimizer) if p.grad is not None]
-            if with_gradient and name not in self.carried:
+            if with_gradient and name not in self._carried:
                 self._probe(name, with_gradient[-1])
 
     def end_probes(self) -> None:
@@ -75,13 +84,9 @@ class Gradients:
 
         def before_accumulation(_: object) -> None:
             nonlocal has_come
-            if (
-                not has_come
-                and parameter.grad is not None
-                and (parameter.grad.is_sparse or parameter.grad.any())
-            ):
-                self.carried.add(name)
-            has_come = True
+            if not (has_come or current_capture()):
+                has_come = True
+                self._look_at(name, parameter.grad)
 
         def before_step(optimizer: Any) -> None:
             if optimizer.param_groups is self._optimizers[name].param_groups:
@@ -91,6 +96,12 @@ class Gradients:
             hook = unserializable_hook(before_accumulation)  # type: ignore[no-untyped-call]
             self._probes.callback(parameter.register_hook(hook).remove)
             self._probes.callback(before_each_step(before_step))
+
+    def _look_at(self, name: str, gradient: torch.Tensor | None) -> None:
+        if gradient is not None and gradient.is_sparse:
+            self._carried.add(name)
+        elif gradient is not None:
+            self._findings[name] = gradient.any() | self._findings.get(name, False)
 
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:
@@ -111,6 +122,10 @@ def _restored(saved: Any, parameter: torch.Tensor) -> torch.Tensor | None:
         indices, values = saved
         sparse = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=True)
         return sparse.to(parameter.device, copy=True)
-    if isinstance(saved, torch.Tensor):
-        return torch.empty_like(parameter, dtype=saved.dtype).copy_(saved)
-    return None if saved is None else torch.zeros_like(parameter)
+    if saved is None:
+        return None
+    dtype = saved.dtype if isinstance(saved, torch.Tensor) else parameter.dtype
+    gradient = parameter.grad  # A graph may write to this very tensor.
+    if gradient is None or gradient.is_sparse or gradient.requires_grad or gradient.dtype != dtype:
+        gradient = torch.empty_like(parameter, dtype=dtype)
+    return gradient.copy_(saved) if isinstance(saved, torch.Tensor) else gradient.zero_()

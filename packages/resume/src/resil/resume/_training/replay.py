@@ -13,6 +13,7 @@ from resil.core.ipc.remarks import log_once
 from resil.resume._checks.trace import Trace
 from resil.resume._source.loops import RUNNING
 from resil.resume._training.loop_stack import LoopStack
+from resil.resume._training.weights import Weights
 from resil.resume._values.feeds import TrackedLoader
 from resil.resume._values.tensors import LostGraph
 
@@ -34,7 +35,7 @@ class StepWatch:
     def begin(
         self,
         step: int,
-        weights: list[torch.Tensor],
+        weights: Weights,
         optimizer_count: int,
         *,
         follows_snapshot: bool,
@@ -51,7 +52,8 @@ class StepWatch:
                 0,
                 optimizer_count if expected is None else expected,
             )
-            self._weights, TrackedLoader.latest_batches = weights, []
+            self._weights, TrackedLoader.latest_batches = weights.parameters, []
+            self._trace.note_state(weights.parameters, weights.optimizers.values())
             # A dead tensor is left over from the last step, and is not there after a resume.
             self._earlier = weakref.WeakValueDictionary[int, Any]()
             for scope in self._stack.scopes():

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from resil.checkpoint.internal import local_part
-from resil.core.hooks.steps import has_hidden_steps
+from resil.core.hooks.steps import has_hidden_steps, take_hidden_step
 from resil.resume._activity import first_settings
 from resil.resume._source.modules import any_marks_a_loop
 from resil.resume._torch import version_of
@@ -26,7 +26,7 @@ class StepCounter:
         self._at_safe_point = 0, 0
         self._trained = weakref.WeakValueDictionary[int, Any]()
         self._versions = weakref.WeakKeyDictionary[Any, int]()
-        self._sample: object = None
+        self._sample: list[tuple[int, Any]] = []
         self._by_hand = weakref.WeakValueDictionary[int, Any]()  # A loop may change these itself.
         self.optimizers_have_stepped = False  # This is about the running stack of loops.
         self._latest: Callable[[], object] = lambda: None  # This optimizer has stepped last.
@@ -88,11 +88,15 @@ class StepCounter:
         return self.steps > steps and is_whole and level.loop.index > 0
 
     def _look_for_hidden_steps(self) -> None:
-        """A compiled step calls no hook, but it changes the parameters."""
+        """A compiled step calls no hook. It raises the parameters' versions, unless it is fused."""
+        has_stepped = take_hidden_step()
         for optimizer in list(first_settings):
             trained = [tensor for tensor in parameters_of(optimizer) if tensor.requires_grad]
             version = version_of(trained[-1]) if trained else 0
-            if version != self._versions.get(optimizer):
+            is_fused = any(group.get("fused") for group in optimizer.param_groups)
+            if version != self._versions.get(optimizer) or (
+                has_stepped and is_fused and optimizer.state
+            ):
                 self._versions[optimizer] = version
                 self.count_step(optimizer)
 
@@ -111,11 +115,13 @@ class StepCounter:
 
     def _look_for_a_step_by_hand(self) -> None:
         """A script with no optimizer may change its parameters itself, even through `.data`."""
-        sample = self._sample_by_hand()
-        self.steps += bool(sample) and sample != self._sample
-        self._sample = sample
+        earlier, self._sample = self._sample, self._sample_by_hand()
+        pairs = list(zip(earlier, self._sample, strict=False))
+        # Comparing the values waits for a GPU, so the versions come first.
+        has_new_version = any(then[0] != now[0] for then, now in pairs)
+        self.steps += has_new_version or any(a[1].tolist() != b[1].tolist() for a, b in pairs)
 
-    def _sample_by_hand(self) -> list[object]:
+    def _sample_by_hand(self) -> list[tuple[int, Any]]:
         return [(version_of(p), _first_values(p)) for p in self._by_hand.values()]
 
 
@@ -131,6 +137,5 @@ def _leaves_of(loss: Any) -> Iterator[Any]:
                 yield function.variable
 
 
-def _first_values(parameter: Any) -> list[float]:
-    values: list[float] = local_part(parameter.detach()).flatten()[:8].tolist()
-    return values
+def _first_values(parameter: Any) -> Any:
+    return local_part(parameter.detach()).flatten()[:8].clone()

@@ -18,6 +18,7 @@ from resil.checkpoint.internal import (
 )
 from resil.core import NonFiniteError
 from resil.core.distributed import has_process_group
+from resil.core.hooks.graphs import before_each_capture
 from resil.core.hooks.joins import after_each_join, open_joins, say_what_a_join_means
 from resil.core.hooks.steps import has_hidden_steps
 from resil.core.ipc.remarks import log_once, report_unprotected
@@ -25,6 +26,7 @@ from resil.core.records.checks import DamagedRecordError
 from resil.core.storage import resumable
 from resil.core.storage.stores import Location, location, names_in
 from resil.core.storage.stores.requests import StoreError
+from resil.core.system.gpu import raise_if_failed
 from resil.resume._activity import first_settings, note_schedules
 from resil.resume._ending import Ending
 from resil.resume._inputs import Inputs
@@ -34,6 +36,7 @@ from resil.resume._training.loop_frames import LoopFrame
 from resil.resume._training.loop_stack import LoopStack
 from resil.resume._training.step_counter import StepCounter
 from resil.resume._training.training import Training
+from resil.resume._training.warm_up import MOST_WARM_UP_STEPS, is_warm_up, mark_as_warm_up
 from resil.resume._values.feeds import TrackedLoader
 from resil.resume._values.scopes import scopes_around
 from resil.training.internal import NoUsableStateError, has_own_checkpointer
@@ -58,6 +61,9 @@ class LoopTracker:
         self._lost_peer: tuple[int, PeerError] | None = None  # It has the count of steps then.
         # This loop has had a safe point, and nothing unusual has happened since.
         self._steady: LoopFrame | None = None
+        self._is_warm_up = False
+        self._short_loop: Location | None = None  # The latest loop that trained may be a warm-up.
+        before_each_capture(self._before_capture)
         after_each_join[:] = [self._after_join]
         TrackedLoader.on_use = self._on_use
 
@@ -104,9 +110,11 @@ class LoopTracker:
             level.is_taking = False
 
     def ended(self, loop: Loop, broke: bool) -> None:
-        if self._training and loop.parent is None:
+        if (training := self._training) and loop.parent is None:
             with self._guarded():
-                self._training.at_the_end(broke, self._counter.has_stepped)
+                training.at_the_end(broke, self._counter.has_stepped)
+                is_short = training.step <= MOST_WARM_UP_STEPS
+                self._short_loop = self._home() / self._root_name if is_short else None
 
     def left(self, loop: Loop, error: BaseException | None) -> None:
         try:
@@ -158,6 +166,11 @@ class LoopTracker:
             self._counter.backwards += 1
             self._counter.steps += 1
 
+    def _before_capture(self) -> None:
+        folder, self._short_loop = self._short_loop, None
+        if folder and not self._training and (_is_apart() or os.environ.get("RANK", "0") == "0"):
+            mark_as_warm_up(folder)
+
     def on_mark(self) -> None:
         self._counter.is_marked, self._steady = True, None
         if self._stack.levels:
@@ -204,6 +217,9 @@ class LoopTracker:
         return is_on_all_ranks and self._stack.note_training()
 
     def _keep_state(self) -> None:
+        if self._is_warm_up:
+            self._counter.begin_step()
+            return
         if not self._training and has_own_checkpointer():
             log_once("the script has a Checkpointer of its own, so --auto-resume leaves that to it")
             self.stand_down()
@@ -239,6 +255,7 @@ class LoopTracker:
 
     def _give_up_after(self, error: Exception) -> None:
         """A script must not fail because its state cannot be saved, nor go on half restored."""
+        raise_if_failed()
         if isinstance(error, NonFiniteError | OutageError | StoreError):
             raise error  # A restart may mend these, and going on would leave the run unprotected.
         if isinstance(error, TakenOverError):
@@ -264,7 +281,10 @@ class LoopTracker:
         self._unprotected_steps, self._is_followed = 0, False
         note_schedules()
         folder = self._home() / self._root_name
-        if folder in self._saved and not has_own_checkpointer():
+        self._is_warm_up = folder in self._saved and is_warm_up(folder)
+        if self._is_warm_up:
+            self._saved.remove(folder)
+        elif folder in self._saved and not has_own_checkpointer():
             self._saved.remove(folder)
             self._is_resuming = True
             self._is_followed = self._has_later_state_than(folder)
@@ -272,6 +292,7 @@ class LoopTracker:
 
     def _begin_training(self) -> Training:
         self.has_found_a_loop = self._stack_trains = True
+        self._short_loop = None
         self._ending.note_start()
         folder = self._home() / self._root_name
         self._training = Training(self._stack, folder, self._plan, self._inputs)
@@ -293,8 +314,7 @@ class LoopTracker:
                 report_unprotected(str(failure))
 
     def _home(self) -> Location:
-        is_apart = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not has_process_group()
-        return _home_when_apart(self._plan) if is_apart else location(self._plan.folder)
+        return _home_when_apart(self._plan) if _is_apart() else location(self._plan.folder)
 
     def _refuse_if_state_is_left_over(self) -> None:
         for folder in filter(list_checkpoints, sorted(self._saved, key=str)):
@@ -335,6 +355,10 @@ def _why_not(error: Exception) -> str:
     if isinstance(error, UnfitError):
         return f"{str(error).removesuffix(UnfitError.ADVICE)}{WAYS_ON}"
     return f"{describe(error)}. --fresh starts anew"
+
+
+def _is_apart() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1 and not has_process_group()
 
 
 def _home_when_apart(plan: resumable.ResumePlan) -> Location:

@@ -322,7 +322,7 @@ class Training:
         assert self._adapter.weights
         self._watch.begin(
             self.step + 1,
-            self._adapter.weights.parameters,
+            self._adapter.weights,
             len(self._known),
             follows_snapshot=follows_snapshot,
             follows_save=follows_save,

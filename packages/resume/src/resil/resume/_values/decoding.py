@@ -14,6 +14,7 @@ import numpy as np
 from torch.optim import Optimizer
 
 from resil.checkpoint.internal import generators
+from resil.core.system.gpu import own_device
 from resil.resume._report import MisfitError
 from resil.resume._values import (
     constants,
@@ -203,7 +204,7 @@ class Decoder:
             case ["numbers", numbers]:  # This and the next are of version 1.
                 return list(numbers.tolist())
             case ["scalars", numbers, device]:
-                return [tensor.clone() for tensor in numbers.to(device)]
+                return [tensor.clone() for tensor in numbers.to(own_device(device))]
         raise MisfitError(f"{self.path} was saved as something unknown")
 
     def _or_none(self, saved: Any, iterator: Any) -> Any:

@@ -18,6 +18,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from resil.core.system.gpu import own_device
 from resil.resume._report import MisfitError
 from resil.resume._values import definitions, kinds
 
@@ -107,4 +108,4 @@ def generator(kind: Any, state: Any, seeds: Any) -> Any:
     if issubclass(kind, random.Random):
         return random.Random.__new__(kind)
     # The state of a generator on a GPU is a seed and an offset, and that on the CPU is far longer.
-    return torch.Generator("cpu" if len(state) > 64 else "cuda")
+    return torch.Generator("cpu" if len(state) > 64 else own_device("cuda"))

@@ -14,6 +14,7 @@ import xxhash
 from torch.nn.parameter import is_lazy
 
 from resil.checkpoint.internal import checksum, local_part
+from resil.core.system.gpu import own_device
 from resil.resume._torch import version_of
 
 CHUNK_BYTES = 1 << 22
@@ -208,7 +209,8 @@ class RestoredMemory:
             return _bytes_in(span, owner), offset + address_of(owner) - span.start
         device, gap, data = self._regions[source]
         if source not in self._made:
-            self._made[source] = torch.empty(gap + len(data), dtype=torch.uint8, device=device)
+            size = gap + len(data)
+            self._made[source] = torch.empty(size, dtype=torch.uint8, device=own_device(device))
             if len(data):
                 is_inline = isinstance(data, bytes)
                 stored = torch.frombuffer(bytearray(data), dtype=torch.uint8) if is_inline else data

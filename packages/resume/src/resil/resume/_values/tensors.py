@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from resil.checkpoint.internal import checksum, fill, local_part
+from resil.core.system.gpu import own_device
 from resil.resume._report import LOST_GRADIENT, MisfitError, refuse
 from resil.resume._values import constants, memory
 from resil.resume._values.memory import RestoredMemory
@@ -35,7 +36,7 @@ def made_tensor(
                 compressed, plain, values, shape, layout=layout, check_invariants=True
             )
     values, device, _ = contents
-    tensor: torch.Tensor = values.to(device, copy=True)
+    tensor: torch.Tensor = values.to(own_device(device), copy=True)
     return tensor
 
 
@@ -82,7 +83,7 @@ def give_form(tensor: Any, form: tuple[Any, ...]) -> None:
         tensor.materialize(shape, dtype=dtype)
     if (tensor.dtype, tensor.device.type) != (dtype, device):
         tensor.grad = None
-        tensor.data = tensor.data.to(device, dtype)
+        tensor.data = tensor.data.to(own_device(device), dtype)
     if tensor.shape != shape:
         tensor.grad = None
         tensor.data = tensor.data.new_zeros(shape)

@@ -1,0 +1,63 @@
+"""Follow CUDA graphs. A capture runs the script's code but no kernel, and a replay only kernels.
+
+So resil's hooks do nothing during a capture, where one read from the GPU would spoil it. They
+leave their work to each replay.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+Action = Callable[[], object]
+
+
+class Deferred(NamedTuple):
+    before_replay: list[Action]
+    after_replay: list[Action]
+
+
+_before_capture: list[Action] = []
+_capturing: list[Deferred] = []  # It has one item while a capture is under way.
+_captured: WeakKeyDictionary[object, Deferred] = WeakKeyDictionary()
+
+
+def current_capture() -> Deferred | None:
+    """Return the lists to which a hook adds its work, or None if nothing is being captured."""
+    return _capturing[0] if _capturing else None
+
+
+def before_each_capture(action: Action) -> Callable[[], None]:
+    """Return a function that ends it."""
+    _before_capture.append(action)
+    return lambda: _before_capture.remove(action)
+
+
+def follow_graphs(module: Any) -> None:
+    """Call this once, with `torch.cuda.graphs`. torch has no hooks for these."""
+    kind = module.CUDAGraph
+    plain_begin, plain_end, plain_replay = kind.capture_begin, kind.capture_end, kind.replay
+
+    @functools.wraps(plain_begin)
+    def capture_begin(graph: object, *args: Any, **kwargs: Any) -> None:
+        for action in tuple(_before_capture):
+            action()
+        plain_begin(graph, *args, **kwargs)
+        _captured[graph] = Deferred([], [])
+        _capturing[:] = [_captured[graph]]
+
+    @functools.wraps(plain_end)
+    def capture_end(graph: object) -> None:
+        _capturing.clear()
+        plain_end(graph)
+
+    @functools.wraps(plain_replay)
+    def replay(graph: object) -> None:
+        before, after = _captured.get(graph, ((), ()))
+        for action in before:
+            action()
+        plain_replay(graph)
+        for action in after:
+            action()
+
+    kind.capture_begin, kind.capture_end, kind.replay = capture_begin, capture_end, replay
