@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from cluster import WORKER
-from harness import BIN, DEADLINE_S, wait_until
+from harness import BIN, DEADLINE_S, is_alive, wait_until
 
 SCRIPT = Path(__file__).with_name("slurm-sandbox")
 
@@ -47,9 +47,29 @@ class Sandbox:
     def state(self, job_id):
         return self.run("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job_id}")
 
-    def preempt(self):
+    def preempt(self, *options):
         wanted = ["--partition=high", "--nodes=4", "--exclusive", "--output=/dev/null"]
-        self.run("sbatch", *wanted, "--wrap=true")
+        self.run("sbatch", *wanted, *options, "--wrap=true")
+
+    @contextmanager
+    def with_settings(self, old, new):
+        """Have the controller start again with this change in slurm.conf, and then without."""
+        file = Path(self.folder, "etc/slurm.conf")
+        usual = file.read_text()
+        assert old in usual
+        try:
+            self._start_again(file, usual.replace(old, new))
+            yield
+        finally:
+            self.cancel_all()
+            self._start_again(file, usual)
+
+    def _start_again(self, file, text):
+        pid = int(Path(self.folder, "run/slurmctld.pid").read_text())
+        self.signal_daemon("slurmctld", signal.SIGTERM)
+        wait_until(lambda: not is_alive(pid), "the controller to end")
+        file.write_text(text)
+        self.up()
 
     def signal_daemon(self, name, signum=signal.SIGKILL):
         os.kill(int(Path(self.folder, "run", f"{name}.pid").read_text()), signum)

@@ -7,6 +7,7 @@ import pytest
 
 import fake_gpus
 from harness import BIN, OnTerminal, wait_until
+from resil.slurm._commands import history
 from slurm.execution.test_jobs import STOPPING, events, reasons
 
 pytestmark = pytest.mark.system
@@ -90,3 +91,53 @@ def test_a_job_is_requeued_without_the_node_whose_gpu_is_broken(work, user):
     later = {each.name for each in work.path.glob("1-*")}
     assert (len(later), "1-node2" in later) == (2, False)
     assert "will keep off node2" in user.log()
+
+
+def test_the_qos_says_how_a_job_is_preempted(work, user, slurm):
+    work.script(STOPPING)
+    slurm.run("sacctmgr", "-i", "add", "qos", "cheap", "PreemptMode=cancel", "GraceTime=8")
+    slurm.run("sacctmgr", "-i", "add", "qos", "urgent", "Preempt=cheap", "Priority=9")
+    slurm.run("sacctmgr", "-i", "add", "qos", "patient", "GraceTime=600")
+    with slurm.with_settings("preempt/partition_prio", "preempt/qos"):
+        assert "--grace=590" in user.submit("--dry-run", "--qos=patient", "train.py")
+        output = " ".join(user.resil("doctor", "--quick").expect(0).split())
+        assert "the QOS cheap preempts by CANCEL, with a notice of 13 s" in output
+        user.submit("--qos=cheap", "train.py")
+        user.await_mark("run-0")
+        slurm.preempt("--qos=urgent")
+        user.await_mark("run-1")
+        assert reasons(user) == ["preemption"]
+
+
+def test_a_whole_node_is_what_the_system_leaves_of_it(work, user, slurm):
+    work.script("pass")
+    kept = (
+        "NodeName=spare CPUs=64 CoreSpecCount=4 RealMemory=11000 MemSpecLimit=1000 Gres=gpu:h200:4"
+    )
+    with slurm.with_settings(
+        "NodeName=DEFAULT", f"{kept} NodeAddr=127.0.0.1 Port=9\nNodeName=DEFAULT"
+    ):
+        script = user.submit("--dry-run", "--gpus=h200:4", "train.py")
+    assert "--cpus-per-task=60" in script
+    assert "--mem=9000M" in script
+
+
+@pytest.mark.parametrize("variable", ["SBATCH_CLUSTERS", "SLURM_CLUSTERS"])
+def test_a_job_goes_to_no_cluster_on_which_it_could_not_be_followed(work, user, slurm, variable):
+    work.script("pass")
+    output = user.submit("train.py", env={variable: "other"}, status=2)
+    assert f"{variable} names other, and resil can follow jobs only on sandbox" in output
+    assert not slurm.live_jobs()
+    user.submit("--wait", "train.py", env={variable: "sandbox"})
+
+
+def test_the_history_has_each_element_that_was_cancelled_while_it_waited(slurm, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", slurm.env["SLURM_CONF"])
+    job = slurm.run("sbatch", "--parsable", "--hold", "--array=0-2,5,7-11:2%2", "--wrap=true")
+    slurm.run("scancel", job)
+
+    def cancelled():
+        return [status.job_id for _, status in history([job]) if status.state == "CANCELLED"]
+
+    wait_until(cancelled, "the accounting")
+    assert cancelled() == [f"{job}_{index}" for index in (0, 1, 2, 5, 7, 9, 11)]

@@ -6,8 +6,8 @@ import pytest
 
 from resil.core import UsageError
 from resil.slurm import Shepherd, SlurmConfig
-from resil.slurm._commands import GpuNode, Partition
 from resil.slurm._execution.requeue import Ending, decide
+from resil.slurm._site import GpuNode, Partition
 from resil.slurm._state.batch import BatchPlan, JobRecord
 from resil.slurm._state.ledger import Root
 from resil.slurm._submit.draft import make_drafts
@@ -71,7 +71,10 @@ def test_the_whole_batch_script(tmp_path, monkeypatch):
     class Site:
         largest_array = 1001
 
-        def partition(self, wanted):
+        def require_our_own_cluster(self):
+            pass
+
+        def partition(self, wanted, qos):
             return Partition(wanted, grace_s=300)
 
         def gpu_nodes(self, partition, constraint, gpu_type):

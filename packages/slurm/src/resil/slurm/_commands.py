@@ -5,15 +5,14 @@ import re
 import shutil
 import subprocess
 from collections.abc import Collection, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from resil.core import ResilError, UsageError
+from resil.core import ResilError
 
 # squeue blocks for 18 s if the controller is stopped, and sacct for 45 s if its database is frozen.
 _TIMEOUT_S = 60.0
-_ACCOUNTING_TIMEOUT_S = 20.0
+ACCOUNTING_TIMEOUT_S = 20.0
 _IDS_AT_ONCE = 10_000  # Linux allows one argument 128 kB at most.
 _NO_ANSWER = re.compile(
     r"timed out|unable to contact|connection (refused|reset|failure)|bytes were transmitted"
@@ -29,7 +28,6 @@ _OUTER_JOB = re.compile(
     r"|RESIL_(LINK|RUN_DIR|STATE_DIR|EXPERIMENT|HYDRA_JOB)|(CUDA|ROCR)_VISIBLE_DEVICES"
     r"|GPU_DEVICE_ORDINAL|PMIX?_.*"
 )
-_GPUS = re.compile(r"(?:^|,)gpu(?::([^:,]+))?(?::no_consume)?:(\d+)")
 _SBATCH_VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}
 
 
@@ -50,19 +48,6 @@ class JobStatus(NamedTuple):
     job_id: str
     state: str
     reason: str = ""
-
-
-class Partition(NamedTuple):
-    name: str
-    grace_s: int
-    cancels_on_preemption: bool = False
-    job_defaults: str = ""  # These are such as DefCpuPerGPU=8.
-
-
-class GpuNode(NamedTuple):
-    gpus: int
-    cpus: int
-    megabytes: int
 
 
 def is_installed() -> bool:
@@ -115,6 +100,7 @@ def submit(script: Path, options: Collection[str], lock_fd: int, *flags: str) ->
     # An SBATCH_* variable would override the script's own line, so those are dropped.
     names = {_SBATCH_VARIABLES.get(name, name.upper().replace("-", "_")) for name in options}
     outranking = {f"SBATCH_{name}" for name in (*names, "ARRAY_INX", "NO_REQUEUE", "ERROR", "WAIT")}
+    outranking.add("SBATCH_CLUSTERS")  # `Site` has seen to it that this names our own.
     env = {name: value for name, value in environment().items() if name not in outranking}
     answer = run("sbatch", "--parsable", *flags, str(script), env=env, inherit=[lock_fd])
     ids = re.findall(r"^(\d+)(?:;.*)?$", answer, re.MULTILINE)
@@ -139,11 +125,24 @@ def history(job_ids: Collection[str]) -> list[tuple[str, JobStatus]]:
     flags = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State,JobName"]
     for start in range(0, len(ids), _IDS_AT_ONCE):
         jobs = ",".join(ids[start : start + _IDS_AT_ONCE])
-        answer = run("sacct", *flags, f"--jobs={jobs}", timeout_s=_ACCOUNTING_TIMEOUT_S)
+        answer = run("sacct", *flags, f"--jobs={jobs}", timeout_s=ACCOUNTING_TIMEOUT_S)
         rows = (line.split("|") for line in answer.splitlines())
         # Only the first word is the state, as in "CANCELLED by 123".
-        found += [(r[-1], JobStatus(r[0], r[1].partition(" ")[0])) for r in rows if len(r) >= 3]
+        for ids_of_row, state, *_, name in (row for row in rows if len(row) >= 3):
+            word = state.partition(" ")[0]
+            found += [(name, JobStatus(job_id, word)) for job_id in _elements(ids_of_row)]
     return found
+
+
+def _elements(job_id: str) -> list[str]:
+    """The elements of an array that have never started come as one, as in 7_[2-5,9%4]."""
+    if not (group := re.fullmatch(r"(\d+)_\[([\d,:-]+)(?:%\d+)?\]", job_id)):
+        return [job_id]
+    spans = re.findall(r"(\d+)(?:-(\d+))?(?::(\d+))?", group[2])
+    ranges = (
+        range(int(first), int(last or first) + 1, int(gap or 1)) for first, last, gap in spans
+    )
+    return [f"{group[1]}_{index}" for indices in ranges for index in indices]
 
 
 def cancel(job_ids: Sequence[str]) -> None:
@@ -164,62 +163,3 @@ def on_each_node(job_id: str, *command: str) -> str:
 def fields(text: str) -> dict[str, str]:
     """Parse scontrol's NAME=VALUE pairs. The first wins, as a user's own text comes later."""
     return dict(reversed(re.findall(r"(?:^|\s)([A-Za-z]+)=(\S*)", text)))
-
-
-class Site:
-    """Asks Slurm what a submission needs to know about the cluster."""
-
-    def partition(self, wanted: str | None) -> Partition | None:
-        """Return the first partition in `wanted`, or the cluster's default one."""
-        name = (wanted or os.environ.get("SBATCH_PARTITION", "")).partition(",")[0]
-        for shown in self.partitions:
-            if shown["PartitionName"] == name or (not name and shown.get("Default") == "YES"):
-                return Partition(
-                    name=shown["PartitionName"],
-                    grace_s=int(shown.get("GraceTime", 0)),
-                    cancels_on_preemption="CANCEL" in shown.get("PreemptMode", ""),
-                    job_defaults=shown.get("JobDefaults", ""),
-                )
-        if name:
-            known = ", ".join(partition["PartitionName"] for partition in self.partitions)
-            raise UsageError(f"there is no partition {name!r}; choose from {known}")
-        return None
-
-    def gpu_nodes(
-        self, partition: Partition | None, constraint: str | None, gpu_type: str | None
-    ) -> list[GpuNode]:
-        where = [f"--partition={partition.name}"] if partition else []
-        is_plain_list = constraint and re.fullmatch(r"[\w&.-]+", constraint)
-        needed = set(str(constraint).split("&") if is_plain_list else ())
-        nodes, types = [], set()
-        answer = run("sinfo", "--noheader", "--Node", "--format=%c|%m|%f|%G", *where)
-        for line in answer.split("\n"):
-            cpus, megabytes, features, resources = [*line.split("|", 3), "", "", ""][:4]
-            found = _GPUS.findall(re.sub(r"\(.*?\)", "", resources))
-            types |= {kind for kind, _ in found if kind}
-            gpus = sum(int(count) for kind, count in found if gpu_type in (None, kind))
-            if gpus and needed <= set(features.split(",")):
-                nodes.append(GpuNode(gpus, int(cpus), int(megabytes)))
-        if gpu_type and gpu_type not in types:
-            fix = f"choose from {', '.join(sorted(types))}" if types else "give only a number"
-            place = f"the partition {partition.name}" if partition else "the cluster"
-            raise UsageError(f"{place} has no GPU of the type {gpu_type}; {fix}")
-        return nodes
-
-    @cached_property
-    def config(self) -> str:
-        return run("scontrol", "show", "config")
-
-    @cached_property
-    def largest_array(self) -> int:
-        limits = re.findall(r"(?m)(?:^MaxArraySize\s*= |max_array_tasks=)(\d+)", self.config)
-        return max(min(map(int, limits), default=1001), 1)
-
-    @cached_property
-    def partitions(self) -> list[dict[str, str]]:
-        answer = run("scontrol", "--all", "--oneliner", "show", "partition")
-        return [
-            partition
-            for partition in map(fields, answer.splitlines())
-            if "PartitionName" in partition
-        ]

@@ -18,6 +18,7 @@ from resil.slurm._execution.allocations import Allocation, allocations_of_latest
 from resil.slurm._execution.followers import release_followers
 from resil.slurm._execution.requeue import Ending
 from resil.slurm._execution.run import JobRun
+from resil.slurm._site import Site
 from resil.slurm._state.batch import Batch
 
 _CONTROLLER_WAIT_S = 600.0
@@ -220,7 +221,7 @@ def _not_requeued(error: SlurmError) -> str:
 def _is_cancelled_by_preemption(job: dict[str, str]) -> bool:
     if not requeue.is_preempted(job):
         return False
-    partition = _commands.Site().partition(job.get("Partition"))
+    partition = Site().partition(job.get("Partition"), job.get("QOS"))
     return bool(partition and partition.cancels_on_preemption)
 
 

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 from resil.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from resil.slurm._commands import Site, is_installed, on_each_node
+    from resil.slurm._commands import is_installed, on_each_node
     from resil.slurm._config import GROUPS, SUBMIT_OPTIONS, SubmitFlags
     from resil.slurm._sbatch import sbatch_name_of, sbatch_option_at, take_as_resils
+    from resil.slurm._site import Site
     from resil.slurm._state.ledger import Root
     from resil.slurm._state.progress import read_progress
     from resil.slurm._state.results import (
@@ -25,9 +26,10 @@ if TYPE_CHECKING:
 
 # These are imported on first use, so that `resil --help` loads only the options.
 _HOMES = {
-    "_commands": "Site is_installed on_each_node",
+    "_commands": "is_installed on_each_node",
     "_config": "GROUPS SUBMIT_OPTIONS SubmitFlags",
     "_sbatch": "sbatch_name_of sbatch_option_at take_as_resils",
+    "_site": "Site",
     "_state.ledger": "Root",
     "_state.progress": "read_progress",
     "_state.results": "NoResultError read_result set_result_aside store_result",

@@ -18,8 +18,9 @@ from resil.core import ResilError, UsageError
 from resil.core.options import Given
 from resil.core.text import format_duration, format_size, short_path
 from resil.slurm import _commands, _local
-from resil.slurm._commands import JobStatus, NoAnswerError, Site, SlurmError
+from resil.slurm._commands import JobStatus, NoAnswerError, SlurmError
 from resil.slurm._config import SlurmConfig, SubmitRules
+from resil.slurm._site import Site
 from resil.slurm._state.batch import LOG_NAME, Batch
 from resil.slurm._state.experiment import Experiment, Fingerprints
 from resil.slurm._state.function_code import fingerprint_of_function

@@ -11,9 +11,9 @@ from typing import Literal
 
 from resil.core import UsageError
 from resil.slurm import _commands
-from resil.slurm._commands import Site
 from resil.slurm._config import SlurmConfig
 from resil.slurm._sbatch import Options
+from resil.slurm._site import Site
 from resil.slurm._state.batch import Batch, BatchPlan, Task
 from resil.slurm._state.experiment import Experiment, paths_in
 from resil.slurm._state.ledger import Choices, LedgerEntry, Root

@@ -4,9 +4,9 @@ from statistics import multimode
 from typing import NamedTuple
 
 from resil.core import UsageError
-from resil.slurm._commands import GpuNode, Partition, Site
 from resil.slurm._config import SlurmConfig, typed_gpus
 from resil.slurm._sbatch import Options, gpus_in_gres
+from resil.slurm._site import GpuNode, Partition, Site
 
 # The layout takes the place of these options of sbatch, which count in tasks or sockets.
 IN_THE_LAYOUT = ("ntasks", "ntasks-per-node", "gpus-per-task", "gpus-per-socket")

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from resil.core import UsageError
 from resil.core.system.shell import until_one_fails
 from resil.core.text import format_duration
-from resil.slurm._commands import Partition, Site
 from resil.slurm._config import SlurmConfig, flag
 from resil.slurm._sbatch import Options, gpus_in_gres, megabytes_in
+from resil.slurm._site import Partition, Site
 from resil.slurm._state.batch import RESTART_IF_RESUMABLE
 from resil.slurm._submit.layout import IN_THE_LAYOUT, Layout, layout_for
 
@@ -34,7 +34,9 @@ class Resources:
 
 def resources_for(config: SlurmConfig, site: Site | None) -> Resources:
     """Work out the options for a job on `site`, or on this machine if that is None."""
-    partition = site.partition(config.partition) if site else None
+    if site:
+        site.require_our_own_cluster()
+    partition = site.partition(config.partition, config.qos) if site else None
     layout, extra = layout_for(config, site, partition), config.extra
     _check(config, layout, is_local=not site)
     workers = layout.gpus or layout.tasks
