@@ -57,9 +57,10 @@ def etcd(*flags, hosts=("127.0.0.1", "[::1]"), scheme="http", prefix=()):
             server.wait()
 
 
-def call_etcd(port, method, **request):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    url = f"http://127.0.0.1:{port}/v3/{method}"
+def call_etcd(port, method, tls=None, **request):
+    handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
+    opener = urllib.request.build_opener(*handlers)
+    url = f"{'https' if tls else 'http'}://127.0.0.1:{port}/v3/{method}"
     with opener.open(url, json.dumps(request).encode(), timeout=60) as response:
         return json.load(response)
 

@@ -99,6 +99,23 @@ def test_the_grace_is_the_time_that_is_left(work):
     assert "waited 5 s (--grace) for rank 0; sending SIGKILL" in job.output
 
 
+def test_an_event_that_is_days_away_stops_the_job_only_when_it_is_near(work):
+    tell(work, events=[["Redeploy", "our-vm", 7 * 86400]])
+    job = launch(work, "azure")
+    job.await_ready(1)
+    await_polls(job, work, 2)
+    assert not work.events("notice")
+    tell(work, events=[["Redeploy", "our-vm", 899]])
+    assert job.expect(75).count("this machine in 168.0 h; training goes on") == 1
+
+
+def test_gcp_may_give_a_longer_notice(work):
+    job = launch(work, "gcp", "--cloud-notice-period=90s")
+    job.await_ready(1)
+    tell(work, preempted="TRUE")
+    assert "in 90 s: stopping the job within 88 s" in job.expect(75)
+
+
 def test_a_service_that_fails_gives_one_warning_and_is_still_asked(work):
     tell(work, broken=True)
     job = launch(work, "gcp")

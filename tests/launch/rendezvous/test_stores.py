@@ -2,7 +2,10 @@
 
 import base64
 import signal
+import ssl
 import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 import pytest
@@ -105,6 +108,49 @@ def test_etcd_over_tls(work):
         assert "TLS failed" in cluster.node("--nnodes=2", conf="protocol=https").expect(1)
         assert "cannot use ca_cert" in cluster.node("--nnodes=2", conf="ca_cert=none").expect(2)
         expect_all(cluster.nodes(2, conf=f"ca_cert={cert},ssl_cert={cert},ssl_cert_key={key}"), 0)
+
+
+@pytest.mark.system
+def test_a_member_of_etcd_that_lags_is_passed_over(work, on_etcd):
+    class Lagging(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.send_response(429)
+            self.end_headers()
+            self.wfile.write(b'{"code": 8, "message": "etcdserver: too many requests"}')
+
+    work.script("pass")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Lagging) as lagging:
+        threading.Thread(target=lagging.serve_forever, daemon=True).start()
+        on_etcd.host = f"127.0.0.1:{lagging.server_port},127.0.0.1"
+        expect_all(on_etcd.nodes(2, conf="join_timeout=60"), 0)
+        lagging.shutdown()
+
+
+@pytest.mark.system
+def test_a_certificate_that_etcds_gateway_refuses_is_named(work):
+    work.script("pass")
+    cert, key = work / "cert.pem", work / "key.pem"
+    new = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=root"
+    new += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*new.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
+    flags = [f"--cert-file={cert}", f"--key-file={key}", f"--trusted-ca-file={cert}"]
+    with etcd(*flags, "--client-cert-auth", scheme="https", hosts=["127.0.0.1"]) as (port, _):
+        tls = ssl.create_default_context(cafile=cert)
+        tls.load_cert_chain(cert, key)
+        call_etcd(port, "auth/user/add", tls, name="root", password="open-sesame")
+        call_etcd(port, "auth/user/grant", tls, user="root", role="root")
+        call_etcd(port, "auth/enable", tls)
+        conf = f"ca_cert={cert},ssl_cert={cert},ssl_cert_key={key}"
+        output = Cluster(work, "etcd", port).node("--nnodes=2", conf=conf).expect(1)
+    assert "refuses a certificate that has a CommonName" in output
+
+
+@pytest.mark.system
+def test_a_gateway_that_is_off_is_named(work):
+    work.script("pass")
+    with etcd("--enable-grpc-gateway=false") as (port, _):
+        node = Cluster(work, "etcd", port).node("--nnodes=2", conf="join_timeout=1")
+        assert "enable-grpc-gateway: true" in node.expect(1)
 
 
 @pytest.mark.system

@@ -45,7 +45,9 @@ class Cloud(ABC):
     address = "169.254.169.254"
     advice = ""
 
-    def __init__(self, url: str | None) -> None:
+    def __init__(self, options: LaunchOptions) -> None:
+        url, self._grace_s = options.cloud_notices_url, options.grace_s
+        self.period_s = options.cloud_notice_period_s or self.period_s
         self.address = url.removeprefix("http://").rstrip("/") if url else self.address
 
     @abstractmethod
@@ -91,6 +93,7 @@ class _Gcp(Cloud):
     name = "GCP"
     period_s = 30.0
     firmware = ("product_name", r"Google( Compute Engine)?")
+    advice = ". GKE's Workload Identity may hide it from a pod, which then has only its SIGTERM"
     _MAINTENANCE_S = 3600.0
 
     def warning(self) -> CloudWarning | None:
@@ -107,7 +110,9 @@ class _Gcp(Cloud):
 class _Azure(Cloud):
     name, period_s = "Azure", 30.0
     firmware = ("chassis_asset_tag", "7783-7084-3265-9085-8269-3286-77")
+    _NEAR_S = 900.0  # This is its usual notice for a reboot. Some are announced a week ahead.
     _machine = ""
+    _has_told_of_a_far_one = False
     _timeout_s = 150.0  # The first request turns the service on, which can take two minutes.
 
     def warning(self) -> CloudWarning | None:
@@ -123,7 +128,13 @@ class _Azure(Cloud):
             for event in events
             if self._machine in event["Resources"] and event["EventType"] != "Freeze"
         ]
-        return min(warnings, key=lambda warning: warning.left_s, default=None)
+        first = min(warnings, key=lambda warning: warning.left_s, default=None)
+        if not first or first.left_s <= max(self._NEAR_S, self._grace_s):
+            return first
+        if not self._has_told_of_a_far_one:
+            self._has_told_of_a_far_one, left = True, format_duration(first.left_s)
+            _log.warning("Azure will %s this machine in %s; training goes on", first.what, left)
+        return None
 
 
 _CLOUDS: dict[str, type[Cloud]] = {"aws": _Aws, "gcp": _Gcp, "azure": _Azure}
@@ -132,12 +143,12 @@ _CLOUDS: dict[str, type[Cloud]] = {"aws": _Aws, "gcp": _Gcp, "azure": _Azure}
 def cloud_for(options: LaunchOptions) -> Cloud | None:
     """On a machine that is in no known cloud, no address is tried."""
     if options.cloud:
-        return _CLOUDS[options.cloud](options.cloud_notices_url)
+        return _CLOUDS[options.cloud](options)
     for kind in _CLOUDS.values():
         file, pattern = kind.firmware
         with suppress(OSError, ValueError):
             if re.fullmatch(pattern, (_FIRMWARE / file).read_text().strip()):
-                return kind(options.cloud_notices_url)
+                return kind(options)
     _log.warning(
         "--cloud-notices has no effect, as this machine does not seem to be on AWS, GCP or Azure; "
         "if it is, name the cloud with --cloud"

@@ -30,6 +30,7 @@ _WATCH_TIMEOUT_S = 10.0
 _JOB_LEASE_S = 600
 # These are gRPC's status codes.
 _INVALID, _NOT_FOUND, _DENIED, _PRECONDITION, _UNAUTHENTICATED = 3, 5, 7, 9, 16
+_FROM_ANY_SERVER = (_INVALID, _NOT_FOUND, _DENIED, _PRECONDITION, _UNAUTHENTICATED)
 
 Json = dict[str, Any]
 
@@ -55,6 +56,9 @@ class EtcdBackend:
 
     def close(self) -> None:
         pass
+
+    def move_on_from(self, server: int) -> None:
+        self.server = (server + 1) % len(self.rendezvous.endpoints)
 
 
 class EtcdStore:
@@ -142,6 +146,7 @@ class EtcdStore:
     def _renew(self, node: str) -> None:
         answer = self._call("lease/keepalive", ID=self._lease_id(node))
         if int(answer.get("result", {}).get("TTL", 0)) <= 0:
+            self._backend.move_on_from(self._backend.server)
             raise StoreError("it did not renew this node's lease")
 
     def _wait_for(self, keys: Json, after: int) -> list[Json]:
@@ -201,7 +206,10 @@ class EtcdStore:
                 preload_content=not streamed,
             )
             if response.status != 200:
-                raise _refusal(response)
+                refusal = _refusal(response)
+                if getattr(refusal, "code", None) not in _FROM_ANY_SERVER:
+                    backend.move_on_from(server)  # One that lags says "too many requests".
+                raise refusal
             yield response
         except urllib3.exceptions.SSLError as error:
             if "CERTIFICATE" not in str(error).upper() and "WRONG_VERSION" not in str(error):
@@ -213,7 +221,7 @@ class EtcdStore:
         except (urllib3.exceptions.HTTPError, OSError, ValueError, KeyError) as error:
             if streamed and response and isinstance(error, urllib3.exceptions.ReadTimeoutError):
                 return  # Nothing has happened for a while.
-            backend.server = (server + 1) % len(endpoints)
+            backend.move_on_from(server)
             reason = getattr(error.__cause__, "strerror", None) or str(error).rpartition(": ")[2]
             raise StoreError(reason) from None
         finally:
@@ -221,13 +229,19 @@ class EtcdStore:
                 response.close()
 
 
-def _refusal(response: urllib3.BaseHTTPResponse) -> StoreError:
+def _refusal(response: urllib3.BaseHTTPResponse) -> StoreError | StoreGoneError:
     try:
         answer = response.json()
         return _Refusal(answer.get("code"), str(answer.get("message") or answer["error"])[:200])
     except (ValueError, KeyError, AttributeError):
         said = response.data[:100].decode(errors="replace").strip()
-        return StoreError(f"it answered {response.status} {said!r}; is it etcd 3.4 or newer?")
+    if said.startswith("CommonName"):
+        return StoreGoneError(
+            "with authentication on, its gateway refuses a certificate that has a CommonName; give "
+            f"ssl_cert one that has none, and log in with {USER_VARIABLE} and {PASSWORD_VARIABLE}"
+        )
+    hint = "; is it etcd 3.4 or newer, with `enable-grpc-gateway: true` if it has a --config-file?"
+    return StoreError(f"it answered {response.status} {said!r}{hint * (response.status == 404)}")
 
 
 def _refused(error: StoreError) -> StoreGoneError:
