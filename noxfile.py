@@ -27,6 +27,7 @@ TOOLS = [
     ".[etcd,hydra,lightning,notify,s3,transformers]",
     "coverage",
     "datasets",
+    "fusepy",
     "h5py",
     "hatchling",
     "hydra-core~=1.3.2",  # The sweeper's own requirement would let pip choose a pre-release.
@@ -232,6 +233,27 @@ def paddle(session, version):
     pytest = [PYTHON, "-m", "pytest", "-m", "paddle", "tests/launch/controllers", *chosen]
     env = {"PADDLE_PYTHON": f"{session.bin}/python"}
     session.run(*loopback_only(), *pytest, env=env, external=True)
+
+
+@nox.session
+def clouds(session):
+    """Use gcsfs and adlfs against emulators of their clouds. Azure's needs npm."""
+    prepare(session)
+    folder = ROOT / ".nox" / "clouds"  # Some other tests rely on their absence.
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--upgrade", f"--target={folder}"]
+    session.run(*pip, "gcsfs", "adlfs", "gcp-storage-emulator")
+    session.run("npm", "install", "--silent", f"--prefix={folder}", "azurite@3", external=True)
+    env = {"PYTHONPATH": str(folder), "AZURITE": f"{folder}/node_modules/.bin/azurite-blob"}
+    session.run(*loopback_only(), PYTHON, "-m", "pytest", "-m", "clouds", "tests/stores", env=env)
+
+
+@nox.session
+def newer_slurm(session):
+    """Run the tests of `system` that use Slurm on its version 24.11. It needs root."""
+    prepare(session)
+    pytest = [PYTHON, "-m", "pytest", "-n", "4", STEAL_WORK, "-m", "system"]
+    chosen = session.posargs or ["tests/slurm", "tests/doctor", "tests/hydra"]
+    session.run("tests/newer-slurm", *pytest, *chosen, external=True)
 
 
 def install_servers(session):

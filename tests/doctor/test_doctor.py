@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import BIN
+from harness import BIN, ISOLATED
 
 
 def examine(work, *words, status=0, env=None):
@@ -44,3 +44,23 @@ def test_a_short_notice_of_preemption_is_pointed_out(work, user):
 def test_a_folder_that_is_still_to_be_made_is_judged_by_its_parent(work):
     assert "its locks work" in examine(work, "--quick", "--checkpoint-dir=not/yet")
     assert not (work / "not").exists()
+
+
+@pytest.mark.system
+def test_the_other_nodes_of_a_job_are_tried(work, user):
+    srun = "srun", "--nodes=2", "--ntasks=2"
+    output = work.start(*srun, BIN / "resil", "doctor", "--quick", env=user.env).expect(0)
+    assert output.count("Problems: 0.") == 1
+    assert "all 2 see the folder, are kept out by its locks" in " ".join(output.split())
+
+    (work / "own").mkdir()
+    own_disk = f"mount -t tmpfs none own && {BIN / 'resil'} doctor --quick --checkpoint-dir=own"
+    command = *srun, "unshare", "--mount", "sh", "-c", own_disk
+    assert "node2 cannot see it" in work.start(*command, env=user.env).expect(1)
+
+
+@pytest.mark.usefixtures("namespaces")
+def test_a_containers_small_shared_memory_is_pointed_out(work):
+    line = f"mount -t tmpfs -o size=64m none /dev/shm && {BIN / 'resil'} doctor --quick"
+    output = work.start(*ISOLATED, "unshare", "--mount", "sh", "-c", line).expect(0)
+    assert "/dev/shm has only 67.1 MB" in output

@@ -5,6 +5,7 @@ import shutil
 import threading
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
 import pytest
@@ -15,9 +16,10 @@ from harness import BIN, wait_until
 from resil.checkpoint import Checkpointer, CheckpointError, list_checkpoints
 from resil.checkpoint._disk.in_store import StoreDirectory
 from resil.core import ResilError, UsageError
-from resil.core.storage.stores import requests
+from resil.core.storage.stores import location, names_in, requests, write_whole
+from resil.core.storage.stores.connection import Connection
 from resil.core.system.environment import STATE_DIR_VARIABLE
-from store import SERVERS
+from store import KEY, SECRET, SERVERS
 
 system = pytest.mark.system
 SAMPLE = Path(__file__).parents[1] / "samples" / "checkpoint-v2-in-a-store"
@@ -328,3 +330,46 @@ def test_saves_go_on_if_the_oldest_object_has_expired(tmp_path):
         (tmp_path / ".lock").unlink()
         job.save(1)
     assert run(f"local://{tmp_path}") == 1
+
+
+@system
+def test_a_file_is_read_though_an_earlier_listing_lacked_it(bucket):
+    folder = location(f"{bucket.url}/run")
+    write_whole(folder / "ours", b"1")
+    assert names_in(folder) == ["ours"]
+    bucket.files.pipe_file(f"{bucket.name}/run/theirs", b"2")
+    assert (folder / "theirs").read_bytes() == b"2"
+
+
+@system
+@pytest.mark.skipif(not (SERVERS / "minio").exists(), reason="moto takes any credentials")
+def test_renewed_credentials_are_read(bucket, tmp_path, monkeypatch):
+    def give(secret):
+        file.write_text(f"[default]\naws_access_key_id={KEY}\naws_secret_access_key={secret}\n")
+
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file := tmp_path / "credentials"))
+    give("expired")
+    with pytest.raises(requests.StoreError):
+        write_whole(location(bucket.url) / "file", b"1")
+    give(SECRET)
+    write_whole(location(bucket.url) / "file", b"1")
+    assert bucket.objects() == ["file"]
+
+
+@pytest.mark.parametrize(("variable", "anon"), [("UNRELATED", False), ("AZURE_STORAGE_ANON", None)])
+def test_adlfs_is_anonymous_only_if_the_user_says_so(monkeypatch, variable, anon):
+    monkeypatch.setenv(variable, "true")
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda url, **options: [options])
+    assert Connection("az://runs").run(lambda options: options.get("anon")) is anon
+
+
+def test_an_error_says_that_gcsfs_has_found_no_credentials(monkeypatch):
+    def refuse(path):
+        raise OSError("Forbidden")
+
+    anonymous = SimpleNamespace(credentials=SimpleNamespace(method="anon"), cat_file=refuse)
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda url, **options: [anonymous])
+    with pytest.raises(requests.StoreError, match="Forbidden; gcsfs has found no credentials"):
+        location("gs://with-no-credentials/file").read_bytes()

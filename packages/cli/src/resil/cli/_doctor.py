@@ -1,5 +1,6 @@
 """`resil doctor`."""
 
+import os
 import textwrap
 from collections import Counter
 from typing import Annotated
@@ -23,6 +24,8 @@ def doctor(
     """Check that this machine can keep a run alive."""
     from resil.doctor.internal import examine
 
+    if os.environ.get("SLURM_PROCID", "0") != "0" and int(os.environ.get("SLURM_NTASKS", 1)) > 1:
+        return 0  # srun has started one for each task, and the first tries the other nodes.
     counts = Counter[str]()
     for finding in examine(location(checkpoint_dir), with_training=not quick):
         counts[finding.verdict] += 1

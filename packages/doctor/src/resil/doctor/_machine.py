@@ -8,21 +8,28 @@ import socket
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
 from resil.core import ResilError
-from resil.core.storage.claims import Claim
 from resil.core.storage.stores import Url, names_in, write_whole
 from resil.core.storage.stores.requests import ADVICE, StoreError
-from resil.core.system.files import anonymous_file, is_locked
+from resil.core.system.files import anonymous_file, is_locked, take_lock
 from resil.core.system.memory import tightest_memory
+from resil.core.system.mounts import (
+    can_rename_folders,
+    has_local_locks,
+    is_in_a_bucket,
+    nearest_folder,
+)
 from resil.core.text import format_duration, format_size, short_path
-from resil.doctor._finding import Finding
+from resil.doctor import _nodes
+from resil.doctor._finding import Finding, Verdict
 
 _COPIES = 3  # A node keeps two snapshots, and a third copy while it saves.
 _LITTLE_MEMORY = 2 * 10**9
+_LITTLE_SHM = 10**9  # A container gets 64 MiB unless it asks for more.
 _CHUNK_BYTES, _MOST_CHUNKS, _WRITING_S = 1 << 24, 16, 3.0
 _SLOW_BYTES_A_SECOND = 50 * 10**6
 
@@ -61,17 +68,19 @@ def memory() -> Iterator[Finding]:
         yield Finding("memory", text, "warning", "Ask for more memory, as with --mem under Slurm.")
     else:
         yield Finding("memory", text)
+    size = shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else 0
+    if size < _LITTLE_SHM:
+        text = f"/dev/shm has only {format_size(size)}, and a loader's workers and NCCL need it"
+        advice = "Give Docker --shm-size, or mount an emptyDir with `medium: Memory` in a pod."
+        yield Finding("memory", text, "warning", advice)
 
 
 def folder(path: Path) -> Iterator[Finding]:
-    path = next(
-        ancestor
-        for ancestor in (path.absolute(), *path.absolute().parents)
-        if os.path.exists(ancestor)
-    )
+    path = nearest_folder(path)
     try:
         with tempfile.TemporaryDirectory(prefix=".resil-doctor-", dir=path) as scratch:
-            yield _locks(Path(scratch, "lock"))
+            yield from _locks(Path(scratch, "lock"))
+            yield from _renames_and_links(Path(scratch))
             yield _speed(Path(scratch, "data"), path)
     except OSError as error:
         text = f"cannot write {short_path(path)} ({error.strerror})"
@@ -91,15 +100,42 @@ def store(url: Url) -> Iterator[Finding]:
         yield Finding("store", str(error), "problem", f"{ADVICE[0].upper()}{ADVICE[1:]}.")
 
 
-def _locks(file: Path) -> Finding:
-    with closing(Claim(file)) as claim, suppress(OSError):
-        if claim.take() and is_locked(file):
-            return Finding("folder", "its locks work")
-    advice = (
-        "Two jobs could write one checkpoint folder. Mount it with locks (flock on Lustre, and no "
-        "nolock on NFS), or use another."
-    )
-    return Finding("folder", "it has no working locks", "warning", advice)
+def _locks(file: Path) -> Iterator[Finding]:
+    with file.open("wb") as stream:
+        try:
+            is_held = take_lock(stream.fileno()) and is_locked(file)
+        except OSError:
+            is_held = False
+        if not is_held:
+            yield _nodes.unshared_locks("it has no working locks, so two jobs could write into it")
+        elif _nodes.count() > 1:
+            yield Finding("folder", "its locks work on this node")
+        elif has_local_locks(file):
+            yield _nodes.unshared_locks("it is mounted so that a lock may keep out no other node")
+        else:
+            yield Finding("folder", "its locks work on this node, and no other node was tried")
+        if _nodes.count() > 1:
+            yield from _nodes.try_them(file)
+
+
+def _renames_and_links(scratch: Path) -> Iterator[Finding]:
+    if is_in_a_bucket(scratch):
+        text = "it is a mounted bucket, so a checkpoint is committed by its manifest, as in a store"
+        advice = "Keep the run's logs on a disk, or give the bucket's URL in place of this folder."
+        yield Finding("folder", text, advice=advice)
+        return
+    lacks = [] if can_rename_folders(scratch) else ["rename a folder"]
+    (scratch / "file").touch()
+    try:
+        os.link(scratch / "file", scratch / "link")
+    except OSError:
+        lacks.append("make a hard link")
+    if lacks:
+        advice = "Name another with --checkpoint-dir, or a store's URL."
+        verdict: Verdict = "problem" if "rename a folder" in lacks else "warning"
+        yield Finding("folder", f"it cannot {' or '.join(lacks)}", verdict, advice)
+    else:
+        yield Finding("folder", "it renames folders and makes hard links")
 
 
 def _speed(file: Path, folder: Path) -> Finding:

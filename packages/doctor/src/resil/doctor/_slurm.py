@@ -15,25 +15,24 @@ def preemption() -> Iterator[Finding]:
         yield Finding("Slurm", "it is not installed, so `resil submit` needs --cluster local")
         return
     try:
-        site = Site()
-        config, partitions = site.config, site.partitions
+        yield from _notices(Site())
     except SlurmError as error:
         yield Finding("Slurm", str(error), "warning", "`resil submit` needs it to answer here.")
-        return
-    settings = dict(re.findall(r"^(\w+)\s*= (.*)$", config, re.MULTILINE))
+
+
+def _notices(site: Site) -> Iterator[Finding]:
+    settings = site.settings
     kind = settings.get("PreemptType", "")
     kill_wait_s = int(settings["KillWait"].split()[0])
     yield Finding("Slurm", f"{settings.get('SLURM_VERSION')}, with {kind or 'no preemption'}")
     if not kind.endswith(("prio", "qos")):
         return
-    for partition in partitions:
-        mode = partition["PreemptMode"]
-        notice_s = int(partition["GraceTime"]) + kill_wait_s
+    for name, (mode, grace_s) in site.preemptions.items():
+        notice_s = grace_s + kill_wait_s
         if not re.search("REQUEUE|CANCEL", mode):
             continue
-        text = f"{partition['PartitionName']} preempts by {mode}, with a notice of {notice_s} s"
-        if kind.endswith("qos"):
-            text += " unless the QOS has a GraceTime"
+        owner = f"the QOS {name}" if site.preempts_by_qos else name
+        text = f"{owner} preempts by {mode}, with a notice of {notice_s} s"
         if notice_s < _SHORT_NOTICE_S:
             advice = "A save must take less than that. If it cannot, ask for a longer GraceTime."
             yield Finding("Slurm", text, "warning", advice)

@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import BinaryIO
 
 from resil.checkpoint._disk import stored
@@ -92,6 +93,8 @@ class Directory(ABC):
             if not _doubt(old) and len(kept_steps) < keep and old.step not in kept_steps:
                 if old.path.name not in self.damaged and not old.damage():
                     kept_steps.add(old.step)
+            elif isinstance(old.path, Path) and old.path.is_symlink():
+                continue  # The user has put it there.
             elif stored.MANIFEST in (names := names_in(old.path)) and stored.are_all_ours(names):
                 yield old.path
 

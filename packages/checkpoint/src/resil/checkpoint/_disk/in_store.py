@@ -4,14 +4,14 @@ import io
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import BinaryIO
 
 from resil.checkpoint._disk import stored
 from resil.checkpoint._disk.directory import MEETING, Create, Directory
 from resil.checkpoint._disk.stored import MANIFEST, StoredCheckpoint
 from resil.checkpoint._errors import CheckpointError
-from resil.core.storage.stores import Url, names_in, write_whole
+from resil.core.storage.stores import Location, Url, names_in, remove, write_whole
 from resil.core.storage.stores.fence import Fence, ReplacedError
 from resil.core.storage.stores.requests import Request, StoreError
 from resil.core.system.memory import tightest_memory
@@ -23,14 +23,13 @@ _SHARE_OF_FREE_MEMORY = 0.1  # Snapshots leave a fifth.
 _ID = ".lock"
 _SET_ASIDE = "set-aside.json"
 
-_open_here: set[Url] = set()
+_open_here: set[Location] = set()
 
 
 class StoreDirectory(Directory):
-    path: Url
-    file_bytes = FILE_BYTES
+    file_bytes: float = FILE_BYTES
 
-    def __init__(self, path: Url, fence: Fence) -> None:
+    def __init__(self, path: Location, fence: Fence) -> None:
         super().__init__()
         self.path, self.fence = path, fence
         self._id = b""
@@ -41,7 +40,7 @@ class StoreDirectory(Directory):
                 f"{self.path} is open in another Checkpointer; close that one first"
             )
         self.fence.join()
-        if _ID not in self.path.listing():
+        if _ID not in names_in(self.path):
             write_whole(self.path / _ID, os.urandom(8).hex().encode())
         self._id = (self.path / _ID).read_bytes()
         _open_here.add(self.path)
@@ -58,28 +57,17 @@ class StoreDirectory(Directory):
         self.fence.check()
         return f"{stored.next_name(self._names(), step)}{stored.UPLOAD}{os.urandom(4).hex()}"
 
-    @contextmanager
-    def writing_into(self, draft: str) -> Iterator[Create]:
-        uploads, most = deque[Request[None]](), _files_in_flight()
+    def writing_into(self, draft: str) -> AbstractContextManager[Create]:
+        assert isinstance(self.path, Url)
+        return _uploads_into(self.path / draft)
 
-        @contextmanager
-        def create(name: str) -> Iterator[BinaryIO]:
-            if len(uploads) >= most:
-                uploads.popleft().result()
-            yield (buffer := io.BytesIO())
-            uploads.append((self.path / draft / name).start_write(buffer.getvalue()))
-
-        yield create
-        while uploads:
-            uploads.popleft().result()
-
-    def commit(self, draft: str, step: int, manifest: str) -> Url:
+    def commit(self, draft: str, step: int, manifest: str) -> Location:
         self.fence.check()
         write_whole(self.path / draft / MANIFEST, manifest.encode())
         try:
             self.fence.check()
         except ReplacedError:  # It came in between, and may have taken this upload for debris.
-            (self.path / draft / MANIFEST).remove()
+            remove(self.path / draft / MANIFEST)
             raise
         return self.path / draft
 
@@ -96,16 +84,16 @@ class StoreDirectory(Directory):
         meetings = [n for n in names if n.startswith(MEETING) and self.fence.job not in n]
         self.fence.check()  # So nothing that was listed before is a successor's.
         for name in outdated:
-            (self.path / name / MANIFEST).remove()
+            remove(self.path / name / MANIFEST)
         for name in (*outdated, *debris, *meetings):
-            (self.path / name).remove()
+            remove(self.path / name)
 
     def _set_aside(self, checkpoint: StoredCheckpoint) -> str:
         folder = self.path / checkpoint.path.name
         self.fence.check()
         with suppress(FileNotFoundError):
             write_whole(folder / _SET_ASIDE, (folder / MANIFEST).read_bytes())
-        (folder / MANIFEST).remove()
+        remove(folder / MANIFEST)
         return f"set aside: its {MANIFEST} is named {_SET_ASIDE}"
 
     def _names(self) -> list[str]:
@@ -116,6 +104,22 @@ class StoreDirectory(Directory):
         if _ID not in names:
             raise StoreError(f"the listing of {self.path} lacks what this job has put there")
         return names
+
+
+@contextmanager
+def _uploads_into(folder: Url) -> Iterator[Create]:
+    uploads, most = deque[Request[None]](), _files_in_flight()
+
+    @contextmanager
+    def create(name: str) -> Iterator[BinaryIO]:
+        if len(uploads) >= most:
+            uploads.popleft().result()
+        yield (buffer := io.BytesIO())
+        uploads.append((folder / name).start_write(buffer.getvalue()))
+
+    yield create
+    while uploads:
+        uploads.popleft().result()
 
 
 def downloads(files: Iterable[Url]) -> Iterator[bytes]:

@@ -7,7 +7,7 @@ import re
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -42,6 +42,24 @@ class _PassingFile(io.FileIO):
             # Linux starts to write the new pages, and frees those that are on the disk already.
             os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return written
+
+
+@contextmanager
+def files_in(draft: Path) -> Iterator[Create]:
+    @contextmanager
+    def create(name: str) -> Iterator[BinaryIO]:
+        with io.BufferedWriter(_PassingFile(draft / name, "w")) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+
+    # Listing the parent makes an NFS client look again.
+    if not (draft.is_dir() or draft.name in names_in(draft.parent)):
+        raise CheckpointError(
+            f"cannot see the folder that rank 0 made in {short_path(draft.parent)}; "
+            "all nodes must share that directory"
+        )
+    yield create
 
 
 class DiskDirectory(Directory):
@@ -90,22 +108,8 @@ class DiskDirectory(Directory):
         make_private_folder(self.path / draft)  # The state may hold a token.
         return draft
 
-    @contextmanager
-    def writing_into(self, draft: str) -> Iterator[Create]:
-        @contextmanager
-        def create(name: str) -> Iterator[BinaryIO]:
-            with io.BufferedWriter(_PassingFile(self.path / draft / name, "w")) as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-
-        # Listing the parent makes an NFS client look again.
-        if not ((self.path / draft).is_dir() or draft in names_in(self.path)):
-            raise CheckpointError(
-                f"cannot see the folder that rank 0 made in {short_path(self.path)}; "
-                "all nodes must share that directory"
-            )
-        yield create
+    def writing_into(self, draft: str) -> AbstractContextManager[Create]:
+        return files_in(self.path / draft)
 
     def commit(self, draft: str, step: int, manifest: str) -> Path:
         with self.writing_into(draft) as create, create(stored.MANIFEST) as file:
@@ -125,8 +129,7 @@ class DiskDirectory(Directory):
     def prune(self, newest: StoredCheckpoint, keep: int) -> None:
         for outdated in self._outdated(self.checkpoints(), newest, keep):
             name = outdated.name
-            if not (self.path / name).is_symlink():
-                self.discard((self.path / name).rename(self.path / _debris_name(name)).name)
+            self.discard((self.path / name).rename(self.path / _debris_name(name)).name)
 
     def _set_aside(self, checkpoint: StoredCheckpoint) -> str:
         name = f"set-aside-{checkpoint.path.name}-{os.urandom(2).hex()}"

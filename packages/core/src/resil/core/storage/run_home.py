@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import NamedTuple
 
 from resil.core.records.checks import DamagedRecordError
+from resil.core.storage.claims import NODES
 from resil.core.storage.resumable import LOOP, VARIABLES, read_record, record_text
 from resil.core.storage.stores import Location, names_in, size_of, write_whole
 from resil.core.storage.stores.fence import JOBS
@@ -22,10 +23,10 @@ RECORD = "resume.json"
 LOCK = ".lock"
 _COPY = "resume.copy.json"  # The seed is nowhere else, and a resume is not exact without it.
 _SET_ASIDE = "set-aside.txt"
-_BOOKKEEPING = {RECORD, _COPY, _SET_ASIDE, LOCK, JOBS, ".turn", ".gitignore"}
+_BOOKKEEPING = {RECORD, _COPY, _SET_ASIDE, LOCK, LOCK + NODES, JOBS, ".turn", ".gitignore"}
 _STATE = (LOOP, "rank-", "lightning", "transformers")
 _OURS = (*_STATE, VARIABLES, "hydra")
-_OURS_IN_A_LOOP = re.compile(r"\..*|objects\.json|steps-\d+|(set-aside-)?step-[\da-f.-]+")
+_OURS_IN_A_LOOP = re.compile(r"\..*|objects\.json|steps-\d+|(set-aside-)?step-[\w.-]+")
 _NAME = re.compile(r"([0-9a-f]{12}|resume)(-\d+)?(_\d+)?")
 
 

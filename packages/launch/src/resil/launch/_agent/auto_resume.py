@@ -20,6 +20,7 @@ from resil.core.storage.stores.fence import Fence, ReplacedError
 from resil.core.storage.stores.requests import ADVICE, StoreError, waiting_out_outages
 from resil.core.system.environment import STATE_DIR_VARIABLE
 from resil.core.system.files import hide_from_git, make_private_folder, take_lock
+from resil.core.system.mounts import has_local_locks
 from resil.core.text import format_size, short_path
 from resil.launch._agent.run_lookup import RunLookup
 from resil.launch._spec.job import RunClaim
@@ -49,6 +50,8 @@ class ResumableRun:
             if isinstance(parent, Url):
                 self._claim_in_store(leads)
             else:
+                if has_local_locks(parent):  # No lock would make the nodes take turns.
+                    self._await_the_leader(leads)
                 self._claim_on_disk(parent, undo)
         except StoreError as error:
             kind = StoreError if error.may_pass else UsageError
@@ -147,13 +150,18 @@ class ResumableRun:
             fence.join()
             fence.check()
 
+        if not self._await_the_leader(leads):
+            self._take_up(keep_others_out)
+        _log.info("the run's state is in %s", self._home.folder)
+
+    def _await_the_leader(self, leads: bool) -> bool:
+        """Return whether it has taken the run up. It may have died, or be this very node."""
         deadline = time.monotonic() + _LEADER_WAIT_S
         while not self._is_taken_up():
-            if leads or time.monotonic() >= deadline:  # The leader may have died since.
-                self._take_up(keep_others_out)
-                break
+            if leads or time.monotonic() >= deadline:
+                return False
             time.sleep(_POLL_S)
-        _log.info("the run's state is in %s", self._home.folder)
+        return True
 
     def _is_taken_up(self) -> bool:
         """Find the run, and return whether another node of this job has been there."""

@@ -21,6 +21,7 @@ from resil.core.system.environment import (
     redirected,
 )
 from resil.core.system.files import replacing
+from resil.core.system.mounts import is_in_a_bucket
 from resil.core.text import is_url
 
 __all__ = ["Location", "Url"]
@@ -88,9 +89,12 @@ def write_whole(file: Location, data: bytes) -> None:
     """A reader sees the old file or the whole new one."""
     if isinstance(file, Url):
         file.start_write(data).result()
-        return
-    with replacing(file) as draft:
-        draft.write_bytes(data)
+    elif is_in_a_bucket(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(data)
+    else:
+        with replacing(file) as draft:
+            draft.write_bytes(data)
 
 
 def write_unless_there(file: Location, data: bytes) -> None:
@@ -98,6 +102,9 @@ def write_unless_there(file: Location, data: bytes) -> None:
     with suppress(FileExistsError):
         if isinstance(file, Url):
             file.start_write(data, mode="create").result()
+        elif is_in_a_bucket(file):
+            with file.open("xb") as stream:
+                stream.write(data)
         else:
             (draft := file.parent / f".{file.name}-{os.urandom(4).hex()}").write_bytes(data)
             os.link(draft, file)

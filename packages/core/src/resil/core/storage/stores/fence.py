@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from resil.core._errors import ResilError
-from resil.core.storage.stores import Url, write_whole
+from resil.core.storage.stores import Location, Url, names_in, write_whole
 from resil.core.storage.stores.requests import StoreError, waiting_out_outages
 from resil.core.system.environment import LAUNCH_VARIABLE, STATE_DIR_VARIABLE
 
@@ -33,22 +33,23 @@ class _Mark(NamedTuple):
 
 
 class Fence(NamedTuple):
-    folder: Url
+    folder: Location
     job: str
 
     @classmethod
-    def around(cls, folder: Url, part: str = "") -> Fence:
+    def around(cls, folder: Location, part: str = "") -> Fence:
         """A job is one launch, with all its attempts. Each `part` of it counts as a job."""
         launch = os.environ.get(LAUNCH_VARIABLE)
         run = Url(os.environ.get(STATE_DIR_VARIABLE, ""))
-        if launch and folder.is_relative_to(run):
+        if launch and isinstance(folder, Url) and folder.is_relative_to(run):
             return cls(run, launch)
         return cls(folder, f"{launch}{part}" if launch else os.urandom(8).hex())
 
     def join(self) -> None:
         """This shows that the folder can be listed and written, and its files deleted."""
         if not self._ours(marks := self._marks()):
-            (self.folder / JOBS / "probe").check_that_it_can_be_deleted()
+            if isinstance(self.folder, Url):  # On a mount, a refused deletion raises anyway.
+                (self.folder / JOBS / "probe").check_that_it_can_be_deleted()
             number = max((mark.number for mark in marks), default=0) + 1
             self._put(_Mark(number, self.job, "started"))
             marks = self._marks()
@@ -67,7 +68,7 @@ class Fence(NamedTuple):
         if any(mark > ours for mark in marks if mark.state == "writes"):
             raise ReplacedError(
                 f"a later job has taken over {self.folder}, so this one leaves it alone; if both "
-                "should run, give each its own URL"
+                "should run, give each its own folder or URL"
             )
         return ours
 
@@ -75,7 +76,7 @@ class Fence(NamedTuple):
         return max((mark for mark in marks if mark.job == self.job), default=None)
 
     def _marks(self) -> list[_Mark]:
-        matches = filter(None, map(_MARK.fullmatch, (self.folder / JOBS).listing()))
+        matches = filter(None, map(_MARK.fullmatch, names_in(self.folder / JOBS)))
         return [_Mark(int(match[1]), match[2], match[3]) for match in matches]
 
     def _put(self, mark: _Mark) -> None:

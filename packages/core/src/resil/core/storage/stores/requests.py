@@ -36,7 +36,7 @@ _SILENCE_S = 10.0  # A probe that takes this long means an outage.
 _FIRST_CONTACT_S = 30.0  # The library may first have to find its credentials.
 _KNOWN_STORE_S = 1800.0
 _REMIND_S = 60.0
-_ANSWERS = (FileNotFoundError, FileExistsError)
+ANSWERS = (FileNotFoundError, FileExistsError)
 
 
 class StoreError(ResilError):
@@ -135,7 +135,7 @@ class Request(Generic[Result]):
             if not self._attempt:
                 unless.wait(_POLL_S)
             elif wait([self._attempt], _POLL_S).done:
-                if not (error := self._attempt.exception()) or isinstance(error, _ANSWERS):
+                if not (error := self._attempt.exception()) or isinstance(error, ANSWERS):
                     health.record_success()
                     return self._attempt.result()
                 if not patience:

@@ -11,13 +11,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from resil.core._errors import UsageError
-from resil.core.storage.stores.requests import Health, Request, Result, reason_of
+from resil.core.storage.stores.connection import connection_to
+from resil.core.storage.stores.requests import Request, Result
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
-
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-_EXTRAS |= dict.fromkeys(["az", "abfs", "abfss"], "azure")
 
 
 @dataclass(frozen=True, order=True)
@@ -81,7 +79,6 @@ class Url:
             except FileNotFoundError as error:
                 raise OSError(str(error)) from None  # It is the bucket that is missing.
             except OSError:
-                system.invalidate_cache()
                 if mode == "create" and system.exists(self.text):  # s3fs knows only AWS's answer.
                     raise FileExistsError from None
                 raise
@@ -92,7 +89,6 @@ class Url:
         """The names in this folder, with their sizes."""
 
         def ls(system: AbstractFileSystem) -> dict[str, int]:
-            system.invalidate_cache()
             with suppress(FileNotFoundError):
                 found = system.ls(self.text, detail=True)
                 return {info["name"].rstrip("/").split("/")[-1]: info["size"] for info in found}
@@ -103,7 +99,6 @@ class Url:
 
     def total_size(self) -> int:
         def du(system: AbstractFileSystem) -> int:
-            system.invalidate_cache()
             return sum(file["size"] for file in system.find(self.text, detail=True).values())
 
         return self._start("list", du).result()
@@ -112,7 +107,6 @@ class Url:
         """Delete this file, or this folder with all that is in it."""
 
         def rm(system: AbstractFileSystem) -> None:
-            system.invalidate_cache()
             with suppress(FileNotFoundError):
                 system.rm(self.text, recursive=True)
 
@@ -126,26 +120,7 @@ class Url:
 
     def _start(self, verb: str, call: Callable[[AbstractFileSystem], Result]) -> Request[Result]:
         protocol, _, rest = self.text.partition("://")
-        system, health = _connect(f"{protocol}://{rest.partition('/')[0]}", os.getpid())
+        way = connection_to(f"{protocol}://{rest.partition('/')[0]}", os.getpid())
         nothing = f"{self.parent if '/' in rest else self}/.no-such-file"
-        return Request(
-            f"{verb} {self}", lambda: call(system), lambda: system.cat_file(nothing), health
-        )
-
-
-@functools.cache
-def _connect(bucket: str, pid: int) -> tuple[AbstractFileSystem, Health]:
-    """A fork cannot use its parent's connections."""
-    import fsspec
-
-    protocol = bucket.partition("://")[0]
-    try:
-        return fsspec.url_to_fs(bucket, skip_instance_cache=True)[0], Health()
-    except ImportError as error:
-        extra = _EXTRAS.get(protocol)
-        need = f"an extra: pip install 'resil[{extra}]'" if extra else f"more: {reason_of(error)}"
-        raise UsageError(f"{protocol}:// needs {need}") from None
-    except Exception as error:
-        raise UsageError(
-            f"cannot use {bucket} ({reason_of(error)}); check the URL and the library's settings"
-        ) from None
+        probe = functools.partial(way.run, lambda system: system.cat_file(nothing))
+        return Request(f"{verb} {self}", functools.partial(way.run, call), probe, way.health)
