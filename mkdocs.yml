@@ -47,6 +47,7 @@ nav:
       - guides/checkpoints.md
       - guides/data.md
       - guides/snapshots.md
+      - guides/gpus.md
       - guides/nonfinite.md
       - guides/lightning.md
       - guides/transformers.md

@@ -38,6 +38,10 @@ spec:
       subdomain: run-7
       restartPolicy: Never
       terminationGracePeriodSeconds: 120
+      volumes:
+        - name: shared-memory
+          emptyDir:
+            medium: Memory
       containers:
         - name: train
           image: my-training-image  # It has train.py, and resil with its s3 extra.
@@ -49,6 +53,9 @@ spec:
             - --grace=110s
             - --stopped-exit-code=75  # A pod that has lost another is retried for free too.
             - train.py
+          volumeMounts:
+            - name: shared-memory
+              mountPath: /dev/shm
           envFrom:
             - secretRef:
                 name: training-secrets  # It holds the store's credentials, and RESIL_NOTIFY.

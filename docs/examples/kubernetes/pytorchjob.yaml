@@ -12,6 +12,10 @@ spec:
       template:
         spec:
           terminationGracePeriodSeconds: 120
+          volumes:
+            - name: shared-memory
+              emptyDir:
+                medium: Memory
           containers:
             - name: pytorch
               image: my-training-image  # It has train.py, and resil with its s3 extra.
@@ -23,6 +27,9 @@ spec:
                 - --grace=110s
                 - --stopped-exit-code=143  # ExitCode retries only from 128 up.
                 - train.py
+              volumeMounts:
+                - name: shared-memory
+                  mountPath: /dev/shm
               envFrom:
                 - secretRef:
                     name: training-secrets  # It holds the store's credentials, and RESIL_NOTIFY.

@@ -23,6 +23,10 @@ spec:
                 spec:
                   restartPolicy: Never
                   terminationGracePeriodSeconds: 120
+                  volumes:
+                    - name: shared-memory
+                      emptyDir:
+                        medium: Memory
                   containers:
                     - name: node
                       image: my-training-image  # It has train.py, and resil with its s3 extra.
@@ -33,6 +37,9 @@ spec:
                         - --checkpoint-dir=s3://bucket/run-7
                         - --grace=110s
                         - train.py
+                      volumeMounts:
+                        - name: shared-memory
+                          mountPath: /dev/shm
                       envFrom:
                         - secretRef:
                             name: training-secrets  # It holds the store's credentials, and RESIL_NOTIFY.
