@@ -149,18 +149,17 @@ def test_a_gpus_answer_is_not_waited_for(monkeypatch):
             return self.has_arrived
 
     class Total:
-        is_cuda, device = True, "cuda:0"
+        is_cuda = True
 
-        def to(self, device, non_blocking):
-            assert non_blocking
-            return NAN
+        def to(self, device, **options):
+            assert device == "cuda" or options["non_blocking"]
+            return self if device == "cuda" else NAN
 
     watch, event = FiniteWatch(), Event()
     watch.act_by("stop")
     watch.mark(40)
     optimizer = torch.optim.SGD([torch.tensor([NAN], requires_grad=True)])
-    stream = type("Stream", (), {"record_event": lambda _: event})()
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    monkeypatch.setattr("resil.core.hooks.finite.mark_stream", lambda: event)
     with monkeypatch.context() as on_gpu:
         on_gpu.setattr("resil.core.hooks.finite._total", lambda tensors: Total())
         watch.after_step(optimizer)

@@ -66,6 +66,9 @@ def test_workers_get_torchruns_environment_and_arguments(work):
         assert our.pop("POD_NAME") == socket.gethostname()
         del our["RESIL_RUN_DIR"], our["RESIL_LINK"], our["TORCHELASTIC_TIMER_FILE"]
         del our["RESIL_LAUNCH_ID"]
+        # With torchrun's value, an update could run on the gradients of an aborted collective.
+        del their["TORCH_NCCL_ASYNC_ERROR_HANDLING"]
+        assert "TORCH_NCCL_ASYNC_ERROR_HANDLING" not in our
         # torchrun's own `import torch` sets some; the workers' imports would too.
         assert our == {name: value for name, value in their.items() if name in our}
         assert not [

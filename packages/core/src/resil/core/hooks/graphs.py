@@ -27,6 +27,11 @@ def current_capture() -> Deferred | None:
     return _capturing[0] if _capturing else None
 
 
+def has_training_graphs() -> bool:
+    """Whether some graph has a backward pass or an optimizer's step in it."""
+    return any(deferred.after_replay for deferred in _captured.values())
+
+
 def before_each_capture(action: Action) -> Callable[[], None]:
     """Return a function that ends it."""
     _before_capture.append(action)

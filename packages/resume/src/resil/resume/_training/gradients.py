@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import unserializable_hook
 
-from resil.core.hooks.graphs import current_capture
+from resil.core.hooks.graphs import current_capture, has_training_graphs
 from resil.core.hooks.steps import before_each_step
 from resil.resume._torch import version_of
 
@@ -125,7 +125,8 @@ def _restored(saved: Any, parameter: torch.Tensor) -> torch.Tensor | None:
     if saved is None:
         return None
     dtype = saved.dtype if isinstance(saved, torch.Tensor) else parameter.dtype
-    gradient = parameter.grad  # A graph may write to this very tensor.
-    if gradient is None or gradient.is_sparse or gradient.requires_grad or gradient.dtype != dtype:
+    # A graph writes to the very tensor that is there. Otherwise the loop may have replaced that.
+    gradient = parameter.grad if has_training_graphs() else None
+    if gradient is None or gradient.dtype != dtype:
         gradient = torch.empty_like(parameter, dtype=dtype)
     return gradient.copy_(saved) if isinstance(saved, torch.Tensor) else gradient.zero_()
