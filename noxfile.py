@@ -251,6 +251,7 @@ def clouds(session):
 def newer_slurm(session):
     """Run the tests of `system` that use Slurm on its version 24.11. It needs root."""
     prepare(session)
+    install_servers(session)
     pytest = [PYTHON, "-m", "pytest", "-n", "4", STEAL_WORK, "-m", "system"]
     chosen = session.posargs or ["tests/slurm", "tests/doctor", "tests/hydra"]
     session.run("tests/newer-slurm", *pytest, *chosen, external=True)
