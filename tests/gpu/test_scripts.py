@@ -25,11 +25,13 @@ CASES = {
     "graph whole": 1,
     "graph passes": 1,
     "recurrent": 1,
+    "recurrent_graph": 1,
     "by_hand": 1,
     "with_lightning": 1,
     "with_transformers": 1,
 }
 ONLY_OTHER_ON_A_GPU = {"compiled graphs", "ddp nccl", "ddp nccl again", "mixed_precision bfloat16"}
+ONLY_OTHER_ON_A_GPU |= {"recurrent_graph"}
 
 
 @pytest.mark.thorough

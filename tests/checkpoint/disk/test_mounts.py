@@ -10,10 +10,11 @@ import torch
 
 from bucket_mount import mounted
 from cluster import Cluster, expect_all, free_port
+from gpu.running import SCRIPTS, launch
 from harness import BIN
 from resil.checkpoint import Checkpointer, CheckpointError, list_checkpoints
 from resil.core.system import mounts
-from resume.running import CORPUS, results, resumable, start
+from resume.running import CORPUS, results, resumable, start, steps_made
 
 
 @pytest.fixture
@@ -97,6 +98,35 @@ def test_a_job_on_another_node_is_kept_out_until_it_has_died(mount, work):
 
 
 @pytest.mark.system
+def test_a_job_that_was_only_suspended_meanwhile_saves_no_more(mount, work):
+    work.script("""
+        import torch
+        from resil.checkpoint import Checkpointer
+        with Checkpointer(sys.argv[1], {"weight": torch.zeros(1)}) as checkpoints:
+            mark("open")
+            sys.argv[2:] and await_mark("go-on")
+            checkpoints.save(checkpoints.restore() + 1)
+    """)
+    first = work.python("train.py", mount("here", "nolock") / "run", "wait")
+    first.await_mark("open")
+    first.signal(signal.SIGSTOP)
+    work.python("train.py", mount("there", "nolock") / "run").expect(0)
+    first.signal(signal.SIGCONT)
+    work.write("go-on", "")
+    assert "a later job has taken over" in first.expect(1)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_a_trainer_keeps_its_state_in_a_bucket(mount, work, framework):
+    words = f"--checkpoint-dir={mount('here', 'bucket')}", SCRIPTS / f"with_{framework}.py"
+    output = launch(work, "--auto-resume", *words, faults="notice:7").expect(75)
+    output += launch(work, "--auto-resume", *words, faults="notice:7").expect(0)
+    assert steps_made(work) <= 41, output
+    assert "Errno" not in output
+
+
+@pytest.mark.system
 def test_a_run_in_a_bucket_ends_with_the_same_bits(mount, work):
     words = "--nproc-per-node=2", CORPUS / "ddp.py"
     plain, faults = start(work, *words).expect(0), "kill:4 notice:5 kill:4"
@@ -129,8 +159,9 @@ def test_two_nodes_take_one_run_up_and_save_their_last_snapshot(mount, work, kin
 
 
 @pytest.mark.system
-def test_the_doctor_says_what_a_mount_lacks(mount, work):
-    command = BIN / "resil", "doctor", "--quick", f"--checkpoint-dir={mount('here', 'bucket')}"
+@pytest.mark.parametrize("kind", ["bucket", "nolock"])
+def test_the_doctor_says_what_a_mount_lacks(mount, work, kind):
+    command = BIN / "resil", "doctor", "--quick", f"--checkpoint-dir={mount('here', kind)}"
     output = " ".join(work.start(*command, env={"PATH": str(BIN)}).expect(0).split())
-    assert "warning folder it is mounted so that a lock may keep out no other node" in output
-    assert "it is a mounted bucket" in output
+    assert ("it is a mounted bucket" in output) == (kind == "bucket")
+    assert ("a lock may keep out no other node" in output) == (kind == "nolock")

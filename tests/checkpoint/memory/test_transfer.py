@@ -68,7 +68,7 @@ def test_a_late_copy_counts_only_if_it_is_right(work, pins, change, restored, wa
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 def test_the_checksums_see_any_usual_change_and_not_the_strides(dtype):
-    values = torch.randn(512, 512, generator=torch.Generator().manual_seed(0)).to(dtype)
+    values = torch.randn(508, 512, generator=torch.Generator().manual_seed(0)).to(dtype)
     before, nudged = bit_sums([values]), values.clone()
     nudged[7, 7] = values[7, 7].nextafter(values.max())
     assert bit_sums([values.t().contiguous().t()]).equal(before)

@@ -317,3 +317,33 @@ def test_modes_come_back_only_where_training_changed_them(tmp_path):
             checkpoints.restore()
     assert [each.training for each in trained["head"].modules()] == [True, True, False]
     assert not any(each.training for each in evaluated["head"].modules())
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_rate_in_a_tensor_is_restored_as_the_script_has_changed_it(tmp_path, in_place):
+    def run(steps):
+        weights, rate = [torch.ones(3, requires_grad=True) for _ in range(2)], torch.tensor(0.5)
+        optimizer = torch.optim.Adam([{"params": [weight]} for weight in weights], rate)
+        with Checkpointer(tmp_path, {"optimizer": optimizer}) as checkpoints:
+            for step in range(checkpoints.restore() + 1, steps + 1):
+                for group in optimizer.param_groups:
+                    group["lr"] = group["lr"].mul_(0.5) if in_place else rate / 4**step
+                checkpoints.save(step)
+        return [float(group["lr"]) for group in optimizer.param_groups], float(rate)
+
+    run(1)
+    assert run(2) == ([1 / 32, 1 / 32], 1 / 32 if in_place else 0.5)
+
+
+def test_only_optimizer_state_that_a_restore_has_made_is_filled_in_place(tmp_path):
+    weight, anchor = torch.zeros(2, requires_grad=True), torch.zeros(2)
+    optimizer = torch.optim.SGD([weight])
+    optimizer.state[weight] = {"slow": torch.ones(2)}
+    with Checkpointer(tmp_path, {"optimizer": optimizer}) as checkpoints:
+        checkpoints.save(1)
+        optimizer.state[weight] = {"slow": anchor}
+        checkpoints.restore()
+        made = optimizer.state[weight]["slow"].add_(1)
+        checkpoints.restore()
+    assert optimizer.state[weight]["slow"] is made
+    assert (made.tolist(), anchor.tolist()) == ([1, 1], [0, 0])

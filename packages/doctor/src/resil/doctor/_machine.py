@@ -110,6 +110,8 @@ def _locks(file: Path) -> Iterator[Finding]:
             yield _nodes.unshared_locks("it has no working locks, so two jobs could write into it")
         elif _nodes.count() > 1:
             yield Finding("folder", "its locks work on this node")
+        elif is_in_a_bucket(file):
+            yield Finding("folder", "its locks hold on one node, so it is no --root for Slurm jobs")
         elif has_local_locks(file):
             yield _nodes.unshared_locks("it is mounted so that a lock may keep out no other node")
         else:
@@ -146,8 +148,9 @@ def _speed(file: Path, folder: Path) -> Finding:
             os.fsync(stream.fileno())
     speed = written / (time.monotonic() - began)
     free = shutil.disk_usage(folder).free
+    room = f"has {format_size(free)} free and " if free else ""  # Some mounts tell no size.
     text = (
-        f"{short_path(folder)} has {format_size(free)} free and takes {format_size(speed)} a "
+        f"{short_path(folder)} {room}takes {format_size(speed)} a "
         f"second, so a checkpoint of 10 GB needs {format_duration(1e10 / speed)}"
     )
     if speed < _SLOW_BYTES_A_SECOND:

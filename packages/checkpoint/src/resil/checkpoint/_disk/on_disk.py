@@ -17,6 +17,7 @@ from resil.checkpoint._disk.stored import StoredCheckpoint
 from resil.checkpoint._errors import CheckpointError
 from resil.core.storage.claims import Claim, is_claimed_here
 from resil.core.storage.stores import names_in
+from resil.core.storage.stores.fence import ReplacedError
 from resil.core.system.files import commit, make_private_folder, sync
 from resil.core.text import short_path
 
@@ -103,6 +104,7 @@ class DiskDirectory(Directory):
         return stored.open_checkpoints(self.path, names_in(self.path))
 
     def new_draft(self, step: int) -> str:
+        self._refuse_if_replaced()
         self.path.mkdir(parents=True, exist_ok=True)
         draft = _debris_name(stored.next_name(os.listdir(self.path), step))
         make_private_folder(self.path / draft)  # The state may hold a token.
@@ -114,6 +116,7 @@ class DiskDirectory(Directory):
     def commit(self, draft: str, step: int, manifest: str) -> Path:
         with self.writing_into(draft) as create, create(stored.MANIFEST) as file:
             file.write(manifest.encode())
+        self._refuse_if_replaced()
         target = self.path / stored.next_name(os.listdir(self.path), step)
         commit(self.path / draft, target)
         sync(self.path.parent)  # The directory itself may be new.
@@ -136,6 +139,13 @@ class DiskDirectory(Directory):
         (self.path / checkpoint.path.name).rename(self.path / name)
         sync(self.path)
         return name
+
+    def _refuse_if_replaced(self) -> None:
+        if self._claim and self._claim.is_lost:
+            raise ReplacedError(
+                f"a later job has taken over {short_path(self.path)} while this one showed no sign "
+                "of life; if both should run, give each its own directory"
+            )
 
     def _take(self, claim: Claim) -> None:
         try:

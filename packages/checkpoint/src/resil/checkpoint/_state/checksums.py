@@ -79,10 +79,14 @@ def bit_sums(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     parts = []
     for tensor in tensors:
         data = tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
-        if rows := len(data) // _ROW_BYTES:
-            data = data.clone() if data.storage_offset() % _WORD_BYTES else data
+        rows = (len(data) // _ROW_BYTES - 1) | 1  # In an even number, flipped signs could cancel.
+        if rows > 0:
+            is_aligned = not data.storage_offset() % _WORD_BYTES
+            data = data if is_aligned else data.clone()
             whole, data = data[: rows * _ROW_BYTES], data[rows * _ROW_BYTES :]
             parts.append(whole.view(torch.int64).view(rows, -1).sum(0).view(torch.uint8))
+            if not (is_aligned and tensor.is_contiguous()):
+                data = data.clone()  # A view would keep the whole copy alive.
         parts.append(data)
     device = parts[0].device
     return torch.cat([part if part.device == device else part.to(device) for part in parts])

@@ -48,6 +48,9 @@ class Entry(ABC):
         """Return whether the tensor is a parameter or an optimizer's, and so must stay finite."""
         return tensor.requires_grad and tensor.is_leaf
 
+    def can_fill(self, where: Where, live: torch.Tensor) -> bool:
+        return self.in_place
+
     def borrows(self, where: Where) -> bool:
         """Return whether a view of a snapshot will do, which is good until the next is taken."""
         return False

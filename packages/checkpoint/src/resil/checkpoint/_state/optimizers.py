@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
 from resil.checkpoint._state.entries import Entry, MisfitError, ModuleEntry, require_same_names
 from resil.checkpoint._state.tree import Where, fill
+from resil.core.hooks.graphs import follow_graphs, has_graphs
+
+_KEPT = "resil.kept"  # These settings were changed in place, and are restored so.
+
+follow_graphs()  # A script may capture one before it makes its Checkpointer.
 
 
 class OptimizerEntry(Entry):
@@ -16,8 +22,6 @@ class OptimizerEntry(Entry):
 
     torch's own helpers do the same, but they step an optimizer that has no state yet.
     """
-
-    in_place = True  # A GPU may have no room for a second state, and a graph holds the addresses.
 
     def __init__(self, optimizer: Any, modules: Mapping[str, ModuleEntry]) -> None:
         while type(optimizer).__name__ in ("AcceleratedOptimizer", "LightningOptimizer"):
@@ -27,6 +31,8 @@ class OptimizerEntry(Entry):
         self._names: dict[int, tuple[str, str]] = {}
         self._look_up_names()
         self._restoring: dict[str, torch.Tensor] = {}
+        self._restored = WeakValueDictionary[int, torch.Tensor]()
+        self._first_settings = self._tensor_settings()
 
     def parameters(self) -> list[torch.Tensor]:
         return [tensor for group in self._optimizer.param_groups for tensor in group["params"]]
@@ -37,11 +43,20 @@ class OptimizerEntry(Entry):
             {**group, "params": [labels[index] for index in group["params"]]}
             for group in state["param_groups"]
         ]
+        now = self._tensor_settings()
+        kept = [place for place, first in self._first_settings.items() if now.get(place) is first]
         return {
             **state,
             "state": {labels[index]: value for index, value in state["state"].items()},
             "param_groups": groups,
+            **({_KEPT: kept} if kept else {}),
         }
+
+    def can_fill(self, where: Where, live: torch.Tensor) -> bool:
+        """A graph holds the state's addresses, and a second load should need no more room. Other
+        state may still be a tensor of the script's, which the optimizer has since replaced."""
+        is_capturable = any(group.get("capturable") for group in self._optimizer.param_groups)
+        return where[1] == "state" and (is_capturable or has_graphs() or id(live) in self._restored)
 
     def is_weight(self, where: Where, tensor: torch.Tensor) -> bool:
         return where[1] == "state"
@@ -82,7 +97,19 @@ class OptimizerEntry(Entry):
         groups = [
             {**there, "params": [ours[id(p)] for p in here["params"]]} for there, here in pairs
         ]
+        kept = state.pop(_KEPT, ())
         load_exactly(self._optimizer, {**state, "state": values, "param_groups": groups})
+        for index, key in self._first_settings.keys() & kept:
+            group = self._optimizer.param_groups[index]
+            group[key] = fill(self._first_settings[index, key], group[key])
+        loaded = (one for one in values.values() if isinstance(one, dict))
+        tensors = (value for one in loaded for value in one.values() if torch.is_tensor(value))
+        self._restored.update((id(tensor), tensor) for tensor in tensors)
+
+    def _tensor_settings(self) -> dict[tuple[int, str], torch.Tensor]:
+        """A rate may be a tensor, which the script or a graph holds, and which groups may share."""
+        groups = enumerate(self._optimizer.param_groups)
+        return {(i, k): v for i, group in groups for k, v in group.items() if torch.is_tensor(v)}
 
     def _look_up_names(self) -> None:
         self._parameters = {
@@ -136,12 +163,10 @@ def load_exactly(optimizer: Any, saved: dict[str, Any]) -> None:
     live = optimizer.param_groups
     optimizer.load_state_dict(saved)
     # torch makes new groups, and the script or an optimizer around this one may hold the old.
-    filled: set[int] = set()
     for old, new in zip(live, optimizer.param_groups, strict=True):
         if old is not new:
-            merged = {key: _in_place_of(old.get(key), new[key], filled) for key in new}
             old.clear()
-            old.update(merged)
+            old.update(new)
     optimizer.param_groups[:] = live
     if "param_groups" in vars(optimizer):  # On a wrapper, it would hide the real ones.
         optimizer.param_groups = live
@@ -153,17 +178,6 @@ def load_exactly(optimizer: Any, saved: dict[str, Any]) -> None:
                 is_cast = isinstance(loaded, torch.Tensor) and loaded.dtype != stored.dtype
                 if is_cast and key != "step":
                     optimizer.state[parameter][key] = stored.to(loaded.device)
-
-
-def _in_place_of(old: Any, new: Any, filled: set[int]) -> Any:
-    """A rate may be a tensor, which a graph or the script holds, and which groups may share."""
-    are_tensors = isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)
-    if not are_tensors or (old.shape, old.dtype) != (new.shape, new.dtype):
-        return new
-    if id(old) in filled:
-        return old if old.equal(new.to(old.device)) else new
-    filled.add(id(old))
-    return fill(old, new)
 
 
 def add_restored_group(optimizer: Any, parameters: list[torch.Tensor]) -> None:

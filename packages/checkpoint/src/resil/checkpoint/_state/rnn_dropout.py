@@ -4,6 +4,8 @@ torch keeps it in one hidden tensor for each GPU, which shows only as an argumen
 Whenever the GPU's generator has been seeded or set, the next RNN draws a new state from that.
 """
 
+import gc
+from collections import defaultdict
 from functools import cache
 from typing import Any
 
@@ -11,28 +13,48 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from resil.core.hooks.graphs import before_each_capture
+from resil.core.system.gpu import own_gpu
+
 _ONE_DRAW = 4  # Drawing the seed of a new state moves the generator's offset by this much.
 _is_in_use = False
+_in_graphs = defaultdict[int, list[torch.Tensor]](list)
 
 
 def note_model(model: nn.Module) -> None:
     """Reading the state starts cuDNN and takes time, so only a model that needs it pays."""
     global _is_in_use
-    layers = (module for module in model.modules() if isinstance(module, nn.RNNBase))
-    _is_in_use |= any(layer.dropout and layer.num_layers > 1 for layer in layers)
+    _is_in_use |= any(map(_has_dropout, model.modules()))
+
+
+def _has_dropout(layer: Any) -> bool:
+    return issubclass(type(layer), nn.RNNBase) and vars(layer).get("dropout", 0) > 0
+
+
+def _keep_for_the_graph() -> None:
+    """A graph holds the tensor's address, and torch frees it when it draws a new state."""
+    gpu = own_gpu()
+    if gpu is not None and any(map(_has_dropout, gc.get_objects())):
+        hidden = _unless_it_is_new(gpu)
+        _in_graphs[gpu].extend([] if hidden is None else [hidden.data])
 
 
 def state_on(gpu: int) -> torch.Tensor | None:
     """Return None if the next RNN will draw a new one."""
     if not _is_in_use:
         return None
+    hidden = _in_graphs[gpu][-1] if _in_graphs[gpu] else _unless_it_is_new(gpu)
+    return None if hidden is None else hidden.clone()
+
+
+def _unless_it_is_new(gpu: int) -> torch.Tensor | None:
     generator = torch.cuda.default_generators[gpu]
     offset = generator.get_offset()
     hidden = _hidden_tensor(gpu)
     if generator.get_offset() != offset:
         generator.set_offset(offset)  # That draw was the script's to make.
         return None
-    return None if hidden is None else hidden.clone()
+    return hidden
 
 
 def set_state_on(gpu: int, state: torch.Tensor) -> None:
@@ -42,6 +64,8 @@ def set_state_on(gpu: int, state: torch.Tensor) -> None:
     generator.set_offset((offset - _ONE_DRAW) % 2**64)
     hidden = _hidden_tensor(gpu)
     if hidden is not None and hidden.shape == state.shape:
+        if _in_graphs[gpu]:
+            hidden.data = _in_graphs[gpu][-1]
         hidden.data.copy_(state)  # It may have been made in inference mode.
     else:  # cuDNN is off, or this is another kind of GPU.
         generator.set_offset(offset)
@@ -72,3 +96,6 @@ class _Finder(TorchDispatchMode):  # type: ignore[no-untyped-call]
             self.hidden = args[-1]
             args = (*args[:-1], args[-1].clone())  # The kernel moves the state on.
         return func(*args, **kwargs or {})
+
+
+before_each_capture(_keep_for_the_graph)

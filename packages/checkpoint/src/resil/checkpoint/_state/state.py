@@ -1,6 +1,5 @@
 """A Checkpointer's state as a whole: captured for a copy, or prepared to be filled."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
@@ -150,7 +149,7 @@ class State:
 
     def prepare(self, structure: Mapping[str, Json], *, is_new_rank: bool = False) -> Restoration:
         """Check and allocate for a restore, but change nothing yet. Raises MisfitError."""
-        current = self._without_shared_optimizer_state(self.capture().tensors)
+        current = self.capture().tensors
         restoration, memory = Restoration({}, {}), FreshMemory()
 
         def target(where: Where, spec: TensorSpec) -> torch.Tensor:
@@ -174,16 +173,6 @@ class State:
             except (KeyError, TypeError, AttributeError):
                 raise MisfitError(f"{name!r} was saved from another kind of object") from None
         return restoration
-
-    def _without_shared_optimizer_state(self, tensors: Tensors) -> Tensors:
-        """New state may begin as one tensor under two names, or as the weight itself."""
-        addresses = {where: tree.local_part(tensor).data_ptr() for where, tensor in tensors.items()}
-        users = Counter(addresses.values())
-        return {
-            where: tensor
-            for where, tensor in tensors.items()
-            if users[addresses[where]] == 1 or not isinstance(self.entry_at(where), OptimizerEntry)
-        }
 
     def apply(self, restoration: Restoration, *, same_world: bool = True) -> None:
         in_place = (t for where, t in restoration.targets.items() if self.entry_at(where).in_place)
@@ -248,7 +237,7 @@ def _target(
     """Choose or allocate the tensor into which a stored one is read."""
     dtype = tree.dtype_named(spec.dtype)
     fits = live is not None and (*live.shape, live.dtype) == (*spec.shape, dtype)
-    if live is not None and fits and entry.in_place and not tree.is_odd(live):
+    if live is not None and fits and entry.can_fill(where, live) and not tree.is_odd(live):
         return live
     model = entry.model_for(where) if live is None else live
     if isinstance(model, DTensor):

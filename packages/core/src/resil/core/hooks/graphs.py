@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from resil.core.hooks.after_import import after_import
+
 Action = Callable[[], object]
 
 
@@ -18,6 +20,7 @@ class Deferred(NamedTuple):
 
 
 _before_capture: list[Action] = []
+_after_training_capture: list[Action] = []
 _capturing: list[Deferred] = []  # It has one item while a capture is under way.
 _captured: WeakKeyDictionary[object, Deferred] = WeakKeyDictionary()
 
@@ -25,6 +28,10 @@ _captured: WeakKeyDictionary[object, Deferred] = WeakKeyDictionary()
 def current_capture() -> Deferred | None:
     """Return the lists to which a hook adds its work, or None if nothing is being captured."""
     return _capturing[0] if _capturing else None
+
+
+def has_graphs() -> bool:
+    return bool(_captured)
 
 
 def has_training_graphs() -> bool:
@@ -38,8 +45,17 @@ def before_each_capture(action: Action) -> Callable[[], None]:
     return lambda: _before_capture.remove(action)
 
 
-def follow_graphs(module: Any) -> None:
-    """Call this once, with `torch.cuda.graphs`. torch has no hooks for these."""
+def after_each_training_capture(action: Action) -> None:
+    """That is one with a backward pass or an optimizer's step in it."""
+    _after_training_capture.append(action)
+
+
+@functools.cache
+def follow_graphs() -> None:
+    after_import("torch.cuda.graphs", _wrap)
+
+
+def _wrap(module: Any) -> None:
     kind = module.CUDAGraph
     plain_begin, plain_end, plain_replay = kind.capture_begin, kind.capture_end, kind.replay
 
@@ -55,6 +71,9 @@ def follow_graphs(module: Any) -> None:
     def capture_end(graph: object) -> None:
         _capturing.clear()
         plain_end(graph)
+        if graph in _captured and _captured[graph].after_replay:
+            for action in _after_training_capture:
+                action()
 
     @functools.wraps(plain_replay)
     def replay(graph: object) -> None:

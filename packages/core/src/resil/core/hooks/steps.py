@@ -11,7 +11,6 @@ from types import FrameType
 from typing import Any
 from weakref import WeakSet, ref
 
-from resil.core.hooks.after_import import after_import
 from resil.core.hooks.graphs import current_capture, follow_graphs
 from resil.core.ipc.link import launcher_link
 
@@ -36,7 +35,7 @@ class _StepHook:
             optimizers = sys.modules["torch.optim.optimizer"]
             optimizers.register_optimizer_step_pre_hook(self._before)
             optimizers.register_optimizer_step_post_hook(self._after)
-            after_import("torch.cuda.graphs", follow_graphs)
+            follow_graphs()
         callbacks.append(callback)
         return lambda: callbacks.remove(callback)
 

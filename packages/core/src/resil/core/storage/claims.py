@@ -35,18 +35,25 @@ class Claim:
         self._beats: threading.Thread | None = None
         node = f"{os.uname().nodename}-{device_of(file)}"  # Each mount has locks of its own.
         self._mark = Path(f"{file}{NODES}", node) if has_local_locks(file) else None
+        self._is_shared = False
         _open.add(self)
 
     def take(self, *, shared: bool = False) -> bool:
         """Return False if another job has it. Raises OSError where the file system has no locks."""
         if not (take_lock(self.fd, _EXIT_S, shared=shared) or self._outwait_a_dead_holder(shared)):
             return False
+        self._is_shared = shared
         if self._beats:
             return True
         self._leave_a_mark()  # Of two nodes that come at once, at least one then sees the other.
         self._beats = threading.Thread(target=self._beat, name="resil-claim", daemon=True)
         self._beats.start()
         return shared or not self._is_held_on_another_node()
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether another node has taken this job for dead, as when it was suspended."""
+        return bool(self._mark and self._beats and not self._mark.exists() and self.file.exists())
 
     def close(self) -> None:
         if self in _open:
@@ -106,8 +113,9 @@ class Claim:
     def _beat(self) -> None:
         while not self._closed.wait(_BEAT_S):
             with suppress(OSError):
-                self._leave_a_mark()
                 os.utime(self.file)
+                if self._is_shared or not self.is_lost:  # Others on this node may share the mark.
+                    self._leave_a_mark()
 
 
 def _last_beat(path: Path) -> int:

@@ -2,12 +2,15 @@
 
 import fcntl
 import os
+import shutil
 import stat
 import struct
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from resil.core.system.mounts import is_in_a_bucket
 
 _POLL_S = 0.05
 _MFD_CLOEXEC = 1
@@ -22,7 +25,10 @@ def replacing(target: Path) -> Iterator[Path]:
     draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
     try:
         yield draft
-        commit(draft, target)
+        if is_in_a_bucket(target):  # Where the rename fails, the copy appears only when whole.
+            shutil.move(draft, target, shutil.copyfile)
+        else:
+            commit(draft, target)
     finally:
         draft.unlink(missing_ok=True)
 

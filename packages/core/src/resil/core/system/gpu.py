@@ -90,4 +90,5 @@ def _nccl_backends() -> list[Any]:
     cuda = sys.modules["torch"].device("cuda")
     groups = list(dist.distributed_c10d._world.pg_map)  # noqa: SLF001
     backends = (group._get_backend(cuda) for group in groups if cuda in group._device_types)  # noqa: SLF001
-    return [backend for backend in backends if isinstance(backend, dist.ProcessGroupNCCL)]
+    unwrapped = (getattr(one, "wrapped_pg", one) for one in backends)  # A debug mode wraps them.
+    return [backend for backend in unwrapped if isinstance(backend, dist.ProcessGroupNCCL)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ from resil.checkpoint.internal import (
 )
 from resil.core import NonFiniteError
 from resil.core.distributed import has_process_group
-from resil.core.hooks.graphs import before_each_capture
+from resil.core.hooks.graphs import after_each_training_capture
 from resil.core.hooks.joins import after_each_join, open_joins, say_what_a_join_means
 from resil.core.hooks.steps import has_hidden_steps
 from resil.core.ipc.remarks import log_once, report_unprotected
@@ -36,7 +37,7 @@ from resil.resume._training.loop_frames import LoopFrame
 from resil.resume._training.loop_stack import LoopStack
 from resil.resume._training.step_counter import StepCounter
 from resil.resume._training.training import Training
-from resil.resume._training.warm_up import MOST_WARM_UP_STEPS, is_warm_up, mark_as_warm_up
+from resil.resume._training.warm_up import could_be_a_warm_up, is_warm_up, mark_as_warm_up
 from resil.resume._values.feeds import TrackedLoader
 from resil.resume._values.scopes import scopes_around
 from resil.training.internal import NoUsableStateError, has_own_checkpointer
@@ -62,8 +63,9 @@ class LoopTracker:
         # This loop has had a safe point, and nothing unusual has happened since.
         self._steady: LoopFrame | None = None
         self._is_warm_up = False
+        self._stack_began = 0, 0.0  # This has the count of steps and the time.
         self._short_loop: Location | None = None  # The latest loop that trained may be a warm-up.
-        before_each_capture(self._before_capture)
+        after_each_training_capture(self._after_capture)
         after_each_join[:] = [self._after_join]
         TrackedLoader.on_use = self._on_use
 
@@ -112,8 +114,9 @@ class LoopTracker:
     def ended(self, loop: Loop, broke: bool) -> None:
         if (training := self._training) and loop.parent is None:
             with self._guarded():
+                steps, began_at = self._stack_began
+                is_short = could_be_a_warm_up(training.step, self._counter.steps - steps, began_at)
                 training.at_the_end(broke, self._counter.has_stepped)
-                is_short = training.step <= MOST_WARM_UP_STEPS
                 self._short_loop = self._home() / self._root_name if is_short else None
 
     def left(self, loop: Loop, error: BaseException | None) -> None:
@@ -166,7 +169,7 @@ class LoopTracker:
             self._counter.backwards += 1
             self._counter.steps += 1
 
-    def _before_capture(self) -> None:
+    def _after_capture(self) -> None:
         folder, self._short_loop = self._short_loop, None
         if folder and not self._training and (_is_apart() or os.environ.get("RANK", "0") == "0"):
             mark_as_warm_up(folder)
@@ -278,6 +281,7 @@ class LoopTracker:
         name = f"{callers} {loop.site.name} {loop.occurrence}"
         self._root_name = f"{resumable.LOOP}{zlib.crc32(name.encode()):08x}"
         self._counter.begin_stack()
+        self._stack_began = self._counter.steps, time.monotonic()
         self._unprotected_steps, self._is_followed = 0, False
         note_schedules()
         folder = self._home() / self._root_name
