@@ -56,7 +56,7 @@ def test_the_other_nodes_of_a_job_are_tried(work, user):
     (work / "own").mkdir()
     own_disk = f"mount -t tmpfs none own && {BIN / 'resil'} doctor --quick --checkpoint-dir=own"
     command = *srun, "unshare", "--mount", "sh", "-c", own_disk
-    assert "node2 cannot see it" in work.start(*command, env=user.env).expect(1)
+    assert "cannot see it. All nodes must" in work.start(*command, env=user.env).expect(1)
 
 
 @pytest.mark.usefixtures("namespaces")

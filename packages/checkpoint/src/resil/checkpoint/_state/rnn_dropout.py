@@ -31,10 +31,16 @@ def _has_dropout(layer: Any) -> bool:
     return issubclass(type(layer), nn.RNNBase) and vars(layer).get("dropout", 0) > 0
 
 
+@cache
+def _existed_at_the_first_capture() -> bool:
+    """No model may have been noted yet. The compiler makes too many captures to look at each."""
+    return any(map(_has_dropout, gc.get_objects()))
+
+
 def _keep_for_the_graph() -> None:
     """A graph holds the tensor's address, and torch frees it when it draws a new state."""
     gpu = own_gpu()
-    if gpu is not None and any(map(_has_dropout, gc.get_objects())):
+    if gpu is not None and (_is_in_use or _existed_at_the_first_capture()):
         hidden = _unless_it_is_new(gpu)
         _in_graphs[gpu].extend([] if hidden is None else [hidden.data])
 

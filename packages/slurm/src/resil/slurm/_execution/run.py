@@ -35,6 +35,7 @@ class JobRun:
             self.log(f"warning: {self.record.note}, so its requeues are counted anew")
             self.record = JobRecord(job_id=job_id)
         self.has_finished = self.record.exit_status == 0 and self.record.job_id == job_id
+        self._last_end = self.record.exit_status, self.record.note
         self.record.requeues, self.record.exit_status, self.record.note = requeues, None, ""
         self._events = EventWriter(self.folder, "job")
 
@@ -43,6 +44,12 @@ class JobRun:
         if self.record.job_id != self._job_id:
             self.log(f"job {self._job_id} does not run, as it repeats job {self.record.job_id}")
             return 1
+        status, note = self._last_end
+        if status and self.record.may_be_revived:
+            # From 24.05, Slurm remembers that grace, and requeues the job at its next exit.
+            self.record.may_be_revived = False
+            self.log(f"Slurm has started job {self._job_id} again, but it had ended")
+            return self.end(status, note)
         self.save()
         if self._batch.is_cancelled(self._index):
             return self.end(1, "it had been cancelled")
@@ -65,6 +72,7 @@ class JobRun:
         return None
 
     def record_requeue(self, reason: str) -> None:
+        self.record.may_be_revived |= reason == "preemption"
         self.save()
         self._events.write(Requeue(reason, self._job_id))
         self.log(f"requeueing job {self._job_id}: {reason}")

@@ -66,6 +66,7 @@ class JobRecord(Struct, kw_only=True):
     timeouts: int = 0
     fruitless_losses: int = 0  # This counts the nodes that were lost with no step in between.
     failures: int = 0
+    may_be_revived: bool = False  # It has requeued itself during a preemption's grace.
     exit_status: int | None = None  # This is set only when the job is over for good.
     note: str = ""
 
