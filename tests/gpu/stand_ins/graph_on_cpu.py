@@ -6,6 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from resil.core.hooks import graphs
+
 
 class Recorder(TorchDispatchMode):
     def __init__(self, operations):
@@ -26,11 +28,10 @@ class Recorder(TorchDispatchMode):
         return result
 
 
-class Graph:
-    def __new__(cls, *args):
-        return object.__new__(cls)
+class CUDAGraph:
+    __module__ = "torch.cuda.graphs"
 
-    def __init__(self, *args):
+    def __init__(self):
         self._operations = []
 
     def capture_begin(self, *args, **kwargs):
@@ -55,7 +56,7 @@ def capture(graph):
     graph.capture_end()
 
 
-# torch's own class stays, as resil patches that. In a build for the CPU, its base only raises.
-for name in ("__new__", "__init__", "capture_begin", "capture_end", "replay"):
-    setattr(torch.cuda.CUDAGraph.__base__, name, vars(Graph)[name])
+torch.cuda.CUDAGraph = torch.cuda.graphs.CUDAGraph = CUDAGraph
 torch.cuda.graph = capture
+if graphs.follow_graphs.cache_info().currsize:  # resil has already wrapped torch's own class.
+    graphs._wrap(torch.cuda.graphs)
