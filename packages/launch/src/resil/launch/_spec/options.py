@@ -197,10 +197,9 @@ class LaunchOptions:
     cloud: Literal["aws", "gcp", "azure"] | None = option(STOP, "--cloud aws|gcp|azure",
         "Take the machine for this cloud's, whatever its firmware says.",
         allowed=("aws", "gcp", "azure"))
-    cloud_notice_period_s: float | None = option(STOP, "--cloud-notice-period DURATION",
-        "GCP preempts this machine so long after its warning, if that is not 30 s.", parse_duration)
-    cloud_notices_url: str | None = option(STOP, "--cloud-notices-url URL",
-        "Ask for the cloud's warnings here, as in http://127.0.0.1:1338.")
+    cloud_notice_period_s: float | None = option(STOP, "--cloud-notice-period 30s",
+        "GCP preempts this machine this long after its warning.", parse_duration)
+    cloud_notices_url: str | None = option(None, "--cloud-notices-url URL")
     stopped_exit_code: int | None = option(STOP, "--stopped-exit-code N",
         "Exit with N, not 75 or 1, after a notice or the loss of a node.", integer, range(1, 256))
 
