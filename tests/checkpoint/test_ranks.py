@@ -204,10 +204,15 @@ def test_snapshots_are_skipped_alike_and_held_twice_at_most(work):
         from resil.checkpoint._memory import snapshot_memory as _shelf
         from resil.core.system.memory import Memory
 
+        def snapshot_size(fd):
+            try:
+                return fd.stat().st_size if "resil-snapshot" in os.readlink(fd) else 0
+            except FileNotFoundError:  # The launcher opens and closes other files meanwhile.
+                return 0
+
         def held():
             launcher = next(p for p in psutil.Process().parents() if "launch" in p.cmdline())
-            fds = Path(f"/proc/{launcher.pid}/fd").iterdir()
-            return sum(fd.stat().st_size for fd in fds if "resil-snapshot" in os.readlink(fd))
+            return sum(map(snapshot_size, Path(f"/proc/{launcher.pid}/fd").iterdir()))
 
         dist.init_process_group("gloo")
         state = {"big": torch.zeros(5_000_000)}

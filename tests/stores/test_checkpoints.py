@@ -193,7 +193,9 @@ def test_an_outage_delays_saves_and_the_newest_arrives(bucket, caplog, monkeypat
 
 
 @system
-def test_an_outage_with_no_end_has_a_limit_and_its_debris_goes_later(bucket):
+def test_an_outage_with_no_end_has_a_limit_and_its_debris_goes_later(bucket, monkeypatch):
+    # The writer has a tenth of the timeout to report in, which is a minute by default.
+    monkeypatch.setattr("resil.checkpoint._disk.saver._REPORT_MARGIN_S", 60)
     run(bucket.url, 1)
     job = Job(bucket.url, timeout="5s")
     job.restore()

@@ -137,7 +137,9 @@ def test_the_history_has_each_element_that_was_cancelled_while_it_waited(slurm, 
     slurm.run("scancel", job)
 
     def cancelled():
-        return [status.job_id for _, status in history([job]) if status.state == "CANCELLED"]
+        """For a few seconds, the accounting may have only a stand-in with no name of its own."""
+        statuses = (status for name, status in history([job]) if name == "wrap")
+        return [status.job_id for status in statuses if status.state == "CANCELLED"]
 
     wait_until(cancelled, "the accounting")
     assert cancelled() == [f"{job}_{index}" for index in (0, 1, 2, 5, 7, 9, 11)]
