@@ -1,12 +1,14 @@
 """`bucket_mount.py FOLDER MOUNT KIND` shows a folder through FUSE, with locks for that mount alone.
 
 A "bucket" has no rename and no links at all. Any other kind has them, as NFS with `nolock` does.
+In a "slow-bucket", a file that is being written stays empty for a while.
 """
 
 import errno
 import os
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 
@@ -32,7 +34,7 @@ def serve(folder, mount, kind):
 
     class Passing(Operations):
         def __call__(self, operation, path, *arguments):
-            if kind == "bucket" and operation in ("rename", "link", "symlink"):
+            if kind.endswith("bucket") and operation in ("rename", "link", "symlink"):
                 raise FuseOSError(errno.ENOTSUP)
             return super().__call__(operation, folder + (path or ""), *arguments)
 
@@ -54,6 +56,8 @@ def serve(folder, mount, kind):
             return os.pread(fd, size, offset)
 
         def write(self, path, data, offset, fd):
+            if kind == "slow-bucket" and not offset:
+                time.sleep(0.2)
             return os.pwrite(fd, data, offset)
 
         def truncate(self, path, size, fd=None):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,8 +12,10 @@ import torch
 from bucket_mount import mounted
 from cluster import Cluster, expect_all, free_port
 from gpu.running import SCRIPTS, launch
-from harness import BIN
+from harness import BIN, wait_until
 from resil.checkpoint import Checkpointer, CheckpointError, list_checkpoints
+from resil.core.storage.resumable import read_record, record_text
+from resil.core.storage.stores import write_whole
 from resil.core.system import mounts
 from resume.running import CORPUS, results, resumable, start, steps_made
 
@@ -127,6 +130,15 @@ def test_a_trainer_keeps_its_state_in_a_bucket(mount, work, framework):
 
 
 @pytest.mark.system
+def test_a_record_that_another_rank_is_writing_is_read_whole(mount):
+    file, same_file = (mount(name, "slow-bucket") / "record.json" for name in ("here", "there"))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(write_whole, file, record_text({"seed": 7}))
+        wait_until(same_file.exists, "the file")
+        assert read_record(same_file)["seed"] == 7
+
+
+@pytest.mark.system
 def test_a_run_in_a_bucket_ends_with_the_same_bits(mount, work):
     words = "--nproc-per-node=2", CORPUS / "ddp.py"
     plain, faults = start(work, *words).expect(0), "kill:4 notice:5 kill:4"
@@ -140,7 +152,7 @@ def test_a_run_in_a_bucket_ends_with_the_same_bits(mount, work):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("kind", ["bucket", "nolock"])
+@pytest.mark.parametrize("kind", ["slow-bucket", "nolock"])
 def test_two_nodes_take_one_run_up_and_save_their_last_snapshot(mount, work, kind):
     work.script("""
         import torch, torch.distributed as dist
@@ -152,8 +164,11 @@ def test_two_nodes_take_one_run_up_and_save_their_last_snapshot(mount, work, kin
             optimizer.step()
             assert step < 6 or not rank()
     """)
-    folder, cluster = mount("here", kind), Cluster(work, "c10d", free_port())
-    nodes = cluster.nodes(2, "--auto-resume", "--max-restarts=0", f"--checkpoint-dir={folder}")
+    cluster, nodes = Cluster(work, "c10d", free_port()), []
+    for rank in range(2):
+        folder = mount(f"node-{rank}", kind)
+        place = "--nnodes=2", f"--node-rank={rank}", f"--checkpoint-dir={folder}"
+        nodes.append(cluster.node(*place, "--auto-resume", "--max-restarts=0"))
     assert "saved the snapshot of step" in "".join(expect_all(nodes, 1))
     assert len(list(folder.rglob("resil.json"))) == 1
 

@@ -29,6 +29,7 @@ from resil.core.storage.stores import (
     Location,
     location,
     names_in,
+    read_whole,
     remove,
     write_unless_there,
     write_whole,
@@ -140,7 +141,7 @@ class _FolderPeers(Peers):
         write_whole(self._place / name, json.dumps(value).encode())
 
     def _get(self, name: str) -> Any:
-        return json.loads((self._place / name).read_bytes())
+        return json.loads(read_whole(self._place / name))
 
     def _wait(self, condition: Callable[[], bool], limit_s: float) -> bool:
         deadline = time.monotonic() + limit_s

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from resil.core.ipc.remarks import log_once
 from resil.core.storage.resumable import ResumePlan
-from resil.core.storage.stores import Location, names_in, write_whole
+from resil.core.storage.stores import Location, names_in, read_whole, write_whole
 from resil.core.system.environment import RUN_DIR_VARIABLE
 from resil.core.text import short_path
 
@@ -29,7 +29,7 @@ def home_for(own: Location, name: str, *, is_named: bool) -> Location:
             note.parent.mkdir(parents=True, exist_ok=True)
         write_whole(note, f"{own.name}-{plan.seed:08x}".encode())
     if note.name in names_in(own.parent):
-        own = own.parent / os.path.basename(note.read_bytes().decode().strip())
+        own = own.parent / os.path.basename(read_whole(note).decode().strip())
     if not plan or (is_named and not plan.has_checkpoint_dir):
         return own
     flags = plan.home / name

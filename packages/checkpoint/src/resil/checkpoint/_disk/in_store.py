@@ -11,7 +11,7 @@ from resil.checkpoint._disk import stored
 from resil.checkpoint._disk.directory import MEETING, Create, Directory
 from resil.checkpoint._disk.stored import MANIFEST, StoredCheckpoint
 from resil.checkpoint._errors import CheckpointError
-from resil.core.storage.stores import Location, Url, names_in, remove, write_whole
+from resil.core.storage.stores import Location, Url, names_in, read_whole, remove, write_whole
 from resil.core.storage.stores.fence import Fence, ReplacedError
 from resil.core.storage.stores.requests import Request, StoreError
 from resil.core.system.memory import tightest_memory
@@ -40,9 +40,9 @@ class StoreDirectory(Directory):
                 f"{self.path} is open in another Checkpointer; close that one first"
             )
         self.fence.join()
-        if _ID not in names_in(self.path):
+        if _ID not in names_in(self.path) or not read_whole(self.path / _ID):
             write_whole(self.path / _ID, os.urandom(8).hex().encode())
-        self._id = (self.path / _ID).read_bytes()
+        self._id = read_whole(self.path / _ID)
         _open_here.add(self.path)
         return self._id.hex()
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from resil.core._errors import UsageError
 from resil.core.records.checks import DamagedRecordError, verify, with_check
-from resil.core.storage.stores import Location, location
+from resil.core.storage.stores import Location, location, read_whole
 from resil.core.text import short_path
 
 FORMAT_VERSION = 2
@@ -57,7 +57,7 @@ def output_record(train_folder: Path) -> Path:
 def read_record(file: Location, *required: str) -> dict[str, Any] | None:
     """Return None if there is no such file. Raises DamagedRecordError, which names the file."""
     try:
-        data = file.read_bytes()
+        data = read_whole(file)
         record: dict[str, Any] = json.loads(data)
         verify(data, must_have_check=record["version"] != 1)
         if record["version"] > FORMAT_VERSION:

@@ -19,7 +19,7 @@ def has_local_locks(path: Path) -> bool:
 
 
 def is_in_a_bucket(path: Path) -> bool:
-    """There a file appears whole once it is closed, and renames and links cannot be relied on."""
+    """There a file is uploaded once it is closed, and renames and links cannot be relied on."""
     mount = _mount_of(device := device_of(path))
     if device not in _is_bucket and re.match(r"fuse[. ]", mount):
         with suppress(OSError):  # It cannot be written here, but may be in another folder.

@@ -7,6 +7,7 @@ functions here do the rest in the way that each needs.
 import os
 import re
 import shutil
+import time
 import zlib
 from collections.abc import Collection
 from contextlib import suppress
@@ -28,6 +29,8 @@ __all__ = ["Location", "Url"]
 
 Location = Path | Url
 Named = str | os.PathLike[str] | Url
+
+_FILLING_S, _POLL_S = 10.0, 0.05
 
 
 def location(named: Named) -> Location:
@@ -86,7 +89,7 @@ def size_of(folder: Location) -> int:
 
 
 def write_whole(file: Location, data: bytes) -> None:
-    """A reader sees the old file or the whole new one."""
+    """`read_whole` then gives the old file or the whole new one."""
     if isinstance(file, Url):
         file.start_write(data).result()
     elif is_in_a_bucket(file):
@@ -95,6 +98,16 @@ def write_whole(file: Location, data: bytes) -> None:
     else:
         with replacing(file) as draft:
             draft.write_bytes(data)
+
+
+def read_whole(file: Location) -> bytes:
+    """A mounted bucket may show a file as empty until its writer has closed it."""
+    deadline = time.monotonic() + _FILLING_S
+    while not (data := file.read_bytes()) and isinstance(file, Path) and is_in_a_bucket(file):
+        if time.monotonic() > deadline:
+            break  # Its writer has died, and the caller finds it damaged.
+        time.sleep(_POLL_S)
+    return data
 
 
 def write_unless_there(file: Location, data: bytes) -> None:
