@@ -1,3 +1,4 @@
+import gc
 import signal
 import subprocess
 from contextlib import ExitStack, closing
@@ -31,6 +32,10 @@ def pytest_configure(config):
         stack = ExitStack()
         config.add_cleanup(stack.close)
         stack.enter_context(servers(QUIET_TORCH))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise a loader's worker, forked from here, would copy every library's pages.
 
 
 @pytest.fixture

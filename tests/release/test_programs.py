@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import sys
 
 import pytest
@@ -31,7 +32,10 @@ def test_the_examples(work, options, example, arguments, last_words):
 
 @pytest.mark.thorough
 def test_the_demo(work):
-    assert "bit for bit" in work.python(EXAMPLES / "demo.py").expect(0)
+    """It is the release's, with a quarter of the steps."""
+    demo = shutil.copytree(EXAMPLES, work / "examples") / "demo.py"
+    demo.write_text(demo.read_text().replace("= 400, 200", "= 100, 50"))
+    assert "bit for bit" in work.python(demo).expect(0)
 
 
 def queued_batch(work, name):

@@ -31,7 +31,7 @@ _TORCH = [
 IMPORTS = {
     "plain": _PLAIN,
     "torch": _TORCH,
-    "lightning": [*_TORCH, "lightning.pytorch", "s3fs"],
+    "lightning": [*_TORCH, "lightning.pytorch", "omegaconf", "s3fs"],
     "transformers": [
         *_TORCH,
         *("accelerate", "datasets", "peft", "s3fs", "transformers.trainer"),
