@@ -180,7 +180,7 @@ def thorough(session):
 
 @nox.session
 def soak(session):
-    """Resume 5,000 generated scripts, where `thorough` has 80. It takes most of an hour."""
+    """Resume 5,000 generated scripts, where `thorough` has 200. It takes most of an hour."""
     prepare(session)
     chosen = ["-n", TEST_PROCESSES, "-m", "thorough", "tests/resume/generated", *session.posargs]
     session.run(*loopback_only(), PYTHON, "-m", "pytest", *chosen, env={"SCRIPT_SEEDS": "0:5000"})

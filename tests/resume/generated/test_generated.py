@@ -9,7 +9,7 @@ from harness import BIN
 from resume.generated.scripts import script_for
 
 # `nox -s soak` has 5,000 of them.
-SEEDS = range(*map(int, os.environ.get("SCRIPT_SEEDS", "0:80").split(":")))
+SEEDS = range(*map(int, os.environ.get("SCRIPT_SEEDS", "0:200").split(":")))
 
 
 def results(output):
