@@ -14,8 +14,9 @@ from cluster import Cluster, expect_all, free_port
 from gpu.running import SCRIPTS, launch
 from harness import BIN, wait_until
 from resil.checkpoint import Checkpointer, CheckpointError, list_checkpoints
+from resil.core.records.checks import DamagedRecordError
 from resil.core.storage.resumable import read_record, record_text
-from resil.core.storage.stores import write_whole
+from resil.core.storage.stores import read_whole, write_whole
 from resil.core.system import mounts
 from resume.running import CORPUS, results, resumable, start, steps_made
 
@@ -136,6 +137,14 @@ def test_a_record_that_another_rank_is_writing_is_read_whole(mount):
         pool.submit(write_whole, file, record_text({"seed": 7}))
         wait_until(same_file.exists, "the file")
         assert read_record(same_file)["seed"] == 7
+
+
+@pytest.mark.system
+def test_a_file_whose_writer_has_died_is_not_taken_for_its_contents(mount, monkeypatch):
+    monkeypatch.setattr("resil.core.storage.stores._FILLING_S", 0.1)
+    (note := mount("here", "bucket") / "note").write_bytes(b"")
+    with pytest.raises(DamagedRecordError, match=r"waited .* for .*note to be written"):
+        read_whole(note)
 
 
 @pytest.mark.system

@@ -40,7 +40,7 @@ class StoreDirectory(Directory):
                 f"{self.path} is open in another Checkpointer; close that one first"
             )
         self.fence.join()
-        if _ID not in names_in(self.path) or not read_whole(self.path / _ID):
+        if _ID not in names_in(self.path) or not (self.path / _ID).read_bytes():
             write_whole(self.path / _ID, os.urandom(8).hex().encode())
         self._id = read_whole(self.path / _ID)
         _open_here.add(self.path)

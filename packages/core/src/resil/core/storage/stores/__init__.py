@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from resil.core._errors import UsageError
+from resil.core.records.checks import DamagedRecordError
 from resil.core.storage.stores.url import Url
 from resil.core.system.environment import (
     LAUNCH_VARIABLE,
@@ -23,7 +24,7 @@ from resil.core.system.environment import (
 )
 from resil.core.system.files import replacing
 from resil.core.system.mounts import is_in_a_bucket
-from resil.core.text import is_url
+from resil.core.text import format_duration, is_url, short_path
 
 __all__ = ["Location", "Url"]
 
@@ -105,7 +106,10 @@ def read_whole(file: Location) -> bytes:
     deadline = time.monotonic() + _FILLING_S
     while not (data := file.read_bytes()) and isinstance(file, Path) and is_in_a_bucket(file):
         if time.monotonic() > deadline:
-            break  # Its writer has died, and the caller finds it damaged.
+            raise DamagedRecordError(
+                f"waited {format_duration(_FILLING_S)} for {short_path(file)} to be written, "
+                "and it is still empty"
+            )
         time.sleep(_POLL_S)
     return data
 
